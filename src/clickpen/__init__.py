@@ -1,0 +1,1 @@
+"""LLM agents as state machines."""

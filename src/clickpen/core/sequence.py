@@ -1,0 +1,95 @@
+"""A persistent sequence: appending is O(1) and shares every earlier item.
+
+Each value is a node that points at the sequence one item shorter, so every stage of a growing
+history can be kept at no extra cost. Access is cheap from the end and linear from the start.
+Nothing here recurses, so length is bounded by memory alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, TypeVar, overload
+
+T = TypeVar("T")
+
+
+class Seq(Sequence[T]):
+    """An immutable sequence whose `append` returns a longer one."""
+
+    __slots__ = ("_before", "_last", "_length")
+    _before: Seq[T]
+    _last: T
+    _length: int
+
+    def __new__(cls, items: Iterable[T] = ()) -> Seq[T]:
+        return _EMPTY.extend(items)
+
+    def append(self, item: T) -> Seq[T]:
+        """This sequence and one more item."""
+        longer: Seq[T] = object.__new__(Seq)
+        longer._before, longer._last, longer._length = self, item, self._length + 1
+        return longer
+
+    def extend(self, items: Iterable[T]) -> Seq[T]:
+        """This sequence and more items."""
+        for item in items:
+            self = self.append(item)
+        return self
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __reversed__(self) -> Iterator[T]:
+        while self._length:
+            yield self._last
+            self = self._before
+
+    def __iter__(self) -> Iterator[T]:
+        return reversed(list(reversed(self)))
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> Seq[T]: ...
+    def __getitem__(self, index: int | slice) -> T | Seq[T]:
+        if not isinstance(index, slice):
+            if not -self._length <= index < self._length:
+                raise IndexError(f"index {index} is outside a sequence of {self._length}")
+            return self._prefix(index % self._length + 1)._last
+        start, stop, stride = index.indices(self._length)
+        if stride != 1:
+            return Seq(list(self)[index])
+        prefix = self._prefix(stop)
+        if start == 0:
+            return prefix
+        return Seq(reversed(list(islice(reversed(prefix), max(0, stop - start)))))
+
+    def _prefix(self, length: int) -> Seq[T]:
+        while self._length > length:
+            self = self._before
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Seq):
+            return NotImplemented
+        if self._length != other._length:
+            return False
+        while self is not other:  # they meet at the shared prefix, or at the empty sequence
+            if self._last != other._last:
+                return False
+            self, other = self._before, other._before
+        return True
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
+
+    def __repr__(self) -> str:
+        return f"Seq({list(self)!r})"
+
+    def __reduce__(self) -> tuple[type[Seq[T]], tuple[list[T]]]:
+        return Seq, (list(self),)
+
+
+_EMPTY: Seq[Any] = object.__new__(Seq)
+_EMPTY._length = 0

@@ -1,0 +1,162 @@
+"""A typed function seen from outside: its JSON schema, and a call with validated arguments.
+
+Parameters marked `Context[...]` or `IdempotencyKey` are supplied by the run. They are absent from
+the schema, and arguments that name them are refused. pydantic and griffe are imported on use,
+because they cost more to import than the rest of clickpen.
+"""
+
+import inspect
+from collections.abc import Callable
+from enum import Enum
+from functools import partial
+from typing import Annotated, Any, TypeAlias, TypeVar, get_args, get_origin, get_type_hints
+
+from clickpen.threads import invoke
+
+T = TypeVar("T")
+
+
+class _Supplied(Enum):
+    CONTEXT = "context"
+    KEY = "key"
+
+
+Context: TypeAlias = Annotated[T, _Supplied.CONTEXT]
+"""Marks the parameter that receives the run's context: `customer: Context[Customer]`."""
+
+IdempotencyKey: TypeAlias = Annotated[str, _Supplied.KEY]
+"""Marks the parameter that receives a key which stays the same if this call is repeated."""
+
+
+class InvalidArguments(ValueError):
+    """The arguments do not fit the function, which therefore did not run."""
+
+
+class Function:
+    """A function with its name, description and parameter schema worked out once."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        from pydantic import ConfigDict, Field, PydanticUserError, create_model
+
+        if not callable(function):
+            raise TypeError(f"expected a function, not {function!r}")
+        source = _source(function)
+        self.name: str = getattr(source, "__name__", type(function).__name__)
+        self.description, described = _read_docstring(inspect.getdoc(source) or "")
+        self.context_types: tuple[Any, ...] = ()
+        self._function = function
+        self._supplied: dict[str, _Supplied] = {}
+        self._fields: dict[str, str] = {}
+        self._positional: list[str] = []
+
+        hints = self._hints(source)
+        bound = function.keywords if isinstance(function, partial) else {}
+        fields: dict[str, Any] = {}
+        for name, parameter in inspect.signature(function).parameters.items():
+            if name in bound:  # what the user fixed is not the caller's to see or change
+                continue
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                raise TypeError(f"{self.name} takes {parameter}: name each parameter instead")
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                self._positional.append(name)
+            hint = hints.get(name, Any)
+            if supplied := _supplied(hint):
+                self._supplied[name] = supplied
+                self.context_types += (hint,) if supplied is _Supplied.CONTEXT else ()
+                continue
+            # Fields go by alias, so that a parameter may be called `schema`, `json` or `_id`.
+            self._fields[name] = field = f"field_{len(fields)}"
+            about: dict[str, Any] = {"description": described[name]} if name in described else {}
+            default = ... if parameter.default is parameter.empty else parameter.default
+            fields[field] = (Annotated[hint, Field(alias=name, **about)], default)
+        try:
+            self._model = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
+            self.parameters: dict[str, Any] = _schema(self._model)
+        except PydanticUserError as error:
+            raise TypeError(
+                f"{self.name} has a parameter that JSON cannot express. Mark it Context[...] if "
+                f"the run supplies it, or bind it with functools.partial. {error.message}"
+            ) from None
+
+    def _hints(self, source: Callable[..., Any]) -> dict[str, Any]:
+        try:
+            owner = source.__init__ if isinstance(source, type) else source  # type: ignore[misc]
+            return get_type_hints(owner, include_extras=True)
+        except NameError as error:
+            raise TypeError(
+                f"cannot read the annotations of {self.name}: {error}. "
+                "Define or import that type at the top level of its module."
+            ) from None
+
+    def validate(self, arguments: str) -> dict[str, Any]:
+        """Python values for a JSON object of arguments, or `InvalidArguments`."""
+        from pydantic import ValidationError
+
+        try:
+            values = self._model.model_validate_json(arguments)
+        except ValidationError as error:
+            problems = (
+                f"{'.'.join(map(str, problem['loc'])) or 'arguments'}: {problem['msg']}"
+                for problem in error.errors()
+            )
+            raise InvalidArguments(f"{self.name} did not run. {'; '.join(problems)}") from None
+        return {name: getattr(values, field) for name, field in self._fields.items()}
+
+    async def call(self, arguments: str, *, context: object = None, key: str = "") -> Any:
+        """Validate the arguments, then run the function; a plain one runs on a thread."""
+        values = self.validate(arguments)
+        for name, supplied in self._supplied.items():
+            values[name] = context if supplied is _Supplied.CONTEXT else key
+        positional = [values.pop(name) for name in self._positional]
+        return await invoke(self._function, *positional, **values)
+
+
+def _source(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function whose name, docstring and annotations describe this callable."""
+    function = inspect.unwrap(function)
+    while isinstance(function, partial):
+        function = inspect.unwrap(function.func)
+    if inspect.isroutine(function) or isinstance(function, type):
+        return function
+    return type(function).__call__
+
+
+def _supplied(hint: Any) -> _Supplied | None:
+    """The mark on a parameter, also where it is wrapped, as in `Context[Customer] | None`."""
+    if get_origin(hint) is Annotated:
+        for mark in hint.__metadata__:
+            if isinstance(mark, _Supplied):
+                return mark
+    return next(filter(None, map(_supplied, get_args(hint))), None)
+
+
+def _schema(model: Any) -> dict[str, Any]:
+    from pydantic.json_schema import GenerateJsonSchema
+
+    class Untitled(GenerateJsonSchema):  # a title repeats the name, and costs tokens on each call
+        def field_title_should_be_set(self, schema: Any) -> bool:
+            return False
+
+    schema: dict[str, Any] = model.model_json_schema(schema_generator=Untitled)
+    del schema["title"]
+    return schema
+
+
+def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
+    """The description, and that of each parameter, from Google, NumPy or Sphinx style."""
+    if "\n" not in text:
+        return text, {}
+    import griffe
+
+    for style in (griffe.Parser.google, griffe.Parser.numpy, griffe.Parser.sphinx):
+        sections = griffe.Docstring(text).parse(style, warnings=False)
+        described = {
+            parameter.name: parameter.description
+            for section in sections
+            if isinstance(section, griffe.DocstringSectionParameters)
+            for parameter in section.value
+        }
+        if described:
+            prose = [s.value for s in sections if isinstance(s, griffe.DocstringSectionText)]
+            return "\n\n".join(prose).strip(), described
+    return text, {}
