@@ -1,0 +1,136 @@
+"""A model that runs on this computer. Making one does no I/O; `prepare` does all that is slow."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from clickpen.llm.chain import Chain
+from clickpen.llm.local.prompt import PROMPT, Prompt, Reading, reply_schema
+from clickpen.llm.model import ModelError, ModelUnavailable, Reply
+from clickpen.llm.openai_chat import call_ids, checked_options, missing_extra, request_body
+from clickpen.llm.tools import Tool
+from clickpen.threads import invoke
+
+if TYPE_CHECKING:
+    from clickpen.llm.local.server import Server
+
+DEFAULT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+"""The model that the name `local` stands for."""
+
+_OPTIONS = {"temperature": 0, "max_tokens": 1024}
+
+
+class LocalModel:
+    """`local:SOURCE`, served by llama.cpp.
+
+    Args:
+        source: The path of a GGUF file, or `OWNER/REPO` or `OWNER/REPO/FILE.gguf` on the hub.
+        prompt: What teaches tool calls to a model whose chat template has none.
+        context_size: The most tokens that a chain and its reply may take together.
+        threads: How many threads compute. The default is half of the processors, and at most 8.
+        **options: More fields for each request. `temperature` is 0 and `max_tokens` 1024 if unset.
+    """
+
+    def __init__(
+        self,
+        source: str = DEFAULT,
+        *,
+        prompt: Prompt = PROMPT,
+        context_size: int = 8192,
+        threads: int | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(prompt, Prompt):
+            raise ModelError(
+                "prompt must be a clickpen.llm.local.Prompt; a system prompt is a Chain's"
+            )
+        if not isinstance(context_size, int) or not 256 <= context_size <= 2**20:
+            raise ModelError(f"context_size must be from 256 to {2**20}, not {context_size!r}")
+        if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= 512):
+            raise ModelError(f"threads must be from 1 to 512, not {threads!r}")
+        self.source = source
+        self.prompt = prompt
+        self._context_size = context_size
+        self._threads = threads
+        self._options = _OPTIONS | checked_options(options)
+        self._server: Server | None = None
+
+    def prepare(self) -> None:
+        """Download and convert the model and start its server, unless that is done. Blocks."""
+        self._prepared()
+
+    def _prepared(self) -> Server:
+        if self._server and self._server.running:
+            return self._server
+        with _preparing(self.source):
+            try:
+                for module in ("xllamacpp", "gguf"):  # imported only after a long download
+                    if find_spec(module) is None:
+                        raise ModuleNotFoundError(name=module)
+                from clickpen.llm.local.files import locate
+                from clickpen.llm.local.server import default_threads, serve
+            except ModuleNotFoundError as error:
+                raise missing_extra("local", error) from None
+            threads = self._threads or default_threads()
+            self._server = serve(locate(self.source), self._context_size, threads)
+            return self._server
+
+    async def complete(
+        self,
+        chain: Chain,
+        tools: Sequence[Tool] = (),
+        *,
+        on_text: Callable[[str], None] | None = None,
+    ) -> Reply:
+        """Send the chain once. `on_text` gets each piece of the reply's text as it arrives."""
+        chain.check()
+        server = self._server
+        if server is None or not server.running:
+            server = await invoke(self._prepared)
+        try:
+            return await self._ask(server, chain, tools, on_text)
+        except ModelUnavailable:
+            if server.running:
+                raise
+        raise ModelUnavailable(
+            f"the server of {self.source} stopped ({server.last_words()}): "
+            "check that there is enough free memory, and try again"
+        )
+
+    async def _ask(
+        self,
+        server: Server,
+        chain: Chain,
+        tools: Sequence[Tool],
+        on_text: Callable[[str], None] | None,
+    ) -> Reply:
+        taken = call_ids(chain)
+        if server.native_tools:
+            body = request_body("local", chain, tools, self._options)
+            return await server.endpoint.send(body, taken, on_text)
+        body = request_body("local", self.prompt.render(chain, tools), (), self._options)
+        if not tools:
+            return await server.endpoint.send(body, taken, on_text)
+
+        reading = Reading()
+
+        def on_json(piece: str) -> None:
+            if (text := reading.add(piece)) and on_text:
+                on_text(text)
+
+        schema = {"name": "reply", "schema": reply_schema(tools)}
+        body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        return reading.reply(await server.endpoint.send(body, taken, on_json), taken)
+
+    def __repr__(self) -> str:
+        return f"LocalModel({self.source!r})"
+
+
+_locks: dict[str, threading.Lock] = {}
+
+
+def _preparing(source: str) -> threading.Lock:
+    return _locks.setdefault(source, threading.Lock())

@@ -1,0 +1,105 @@
+"""Starting llama.cpp's server, once for each file, and stopping it when we exit.
+
+It has a process of its own because llama.cpp aborts on some bad files, writes to the terminal,
+handles signals and cannot be interrupted while it loads.
+"""
+
+import atexit
+import json
+import os
+import re
+import secrets
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from clickpen.llm.model import ModelError
+from clickpen.llm.openai_endpoint import Endpoint
+
+import httpx2  # isort: skip (after openai, which is the one to name if both are missing)
+
+_WORKER = Path(__file__).with_name("worker.py")
+
+
+class Server:
+    """A running model. `native_tools` says whether its chat template can express tool calls."""
+
+    def __init__(self, path: Path, context_size: int, threads: int) -> None:
+        key = secrets.token_urlsafe(32)
+        settings = {"path": str(path), "key": key, "context_size": context_size, "threads": threads}
+        with ExitStack() as cleanup:
+            self._log = cleanup.enter_context(tempfile.TemporaryFile())
+            self.process = process = subprocess.Popen(
+                [sys.executable, "-P", _WORKER],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                bufsize=0,
+                start_new_session=True,  # a Ctrl-C is for the program, which may carry on
+            )
+            cleanup.enter_context(process)
+            cleanup.callback(process.kill)
+            assert process.stdin and process.stdout
+            with suppress(BrokenPipeError):
+                process.stdin.write(json.dumps(settings).encode() + b"\n")
+            self.address = process.stdout.readline().decode().strip()
+            if not self.address:
+                raise ModelError(
+                    f"cannot load {path} ({self.last_words()}): "
+                    "check that it is a whole GGUF file of a chat model, and that it fits in memory"
+                )
+            headers = {"Authorization": f"Bearer {key}"}
+            props = httpx2.get(
+                f"{self.address}/props", headers=headers, trust_env=False, timeout=60
+            )
+            can = props.json()["chat_template_caps"]
+            self.native_tools: bool = can["supports_tools"] and can["supports_tool_calls"]
+            self.endpoint = Endpoint(f"{self.address}/v1", key, direct=True)
+            self.stop = cleanup.pop_all().close
+
+    @property
+    def running(self) -> bool:
+        return self.process.poll() is None
+
+    def last_words(self) -> str:
+        """Why the process ended: the first error that it logged, or else its exit status."""
+        status = self.process.wait()
+        self._log.seek(0)
+        log = self._log.read().decode(errors="replace")
+        found = re.search(r"^(?:[\d.]+ E |\w+Error: |.*GGML_ASSERT)(.+)", log, re.MULTILINE)
+        said = " ".join(found[1].split())[:200] if found else f"exit status {status}"
+        return f"llama.cpp: {said}"
+
+
+_servers: dict[tuple[Path, int, int], Server] = {}
+_starting = threading.Lock()
+
+
+def serve(path: Path, context_size: int, threads: int) -> Server:
+    """The server for this file and these settings, which is started unless it is running."""
+    settings = path, context_size, threads
+    with _starting:
+        if (server := _servers.get(settings)) and not server.running:
+            _servers.pop(settings).stop()
+        if settings not in _servers:
+            _servers[settings] = Server(*settings)
+        return _servers[settings]
+
+
+def default_threads() -> int:
+    """Half of the processors that we may use, and at most 8.
+
+    llama.cpp's threads wait for each other at every layer, so one that loses its processor to
+    another program stalls them all.
+    """
+    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(8, max(1, usable // 2))
+
+
+@atexit.register
+def _stop_all() -> None:
+    for server in list(_servers.values()):
+        server.stop()

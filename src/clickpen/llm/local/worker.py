@@ -1,0 +1,42 @@
+"""The process that holds a model: llama.cpp's server, for as long as standard input is open.
+
+It is run as a script and imports nothing of clickpen. It reads its settings as one line of JSON,
+which keeps the key out of the process list, and writes its address as one line.
+"""
+
+import json
+import os
+import sys
+
+
+def main() -> None:
+    settings = json.loads(sys.stdin.readline())
+    report = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever llama.cpp prints belongs in the log
+
+    import xllamacpp
+
+    params = xllamacpp.CommonParams()
+    params.model.path = settings["path"]
+    params.hostnames = ["127.0.0.1"]
+    params.port = 0
+    params.api_keys = [settings["key"]]
+    params.ui = False
+    params.endpoint_slots = False
+    params.cors_origins = "http://127.0.0.1"
+    params.cors_credentials = False
+    params.n_ctx = settings["context_size"]
+    params.cache_ram_mib = 0
+    params.prefill_assistant = False
+    params.cpuparams.n_threads = params.cpuparams_batch.n_threads = settings["threads"]
+    params.verbosity = 1  # errors only
+    server = xllamacpp.Server(params)
+    try:
+        print(server.listening_address, file=report, flush=True)
+        sys.stdin.read()  # ends when the parent does, however it ends
+    finally:
+        os._exit(0)  # an orderly stop would wait for the reply being written
+
+
+if __name__ == "__main__":
+    main()
