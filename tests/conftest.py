@@ -1,14 +1,34 @@
+"""Async tests run on virtual time, and every step that a runtime takes goes through JSON."""
+
 import asyncio
 import inspect
+from pathlib import Path
 
 import pytest
+from hypothesis import settings
+
+from clickpen.testing import run_virtual
+from tests import driver
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--corpus", type=Path, help="replay this file of gen_statem traces instead")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
-    """Run async tests."""
     if not inspect.iscoroutinefunction(pyfuncitem.obj):
         return None
     names = inspect.signature(pyfuncitem.obj).parameters
-    asyncio.run(pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in names}))
+    run = asyncio.run if pyfuncitem.get_closest_marker("real_time") else run_virtual
+    run(pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in names}))
     return True
+
+
+@pytest.fixture(autouse=True)
+def snapshots_pass_through_json(request, monkeypatch):
+    if not request.node.get_closest_marker("in_memory"):
+        monkeypatch.setattr("clickpen.runtime.process.step", driver.stored_step)

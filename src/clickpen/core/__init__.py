@@ -1,1 +1,10 @@
-"""The engine."""
+"""The engine, for those who drive it themselves: `start`, `step`, and what goes in and out.
+
+Everything for writing a machine is imported from `clickpen`.
+"""
+
+from clickpen.core import effects, signals
+from clickpen.core.engine import start, step
+from clickpen.core.snapshot import Snapshot
+
+__all__ = ["Snapshot", "effects", "signals", "start", "step"]

@@ -57,6 +57,10 @@ class ModelUnavailable(ModelError):
         self.retry_after = retry_after
 
 
+class ModelRefused(ModelError):
+    """The model, or a content filter, declined to answer."""
+
+
 @runtime_checkable
 class Model(Protocol):
     """Anything that can continue a chain."""

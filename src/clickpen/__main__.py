@@ -1,0 +1,5 @@
+"""`python -m clickpen`."""
+
+from clickpen.cli import main
+
+main()

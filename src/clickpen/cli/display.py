@@ -1,0 +1,74 @@
+"""A run's updates, shown on standard error as they happen.
+
+A terminal gets states, text, tool calls and results. A log gets tool calls and results alone.
+"""
+
+import re
+
+from rich.console import Console
+
+from clickpen.core.errors import explain
+from clickpen.core.events import state_name
+from clickpen.core.updates import Emitted, Gap, Progress, Retrying, Transition, Update
+from clickpen.llm.chain import ToolCall, ToolResult
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_WIDTH = 300  # of one call, result or value
+
+
+def harmless(text: str) -> str:
+    """Text that cannot move the cursor, retitle the window or reorder the line."""
+    return _CONTROL.sub(
+        lambda m: m[0].encode("unicode_escape").decode(), text.replace("\r\n", "\n")
+    )
+
+
+def one_line(text: str) -> str:
+    return harmless(" ".join(text.split()))
+
+
+class Display:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+        self._live = self._console.file.isatty()
+        self._pieces: list[str] = []
+        self._open = False  # whether streamed text has left a line unfinished
+
+    def ends_with(self, text: str) -> bool:
+        """Whether this text is what was streamed last, so that it is on the screen already."""
+        return bool(self._pieces) and "".join(self._pieces).strip() == text.strip()
+
+    def show(self, update: Update) -> None:
+        match update:
+            case Emitted(ToolCall(_, name, arguments), path):
+                self._line(f"> {name}({arguments})", "cyan", path)
+            case Emitted(ToolResult(_, text, error), path):
+                self._line(f"{'!' if error else '<'} {text}", "red" if error else "green", path)
+            case Emitted(value, path):
+                self._line(str(value), "", path)
+            case _ if not self._live:
+                pass
+            case Transition(source, target, _, path) if source != target:
+                self._line(f"[{state_name(target)}]", "dim", path)
+            case Progress(str(text)):
+                if not self._open:
+                    self._pieces, self._open = [], True
+                self._pieces.append(text)
+                self._console.out(harmless(text), end="")
+            case Progress(value, _, _, path):
+                self._line(str(value), "dim", path)
+            case Retrying(error, _, _, wait, path):
+                self._line(f"trying again in {wait:.1f} s: {explain(error)}", "yellow", path)
+            case Gap(missed):
+                self._pieces = []
+                self._line(f"({missed:,} updates skipped)", "dim", ())
+
+    def finish(self) -> None:
+        if self._open:
+            self._open = False
+            self._console.out("")
+
+    def _line(self, text: str, style: str, path: tuple[str, ...]) -> None:
+        self.finish()
+        text = one_line(text if len(text) <= _WIDTH else f"{text[:_WIDTH]}...")
+        self._console.out("  " * len(path) + text, style=style)

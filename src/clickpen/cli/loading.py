@@ -1,0 +1,110 @@
+"""Finding machines, tools and input in what the user typed."""
+
+import importlib.util
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from clickpen.core.blueprint import blueprint
+from clickpen.core.errors import explain
+from clickpen.core.hints import checker, spell
+from clickpen.core.machine import AnyMachine, Machine
+from clickpen.llm.tools import Tool, is_tool, toolbox
+
+
+class WrongUsage(Exception):
+    """The command cannot start. The message says what to do."""
+
+
+def load_file(path: Path) -> ModuleType:
+    """Import a file much as `python FILE` would run it: it can import its neighbours."""
+    if not path.is_file():
+        raise WrongUsage(f"there is no file {path}: check the path")
+    name = path.stem if path.stem not in sys.modules else f"{path.stem}_from_file"
+    spec = importlib.util.spec_from_file_location(name, path.resolve())
+    if spec is None or spec.loader is None:
+        raise WrongUsage(f"{path} is not a Python file: its name must end in .py")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    # Last, so that a neighbour called openai.py cannot stand in for the real one.
+    sys.path.append(str(path.resolve().parent))
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == spec.origin]
+        raise WrongUsage(f"cannot load {path}{''.join(lines[-1:])}: {explain(error)}") from None
+    return module
+
+
+def load_tools(path: Path) -> list[Tool]:
+    marked = dict.fromkeys(filter(is_tool, vars(load_file(path)).values()))
+    if not marked:
+        raise WrongUsage(f"{path} has no tools: mark functions with @tool, from clickpen")
+    try:
+        return list(toolbox(marked).values())
+    except (TypeError, ValueError) as error:
+        raise WrongUsage(f"in {path}: {error}") from None
+
+
+def load_machine(target: str) -> AnyMachine:
+    """The machine that `FILE.py:NAME` names: an instance, or a class that needs no arguments."""
+    file, _, name = target.rpartition(":")
+    if not (file and name.isidentifier()):
+        file, name = target, ""
+    names = vars(module := load_file(Path(file)))
+    found = names.get(name)
+    if not _is_machine(found):
+        own = [
+            name
+            for name, value in names.items()
+            if _is_machine(value) and (isinstance(value, Machine) or _is_from(value, module))
+        ]
+        what = f"{file} has no machine called {name}" if name else f"write {file}:NAME"
+        raise WrongUsage(f"{what}; its machines are: {', '.join(own) or 'none'}")
+    try:
+        machine: Any = found() if isinstance(found, type) else found
+    except Exception as error:
+        raise WrongUsage(
+            f"cannot make a {name} without arguments ({explain(error)}): "
+            f"write `machine = {name}(...)` in the file, and use {file}:machine"
+        ) from None
+    try:
+        blueprint(machine)
+    except TypeError as error:
+        raise WrongUsage(str(error)) from None
+    return machine  # type: ignore[no-any-return]
+
+
+def _is_machine(value: object) -> bool:
+    return issubclass(value if isinstance(value, type) else type(value), Machine)
+
+
+def _is_from(cls: type, module: ModuleType) -> bool:
+    return cls.__module__ == module.__name__
+
+
+def read_value(text: str | None, hint: Any, what: str) -> Any:
+    """A value of this type: the text itself if the type takes text, else the text read as JSON."""
+    from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+    if checker(hint)(text):
+        return text
+    if text is None:
+        raise WrongUsage(f"{what} is missing: give a {spell(hint)}, as text or JSON")
+    try:
+        adapter = TypeAdapter(hint)
+        try:
+            return adapter.validate_json(text)
+        except ValidationError as error:
+            if error.errors()[0]["type"] != "json_invalid" or text.lstrip().startswith(("{", "[")):
+                raise
+            return adapter.validate_python(text)  # an enum, date or path needs no quotes
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"]))
+        why = f"{where}: {problem['msg']}" if where else problem["msg"]
+        raise WrongUsage(f"{what} is not a {spell(hint)}: {why}") from None
+    except PydanticUserError:
+        raise WrongUsage(f"a {spell(hint)} cannot be typed as text: use run() in Python") from None

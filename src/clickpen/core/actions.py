@@ -1,0 +1,320 @@
+"""Actions: what a transition asks for beside its new state and data.
+
+Each function only builds a value. Nothing happens until a state function returns it inside `goto`,
+`keep`, `repeat`, `self.stop` or `fail`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, TypeVarTuple, overload
+
+from clickpen.core.errors import Failure, InvalidAction
+from clickpen.core.events import (
+    Caller,
+    Done,
+    Enter,
+    Event,
+    Failed,
+    Internal,
+    Request,
+    Timeout,
+)
+from clickpen.core.retry import Retry
+
+if TYPE_CHECKING:
+    from clickpen.core.machine import AnyMachine, Machine
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+Duration: TypeAlias = float | timedelta
+When: TypeAlias = Duration | Literal["update"] | None
+Scope: TypeAlias = Literal["state", "machine"]
+Visibility: TypeAlias = Literal["live", "hold", "mute"]
+
+
+class Action:
+    """Something that a transition asks for."""
+
+    __slots__ = ()
+
+
+@dataclass(slots=True)
+class Postpone(Action):
+    yes: bool
+
+
+@dataclass(slots=True)
+class Answer(Action):
+    caller: Caller
+    outcome: Done | Failed
+
+
+@dataclass(slots=True)
+class Insert(Action):
+    event: Event
+
+
+@dataclass(slots=True)
+class SetTimer(Action):
+    after: float | Literal["update"] | None
+    event: Timeout
+
+
+@dataclass(slots=True)
+class EditModules(Action):
+    pop: bool
+    push: AnyMachine | type[AnyMachine] | None
+
+
+@dataclass(slots=True)
+class Emit(Action):
+    value: object
+
+
+@dataclass(slots=True)
+class Release(Action):
+    key: str
+
+
+@dataclass(slots=True)
+class RunTask(Action):
+    method: Callable[..., object]
+    args: tuple[Any, ...]
+    key: str | None
+    scope: Scope
+    timeout: float | None
+    retry: Retry | None
+    idempotent: bool
+
+
+@dataclass(slots=True)
+class RunFlow(Action):
+    kind: Literal["delegate", "child"]
+    flow: AnyMachine
+    input: object
+    key: str | None
+    scope: Scope
+    progress: Visibility
+
+
+@dataclass(slots=True)
+class Consult(Action):
+    request: Request[Any]
+    key: str
+    scope: Scope
+
+
+@dataclass(slots=True)
+class Send(Action):
+    key: str
+    message: object
+
+
+@dataclass(slots=True)
+class Cancel(Action):
+    key: str
+
+
+def postpone(yes: bool = True) -> Action:
+    """Set this event aside, and have it again after the next change of state."""
+    return Postpone(yes)
+
+
+@overload
+def reply(to: Request[T], value: T) -> Action: ...
+@overload
+def reply(to: Caller, value: object) -> Action: ...
+def reply(to: Request[Any] | Caller, value: object) -> Action:
+    """Answer a call: the current one, or one whose request or caller was kept in data."""
+    return Answer(_caller(to), Done(value))
+
+
+def refuse(to: Request[Any] | Caller, error: Exception | str) -> Action:
+    """Answer a call with an error, which its caller raises. The machine carries on."""
+    return Answer(_caller(to), Failed(as_error(error)))
+
+
+def internal(content: object = None) -> Action:
+    """Handle `Internal(content)` next, ahead of postponed events and anything from outside."""
+    return Insert(Internal(content))
+
+
+def next_event(event: Event) -> Action:
+    """Handle any event but an `Enter` next."""
+    if isinstance(event, Enter) or not isinstance(event, Event):
+        raise InvalidAction(f"next_event takes an event other than Enter, not {event!r}")
+    return Insert(event)
+
+
+def state_timeout(after: When, content: object = None) -> Action:
+    """A `Timeout` after this long, unless the state has changed by then.
+
+    For every kind of timer, `None` cancels it and `"update"` changes its content alone.
+    """
+    return SetTimer(_when(after), Timeout(content, "state"))
+
+
+def event_timeout(after: When, content: object = None) -> Action:
+    """A `Timeout` after this long, unless any other event comes first."""
+    return SetTimer(_when(after), Timeout(content, "event"))
+
+
+def timeout(name: str, after: When, content: object = None) -> Action:
+    """A `Timeout` after this long, whatever happens meanwhile. Its content defaults to its name."""
+    if not isinstance(name, str):
+        raise InvalidAction(f"timeout takes a name first, as in timeout('reminder', {name!r})")
+    return SetTimer(_when(after), Timeout(name if content is None else content, "named", name))
+
+
+def push_module(module: AnyMachine | type[AnyMachine]) -> Action:
+    """Have another module's state functions handle events. State, data and timers are shared.
+
+    The module is a field of the machine, given as itself or by its class.
+    """
+    return EditModules(pop=False, push=module)
+
+
+def pop_module() -> Action:
+    """Go back to the module that was on top before the last `push_module`."""
+    return EditModules(pop=True, push=None)
+
+
+def change_module(module: AnyMachine | type[AnyMachine]) -> Action:
+    """Replace the module on top."""
+    return EditModules(pop=True, push=module)
+
+
+def emit(value: object) -> Action:
+    """Publish a value to the run's subscribers."""
+    return Emit(value)
+
+
+def task(
+    method: Callable[[*Args], object],
+    *args: *Args,
+    key: str | None = None,
+    timeout: Duration | None = None,
+    retry: Retry | None = None,
+    idempotent: bool = False,
+    scope: Scope = "state",
+) -> Action:
+    """Run a method of the machine, async or on a thread. It ends as one `Done` or `Failed`.
+
+    Args:
+        key: Tells its `Done` from others. By default the method's name.
+        timeout: For each attempt. It ends as `TimedOut` if idempotent, else as `OutcomeUnknown`.
+        retry: Only for an idempotent task.
+        idempotent: Whether running it twice is harmless.
+        scope: `"state"` cancels it when the state in which this transition ends is left;
+            `"machine"` lets it run until the machine ends.
+    """
+    if not callable(method):
+        raise InvalidAction("task takes the method, not a call of it: task(self.fetch, url)")
+    if retry is not None and not idempotent:
+        raise InvalidAction("a task that is retried must be safe to repeat: add idempotent=True")
+    limit = None if timeout is None else _seconds(timeout)
+    return RunTask(method, args, _key(key), _scope(scope), limit, retry, idempotent)
+
+
+def delegate(
+    flow: Machine[T, Any, Any, Any],
+    input: T,
+    *,
+    key: str | None = None,
+    scope: Scope = "state",
+    progress: Visibility = "live",
+) -> Action:
+    """Run a machine, a field of this one, inside this run. It ends as one `Done` or `Failed`.
+
+    Args:
+        key: By default the field's name.
+        progress: What becomes of all that it publishes: `"mute"` drops it, and `"hold"` keeps it
+            from subscribers until `release(key)`.
+    """
+    return RunFlow("delegate", flow, input, _key(key), _scope(scope), _visibility(progress))
+
+
+def spawn(
+    flow: Machine[T, Any, Any, Any],
+    input: T,
+    *,
+    key: str | None = None,
+    scope: Scope = "state",
+    progress: Visibility = "live",
+) -> Action:
+    """Like `delegate`, but as a child with its own mailbox, so that many can run side by side."""
+    return RunFlow("child", flow, input, _key(key), _scope(scope), _visibility(progress))
+
+
+def consult(request: Request[Any], *, key: str | None = None, scope: Scope = "state") -> Action:
+    """Ask the nearest enclosing flow that `answers` this type. If none does: `Done(None)`."""
+    if not isinstance(request, Request):
+        raise InvalidAction(f"consult takes a Request, not {type(request).__name__}")
+    return Consult(request, _key(key) or type(request).__name__, _scope(scope))
+
+
+def send(key: str, message: object) -> Action:
+    """Cast a message to the delegate, or to every child, that runs under this key."""
+    return Send(_key(key), message)
+
+
+def cancel(key: str) -> Action:
+    """Cancel all work under this key, and forget any progress held for it."""
+    return Cancel(_key(key))
+
+
+def release(key: str) -> Action:
+    """Publish what a flow started with `progress="hold"` has said, and what it goes on to say."""
+    return Release(_key(key))
+
+
+def as_error(error: Exception | str) -> Exception:
+    if not isinstance(error, Exception | str):
+        raise InvalidAction(f"expected an exception or a message, not {error!r}")
+    return Failure(error) if isinstance(error, str) else error
+
+
+def _caller(to: object) -> Caller:
+    caller = to.caller if isinstance(to, Request) else to
+    if not isinstance(caller, Caller):
+        raise InvalidAction(
+            f"this {type(to).__name__} has no caller to answer: use the Request that came in a "
+            "Call, or the caller from `case Call(message, caller)`"
+        )
+    return caller
+
+
+def _when(after: When) -> float | Literal["update"] | None:
+    if after is None:
+        return None
+    return "update" if after == "update" else _seconds(after)
+
+
+def _seconds(duration: object) -> float | None:
+    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if not isinstance(seconds, int | float) or not seconds >= 0:
+        raise InvalidAction(f"a time is seconds or a timedelta, and not negative: got {duration!r}")
+    return None if seconds == math.inf else seconds
+
+
+def _key(key: T) -> T:
+    if not isinstance(key, str | None):
+        raise InvalidAction(f"a key is a string, not {type(key).__name__}")
+    return key
+
+
+def _scope(scope: Scope) -> Scope:
+    if scope not in ("state", "machine"):
+        raise InvalidAction(f"scope is 'state' or 'machine', not {scope!r}")
+    return scope
+
+
+def _visibility(progress: Visibility) -> Visibility:
+    if progress not in ("live", "hold", "mute"):
+        raise InvalidAction(f"progress is 'live', 'hold' or 'mute', not {progress!r}")
+    return progress

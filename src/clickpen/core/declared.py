@@ -1,0 +1,202 @@
+"""The closed set of classes that a machine's runs may hold.
+
+It is found by walking the machine's annotations, and includes subclasses of what they name. The
+engine refuses a value of any other class when it appears, and the codec builds no other class. So
+a machine that runs in memory can also be stored, and a stored row can construct nothing new.
+"""
+
+from __future__ import annotations
+
+import builtins
+import dataclasses
+import datetime
+from collections import abc
+from collections.abc import Iterator
+from decimal import Decimal
+from enum import Enum
+from pathlib import PurePath
+from typing import Any, ForwardRef, Literal, get_args, get_origin, get_type_hints
+from uuid import UUID
+
+from typing_extensions import is_typeddict
+
+from clickpen.core import errors, events
+from clickpen.core.errors import Unstorable, put_together, stand_in, take_apart
+from clickpen.core.hints import alternatives
+from clickpen.core.sequence import Seq
+
+JSON_TYPES = frozenset({type(None), bool, int, float, str})
+TEXT_TYPES = frozenset(
+    {bytes, Decimal, UUID, datetime.date, datetime.time, datetime.datetime, datetime.timedelta}
+)
+CONTAINERS = frozenset({list, tuple, set, frozenset, dict, Seq})
+_ABSTRACT = {abc.Sequence, abc.Mapping, abc.Set, abc.Collection, abc.Iterable, abc.Hashable}
+_VAGUE = {Any, object, Exception, BaseException, Enum, events.Request}  # too wide to open up
+
+
+def _exceptions(module: object) -> set[type]:
+    return {v for v in vars(module).values() if isinstance(v, type) and issubclass(v, Exception)}
+
+
+_EVENTS = {*get_args(events.Event), events.Caller}
+_ERRORS = _exceptions(builtins) | _exceptions(errors)
+_ALWAYS = frozenset({*JSON_TYPES, *TEXT_TYPES, *CONTAINERS, *_EVENTS, *_ERRORS})
+
+
+def is_model(cls: type) -> bool:
+    """Whether this is a pydantic model, told without importing pydantic."""
+    return hasattr(cls, "model_construct")
+
+
+def is_text(cls: type) -> bool:
+    """Whether this is a path or one of pydantic's URLs, which are made again from their text."""
+    return issubclass(cls, PurePath) or hasattr(cls, "unicode_host")
+
+
+class Declared:
+    """The classes that one machine, with all its flows, may hold."""
+
+    def __init__(self) -> None:
+        self.named: set[type] = set()  # those that an annotation leads to
+        self._known: set[type] = set(_ALWAYS)
+
+    def add(self, hint: Any, where: str) -> None:
+        """Admit all that an annotation leads to, or raise `Unstorable` and admit nothing."""
+        found = self._walk(hint, where)
+        self.named |= found
+        self._known |= set(filter(_concrete, found))
+
+    def knows(self, cls: type) -> bool:
+        if cls in self._known:
+            return True
+        if not (_concrete(cls) and any(base in self.named for base in cls.__mro__)):
+            return False
+        self._known |= set(filter(_concrete, self._walk(cls, cls.__name__)))
+        return True
+
+    def candidates(self, name: str) -> set[type]:
+        """The classes with this bare name that a run may hold."""
+        family = [*self._known, *(sub for cls in self.named for sub in _descendants(cls))]
+        # dataclass(slots=True) leaves its first draft among the subclasses, so the last one wins.
+        latest = {(c.__module__, c.__qualname__): c for c in family if c.__name__ == name}
+        latest |= {(c.__module__, c.__qualname__): c for c in self.named if c.__name__ == name}
+        return {cls for cls in latest.values() if self.knows(cls)}
+
+    def require(self, value: Any, what: str, declare_in: str = "events") -> None:
+        """Raise `Unstorable` unless the value, and any item in it, is of a known class."""
+        cls = type(value)
+        if cls in JSON_TYPES:
+            return
+        if not self.knows(cls):
+            raise unknown(cls, what, declare_in)
+        if cls in CONTAINERS:
+            for item in (*value, *value.values()) if cls is dict else value:
+                self.require(item, what, declare_in)
+        elif isinstance(value, BaseException):
+            self.require(take_apart(value), what, declare_in)
+
+    def plain(self, error: BaseException) -> Exception:
+        """The error itself if a restart would give back the same, else a `Raised` for it."""
+        try:
+            self.require(error, "an error")
+            faithful = str(put_together(type(error), *take_apart(error))) == str(error)
+        except Exception:
+            faithful = False
+        return error if faithful and isinstance(error, Exception) else stand_in(error)
+
+    def _walk(self, hint: Any, where: str) -> set[type]:
+        found: set[type] = set()
+        seen: list[Any] = []
+        pending = [(hint, where)]
+        while pending:
+            hint, where = pending.pop()
+            for each in alternatives(hint):
+                if each not in seen:
+                    seen.append(each)
+                    pending += self._visit(each, where, found)
+        return found
+
+    def _visit(self, hint: Any, where: str, found: set[type]) -> list[tuple[Any, str]]:
+        """Note the class that a hint names, and give the hints inside it."""
+        cls, args = get_origin(hint) or hint, get_args(hint)
+        if cls is Literal:
+            return [(type(arg), where) for arg in args]
+        if isinstance(hint, ForwardRef | str):
+            raise Unstorable(f"{where} is the quoted name {hint!r}: define that class first")
+        inside = [(arg, where) for arg in args if arg is not ...]
+        if cls in _ERRORS and cls not in _VAGUE:
+            found.add(cls)  # known already, but now its subclasses are too
+        if cls in _ALWAYS or cls in _ABSTRACT or cls in _VAGUE or cls in self.named:
+            return inside
+        if not isinstance(cls, type):
+            raise _impossible(hint, where)
+        if cls.__module__.startswith("pydantic.") and not is_text(cls):
+            if cls.__name__.startswith("Secret"):
+                raise Unstorable(f"{where} is a secret, and is never stored: put it on the machine")
+            return []  # EmailStr and the like only describe a plain value
+        if not (_concrete(cls) or is_typeddict(cls) or _is_marker(cls)):
+            raise _impossible(cls, where)
+        if not is_typeddict(cls):
+            found.add(cls)
+        for base in cls.__mro__:  # the R of a Request[R]
+            for generic in vars(base).get("__orig_bases__", ()):
+                if get_origin(generic) is events.Request:
+                    inside.append((get_args(generic)[0], f"the reply to {cls.__name__}"))
+        return inside + [(hint, f"{cls.__name__}.{name}") for name, hint in _fields(cls).items()]
+
+
+def unknown(cls: type, what: str, declare_in: str) -> Unstorable:
+    if not _concrete(cls):
+        return _impossible(cls, what)
+    return Unstorable(
+        f"{what} is a {cls.__name__}, which the machine does not declare, so a run could not be "
+        f"stored with it: add {cls.__name__} to the machine's `{declare_in}`"
+    )
+
+
+def _impossible(hint: Any, where: str) -> Unstorable:
+    return Unstorable(
+        f"{where} is a {getattr(hint, '__name__', hint)}, which cannot be stored. Use plain "
+        "values, enums, dataclasses or pydantic models; live objects belong on the machine"
+    )
+
+
+def _concrete(cls: type) -> bool:
+    """Whether the codec can take an instance apart and put it together."""
+    return (
+        dataclasses.is_dataclass(cls)
+        or is_model(cls)
+        or is_text(cls)
+        or issubclass(cls, Enum | Exception)
+        or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
+    )
+
+
+def _is_marker(cls: type) -> bool:
+    """Whether this is a base class that only groups dataclasses."""
+    stateless = cls.__init__ is object.__init__  # type: ignore[misc]
+    return stateless and any(map(dataclasses.is_dataclass, _descendants(cls)))
+
+
+def _descendants(cls: type) -> Iterator[type]:
+    subclasses: list[type] = type.__subclasses__(cls)
+    for sub in subclasses:
+        yield sub
+        yield from _descendants(sub)
+
+
+def _fields(cls: Any) -> dict[str, Any]:
+    if is_model(cls):
+        return {name: field.annotation for name, field in cls.model_fields.items()}
+    if issubclass(cls, Enum) or is_text(cls):
+        return {}
+    try:
+        hints = get_type_hints(cls, localns={cls.__name__: cls})
+    except NameError as error:
+        raise Unstorable(
+            f"cannot read the annotations of {cls.__name__}: {error}. "
+            "Define or import that type at the top level of its module."
+        ) from None
+    if dataclasses.is_dataclass(cls):
+        return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+    return hints if is_typeddict(cls) or issubclass(cls, tuple) else {}

@@ -1,0 +1,97 @@
+"""A machine's declared edges as a Mermaid state diagram, with its flows drawn inside it.
+
+Ids are made of ASCII letters and digits, and labels are escaped, so no name can add syntax.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable
+
+from clickpen.core.blueprint import Member, blueprint, field_of
+from clickpen.core.events import state_name
+from clickpen.core.machine import AnyMachine
+
+_KEYWORD = re.compile(
+    r"(?i)(state|note|class|style|default|click|scale|href|hide|acc[td]).*|as|end|root|.*direction"
+)
+MAX_FLOWS = 1_000  # boxes in one diagram; a flow that is used twice is drawn twice
+
+
+def diagram(machine: AnyMachine) -> str:
+    """Mermaid source for a machine, its modules, and the flows in its fields."""
+    drawing = _Drawing()
+    drawing.flow(blueprint(machine).root, "", 1, ())
+    return "\n".join(["stateDiagram-v2", *drawing.lines, *drawing.crossings()]) + "\n"
+
+
+class _Drawing:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._ids: set[str] = set()
+        self._nodes: list[tuple[Member, dict[Hashable, str]]] = []
+
+    def flow(self, member: Member, prefix: str, depth: int, around: tuple[Member, ...]) -> None:
+        if len(self._nodes) >= MAX_FLOWS:
+            raise ValueError(f"the diagram would have over {MAX_FLOWS:,} flows: draw a part of it")
+        graph, pad = member.graph, "    " * depth
+        ids = {state: self._id(prefix + state_name(state)) for state in graph.edges}
+        self._nodes.append((member, ids))
+        around, placed = (*around, member), set[str]()
+        for state, id in ids.items():
+            runs = graph.functions[str(state)].runs if graph.functions else ()
+            inside = [(path, part) for path, part in member.parts if field_of(path) in runs]
+            placed.update(path for path, _ in inside)
+            if inside:
+                self.lines.append(f'{pad}state "{_escape(state_name(state))}" as {id} {{')
+                for path, part in inside:
+                    self._box(path, part, f"{id}_", depth + 1, around)
+                self.lines.append(f"{pad}}}")
+            elif id != state_name(state) or not graph.edges[state]:
+                self.lines.append(f'{pad}state "{_escape(state_name(state))}" as {id}')
+        if member.is_flow:
+            for start in graph.initial:
+                self.lines += [f"{pad}[*] --> {ids[node]}" for node in graph.nodes(start)]
+        for state, targets in graph.edges.items():
+            for target in targets:
+                self.lines += [f"{pad}{ids[state]} --> {ids[n]}" for n in graph.nodes(target)]
+        for path, part in member.parts:
+            if path not in placed:
+                self._box(path, part, prefix, depth, around)
+
+    def _box(
+        self, path: str, part: Member, prefix: str, depth: int, around: tuple[Member, ...]
+    ) -> None:
+        id = self._id(prefix + path)
+        opening = f'{"    " * depth}state "{_escape(f"{path} ({part.label})")}" as {id}'
+        if part in around:  # it contains itself
+            self.lines.append(opening)
+            return
+        self.lines.append(opening + " {")
+        self.flow(part, f"{id}_", depth + 1, around)
+        self.lines.append("    " * depth + "}")
+
+    def crossings(self) -> list[str]:
+        """The edges between modules. Mermaid needs them outside every box."""
+        return [
+            f"    {ids[source]} --> {other_ids[target]}"
+            for member, ids in self._nodes
+            for source, module, target in member.graph.foreign()
+            for other, other_ids in self._nodes
+            if other.is_a(module) and target in other_ids
+        ]
+
+    def _id(self, name: str) -> str:
+        id = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")
+        if not id[:1].isalpha() or _KEYWORD.fullmatch(id):
+            id = f"s_{id}_"
+        while id in self._ids:
+            id = f"{id}_{len(self._ids)}"
+        self._ids.add(id)
+        return id
+
+
+def _escape(text: str) -> str:
+    escaped = re.sub(r"[^\w ().,'-]", lambda match: f"#{ord(match[0])};", text)
+    # Mermaid takes a line with "direction" and a space anywhere in it as a statement.
+    return re.sub(r"(?i)(?<=direction) ", "#32;", escaped) or "#32;"

@@ -1,0 +1,103 @@
+"""The working copy of a snapshot, which one step changes freely and then seals."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from clickpen.core.blueprint import Blueprint, Member
+from clickpen.core.effects import CancelTimer, Effect, StartTimer
+from clickpen.core.events import Done, Event, Failed, Timeout
+from clickpen.core.signals import Begin, Signal
+from clickpen.core.snapshot import SEPARATOR, Frame, Job, Routed, Snapshot, Task, Timer
+
+
+class Flow(Frame):
+    """A frame, with the queues that exist only during a step."""
+
+    __slots__ = ("depth", "member", "queue", "ready")
+
+    def __init__(self, frame: Frame, depth: int, blueprint: Blueprint) -> None:
+        self.place, self.modules = frame.place, frame.modules
+        self.state, self.data, self.postponed = frame.state, frame.data, frame.postponed
+        self.timers, self.work, self.gates = dict(frame.timers), dict(frame.work), dict(frame.gates)
+        self.depth = depth
+        self.member = blueprint.members[frame.place.flow]
+        self.queue: deque[Event | Routed | Begin] = deque()
+        self.ready: dict[str, Timeout] = {}  # timers of length zero, in order
+
+    def sealed(self) -> Frame:
+        return Frame(
+            self.place,
+            self.modules,
+            self.state,
+            self.data,
+            self.postponed,
+            self.timers,
+            self.work,
+            self.gates,
+        )
+
+
+class Draft:
+    """A run during a step. `inbox` has signals that wait until every flow is idle."""
+
+    __slots__ = (
+        "before",
+        "blueprint",
+        "cost",
+        "counter",
+        "effects",
+        "flows",
+        "id",
+        "inbox",
+        "now",
+        "outcome",
+    )
+
+    def __init__(self, blueprint: Blueprint, snapshot: Snapshot, now: float) -> None:
+        self.blueprint, self.before, self.now = blueprint, snapshot, now
+        self.id, self.counter = snapshot.id, snapshot.counter
+        self.flows = [Flow(frame, depth, blueprint) for depth, frame in enumerate(snapshot.frames)]
+        self.inbox: deque[Signal] = deque()
+        self.effects: list[Effect] = []
+        self.outcome: Done | Failed | None = None
+        self.cost = 0.0  # how many callbacks this step has made
+
+    def sealed(self) -> Snapshot:
+        frames, before = tuple(map(Flow.sealed, self.flows)), self.before
+        return Snapshot(
+            self.id, before.context, before.enclosing, self.counter, frames, self.outcome
+        )
+
+    def new_id(self) -> int:
+        self.counter += 1
+        return self.counter
+
+    def name_of(self, id: int) -> str:
+        """A name for some work that no other run shares: a child's id, or an idempotency key."""
+        return f"{self.id}{SEPARATOR}{id}"
+
+    def top(self, flow: Flow) -> Member:
+        """The module that handles a flow's events."""
+        return self.blueprint.members[flow.modules[-1]] if flow.modules else flow.member
+
+    def find(self, id: int) -> tuple[Flow, Task | Job] | None:
+        """The work with this id, and the flow that it belongs to, unless it is over."""
+        for flow in self.flows:
+            if id in flow.work:
+                return flow, flow.work[id]
+        return None
+
+    def start_timer(self, after: float, event: Timeout | None = None) -> Timer:
+        timer = Timer(self.new_id(), self.now + after, event)
+        self.effects.append(StartTimer(timer.id, timer.due))
+        return timer
+
+    def cancel_timer(self, timer: Timer | None) -> None:
+        if timer is not None:
+            self.effects.append(CancelTimer(timer.id))
+
+
+def number(name: str) -> int:
+    """The reverse of `Draft.name_of`."""
+    return int(name.rpartition(SEPARATOR)[2])

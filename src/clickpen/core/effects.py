@@ -1,0 +1,119 @@
+"""What `step` asks of a runtime, in order. A runtime carries these out and decides nothing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from clickpen.core.events import Caller, Done, Failed
+from clickpen.core.signals import Begin, Signal
+from clickpen.core.snapshot import Place, Snapshot
+from clickpen.core.updates import Emitted, Retrying, Transition
+
+
+@dataclass(slots=True)
+class Respond:
+    """Give a caller from outside its value or error."""
+
+    caller: Caller
+    outcome: Done | Failed
+
+
+@dataclass(slots=True)
+class StartTimer:
+    """Signal `Expired(id)` at this time."""
+
+    id: int
+    due: float
+
+
+@dataclass(slots=True)
+class CancelTimer:
+    id: int
+
+
+@dataclass(slots=True)
+class StartTask:
+    """Call the method, then signal `Finished(id, outcome, attempt)`."""
+
+    id: int
+    attempt: int
+    method: Callable[..., Any]
+    args: tuple[Any, ...]
+    key: str
+    idempotency_key: str
+    place: Place
+
+
+@dataclass(slots=True)
+class CancelTask:
+    id: int
+
+
+@dataclass(slots=True)
+class StartChild:
+    """Keep another run. It is stepped with the same machine as its parent."""
+
+    snapshot: Snapshot
+    signal: Begin
+
+
+@dataclass(slots=True)
+class CancelChild:
+    """Signal `Stop()` to this run, ahead of its mailbox and of the effects that follow."""
+
+    run: str
+
+
+@dataclass(slots=True)
+class Deliver:
+    """Give a signal to another run, if it still runs."""
+
+    run: str
+    signal: Signal
+
+
+@dataclass(slots=True)
+class Publish:
+    """Show subscribers an update, subject to the gates of the flows in `via`."""
+
+    update: Emitted | Retrying
+    via: tuple[str, ...]
+
+
+@dataclass(slots=True)
+class Gate:
+    """Begin to hold or mute what passes through this flow, or end that in one of two ways."""
+
+    id: str
+    change: Literal["hold", "mute", "release", "discard"]
+
+
+@dataclass(slots=True)
+class Log:
+    """Warn of something that has nobody else to go to, such as an unhandled cast."""
+
+    message: str
+
+
+@dataclass(slots=True)
+class End:
+    """The run has ended. Callers that still wait will get no answer."""
+
+    outcome: Done | Failed
+
+
+Effect: TypeAlias = (
+    Transition
+    | Respond
+    | StartTimer
+    | CancelTimer
+    | StartTask
+    | CancelTask
+    | StartChild
+    | CancelChild
+    | Deliver
+    | Publish
+    | Gate
+    | Log
+    | End
+)

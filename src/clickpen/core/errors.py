@@ -1,0 +1,128 @@
+"""How things go wrong.
+
+A `Failure` is an outcome: it is plain data, can be matched inside `Failed`, and is the same after
+a restart. Only `__cause__`, which holds the original traceback, is never stored. The `Invalid...`
+errors are mistakes in a machine's code.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+
+class InvalidMachine(TypeError):
+    """A machine's declarations are wrong."""
+
+
+class InvalidTransition(ValueError):
+    """A machine tried to take an edge that it does not declare."""
+
+
+class InvalidAction(ValueError):
+    """An action is not allowed here, or was given something that it cannot take."""
+
+
+class Unstorable(TypeError):
+    """A value is of a type that the machine does not declare, or that JSON cannot hold."""
+
+
+class Failure(Exception):
+    """A machine or its work ended without a result. `fail("why")` makes one."""
+
+
+@dataclass(eq=False)
+class Raised(Failure):
+    """Stands for an exception whose class is neither built in nor listed in `raises`."""
+
+    type: str
+    message: str
+    bases: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+
+class TimedOut(Failure):
+    """A task that is safe to repeat ran out of time."""
+
+
+class OutcomeUnknown(Failure):
+    """A task that is not safe to repeat was cut off. It may have taken effect, or yet may."""
+
+
+class Unhandled(Failure):
+    """The state that a message reached did not handle it."""
+
+
+class Stopped(Failure):
+    """The machine was stopped, or dropped by the flow around it, before it had a result."""
+
+
+class NotRunning(Failure):
+    """The machine ended before it answered."""
+
+
+@dataclass(eq=False)
+class Crashed(Failure):
+    """A state function raised, broke a rule, or left one of its own events unhandled."""
+
+    machine: str
+    state: str
+    event: str
+    error: Exception
+    recent: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        where = f"{self.machine}.{self.state}" if self.state else self.machine
+        lines = [f"{where} crashed on {self.event}: {explain(self.error)}"]
+        if self.recent:
+            lines += ["Last transitions:", *(f"  {line}" for line in self.recent)]
+        return "\n".join(lines)
+
+
+class OffEdge(Crashed, InvalidTransition):
+    """The crash that an undeclared edge causes, which can be caught as either."""
+
+
+def explain(error: BaseException) -> str:
+    """An error's type and message, each said once."""
+    if isinstance(error, Raised | Crashed) or type(error) is Failure:
+        return str(error)
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def kinds(error: BaseException) -> tuple[str, ...]:
+    """The names of an error's class and its bases, or of the class that a `Raised` stands for."""
+    if isinstance(error, Raised):
+        return (error.type, *error.bases)
+    return tuple(cls.__name__ for cls in type(error).__mro__ if cls is not object)
+
+
+def stand_in(error: BaseException) -> Raised:
+    """Plain data for any exception."""
+    try:
+        message = str(error)
+    except Exception:
+        message = "(its __str__ failed)"
+    raised = Raised(type(error).__name__, message, kinds(error)[1:])
+    raised.__cause__ = error
+    return raised
+
+
+def take_apart(error: BaseException) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """An exception's arguments and attributes: all of it that is stored."""
+    # An OSError keeps its file name out of `args`, and gives it back only here.
+    args = OSError.__reduce__(error)[1] if isinstance(error, OSError) else error.args
+    return tuple(args), {k: v for k, v in vars(error).items() if not k.startswith("__")}
+
+
+def put_together(
+    cls: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]
+) -> BaseException:
+    """The reverse of `take_apart`. It runs no `__init__` but Python's own, whose form is known."""
+    error = cls.__new__(cls, *args)
+    builtin: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    builtin.__init__(error, *args)
+    vars(error).update(attributes)
+    return error

@@ -1,0 +1,49 @@
+"""What a state function returns: where to go, with what data, and which actions."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
+
+from clickpen.core.actions import Action, as_error
+from clickpen.core.events import Failed
+
+D = TypeVar("D")
+D_co = TypeVar("D_co", covariant=True)
+
+SAME: Any = object()  # the data stays as it is; None would be a value
+
+
+@dataclass(slots=True)
+class Move(Generic[D_co]):
+    """The result of `goto`, `keep`, `repeat`, `self.stop` or `fail`."""
+
+    kind: Literal["goto", "keep", "repeat", "end"]
+    target: Any  # the state for "goto", and a Done or Failed for "end"
+    actions: tuple[Action, ...]
+    data: D_co
+
+
+Next: TypeAlias = Move[D] | None
+"""What a state function returns. `None` means that the event is unhandled."""
+
+
+def goto(state: Hashable, *actions: Action, data: D = SAME) -> Move[D]:
+    """Go to a state. If it differs from this one, postponed events come back."""
+    return Move("goto", state, actions, data)
+
+
+def keep(*actions: Action, data: D = SAME) -> Move[D]:
+    """Stay in this state."""
+    return Move("keep", None, actions, data)
+
+
+def repeat(*actions: Action, data: D = SAME) -> Move[D]:
+    """Stay in this state, and make its enter call again."""
+    return Move("repeat", None, actions, data)
+
+
+def fail(error: Exception | str, *actions: Action, data: D = SAME) -> Move[D]:
+    """End with an error: a message, a built-in exception, or one that `raises` lists."""
+    return Move("end", Failed(as_error(error)), actions, data)

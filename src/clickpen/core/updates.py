@@ -1,0 +1,67 @@
+"""What a run's subscribers see. `path` has the keys of the flows down to the one that speaks."""
+
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from clickpen.core.events import Done, Event, describe, state_name
+
+
+@dataclass(slots=True)
+class Transition:
+    """A state function returned. `source` is None for `init`, and equals `target` if it stayed."""
+
+    source: Any
+    target: Any
+    machine: str
+    path: tuple[str, ...]
+    _event: Event | None = field(repr=False, compare=False)
+
+    @property
+    def event(self) -> str:
+        """The event's name, without its content: a guard may not have passed that yet."""
+        return describe(self._event)
+
+    def __str__(self) -> str:
+        source = "" if self._event is None else f".{state_name(self.source)}"
+        stayed = self._event is not None and self.source == self.target
+        target = "" if stayed else f" -> {state_name(self.target)}"
+        return f"{self.machine}{source}: {self.event}{target}"
+
+
+@dataclass(frozen=True, slots=True)
+class Emitted:
+    """A transition had the action `emit(value)`."""
+
+    value: Any
+    path: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """A task called `self.progress(value)`. A new `attempt` starts its output over."""
+
+    value: Any
+    key: str
+    attempt: int
+    path: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Retrying:
+    """A task's attempt failed, and the next starts after `wait` seconds. Its progress is void."""
+
+    error: Exception
+    key: str
+    attempt: int
+    wait: float
+    path: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Gap:
+    """This subscriber fell behind, and this many updates were dropped here."""
+
+    missed: int
+
+
+Update: TypeAlias = Transition | Emitted | Progress | Retrying | Gap | Done

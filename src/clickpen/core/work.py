@@ -1,0 +1,258 @@
+"""Starting and cancelling work, and ending a flow with all that it owns.
+
+Work exists only as an entry in its flow's `work`. Cancelling removes the entry, and a result that
+finds no entry is dropped: that is the whole reason why cancelled work never delivers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from clickpen.core import actions, routing, tasks
+from clickpen.core.blueprint import Member, field_of, not_accepted
+from clickpen.core.draft import Draft, Flow, number
+from clickpen.core.effects import CancelChild, Deliver, End, Gate, Log, Publish, StartChild
+from clickpen.core.errors import Crashed, InvalidAction, InvalidTransition, OffEdge, Stopped
+from clickpen.core.events import Call, Caller, Cast, Done, Dropped, Failed, Info, state_name
+from clickpen.core.hints import spell
+from clickpen.core.signals import Begin, Finished
+from clickpen.core.snapshot import SEPARATOR, Job, Place, Routed, Snapshot, Task, unstarted
+from clickpen.core.updates import Emitted
+
+MAX_DEPTH = 100  # flows within flows, by delegate and spawn together
+MAX_WORK = 10_000  # tasks, children and consultations of one flow at one time
+
+
+def announce(run: Draft, flow: Flow, action: object) -> bool:
+    """Carry out an action if it is one that takes effect the moment it is reached."""
+    require = run.blueprint.declared.require
+    match action:
+        case actions.Answer(caller, outcome):
+            if isinstance(outcome, Done):
+                require(outcome.value, "the reply")
+            else:
+                require(outcome.error, "the error", "raises")
+            routing.respond(run, caller, outcome)
+        case actions.Emit(value):
+            require(value, "the emitted value")
+            run.effects.append(Publish(Emitted(value, flow.place.path), flow.place.via))
+        case actions.Release(key):
+            held = [id for id, gate in flow.gates.items() if gate == (key, "hold")]
+            _end_gates(run, flow, held, "release")
+        case _:
+            return False
+    return True
+
+
+def perform(run: Draft, flow: Flow, action: actions.Action) -> None:
+    """Carry out an action on work, once its transition has reached the state that will own it."""
+    match action:
+        case actions.RunTask():
+            tasks.begin(run, flow, action)
+        case actions.RunFlow():
+            _begin_flow(run, flow, action)
+        case actions.Consult(request, key, scope):
+            run.blueprint.declared.require(request, "the request")
+            flow.work[id := run.new_id()] = Job(key, scope, "consult")
+            around = (outer.member for outer in run.flows[: flow.depth])
+            if any(outer.answers(request) for outer in around) or routing.heard_beyond(
+                run, request
+            ):
+                run.inbox.append(Call(request, Caller(id, run.id)))
+            else:
+                run.inbox.append(Finished(id, Done()))
+        case actions.Send(key, message):
+            _send(run, flow, key, message)
+        case actions.Cancel(key):
+            cancel(run, flow, [id for id, work in flow.work.items() if work.key == key])
+            _end_gates(run, flow, [id for id, (k, _) in flow.gates.items() if k == key], "discard")
+    if len(flow.work) > MAX_WORK:
+        raise InvalidAction(f"a flow may have {MAX_WORK:,} pieces of work at once: start fewer")
+
+
+def _begin_flow(run: Draft, flow: Flow, action: actions.RunFlow) -> None:
+    verb = "delegate" if action.kind == "delegate" else "spawn"
+    member, top = run.blueprint.member(action.flow, verb), run.top(flow)
+    fields = [path for path, part in top.parts if part is member]
+    _check_runs(top, flow.state, fields)
+    check_input(run, member, action.input)
+    if len(flow.place.path) >= MAX_DEPTH:
+        raise InvalidAction(f"flows are nested {MAX_DEPTH} deep, which is the limit")
+    if action.kind == "delegate" and flow is not run.flows[-1]:
+        raise InvalidAction(
+            f"{top.label} already has the delegate {run.flows[flow.depth + 1].place.path[-1]!r}: "
+            "cancel it first, or use spawn to run flows side by side"
+        )
+    key = action.key if action.key is not None else fields[0] if fields else member.label
+    over = [id for id, (k, _) in flow.gates.items() if k == key and id not in flow.work]
+    _end_gates(run, flow, over, "discard")
+    flow.work[id := run.new_id()] = Job(key, action.scope, action.kind, member.name)
+    name = run.name_of(id)
+    if action.progress != "live":
+        flow.gates[id] = key, action.progress
+        run.effects.append(Gate(name, action.progress))
+    frame = unstarted(Place(member.name, (*flow.place.path, key), (*flow.place.via, name)))
+    if action.kind == "delegate":
+        run.flows.append(Flow(frame, flow.depth + 1, run.blueprint))
+        run.flows[-1].queue.append(Begin(action.input))
+    else:
+        around = (*run.before.enclosing, *(f.place.flow for f in run.flows[: flow.depth + 1]))
+        child = Snapshot(name, run.before.context, around, 0, (frame,))
+        run.effects.append(StartChild(child, Begin(action.input)))
+
+
+def _check_runs(top: Member, state: Any, paths: list[str]) -> None:
+    fields = set(map(field_of, paths))
+    allowed = [name for name, each in top.graph.functions.items() if fields & set(each.runs)]
+    if allowed and state not in allowed:
+        raise InvalidAction(
+            f"{top.label}.{state} starts {paths[0]!r}, which only {allowed} declare: "
+            f"add runs={sorted(fields)} to its @state"
+        )
+
+
+def check_input(run: Draft, member: Member, input: object) -> None:
+    if not member.fits_input(input):
+        raise TypeError(
+            f"{member.label} takes {spell(member.input_type)} as input, not {spell(type(input))}"
+        )
+    run.blueprint.declared.require(input, f"the input of {member.label}")
+
+
+def _send(run: Draft, flow: Flow, key: str, message: object) -> None:
+    jobs = {id: job for id, job in flow.work.items() if isinstance(job, Job)}
+    jobs = {id: job for id, job in jobs.items() if job.kind != "consult"}
+    if not any(job.key == key for job in jobs.values()):
+        running = sorted({job.key for job in jobs.values()})
+        raise InvalidAction(f"no delegate or child runs under the key {key!r}: there are {running}")
+    run.blueprint.declared.require(message, "the message", "accepts")
+    for id, job in jobs.items():
+        if job.key != key:
+            continue
+        member = run.blueprint.members[job.flow]
+        if not any(each.accepts(message) for each in member.family()):
+            raise InvalidAction(not_accepted(member, message))
+        if job.kind == "child":
+            run.effects.append(Deliver(run.name_of(id), Cast(message)))
+        else:
+            inner = run.flows[flow.depth + 1 :]
+            target = next((f for f in reversed(inner) if f.member.accepts(message)), inner[0])
+            target.queue.append(Routed(Cast(message), outside=False))
+
+
+def finished(run: Draft, signal: Finished) -> None:
+    """Queue the `Done` or `Failed` of some work, unless it was cancelled."""
+    match run.find(signal.id):
+        case (flow, Task() as task):
+            tasks.finished(run, flow, task, signal)
+        case (flow, Job(key=key)):
+            _forget(run, flow, signal.id)
+            match signal.outcome:
+                case Done(value):
+                    flow.queue.append(Done(value, key))
+                case Failed(error, _, partial):
+                    flow.queue.append(Failed(error, key, partial))
+
+
+def cancel(run: Draft, flow: Flow, ids: Iterable[int]) -> None:
+    """Cancel work. If a delegate had something to show, its `Dropped` is the next event."""
+    for id in ids:
+        match work := flow.work[id]:
+            case Task():
+                tasks.cancel(run, id, work)
+            case Job(kind="child"):
+                run.effects.append(CancelChild(run.name_of(id)))
+            case Job(kind="delegate"):
+                if (partial := _drop_delegate(run, flow)) is not None:
+                    flow.queue.appendleft(Dropped(partial, work.key))
+        _forget(run, flow, id)
+
+
+def _forget(run: Draft, flow: Flow, id: int) -> None:
+    if flow.gates.get(id) == (flow.work.pop(id).key, "mute"):  # a hold waits for its verdict
+        _end_gates(run, flow, [id], "discard")
+
+
+def _end_gates(run: Draft, flow: Flow, ids: list[int], how: Literal["release", "discard"]) -> None:
+    for id in ids:
+        del flow.gates[id]
+        run.effects.append(Gate(run.name_of(id), how))
+
+
+def end(run: Draft, flow: Flow, outcome: Done | Failed) -> None:
+    """End a flow, and tell whoever started it."""
+    outcome = _close(run, flow, outcome)
+    if flow.depth:
+        finished(run, Finished(number(flow.place.via[-1]), outcome))
+        return
+    run.outcome = outcome
+    if run.before.enclosing:
+        parent = run.id.rpartition(SEPARATOR)[0]
+        run.effects.append(Deliver(parent, Finished(number(run.id), outcome)))
+    run.effects.append(End(outcome))
+
+
+def crash(run: Draft, flow: Flow, event: str, error: Exception) -> Failed:
+    kind = OffEdge if isinstance(error, InvalidTransition) else Crashed
+    state = state_name(flow.state) if flow.modules else ""
+    crashed = kind(run.top(flow).label, state, event, run.blueprint.declared.plain(error))
+    crashed.__cause__ = error
+    return Failed(crashed)
+
+
+def _drop_delegate(run: Draft, flow: Flow) -> Any:
+    """End a flow's delegate, if it has one, and give what that had."""
+    if flow is run.flows[-1]:
+        return None
+    inner = run.flows[flow.depth + 1]
+    outcome = _close(run, inner, Failed(Stopped(f"{inner.member.label} was dropped")))
+    assert isinstance(outcome, Failed)
+    if isinstance(outcome.error, Crashed):  # in settle or terminate; no error may go unheard
+        run.effects.append(Log(str(outcome.error)))
+    return outcome.partial
+
+
+def _close(run: Draft, flow: Flow, outcome: Done | Failed) -> Done | Failed:
+    """Settle a flow, cancel what it owns, call `terminate`, and pass on its unread messages."""
+    inner = _drop_delegate(run, flow)
+    if flow.modules:
+        outcome = _last_words(run, flow, outcome, inner)
+    cancel(run, flow, list(flow.work))
+    _end_gates(run, flow, list(flow.gates), "discard")
+    for timer in flow.timers.values():
+        run.cancel_timer(timer)
+    for item in (*flow.postponed, *flow.queue):
+        event = item.event if isinstance(item, Routed) else item
+        if isinstance(event, Call | Cast | Info) and (item is not event or isinstance(event, Call)):
+            run.inbox.append(event)
+    flow.timers, flow.postponed = {}, flow.postponed[:0]
+    if flow.depth:
+        run.flows.pop()
+    return outcome
+
+
+def _last_words(run: Draft, flow: Flow, outcome: Done | Failed, inner: Any) -> Done | Failed:
+    partial = None
+    if isinstance(outcome, Failed):
+        try:
+            partial = flow.member.machine.settle(flow.state, flow.data, inner)
+            run.blueprint.declared.require(partial, "what settle returned")
+            outcome = Failed(outcome.error, partial=partial)
+        except Exception as error:
+            partial, outcome = None, _crash_at_end(run, flow, "settle", error, outcome)
+    try:
+        for action in run.top(flow).machine.terminate(outcome, flow.state, flow.data) or ():
+            if not announce(run, flow, action):
+                raise InvalidAction("terminate may only reply, refuse, emit and release")
+    except Exception as error:
+        return Failed(_crash_at_end(run, flow, "terminate", error, outcome).error, partial=partial)
+    return outcome
+
+
+def _crash_at_end(
+    run: Draft, flow: Flow, hook: str, error: Exception, outcome: Done | Failed
+) -> Failed:
+    if isinstance(outcome, Failed) and error.__context__ is None:
+        error.__context__ = outcome.error  # so that the traceback shows the first failure too
+    return crash(run, flow, hook, error)

@@ -1,0 +1,72 @@
+"""An event loop whose clock jumps to the next timer whenever there is nothing else to do.
+
+While a thread works for the loop, time passes at its real speed instead, so a plain function is
+neither timed out unfairly nor waited for without end. Sockets get no such grace: use a real loop
+for them.
+"""
+
+import asyncio
+import selectors
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar, TypeVarTuple
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+class _Selector(selectors.DefaultSelector):
+    now = 0.0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.threads: set[asyncio.Future[Any]] = set()
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if ready := super().select(0):
+            return ready
+        if timeout is not None and (timeout == 0 or not self.threads):
+            self.now += timeout
+            return []
+        began = time.monotonic()
+        ready = super().select(timeout)
+        if timeout is not None:
+            self.now += min(time.monotonic() - began, timeout) if ready else timeout
+        return ready
+
+
+class VirtualTimeLoop(asyncio.SelectorEventLoop):
+    """A loop on virtual time, which starts at 0. Machines on it see that as `self.now`."""
+
+    def __init__(self) -> None:
+        self._virtual = _Selector()
+        super().__init__(self._virtual)
+        # asyncio adds this to the time to see what is due, and a nanosecond is lost in rounding
+        # once months have passed.
+        self._clock_resolution = 1e-6
+
+    def time(self) -> float:
+        return self._virtual.now
+
+    wall_time = time
+
+    def run_in_executor(
+        self, executor: Any, func: Callable[[*Args], T], *args: *Args
+    ) -> asyncio.Future[T]:
+        future = super().run_in_executor(executor, func, *args)
+        self._virtual.threads.add(future)
+        future.add_done_callback(self._virtual.threads.discard)
+        return future
+
+
+def run_virtual(main: Coroutine[Any, Any, T]) -> T:
+    """Like `asyncio.run`, but sleeps and timeouts take no real time."""
+    runner = asyncio.Runner(loop_factory=VirtualTimeLoop)
+    with runner:
+        try:
+            return runner.run(main)
+        finally:
+            # Closing waits for the default pool's threads, under a timeout that must not jump.
+            loop = runner.get_loop()
+            assert isinstance(loop, VirtualTimeLoop)
+            loop._virtual.threads.add(loop.create_future())

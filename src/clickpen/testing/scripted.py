@@ -1,0 +1,68 @@
+"""A model that gives prepared replies, and is as strict about the chain as a real provider."""
+
+import asyncio
+import inspect
+import json
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from clickpen.llm.chain import Assistant, Chain, ToolCall
+from clickpen.llm.model import Reply
+from clickpen.llm.tools import Tool
+
+Said: TypeAlias = str | Assistant | Reply | Exception
+Line: TypeAlias = Said | Callable[[Chain], Said | Awaitable[Said]]
+
+
+def calls(*wanted: tuple[str, Mapping[str, Any] | str]) -> Assistant:
+    """A reply that calls tools: `calls(("add", {"a": 1, "b": 2}))`. Text is sent as it is."""
+    return Assistant(
+        calls=tuple(
+            ToolCall("", name, arguments if isinstance(arguments, str) else json.dumps(arguments))
+            for name, arguments in wanted
+        )
+    )
+
+
+class ScriptedModel:
+    """Gives its lines in order, one a request, and raises `UnsendableChain` where a provider would.
+
+    A line is text, `calls(...)`, a whole `Reply`, an exception to raise, or a function (sync or
+    async) from the chain to one of those. `chains` has every chain that it was sent.
+    """
+
+    def __init__(self, *lines: Line) -> None:
+        self.chains: list[Chain] = []
+        self._lines = lines
+
+    async def complete(
+        self,
+        chain: Chain,
+        tools: Sequence[Tool] = (),
+        *,
+        on_text: Callable[[str], None] | None = None,
+    ) -> Reply:
+        chain.check()
+        self.chains.append(chain)
+        number = len(self.chains)
+        if number > len(self._lines):
+            raise AssertionError(
+                f"the script has {len(self._lines)} replies, and this is request {number}, "
+                f"after {chain[-1]!r}"
+            )
+        line = self._lines[number - 1]
+        said = line(chain) if callable(line) else line
+        said = await said if inspect.isawaitable(said) else said
+        await asyncio.sleep(0)  # a real request lets other work run
+        if isinstance(said, Exception):
+            raise said
+        said = Assistant(said) if isinstance(said, str) else said
+        reply = Reply(said) if isinstance(said, Assistant) else said
+        if on_text and reply.message.text:
+            on_text(reply.message.text)
+        named = (
+            replace(call, id=call.id or f"call_{number}_{place}")
+            for place, call in enumerate(reply.message.calls, 1)
+        )
+        return replace(reply, message=replace(reply.message, calls=tuple(named)))
