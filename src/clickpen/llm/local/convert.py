@@ -79,7 +79,7 @@ def convert(folder: Path, shards: list[Path], target: Path) -> None:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        with tqdm(desc="Converting", total=size(shards), unit="B", unit_scale=True) as bar:
+        with tqdm(total=size(shards), unit="B", unit_scale=True, disable=None) as bar:
             for tensor in tensors:
                 writer.write_tensor_data(_converted(tensor, config))
                 bar.update(tensor.converted_size)

@@ -8,11 +8,12 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub as hub
 from filelock import FileLock
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from tqdm import tqdm
 
 from clickpen.llm.model import ModelError
@@ -21,7 +22,7 @@ import httpx2  # isort: skip (after the hub's client, which is the one to name i
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+\.gguf))?", re.IGNORECASE)
 _SPLIT = re.compile(r"(.+)-\d{5}-of-(\d{5})\.gguf")
-_DESCRIPTION = {"config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
+_TOKENIZER = {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
 _WEIGHTS = re.compile(r"model[^/]*\.safetensors")
 
 
@@ -59,8 +60,10 @@ def _downloaded(repo: str, file: str) -> Path:
         cached = [hub.try_to_load_from_cache(repo, name) for name in names]
         if all(isinstance(path, str) for path in cached):
             return Path(str(cached[0]))
-        files = [hub.hf_hub_download(repo, name, dry_run=True) for name in names]
-        _announce(f"{repo}/{file}", files)
+        _, listed = _listing(repo)
+        if not set(names).issubset(listed):
+            raise _choose_a_file(repo, listed)
+        _announce(repo, names, None)
         # By branch and not by commit, because only that leaves a record to find it by offline.
         paths = [hub.hf_hub_download(repo, name) for name in names]
         return Path(paths[0])
@@ -68,23 +71,17 @@ def _downloaded(repo: str, file: str) -> Path:
 
 def _converted(repo: str) -> Path:
     owner, name = repo.split("/")
-    target = hub.constants.HF_ASSETS_CACHE / Path("clickpen", owner, name, "Q8_0.gguf")
+    target = constants.HF_ASSETS_CACHE / Path("clickpen", owner, name, "Q8_0.gguf")
     if target.exists():
         return target
 
     from clickpen.llm.local import convert
 
     with _hub_errors(repo):
-        listed = hub.list_repo_files(repo)
+        commit, listed = _listing(repo)
     weights = [file for file in listed if _WEIGHTS.fullmatch(file)]
     if not weights:
-        ggufs = sorted(file for file in listed if file.endswith(".gguf"))
-        if not ggufs:
-            raise ModelError(f"{repo} has no safetensors or GGUF weights: choose another model")
-        raise ModelError(
-            f"name one of the files in {repo}, as in local:{repo}/{ggufs[0]} "
-            f"(it has {', '.join(ggufs[:20])}{', ...' * (len(ggufs) > 20)})"
-        )
+        raise _choose_a_file(repo, listed)
 
     target.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(target.with_suffix(".lock"))
@@ -93,20 +90,14 @@ def _converted(repo: str) -> Path:
             return target
         try:
             with _hub_errors(repo):
-                config = hub.hf_hub_download(repo, "config.json", dry_run=True)
                 # The small files come first, so that a model we cannot convert costs no gigabytes.
-                for file in _DESCRIPTION.intersection(listed):
-                    hub.hf_hub_download(repo, file, revision=config.commit_hash, tqdm_class=_Silent)
-                folder = Path(config.local_path).parent
+                fetch = partial(hub.hf_hub_download, repo, revision=commit)
+                folder = Path(fetch("config.json", tqdm_class=_Silent)).parent
+                for file in _TOKENIZER.intersection(listed):
+                    fetch(file, tqdm_class=_Silent)
                 convert.check(folder)
-                files = [
-                    hub.hf_hub_download(repo, file, revision=config.commit_hash, dry_run=True)
-                    for file in weights
-                ]
-                _announce(repo, files)
-                for file in weights:
-                    hub.hf_hub_download(repo, file, revision=config.commit_hash)
-            shards = [folder / file for file in weights]
+                _announce(repo, weights, commit)
+                shards = [Path(fetch(file)) for file in weights]
             size = _size(convert.size(shards))
             _say(f"Converting {repo}, once, to {size} in {target.parent}")
             convert.convert(folder, shards, target)
@@ -155,9 +146,26 @@ def _hub_errors(name: str) -> Iterator[None]:
         ) from None
 
 
-def _announce(name: str, files: list[hub.DryRunFileInfo]) -> None:
+def _listing(repo: str) -> tuple[str | None, list[str]]:
+    """The latest commit and its files. Unlike a download, this fails at once if offline."""
+    info = hub.model_info(repo, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    return info.sha, [file.rfilename for file in info.siblings or ()]
+
+
+def _choose_a_file(repo: str, listed: list[str]) -> ModelError:
+    ggufs = sorted(file for file in listed if file.endswith(".gguf"))
+    if not ggufs:
+        return ModelError(f"{repo} has no GGUF file: check the name, or choose another model")
+    return ModelError(
+        f"name one of the files in {repo}, as in local:{repo}/{ggufs[0]} "
+        f"(it has {', '.join(ggufs[:20])}{', ...' * (len(ggufs) > 20)})"
+    )
+
+
+def _announce(repo: str, names: list[str], commit: str | None) -> None:
+    files = [hub.hf_hub_download(repo, name, revision=commit, dry_run=True) for name in names]
     if size := sum(file.file_size or 0 for file in files if file.will_download):
-        _say(f"Downloading {name} ({_size(size)}), once, to {hub.constants.HF_HUB_CACHE}")
+        _say(f"Downloading {repo} ({_size(size)}), once, to {constants.HF_HUB_CACHE}")
 
 
 def _size(size: int) -> str:

@@ -93,7 +93,7 @@ class LocalModel:
         try:
             return await self._ask(server, chain, tools, on_text)
         except ModelUnavailable:
-            if server.running:
+            if not await invoke(server.is_dying):
                 raise
         raise ModelUnavailable(
             f"the server of {self.source} stopped ({server.last_words()}): "

@@ -1,7 +1,9 @@
 """Tool calls for a model whose chat template has none: what it is told, and how it is read.
 
 The chain is rewritten as plain turns, and a JSON schema holds each reply to one call or an answer:
-`{"tool": NAME, "arguments": {...}}` or `{"answer": TEXT}`. Worked examples teach the pattern.
+`{"tool": NAME, "arguments": {...}}` or `{"tool": "none", "answer": TEXT}`. Both open alike, so that
+the model chooses among names: asked to choose between two keys, a small one answers by guessing.
+Worked examples teach the pattern.
 """
 
 from __future__ import annotations
@@ -59,7 +61,7 @@ class Prompt:
                 case User(text):
                     heard.append(text)
                 case Assistant(text, ()):
-                    said = _json({"answer": text}) if as_json else text
+                    said = _json({"tool": "none", "answer": text}) if as_json else text
                 case Assistant():
                     calls = {call.id: call for call in message.calls}
                 case ToolResult(id):
@@ -109,7 +111,8 @@ def reply_schema(tools: Sequence[Tool]) -> dict[str, Any]:
         arguments = _rerooted(tool.parameters, f"tool{number}-")
         definitions |= {f"tool{number}-{k}": v for k, v in arguments.pop("$defs", {}).items()}
         choices.append(_exactly(tool={"const": tool.name}, arguments=arguments))
-    return {"anyOf": [*choices, _exactly(answer={"type": "string"})], "$defs": definitions}
+    choices.append(_exactly(tool={"const": "none"}, answer={"type": "string"}))
+    return {"anyOf": choices, "$defs": definitions}
 
 
 def _exactly(**properties: Any) -> dict[str, Any]:
@@ -128,7 +131,7 @@ def _rerooted(schema: Any, prefix: str) -> Any:
     return copy
 
 
-_ANSWER = re.compile(r'\s*\{\s*"answer"\s*:\s*"')
+_ANSWER = re.compile(r'\s*\{\s*"tool"\s*:\s*"none"\s*,\s*"answer"\s*:\s*"')
 # Whole characters of a JSON string. The first half of a surrogate pair waits for what follows.
 _CHARACTERS = re.compile(
     r'(?:[^"\\]|\\[^u]|\\u(?!d[89ab])\w{4}|\\ud[89ab]\w\w(?:\\u\w{4}|(?=[^\\]|\\[^u])))*+',
@@ -180,8 +183,8 @@ def _use(tool: str, result: str, *, error: bool = False, **arguments: Any) -> tu
 
 PROMPT = Prompt(
     instructions=(
-        "Reply in JSON. If a tool fits the question, call it, then answer with its result, copied "
-        "exactly. If no tool fits, answer by yourself.\nTools:"
+        "Reply in JSON. Call the tool that fits the question, then answer with its result, copied "
+        'exactly. If no tool fits, the tool is "none".\nTools:'
     ),
     example_tools=(
         "forecast(city): Get the weather in a city.",
@@ -202,7 +205,7 @@ PROMPT = Prompt(
         Assistant("I could not find out: the tracking service is down."),
         User("How many bolts do we have?"),
         *_use("inventory", "80417", item="bolts"),
-        Assistant("It is 80417."),
+        Assistant("We have 80417."),
         User("What is Ada Wong's extension?"),
         *_use("extension", "6052", name="Ada Wong"),
         Assistant("It is 6052."),

@@ -64,6 +64,12 @@ class Server:
     def running(self) -> bool:
         return self.process.poll() is None
 
+    def is_dying(self) -> bool:
+        """Whether the process ends within a second. Its sockets close a moment before it does."""
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(1)
+        return not self.running
+
     def last_words(self) -> str:
         """Why the process ended: the first error that it logged, or else its exit status."""
         status = self.process.wait()
