@@ -41,15 +41,17 @@ class Function:
         if not callable(function):
             raise TypeError(f"expected a function, not {function!r}")
         source = _source(function)
-        self.name: str = getattr(source, "__name__", type(function).__name__)
-        self.description, described = _read_docstring(inspect.getdoc(source) or "")
+        self.name: str = getattr(source, "__name__", type(source).__name__)
+        code = _code(source)
+        doc = inspect.getdoc(source) or (code.__doc__ if inspect.isfunction(code) else None)
+        self.description, described = _read_docstring(inspect.cleandoc(doc or ""))
         self.context_types: tuple[Any, ...] = ()
         self._function = function
         self._supplied: dict[str, _Supplied] = {}
         self._fields: dict[str, str] = {}
         self._positional: list[str] = []
 
-        hints = self._hints(source)
+        hints = self._hints(code)
         bound = function.keywords if isinstance(function, partial) else {}
         fields: dict[str, Any] = {}
         for name, parameter in inspect.signature(function).parameters.items():
@@ -78,10 +80,9 @@ class Function:
                 f"the run supplies it, or bind it with functools.partial. {error.message}"
             ) from None
 
-    def _hints(self, source: Callable[..., Any]) -> dict[str, Any]:
+    def _hints(self, code: Any) -> dict[str, Any]:
         try:
-            owner = source.__init__ if isinstance(source, type) else source  # type: ignore[misc]
-            return get_type_hints(owner, include_extras=True)
+            return get_type_hints(code, include_extras=True)
         except NameError as error:
             raise TypeError(
                 f"cannot read the annotations of {self.name}: {error}. "
@@ -111,14 +112,19 @@ class Function:
         return await invoke(self._function, *positional, **values)
 
 
-def _source(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function whose name, docstring and annotations describe this callable."""
+def _source(function: Any) -> Any:
+    """What is under any decorators and partials."""
     function = inspect.unwrap(function)
     while isinstance(function, partial):
         function = inspect.unwrap(function.func)
-    if inspect.isroutine(function) or isinstance(function, type):
-        return function
-    return type(function).__call__
+    return function
+
+
+def _code(source: Any) -> Any:
+    """The function that a call of a function, class or object runs."""
+    if inspect.isroutine(source):
+        return source
+    return source.__init__ if inspect.isclass(source) else type(source).__call__
 
 
 def _supplied(hint: Any) -> _Supplied | None:

@@ -99,7 +99,7 @@ class Builder:
                 actions.append(["postpone", False])
             if self.chance(0.3, "illegal"):
                 illegal = [["postpone"], ["next_event", "internal", self.content()]]
-                actions.append(rng.choice(illegal + [self.module_action(module)]))
+                actions.append(rng.choice([*illegal, self.module_action(module)]))
         else:
             if self.chance(0.35, "insert"):
                 types = ["internal"] * 8 + ["cast", "cast", "info"] + self.timers[:1]

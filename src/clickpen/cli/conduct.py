@@ -71,9 +71,7 @@ async def _follow(job: Job, id: str, display: Display) -> Any:
 
 def _report(error: Exception) -> str:
     """One line for the error. A bug in the user's own machine gets its traceback before that."""
-    root = error
-    while isinstance(root, Crashed):
-        root = root.error
+    root = error.error if isinstance(error, Crashed) else error
     if isinstance(root, TurnLimit):
         return f"{root}: allow more with --max-turns, or max_turns= in code"
     if isinstance(root, ModelError):

@@ -96,7 +96,7 @@ def read_value(text: str | None, hint: Any, what: str) -> Any:
     try:
         adapter = TypeAdapter(hint)
         try:
-            return adapter.validate_json(text)
+            return adapter.validate_json(text, extra="forbid")
         except ValidationError as error:
             if error.errors()[0]["type"] != "json_invalid" or text.lstrip().startswith(("{", "[")):
                 raise

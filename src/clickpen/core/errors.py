@@ -65,17 +65,25 @@ class NotRunning(Failure):
 
 @dataclass(eq=False)
 class Crashed(Failure):
-    """A state function raised, broke a rule, or left one of its own events unhandled."""
+    """A state function raised, broke a rule, or left one of its own events unhandled.
+
+    When a crash spreads outward, `error` stays the first error, and `origin` says where that was.
+    """
 
     machine: str
     state: str
     event: str
     error: Exception
+    origin: str = ""
     recent: tuple[str, ...] = ()
 
-    def __str__(self) -> str:
+    @property
+    def headline(self) -> str:
         where = f"{self.machine}.{self.state}" if self.state else self.machine
-        lines = [f"{where} crashed on {self.event}: {explain(self.error)}"]
+        return f"{where} crashed on {self.event}"
+
+    def __str__(self) -> str:
+        lines = [": ".join(filter(None, (self.headline, self.origin, explain(self.error))))]
         if self.recent:
             lines += ["Last transitions:", *(f"  {line}" for line in self.recent)]
         return "\n".join(lines)

@@ -196,7 +196,10 @@ def end(run: Draft, flow: Flow, outcome: Done | Failed) -> None:
 def crash(run: Draft, flow: Flow, event: str, error: Exception) -> Failed:
     kind = OffEdge if isinstance(error, InvalidTransition) else Crashed
     state = state_name(flow.state) if flow.modules else ""
-    crashed = kind(run.top(flow).label, state, event, run.blueprint.declared.plain(error))
+    first, origin = error, ""
+    if isinstance(error, Crashed):
+        first, origin = error.error, error.origin or error.headline
+    crashed = kind(run.top(flow).label, state, event, run.blueprint.declared.plain(first), origin)
     crashed.__cause__ = error
     return Failed(crashed)
 

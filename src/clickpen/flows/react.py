@@ -1,7 +1,7 @@
 """ReAct: reasoning -> calling_tools -> waiting -> observing -> reasoning or done.
 
 To make it your own, copy this file, import these names from `clickpen`, and add a state. However
-a run ends, `Turn.closed` gives each tool call exactly one result, so the chain stays sendable.
+a run ends, each tool call gets exactly one result, so the chain stays sendable.
 """
 
 from __future__ import annotations
@@ -48,16 +48,21 @@ class Turn:
     running: tuple[ToolCall, ...] = ()
     answer: str = ""
 
-    def closed(self, fill: Callable[[ToolCall], str] = lambda call: "Not run.") -> Turn:
-        """With one result for each call, in the calls' order. `fill` explains a missing one."""
-        found = {result.call_id: result for result in self.results}
-        results = tuple(
-            found.get(call.id) or ToolResult(call.id, fill(call), error=True)
-            for call in self.chain.open_calls
-        )
+    def having(self, results: Sequence[ToolResult]) -> Turn:
+        """With these results, whose calls no longer wait or run."""
+        over = {result.call_id for result in results}
         return replace(
-            self, chain=self.chain.add(*results), results=results, allowed=(), running=()
+            self,
+            results=(*self.results, *results),
+            allowed=tuple(call for call in self.allowed if call.id not in over),
+            running=tuple(call for call in self.running if call.id not in over),
         )
+
+    def closed(self) -> Turn:
+        """With the results in the chain, in the order of their calls."""
+        found = {result.call_id: result for result in self.results}
+        results = tuple(found[call.id] for call in self.chain.open_calls)
+        return replace(self, chain=self.chain.add(*results), results=results)
 
 
 def plain_answer(turn: Turn) -> str | None:
@@ -123,64 +128,50 @@ class ReAct(Machine[str | Chain, Turn, Outcome[str], Any]):
             case Done(Reply() as said) if said.finish != "refusal":
                 turn = replace(_heard(turn, said), reply=said, results=(), observation=None)
                 if said.message.calls and said.finish == "stop":
-                    return goto(self.calling_tools, internal(), data=turn)
-                turn = turn.closed(lambda call: "Not run: the reply was cut off.")
+                    return goto(self.calling_tools, internal("ask"), data=turn)
+                turn = turn.having(self._cut_off(turn, "was cut off")).closed()
                 return goto(self.observing, *map(emit, turn.results), internal(), data=turn)
         return self._otherwise(event, turn)
 
     @state(to=["waiting"])
     def calling_tools(self, event: Event, turn: Turn) -> Next[Turn]:
         """Let the flows around this one rule on each call. The tools' clock has not started."""
-        calls = {call.id: call for call in turn.reply.message.calls}
-        actions: list[Action] = []
+        calls = turn.reply.message.calls
         match event:
-            case Internal():
-                for call in calls.values():
-                    if call.name in self._tools:
-                        actions.append(consult(BeforeTool(call), key=call.id))
-                    else:
-                        names = ", ".join(self._tools) or "none"
-                        text = f"There is no tool called {call.name!r}. The tools are: {names}."
-                        turn = _with(turn, result := self._result(call.id, text, error=True))
-                        actions.append(emit(result))
+            case Internal("ask"):
+                unknown = [self._unknown(call) for call in calls if call.name not in self._tools]
+                asks = [consult(BeforeTool(c), key=c.id) for c in calls if c.name in self._tools]
+                return _record(turn, unknown, *asks)
             case Done(key=id):
-                turn = replace(turn, allowed=(*turn.allowed, calls[id]))
+                cleared = {id, *(call.id for call in turn.allowed)}
+                allowed = tuple(call for call in calls if call.id in cleared)
+                return keep(internal(), data=replace(turn, allowed=allowed))
             case Failed(error, id):
-                turn = _with(turn, result := self._result(id, f"Not run: {error}", error=True))
-                actions.append(emit(result))
-            case _:
-                return self._otherwise(event, turn)
-        if len(turn.allowed) + len(turn.results) < len(calls):
-            return keep(*actions, data=turn)
-        turn = replace(turn, allowed=tuple(c for c in calls.values() if c in turn.allowed))
-        return goto(self.waiting, *actions, state_timeout(self.tool_timeout), internal(), data=turn)
+                return _record(turn, [self._result(id, f"Not run: {error}", error=True)])
+            case Internal() if len(turn.allowed) + len(turn.results) < len(calls):
+                return keep()
+            case Internal():
+                return goto(self.waiting, state_timeout(self.tool_timeout), internal())
+        return self._otherwise(event, turn)
 
     @state(to=["observing"])
     def waiting(self, event: Event, turn: Turn) -> Next[Turn]:
         """Run the tools side by side. Leaving this state cancels those that still run."""
-        actions: list[Action] = []
         match event:
-            case Internal():
-                pass
+            case Internal() if turn.allowed or turn.running:
+                free = self.max_parallel - len(turn.running)
+                now, later = turn.allowed[:free], turn.allowed[free:]
+                starts = [action for call in now for action in self._start(call)]
+                return keep(*starts, data=replace(turn, allowed=later, running=turn.running + now))
             case Done(ToolResult() as result):
-                turn, actions = _with(turn, result), [emit(result)]
+                return _record(turn, [result])
             case Failed(error, id):
-                result = self._result(id, f"{type(error).__name__}: {error}", error=True)
-                turn, actions = _with(turn, result), [emit(result)]
+                return _record(turn, [self._result(id, _explain(error), error=True)])
             case Timeout():
-                closed = turn.closed(lambda call: self._cut_off(turn, call, "timed out"))
-                late = [emit(result) for result in closed.results if result not in turn.results]
-                return goto(self.observing, *late, internal(), data=closed)
-            case _:
-                return self._otherwise(event, turn)
-        if not turn.allowed and not turn.running:
-            return goto(self.observing, *actions, internal(), data=turn.closed())
-        starting = turn.allowed[: self.max_parallel - len(turn.running)]
-        for call in starting:
-            safe = self._tools[call.name].idempotent
-            actions += [emit(call), task(self.run_tool, call, key=call.id, idempotent=safe)]
-        allowed, running = turn.allowed[len(starting) :], turn.running + starting
-        return keep(*actions, data=replace(turn, allowed=allowed, running=running))
+                return _record(turn, self._cut_off(turn, "timed out"))
+            case Internal():
+                return goto(self.observing, internal(), data=turn.closed())
+        return self._otherwise(event, turn)
 
     @state(to=["reasoning", "done"])
     def observing(self, event: Event, turn: Turn) -> Next[Turn]:
@@ -216,8 +207,8 @@ class ReAct(Machine[str | Chain, Turn, Outcome[str], Any]):
         return None
 
     def settle(self, state: str, turn: Turn, inner: Any) -> Outcome[None]:
-        chain = turn.closed(lambda call: self._cut_off(turn, call, "was cancelled")).chain
-        return Outcome(None, chain, turn.usage)
+        turn = turn.having(self._cut_off(turn, "was cancelled")).closed()
+        return Outcome(None, turn.chain, turn.usage)
 
     def context_types(self) -> Iterable[Any]:
         return [hint for tool in self._tools.values() for hint in tool.context_types]
@@ -232,7 +223,7 @@ class ReAct(Machine[str | Chain, Turn, Outcome[str], Any]):
             text = await tool.run(call.arguments, context=self.context, key=self.idempotency_key)
         except (Exception, SystemExit) as error:
             logging.getLogger("clickpen").info("the tool %s failed", tool.name, exc_info=True)
-            return self._result(call.id, f"{type(error).__name__}: {error}", error=True)
+            return self._result(call.id, _explain(error), error=True)
         return self._result(call.id, text)
 
     def _take_turn(self, turn: Turn) -> Next[Turn]:
@@ -263,12 +254,28 @@ class ReAct(Machine[str | Chain, Turn, Outcome[str], Any]):
         # A file name can hold a lone surrogate, which no request could be encoded with.
         return ToolResult(id, text.encode(errors="replace").decode(), error)
 
-    def _cut_off(self, turn: Turn, call: ToolCall, how: str) -> str:
-        if call not in turn.running:
-            return f"Not run: the call {how} before it started."
-        if self._tools[call.name].idempotent:
-            return f"The call {how}. It is safe to repeat."
-        return f"The call {how}. Its outcome is unknown: it may or may not have taken effect."
+    def _start(self, call: ToolCall) -> list[Action]:
+        safe = self._tools[call.name].idempotent
+        return [emit(call), task(self.run_tool, call, key=call.id, idempotent=safe)]
+
+    def _unknown(self, call: ToolCall) -> ToolResult:
+        names = ", ".join(self._tools) or "none"
+        text = f"There is no tool called {call.name!r}. The tools are: {names}."
+        return self._result(call.id, text, error=True)
+
+    def _cut_off(self, turn: Turn, how: str) -> list[ToolResult]:
+        """A truthful result for each call that has none."""
+
+        def explain(call: ToolCall) -> str:
+            if call not in turn.running:
+                return f"Not run: the call {how} before it started."
+            if self._tools[call.name].idempotent:
+                return f"The call {how}. It is safe to repeat."
+            return f"The call {how}. Its outcome is unknown: it may or may not have taken effect."
+
+        over = {result.call_id for result in turn.results}
+        calls = [call for call in turn.chain.open_calls if call.id not in over]
+        return [ToolResult(call.id, explain(call), error=True) for call in calls]
 
 
 def _heard(turn: Turn, said: Reply) -> Turn:
@@ -278,6 +285,10 @@ def _heard(turn: Turn, said: Reply) -> Turn:
     return replace(turn, chain=chain, usage=turn.usage + said.usage, number=turn.number + 1)
 
 
-def _with(turn: Turn, result: ToolResult) -> Turn:
-    running = tuple(call for call in turn.running if call.id != result.call_id)
-    return replace(turn, results=(*turn.results, result), running=running)
+def _record(turn: Turn, results: list[ToolResult], *actions: Action) -> Next[Turn]:
+    """Keep and publish results, then have the state look at what is left to do."""
+    return keep(*map(emit, results), *actions, internal(), data=turn.having(results))
+
+
+def _explain(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"

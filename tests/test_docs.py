@@ -1,0 +1,77 @@
+"""The docs' Python runs, prints what its comments say, and passes mypy."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from clickpen import ReAct, diagram, run
+from clickpen.testing import ScriptedModel, calls
+from tests.driver import Driver
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_of(page):
+    return "\n\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
+
+
+@pytest.fixture
+def default_model(monkeypatch):
+    """Stands in for the embedded model, and repeats what the tool said."""
+    model = ScriptedModel(calls(("order_status", {"order": 1042})), lambda chain: chain[-1].text)
+    monkeypatch.setattr("clickpen.flows.react.load_model", lambda name: model)
+
+
+def execute(page, folder):
+    (script := folder / "page.py").write_text(code_of(page), "utf-8")
+    return runpy.run_path(script)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if code_of(p)], ids=lambda page: page.name)
+def test_page_runs_as_it_says(page, default_model, tmp_path, capsys):
+    for name, value in execute(page, tmp_path).items():
+        if name.startswith("test_"):
+            value()
+    promised = re.findall(r"print\(.*\)  # (.*)", code_of(page))
+    printed = capsys.readouterr().out.splitlines()
+    assert set(promised) <= set(printed)
+
+
+def test_machines_of_the_manual_behave(tmp_path):
+    names = execute(ROOT / "docs/machines.md", tmp_path)
+    turnstile, alarm, week = (Driver(names[name]()) for name in ("Turnstile", "Alarm", "Week"))
+    turnstile.cast("coin")
+    turnstile.advance(30)
+    turnstile.call("takings")
+    alarm.cast("set")
+    alarm.advance(150)
+    alarm.cast("hush")
+    week.cast("saturday")
+    week.cast("alarm")
+    assert (turnstile.answers, alarm.snapshot.outcome.value, week.state) == ({1: 1}, 3, "asleep")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        text = (page.parent / file if file else page).read_text("utf-8")
+        headings = {h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.M)}
+        assert not anchor or anchor in headings
+
+
+def test_readme_has_the_real_diagram_and_the_command_that_ci_runs():
+    readme = PAGES[0].read_text("utf-8")
+    assert f"```mermaid\n{diagram(ReAct(ScriptedModel()))}```" in readme
+    (command,) = re.findall(r"^.* pytest$", readme, re.M)
+    assert command in (ROOT / ".ci/run").read_text("utf-8").splitlines()
+
+
+async def test_deadline_example_answers_or_gives_up(default_model, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    example = runpy.run_path(ROOT / "examples/deadline.py")
+    desk = example["desk"]
+    assert await run(desk, "Where is order 1042?") == "Order 1042 left the depot this morning."
+    assert "A person will write" in await run(example["Desk"](desk.agent, 0), "Well?")
