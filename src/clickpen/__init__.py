@@ -63,17 +63,23 @@ from clickpen.core.updates import Emitted, Gap, Progress, Retrying, Transition, 
 from clickpen.flows.agent import BeforeModel, BeforeTool, GetAnswer, Outcome, TurnLimit
 from clickpen.flows.react import ReAct, Turn, plain_answer
 from clickpen.functions import Context, IdempotencyKey
-from clickpen.llm.chain import (
+from clickpen.llm.chain import Chain, UnsendableChain
+from clickpen.llm.errors import ModelError, ModelRefused, ModelUnavailable
+from clickpen.llm.messages import (
     Assistant,
-    Chain,
+    Document,
+    Image,
     Message,
+    Native,
+    Reply,
     ToolCall,
     ToolResult,
-    UnsendableChain,
+    Usage,
     User,
 )
-from clickpen.llm.model import Model, ModelError, ModelRefused, ModelUnavailable, Reply, Usage
+from clickpen.llm.model import Model
 from clickpen.llm.names import load_model
+from clickpen.llm.output import InvalidOutput, Schema
 from clickpen.llm.tools import Tool, tool, toolbox
 from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Runtime, run, run_sync
@@ -89,6 +95,7 @@ __all__ = [
     "Chain",
     "Context",
     "Crashed",
+    "Document",
     "Done",
     "Dropped",
     "Emitted",
@@ -99,10 +106,12 @@ __all__ = [
     "Gap",
     "GetAnswer",
     "IdempotencyKey",
+    "Image",
     "Info",
     "Internal",
     "InvalidAction",
     "InvalidMachine",
+    "InvalidOutput",
     "InvalidTransition",
     "Machine",
     "Message",
@@ -110,6 +119,7 @@ __all__ = [
     "ModelError",
     "ModelRefused",
     "ModelUnavailable",
+    "Native",
     "Next",
     "NotRunning",
     "Outcome",
@@ -123,6 +133,7 @@ __all__ = [
     "Retry",
     "Retrying",
     "Runtime",
+    "Schema",
     "Stopped",
     "TimedOut",
     "Timeout",

@@ -36,7 +36,7 @@ class Function:
     """A function with its name, description and parameter schema worked out once."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        from pydantic import ConfigDict, Field, PydanticUserError, create_model
+        from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, create_model
 
         if not callable(function):
             raise TypeError(f"expected a function, not {function!r}")
@@ -73,7 +73,7 @@ class Function:
             fields[field] = (Annotated[hint, Field(alias=name, **about)], default)
         try:
             self._model = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
-            self.parameters: dict[str, Any] = _schema(self._model)
+            self.parameters: dict[str, Any] = json_schema(TypeAdapter(self._model))
         except PydanticUserError as error:
             raise TypeError(
                 f"{self.name} has a parameter that JSON cannot express. Mark it Context[...] if "
@@ -96,11 +96,8 @@ class Function:
         try:
             values = self._model.model_validate_json(arguments)
         except ValidationError as error:
-            problems = (
-                f"{'.'.join(map(str, problem['loc'])) or 'arguments'}: {problem['msg']}"
-                for problem in error.errors()
-            )
-            raise InvalidArguments(f"{self.name} did not run. {'; '.join(problems)}") from None
+            why = problems(error, "arguments")
+            raise InvalidArguments(f"{self.name} did not run. {why}") from None
         return {name: getattr(values, field) for name, field in self._fields.items()}
 
     async def call(self, arguments: str, *, context: object = None, key: str = "") -> Any:
@@ -136,16 +133,36 @@ def _supplied(hint: Any) -> _Supplied | None:
     return next(filter(None, map(_supplied, get_args(hint))), None)
 
 
-def _schema(model: Any) -> dict[str, Any]:
+def json_schema(adapter: Any) -> dict[str, Any]:
+    """The schema of a pydantic TypeAdapter, for a model to read."""
     from pydantic.json_schema import GenerateJsonSchema
 
     class Untitled(GenerateJsonSchema):  # a title repeats the name, and costs tokens on each call
         def field_title_should_be_set(self, schema: Any) -> bool:
             return False
 
-    schema: dict[str, Any] = model.model_json_schema(schema_generator=Untitled)
-    del schema["title"]
+    schema: dict[str, Any] = adapter.json_schema(schema_generator=Untitled)
+    schema.pop("title", None)
     return schema
+
+
+def problems(error: Any, whole: str) -> str:
+    """A pydantic ValidationError on one line. `whole` names the value itself."""
+    found = error.errors()
+    lines = [f"{'.'.join(map(str, each['loc'])) or whole}: {each['msg']}" for each in found[:20]]
+    return "; ".join(lines + [f"and {len(found) - 20} more"] * (len(found) > 20))
+
+
+def to_text(value: object) -> str:
+    """A string as it is, and anything else as JSON."""
+    from pydantic_core import to_json
+
+    if isinstance(value, str):
+        return value
+    try:
+        return to_json(value, fallback=str).decode()
+    except ValueError:  # the work is done, so an awkward value must not read as its failure
+        return repr(value)
 
 
 def _read_docstring(text: str) -> tuple[str, dict[str, str]]:

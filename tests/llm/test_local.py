@@ -15,9 +15,10 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from clickpen.llm.chain import Chain, ToolResult
+from clickpen.llm.chain import Chain
+from clickpen.llm.errors import ModelError, ModelUnavailable
 from clickpen.llm.local import Prompt
-from clickpen.llm.model import ModelError, ModelUnavailable
+from clickpen.llm.messages import ToolResult
 from clickpen.llm.names import load_model
 from clickpen.llm.tools import Tool
 from tests.fake_openai import FakeOpenAI

@@ -102,7 +102,7 @@ def start(hub, source="me/tiny"):
     program = """
 import sys
 from clickpen.llm.local.files import locate
-from clickpen.llm.model import ModelError
+from clickpen.llm.errors import ModelError
 try:
     print(locate(sys.argv[1]))
 except ModelError as error:

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from clickpen.llm.model import ModelError
+from clickpen.llm.errors import ModelError
 from clickpen.llm.names import load_model
 
 SMALL = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clickpen.llm.chain import Assistant, Chain, ToolCall, ToolResult, User
+from clickpen.llm.chain import Chain
+from clickpen.llm.errors import ModelError
 from clickpen.llm.local import PROMPT, Prompt
 from clickpen.llm.local.prompt import Reading
-from clickpen.llm.model import ModelError, Reply
+from clickpen.llm.messages import Assistant, Reply, ToolCall, ToolResult, User
 from clickpen.llm.tools import Tool
 
 

@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from clickpen.llm.model import Model, ModelError
+from clickpen.llm.errors import ModelError
+from clickpen.llm.model import Model
 from clickpen.llm.names import load_model
 
 
@@ -72,7 +73,7 @@ import asyncio, sys
 for module in "openai httpx2 xllamacpp huggingface_hub gguf numpy filelock tqdm".split():
     sys.modules[module] = None
 from clickpen.llm.chain import Chain
-from clickpen.llm.model import ModelError
+from clickpen.llm.errors import ModelError
 from clickpen.llm.names import load_model
 for model in [load_model("openai-chat:m"), load_model("local")]:
     try:

@@ -5,8 +5,9 @@ import gc
 
 import pytest
 
-from clickpen.llm.chain import Assistant, Chain, ToolCall, ToolResult, UnsendableChain
-from clickpen.llm.model import ModelError, Reply, Usage
+from clickpen.llm.chain import Chain, UnsendableChain
+from clickpen.llm.errors import ModelError
+from clickpen.llm.messages import Assistant, Reply, ToolCall, ToolResult, Usage
 from clickpen.llm.names import load_model
 from clickpen.llm.tools import Tool
 from tests.fake_openai import FakeOpenAI, Response, calls, chunk, stream

@@ -7,8 +7,9 @@ from email.utils import formatdate
 
 import pytest
 
-from clickpen.llm.chain import Assistant, Chain, ToolCall, ToolResult
-from clickpen.llm.model import ModelError, ModelUnavailable, Reply, Usage
+from clickpen.llm.chain import Chain
+from clickpen.llm.errors import ModelError, ModelUnavailable
+from clickpen.llm.messages import Assistant, Reply, ToolCall, ToolResult, Usage
 from clickpen.llm.names import load_model
 from tests.fake_openai import USAGE, FakeOpenAI, Response, calls, chunk, error, stream
 

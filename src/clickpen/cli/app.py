@@ -15,7 +15,7 @@ from clickpen.cli.loading import WrongUsage, load_machine, load_tools, read_valu
 from clickpen.core.blueprint import blueprint
 from clickpen.core.diagram import diagram
 from clickpen.flows.react import ReAct
-from clickpen.llm.model import ModelError
+from clickpen.llm.errors import ModelError
 from clickpen.llm.names import load_model
 
 app = typer.Typer(

@@ -14,12 +14,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from clickpen.cli.display import Display, harmless, one_line
+from clickpen.cli.display import Display, one_line
 from clickpen.cli.loading import WrongUsage
 from clickpen.core.errors import Crashed, Failure, explain
 from clickpen.core.machine import AnyMachine, HasOutput
 from clickpen.flows.agent import TurnLimit
-from clickpen.llm.model import ModelError
+from clickpen.llm.errors import ModelError
+from clickpen.llm.reading import harmless
 from clickpen.runtime.runtime import Runtime
 
 

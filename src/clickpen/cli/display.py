@@ -3,24 +3,15 @@
 A terminal gets states, text, tool calls and results. A log gets tool calls and results alone.
 """
 
-import re
-
 from rich.console import Console
 
 from clickpen.core.errors import explain
 from clickpen.core.events import state_name
 from clickpen.core.updates import Emitted, Gap, Progress, Retrying, Transition, Update
-from clickpen.llm.chain import ToolCall, ToolResult
+from clickpen.llm.messages import ToolCall, ToolResult
+from clickpen.llm.reading import harmless
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _WIDTH = 300  # of one call, result or value
-
-
-def harmless(text: str) -> str:
-    """Text that cannot move the cursor, retitle the window or reorder the line."""
-    return _CONTROL.sub(
-        lambda m: m[0].encode("unicode_escape").decode(), text.replace("\r\n", "\n")
-    )
 
 
 def one_line(text: str) -> str:

@@ -6,8 +6,8 @@ from typing import TypeVar
 from clickpen.core.errors import Failure
 from clickpen.core.events import Request
 from clickpen.core.machine import HasOutput
-from clickpen.llm.chain import Chain, ToolCall
-from clickpen.llm.model import Usage
+from clickpen.llm.chain import Chain
+from clickpen.llm.messages import ToolCall, Usage
 
 T = TypeVar("T", covariant=True)
 

@@ -28,8 +28,10 @@ from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.retry import Retry
 from clickpen.core.states import state
 from clickpen.flows.agent import BeforeModel, BeforeTool, GetAnswer, Outcome, TurnLimit
-from clickpen.llm.chain import Assistant, Chain, ToolCall, ToolResult, UnsendableChain
-from clickpen.llm.model import Model, ModelError, ModelRefused, ModelUnavailable, Reply, Usage
+from clickpen.llm.chain import Chain, UnsendableChain
+from clickpen.llm.errors import ModelError, ModelRefused, ModelUnavailable
+from clickpen.llm.messages import Assistant, Reply, ToolCall, ToolResult, Usage
+from clickpen.llm.model import Model
 from clickpen.llm.names import load_model
 from clickpen.llm.tools import Tool, toolbox
 

@@ -1,76 +1,183 @@
-"""What every model is: one request in, one reply or one `ModelError` out.
+"""What every model is: `request`, which a provider writes, and all that is built on it.
 
-A model makes exactly one attempt. Retrying belongs to whoever runs it, so that it happens in one
-layer and is visible there.
+`complete` makes one attempt. Retrying belongs to whoever calls it, a flow's task or `ask`, so that
+it happens in one layer.
 """
 
 from __future__ import annotations
 
+import asyncio
+import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol, runtime_checkable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import replace
+from itertools import count
+from typing import Any, TypeAlias, TypeVar, overload
 
-from clickpen.llm.chain import Assistant, Chain
+from typing_extensions import TypeForm
+
+from clickpen.core.retry import Retry
+from clickpen.llm.chain import Chain, UnsendableChain
+from clickpen.llm.errors import ModelError, ModelUnavailable
+from clickpen.llm.limit import Limit
+from clickpen.llm.messages import Assistant, Reply, User
+from clickpen.llm.output import CORRECTION, InvalidOutput, Schema, shape
+from clickpen.llm.reading import transcript
 from clickpen.llm.tools import Tool
 
+T = TypeVar("T")
 
-@dataclass(frozen=True, slots=True)
-class Usage:
-    """What was spent. `input_tokens` includes `cached_tokens`. Usages add up with `+`."""
+OnText: TypeAlias = Callable[[str], None] | None
 
-    requests: int = 0
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cached_tokens: int = 0
-
-    def __add__(self, other: Usage) -> Usage:
-        return Usage(
-            self.requests + other.requests,
-            self.input_tokens + other.input_tokens,
-            self.output_tokens + other.output_tokens,
-            self.cached_tokens + other.cached_tokens,
-        )
+RETRY = Retry(4, on=ModelUnavailable)
+SUMMARY = (
+    "Summarise this conversation for someone who must carry it on. Keep names, numbers, "
+    "decisions, and what has been done already.\n\n{conversation}"
+)
 
 
-@dataclass(frozen=True, slots=True)
-class Reply:
-    """A model's message, what it cost, and how it ended.
+class Model:
+    """Continues a chain. `load_model` makes one; to write your own, override `request`.
 
-    After `"length"` the message is cut off, and its calls must not run. After `"refusal"` the model
-    or a content filter declined, and the text says why if the provider did.
+    Args:
+        max_concurrent: The most requests at once, among all who share this object.
+        fallback: Asked in this one's place when it is unavailable and has said nothing yet.
     """
 
-    message: Assistant
-    usage: Usage = Usage(requests=1)
-    finish: Literal["stop", "length", "refusal"] = "stop"
+    fallback: Model | None = None
+    _limit: AbstractAsyncContextManager[None] = nullcontext()
 
+    def __init__(self, *, max_concurrent: int | None = None, fallback: Model | None = None) -> None:
+        self.fallback = fallback
+        if max_concurrent is not None:
+            self._limit = Limit(max_concurrent)
 
-class ModelError(Exception):
-    """A request failed, and would fail again. The message is one line, and holds no key."""
+    async def request(
+        self, chain: Chain, tools: Sequence[Tool], schema: Schema | None, on_text: OnText
+    ) -> Reply:
+        """Send a chain that has been checked, once, and raise `ModelError` if that fails.
 
-
-class ModelUnavailable(ModelError):
-    """A request failed in a way that may pass: a lost connection, a rate limit, an overload."""
-
-    def __init__(self, message: str, retry_after: float | None = None) -> None:
-        super().__init__(message)
-        self.retry_after = retry_after
-
-
-class ModelRefused(ModelError):
-    """The model, or a content filter, declined to answer."""
-
-
-@runtime_checkable
-class Model(Protocol):
-    """Anything that can continue a chain."""
+        If the chain has an `opening`, give only what follows it, or refuse.
+        """
+        raise ModelError(f"{type(self).__name__} must override request()")
 
     async def complete(
         self,
         chain: Chain,
         tools: Sequence[Tool] = (),
         *,
-        on_text: Callable[[str], None] | None = None,
+        schema: Schema | None = None,
+        on_text: OnText = None,
     ) -> Reply:
-        """Send the chain once. `on_text` gets each piece of the reply's text as it arrives."""
-        ...
+        """One attempt at the next message. `on_text` gets each piece of its text as it arrives."""
+        if not isinstance(chain, Chain):
+            raise TypeError(f"a model takes a Chain, as in Chain().user(text), not {chain!r:.60}")
+        chain.check()
+        if isinstance(chain[-1], Assistant):
+            raise UnsendableChain(
+                "the chain ends with the model's own message: add one with chain.user(text), "
+                "or have the model continue some words with chain.prefill(words)"
+            )
+        if chain.opening and schema:
+            raise ModelError("a reply cannot have both a prefill and a type: drop one")
+        begun = False
+
+        def relay(text: str) -> None:
+            nonlocal begun
+            if on_text:
+                on_text(text if begun else chain.opening + text)
+                begun = True
+
+        try:
+            async with self._limit:
+                reply = await self.request(chain, tools, schema, relay)
+        except ModelUnavailable:
+            if self.fallback is None or begun:  # two models' words must not join into one text
+                raise
+            return await self.fallback.complete(chain, tools, schema=schema, on_text=on_text)
+        if not chain.opening or reply.finish == "refusal":
+            return reply
+        return replace(
+            reply, message=replace(reply.message, text=chain.opening + reply.message.text)
+        )
+
+    @overload
+    async def ask(
+        self,
+        chain: Chain | str,
+        *,
+        corrections: int = 2,
+        correction: str = CORRECTION,
+        retry: Retry = RETRY,
+        on_text: OnText = None,
+    ) -> tuple[str, Chain]: ...
+    @overload
+    async def ask(
+        self,
+        chain: Chain | str,
+        output: TypeForm[T],
+        *,
+        corrections: int = 2,
+        correction: str = CORRECTION,
+        retry: Retry = RETRY,
+        on_text: OnText = None,
+    ) -> tuple[T, Chain]: ...
+    async def ask(
+        self,
+        chain: Chain | str,
+        output: Any = str,
+        *,
+        corrections: int = 2,
+        correction: str = CORRECTION,
+        retry: Retry = RETRY,
+        on_text: OnText = None,
+    ) -> tuple[Any, Chain]:
+        """The model's answer as a value of this type, and the chain that ends with it.
+
+        Args:
+            corrections: How often a reply that is invalid, empty or cut off is sent back. After
+                that, this raises `InvalidOutput`.
+            correction: What the model is told then.
+            retry: For requests that fail in a way that may pass.
+            on_text: Gets the text of every reply as it arrives, of those that fail too.
+        """
+        chain, wanted = Chain().user(chain) if isinstance(chain, str) else chain, shape(output)
+        while True:
+            attempt = wanted.judge(chain, await self._retried(chain, wanted.schema, retry, on_text))
+            if attempt.problem is None:
+                return attempt.value, attempt.chain
+            if corrections <= 0:
+                raise InvalidOutput(attempt.problem, attempt.chain)
+            chain, corrections = attempt.corrected(correction), corrections - 1
+
+    async def summarize(
+        self,
+        chain: Chain,
+        *,
+        keep: int = 6,
+        prompt: str = SUMMARY,
+        lead: str = "A summary of the conversation so far:\n{summary}",
+    ) -> Chain:
+        """The chain's `last(keep)` messages, after a summary of the rest as a user's message."""
+        kept = chain.last(keep)
+        if len(kept) == len(chain):
+            return chain
+        # The first that is kept may be a question from further back, so it is summarised too.
+        older = chain[: len(chain) - len(kept) + 1]
+        older = older[:-1] if older[-1] is kept[0] else older
+        summary, asked = await self.ask(prompt.replace("{conversation}", transcript(None, older)))
+        start = Chain(chain.system, usage=chain.usage + asked.usage)
+        summarised = start.add(User(lead.replace("{summary}", summary)), *kept)
+        return summarised.prefill(chain.opening)
+
+    async def _retried(
+        self, chain: Chain, schema: Schema | None, retry: Retry, on_text: OnText
+    ) -> Reply:
+        failures = count(1)
+        while True:
+            try:
+                return await self.complete(chain, schema=schema, on_text=on_text)
+            except Exception as error:
+                if (wait := retry.wait(error, next(failures), os.urandom(4).hex())) is None:
+                    raise
+            await asyncio.sleep(wait)

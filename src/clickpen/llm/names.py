@@ -3,7 +3,8 @@
 import os
 from typing import Any
 
-from clickpen.llm.model import Model, ModelError
+from clickpen.llm.errors import ModelError
+from clickpen.llm.model import Model
 
 _FORMS = "openai-chat:NAME, local, local:OWNER/REPO, local:OWNER/REPO/FILE.gguf or local:FILE.gguf"
 

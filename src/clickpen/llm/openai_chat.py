@@ -7,12 +7,15 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from clickpen.llm.chain import Assistant, Chain, Message, ToolCall, ToolResult, User
-from clickpen.llm.model import ModelError, Reply
+from clickpen.llm.chain import Chain
+from clickpen.llm.errors import ModelError
+from clickpen.llm.messages import Assistant, Message, Reply, ToolCall, ToolResult, User
+from clickpen.llm.model import Model, OnText
+from clickpen.llm.output import Schema
 from clickpen.llm.tools import Tool
 
 if TYPE_CHECKING:
@@ -23,7 +26,7 @@ _OURS = ("messages", "model", "n", "stream", "tools")
 _ONLY_WITH_TOOLS = ("parallel_tool_calls", "tool_choice")
 
 
-class OpenAIChat:
+class OpenAIChat(Model):
     """`openai-chat:NAME`. `options` are more fields for each request; `None` removes a field."""
 
     def __init__(
@@ -35,15 +38,9 @@ class OpenAIChat:
         self._options = checked_options(options)
         self._endpoint: Endpoint | None = None
 
-    async def complete(
-        self,
-        chain: Chain,
-        tools: Sequence[Tool] = (),
-        *,
-        on_text: Callable[[str], None] | None = None,
+    async def request(
+        self, chain: Chain, tools: Sequence[Tool], schema: Schema | None, on_text: OnText
     ) -> Reply:
-        """Send the chain once. `on_text` gets each piece of the reply's text as it arrives."""
-        chain.check()
         body = request_body(self.name, chain, tools, self._options)
         return await self._connect().send(body, call_ids(chain), on_text)
 

@@ -18,7 +18,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import openai
 
-from clickpen.llm.model import ModelError, ModelUnavailable, Reply
+from clickpen.llm.errors import ModelError, ModelUnavailable
+from clickpen.llm.messages import Reply
 from clickpen.llm.openai_reply import Assembly, Incomplete, Unreadable
 
 import httpx2  # isort: skip (after openai, which is the one to name if both are missing)

@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Literal, TypeVar
 
-from clickpen.llm.chain import Assistant, ToolCall
-from clickpen.llm.model import Reply, Usage
+from clickpen.llm.messages import Assistant, Reply, ToolCall, Usage
 
 MAX_CALLS = 256
 """The most tool calls that one reply may have."""

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast, overload
 
-from clickpen.functions import Function
+from clickpen.functions import Function, to_text
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -69,15 +69,7 @@ class Tool(Function):
 
     async def run(self, arguments: str, *, context: object = None, key: str = "") -> str:
         """Call the function, and give its result as text: a string as it is, the rest as JSON."""
-        from pydantic_core import to_json
-
-        result = await self.call(arguments, context=context, key=key)
-        if isinstance(result, str):
-            return result
-        try:
-            return to_json(result, fallback=str).decode()
-        except ValueError:  # the tool has run, so an awkward result must not read as its failure
-            return repr(result)
+        return to_text(await self.call(arguments, context=context, key=key))
 
     def __repr__(self) -> str:
         return f"Tool({self.name})"

@@ -7,8 +7,10 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from clickpen.llm.chain import Assistant, Chain, ToolCall
-from clickpen.llm.model import Reply
+from clickpen.llm.chain import Chain
+from clickpen.llm.messages import Assistant, Reply, ToolCall
+from clickpen.llm.model import Model, OnText
+from clickpen.llm.output import Schema
 from clickpen.llm.tools import Tool
 
 Said: TypeAlias = str | Assistant | Reply | Exception
@@ -25,25 +27,23 @@ def calls(*wanted: tuple[str, Mapping[str, Any] | str]) -> Assistant:
     )
 
 
-class ScriptedModel:
+class ScriptedModel(Model):
     """Gives its lines in order, one a request, and raises `UnsendableChain` where a provider would.
 
     A line is text, `calls(...)`, a whole `Reply`, an exception to raise, or a function (sync or
     async) from the chain to one of those. `chains` has every chain that it was sent.
     """
 
-    def __init__(self, *lines: Line) -> None:
+    def __init__(
+        self, *lines: Line, max_concurrent: int | None = None, fallback: Model | None = None
+    ) -> None:
+        super().__init__(max_concurrent=max_concurrent, fallback=fallback)
         self.chains: list[Chain] = []
         self._lines = lines
 
-    async def complete(
-        self,
-        chain: Chain,
-        tools: Sequence[Tool] = (),
-        *,
-        on_text: Callable[[str], None] | None = None,
+    async def request(
+        self, chain: Chain, tools: Sequence[Tool], schema: Schema | None, on_text: OnText
     ) -> Reply:
-        chain.check()
         self.chains.append(chain)
         number = len(self.chains)
         if number > len(self._lines):

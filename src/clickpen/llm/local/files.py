@@ -16,7 +16,7 @@ from filelock import FileLock
 from huggingface_hub import constants, errors
 from tqdm import tqdm
 
-from clickpen.llm.model import ModelError
+from clickpen.llm.errors import ModelError
 
 import httpx2  # isort: skip (after the hub's client, which is the one to name if both are missing)
 

@@ -8,9 +8,12 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from clickpen.llm.chain import Chain
+from clickpen.llm.errors import ModelError, ModelUnavailable
 from clickpen.llm.local.prompt import PROMPT, Prompt, Reading, reply_schema
-from clickpen.llm.model import ModelError, ModelUnavailable, Reply
+from clickpen.llm.messages import Reply
+from clickpen.llm.model import Model, OnText
 from clickpen.llm.openai_chat import call_ids, checked_options, missing_extra, request_body
+from clickpen.llm.output import Schema
 from clickpen.llm.tools import Tool
 from clickpen.threads import invoke
 
@@ -23,7 +26,7 @@ DEFAULT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _OPTIONS = {"temperature": 0, "max_tokens": 1024}
 
 
-class LocalModel:
+class LocalModel(Model):
     """`local:SOURCE`, served by llama.cpp.
 
     Args:
@@ -78,15 +81,9 @@ class LocalModel:
             self._server = serve(locate(self.source), self._context_size, threads)
             return self._server
 
-    async def complete(
-        self,
-        chain: Chain,
-        tools: Sequence[Tool] = (),
-        *,
-        on_text: Callable[[str], None] | None = None,
+    async def request(
+        self, chain: Chain, tools: Sequence[Tool], schema: Schema | None, on_text: OnText
     ) -> Reply:
-        """Send the chain once. `on_text` gets each piece of the reply's text as it arrives."""
-        chain.check()
         server = self._server
         if server is None or not server.running:
             server = await invoke(self._prepared)
@@ -121,8 +118,8 @@ class LocalModel:
             if (text := reading.add(piece)) and on_text:
                 on_text(text)
 
-        schema = {"name": "reply", "schema": reply_schema(tools)}
-        body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        form = {"name": "reply", "schema": reply_schema(tools)}
+        body["response_format"] = {"type": "json_schema", "json_schema": form}
         return reading.reply(await server.endpoint.send(body, taken, on_json), taken)
 
     def __repr__(self) -> str:

@@ -14,8 +14,9 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
-from clickpen.llm.chain import Assistant, Chain, Message, ToolCall, ToolResult, User
-from clickpen.llm.model import ModelError, Reply
+from clickpen.llm.chain import Chain
+from clickpen.llm.errors import ModelError
+from clickpen.llm.messages import Assistant, Message, Reply, ToolCall, ToolResult, User
 from clickpen.llm.openai_chat import replayed_arguments
 from clickpen.llm.openai_reply import fresh_id
 from clickpen.llm.tools import Tool

@@ -16,7 +16,7 @@ import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from clickpen.llm.model import ModelError
+from clickpen.llm.errors import ModelError
 from clickpen.llm.openai_endpoint import Endpoint
 
 import httpx2  # isort: skip (after openai, which is the one to name if both are missing)

@@ -1,0 +1,17 @@
+"""How a request to a model fails. A message is one line, says what to do, and holds no key."""
+
+
+class ModelError(Exception):
+    """A request failed, and would fail again."""
+
+
+class ModelUnavailable(ModelError):
+    """A request failed in a way that may pass: a lost connection, a rate limit, an overload."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class ModelRefused(ModelError):
+    """The model, or a content filter, declined to answer."""
