@@ -50,7 +50,7 @@ class Driver:
 
     def call(self, message):
         self.calls += 1
-        self.signal(Call(message, Caller(self.calls)))
+        self.signal(Call(message, Caller(self.calls, "run")))
 
     def task(self, key):
         (found,) = [task for task in self.tasks.values() if task.key == key]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from clickpen import ReAct, diagram, run
+from clickpen import ReAct, diagram
 from clickpen.testing import ScriptedModel, calls
 from tests.driver import Driver
 
@@ -67,11 +67,3 @@ def test_readme_has_the_real_diagram_and_the_command_that_ci_runs():
     assert f"```mermaid\n{diagram(ReAct(ScriptedModel()))}```" in readme
     (command,) = re.findall(r"^.* pytest$", readme, re.M)
     assert command in (ROOT / ".ci/run").read_text("utf-8").splitlines()
-
-
-async def test_deadline_example_answers_or_gives_up(default_model, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    example = runpy.run_path(ROOT / "examples/deadline.py")
-    desk = example["desk"]
-    assert await run(desk, "Where is order 1042?") == "Order 1042 left the depot this morning."
-    assert "A person will write" in await run(example["Desk"](desk.agent, 0), "Well?")

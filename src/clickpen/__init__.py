@@ -60,8 +60,23 @@ from clickpen.core.moves import Next, fail, goto, keep, repeat
 from clickpen.core.retry import Retry
 from clickpen.core.states import state
 from clickpen.core.updates import Emitted, Gap, Progress, Retrying, Transition, Update
-from clickpen.flows.agent import BeforeModel, BeforeTool, GetAnswer, Outcome, TurnLimit
+from clickpen.flows.answer import Answer
+from clickpen.flows.budget import Budget, BudgetExceeded
+from clickpen.flows.classifiers import ByExamples, ByLength, ByModel, ByPattern
+from clickpen.flows.flow_tool import FlowTool
+from clickpen.flows.guardrail import Block, Blocked, Guardrail, Rewrite, SendBack
+from clickpen.flows.orchestrate import Orchestrate, Subtask
+from clickpen.flows.protocol import (
+    AfterModel,
+    BeforeModel,
+    BeforeTool,
+    GetAnswer,
+    Outcome,
+    TurnLimit,
+)
 from clickpen.flows.react import ReAct, Turn, plain_answer
+from clickpen.flows.reflect import Critique, NotAccepted, Reflect
+from clickpen.flows.router import Chosen, Route, Router
 from clickpen.functions import Context, IdempotencyKey
 from clickpen.llm.chain import Chain, UnsendableChain
 from clickpen.llm.errors import ModelError, ModelRefused, ModelUnavailable
@@ -79,22 +94,35 @@ from clickpen.llm.messages import (
 )
 from clickpen.llm.model import Model
 from clickpen.llm.names import load_model
-from clickpen.llm.output import InvalidOutput, Schema
+from clickpen.llm.output import InvalidOutput, Schema, represent
 from clickpen.llm.tools import Tool, tool, toolbox
+from clickpen.llm.workflow import NoMajority, StageFailed, parallel, stage, vote
 from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Runtime, run, run_sync
 
 __all__ = [
     "Action",
+    "AfterModel",
+    "Answer",
     "Assistant",
     "BeforeModel",
     "BeforeTool",
+    "Block",
+    "Blocked",
+    "Budget",
+    "BudgetExceeded",
+    "ByExamples",
+    "ByLength",
+    "ByModel",
+    "ByPattern",
     "Call",
     "Caller",
     "Cast",
     "Chain",
+    "Chosen",
     "Context",
     "Crashed",
+    "Critique",
     "Document",
     "Done",
     "Dropped",
@@ -103,8 +131,10 @@ __all__ = [
     "Event",
     "Failed",
     "Failure",
+    "FlowTool",
     "Gap",
     "GetAnswer",
+    "Guardrail",
     "IdempotencyKey",
     "Image",
     "Info",
@@ -121,20 +151,30 @@ __all__ = [
     "ModelUnavailable",
     "Native",
     "Next",
+    "NoMajority",
+    "NotAccepted",
     "NotRunning",
+    "Orchestrate",
     "Outcome",
     "OutcomeUnknown",
     "Progress",
     "Raised",
     "ReAct",
     "Ref",
+    "Reflect",
     "Reply",
     "Request",
     "Retry",
     "Retrying",
+    "Rewrite",
+    "Route",
+    "Router",
     "Runtime",
     "Schema",
+    "SendBack",
+    "StageFailed",
     "Stopped",
+    "Subtask",
     "TimedOut",
     "Timeout",
     "Tool",
@@ -162,6 +202,7 @@ __all__ = [
     "keep",
     "load_model",
     "next_event",
+    "parallel",
     "plain_answer",
     "pop_module",
     "postpone",
@@ -170,14 +211,17 @@ __all__ = [
     "release",
     "repeat",
     "reply",
+    "represent",
     "run",
     "run_sync",
     "send",
     "spawn",
+    "stage",
     "state",
     "state_timeout",
     "task",
     "timeout",
     "tool",
     "toolbox",
+    "vote",
 ]

@@ -9,7 +9,16 @@ import inspect
 from collections.abc import Callable
 from enum import Enum
 from functools import partial
-from typing import Annotated, Any, TypeAlias, TypeVar, get_args, get_origin, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    NoReturn,
+    TypeAlias,
+    TypeVar,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from clickpen.threads import invoke
 
@@ -19,6 +28,9 @@ T = TypeVar("T")
 class _Supplied(Enum):
     CONTEXT = "context"
     KEY = "key"
+
+    def __get_pydantic_core_schema__(self, *_: object) -> NoReturn:
+        raise TypeError("Context and IdempotencyKey mark a parameter, not a field inside one")
 
 
 Context: TypeAlias = Annotated[T, _Supplied.CONTEXT]
@@ -40,9 +52,11 @@ class Function:
 
         if not callable(function):
             raise TypeError(f"expected a function, not {function!r}")
-        source = _source(function)
+        source = layers(function)[-1]
         self.name: str = getattr(source, "__name__", type(source).__name__)
         code = _code(source)
+        if inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code):
+            raise TypeError(f"{self.name} is a generator: have it return its whole result")
         doc = inspect.getdoc(source) or (code.__doc__ if inspect.isfunction(code) else None)
         self.description, described = _read_docstring(inspect.cleandoc(doc or ""))
         self.context_types: tuple[Any, ...] = ()
@@ -51,8 +65,9 @@ class Function:
         self._fields: dict[str, str] = {}
         self._positional: list[str] = []
 
-        hints = self._hints(code)
-        bound = function.keywords if isinstance(function, partial) else {}
+        hints = hints_of(function)
+        partials = (layer for layer in layers(function) if isinstance(layer, partial))
+        bound = {name for layer in partials for name in layer.keywords}
         fields: dict[str, Any] = {}
         for name, parameter in inspect.signature(function).parameters.items():
             if name in bound:  # what the user fixed is not the caller's to see or change
@@ -80,15 +95,6 @@ class Function:
                 f"the run supplies it, or bind it with functools.partial. {error.message}"
             ) from None
 
-    def _hints(self, code: Any) -> dict[str, Any]:
-        try:
-            return get_type_hints(code, include_extras=True)
-        except NameError as error:
-            raise TypeError(
-                f"cannot read the annotations of {self.name}: {error}. "
-                "Define or import that type at the top level of its module."
-            ) from None
-
     def validate(self, arguments: str) -> dict[str, Any]:
         """Python values for a JSON object of arguments, or `InvalidArguments`."""
         from pydantic import ValidationError
@@ -109,12 +115,37 @@ class Function:
         return await invoke(self._function, *positional, **values)
 
 
-def _source(function: Any) -> Any:
-    """What is under any decorators and partials."""
-    function = inspect.unwrap(function)
-    while isinstance(function, partial):
-        function = inspect.unwrap(function.func)
-    return function
+def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """The annotations of any callable."""
+    code = _code(layers(function)[-1])
+    try:
+        return get_type_hints(code, include_extras=True)
+    except NameError as error:
+        raise TypeError(
+            f"cannot read the annotations of {code.__qualname__}: {error}. "
+            "Define or import that type at the top level of its module."
+        ) from None
+
+
+def context_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """The parameters of any callable that are marked `Context[...]`, and their types."""
+    hints = hints_of(function)
+    return {name: hint for name, hint in hints.items() if _supplied(hint) is _Supplied.CONTEXT}
+
+
+async def apply(function: Callable[..., Any], value: object, context: object) -> Any:
+    """Call a function, sync or async, on one value, with the context if it asks for that."""
+    return await invoke(function, value, **dict.fromkeys(context_of(function), context))
+
+
+def layers(function: Any) -> list[Any]:
+    """A callable, and what is under each of its decorators and partials."""
+    found = [function]
+    while inner := getattr(
+        found[-1], "func" if isinstance(found[-1], partial) else "__wrapped__", None
+    ):
+        found.append(inner)
+    return found
 
 
 def _code(source: Any) -> Any:
@@ -124,13 +155,19 @@ def _code(source: Any) -> Any:
     return source.__init__ if inspect.isclass(source) else type(source).__call__
 
 
-def _supplied(hint: Any) -> _Supplied | None:
-    """The mark on a parameter, also where it is wrapped, as in `Context[Customer] | None`."""
+def _supplied(hint: Any, seen: tuple[Any, ...] = ()) -> _Supplied | None:
+    """The mark on a parameter, also behind an alias or in `Context[Customer] | None`."""
+    if hint in seen:
+        return None
     if get_origin(hint) is Annotated:
         for mark in hint.__metadata__:
             if isinstance(mark, _Supplied):
+                if isinstance(hint.__origin__, TypeVar) and not seen:
+                    raise TypeError("Context needs the context's type, as in Context[Customer]")
                 return mark
-    return next(filter(None, map(_supplied, get_args(hint))), None)
+    behind = [getattr(hint, name, None) for name in ("__value__", "__supertype__", "__bound__")]
+    inner = filter(None, (*get_args(hint), *behind))
+    return next(filter(None, (_supplied(each, (*seen, hint)) for each in inner)), None)
 
 
 def json_schema(adapter: Any) -> dict[str, Any]:

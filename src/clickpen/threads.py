@@ -9,7 +9,7 @@ import contextvars
 import inspect
 import threading
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
@@ -17,7 +17,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class _DaemonThreads(Executor):
+class DaemonThreads(ThreadPoolExecutor):  # a loop takes no other kind as its default
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
 
@@ -36,7 +36,7 @@ class _DaemonThreads(Executor):
         return future
 
 
-_THREADS = _DaemonThreads()
+_THREADS = DaemonThreads()
 
 
 async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

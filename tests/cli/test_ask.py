@@ -13,7 +13,7 @@ from tests.llm.test_local_fixtures import small_model
 
 MULTIPLY = calls(("calculator", {"expression": "1234 * 5678"}))
 TOOLS = """
-import sys, time
+import asyncio, time
 from clickpen import tool
 from neighbour import GREETING
 
@@ -28,6 +28,10 @@ def greet(name: str) -> str:
 def hang() -> None:
     print("hanging", flush=True)
     time.sleep(3600)
+
+@tool
+async def hang_aside() -> None:
+    await asyncio.to_thread(time.sleep, 3600)
 
 def unmarked(): ...
 """
@@ -60,7 +64,9 @@ def test_piped_output_is_the_answer_alone():
 
 
 def test_tools_file_replaces_the_built_in_ones_and_a_hung_one_times_out(tools):
-    with FakeOpenAI(calls(("greet", {"name": "you"}), ("hang", {})), "Done.") as server:
+    with FakeOpenAI(
+        calls(("greet", {"name": "you"}), ("hang", {}), ("hang_aside", {})), "Done."
+    ) as server:
         done = clickpen(*asking(server), "--tools", tools, "--tool-timeout", 1, "--json", "--id", 7)
     assert json.loads(done.stdout) == {
         "id": "7",
@@ -68,8 +74,9 @@ def test_tools_file_replaces_the_built_in_ones_and_a_hung_one_times_out(tools):
         "output": "Done.",
         "error": None,
     }
-    assert [t["function"]["name"] for t in server.requests[0]["tools"]] == ["greet", "hang"]
-    greeted, hung = (message["content"] for message in server.requests[1]["messages"][-2:])
+    offered = [t["function"]["name"] for t in server.requests[0]["tools"]]
+    assert offered == ["greet", "hang", "hang_aside"]
+    greeted, hung, _ = (message["content"] for message in server.requests[1]["messages"][-3:])
     assert greeted == "Hello, you" and "outcome is unknown" in hung
 
 
@@ -116,7 +123,7 @@ def test_missing_extra_gets_one_line(model, module, tmp_path):
     [
         (["Hi", "--tools", "nowhere.py"], "there is no file nowhere.py"),
         (["Hi", "--tools", "neighbour.py"], "mark functions with @tool"),
-        (["Hi", "--model", "gpt-4"], "unknown model 'gpt-4': use openai-chat:NAME"),
+        (["Hi", "--model", "gpt-4"], "unknown model 'gpt-4': use openai:NAME, openai-chat:NAME"),
         (["Hi", "--tool-timeout", "0"], "above 0"),
         ([" "], "the question is empty"),
     ],

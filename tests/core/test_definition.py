@@ -88,8 +88,12 @@ def test_initial_lists_other_states_to_start_in():
 
 
 def test_machine_is_frozen_configuration():
-    with pytest.raises(FrozenInstanceError):
-        Door("blue").colour = "green"
+    @dataclass(frozen=True)  # needless, and harmless
+    class Habitual(Door): ...
+
+    for kind in (Door, Habitual):
+        with pytest.raises(FrozenInstanceError):
+            kind("blue").colour = "green"
 
 
 def test_subclass_can_replace_a_state_and_call_the_original():
@@ -117,6 +121,9 @@ async def sleeps(self, event, data): ...
         ({"__annotations__": {"context": str}, "context": ""}, "hides Machine.context"),
         ({"handle_event": lambda self, state, event, data: None}, "choose one way"),
         ({"initial": ["shot"]}, "Did you mean 'shut'"),
+        ({"colour": "blue"}, "colour would have no effect"),
+        ({"wide": lambda self, event, data: None}, "wide is no state: mark it"),
+        ({"wide": state(lambda self, data, event: None)}, "in that order"),
         ({"initial": "shut"}, "is a list"),
         ({"wide": state(runs=["color"])(lambda self, event, data: None)}, "Did you mean 'colour'"),
     ],
@@ -132,6 +139,7 @@ def test_wrong_declaration_is_named(body, message):
         (lambda self: postpone(), "as in keep(action)"),
         (lambda self: "ajar", "not str"),
         (lambda self: keep(postpone), "write postpone()"),
+        (lambda self: keep([postpone()]), "write *actions"),
         (lambda self: keep(5), "new data goes in data="),
         (lambda self: keep(data=5), "the data of Wrong is None, not int"),
         (lambda self: self.stop(5), "the result of Wrong is None, not int"),

@@ -1,3 +1,5 @@
+import pytest
+
 from clickpen import (
     Call,
     Cast,
@@ -6,6 +8,8 @@ from clickpen import (
     Dropped,
     Failed,
     Internal,
+    InvalidMachine,
+    NotRunning,
     Stopped,
     Timeout,
     Unhandled,
@@ -18,6 +22,7 @@ from clickpen import (
     keep,
     next_event,
     postpone,
+    push_module,
     refuse,
     reply,
     send,
@@ -244,3 +249,110 @@ def test_postponed_consultation_is_forgotten_with_its_asker():
     run = Driver(around(asking(), on, Listener))
     run.cast("leave")
     assert (run.state, run.emitted) == ("b", [])
+
+
+@pytest.mark.parametrize(
+    "inner", [lambda *_: 1 / 0, lambda s, _, event, d: keep(data=event), lambda s, *_: s.stop(0)]
+)
+def test_caller_of_a_delegate_that_ends_without_answering_gets_an_error(inner):
+    def first(self):
+        return [delegate(self.inner, None), state_timeout(1)]
+
+    run = Driver(Probe(lambda self, *_: goto(self.b), first, Probe(inner)))
+    run.call(Question())
+    run.advance(1)
+    assert run.snapshot.outcome is None
+    assert [type(e.outcome.error) for e in run.of(effects.Respond)] == [NotRunning]
+
+
+def test_call_that_a_delegate_answered_or_passed_on_is_not_failed_as_well():
+    def inner(self, state, event, data):
+        return keep(reply(event.caller, "inner")) if event.message == "mine" else None
+
+    def outer(self, state, event, held):
+        if isinstance(event, Call):
+            return goto(self.b, internal(), data=event.caller)
+        return keep(reply(held, "outer"))
+
+    run = Driver(around(Probe(inner), outer))
+    run.call("mine")
+    run.call("yours")
+    assert [e.outcome for e in run.of(effects.Respond)] == [Done("inner"), Done("outer")]
+
+
+def test_sent_message_comes_out_as_far_as_the_delegate_that_it_was_sent_to():
+    def first(self):
+        return [delegate(self.inner, None), state_timeout(1)]
+
+    run = Driver(Probe(lambda self, *_: keep(send("inner", 1)), first, around(Probe())))
+    run.advance(1)
+    assert [(e.update.value, e.update.path) for e in run.of(effects.Publish)] == [
+        (Cast(1), ("inner",))
+    ]
+
+
+def test_inherited_messages_keep_their_order_through_a_second_delegate():
+    def inner(self, state, event, first):
+        ends = isinstance(event, Timeout) or not first
+        return (
+            keep(postpone(), *[state_timeout(0)] * ends)
+            if isinstance(event, Cast)
+            else self.stop(first)
+        )
+
+    def outer(self, state, event, data):
+        if isinstance(event, Done):
+            return keep(delegate(self.inner, False)) if event.value else keep()
+        return keep(emit(event.message))
+
+    inner = Probe(inner, lambda self: [state_timeout(5)])
+    run = Driver(Probe(outer, lambda self: [delegate(self.inner, True)], inner))
+    for number in (1, 2, 3):
+        run.cast(number)
+    run.advance(5)
+    assert run.emitted == [1, 2, 3]
+
+
+def test_new_delegate_has_first_say_on_what_its_parent_had_postponed():
+    def outer(self, state, event, data):
+        return goto(self.b, delegate(self.inner, None)) if event == Cast(1) else keep(postpone())
+
+    run = Driver(Probe(outer, inner=Probe(lambda s, _, event, d: keep(reply(event.caller, "in")))))
+    run.call("early")
+    run.cast(1)
+    assert run.answers == {1: "in"}
+
+
+def test_message_that_is_inserted_again_still_travels_outward():
+    def inner(self, state, event, data):
+        return goto(self.b, next_event(event)) if state == "a" else None
+
+    run = Driver(around(Probe(inner)))
+    run.cast("hello")
+    assert run.emitted == [Cast("hello")]
+
+
+def test_parent_can_intercept_a_type_that_its_delegate_accepts():
+    class Intercepting(Probe):
+        intercepts = str
+
+    run = Driver(around(Probe(lambda *_: keep(emit("inner"))), kind=Intercepting))
+    run.cast("text")
+    run.cast(1)
+    assert run.emitted == [Cast("text"), "inner"]
+
+
+def test_one_machine_in_two_fields_needs_a_key():
+    twin = Probe()
+    run = Driver(Probe(first=lambda self: [delegate(twin, None)], inner=[twin, twin]))
+    assert "tell them apart with key=" in str(run.error)
+
+
+def test_guard_that_would_never_be_asked_is_an_error():
+    class Mistaken(Probe):
+        accepts = Permit
+
+    with pytest.raises(InvalidMachine, match="declare answers = Permit"):
+        Driver(around(asking(), kind=Mistaken))
+    run = Driver(Probe(first=lambda self: [push_module(self.inner)], inner=Listener()))
+    assert "Listener.answers has no effect on a module" in str(run.error)

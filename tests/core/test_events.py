@@ -17,6 +17,7 @@ from clickpen import (
     NotRunning,
     Stopped,
     Timeout,
+    Transition,
     Unhandled,
     delegate,
     emit,
@@ -103,7 +104,7 @@ def test_equal_requests_kept_in_data_are_each_answered_to_their_own_caller():
 def test_request_that_came_by_cast_cannot_be_answered():
     run = Driver(Probe(lambda self, state, event, data: keep(reply(event.message, "hi"))))
     run.cast(Question())
-    assert "this Question has no caller" in str(run.error)
+    assert "cannot answer this Question" in str(run.error)
 
 
 def test_timer_that_fired_before_it_was_cancelled_never_delivers():
@@ -230,3 +231,16 @@ def test_ended_run_cancels_everything_and_refuses_calls():
     assert isinstance(run.last[-1].outcome, Failed)
     run.call("late")
     assert isinstance(run.answers[1], NotRunning)
+
+
+def test_reply_of_the_wrong_type_is_refused_at_run_time_too():
+    run = Driver(Probe(lambda self, state, event, data: keep(reply(event.message, False))))
+    run.call(Question())
+    assert "the reply to Question is str, not bool" in str(run.error)
+
+
+def test_transition_names_a_word_and_nothing_that_could_be_a_secret():
+    run = Driver(Probe(lambda *_: keep()))
+    for message in ("coin", "sk_live_4242", "my address"):
+        run.cast(message)
+    assert [e.event for e in run.of(Transition)[1:]] == ["Cast('coin')", "Cast(str)", "Cast(str)"]

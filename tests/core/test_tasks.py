@@ -1,3 +1,5 @@
+from datetime import timedelta
+
 import pytest
 
 from clickpen import (
@@ -14,6 +16,7 @@ from clickpen import (
     emit,
     goto,
     keep,
+    postpone,
     task,
 )
 from clickpen.core import effects, signals
@@ -148,7 +151,8 @@ def test_failed_keeps_the_class_of_built_in_and_declared_errors_only():
         run.finish("work", error)
         seen.append(run.emitted[0].error)
     assert seen[:2] == errors[:2]
-    assert [(type(e), e.type) for e in seen[2:]] == [(Raised, "Undeclared"), (Raised, "ValueError")]
+    assert [e.type for e in seen[2:] if isinstance(e, Raised)] == ["Undeclared", "ValueError"]
+    assert isinstance(seen[2], ConnectionError)
     assert seen[2].__cause__ is errors[2]
 
 
@@ -169,3 +173,38 @@ def test_work_past_the_limit_is_refused():
     run = Driver(Probe(first=lambda self: [task(self.work)] * 10_001))
     assert "10,000 pieces of work" in str(run.error)
     assert run.tasks == {}
+
+
+def test_declared_error_keeps_its_class_without_its_live_attributes():
+    run, error = running(), OutOfStock("tea", 2)
+    error.response = object()
+    run.finish("work", error)
+    arrived = run.emitted[0].error
+    assert (type(arrived), vars(arrived), arrived.__cause__) == (OutOfStock, {"left": 2}, error)
+
+
+@pytest.mark.parametrize("asked", [30, "30", timedelta(seconds=30)])
+def test_retry_after_of_an_undeclared_error_is_obeyed(asked):
+    run = running(retry=Retry(on=KeyError | OSError, backoff=timedelta(seconds=1)), idempotent=True)
+    error = Undeclared()
+    error.retry_after = asked
+    run.finish("work", error)
+    assert list(run.timers.values()) == [30]
+
+
+def test_retry_must_be_a_policy():
+    with pytest.raises(InvalidAction, match=r"retry=Retry\(3\)"):
+        task(Probe().work, retry=3, idempotent=True)
+
+
+def test_cancel_takes_back_a_result_that_was_postponed():
+    def on(self, state, event, data):
+        if state == "b":
+            return keep(emit(event))
+        return goto(self.b, cancel("work")) if event == Cast("leave") else keep(postpone())
+
+    run = Driver(Probe(on, lambda self: [task(self.work), task(self.work, key="kept")]))
+    run.finish("work", 1)
+    run.finish("kept", 2)
+    run.cast("leave")
+    assert run.emitted == [Done(2, "kept")]

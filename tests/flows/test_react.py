@@ -14,6 +14,7 @@ from clickpen import (
     Cast,
     Chain,
     Context,
+    Crashed,
     Done,
     Dropped,
     Failed,
@@ -184,7 +185,7 @@ async def test_p17_p18_turn_limit_is_distinct_and_work_can_continue_from_it():
 async def test_empty_or_cut_off_reply_is_not_the_answer(first, kept):
     model = ScriptedModel(first, "It is 3.")
     assert await run(ReAct(model, nudge="Again."), "go") == "It is 3."
-    assert list(model.chains[1]) == [User("go"), *kept, User("Again.")]
+    assert list(model.chains[1]) == [User("go"), *kept, User("Again.", note=True)]
 
 
 async def test_calls_of_a_cut_off_reply_never_run():
@@ -280,12 +281,12 @@ async def test_p23_retry_is_marked_in_the_stream_and_history_has_the_text_once()
     class Flaky(ScriptedModel):
         failed = False
 
-        async def complete(self, chain, tools=(), *, on_text=None):
+        async def request(self, chain, tools, schema, on_text):
             if not self.failed:
                 self.failed = True
                 on_text("Hel")
                 raise ModelUnavailable("connection lost")
-            return await super().complete(chain, tools, on_text=on_text)
+            return await super().request(chain, tools, schema, on_text)
 
     async with Runtime() as runtime:
         ref = await runtime.spawn(ReAct(Flaky("Hello")), "go")
@@ -395,7 +396,7 @@ async def test_enclosing_flow_can_delay_or_deny_a_call_off_the_tools_clock():
 
 async def test_enclosing_flow_can_refuse_a_request():
     def rule(state, request):
-        spent = isinstance(request, BeforeModel) and request.usage.requests == 2
+        spent = isinstance(request, BeforeModel) and len(model.chains) == 2
         return keep(refuse(request, "over budget") if spent else reply(request, None))
 
     model = ScriptedModel(*[calls(ADD)] * 9)
@@ -414,3 +415,36 @@ def test_uses_public_names_only():
     tree = ast.parse(inspect.getsource(inspect.getmodule(ReAct)))
     ours = [n for n in ast.walk(tree) if isinstance(n, ast.ImportFrom) and "clickpen" in n.module]
     assert {name.name for node in ours for name in node.names} <= set(clickpen.__all__)
+
+
+@pytest.mark.parametrize("answer", [lambda r: reply(r, False), lambda r: reply(r.caller, False)])
+async def test_guard_that_replies_false_does_not_let_the_tool_run(answer):
+    def rule(state, request):
+        return keep(answer(request) if isinstance(request, BeforeTool) else reply(request, None))
+
+    sleeper = Naps()
+    with pytest.raises(Crashed):
+        await run(supervised(ReAct(ScriptedModel(naps(1), "ok"), tools=[sleeper.nap]), rule))
+    assert sleeper.started == []
+
+
+async def test_carrying_on_after_a_cut_off_reply_nudges_the_model():
+    agent = ReAct(ScriptedModel(Reply(Assistant("It"), finish="length"), "It is 3."), max_turns=1)
+    with pytest.raises(TurnLimit) as caught:
+        await run(agent, "go")
+    assert await run(agent, caught.value.chain) == "It is 3."
+
+
+@dataclass(frozen=True)
+class Sum:
+    total: int
+
+
+async def test_output_type_is_asked_for_once_the_tools_are_done():
+    model = ScriptedModel(calls(ADD), "It is 3.", '{"total": "three"}', '{"total": 3}')
+    async with Runtime() as runtime:
+        ref = await runtime.spawn(ReAct(model, tools=[add], output=Sum), "go")
+        assert await ref.call(GetAnswer()) == Sum(3)
+        outcome = await ref.result()
+    assert [schema and schema.name for schema in model.schemas] == [None, None, "Sum", "Sum"]
+    assert (outcome.usage.requests, outcome.chain[-1].text) == (4, '{"total": 3}')

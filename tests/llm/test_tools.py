@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import pytest
 from pydantic import BaseModel, Field
+from typing_extensions import TypeAliasType
 
 from clickpen import Context, IdempotencyKey, Tool, tool, toolbox
 from clickpen.functions import InvalidArguments
@@ -145,6 +146,7 @@ def forward(item: "Missing"): ...  # noqa: F821
     ("functions", "message"),
     [
         ([spread], "name each parameter"),
+        ([lambda: (yield)], "is a generator"),
         ([live], r"Mark it Context\["),
         ([forward], "'Missing' is not defined"),
         ([lambda: 1], "cannot be called '<lambda>'"),
@@ -155,3 +157,23 @@ def forward(item: "Missing"): ...  # noqa: F821
 def test_function_that_cannot_be_a_tool_says_why(functions, message):
     with pytest.raises((TypeError, ValueError), match=message):
         toolbox(functions)
+
+
+Me = TypeAliasType("Me", Context[Customer])
+
+
+class Smuggled(BaseModel, defer_build=True):
+    customer: Context[Customer]
+
+
+def test_no_wrapping_shows_a_model_what_is_bound_or_supplied():
+    def refund(order: int, shop: str, me: Me): ...
+    def nested(arguments: Smuggled): ...
+    def bare(me: Context): ...
+
+    wrapped = tool(partial(tool(refund), shop="ours"), name="refund")
+    assert list(Tool(wrapped).parameters["properties"]) == ["order"]
+    with pytest.raises(TypeError, match="not a field inside one"):
+        Tool(nested)
+    with pytest.raises(TypeError, match=r"as in Context\[Customer\]"):
+        Tool(bare)

@@ -17,6 +17,7 @@ from clickpen import (
     goto,
     internal,
     keep,
+    postpone,
     reply,
     run,
     send,
@@ -101,3 +102,19 @@ async def test_consult_reaches_a_listener_across_delegate_and_spawn(outer, ways)
     assert await run(listen(lambda permit: keep(reply(permit, permit.amount * 2)))) == 10
     with pytest.raises(Unhandled):
         await run(listen(lambda permit: None))
+
+
+async def test_consultation_that_a_child_gave_up_is_not_brought_back():
+    def child(self, state, event, data):
+        return goto(self.b)
+
+    def parent(self, state, event, data):
+        if state == "b":
+            return self.stop(type(event).__name__)
+        return keep(postpone()) if isinstance(event, Call) else goto(self.b, state_timeout(1))
+
+    def first(self):
+        return [spawn(self.inner, None, scope="machine"), state_timeout(5)]
+
+    inner = nest(spawn, asker=Deaf(child, lambda self: [consult(Permit()), state_timeout(1)]))
+    assert await run(Listener(parent, first, inner)) == "Timeout"

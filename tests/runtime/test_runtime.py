@@ -15,6 +15,7 @@ from clickpen import (
     Cast,
     Crashed,
     Done,
+    Emitted,
     Failed,
     NotRunning,
     OutcomeUnknown,
@@ -22,6 +23,7 @@ from clickpen import (
     Stopped,
     Timeout,
     Unhandled,
+    emit,
     fail,
     goto,
     internal,
@@ -30,6 +32,7 @@ from clickpen import (
     reply,
     run,
     run_sync,
+    spawn,
     state_timeout,
     task,
 )
@@ -77,7 +80,7 @@ async def test_unhandled_messages_leave_the_machine_running(caplog):
         await ref.info("ping")
         with pytest.raises(Unhandled):
             await ref.call("ping")
-        with pytest.raises(TypeError, match=r"does not accept a float: it accepts str \| int"):
+        with pytest.raises(TypeError, match=r"does not accept float: it accepts str \| int"):
             await ref.cast(1.5)
     assert caplog.messages == ["Probe.a does not handle Info('ping') (run 'me')"]
 
@@ -315,3 +318,38 @@ async def test_thousands_of_postponed_calls_are_answered_in_order():
         ref = await runtime.spawn(Probe(waits, lambda self: [state_timeout(1)]))
         answers = await asyncio.gather(*(ref.call(Question(str(n))) for n in range(5000)))
     assert answers == [f"{n} at 1" for n in range(5000)]
+
+
+async def test_reply_finds_its_own_caller_from_another_run():
+    def holds(self, state, event, data):
+        return keep(emit(event.message)) if isinstance(event, Call) else None
+
+    def answers(self, state, event, data):
+        return keep(reply(event.message, "for you")) if isinstance(event, Cast) else keep()
+
+    async with Runtime() as runtime:
+        one, other = await runtime.spawn(Probe(holds)), await runtime.spawn(Probe(answers))
+        stream = one.stream()
+        mine, theirs = (asyncio.create_task(ref.call(Question())) for ref in (one, other))
+        await other.cast(await anext(u.value async for u in stream if isinstance(u, Emitted)))
+        assert (await mine, theirs.done()) == ("for you", False)
+        theirs.cancel()
+
+
+async def test_whatever_escapes_a_step_ends_the_run_and_hangs_nobody():
+    def on(*_):
+        raise asyncio.CancelledError
+
+    with pytest.raises(Crashed, match="CancelledError"):
+        await run(Probe(on, lambda self: [state_timeout(1)]))
+
+
+async def test_stopping_hides_no_crash(caplog):
+    child = Probe(last=lambda *_: 1 / 0)
+    async with Runtime() as runtime:
+        ref = await runtime.spawn(Probe(lambda *_: [][0], lambda s: [spawn(s.inner, 0)], child))
+        await asyncio.sleep(1)
+        await ref.cast("crash")
+        await ref.stop()
+    logged = [type(record.exc_info[1].error) for record in caplog.records]
+    assert logged == [ZeroDivisionError, IndexError]

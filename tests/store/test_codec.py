@@ -41,7 +41,7 @@ scalars = st.one_of(
     st.decimals(allow_nan=False),
     st.uuids(),
     st.dates(),
-    st.datetimes(timezones=st.sampled_from([None, UTC])).map(lambda at: at.replace(fold=0)),
+    st.datetimes(timezones=st.sampled_from([None, UTC])),
     st.timedeltas(),
 )
 values = st.recursive(
@@ -70,7 +70,8 @@ def test_nan_sets_and_zones_come_back():
     assert math.isnan(again(math.nan))
     assert again([{1, "a"}, frozenset({(1, 2)})]) == [{1, "a"}, frozenset({(1, 2)})]
     at = datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Paris"))
-    assert repr(again(at)) == repr(at)
+    for each in (at, at.timetz(), at.replace(month=3, day=29)):  # the last is in the spring gap
+        assert repr(again(each)) == repr(each)
     assert again(at) + timedelta(days=200) == at + timedelta(days=200)
 
 
@@ -207,7 +208,7 @@ def test_stored_text_cannot_choose_what_is_built(text):
 
 @pytest.mark.parametrize("hint", [asyncio.Lock, Callable[[], int], list[type[int]], SecretStr])
 def test_machine_that_could_not_be_stored_does_not_start(hint):
-    with pytest.raises(Unstorable, match=r"Cart\.live is a"):
+    with pytest.raises(Unstorable, match=r"Cart\.live (has the type|is a secret)"):
         Driver(holding(made("Cart", ("live", hint))))
 
 
@@ -229,7 +230,7 @@ def test_undeclared_value_is_refused_when_it_appears(move, message):
 
 def test_nothing_is_lost_in_silence():
     codec, box, loop = Codec(holding(Box[Any])), Box(1), []
-    with pytest.raises(Unstorable, match=r"Box\.item is a object"):
+    with pytest.raises(Unstorable, match=r"Box\.item has the type object"):
         codec.dumps(Box(object()))
     box.extra = 1
     with pytest.raises(Unstorable, match=r"Box\.extra is not a field"):
@@ -237,3 +238,23 @@ def test_nothing_is_lost_in_silence():
     loop.append(loop)
     with pytest.raises(Unstorable, match="contains itself"):
         codec.dumps(loop)
+
+
+def test_what_is_storable_does_not_depend_on_what_was_seen_before():
+    run = Driver(type("Holder", (Probe,), {"events": Command})(lambda *_: keep(data=Point(1))))
+    run.cast("go")  # Point is a field of a subclass that this machine has never met
+    assert again(run.data, Command) == Point(1)
+
+
+@dataclass(slots=True)
+class Slotted(Exception):
+    code: int
+
+
+def test_error_keeps_its_slots_and_a_stand_in_its_built_in_base():
+    assert again(Slotted(code=7), Slotted).code == 7
+    run = Driver(Probe(lambda s, _, event, d: keep(data=event.error), lambda s: [task(s.work)]))
+    run.finish("work", json.JSONDecodeError("bad", "", 0))
+    loaded = again(run.data)
+    assert isinstance(loaded, ValueError) and isinstance(loaded, Raised)
+    assert str(loaded) == str(run.data) and loaded.type == "JSONDecodeError"

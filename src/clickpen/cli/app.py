@@ -3,6 +3,9 @@
 import contextlib
 import io
 import sys
+from functools import reduce
+from importlib.metadata import version
+from operator import or_
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +17,7 @@ from clickpen.cli.display import one_line
 from clickpen.cli.loading import WrongUsage, load_machine, load_tools, read_value
 from clickpen.core.blueprint import blueprint
 from clickpen.core.diagram import diagram
+from clickpen.core.hints import alternatives
 from clickpen.flows.react import ReAct
 from clickpen.llm.errors import ModelError
 from clickpen.llm.names import load_model
@@ -32,6 +36,15 @@ Target = Annotated[
 ]
 Id = Annotated[str | None, typer.Option(help="The run's id. By default a random one.")]
 Json = Annotated[bool, typer.Option("--json", help="Print id, status, output and error as JSON.")]
+
+
+@app.callback(invoke_without_command=True)
+def options(
+    show: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    if show:
+        print(f"clickpen {version('clickpen')}")
+        raise typer.Exit
 
 
 @app.command()
@@ -94,7 +107,9 @@ def run(
         return Job(
             machine,
             read_value(input, plan.root.input_type, "the input"),
-            read_value(context, wanted[0], "--context") if wanted else context,
+            read_value(context, reduce(or_, alternatives(wanted[0])), "--context")
+            if wanted
+            else context,
         )
 
     raise typer.Exit(conduct(prepare, id, as_json))

@@ -18,10 +18,11 @@ from clickpen.cli.display import Display, one_line
 from clickpen.cli.loading import WrongUsage
 from clickpen.core.errors import Crashed, Failure, explain
 from clickpen.core.machine import AnyMachine, HasOutput
-from clickpen.flows.agent import TurnLimit
+from clickpen.flows.protocol import TurnLimit
 from clickpen.llm.errors import ModelError
 from clickpen.llm.reading import harmless
 from clickpen.runtime.runtime import Runtime
+from clickpen.threads import DaemonThreads
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ def conduct(prepare: Callable[[], Job], id: str | None, as_json: bool) -> int:
 
 
 async def _follow(job: Job, id: str, display: Display) -> Any:
+    # So that a tool which hangs in asyncio.to_thread cannot keep the command from exiting.
+    asyncio.get_running_loop().set_default_executor(DaemonThreads())
     async with Runtime() as runtime:
         try:
             ref = await runtime.spawn(job.machine, job.input, id=id, context=job.context)

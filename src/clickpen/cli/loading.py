@@ -92,7 +92,7 @@ def read_value(text: str | None, hint: Any, what: str) -> Any:
     if checker(hint)(text):
         return text
     if text is None:
-        raise WrongUsage(f"{what} is missing: give a {spell(hint)}, as text or JSON")
+        raise WrongUsage(f"{what} is missing: give a value of type {spell(hint)}, as text or JSON")
     try:
         adapter = TypeAdapter(hint)
         try:
@@ -105,6 +105,6 @@ def read_value(text: str | None, hint: Any, what: str) -> Any:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"]))
         why = f"{where}: {problem['msg']}" if where else problem["msg"]
-        raise WrongUsage(f"{what} is not a {spell(hint)}: {why}") from None
+        raise WrongUsage(f"{what} is no {spell(hint)}: {why}") from None
     except PydanticUserError:
-        raise WrongUsage(f"a {spell(hint)} cannot be typed as text: use run() in Python") from None
+        raise WrongUsage(f"{spell(hint)} cannot be typed as text: use run() in Python") from None

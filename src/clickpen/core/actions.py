@@ -52,6 +52,7 @@ class Postpone(Action):
 class Answer(Action):
     caller: Caller
     outcome: Done | Failed
+    request: type = object
 
 
 @dataclass(slots=True)
@@ -131,7 +132,7 @@ def reply(to: Request[T], value: T) -> Action: ...
 def reply(to: Caller, value: object) -> Action: ...
 def reply(to: Request[Any] | Caller, value: object) -> Action:
     """Answer a call: the current one, or one whose request or caller was kept in data."""
-    return Answer(_caller(to), Done(value))
+    return Answer(_caller(to), Done(value), type(to))
 
 
 def refuse(to: Request[Any] | Caller, error: Exception | str) -> Action:
@@ -215,6 +216,8 @@ def task(
     """
     if not callable(method):
         raise InvalidAction("task takes the method, not a call of it: task(self.fetch, url)")
+    if not isinstance(retry, Retry | None):
+        raise InvalidAction(f"retry is a policy, as in retry=Retry({retry!r})")
     if retry is not None and not idempotent:
         raise InvalidAction("a task that is retried must be safe to repeat: add idempotent=True")
     limit = None if timeout is None else _seconds(timeout)
@@ -236,7 +239,9 @@ def delegate(
         progress: What becomes of all that it publishes: `"mute"` drops it, and `"hold"` keeps it
             from subscribers until `release(key)`.
     """
-    return RunFlow("delegate", flow, input, _key(key), _scope(scope), _visibility(progress))
+    return RunFlow(
+        "delegate", _flow(flow, input), input, _key(key), _scope(scope), _visibility(progress)
+    )
 
 
 def spawn(
@@ -248,7 +253,9 @@ def spawn(
     progress: Visibility = "live",
 ) -> Action:
     """Like `delegate`, but as a child with its own mailbox, so that many can run side by side."""
-    return RunFlow("child", flow, input, _key(key), _scope(scope), _visibility(progress))
+    return RunFlow(
+        "child", _flow(flow, input), input, _key(key), _scope(scope), _visibility(progress)
+    )
 
 
 def consult(request: Request[Any], *, key: str | None = None, scope: Scope = "state") -> Action:
@@ -283,10 +290,16 @@ def _caller(to: object) -> Caller:
     caller = to.caller if isinstance(to, Request) else to
     if not isinstance(caller, Caller):
         raise InvalidAction(
-            f"this {type(to).__name__} has no caller to answer: use the Request that came in a "
-            "Call, or the caller from `case Call(message, caller)`"
+            f"cannot answer this {type(to).__name__}: give the Request that came in a Call, "
+            "or the caller from `case Call(message, caller)`"
         )
     return caller
+
+
+def _flow(flow: T, input: object) -> T:
+    if hasattr(input, "_graph") and not hasattr(flow, "_graph"):
+        raise InvalidAction("the flow comes first, and then its input")
+    return flow
 
 
 def _when(after: When) -> float | Literal["update"] | None:

@@ -14,8 +14,8 @@ from typing import Any, get_type_hints
 
 from clickpen.core.declared import Declared
 from clickpen.core.errors import InvalidAction, InvalidMachine, Unstorable
-from clickpen.core.events import state_name
-from clickpen.core.hints import Check, checker, spell
+from clickpen.core.events import Request, state_name
+from clickpen.core.hints import Check, alternatives, checker, spell
 from clickpen.core.machine import AnyMachine, Machine, overrides, warn_of_unreachable
 from clickpen.core.states import suggest
 
@@ -33,6 +33,7 @@ class Member:
         self.fits_input, self.fits_result = checker(self.input_type), checker(self.result_type)
         self.fits_data = checker(self.data_type, deep=False)  # on each step, so in constant time
         self.accepts, self.answers = checker(cls.accepts), checker(cls.answers)
+        self.intercepts = checker(cls.intercepts)
         self.is_flow = overrides(cls, "init")  # else it is only a module
         self.parts: list[tuple[str, Member]] = []  # the machines in its own fields
         self.tasks: dict[str, tuple[Any, Check]] = {}  # what each method returns
@@ -67,6 +68,7 @@ class Blueprint:
         for member in pending:
             self._check_edges(member)
             self._declare(member)
+            self._check_answers(member)
 
     def member(self, machine: object, what: str) -> Member:
         if isinstance(machine, Machine) and id(machine) in self._by_identity:
@@ -79,12 +81,20 @@ class Blueprint:
 
     def module(self, flow: Member, module: object) -> Member:
         """The module that an action names: as itself, or by its class."""
-        if not isinstance(module, type):
-            return self.member(module, "a module action")
-        found = [member for member in flow.family() if type(member.machine) is module]
-        if len(found) > 1:
-            raise InvalidAction(f"{flow.label} has {len(found)} of {module.__name__}: pass the one")
-        return found[0] if found else self.member(module, "a module action")
+        if isinstance(module, type):
+            found = [member for member in flow.family() if type(member.machine) is module]
+            if len(found) > 1:
+                many = f"{flow.label} has {len(found)} of {module.__name__}"
+                raise InvalidAction(f"{many}: pass the one that you mean")
+            module = found[0].machine if found else module
+        member = self.member(module, "a module action")
+        for name in ("answers", "intercepts"):
+            own = alternatives(getattr(flow.machine, name))
+            if any(each not in own for each in alternatives(getattr(member.machine, name))):
+                raise InvalidAction(
+                    f"{member.label}.{name} has no effect on a module: declare it on {flow.label}"
+                )
+        return member
 
     def task(self, method: Callable[..., object]) -> tuple[Member, str]:
         """The machine and the name of a task's method."""
@@ -143,11 +153,28 @@ class Blueprint:
         if member.graph.foreign() and member.is_flow:
             warn_of_unreachable(cls, [other.graph for other in member.family()])
 
+    def _check_answers(self, member: Member) -> None:
+        """A guard that has the wrong declaration would never be asked, and so let everything by."""
+        inside = [each.machine for each in member.family()[1:]]
+        consulted = [hint for machine in inside for hint in alternatives(machine.events)]
+        for hint in alternatives(member.machine.accepts):
+            is_request = isinstance(hint, type) and issubclass(hint, Request)
+            if (
+                is_request
+                and hint in consulted
+                and hint not in alternatives(member.machine.answers)
+            ):
+                raise InvalidMachine(
+                    f"{member.label} accepts {hint.__name__}, which a flow inside it consults "
+                    f"with: declare answers = {hint.__name__}, or it will not be asked"
+                )
+
     def _declare(self, member: Member) -> None:
         cls, add = type(member.machine), self.declared.add
         for part, hint in zip(("input", "data", "result"), cls._types, strict=False):
             add(hint, f"the {part} of {member.label}")
         add(tuple(member.machine.context_types()), f"the context of {member.label}")
+        add(tuple(member.machine.extra_types()), f"a type of {member.label}")
         for name in ("accepts", "answers", "events", "raises"):
             add(getattr(cls, name), f"{member.label}.{name}")
         for node in member.graph.edges:
@@ -184,7 +211,7 @@ def blueprint(machine: AnyMachine) -> Blueprint:
 
 def not_accepted(member: Member, message: object) -> str:
     kind = type(message).__name__
-    what = repr(message) if isinstance(message, str) and len(message) < 40 else f"a {kind}"
+    what = repr(message) if isinstance(message, str) and len(message) < 40 else kind
     return (
         f"{member.label} does not accept {what}: it accepts {spell(member.machine.accepts)}. "
         f"Add to its `accepts`, as in accepts = {kind}."

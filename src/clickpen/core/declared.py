@@ -8,6 +8,7 @@ a machine that runs in memory can also be stored, and a stored row can construct
 from __future__ import annotations
 
 import builtins
+import contextlib
 import dataclasses
 import datetime
 from collections import abc
@@ -22,7 +23,7 @@ from typing_extensions import is_typeddict
 
 from clickpen.core import errors, events
 from clickpen.core.errors import Unstorable, put_together, stand_in, take_apart
-from clickpen.core.hints import alternatives
+from clickpen.core.hints import alternatives, reply_type
 from clickpen.core.sequence import Seq
 
 JSON_TYPES = frozenset({type(None), bool, int, float, str})
@@ -58,29 +59,43 @@ class Declared:
 
     def __init__(self) -> None:
         self.named: set[type] = set()  # those that an annotation leads to
+        self._open: set[type] = set()  # those whose subclasses are admitted too
         self._known: set[type] = set(_ALWAYS)
 
     def add(self, hint: Any, where: str) -> None:
         """Admit all that an annotation leads to, or raise `Unstorable` and admit nothing."""
         found = self._walk(hint, where)
         self.named |= found
-        self._known |= set(filter(_concrete, found))
+        self._admit(found)
 
     def knows(self, cls: type) -> bool:
-        if cls in self._known:
+        if cls in self._known or issubclass(cls, errors.Raised):
             return True
-        if not (_concrete(cls) and any(base in self.named for base in cls.__mro__)):
-            return False
-        self._known |= set(filter(_concrete, self._walk(cls, cls.__name__)))
-        return True
+        self._take_in_subclasses()
+        return cls in self._known
 
     def candidates(self, name: str) -> set[type]:
         """The classes with this bare name that a run may hold."""
-        family = [*self._known, *(sub for cls in self.named for sub in _descendants(cls))]
+        self._take_in_subclasses()
         # dataclass(slots=True) leaves its first draft among the subclasses, so the last one wins.
-        latest = {(c.__module__, c.__qualname__): c for c in family if c.__name__ == name}
-        latest |= {(c.__module__, c.__qualname__): c for c in self.named if c.__name__ == name}
-        return {cls for cls in latest.values() if self.knows(cls)}
+        family = [*self._known, *(sub for cls in self._open for sub in _descendants(cls))]
+        found = (cls for cls in (*family, *self.named) if cls.__name__ == name)
+        return set({(c.__module__, c.__qualname__): c for c in found if c in self._known}.values())
+
+    def _take_in_subclasses(self) -> None:
+        """Admit all of them at once, so that no answer depends on what was asked before."""
+        pending = list(self._open)
+        while pending:
+            for sub in _descendants(pending.pop()):
+                if sub not in self._open and _concrete(sub):
+                    with contextlib.suppress(Unstorable):
+                        found = self._walk(sub, sub.__name__) - self._open
+                        self._admit(found)
+                        pending += found
+
+    def _admit(self, found: set[type]) -> None:
+        self._open |= found
+        self._known |= set(filter(_concrete, found))
 
     def require(self, value: Any, what: str, declare_in: str = "events") -> None:
         """Raise `Unstorable` unless the value, and any item in it, is of a known class."""
@@ -96,13 +111,23 @@ class Declared:
             self.require(take_apart(value), what, declare_in)
 
     def plain(self, error: BaseException) -> Exception:
-        """The error itself if a restart would give back the same, else a `Raised` for it."""
+        """The error as a restart would give it back: less any live attributes, or a `Raised`."""
+        with contextlib.suppress(Exception):
+            args, attributes = take_apart(error)
+            kept = {name: value for name, value in attributes.items() if self._holds(value)}
+            if isinstance(error, Exception) and self.knows(type(error)) and self._holds(args):
+                copy = put_together(type(error), args, kept)
+                if isinstance(copy, Exception) and str(copy) == str(error):
+                    copy.__cause__ = error
+                    return error if len(kept) == len(attributes) else copy
+        return stand_in(error)
+
+    def _holds(self, value: object) -> bool:
         try:
-            self.require(error, "an error")
-            faithful = str(put_together(type(error), *take_apart(error))) == str(error)
-        except Exception:
-            faithful = False
-        return error if faithful and isinstance(error, Exception) else stand_in(error)
+            self.require(value, "")
+        except Unstorable:
+            return False
+        return True
 
     def _walk(self, hint: Any, where: str) -> set[type]:
         found: set[type] = set()
@@ -122,7 +147,10 @@ class Declared:
         if cls is Literal:
             return [(type(arg), where) for arg in args]
         if isinstance(hint, ForwardRef | str):
-            raise Unstorable(f"{where} is the quoted name {hint!r}: define that class first")
+            raise Unstorable(
+                f"{where} is the quoted name {getattr(hint, '__forward_arg__', hint)!r}: "
+                "define that class first and leave the quotes out, or write Literal[...] for text"
+            )
         inside = [(arg, where) for arg in args if arg is not ...]
         if cls in _ERRORS and cls not in _VAGUE:
             found.add(cls)  # known already, but now its subclasses are too
@@ -138,26 +166,27 @@ class Declared:
             raise _impossible(cls, where)
         if not is_typeddict(cls):
             found.add(cls)
-        for base in cls.__mro__:  # the R of a Request[R]
-            for generic in vars(base).get("__orig_bases__", ()):
-                if get_origin(generic) is events.Request:
-                    inside.append((get_args(generic)[0], f"the reply to {cls.__name__}"))
+        inside.append((reply_type(cls)[0], f"the reply to {cls.__name__}"))
         return inside + [(hint, f"{cls.__name__}.{name}") for name, hint in _fields(cls).items()]
 
 
 def unknown(cls: type, what: str, declare_in: str) -> Unstorable:
     if not _concrete(cls):
         return _impossible(cls, what)
+    try:
+        Declared().add(cls, what)
+    except Unstorable as error:  # declaring it would not help
+        return error
     return Unstorable(
-        f"{what} is a {cls.__name__}, which the machine does not declare, so a run could not be "
-        f"stored with it: add {cls.__name__} to the machine's `{declare_in}`"
+        f"{what} has the type {cls.__name__}, which the machine does not declare, so a run could "
+        f"not be stored with it: add {cls.__name__} to the machine's `{declare_in}`"
     )
 
 
 def _impossible(hint: Any, where: str) -> Unstorable:
     return Unstorable(
-        f"{where} is a {getattr(hint, '__name__', hint)}, which cannot be stored. Use plain "
-        "values, enums, dataclasses or pydantic models; live objects belong on the machine"
+        f"{where} has the type {getattr(hint, '__name__', hint)}, which cannot be stored. Use "
+        "plain values, enums, dataclasses or pydantic models; live objects belong on the machine"
     )
 
 

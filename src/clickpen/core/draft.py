@@ -20,7 +20,7 @@ class Flow(Frame):
         self.place, self.modules = frame.place, frame.modules
         self.state, self.data, self.postponed = frame.state, frame.data, frame.postponed
         self.timers, self.work, self.gates = dict(frame.timers), dict(frame.work), dict(frame.gates)
-        self.depth = depth
+        self.owed, self.depth = dict(frame.owed), depth
         self.member = blueprint.members[frame.place.flow]
         self.queue: deque[Event | Routed | Begin] = deque()
         self.ready: dict[str, Timeout] = {}  # timers of length zero, in order
@@ -35,6 +35,7 @@ class Flow(Frame):
             self.timers,
             self.work,
             self.gates,
+            self.owed,
         )
 
 
@@ -58,7 +59,7 @@ class Draft:
         self.blueprint, self.before, self.now = blueprint, snapshot, now
         self.id, self.counter = snapshot.id, snapshot.counter
         self.flows = [Flow(frame, depth, blueprint) for depth, frame in enumerate(snapshot.frames)]
-        self.inbox: deque[Signal] = deque()
+        self.inbox: deque[Signal | Routed] = deque()
         self.effects: list[Effect] = []
         self.outcome: Done | Failed | None = None
         self.cost = 0.0  # how many callbacks this step has made

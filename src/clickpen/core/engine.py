@@ -17,8 +17,8 @@ from clickpen.core.errors import NotRunning, Stopped
 from clickpen.core.events import Call, Cast, Failed, Info
 from clickpen.core.machine import AnyMachine
 from clickpen.core.scope import SCOPE, InStep
-from clickpen.core.signals import Begin, Expired, Finished, Restarted, Signal, Stop
-from clickpen.core.snapshot import SEPARATOR, Place, Snapshot, Task, unstarted
+from clickpen.core.signals import Begin, Expired, Finished, Restarted, Signal, Stop, Withdrawn
+from clickpen.core.snapshot import SEPARATOR, Place, Routed, Snapshot, Task, unstarted
 from clickpen.core.updates import Transition
 
 
@@ -37,7 +37,7 @@ def step(
 ) -> tuple[Snapshot, list[Effect]]:
     """The run after one signal, and what to do about it. A crash is an outcome, never raised."""
     if snapshot.outcome is not None:
-        if isinstance(signal, Call) and signal.caller.run is None:
+        if isinstance(signal, Call) and not signal.caller.consults:
             return snapshot, [Respond(signal.caller, Failed(NotRunning("the run has ended")))]
         return snapshot, []
     run = Draft(blueprint(machine), snapshot, now)
@@ -72,11 +72,15 @@ def _advance(run: Draft) -> bool:
     return False
 
 
-def _receive(run: Draft, signal: Signal) -> None:
+def _receive(run: Draft, signal: Signal | Routed) -> None:
     root = run.flows[0]
     match signal:
         case Call() | Cast() | Info():
+            routing.route(run, Routed(signal))
+        case Routed():
             routing.route(run, signal)
+        case Withdrawn(caller):
+            routing.withdraw(run, caller)
         case Finished():
             work.finished(run, signal)
         case Expired(id):
@@ -84,6 +88,8 @@ def _receive(run: Draft, signal: Signal) -> None:
         case Begin(input):
             work.check_input(run, root.member, input)
             root.queue.append(signal)
+        case Stop(Exception() as error):
+            work.end(run, root, work.crash(run, root, "a step", error))
         case Stop():
             work.end(run, root, Failed(Stopped(f"{root.member.label} was stopped")))
         case Restarted():

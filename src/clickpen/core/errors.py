@@ -7,7 +7,11 @@ errors are mistakes in a machine's code.
 
 from __future__ import annotations
 
+import builtins
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
 from typing import Any
 
 
@@ -33,11 +37,15 @@ class Failure(Exception):
 
 @dataclass(eq=False)
 class Raised(Failure):
-    """Stands for an exception whose class is neither built in nor listed in `raises`."""
+    """Stands for an exception whose class is neither built in nor listed in `raises`.
+
+    It is an instance of that exception's nearest built-in base too: `Failed(OSError())` matches.
+    """
 
     type: str
     message: str
     bases: tuple[str, ...] = ()
+    retry_after: float | None = None
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
@@ -84,6 +92,8 @@ class Crashed(Failure):
 
     def __str__(self) -> str:
         lines = [": ".join(filter(None, (self.headline, self.origin, explain(self.error))))]
+        if isinstance(self.error, Raised) and self.event.startswith("Failed"):
+            lines[0] += f" (to match it by class, list {self.error.type} in `raises`)"
         if self.recent:
             lines += ["Last transitions:", *(f"  {line}" for line in self.recent)]
         return "\n".join(lines)
@@ -107,30 +117,66 @@ def kinds(error: BaseException) -> tuple[str, ...]:
     return tuple(cls.__name__ for cls in type(error).__mro__ if cls is not object)
 
 
+def asked_wait(error: BaseException) -> float | None:
+    """The seconds in an error's `retry_after`, which may also be a header's text or a timedelta."""
+    with suppress(Exception):
+        asked: Any = getattr(error, "retry_after", None)
+        seconds = asked.total_seconds() if isinstance(asked, timedelta) else float(asked)
+        return seconds if seconds >= 0 else None
+    return None
+
+
 def stand_in(error: BaseException) -> Raised:
     """Plain data for any exception."""
     try:
         message = str(error)
     except Exception:
         message = "(its __str__ failed)"
-    raised = Raised(type(error).__name__, message, kinds(error)[1:])
+    raised = _raised(type(error).__name__, message, kinds(error)[1:], asked_wait(error))
     raised.__cause__ = error
     return raised
+
+
+def _raised(type: str, message: str, bases: tuple[str, ...], retry_after: float | None) -> Raised:
+    cls = _raised_as(next((name for name in (type, *bases) if name in _MIXABLE), None))
+    raised = cls.__new__(cls)
+    Raised.__init__(raised, type, message, bases, retry_after)
+    return raised
+
+
+_MIXABLE = {
+    name: cls
+    for name, cls in vars(builtins).items()
+    if isinstance(cls, type) and issubclass(cls, Exception)
+    if cls not in (Exception, ExceptionGroup, MemoryError, StopIteration, StopAsyncIteration)
+}
+
+
+@cache
+def _raised_as(builtin: str | None) -> type[Raised]:
+    if builtin is None:
+        return Raised
+    return type("Raised", (Raised, _MIXABLE[builtin]), {"__module__": __name__})
 
 
 def take_apart(error: BaseException) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """An exception's arguments and attributes: all of it that is stored."""
     # An OSError keeps its file name out of `args`, and gives it back only here.
     args = OSError.__reduce__(error)[1] if isinstance(error, OSError) else error.args
-    return tuple(args), {k: v for k, v in vars(error).items() if not k.startswith("__")}
+    slots = [name for cls in type(error).__mro__ for name in vars(cls).get("__slots__", ())]
+    held = vars(error) | {name: getattr(error, name) for name in slots if hasattr(error, name)}
+    return tuple(args), {name: value for name, value in held.items() if not name.startswith("__")}
 
 
 def put_together(
     cls: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]
 ) -> BaseException:
     """The reverse of `take_apart`. It runs no `__init__` but Python's own, whose form is known."""
+    if issubclass(cls, Raised):
+        return _raised(**attributes)
     error = cls.__new__(cls, *args)
     builtin: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
     builtin.__init__(error, *args)
-    vars(error).update(attributes)
+    for name, value in attributes.items():
+        object.__setattr__(error, name, value)
     return error

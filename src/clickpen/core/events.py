@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
-import reprlib
+import re
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 R = TypeVar("R")
+
+_WORD = re.compile(r"[a-z_]{1,20}")  # a name such as "coin", and neither prose nor a key
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,7 +18,8 @@ class Caller:
     """Whom a reply goes to. It is a token, so it can be kept in data and answered later."""
 
     id: int
-    run: str | None = None  # the run that consults; None for a caller from outside
+    run: str = ""  # where the caller waits, so that a reply from any run finds it
+    consults: bool = False  # whether it is a flow, with `id` that of its work
 
 
 @dataclass(frozen=True)
@@ -127,8 +130,8 @@ def _sketch(value: object) -> str:
         return ""
     if isinstance(value, Enum):
         return value.name
-    if isinstance(value, str) and value.isidentifier():  # a name, not prose
-        return reprlib.repr(value)
+    if isinstance(value, str) and _WORD.fullmatch(value):
+        return repr(value)
     return type(value).__name__
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable, Collection, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import (
     Annotated,
     Any,
@@ -26,6 +26,8 @@ from typing import (
 )
 
 from typing_extensions import is_protocol, is_typeddict
+
+from clickpen.core.events import Request
 
 Check: TypeAlias = Callable[[object], bool]
 
@@ -85,6 +87,14 @@ def _single(hint: Any, deep: bool) -> Check:
         return len(inner()) != 1 or all(map(inner()[0], value))
 
     return fits
+
+
+@lru_cache(maxsize=1024)
+def reply_type(request: type) -> tuple[Any, Check]:
+    """The `R` of a `Request[R]`, and its test."""
+    bases = (base for cls in request.__mro__ for base in vars(cls).get("__orig_bases__", ()))
+    hint = next((get_args(base)[0] for base in bases if get_origin(base) is Request), Any)
+    return hint, checker(hint)
 
 
 def spell(hint: Any) -> str:

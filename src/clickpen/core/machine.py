@@ -8,8 +8,9 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import Field, dataclass, field
+from dataclasses import Field, FrozenInstanceError, dataclass, field
 from typing import (
+    TYPE_CHECKING,
     Any,
     ClassVar,
     Generic,
@@ -27,12 +28,13 @@ from clickpen.core.actions import Action
 from clickpen.core.errors import InvalidMachine
 from clickpen.core.events import Done, Event, Failed, state_name
 from clickpen.core.moves import SAME, Move, Next
-from clickpen.core.states import Graph, read_graph, suggest, unreachable
+from clickpen.core.states import Graph, State, read_graph, suggest, unreachable
 
 In = TypeVar("In", contravariant=True, default=Any)
-D = TypeVar("D", default=Any)
+# Covariant, though D and R are arguments too, so that a list of different machines has a type.
+D = TypeVar("D", covariant=True, default=Any)
 R = TypeVar("R", covariant=True, default=Any)
-C = TypeVar("C", default=None)
+C = TypeVar("C", covariant=True, default=None)
 T = TypeVar("T", covariant=True)
 
 
@@ -53,6 +55,9 @@ class Machine(Generic[In, D, R, C]):
 
     accepts: ClassVar[Any] = ()
     """The types of the messages that it takes from outside: a type, or a union of them."""
+
+    intercepts: ClassVar[Any] = ()
+    """Those of its `accepts` that must not reach the flows inside it first."""
 
     answers: ClassVar[Any] = ()
     """The types of the requests that it takes from flows inside it which `consult`."""
@@ -83,18 +88,30 @@ class Machine(Generic[In, D, R, C]):
                 f"{cls.__name__} defines __init__, but a machine is a frozen dataclass: declare "
                 "its configuration as annotated fields, and start a run's data in init()"
             )
+        _check_names(cls)
         dataclass(frozen=True, eq=False)(cls)
+        del cls.__setattr__, cls.__delattr__  # ours say more, and a habitual @dataclass can follow
         cls._types = _type_arguments(cls)
         cls._graph = read_graph(cls, overrides(cls, "handle_event"))
         _check(cls)
         if overrides(cls, "init") and not cls._graph.foreign():  # else its modules have a say
             warn_of_unreachable(cls, ())
 
+    if not TYPE_CHECKING:  # for mypy, a __setattr__ would make any attribute assignable
+
+        def __setattr__(self, name, value=None):
+            raise FrozenInstanceError(
+                f"cannot change {type(self).__name__}.{name}: all its runs share a machine. "
+                "What changes goes in the data, as in keep(data=...)"
+            )
+
+        __delattr__ = __setattr__
+
     def init(self, input: In) -> Next[D]:
         """The first transition: `goto` the first state, with the first data and any actions."""
         raise InvalidMachine(f"{type(self).__name__} has no init(self, input), so it cannot start")
 
-    def handle_event(self, state: Any, event: Event, data: D) -> Next[D]:
+    def handle_event(self, state: Any, event: Event, data: D) -> Next[D]:  # type: ignore[misc]
         """Override this, and declare `edges`, to handle every state in one function."""
         return None
 
@@ -102,20 +119,24 @@ class Machine(Generic[In, D, R, C]):
         """The transition that ends this machine with a result."""
         return Move("end", Done(result), actions, data)
 
-    def settle(self, state: Any, data: D, inner: Any) -> Any:
+    def settle(self, state: Any, data: D, inner: Any) -> Any:  # type: ignore[misc]
         """What there is to show for a run that ends without a result. It must be pure.
 
         `inner` is what the running delegate had, if any, and is passed on by default.
         """
         return inner
 
-    def terminate(self, outcome: Done | Failed, state: Any, data: D) -> Iterable[Action] | None:
-        """Called last, however the machine ends. It may return `reply`, `refuse` and `emit`."""
+    def terminate(self, outcome: Done | Failed, state: Any, data: D) -> Iterable[Action] | None:  # type: ignore[misc]
+        """Called last, however it ends after `init`. It may return `reply`, `refuse` and `emit`."""
         return None
 
     def context_types(self) -> Iterable[Any]:
         """The types that the run's context must have. Override it if configuration decides them."""
         return () if self._types[3] in (None, type(None)) else (self._types[3],)
+
+    def extra_types(self) -> Iterable[Any]:
+        """More types that its runs may hold. Override it if configuration decides them."""
+        return ()
 
     @property
     def now(self) -> float:
@@ -176,16 +197,26 @@ def _fill(hint: Any, given: dict[Any, Any]) -> Any:
     return given.get(hint, hint)
 
 
-def _check(cls: type[AnyMachine]) -> None:
-    name, graph = cls.__name__, cls._graph
-    declared = inspect.get_annotations(cls)
+def _check_names(cls: type[AnyMachine]) -> None:
+    name, declared = cls.__name__, inspect.get_annotations(cls)
     for taken in vars(Machine):
         plain_field = taken in declared and "ClassVar" not in str(declared[taken])
-        if plain_field or taken in graph.functions:
+        if plain_field or isinstance(vars(cls).get(taken), State):
             raise InvalidMachine(
                 f"{name}.{taken} hides Machine.{taken}: rename it, or drop the annotation "
                 "if it is meant as that declaration"
             )
+    for inherited in getattr(cls, "__dataclass_fields__", {}).values():
+        is_field = "ClassVar" not in str(inherited.type)
+        if is_field and inherited.name in vars(cls) and inherited.name not in declared:
+            raise InvalidMachine(
+                f"{name}.{inherited.name} would have no effect: a field's new default needs an "
+                f"annotation, as in `{inherited.name}: TYPE = ...`"
+            )
+
+
+def _check(cls: type[AnyMachine]) -> None:
+    name, graph = cls.__name__, cls._graph
     callbacks = {hook: getattr(cls, hook) for hook in ("init", "handle_event", "settle")}
     callbacks |= {"terminate": cls.terminate} | {n: s.function for n, s in graph.functions.items()}
     for callback, function in callbacks.items():
@@ -195,6 +226,10 @@ def _check(cls: type[AnyMachine]) -> None:
                 "move the slow part into a method that it starts with task(self.method)"
             )
     for state in graph.functions.values():
+        if list(inspect.signature(state.function).parameters)[2:3] == ["event"]:
+            raise InvalidMachine(
+                f"{name}.{state.name} must take (self, event, data), in that order"
+            )
         for flow in state.runs:
             if flow not in cls.__dataclass_fields__:
                 hint = suggest(flow, cls.__dataclass_fields__).replace("states", "fields")

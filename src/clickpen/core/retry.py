@@ -5,8 +5,11 @@ from __future__ import annotations
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
+from types import UnionType
 
-from clickpen.core.errors import kinds
+from clickpen.core.errors import asked_wait, kinds
+from clickpen.core.hints import alternatives
 
 
 @dataclass(frozen=True, slots=True, init=False)
@@ -31,13 +34,17 @@ class Retry:
         self,
         attempts: int = 3,
         *,
-        backoff: float = 0.5,
-        max_wait: float = 120,
-        on: type[Exception] | Sequence[type[Exception] | str] = Exception,
+        backoff: float | timedelta = 0.5,
+        max_wait: float | timedelta = 120,
+        on: type[Exception] | UnionType | Sequence[type[Exception] | str] = Exception,
     ) -> None:
+        backoff, max_wait = (
+            wait.total_seconds() if isinstance(wait, timedelta) else wait
+            for wait in (backoff, max_wait)
+        )
         if not (attempts >= 1 and backoff >= 0 and max_wait >= 0):
             raise ValueError("Retry needs at least one attempt, and waits that are not negative")
-        errors = [on] if isinstance(on, type | str) else on
+        errors = alternatives(on)
         names = tuple(error if isinstance(error, str) else error.__name__ for error in errors)
         for name, value in zip(self.__slots__, (attempts, backoff, max_wait, names), strict=True):
             object.__setattr__(self, name, value)
@@ -46,8 +53,7 @@ class Retry:
         """Seconds until the next try, after this many failures; None if there is to be none."""
         if failures >= self.attempts or not any(kind in self.on for kind in kinds(error)):
             return None
-        asked = getattr(error, "retry_after", None)
-        asked = asked if isinstance(asked, int | float) and asked > 0 else 0
+        asked = asked_wait(error) or 0
         if asked > self.max_wait:
             return None
         jitter = 1 - zlib.crc32(f"{seed} {failures}".encode()) / 2**34

@@ -2,44 +2,87 @@
 
 A message from outside goes to the innermost flow that accepts its type, and outward for as long as
 it is unhandled. A consultation does the same among the flows that enclose its asker, across runs.
-A flow's own events go nowhere else.
+A flow's own events go nowhere else. A delegate keeps track of the calls that it has taken, so that
+none is left waiting when it ends.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from clickpen.core.draft import Draft, Flow
 from clickpen.core.effects import Deliver, Log, Respond
-from clickpen.core.errors import Unhandled
-from clickpen.core.events import Call, Caller, Cast, Done, Failed, Info, describe, state_name
-from clickpen.core.signals import Finished
+from clickpen.core.errors import NotRunning, Unhandled
+from clickpen.core.events import Call, Caller, Cast, Done, Event, Failed, Info, describe, state_name
+from clickpen.core.sequence import Seq
+from clickpen.core.signals import Finished, Withdrawn
 from clickpen.core.snapshot import SEPARATOR, Routed
 
 
-def route(run: Draft, event: Call | Cast | Info) -> None:
-    """Queue a message that has just arrived."""
-    if not is_consultation(event):
-        offer(run, event, len(run.flows), run.flows[0])
-    elif isinstance(event, Call) and (asker := _asker(run, event.caller)):
-        own = event.caller.run == run.id  # else it is a child's, and the flow encloses that
-        offer(run, event, asker.depth + (not own), asker)
+def route(run: Draft, item: Routed) -> None:
+    """Queue a message that has just arrived, or that is looking for a flow again."""
+    event = item.event
+    if isinstance(event, Call) and event.caller.consults:
+        if asker := _asker(run, event.caller):
+            own = event.caller.run == run.id  # else it is a child's, and the flow encloses that
+            offer(run, item, asker.depth + (not own), asker)
+    else:
+        offer(run, item, _reach(run, item), run.flows[item.floor])
 
 
-def offer(run: Draft, event: Call | Cast | Info, below: int, last: Flow) -> None:
+def _reach(run: Draft, item: Routed) -> int:
+    """How many flows, counted from the outermost, a message may be offered to."""
+    for flow in run.flows[item.floor : -1]:
+        if flow.member.intercepts(item.event.message):
+            return flow.depth + 1
+    return len(run.flows)
+
+
+def _willing(run: Draft, flow: Flow, event: Call | Cast | Info) -> bool:
+    if is_consultation(event):
+        return flow.member.answers(event.message)
+    members = run.blueprint.members
+    return any(members[name].accepts(event.message) for name in (flow.place.flow, *flow.modules))
+
+
+def offer(run: Draft, item: Routed, below: int, last: Flow) -> None:
     """Queue a message for the innermost willing flow among the first `below`."""
-    consultation, members = is_consultation(event), run.blueprint.members
-    for flow in reversed(run.flows[:below]):
-        if consultation:
-            willing = flow.member.answers(event.message)
-        else:
-            names = (flow.place.flow, *flow.modules)
-            willing = any(members[name].accepts(event.message) for name in names)
-        if willing:
-            flow.queue.append(Routed(event, outside=True) if flow.depth else event)
+    event = item.event
+    for flow in reversed(run.flows[item.floor : below]):
+        if _willing(run, flow, event):
+            flow.queue.append(item)
             return
-    if consultation and heard_beyond(run, event.message):
-        run.effects.append(Deliver(run.id.rpartition(SEPARATOR)[0], event))
+    if is_consultation(event) and heard_beyond(run, event.message):
+        run.effects.append(Deliver(_parent(run), event))
     else:
         give_up(run, last, event)
+
+
+def pass_inward(run: Draft, flow: Flow) -> None:
+    """Let a new delegate have first say on the messages that its parent had postponed."""
+
+    def wanted(item: object) -> bool:
+        if not isinstance(item, Routed) or is_consultation(item.event):
+            return False
+        inner = run.flows[flow.depth + 1 : _reach(run, item)]
+        return any(_willing(run, each, item.event) for each in inner)
+
+    queued = [(item, wanted(item)) for item in flow.queue]
+    run.inbox.extendleft(item for item, go in reversed(queued) if go and isinstance(item, Routed))
+    flow.queue.clear()
+    flow.queue.extend(item for item, go in queued if not go)
+
+
+def bequeath(run: Draft, flow: Flow) -> None:
+    """Pass on the messages that an ending delegate has not read, and fail the calls it took."""
+    unread = []
+    for item in (*flow.postponed, *flow.queue):
+        if isinstance(item, Routed):
+            unread.append(Routed(item.event, min(item.floor, flow.depth - 1)))
+    run.inbox.extendleft(reversed(unread))  # they are older than any that wait there
+    passed = {item.event.caller for item in unread if isinstance(item.event, Call)}
+    for caller in [caller for caller in flow.owed if caller not in passed]:
+        respond(run, caller, Failed(NotRunning(f"{flow.member.label} ended before it answered")))
 
 
 def give_up(run: Draft, flow: Flow, event: Call | Cast | Info) -> None:
@@ -52,12 +95,36 @@ def give_up(run: Draft, flow: Flow, event: Call | Cast | Info) -> None:
 
 
 def respond(run: Draft, caller: Caller, outcome: Done | Failed) -> None:
-    if caller.run is None:
+    for flow in run.flows:
+        flow.owed.pop(caller, None)
+    if not caller.consults:
         run.effects.append(Respond(caller, outcome))
     elif caller.run == run.id:
         run.inbox.append(Finished(caller.id, outcome))
     else:
         run.effects.append(Deliver(caller.run, Finished(caller.id, outcome)))
+
+
+def withdraw(run: Draft, caller: Caller) -> None:
+    """Forget a cancelled consultation wherever it is postponed, here and further out."""
+    for flow in run.flows:
+        forget(flow, lambda event: isinstance(event, Call) and event.caller == caller)
+        flow.owed.pop(caller, None)
+    if run.before.enclosing:
+        run.effects.append(Deliver(_parent(run), Withdrawn(caller)))
+
+
+def forget(flow: Flow, unwanted: Callable[[object], bool]) -> None:
+    """Drop some of a flow's postponed and queued events."""
+
+    def stays(item: object) -> bool:
+        return not unwanted(item.event if isinstance(item, Routed) else item)
+
+    if not all(map(stays, (*flow.postponed, *flow.queue))):
+        flow.postponed = Seq[Event | Routed](filter(stays, flow.postponed))
+        queued = list(filter(stays, flow.queue))
+        flow.queue.clear()
+        flow.queue.extend(queued)
 
 
 def heard_beyond(run: Draft, request: object) -> bool:
@@ -67,16 +134,20 @@ def heard_beyond(run: Draft, request: object) -> bool:
 
 
 def is_consultation(event: object) -> bool:
-    return isinstance(event, Call) and event.caller.run is not None
+    return isinstance(event, Call) and event.caller.consults
 
 
 def is_abandoned(run: Draft, event: object) -> bool:
-    """Whether this is a consultation whose asker has been cancelled since."""
-    return isinstance(event, Call) and is_consultation(event) and not _asker(run, event.caller)
+    """Whether this is a consultation whose asker has ended since."""
+    return isinstance(event, Call) and event.caller.consults and not _asker(run, event.caller)
+
+
+def _parent(run: Draft) -> str:
+    return run.id.rpartition(SEPARATOR)[0]
 
 
 def _asker(run: Draft, caller: Caller) -> Flow | None:
     """The flow that consults, or that owns the child from which the consultation comes."""
-    child = (caller.run or "").removeprefix(run.id).split(SEPARATOR)[1:2]
+    child = caller.run.removeprefix(run.id).split(SEPARATOR)[1:2]
     found = run.find(int(child[0]) if child else caller.id)
     return found[0] if found else None

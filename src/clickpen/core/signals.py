@@ -7,7 +7,7 @@ what is already on its way.
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from clickpen.core.events import Call, Cast, Done, Failed, Info
+from clickpen.core.events import Call, Caller, Cast, Done, Failed, Info
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,8 +34,17 @@ class Finished:
 
 
 @dataclass(frozen=True, slots=True)
+class Withdrawn:
+    """A child no longer waits for the answer to this consultation."""
+
+    caller: Caller
+
+
+@dataclass(frozen=True, slots=True)
 class Stop:
-    """End the run from outside."""
+    """End the run from outside; with an `error`, as a crash."""
+
+    error: Exception | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,4 +52,4 @@ class Restarted:
     """The process was lost with this run's timers and tasks: start again those that may be."""
 
 
-Signal: TypeAlias = Call | Cast | Info | Begin | Expired | Finished | Stop | Restarted
+Signal: TypeAlias = Call | Cast | Info | Begin | Expired | Finished | Withdrawn | Stop | Restarted

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from clickpen.core.actions import Scope
-from clickpen.core.events import Call, Cast, Done, Event, Failed, Info, Timeout
+from clickpen.core.events import Call, Caller, Cast, Done, Event, Failed, Info, Timeout
 from clickpen.core.retry import Retry
 from clickpen.core.sequence import Seq
 
@@ -54,10 +54,10 @@ class Job:
 
 @dataclass(frozen=True, slots=True)
 class Routed:
-    """A message inside a delegate. One from outside may go outward; one from the parent may not."""
+    """A message that may travel outward, as far as the flow at the depth `floor`."""
 
     event: Call | Cast | Info
-    outside: bool
+    floor: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +81,7 @@ class Frame:
     timers: dict[str, Timer]
     work: dict[int, Task | Job]
     gates: dict[int, tuple[str, Literal["hold", "mute"]]]  # by work id: its key, and which kind
+    owed: dict[Caller, None]  # for a delegate, the calls that it has taken and not answered
 
 
 @dataclass(slots=True)
@@ -106,4 +107,4 @@ class Snapshot:
 
 
 def unstarted(place: Place) -> Frame:
-    return Frame(place, (), None, None, Seq(), {}, {}, {})
+    return Frame(place, (), None, None, Seq(), {}, {}, {}, {})

@@ -145,6 +145,8 @@ def read_graph(cls: type[Any], has_handle_event: bool) -> Graph:
         edges = {name: function.to for name, function in functions.items()}
         for name, function in functions.items():
             for edge in function.to:
+                if inspect.isfunction(found.get(edge)):
+                    raise InvalidMachine(f"{cls.__name__}.{edge} is no state: mark it with @state")
                 if not split(edge)[0] and edge not in functions:
                     raise InvalidMachine(
                         f"{cls.__name__}.{name} declares to={list(function.to)}, but there is no "

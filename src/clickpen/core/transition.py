@@ -43,12 +43,13 @@ class Endless(BaseException):
 
 
 class _Plan:
-    __slots__ = ("event", "inserted", "postpone", "timers", "work")
+    __slots__ = ("event", "inserted", "item", "postpone", "timers", "work")
 
-    def __init__(self, event: Event | None) -> None:
+    def __init__(self, event: Event | None, item: Event | Routed | Begin) -> None:
+        self.item = item
         self.event = event  # that of the latest callback, for a crash to name
         self.postpone = False
-        self.inserted: list[Event] = []
+        self.inserted: list[Event | Routed] = []
         self.timers: dict[str, actions.SetTimer] = {}
         self.work: list[actions.Action] = []
 
@@ -58,7 +59,9 @@ def handle(run: Draft, flow: Flow, item: Event | Routed | Begin) -> None:
     event = None if isinstance(item, Begin) else item.event if isinstance(item, Routed) else item
     if routing.is_abandoned(run, event):
         return
-    plan = _Plan(event)
+    if flow.depth and isinstance(event, Call):
+        flow.owed[event.caller] = None
+    plan = _Plan(event, item)
     try:
         outcome = _transition(run, flow, item, plan)
     except Exception as error:
@@ -110,7 +113,7 @@ def _init(run: Draft, flow: Flow, input: object) -> Move[Any]:
     if move.kind == "goto" and move.data is SAME and not flow.member.fits_data(None):
         raise TypeError(
             f"{flow.member.label}.init gives no data: write goto(..., data=...) "
-            f"with a {spell(flow.member.data_type)}"
+            f"with a value of type {spell(flow.member.data_type)}"
         )
     return move
 
@@ -139,11 +142,12 @@ def _count(run: Draft) -> None:
 
 def _unhandled(run: Draft, flow: Flow, item: Event | Routed, event: Event) -> Move[Any]:
     match event:
+        case Call() | Cast() | Info() if isinstance(item, Routed):
+            if isinstance(event, Call):
+                flow.owed.pop(event.caller, None)
+            routing.offer(run, item, flow.depth, flow)
         case Call() | Cast() | Info():
-            if routing.is_consultation(event) or (isinstance(item, Routed) and item.outside):
-                routing.offer(run, event, flow.depth, flow)
-            else:
-                routing.give_up(run, flow, event)
+            routing.give_up(run, flow, event)
         case Failed(error):
             return Move("end", work.crash(run, flow, describe(event), error), (), SAME)
         case Internal() | Timeout() | Done():
@@ -168,8 +172,7 @@ def _apply(run: Draft, flow: Flow, move: Move[Any], plan: _Plan) -> None:
         if work.announce(run, flow, action):
             continue
         if not isinstance(action, actions.Action):
-            hint = f"write {action.__name__}()" if callable(action) else "new data goes in data=..."
-            raise InvalidAction(f"a {type(action).__name__} is not an action: {hint}")
+            raise _no_action(action)
         if move.kind == "end":
             raise InvalidAction("a machine that ends may only reply, refuse, emit and release")
         _collect(run, flow, action, plan)
@@ -179,6 +182,15 @@ def _apply(run: Draft, flow: Flow, move: Move[Any], plan: _Plan) -> None:
             f"{run.top(flow).label}, the module on top, has no state {state_name(target)!r}. "
             + suggest(target, graph.edges)
         )
+
+
+def _no_action(value: object) -> InvalidAction:
+    hint = "new data goes in data=..."
+    if callable(value):
+        hint = f"write {getattr(value, '__name__', 'action')}()"
+    elif isinstance(value, list | tuple) and all(isinstance(v, actions.Action) for v in value):
+        hint = "write *actions"
+    return InvalidAction(f"expected an action, not {type(value).__name__}: {hint}")
 
 
 def _target(run: Draft, flow: Flow, top: Member, move: Move[Any], event: Event | None) -> Any:
@@ -242,7 +254,8 @@ def _collect(run: Draft, flow: Flow, action: actions.Action, plan: _Plan) -> Non
             plan.postpone = yes
         case actions.Insert(event):
             require(getattr(event, event.__match_args__[0]), "the event's content")
-            plan.inserted.append(event)
+            again = plan.item if isinstance(plan.item, Routed) and event is plan.event else None
+            plan.inserted.append(again or event)  # the same message may still travel outward
         case actions.SetTimer(_, event):
             require(event.content, "the timeout's content")
             slot = event.kind if event.name is None else f"named {event.name}"
@@ -256,7 +269,8 @@ def _collect(run: Draft, flow: Flow, action: actions.Action, plan: _Plan) -> Non
 
 
 def _settle(run: Draft, flow: Flow, plan: _Plan, changed: bool) -> None:
-    if changed and flow.postponed:  # (6)
+    retried = changed and bool(flow.postponed)
+    if retried:  # (6)
         flow.queue.extendleft(reversed(flow.postponed))
         flow.postponed = flow.postponed[:0]
     flow.queue.extendleft(reversed(plan.inserted))  # (7)
@@ -268,6 +282,8 @@ def _settle(run: Draft, flow: Flow, plan: _Plan, changed: bool) -> None:
         _set_timer(run, flow, slot, timer)
     for action in plan.work:
         work.perform(run, flow, action)
+    if retried and flow is not run.flows[-1]:
+        routing.pass_inward(run, flow)
 
 
 def _cancel_timer(run: Draft, flow: Flow, slot: str) -> None:

@@ -14,8 +14,8 @@ from clickpen.core.blueprint import Member, field_of, not_accepted
 from clickpen.core.draft import Draft, Flow, number
 from clickpen.core.effects import CancelChild, Deliver, End, Gate, Log, Publish, StartChild
 from clickpen.core.errors import Crashed, InvalidAction, InvalidTransition, OffEdge, Stopped
-from clickpen.core.events import Call, Caller, Cast, Done, Dropped, Failed, Info, state_name
-from clickpen.core.hints import spell
+from clickpen.core.events import Call, Caller, Cast, Done, Dropped, Failed, state_name
+from clickpen.core.hints import reply_type, spell
 from clickpen.core.signals import Begin, Finished
 from clickpen.core.snapshot import SEPARATOR, Job, Place, Routed, Snapshot, Task, unstarted
 from clickpen.core.updates import Emitted
@@ -28,8 +28,9 @@ def announce(run: Draft, flow: Flow, action: object) -> bool:
     """Carry out an action if it is one that takes effect the moment it is reached."""
     require = run.blueprint.declared.require
     match action:
-        case actions.Answer(caller, outcome):
+        case actions.Answer(caller, outcome, request):
             if isinstance(outcome, Done):
+                _check_reply(request, outcome.value)
                 require(outcome.value, "the reply")
             else:
                 require(outcome.error, "the error", "raises")
@@ -43,6 +44,15 @@ def announce(run: Draft, flow: Flow, action: object) -> bool:
         case _:
             return False
     return True
+
+
+def _check_reply(request: type, value: object) -> None:
+    hint, fits = reply_type(request)
+    if not fits(value):
+        raise InvalidAction(
+            f"the reply to {request.__name__} is {spell(hint)}, not {spell(type(value))}. "
+            "To say no, use refuse(request, why)."
+        )
 
 
 def perform(run: Draft, flow: Flow, action: actions.Action) -> None:
@@ -59,12 +69,13 @@ def perform(run: Draft, flow: Flow, action: actions.Action) -> None:
             if any(outer.answers(request) for outer in around) or routing.heard_beyond(
                 run, request
             ):
-                run.inbox.append(Call(request, Caller(id, run.id)))
+                run.inbox.append(Call(request, Caller(id, run.id, consults=True)))
             else:
                 run.inbox.append(Finished(id, Done()))
         case actions.Send(key, message):
             _send(run, flow, key, message)
         case actions.Cancel(key):
+            routing.forget(flow, lambda e: isinstance(e, Done | Failed) and e.key == key)
             cancel(run, flow, [id for id, work in flow.work.items() if work.key == key])
             _end_gates(run, flow, [id for id, (k, _) in flow.gates.items() if k == key], "discard")
     if len(flow.work) > MAX_WORK:
@@ -84,6 +95,8 @@ def _begin_flow(run: Draft, flow: Flow, action: actions.RunFlow) -> None:
             f"{top.label} already has the delegate {run.flows[flow.depth + 1].place.path[-1]!r}: "
             "cancel it first, or use spawn to run flows side by side"
         )
+    if action.key is None and len(fields) > 1:
+        raise InvalidAction(f"{fields} hold one and the same machine: tell them apart with key=...")
     key = action.key if action.key is not None else fields[0] if fields else member.label
     over = [id for id, (k, _) in flow.gates.items() if k == key and id not in flow.work]
     _end_gates(run, flow, over, "discard")
@@ -121,24 +134,20 @@ def check_input(run: Draft, member: Member, input: object) -> None:
 
 
 def _send(run: Draft, flow: Flow, key: str, message: object) -> None:
-    jobs = {id: job for id, job in flow.work.items() if isinstance(job, Job)}
-    jobs = {id: job for id, job in jobs.items() if job.kind != "consult"}
-    if not any(job.key == key for job in jobs.values()):
-        running = sorted({job.key for job in jobs.values()})
-        raise InvalidAction(f"no delegate or child runs under the key {key!r}: there are {running}")
+    under = [(id, job) for id, job in flow.work.items() if job.key == key]
+    jobs = [(id, job) for id, job in under if isinstance(job, Job) and job.kind != "consult"]
+    if not jobs:
+        keys = sorted({job.key for job in flow.work.values()})
+        raise InvalidAction(f"no delegate or child runs under the key {key!r}: there are {keys}")
     run.blueprint.declared.require(message, "the message", "accepts")
-    for id, job in jobs.items():
-        if job.key != key:
-            continue
+    for id, job in jobs:
         member = run.blueprint.members[job.flow]
         if not any(each.accepts(message) for each in member.family()):
             raise InvalidAction(not_accepted(member, message))
         if job.kind == "child":
             run.effects.append(Deliver(run.name_of(id), Cast(message)))
         else:
-            inner = run.flows[flow.depth + 1 :]
-            target = next((f for f in reversed(inner) if f.member.accepts(message)), inner[0])
-            target.queue.append(Routed(Cast(message), outside=False))
+            routing.route(run, Routed(Cast(message), floor=flow.depth + 1))
 
 
 def finished(run: Draft, signal: Finished) -> None:
@@ -161,6 +170,8 @@ def cancel(run: Draft, flow: Flow, ids: Iterable[int]) -> None:
         match work := flow.work[id]:
             case Task():
                 tasks.cancel(run, id, work)
+            case Job(kind="consult"):
+                routing.withdraw(run, Caller(id, run.id, consults=True))
             case Job(kind="child"):
                 run.effects.append(CancelChild(run.name_of(id)))
             case Job(kind="delegate"):
@@ -225,10 +236,8 @@ def _close(run: Draft, flow: Flow, outcome: Done | Failed) -> Done | Failed:
     _end_gates(run, flow, list(flow.gates), "discard")
     for timer in flow.timers.values():
         run.cancel_timer(timer)
-    for item in (*flow.postponed, *flow.queue):
-        event = item.event if isinstance(item, Routed) else item
-        if isinstance(event, Call | Cast | Info) and (item is not event or isinstance(event, Call)):
-            run.inbox.append(event)
+    if flow.depth:
+        routing.bequeath(run, flow)
     flow.timers, flow.postponed = {}, flow.postponed[:0]
     if flow.depth:
         run.flows.pop()

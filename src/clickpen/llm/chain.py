@@ -54,6 +54,10 @@ class Chain:
         """This chain and a message from the user."""
         return self.add(User(text, attachments))
 
+    def note(self, text: str) -> Chain:
+        """Like `user`, for a prompt or feedback that must not be taken for the user's question."""
+        return self.add(User(text, note=True))
+
     def assistant(self, text: str) -> Chain:
         """This chain and a message from the model."""
         return self.add(Assistant(text))
@@ -115,9 +119,12 @@ class Chain:
     def _window(self, room: int, size: Callable[[Message], int]) -> list[Message]:
         """The longest ending that fits, begins with a user's message and parts no call."""
         messages = list(self.messages)
-        leaders: list[int | None] = []  # for each message, the user's message at or before it
+        leaders: list[int | None] = []  # for each message, the user's question at or before it
+        leader = None
         for index, message in enumerate(messages):
-            leaders.append(index if isinstance(message, User) else leaders[-1] if index else None)
+            if isinstance(message, User) and (leader is None or not message.note):
+                leader = index
+            leaders.append(leader)
         best, used, sizes = None, 0, dict[int, int]()
         for start in reversed(range(len(messages))):
             used += size(messages[start])
@@ -132,6 +139,12 @@ class Chain:
         if best is None:
             return []
         return ([] if best[1] is None else [messages[best[1]]]) + messages[best[0] :]
+
+    @property
+    def question(self) -> str:
+        """What the user said last, notes aside."""
+        said = (m.text for m in reversed(self.messages) if isinstance(m, User) and not m.note)
+        return next(said, "")
 
     @property
     def open_calls(self) -> tuple[ToolCall, ...]:

@@ -15,3 +15,11 @@ class ModelUnavailable(ModelError):
 
 class ModelRefused(ModelError):
     """The model, or a content filter, declined to answer."""
+
+
+def missing_extra(extra: str, error: ModuleNotFoundError) -> ModelError:
+    """The error for a model whose extra is not installed."""
+    return ModelError(
+        f"this model needs the {extra!r} extra ({error.name} is not installed): "
+        f'run pip install ".[{extra}]" in your clone of clickpen'
+    )

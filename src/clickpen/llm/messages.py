@@ -6,7 +6,7 @@ import mimetypes
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 MAX_ATTACHMENT = 50_000_000  # bytes; no provider takes more
 
@@ -61,10 +61,11 @@ class Document(_Attachment):
 
 @dataclass(frozen=True, slots=True)
 class User:
-    """What the user said, and showed."""
+    """What the user said, and showed. A `note` goes the same way, but a flow or program said it."""
 
     text: str
     attachments: tuple[Image | Document, ...] = ()
+    note: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +75,16 @@ class ToolCall:
     id: str
     name: str
     arguments: str = "{}"
+
+    @property
+    def args(self) -> dict[str, Any]:
+        """The arguments, parsed. Raises `ValueError` unless they are a JSON object."""
+        from pydantic_core import from_json
+
+        parsed = from_json(self.arguments.encode(errors="replace"), allow_inf_nan=False)
+        if not isinstance(parsed, dict):
+            raise ValueError("expected an object")
+        return parsed
 
 
 @dataclass(frozen=True, slots=True)

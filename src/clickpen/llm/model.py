@@ -20,8 +20,8 @@ from clickpen.core.retry import Retry
 from clickpen.llm.chain import Chain, UnsendableChain
 from clickpen.llm.errors import ModelError, ModelUnavailable
 from clickpen.llm.limit import Limit
-from clickpen.llm.messages import Assistant, Reply, User
-from clickpen.llm.output import CORRECTION, InvalidOutput, Schema, shape
+from clickpen.llm.messages import Assistant, Reply
+from clickpen.llm.output import CORRECTION, Schema, shape
 from clickpen.llm.reading import transcript
 from clickpen.llm.tools import Tool
 
@@ -146,8 +146,8 @@ class Model:
             attempt = wanted.judge(chain, await self._retried(chain, wanted.schema, retry, on_text))
             if attempt.problem is None:
                 return attempt.value, attempt.chain
-            if corrections <= 0:
-                raise InvalidOutput(attempt.problem, attempt.chain)
+            if error := attempt.final(corrections):
+                raise error
             chain, corrections = attempt.corrected(correction), corrections - 1
 
     async def summarize(
@@ -158,7 +158,7 @@ class Model:
         prompt: str = SUMMARY,
         lead: str = "A summary of the conversation so far:\n{summary}",
     ) -> Chain:
-        """The chain's `last(keep)` messages, after a summary of the rest as a user's message."""
+        """The chain's `last(keep)` messages, after a summary of the rest as a note."""
         kept = chain.last(keep)
         if len(kept) == len(chain):
             return chain
@@ -167,7 +167,7 @@ class Model:
         older = older[:-1] if older[-1] is kept[0] else older
         summary, asked = await self.ask(prompt.replace("{conversation}", transcript(None, older)))
         start = Chain(chain.system, usage=chain.usage + asked.usage)
-        summarised = start.add(User(lead.replace("{summary}", summary)), *kept)
+        summarised = start.note(lead.replace("{summary}", summary)).add(*kept)
         return summarised.prefill(chain.opening)
 
     async def _retried(

@@ -50,9 +50,15 @@ class Attempt:
     value: Any = None
     problem: str | None = None
 
+    def final(self, corrections: int) -> ModelError | None:
+        """The error to end with, unless the problem is worth one of the corrections left."""
+        if self.reply.finish == "refusal":
+            return refusal(self.reply)
+        return InvalidOutput(self.problem or "", self.chain) if corrections <= 0 else None
+
     def corrected(self, correction: str) -> Chain:
         """The chain on which to ask again."""
-        return self.chain.user(correction.replace("{problem}", self.problem or ""))
+        return self.chain.note(correction.replace("{problem}", self.problem or ""))
 
 
 class Shape:
@@ -88,9 +94,7 @@ class Shape:
         self.schema = Schema(name, schema)
 
     def judge(self, chain: Chain, reply: Reply) -> Attempt:
-        """The value in a reply to this chain, or what is wrong. Raises if the model refused."""
-        if reply.finish == "refusal":
-            raise ModelRefused(f"the model refused to answer. {reply.message.text}".strip())
+        """The value in a reply to this chain, or what is wrong with it."""
         if reply.message.calls:  # it was offered no tools, so these could never get results
             reply = dataclasses.replace(reply, message=Assistant(reply.message.text))
         try:
@@ -103,6 +107,8 @@ class Shape:
 
     def _read(self, reply: Reply) -> Any:
         text = reply.message.text
+        if reply.finish == "refusal":
+            raise _Problem("it was a refusal")
         if reply.finish == "length":
             raise _Problem("it was cut off, so it must be shorter")
         if not text.strip():
@@ -122,6 +128,10 @@ class Shape:
 
 class _Problem(Exception):
     pass
+
+
+def refusal(reply: Reply) -> ModelRefused:
+    return ModelRefused(f"the model refused to answer. {reply.message.text}".strip())
 
 
 def _is_record(hint: Any) -> bool:

@@ -26,7 +26,7 @@ def transcript(system: str | None, messages: Iterable[Message], opening: str = "
                     f"[{type(a).__name__.lower()} {a.name or a.url or a.media_type}]"
                     for a in attachments
                 ]
-                lines.append(("user", " ".join([text, *shown])))
+                lines.append(("note" if message.note else "user", " ".join([text, *shown])))
             case Assistant(text, calls):
                 lines += [("assistant", text)] if text or not calls else []
                 lines += [("call", f"{call.name}({call.arguments})") for call in calls]

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast, overload
 
-from clickpen.functions import Function, to_text
+from clickpen.functions import Function, layers, to_text
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -57,8 +57,8 @@ class Tool(Function):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        marked = function.func if isinstance(function, functools.partial) else function
-        options = getattr(marked, _OPTIONS, {})
+        marks = (getattr(layer, _OPTIONS) for layer in layers(function) if hasattr(layer, _OPTIONS))
+        options: dict[str, Any] = next(marks, {})
         self.name = options.get("name") or self.name
         self.idempotent: bool = options.get("idempotent", False)
         if not _NAME.fullmatch(self.name):

@@ -78,9 +78,10 @@ class Feed:
         _wake(self._readers)
         _wake(self._watchers)
 
-    async def ended(self) -> Done | Failed:
+    async def ended(self, *, heeding: bool = True) -> Done | Failed:
+        """The outcome. A waiter that is not `heeding` it does not keep a crash out of the log."""
         while self.outcome is None:
-            await _wait(self._watchers)
+            await _wait(self._watchers if heeding else self._readers)
         return self.outcome
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import logging
 import time
 from collections.abc import Callable, Collection
@@ -20,6 +21,7 @@ class Host:
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self.now: Callable[[], float] = getattr(self.loop, "wall_time", time.time)  # virtual time
+        self.calls = itertools.count(1)
         self.processes: dict[str, Process] = {}
         self.tasks: set[asyncio.Task[None]] = set()
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from clickpen.core import effects
 from clickpen.core.engine import step
-from clickpen.core.errors import Crashed, NotRunning, Stopped, explain
+from clickpen.core.errors import Crashed, NotRunning, Stopped, explain, stand_in
 from clickpen.core.events import Call, Caller, Done, Failed
 from clickpen.core.machine import AnyMachine
 from clickpen.core.scope import SCOPE, InTask
@@ -32,7 +32,6 @@ RECENT = 8  # transitions in a crash's report
 class Process:
     __slots__ = (
         "_callers",
-        "_calls",
         "_draining",
         "_owed",
         "_recent",
@@ -58,7 +57,6 @@ class Process:
         self._running: dict[int, asyncio.Task[None]] = {}
         self._timers: dict[int, asyncio.TimerHandle] = {}
         self._callers: dict[int, asyncio.Future[Done | Failed]] = {}
-        self._calls = 0
         self._recent: deque[Transition] = deque(maxlen=RECENT)
         self._owed: list[effects.Effect] = []
         self._draining = False
@@ -76,10 +74,9 @@ class Process:
             self._schedule()
 
     async def call(self, message: object) -> Done | Failed:
-        self._calls += 1
-        id = self._calls
+        id = next(self.host.calls)
         self._callers[id] = self.host.loop.create_future()
-        self.post(Call(message, Caller(id)))
+        self.post(Call(message, Caller(id, self.snapshot.id)))
         try:
             return await self._callers[id]
         finally:
@@ -112,7 +109,11 @@ class Process:
             if not self.mailbox:
                 break
             signal = self.mailbox.popleft()
-            self.snapshot, todo = step(self.machine, self.snapshot, signal, self.host.now())
+            now = self.host.now()
+            try:
+                self.snapshot, todo = step(self.machine, self.snapshot, signal, now)
+            except (Exception, asyncio.CancelledError) as error:  # no run may be left hanging
+                self.snapshot, todo = step(self.machine, self.snapshot, Stop(stand_in(error)), now)
             self._carry_out(todo)
 
     def _carry_out(self, todo: list[effects.Effect]) -> None:
@@ -123,7 +124,8 @@ class Process:
                     self._recent.append(effect)
                     self.feed.publish(effect)
                 case effects.Respond(caller, outcome):
-                    self._respond(caller.id, outcome)
+                    if called := host.processes.get(caller.run):
+                        called._respond(caller.id, outcome)
                 case effects.Publish(update, via):
                     self.feed.publish(update, via)
                 case effects.StartTask():
@@ -140,8 +142,7 @@ class Process:
                     Process(host, self.machine, snapshot, self).post(signal)
                 case effects.CancelChild(run):
                     if child := host.processes.get(run):
-                        child.mailbox.clear()
-                        child.stop_now()
+                        child._abandon()
                 case effects.Deliver(run, signal):
                     if other := host.processes.get(run):
                         other.post(signal)
@@ -151,6 +152,14 @@ class Process:
                     log.warning("%s (run %r)", message, self.snapshot.id)
                 case effects.End(outcome):
                     self._end(outcome)
+
+    def _abandon(self) -> None:
+        self.mailbox.clear()
+        self.stop_now()
+        if isinstance(end := self.snapshot.outcome, Failed) and isinstance(end.error, Crashed):
+            log.error(
+                "the run %r crashed as it was cancelled", self.snapshot.id, exc_info=end.error
+            )
 
     def _respond(self, id: int, outcome: Done | Failed) -> None:
         answer = self._callers.get(id)

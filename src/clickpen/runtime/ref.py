@@ -78,7 +78,7 @@ class Ref(Generic[R]):
     async def stop(self) -> None:
         """End the run after the messages already sent, and wait for its tasks to wind up."""
         self._process.post(Stop())
-        await self._process.feed.ended()
+        await self._process.feed.ended(heeding=False)
         await outlast(self._process.tasks)
 
     def stream(self, backlog: int = BACKLOG) -> Stream:

@@ -60,6 +60,8 @@ class Codec:
             return json.dumps(self._write(value, "the value"), separators=(",", ":"))
         except RecursionError:
             raise Unstorable("the value contains itself, or is nested too deeply") from None
+        except ValueError as error:  # an integer of thousands of digits
+            raise Unstorable(f"the value cannot be written: {error}") from None
 
     def loads(self, text: str) -> Any:
         """The value that was written, or `Unreadable`, which names what no longer fits."""

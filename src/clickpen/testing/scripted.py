@@ -19,6 +19,8 @@ Line: TypeAlias = Said | Callable[[Chain], Said | Awaitable[Said]]
 
 def calls(*wanted: tuple[str, Mapping[str, Any] | str]) -> Assistant:
     """A reply that calls tools: `calls(("add", {"a": 1, "b": 2}))`. Text is sent as it is."""
+    if not all(isinstance(each, tuple) for each in wanted):
+        raise TypeError('each call is a pair: calls(("add", {"a": 1, "b": 2}))')
     return Assistant(
         calls=tuple(
             ToolCall("", name, arguments if isinstance(arguments, str) else json.dumps(arguments))
@@ -31,20 +33,24 @@ class ScriptedModel(Model):
     """Gives its lines in order, one a request, and raises `UnsendableChain` where a provider would.
 
     A line is text, `calls(...)`, a whole `Reply`, an exception to raise, or a function (sync or
-    async) from the chain to one of those. `chains` has every chain that it was sent.
+    async) from the chain to one of those. `chains` and `schemas` have what it was sent.
     """
 
     def __init__(
         self, *lines: Line, max_concurrent: int | None = None, fallback: Model | None = None
     ) -> None:
         super().__init__(max_concurrent=max_concurrent, fallback=fallback)
+        if any(isinstance(line, list | tuple) for line in lines):
+            raise TypeError("give the lines one by one: ScriptedModel(*lines)")
         self.chains: list[Chain] = []
+        self.schemas: list[Schema | None] = []
         self._lines = lines
 
     async def request(
         self, chain: Chain, tools: Sequence[Tool], schema: Schema | None, on_text: OnText
     ) -> Reply:
         self.chains.append(chain)
+        self.schemas.append(schema)
         number = len(self.chains)
         if number > len(self._lines):
             raise AssertionError(

@@ -1,0 +1,93 @@
+"""Ready-made ways for a Router to choose. Each has `routes`, which the Router checks at once."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
+
+from clickpen.flows.agent import fill
+from clickpen.flows.answer import Answer
+from clickpen.llm.embedding import DEFAULT, embedder
+from clickpen.llm.model import Model
+
+
+@dataclass(frozen=True)
+class ByPattern:
+    """The first route whose regular expression is found in the question, in any case."""
+
+    routes: Mapping[str, str | re.Pattern[str]]
+
+    def __post_init__(self) -> None:
+        compiled = {
+            name: re.compile(pattern, re.IGNORECASE) if isinstance(pattern, str) else pattern
+            for name, pattern in self.routes.items()
+        }
+        object.__setattr__(self, "routes", compiled)
+
+    def __call__(self, question: str) -> str | None:
+        return next((name for name, p in self.routes.items() if re.search(p, question)), None)
+
+
+@dataclass(frozen=True)
+class ByLength:
+    """The route with the smallest number of characters that the question is within."""
+
+    routes: Mapping[str, int]
+
+    def __call__(self, question: str) -> str | None:
+        fitting = (name for name, most in self.routes.items() if len(question.strip()) <= most)
+        return min(fitting, key=self.routes.__getitem__, default=None)
+
+
+@dataclass(frozen=True)
+class ByExamples:
+    """The route with the example closest in meaning, by a local embedding model.
+
+    Args:
+        threshold: The cosine similarity below which nothing is close enough.
+        model: A hub repository or folder with `onnx/model.onnx` and `tokenizer.json`.
+    """
+
+    routes: Mapping[str, Sequence[str]]
+    _: KW_ONLY
+    threshold: float = 0.2
+    model: str = DEFAULT
+    _vectors: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if not self.routes or any(isinstance(e, str) or not e for e in self.routes.values()):
+            raise ValueError("ByExamples gives each route a list of examples: {'chat': ['Hi']}")
+
+    def __call__(self, question: str) -> str | None:
+        embed = embedder(self.model)
+        if not self._vectors:
+            self._vectors.update({name: embed(texts) for name, texts in self.routes.items()})
+        (asked,) = embed([question])
+        scores = {name: float((vectors @ asked).max()) for name, vectors in self._vectors.items()}
+        best = max(scores, key=scores.__getitem__)
+        return best if scores[best] >= self.threshold else None
+
+
+class ByModel(Answer[Any]):
+    """A model chooses among `routes`, which describes each.
+
+    `output` may be a class with a `route` field and others, which then reach the route.
+    """
+
+    model: Model | str | None = None
+    routes: Mapping[str, str] = field(default_factory=dict)
+    _: KW_ONLY
+    output: Any = None
+    prompt: str = "Do not answer the user. Choose the route that fits their last request:\n{routes}"
+
+    def __post_init__(self) -> None:
+        if not self.routes:
+            raise ValueError("ByModel describes each route: ByModel(model, {'chat': 'small talk'})")
+        if self.output is None:
+            names: Any = Literal[tuple(self.routes)]
+            object.__setattr__(self, "output", names)
+        listed = "\n".join(f"- {name}: {about}" for name, about in self.routes.items())
+        object.__setattr__(self, "system", self.system or fill(self.prompt, routes=listed))
+        super().__post_init__()

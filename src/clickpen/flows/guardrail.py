@@ -1,0 +1,247 @@
+"""Guardrail: checking_input -> working -> checking_output, and back to working to correct.
+
+Nothing goes ahead of its check. The flow starts only after the input has passed, and a tool only
+after its call has. With output checks the flow is muted, since a draft or a tool's result has not
+been checked, and the text is published once it has passed. A check that raises fails the run.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Literal, TypeAlias
+
+from clickpen.core.actions import consult, delegate, refuse, reply, task
+from clickpen.core.errors import Failure
+from clickpen.core.events import Call, Done, Event, Failed
+from clickpen.core.machine import AnyMachine
+from clickpen.core.moves import Next, fail, goto, keep
+from clickpen.core.states import state
+from clickpen.flows.agent import (
+    Agent,
+    as_chain,
+    check_flow,
+    fill,
+    input_for,
+    outcome_of,
+    ticket,
+)
+from clickpen.flows.protocol import BeforeTool, Outcome
+from clickpen.functions import apply, context_of
+from clickpen.llm.chain import Chain
+from clickpen.llm.messages import Assistant, ToolCall, ToolResult, Usage, User
+from clickpen.llm.output import represent
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A check's verdict: go on with this instead. For a tool call, it is the new arguments."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Block:
+    """A check's verdict: end the run with `Blocked`."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class SendBack:
+    """A check's verdict: tell the model what is wrong, and have it try again."""
+
+    feedback: str
+
+
+Verdict: TypeAlias = Rewrite | Block | SendBack | None
+Stage: TypeAlias = Literal["input", "output", "tool"]
+
+
+class Blocked(Failure):
+    """A check stopped the run, at the `stage` of its input, its output or a tool call."""
+
+    def __init__(self, stage: Stage, reason: str) -> None:
+        super().__init__(f"the {'tool call' if stage == 'tool' else stage} was blocked: {reason}")
+        self.stage, self.reason = stage, reason
+
+
+@dataclass(frozen=True)
+class Guarding(Outcome[Any]):
+    asked: Chain | None = None  # the input, once it has passed
+    corrected: int = 0
+    waiting: dict[str, BeforeTool] = field(default_factory=dict)
+
+
+class Guardrail(Agent[str | Chain, Guarding, Any]):
+    """Runs a flow between checks: functions that give None to pass, or a verdict."""
+
+    initial = ("checking_input",)
+    leading = "working"
+    answers = BeforeTool
+    raises = (Agent.raises, Blocked)
+
+    flow: AnyMachine
+    _: KW_ONLY
+    input: Sequence[Callable[..., Any]] = ()
+    output: Sequence[Callable[..., Any]] = ()
+    tools: Sequence[Callable[..., Any]] = ()
+    corrections: int = 2
+    correction: str = "That answer cannot be given: {feedback} Answer again."
+
+    def __post_init__(self) -> None:
+        check_flow(self.flow, "a Guardrail's flow")
+        for name in ("input", "output", "tools"):
+            if callable(checks := getattr(self, name)) or not all(map(callable, checks)):
+                raise TypeError(f"a Guardrail's {name} is a list of functions: {name}=[check]")
+
+    def init(self, input: str | Chain) -> Next[Guarding]:
+        chain = as_chain(input)
+        check = task(self.check_input, chain, idempotent=True)
+        return goto(self.checking_input, check, data=Guarding(None, chain, Usage()))
+
+    @state(to=["working"])
+    def checking_input(self, event: Event, data: Guarding) -> Next[Guarding]:
+        match event:
+            case Done(Chain() as chain):
+                return self._work(replace(data, chain=chain, asked=chain))
+            case Done(Block(reason) | SendBack(reason)):  # there is no work to send back yet
+                return fail(Blocked("input", reason))
+        return self.otherwise("checking_input", event, data)
+
+    @state(to=["checking_output", "done"], runs=["flow"])
+    def working(self, event: Event, data: Guarding) -> Next[Guarding]:
+        match event:
+            case Call(BeforeTool(call) as request):
+                key = ticket(request)
+                check = task(self.check_call, call, key=key, idempotent=True)
+                return keep(check, data=replace(data, waiting=data.waiting | {key: request}))
+            case Done(_, key) | Failed(_, key) if key.removeprefix("outer ") in data.waiting:
+                return self._rule(event, data)
+            case Done(result):
+                outcome = outcome_of(result, data.chain)
+                data = replace(self.absorb("working", data, outcome), output=outcome.output)
+                if not self.output:
+                    return self.finish(data)
+                check = task(self.check_output, outcome.output, idempotent=True)
+                return goto(self.checking_output, check, data=replace(data, waiting={}))
+        return self.otherwise("working", event, data)
+
+    @state(to=["working", "done"])
+    def checking_output(self, event: Event, data: Guarding) -> Next[Guarding]:
+        match event:
+            case Done(Rewrite(output)):
+                chain = self._checked(data).assistant(represent(output))
+                return self.finish(replace(data, output=output, chain=chain))
+            case Done(SendBack(feedback)) if data.corrected < self.corrections:
+                chain = data.chain.note(fill(self.correction, feedback=feedback))
+                return self._work(replace(data, chain=chain, corrected=data.corrected + 1))
+            case Done(Block(reason) | SendBack(reason)):
+                return fail(Blocked("output", reason))
+        return self.otherwise("checking_output", event, data)
+
+    def _work(self, data: Guarding) -> Next[Guarding]:
+        input = input_for(self.flow, data.chain)
+        begin = delegate(self.flow, input, progress="mute" if self.output else "live")
+        return goto(self.working, begin, data=data)
+
+    def _rule(self, event: Done | Failed, data: Guarding) -> Next[Guarding]:
+        """A call is checked here, then by the flows further out, and only then let through."""
+        key, waiting = event.key.removeprefix("outer "), dict(data.waiting)
+        request = waiting.pop(key)
+        match event:
+            case Done(ruling) if key != event.key:
+                call = request.call if ruling is None else ruling
+                return keep(reply(request, call), data=replace(data, waiting=waiting))
+            case Failed(error) if key != event.key:
+                return keep(refuse(request, error), data=replace(data, waiting=waiting))
+            case Done(ToolCall() as call):
+                waiting[key] = request = replace(request, call=call)
+                return keep(
+                    consult(request, key=f"outer {key}"), data=replace(data, waiting=waiting)
+                )
+            case Done(SendBack(feedback)):
+                return keep(refuse(request, feedback), data=replace(data, waiting=waiting))
+            case Done(Block(reason)):
+                return fail(Blocked("tool", reason))
+        return self.otherwise("working", event, data)
+
+    def _checked(self, data: Guarding) -> Chain:
+        """The input and the tool calls made since, with none of the model's unchecked words."""
+        asked = data.asked or Chain()
+        grew = data.chain.messages[: len(asked)] == asked.messages
+        added = data.chain[len(asked) :] if grew else []
+        kept = (
+            message if isinstance(message, ToolResult) else replace(message, text="")
+            for message in added
+            if isinstance(message, ToolResult) or (isinstance(message, Assistant) and message.calls)
+        )
+        return replace(asked, opening="", usage=data.chain.usage).add(*kept)
+
+    def settle(self, state: str, data: Guarding, inner: Any) -> Outcome[None] | None:
+        data = self.absorb(state, data, inner)
+        if data.asked is None:
+            return None  # input that has not passed must not find its way into a later chain
+        return Outcome(None, self._checked(data) if self.output else data.chain, data.usage)
+
+    async def check_input(self, chain: Chain) -> Chain | Block | SendBack:
+        """Check each thing that the user has said since the model last spoke."""
+        start = len(chain)
+        while start and isinstance(chain[start - 1], User):
+            start -= 1
+        passed = replace(chain, messages=chain.messages[:start])
+        for message in chain[start:]:
+            assert isinstance(message, User)
+            verdict = Rewrite(message.text)
+            if not message.note:
+                ruling = await self._judge(self.input, message.text, _as_text)
+                if not isinstance(ruling, Rewrite):
+                    return ruling
+                verdict = ruling
+            passed = passed.add(replace(message, text=verdict.value))
+        return passed
+
+    async def check_call(self, call: ToolCall) -> ToolCall | Block | SendBack:
+        def as_call(arguments: object) -> ToolCall:
+            if not isinstance(arguments, dict):
+                raise TypeError("a tool call is rewritten as a dict: Rewrite(call.args | {...})")
+            return replace(call, arguments=json.dumps(arguments, ensure_ascii=False))
+
+        verdict = await self._judge(self.tools, call, as_call)
+        return verdict.value if isinstance(verdict, Rewrite) else verdict
+
+    async def check_output(self, output: Any) -> Rewrite | Block | SendBack:
+        verdict = await self._judge(self.output, output, lambda value: value)
+        if isinstance(verdict, Rewrite) and isinstance(verdict.value, str):
+            self.progress(verdict.value)
+        return verdict
+
+    async def _judge(
+        self, checks: Sequence[Callable[..., Any]], value: Any, convert: Callable[[Any], Any]
+    ) -> Rewrite | Block | SendBack:
+        """The first verdict against the value, or else the value as the checks have left it."""
+        for check in checks:
+            match verdict := await apply(check, value, self.context):
+                case Rewrite(new):
+                    value = convert(new)
+                case Block() | SendBack():
+                    return verdict
+                case None:
+                    pass
+                case _:
+                    raise TypeError(
+                        "a check returns None to pass, or else Rewrite(value), Block(reason) or "
+                        f"SendBack(feedback), not {type(verdict).__name__}"
+                    )
+        return Rewrite(value)
+
+    def context_types(self) -> Iterable[Any]:
+        checks = (*self.input, *self.output, *self.tools)
+        return [hint for check in checks for hint in context_of(check).values()]
+
+
+def _as_text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"input is rewritten as text, not as {type(value).__name__}")
+    return value

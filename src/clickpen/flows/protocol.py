@@ -1,0 +1,65 @@
+"""How agent flows end, and what they ask of the flows around them."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from clickpen.core.errors import Failure
+from clickpen.core.events import Request
+from clickpen.core.machine import HasOutput
+from clickpen.llm.chain import Chain
+from clickpen.llm.messages import ToolCall, Usage
+
+T = TypeVar("T", covariant=True)
+
+
+@dataclass(frozen=True)
+class Outcome(HasOutput[T]):
+    """An agent's output, the sendable chain that led to it, and what this run of it cost.
+
+    The output is None in what an agent leaves behind when it is stopped or fails.
+    """
+
+    chain: Chain
+    usage: Usage
+
+
+class LimitReached(Failure):
+    """A flow stopped at one of its limits. Run it on `chain` to carry on."""
+
+    def __init__(self, message: str, chain: Chain, usage: Usage) -> None:
+        super().__init__(message)
+        self.chain, self.usage = chain, usage
+
+
+class TurnLimit(LimitReached):
+    """An agent used all its turns without an answer."""
+
+
+@dataclass(frozen=True)
+class GetAnswer(Request[Any]):
+    """A call that a running agent answers with its output, once it has that."""
+
+
+@dataclass(frozen=True)
+class BeforeModel(Request[bool | None]):
+    """Asked before each request. A refusal ends the flow that asks.
+
+    `True` says that a budget bounds this work, so that the flow's default limits need not.
+    """
+
+
+@dataclass(frozen=True)
+class AfterModel(Request[None]):
+    """Tells what one reply cost."""
+
+    usage: Usage
+
+
+@dataclass(frozen=True)
+class BeforeTool(Request[ToolCall | None]):
+    """Asked before each tool call. Reply with None to let it run, or with a changed call.
+
+    A refusal goes to the model as that call's result.
+    """
+
+    call: ToolCall

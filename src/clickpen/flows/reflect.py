@@ -1,0 +1,120 @@
+"""Reflect: drafting -> critiquing, and back to drafting until the draft is accepted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+from clickpen.core.actions import delegate, emit, internal, task
+from clickpen.core.events import Done, Event, Internal
+from clickpen.core.machine import AnyMachine, Machine
+from clickpen.core.moves import Next, fail, goto, keep
+from clickpen.core.states import state
+from clickpen.flows.agent import Agent, as_chain, check_flow, fill, input_for, outcome_of
+from clickpen.flows.answer import Answer
+from clickpen.flows.protocol import LimitReached, Outcome
+from clickpen.functions import apply, context_of
+from clickpen.llm.chain import Chain
+from clickpen.llm.messages import Usage
+from clickpen.llm.model import Model
+from clickpen.llm.output import represent
+
+
+@dataclass(frozen=True)
+class Critique:
+    """What is wrong with a draft, if anything, and whether it is good enough."""
+
+    feedback: str
+    accepted: bool
+
+
+class NotAccepted(LimitReached):
+    """The last draft, which ends `chain`, was not accepted either."""
+
+
+@dataclass(frozen=True)
+class Drafts(Outcome[Any]):
+    count: int = 0
+
+
+class Reflect(Agent[str | Chain, Drafts, Any]):
+    """Has a flow revise its output until a critic accepts it, and emits each `Critique`.
+
+    The critic is a model, a flow that ends with a `Critique`, or a function from the output to one.
+    By default it is the flow's own model.
+    """
+
+    initial = ("drafting",)
+    leading = "drafting"
+
+    flow: AnyMachine
+    critic: Model | str | AnyMachine | Callable[..., Any] | None = None
+    _: KW_ONLY
+    max_drafts: int = 3
+    must_accept: bool = False
+    review: str = (
+        "Review this answer. Accept it if it is correct and complete. If not, say what to change."
+        "\n\nRequest: {question}\n\nAnswer: {draft}"
+    )
+    revise: str = "A reviewer says: {feedback}\n\nGive your whole answer again, revised."
+
+    def __post_init__(self) -> None:
+        check_flow(self.flow, "Reflect's flow")
+        if not self.max_drafts >= 1:
+            raise ValueError(f"max_drafts is at least 1, not {self.max_drafts}")
+        critic = getattr(self.flow, "model", None) if self.critic is None else self.critic
+        if critic is None:
+            raise TypeError(f"{type(self.flow).__name__} has no model of its own: give critic=")
+        if isinstance(critic, Model | str):
+            object.__setattr__(self, "critic", Answer(critic, output=Critique))
+        elif not callable(critic):
+            check_flow(critic, "a critic, unless it is a model or a function,")
+
+    def init(self, input: str | Chain) -> Next[Drafts]:
+        return self._draft(Drafts(None, as_chain(input), Usage()))
+
+    @state(to=["critiquing"], runs=["flow"])
+    def drafting(self, event: Event, data: Drafts) -> Next[Drafts]:
+        if not isinstance(event, Done):
+            return self.otherwise("drafting", event, data)
+        outcome = outcome_of(event.value, data.chain)
+        asked = fill(self.review, question=data.chain.question, draft=represent(outcome.output))
+        if isinstance(self.critic, Machine):
+            review = delegate(
+                self.critic, input_for(self.critic, as_chain(asked)), key="critic", progress="mute"
+            )
+        else:
+            review = task(self.criticise, outcome.output, idempotent=True)
+        data = replace(self.absorb("drafting", data, outcome), output=outcome.output)
+        return goto(self.critiquing, review, data=data)
+
+    @state(to=["drafting", "done"], runs=["critic"])
+    def critiquing(self, event: Event, data: Drafts) -> Next[Drafts]:
+        match event:
+            case Done(Outcome(Critique() as critique) | (Critique() as critique)):
+                data = self.absorb("critiquing", data, event.value)
+                return keep(emit(critique), internal(critique), data=data)
+            case Done(other):
+                return fail(TypeError(f"a critic ends with a Critique, not {type(other).__name__}"))
+            case Internal(Critique(feedback, accepted)):
+                if not accepted and data.count < self.max_drafts:
+                    chain = data.chain.note(fill(self.revise, feedback=feedback))
+                    return self._draft(replace(data, chain=chain))
+                if not accepted and self.must_accept:
+                    why = f"draft {data.count} of {self.max_drafts} was not accepted: {feedback}"
+                    return fail(NotAccepted(why, data.chain, data.usage))
+                return self.finish(data)
+        return self.otherwise("critiquing", event, data)
+
+    async def criticise(self, output: Any) -> Critique:
+        assert callable(self.critic)
+        critique: Critique = await apply(self.critic, output, self.context)
+        return critique
+
+    def context_types(self) -> Iterable[Any]:
+        return context_of(self.critic).values() if callable(self.critic) else ()
+
+    def _draft(self, data: Drafts) -> Next[Drafts]:
+        begin = delegate(self.flow, input_for(self.flow, data.chain), key="flow")
+        return goto(self.drafting, begin, data=replace(data, count=data.count + 1))

@@ -1,0 +1,145 @@
+"""Router: classifying -> answering, by the one route that was chosen."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+from enum import Enum
+from typing import Any, Generic, TypeVar
+
+from clickpen.core.actions import delegate, emit, task
+from clickpen.core.events import Done, Event, Failed
+from clickpen.core.machine import AnyMachine, Machine
+from clickpen.core.moves import Next, fail, goto
+from clickpen.core.states import state
+from clickpen.flows.agent import (
+    Agent,
+    as_chain,
+    check_flow,
+    fill,
+    input_for,
+    outcome_of,
+    takes,
+)
+from clickpen.flows.protocol import Outcome
+from clickpen.functions import apply, context_of, hints_of, to_text
+from clickpen.llm.chain import Chain
+from clickpen.llm.messages import Usage
+from clickpen.llm.output import InvalidOutput
+
+C = TypeVar("C", covariant=True)
+
+
+@dataclass(frozen=True)
+class Chosen(Generic[C]):
+    """A route, the classifier's whole answer, and the chain. A route may take this as its input."""
+
+    route: str
+    choice: C
+    chain: Chain
+
+
+@dataclass(frozen=True)
+class Route:
+    """What a Router emits when it has chosen."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Routing(Outcome[Any]):
+    system: str | None = None  # the chain's own, which a route may replace for its turn alone
+
+
+class Router(Agent[str | Chain, Routing, Any]):
+    """Gives the chain to one of several flows.
+
+    `classify` is a function of the question, or a flow. It gives a route's name, an enum member, a
+    value with a `route` field, or None for the fallback.
+    """
+
+    initial = ("classifying",)
+    leading = "answering"
+
+    routes: Mapping[str, Any]  # machines, though mypy takes a dict of unlike ones for objects
+    classify: Callable[..., Any] | AnyMachine
+    _: KW_ONLY
+    fallback: str
+    note: str = "Notes on this request: {fields}"
+
+    def __post_init__(self) -> None:
+        for name, flow in self.routes.items():
+            check_flow(flow, f"the route {name!r}", also=Chosen("", None, Chain()))
+        if not callable(self.classify):
+            check_flow(self.classify, "classify, unless it is a function,")
+        for name in (self.fallback, *getattr(self.classify, "routes", ())):
+            if name not in self.routes:
+                raise ValueError(f"there is no route {name!r}: the routes are {list(self.routes)}")
+
+    def init(self, input: str | Chain) -> Next[Routing]:
+        chain, by = as_chain(input), self.classify
+        if isinstance(by, Machine):
+            begin = delegate(by, input_for(by, chain), key="classify", progress="mute")
+        else:
+            begin = task(self.choose, chain.question, idempotent=True)
+        return goto(self.classifying, begin, data=Routing(None, chain, Usage(), chain.system))
+
+    @state(to=["answering"], runs=["classify"])
+    def classifying(self, event: Event, data: Routing) -> Next[Routing]:
+        match event:
+            case Done(result):
+                choice = result.output if isinstance(result, Outcome) else result
+                return self._route(choice, self.absorb("classifying", data, result))
+            case Failed(InvalidOutput(), _, partial):
+                return self._route(None, self.absorb("classifying", data, partial))
+        return self.otherwise("classifying", event, data)
+
+    @state(to=["done"], runs=["routes"])
+    def answering(self, event: Event, data: Routing) -> Next[Routing]:
+        match event:
+            case Done(result):
+                outcome = outcome_of(result, data.chain)
+                data = self.absorb("answering", data, outcome)
+                return self.finish(replace(data, output=outcome.output))
+        return self.otherwise("answering", event, data)
+
+    def absorb(self, state: str, data: Routing, inner: object) -> Routing:
+        data = super().absorb(state, data, inner)
+        return replace(data, chain=data.chain.with_system(data.system))
+
+    async def choose(self, question: str) -> Any:
+        assert callable(self.classify)
+        choice = await apply(self.classify, question, self.context)
+        return self._name(choice) if isinstance(choice, Enum) else choice
+
+    def extra_types(self) -> Iterable[Any]:
+        hints = {} if isinstance(self.classify, Machine) else hints_of(self.classify)
+        return [Chosen, Route, hints.get("return")]
+
+    def context_types(self) -> Iterable[Any]:
+        return () if isinstance(self.classify, Machine) else context_of(self.classify).values()
+
+    def _name(self, choice: object) -> Any:
+        name = getattr(choice, "route", choice)
+        if isinstance(name, Enum):
+            return name.value if name.value in self.routes else name.name
+        return name
+
+    def _route(self, choice: object, data: Routing) -> Next[Routing]:
+        name = self._name(choice)
+        if not (isinstance(name, str) and name in self.routes):
+            if name is not None and not isinstance(self.classify, Machine):  # a bug, not a guess
+                return fail(
+                    ValueError(f"classify gave {name!r}: the routes are {list(self.routes)}")
+                )
+            name = self.fallback
+        flow, chain = self.routes[name], data.chain
+        input: object = Chosen(name, choice, chain)
+        if takes(flow, "") or takes(flow, chain):
+            fields = json.loads(to_text(choice)) if hasattr(choice, "route") else {}
+            if fields := {key: value for key, value in fields.items() if key != "route"}:
+                chain = chain.note(fill(self.note, fields=json.dumps(fields, ensure_ascii=False)))
+            input = input_for(flow, chain)
+        begin = delegate(flow, input, key=name)
+        return goto(self.answering, emit(Route(name)), begin, data=replace(data, chain=chain))

@@ -1,0 +1,64 @@
+"""Sentence embeddings from an ONNX model on this computer: the mean of the tokens, at length 1."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from clickpen.llm.errors import ModelError, missing_extra
+
+DEFAULT = "Xenova/all-MiniLM-L6-v2"
+_MAX_TOKENS = 256  # what that model was tuned to read; the rest of a text is ignored
+_loading = threading.Lock()
+
+
+def embedder(source: str) -> Callable[[Sequence[str]], Any]:
+    """A function from texts to a matrix with a row for each. The first use may download."""
+    with _loading:
+        return _load(source)
+
+
+@cache
+def _load(source: str) -> Callable[[Sequence[str]], Any]:
+    try:
+        import huggingface_hub  # noqa: F401
+        import numpy as np
+        import onnxruntime  # type: ignore[import-untyped]
+        from tokenizers import Tokenizer, Truncation
+    except ModuleNotFoundError as error:
+        raise missing_extra("embeddings", error) from None
+
+    try:
+        settings = Tokenizer.from_file(_locate(source, "tokenizer.json"))
+        settings.truncation, settings.padding = Truncation(_MAX_TOKENS), None
+        tokenizer = settings.compile()
+        session = onnxruntime.InferenceSession(_locate(source, "onnx/model.onnx"))
+    except Exception as error:  # these libraries' errors share no narrower base
+        raise ModelError(
+            f"cannot load the embedding model {source} ({str(error).strip().splitlines()[0]}): "
+            "check the name and the connection, and that it has onnx/model.onnx and tokenizer.json"
+        ) from None
+    wanted = {each.name for each in session.get_inputs()}
+
+    def embed(text: str) -> Any:
+        tokens = tokenizer.encode(text.encode(errors="replace").decode())
+        given = {
+            "input_ids": tokens.ids,
+            "attention_mask": tokens.attention_mask,
+            "token_type_ids": tokens.type_ids,
+        }
+        inputs = {name: np.array([given[name]], dtype=np.int64) for name in wanted}
+        mean = session.run(None, inputs)[0][0].mean(axis=0)
+        return mean / np.linalg.norm(mean)
+
+    return lambda texts: np.stack([embed(text) for text in texts])
+
+
+def _locate(source: str, name: str) -> str:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    if Path(source).is_dir():
+        return str(Path(source, name))
+    cached = try_to_load_from_cache(source, name)
+    return cached if isinstance(cached, str) else hf_hub_download(source, name)
