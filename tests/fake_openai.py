@@ -1,42 +1,23 @@
-"""A strict fake of Chat Completions, on loopback and on a thread.
+"""Strict fakes of Chat Completions: OpenAI's, and those of servers that have rules of their own.
 
     with FakeOpenAI(calls(("calculator", {"expression": "2 + 2"})), "It is 4.") as server:
         model = load_model("openai-chat:fake", base_url=server.url)   # or --base-url, in a process
         ...
         assert server.requests[1]["messages"][-1]["content"] == "4"
 
-Each request takes the next reply: a string (streamed word by word), or what `calls`, `stream`,
-`error`, `Response` or `HANG` makes. Like the real service, the fake answers 401 to a wrong key, 404
-to a wrong path and 400 to a history or tool list that is not sendable; these take no reply. It
-also answers 400 once the replies have run out.
+`fake_server` says how they are scripted. `calls`, `stream`, `error` and `HANG` make raw replies.
 """
 
 import json
-import re
-import socket
-import threading
-from collections import deque
-from contextlib import suppress
-from dataclasses import dataclass, field
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Literal
+
+from tests.fake_server import FakeServer, Response, Say, legal, need, nodes
 
 USAGE = {
     "prompt_tokens": 10,
     "completion_tokens": 5,
     "prompt_tokens_details": {"cached_tokens": 4},
 }
-
-
-@dataclass(frozen=True)
-class Response:
-    """Any HTTP response. After the body, "cut" drops the connection and "hang" keeps it waiting."""
-
-    body: str
-    status: int = 200
-    content_type: str = "application/json"
-    headers: dict[str, str] = field(default_factory=dict)
-    then: Literal["end", "cut", "hang"] = "end"
 
 
 def chunk(finish: str | None = None, **delta: Any) -> dict[str, Any]:
@@ -52,13 +33,7 @@ def stream(*chunks: Any, then: Literal["end", "cut", "hang"] = "end") -> Respons
 
 def calls(*wanted: tuple[str, dict[str, Any] | str]) -> Response:
     """A reply that calls tools, each a name and its arguments (a string goes as it is)."""
-    chunks = []
-    for index, (name, arguments) in enumerate(wanted):
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-        opening = {"id": f"fake_{index}", "type": "function", "function": {"name": name}}
-        pieces = [{"function": {"arguments": piece}} for piece in (text[:5], text[5:])]
-        chunks += [chunk(tool_calls=[{"index": index, **part}]) for part in (opening, *pieces)]
-    return stream(*chunks, chunk("tool_calls"), {"choices": [], "usage": USAGE})
+    return FakeOpenAI().render(Say(calls=wanted), {})
 
 
 def error(status: int, message: str = "no", code: str | None = None, **headers: str) -> Response:
@@ -71,145 +46,122 @@ HANG = stream(then="hang")
 """A reply that never comes."""
 
 
-class FakeOpenAI:
-    """The server, as a context manager. With a `key`, it refuses any other.
-
-    Attributes:
-        url: The base URL.
-        requests: The body of each request so far, and `headers` the headers of each.
-        connections: How many connections were accepted.
-        asked: Set once a request has arrived.
-    """
-
-    def __init__(self, *replies: str | Response, key: str | None = None) -> None:
-        self.requests: list[dict[str, Any]] = []
-        self.headers: list[dict[str, str]] = []
-        self.connections = 0
-        self.asked = threading.Event()
-        self._replies = deque(replies)
-        self._key = key
-        self._open: set[socket.socket] = set()
-        self._changed = threading.Condition()
-
-    def __enter__(self) -> "FakeOpenAI":
-        self._server = _Server(("127.0.0.1", 0), _Handler)
-        self._server.fake = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
-        self._thread = threading.Thread(target=self._server.serve_forever, args=(0.005,))
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._server.shutdown()
-        self._thread.join()
-        with self._changed:
-            for connection in self._open:
-                with suppress(OSError):
-                    connection.shutdown(socket.SHUT_RDWR)
-        self._server.server_close()
-
-    def disconnected(self) -> bool:
-        """Wait, for up to 10 seconds, until the clients have closed every connection."""
-        with self._changed:
-            return self._changed.wait_for(lambda: not self._open, timeout=10)
-
-    def _answer(self, path: str, headers: dict[str, str], body: dict[str, Any]) -> Response:
-        with self._changed:
-            self.requests.append(body)
-            self.headers.append(headers)
-            self.asked.set()
-            if path.partition("?")[0] != "/v1/chat/completions":
-                return error(404, f"Invalid URL (POST {path})")
-            given = headers.get("authorization", "").removeprefix("Bearer ")
-            if self._key is not None and given != self._key:
-                return error(401, f"Incorrect API key provided: {given}", "invalid_api_key")
-            if headers.get("content-type") != "application/json":
-                return error(400, "the body must be sent as application/json")
-            if problem := _problem(body):
-                return error(400, problem)
-            reply = self._replies.popleft() if self._replies else error(400, "no reply is left")
-        if isinstance(reply, Response):
-            return reply
-        words = [chunk(content=word) for word in re.findall(r"\s+|\S+\s*", reply)]
-        return stream(*words, chunk("stop"), {"choices": [], "usage": USAGE})
+def check_format(form: dict[str, Any]) -> None:
+    """OpenAI's rules for the schema of a reply."""
+    need(legal(form["name"]), "the schema's name is invalid")
+    need(form["schema"].get("type") == "object", "the schema's root must be an object")
+    for node in nodes(form["schema"]) if form.get("strict") else ():
+        need(not node.keys() & {"allOf", "default", "oneOf", "prefixItems"}, "not permitted")
+        need(node.keys() & {"type", "anyOf", "$ref"}, "a schema must have a type")
+        need("$ref" not in node or len(node) == 1, "$ref cannot have keywords")
+        if node.get("type") == "object":
+            need(node.get("additionalProperties") is False, "additionalProperties must be false")
+            need(set(node["required"]) == set(node["properties"]), "all must be required")
 
 
-def _problem(body: dict[str, Any]) -> str | None:
-    if not body.get("model") or not body.get("messages"):
-        return "model and messages are required"
-    if body.get("tools") == []:
-        return "tools must not be empty"
-    if "tools" not in body and {"tool_choice", "parallel_tool_calls"} & body.keys():
-        return "tool_choice and parallel_tool_calls are only allowed with tools"
-    for tool in body.get("tools", []):
-        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", tool["function"]["name"]):
-            return "a tool's name is invalid"
-    waiting: list[str] = []
-    for message in body["messages"]:
-        if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
-            return "a message needs content or tool_calls"
-        if message["role"] == "tool":
-            if message["tool_call_id"] not in waiting:
-                return "a tool message must answer a preceding call"
-            waiting.remove(message["tool_call_id"])
-            continue
-        if waiting:
-            break
-        if message.get("tool_calls") == []:
-            return "tool_calls must not be empty"
-        for call in message.get("tool_calls", []):
-            if not call["id"] or call["id"] in waiting:
-                return "each call needs an id of its own"
-            try:
-                json.loads(call["function"]["arguments"])
-            except ValueError:
-                return "a call's arguments are not JSON"
-            waiting.append(call["id"])
-    return f"these calls have no tool message: {waiting}" if waiting else None
+class FakeOpenAI(FakeServer):
+    path = "/v1/chat/completions"
+    parts = ("text", "image_url", "file")
+    on_message: tuple[str, ...] = ()  # more fields that it takes
+    on_call: tuple[str, ...] = ()
+
+    def error(self, status: int, message: str = "no", **headers: str) -> Response:
+        return error(status, message, "invalid_api_key" if status == 401 else None, **headers)
+
+    def check(self, body: dict[str, Any]) -> None:
+        need(body["model"] and body["messages"], "model and messages are required")
+        need(body.get("tools") != [], "tools must not be empty")
+        choices = {"tool_choice", "parallel_tool_calls"} & body.keys()
+        need("tools" in body or not choices, f"{choices} are only allowed with tools")
+        need(all(legal(t["function"]["name"]) for t in body.get("tools", [])), "bad tool name")
+        if form := body.get("response_format"):
+            self.check_format(form, body)
+        waiting: list[str] = []
+        for message in body["messages"]:
+            known = {"role", "content", "tool_calls", "tool_call_id", *self.on_message}
+            need(message.keys() <= known, f"unknown fields: {message.keys() - known}")
+            if message["role"] == "user" and isinstance(message["content"], list):
+                need(all(p["type"] in self.parts for p in message["content"]), "invalid content")
+            else:
+                said = isinstance(message.get("content"), str)
+                need(said or message.get("tool_calls"), "a message needs content or tool_calls")
+            if message["role"] == "tool":
+                need(message["tool_call_id"] in waiting, "a tool message must answer a call")
+                waiting.remove(message["tool_call_id"])
+                continue
+            need(not waiting, f"these calls have no tool message: {waiting}")
+            need(message.get("tool_calls") != [], "tool_calls must not be empty")
+            for call in message.get("tool_calls", []):
+                need(call.keys() <= {"id", "type", "function", *self.on_call}, "unknown fields")
+                need(0 < len(call["id"]) <= 40 and call["id"] not in waiting, "bad call id")
+                need(legal(call["function"]["name"]), "bad name in a call")
+                need(isinstance(json.loads(call["function"]["arguments"]), dict), "bad arguments")
+                waiting.append(call["id"])
+        need(not waiting, f"these calls have no tool message: {waiting}")
+
+    def check_format(self, form: dict[str, Any], body: dict[str, Any]) -> None:
+        if form["type"] == "json_object":
+            need("json" in json.dumps(body["messages"]).lower(), "the prompt must mention JSON")
+        else:
+            check_format(form["json_schema"])
+
+    def thought(self, say: Say) -> list[dict[str, Any]]:
+        return []
+
+    def signed(self, index: int) -> list[dict[str, Any]]:
+        return []
+
+    def render(self, say: Say, body: dict[str, Any]) -> Response:
+        kind = "refusal" if say.finish == "refusal" else "content"
+        chunks = [*self.thought(say), *(chunk(**{kind: word}) for word in say.words)]
+        for index, (id, name, text) in enumerate(say.made("fake_")):
+            opening = {"id": id, "type": "function", "function": {"name": name}}
+            pieces = [{"function": {"arguments": piece}} for piece in (text[:5], text[5:])]
+            chunks += [chunk(tool_calls=[{"index": index, **part}]) for part in (opening, *pieces)]
+            chunks += self.signed(index)
+        if say.then:
+            return stream(*chunks, then=say.then)
+        finish = "length" if say.finish == "length" else "tool_calls" if say.calls else "stop"
+        return stream(*chunks, chunk(finish), {"choices": [], "usage": USAGE})
 
 
-class _Server(ThreadingHTTPServer):
-    daemon_threads = False  # so that closing the server waits for them
-    request_queue_size = 128
-    fake: FakeOpenAI
+class FakeOllama(FakeOpenAI):
+    parts = ("text", "image_url")
+    on_message = ("reasoning",)
 
-    def process_request(self, request: Any, client_address: Any) -> None:
-        with self.fake._changed:
-            self.fake.connections += 1
-            self.fake._open.add(request)
-        super().process_request(request, client_address)
+    def check_format(self, form: dict[str, Any], body: dict[str, Any]) -> None:
+        need(form["json_schema"]["schema"], "a schema is required")
 
-    def shutdown_request(self, request: Any) -> None:
-        with self.fake._changed:
-            super().shutdown_request(request)
-            self.fake._open.discard(request)
-            self.fake._changed.notify_all()
+    def thought(self, say: Say) -> list[dict[str, Any]]:
+        return [chunk(content="", reasoning=say.thinking)] if say.thinking else []
 
 
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-    server: _Server
+class FakeDeepSeek(FakeOpenAI):
+    on_message = ("reasoning_content",)
 
-    def handle(self) -> None:
-        with suppress(ConnectionError):
-            super().handle()
+    def check(self, body: dict[str, Any]) -> None:
+        super().check(body)
+        for message in body["messages"]:
+            returned = "reasoning_content" in message or "tool_calls" not in message
+            need(returned, "reasoning_content must be passed back")
 
-    def do_POST(self) -> None:
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        headers = {name.lower(): value for name, value in self.headers.items()}
-        response = self.server.fake._answer(self.path, headers, body)
-        self.send_response(response.status)
-        framing = {"Content-Type": response.content_type, "Transfer-Encoding": "chunked"}
-        for name, value in (framing | response.headers).items():
-            self.send_header(name, value)
-        self.end_headers()
-        data = response.body.encode()
-        ending = b"0\r\n\r\n" if response.then == "end" else b""
-        self.wfile.write((b"%x\r\n%s\r\n" % (len(data), data) if data else b"") + ending)
-        if response.then == "hang":
-            self.rfile.read()
-        self.close_connection |= response.then != "end"
+    def check_format(self, form: dict[str, Any], body: dict[str, Any]) -> None:
+        need(form["type"] == "json_object", "this type of response_format is unavailable")
+        super().check_format(form, body)
 
-    def log_message(self, *_: Any) -> None:
-        pass
+    def thought(self, say: Say) -> list[dict[str, Any]]:
+        return [chunk(reasoning_content=piece) for piece in (say.thinking[:2], say.thinking[2:])]
+
+
+class FakeGemini(FakeOpenAI):
+    on_call = ("extra_content",)
+
+    def check(self, body: dict[str, Any]) -> None:
+        super().check(body)
+        for first in (m["tool_calls"][0] for m in body["messages"] if "tool_calls" in m):
+            signature = first["extra_content"]["google"]["thought_signature"]
+            need(signature in ("c2ln", "skip_thought_signature_validator"), "bad signature")
+
+    def signed(self, index: int) -> list[dict[str, Any]]:
+        signature = {"extra_content": {"google": {"thought_signature": "c2ln"}}}
+        return [] if index else [chunk(tool_calls=[signature])]

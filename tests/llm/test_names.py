@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -11,6 +12,9 @@ from clickpen.llm.names import load_model
 @pytest.mark.parametrize(
     ("name", "shown"),
     [
+        ("openai:gpt-x", "OpenAIResponses('gpt-x')"),
+        ("anthropic:claude-x", "Anthropic('claude-x')"),
+        ("ollama:qwen3:8b", "Ollama('qwen3:8b')"),
         ("openai-chat:gpt-x", "OpenAIChat('gpt-x')"),
         ("openai-chat:org/llama:8b", "OpenAIChat('org/llama:8b')"),
         ("local", "LocalModel('HuggingFaceTB/SmolLM2-1.7B-Instruct')"),
@@ -48,6 +52,16 @@ def test_an_unknown_name_is_answered_with_the_known_forms(name):
     [
         ("local", {"base_url": "http://localhost/v1"}, "name the model openai-chat:NAME"),
         ("local", {"api_key": "k"}, "takes no base URL or key"),
+        ("local", {"client": object()}, "no client"),
+        ("local", {"fallback": "acme:big"}, "unknown model 'acme:big'"),
+        ("openai:m", {"previous_response_id": "r"}, "cannot be an option"),
+        ("anthropic:m", {"system": "Be brief."}, "cannot be an option"),
+        ("anthropic:m", {"timeout": 5}, "set it on your own client"),
+        ("anthropic:m", {"prefill": "It is"}, r"chain\.prefill"),
+        ("anthropic:m", {"schema_prompt": "JSON, please"}, "where the schema goes"),
+        ("ollama:m", {"num_ctx": 9000}, "would ignore .* OLLAMA_CONTEXT_LENGTH"),
+        ("ollama:m", {"max_completion_tokens": 9}, "would ignore .* use max_tokens"),
+        ("ollama:m", {"tool_choice": "required"}, "would ignore"),
         ("local", {"threads": 0}, "threads must be from 1"),
         ("local", {"context_size": "big"}, "context_size must be from 256"),
         ("local", {"prompt": "Be brief."}, "prompt must be a"),
@@ -70,12 +84,12 @@ def test_a_model_shows_no_key():
 def test_without_its_extra_a_model_loads_and_its_first_use_names_the_extra():
     program = """
 import asyncio, sys
-for module in "openai httpx2 xllamacpp huggingface_hub gguf numpy filelock tqdm".split():
+for module in "openai anthropic httpx2 xllamacpp huggingface_hub gguf numpy filelock tqdm".split():
     sys.modules[module] = None
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError
 from clickpen.llm.names import load_model
-for model in [load_model("openai-chat:m"), load_model("local")]:
+for model in map(load_model, ["openai:m", "openai-chat:m", "ollama:m", "anthropic:m", "local"]):
     try:
         asyncio.run(model.complete(Chain().user("Hi")))
     except ModelError as error:
@@ -83,6 +97,16 @@ for model in [load_model("openai-chat:m"), load_model("local")]:
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stderr == ""
-    first, second = done.stdout.splitlines()
-    assert 'pip install ".[openai]"' in first
-    assert 'pip install ".[local]"' in second
+    extras = re.findall(r'pip install "\.\[(\w+)\]"', done.stdout)
+    assert extras == ["openai", "openai", "openai", "anthropic", "local"]
+
+
+def test_loading_a_model_imports_no_sdk():
+    program = """
+import sys
+from clickpen import load_model
+for name in "openai:m", "openai-chat:m", "ollama:m", "anthropic:m", "local":
+    load_model(name, max_concurrent=2, fallback="local")
+print(sys.modules.keys() & {"openai", "anthropic", "httpx2", "xllamacpp"})
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

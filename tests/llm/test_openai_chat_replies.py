@@ -1,22 +1,18 @@
 """A reply is understood or clearly refused, and a failure says whether to try again."""
 
 import json
-import socket
 import time
 from email.utils import formatdate
 
 import pytest
 
-from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError, ModelUnavailable
 from clickpen.llm.messages import Assistant, Reply, ToolCall, ToolResult, Usage
 from clickpen.llm.names import load_model
-from tests.fake_openai import USAGE, FakeOpenAI, Response, calls, chunk, error, stream
+from tests.fake_openai import USAGE, FakeOpenAI, Response, chunk, error, stream
+from tests.llm.providers import HELLO, KEY, failure_of
 
 pytestmark = pytest.mark.real_time
-
-HELLO = Chain().user("Hello")
-KEY = "sk-very-secret-key"
 
 
 async def reply_to(response, chain=HELLO, **arguments):
@@ -26,16 +22,6 @@ async def reply_to(response, chain=HELLO, **arguments):
             return await model.complete(chain, **arguments)
         finally:
             assert len(server.requests) == 1
-
-
-async def failure_of(request):
-    with pytest.raises(ModelError) as raised:
-        await request
-    failure = raised.value
-    assert len(str(failure).splitlines()) == 1
-    assert "secret" not in str(failure)
-    assert (failure.__cause__, failure.__context__) == (None, None)
-    return failure
 
 
 def part(index=None, id=None, name=None, arguments=None):
@@ -92,11 +78,6 @@ async def test_a_call_that_was_cut_off_is_not_made_to_look_whole():
     assert (reply.finish, reply.message.calls) == ("length", (ToolCall("x", "f", ""),))
 
 
-async def test_a_reply_has_at_most_256_calls():
-    assert len((await reply_to(calls(*[F] * 256))).message.calls) == 256
-    assert "more than 256 tool calls" in str(await failure_of(reply_to(calls(*[F] * 257))))
-
-
 @pytest.mark.parametrize(
     ("chunks", "text"),
     [
@@ -112,7 +93,6 @@ async def test_a_refusal_is_marked_and_calls_nothing(chunks, text):
     "response",
     [
         stream({"choices": []}, chunk(content="Hi 😀", tool_calls=[]), chunk("stop", content=None)),
-        stream(chunk(reasoning="Hm"), chunk(reasoning_content="m"), chunk("stop", content="Hi 😀")),
         stream(chunk(content="Hi \ud83d"), chunk("stop", content="\ude00")),
         stream(chunk("stop", content=[{"type": "text", "text": "Hi 😀"}])),
         stream(chunk("stop", content="Hi 😀"), then="cut"),
@@ -203,22 +183,3 @@ async def test_a_delay_may_be_a_date():
     date = formatdate(time.time() + 86400, usegmt=True)
     failure = await failure_of(reply_to(error(429, retry_after=date)))
     assert failure.retry_after == pytest.approx(86400, rel=0.01)
-
-
-async def test_an_unreachable_server_is_named_without_its_credentials():
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        where = f"127.0.0.1:{closed.getsockname()[1]}/v1"
-        model = load_model("openai-chat:m", base_url=f"http://me:secret@{where}?token=secret")
-        failure = await failure_of(model.complete(HELLO))
-    assert isinstance(failure, ModelUnavailable)
-    assert str(failure).startswith(f"cannot reach http://{where} (")
-
-
-@pytest.mark.parametrize(
-    ("key", "said"), [("", "it needs a key"), (KEY, "check the key"), (f"a\n{KEY}", "line break")]
-)
-async def test_a_missing_wrong_or_garbled_key_is_explained(key, said):
-    with FakeOpenAI(key="right") as server:
-        model = load_model("openai-chat:m", base_url=server.url, api_key=key)
-        assert said in str(await failure_of(model.complete(HELLO)))

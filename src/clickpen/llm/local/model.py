@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +13,10 @@ from clickpen.llm.errors import ModelError, ModelUnavailable
 from clickpen.llm.local.prompt import PROMPT, Prompt, Reading, reply_schema
 from clickpen.llm.messages import Reply
 from clickpen.llm.model import Model, OnText
-from clickpen.llm.openai_chat import call_ids, checked_options, missing_extra, request_body
 from clickpen.llm.output import Schema
+from clickpen.llm.providers.chat import CHAT, converse, function, response_format
+from clickpen.llm.providers.history import Media, Seam, call_ids, portable
+from clickpen.llm.providers.service import checked_options, missing_extra
 from clickpen.llm.tools import Tool
 from clickpen.threads import invoke
 
@@ -24,6 +27,7 @@ DEFAULT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 """The model that the name `local` stands for."""
 
 _OPTIONS = {"temperature": 0, "max_tokens": 1024}
+_TEXT_ONLY = Media()
 
 
 class LocalModel(Model):
@@ -31,7 +35,7 @@ class LocalModel(Model):
 
     Args:
         source: The path of a GGUF file, or `OWNER/REPO` or `OWNER/REPO/FILE.gguf` on the hub.
-        prompt: What teaches tool calls to a model whose chat template has none.
+        prompt: What describes a type, and teaches tool calls if the chat template has none.
         context_size: The most tokens that a chain and its reply may take together.
         threads: How many threads compute. The default is half of the processors, and at most 8.
         **options: More fields for each request. `temperature` is 0 and `max_tokens` 1024 if unset.
@@ -44,8 +48,11 @@ class LocalModel(Model):
         prompt: Prompt = PROMPT,
         context_size: int = 8192,
         threads: int | None = None,
+        max_concurrent: int | None = None,
+        fallback: Model | None = None,
         **options: Any,
     ) -> None:
+        super().__init__(max_concurrent=max_concurrent, fallback=fallback)
         if not isinstance(prompt, Prompt):
             raise ModelError(
                 "prompt must be a clickpen.llm.local.Prompt; a system prompt is a Chain's"
@@ -58,7 +65,7 @@ class LocalModel(Model):
         self.prompt = prompt
         self._context_size = context_size
         self._threads = threads
-        self._options = _OPTIONS | checked_options(options)
+        self._options = _OPTIONS | checked_options(options, CHAT.reserved)
         self._server: Server | None = None
 
     def prepare(self) -> None:
@@ -70,7 +77,11 @@ class LocalModel(Model):
             return self._server
         with _preparing(self.source):
             try:
-                for module in ("xllamacpp", "gguf"):  # imported only after a long download
+                for module in (
+                    "xllamacpp",
+                    "gguf",
+                    "openai",
+                ):  # imported only after a long download
                     if find_spec(module) is None:
                         raise ModuleNotFoundError(name=module)
                 from clickpen.llm.local.files import locate
@@ -84,11 +95,14 @@ class LocalModel(Model):
     async def request(
         self, chain: Chain, tools: Sequence[Tool], schema: Schema | None, on_text: OnText
     ) -> Reply:
+        # First, so that an image is refused before a download, and the prompt gets only text.
+        messages = portable(chain, _TEXT_ONLY, "the embedded model")
+        seam = Seam(Chain(chain.system).add(*messages).prefill(chain.opening), on_text)
         server = self._server
         if server is None or not server.running:
             server = await invoke(self._prepared)
         try:
-            return await self._ask(server, chain, tools, on_text)
+            return seam.closed(await self._ask(server, seam.chain, tools, schema, seam.relay))
         except ModelUnavailable:
             if not await invoke(server.is_dying):
                 raise
@@ -102,15 +116,24 @@ class LocalModel(Model):
         server: Server,
         chain: Chain,
         tools: Sequence[Tool],
-        on_text: Callable[[str], None] | None,
+        schema: Schema | None,
+        on_text: OnText,
     ) -> Reply:
-        taken = call_ids(chain)
+        send = partial(converse, server.endpoint, "local:model", _TEXT_ONLY)
+        options = self._options
+        if schema:
+            chain = self.prompt.asking(chain, schema)
+            options = options | response_format(schema.name, schema.json)
         if server.native_tools:
-            body = request_body("local", chain, tools, self._options)
-            return await server.endpoint.send(body, taken, on_text)
-        body = request_body("local", self.prompt.render(chain, tools), (), self._options)
+            return await send(chain, [*map(function, tools)], options, on_text)
+        shown = self.prompt.render(chain, tools).prefill(chain.opening)
         if not tools:
-            return await server.endpoint.send(body, taken, on_text)
+            return await send(shown, (), options, on_text)
+        if chain.opening:
+            raise ModelError(
+                f"{self.source} writes JSON when it has tools, so it cannot continue a prefill: "
+                "drop one or the other"
+            )
 
         reading = Reading()
 
@@ -118,9 +141,8 @@ class LocalModel(Model):
             if (text := reading.add(piece)) and on_text:
                 on_text(text)
 
-        form = {"name": "reply", "schema": reply_schema(tools)}
-        body["response_format"] = {"type": "json_schema", "json_schema": form}
-        return reading.reply(await server.endpoint.send(body, taken, on_json), taken)
+        options = options | response_format("reply", reply_schema(tools))
+        return reading.reply(await send(shown, (), options, on_json), call_ids(chain))
 
     def __repr__(self) -> str:
         return f"LocalModel({self.source!r})"

@@ -16,9 +16,10 @@ from typing import Any
 
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError
+from clickpen.llm.local.sketch import sketch
 from clickpen.llm.messages import Assistant, Message, Reply, ToolCall, ToolResult, User
-from clickpen.llm.openai_chat import replayed_arguments
-from clickpen.llm.openai_reply import fresh_id
+from clickpen.llm.output import Schema
+from clickpen.llm.providers.history import fresh_id, replayed_arguments, with_note
 from clickpen.llm.tools import Tool
 
 
@@ -32,6 +33,8 @@ class Prompt:
         examples: Messages that precede the chain's own.
         result: How a tool's result is reported, with `{}` for its text.
         error: The same for a call that failed.
+        output: Follows the chain when a type is asked for, with `{schema}` for a sketch of it.
+            A grammar holds the reply to the type, but the model cannot see a grammar.
     """
 
     instructions: str
@@ -39,6 +42,11 @@ class Prompt:
     examples: tuple[Message, ...] = ()
     result: str = "Result: {}"
     error: str = "Error: {}"
+    output: str = "Reply in JSON of this form:\n{schema}"
+
+    def asking(self, chain: Chain, schema: Schema) -> Chain:
+        """The chain, and the form that its reply must take."""
+        return with_note(chain, self.output.replace("{schema}", sketch(schema.json)))
 
     def render(self, chain: Chain, tools: Sequence[Tool]) -> Chain:
         """The chain as the model sees it, with no calls or results left in it."""

@@ -14,14 +14,18 @@ import sys
 import tempfile
 import threading
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
-from clickpen.llm.errors import ModelError
-from clickpen.llm.openai_endpoint import Endpoint
+import httpx2
 
-import httpx2  # isort: skip (after openai, which is the one to name if both are missing)
+from clickpen.llm.errors import ModelError
+from clickpen.llm.providers.chat import CHAT
+from clickpen.llm.providers.endpoint import Endpoint
 
 _WORKER = Path(__file__).with_name("worker.py")
+# The server drops idle connections, which would fail the next request.
+_SERVICE = replace(CHAT, borrows_sdk=True, headers={"Connection": "close"})
 
 
 class Server:
@@ -57,7 +61,7 @@ class Server:
             )
             can = props.json()["chat_template_caps"]
             self.native_tools: bool = can["supports_tools"] and can["supports_tool_calls"]
-            self.endpoint = Endpoint(f"{self.address}/v1", key, direct=True)
+            self.endpoint = Endpoint(_SERVICE, f"{self.address}/v1", key)
             self.stop = cleanup.pop_all().close
 
     @property

@@ -27,7 +27,7 @@ def main() -> None:
     params.cors_credentials = False
     params.n_ctx = settings["context_size"]
     params.cache_ram_mib = 0
-    params.prefill_assistant = False
+    params.prefill_assistant = True
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = settings["threads"]
     params.verbosity = 1  # errors only
     server = xllamacpp.Server(params)

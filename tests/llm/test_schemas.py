@@ -1,0 +1,109 @@
+"""A schema's strict form keeps its meaning, or there is none."""
+
+import copy
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, Literal
+from uuid import UUID, uuid4
+
+import pytest
+from pydantic import BaseModel, ConfigDict, Field, create_model
+
+from clickpen.llm.local.sketch import sketch
+from clickpen.llm.output import shape
+from clickpen.llm.providers.schemas import ANTHROPIC, OPENAI, strict
+
+
+class Size(Enum):
+    SMALL = "small"
+    LARGE = "large"
+
+
+class Order(BaseModel):
+    title: str  # a field may be named like a keyword
+    count: int = Field(1, ge=1, description="How many.")
+    size: Size = Field(description="Of each.")
+    notes: list[str] | None = None
+
+
+def test_a_default_is_shown_and_never_becomes_null():
+    schema = shape(Order).schema.json
+    before = copy.deepcopy(schema)
+    for rules, required in [(OPENAI, [*Order.model_fields]), (ANTHROPIC, ["title", "size"])]:
+        form = strict(schema, rules)
+        assert (form["required"], form["additionalProperties"]) == (required, False)
+        assert form["properties"]["title"] == {"type": "string"}
+        assert form["properties"]["count"] == {
+            "type": "integer",
+            "description": 'How many. {"default": 1, "minimum": 1}',
+        }
+        assert form["properties"]["size"] == {
+            "type": "string",
+            "enum": ["small", "large"],
+            "description": "Of each.",
+        }
+    assert schema == before
+
+
+@dataclass
+class Tree:
+    branches: list["Tree"]
+
+
+class Open(BaseModel):
+    model_config = ConfigDict(extra="allow")
+    known: int
+
+
+class Stamped(BaseModel):
+    id: UUID = Field(default_factory=uuid4)
+
+
+def wide(count, field):
+    return create_model("Wide", **{f"f{n}": field for n in range(count)})
+
+
+def deep(levels):
+    return create_model(f"Level{levels}", inner=(deep(levels - 1) if levels > 1 else int, ...))
+
+
+CASES = {
+    "mapping": (dict[str, int], False, False),
+    "any mapping": (dict, False, False),
+    "extra fields": (Open, False, False),
+    "anything": (list[Any], False, False),
+    "tuple": (tuple[int, str], False, False),
+    "factory": (Stamped, False, True),
+    "recursion": (Tree, True, False),
+    "24 optional": (wide(24, (int, 0)), True, True),
+    "25 optional": (wide(25, (int, 0)), True, False),
+    "16 unions": (wide(16, (int | None, ...)), True, True),
+    "17 unions": (wide(17, (int | None, ...)), True, False),
+    "10 levels": (deep(10), True, True),
+    "11 levels": (deep(11), False, True),
+    "1000 values": (Literal[tuple(range(1000))], True, True),
+    "1001 values": (Literal[tuple(range(1001))], False, True),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_schema_that_would_lose_values_or_pass_a_limit_has_no_strict_form(case):
+    hint, *expected = CASES[case]
+    schema = shape(hint).schema.json
+    assert [strict(schema, rules) is not None for rules in (OPENAI, ANTHROPIC)] == expected
+
+
+@pytest.mark.parametrize(
+    ("hint", "shown"),
+    [
+        (
+            Order,
+            '{"title": string, "count": integer, "size": "small" | "large", '
+            '"notes": [string, ...] | null}\ncount: How many. (at least 1)\nsize: Of each.',
+        ),
+        (Tree, '{"value": {"branches": [another Tree, ...]}}'),
+        (dict[str, tuple[int, Any]], '{"value": {string: [integer, any], ...}}'),
+    ],
+)
+def test_a_sketch_shows_a_small_model_the_shape_and_the_descriptions(hint, shown):
+    assert sketch(shape(hint).schema.json) == shown
