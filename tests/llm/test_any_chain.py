@@ -22,14 +22,14 @@ CALL = st.tuples(
     st.sampled_from(["call_1", "call_2", "functions.add:0", ""]),
 )
 ASK = st.tuples(st.just("ask"), st.sampled_from(["", "So.", "Well, "]), st.lists(CALL, max_size=2))
-STEPS = st.one_of(
+OPERATIONS = st.one_of(
     ASK,
-    ASK.map(tuple),  # twice as likely
     st.tuples(st.just("user"), TEXTS, st.booleans()),
-    st.tuples(st.sampled_from(["with_system", "prefill", "rewrite", "assistant"]), TEXTS),
+    st.tuples(st.sampled_from(["with_system", "prefill", "assistant"]), TEXTS),
+    st.tuples(st.just("rewrite"), st.integers(0, 5), st.sampled_from(["[removed by a check]", ""])),
     st.tuples(st.sampled_from(["last", "within", "fork", "summarize"]), st.integers(1, 8)),
     st.tuples(st.sampled_from(["dictionaries", "typed"])),
-    st.tuples(st.just("tools"), st.sampled_from([(), (ADD,), (ADD, NOW), (NOW, ADD)])),
+    st.tuples(st.just("tools"), st.sampled_from([(NOW, ADD), (ADD, NOW), (ADD,), ()])),
     st.tuples(st.just("switch"), st.sampled_from([CLAUDE, *EVERY])),
 )
 
@@ -58,6 +58,7 @@ class Conversation:
         server.replies.append(say)
         reply = await self.models[provider].complete(chain, self.tools)
         sent = json.dumps(server.requests[-1])
+        assert all(json.dumps(message.text.strip())[1:-1] in sent for message in chain)
         for whose, thought in self.untouched:
             assert (thought in sent) == (whose is provider)
         return chain, reply
@@ -88,8 +89,9 @@ class Conversation:
                 if set(tools) != set(self.tools):
                     self.edited()
                 self.tools = tools
-            case "rewrite", text:  # as a guardrail does
-                changed = (replace(m, text=text) if isinstance(m, Assistant) else m for m in before)
+            case "rewrite", index, text:  # as a guardrail does
+                changed, index = list(before), index % len(before)
+                changed[index] = replace(changed[index], text=text)
                 self.chain = Chain(before.system).add(*changed)
             case "within", size:
                 with suppress(ValueError):  # the last turn alone may be over the budget
@@ -109,24 +111,22 @@ class Conversation:
             self.edited()
 
 
-@settings(max_examples=100)
+@settings(max_examples=40)
 @given(
-    st.sampled_from([CLAUDE, CLAUDE, RESPONSES, DEEPSEEK, OLLAMA]),
-    ASK,
-    st.lists(STEPS, min_size=3, max_size=12),
+    st.sampled_from([CLAUDE, RESPONSES, DEEPSEEK, OLLAMA]),
+    st.lists(st.tuples(ASK, OPERATIONS), min_size=6, max_size=10),
 )
-def test_any_sequence_of_operations_leaves_a_chain_that_every_provider_takes(
-    world, provider, first, steps
-):
+def test_any_sequence_of_operations_leaves_a_chain_that_every_provider_takes(world, first, rounds):
     async def converse():
-        for step in (first, *steps):
-            await conversation.take(step)
-        for each in EVERY:
-            _, reply = await conversation.send(each, Say("Fine"))
-            assert reply.message.text.endswith("Fine")
+        for asking, operation in rounds:
+            await conversation.take(asking)
+            await conversation.take(operation)
+            await conversation.send(first, Say("Fine"))
+        for provider in EVERY:
+            await conversation.send(provider, Say("Fine"))
 
     runner, servers, models = world
     for server in servers.values():
         server.replies.clear()
-    conversation = Conversation(servers, models, provider)
+    conversation = Conversation(servers, models, first)
     runner.run(converse())
