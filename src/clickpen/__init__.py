@@ -52,6 +52,7 @@ from clickpen.core.events import (
     Failed,
     Info,
     Internal,
+    Poll,
     Request,
     Timeout,
 )
@@ -157,6 +158,7 @@ __all__ = [
     "Orchestrate",
     "Outcome",
     "OutcomeUnknown",
+    "Poll",
     "Progress",
     "Raised",
     "ReAct",

@@ -19,6 +19,7 @@ from clickpen import (
     InvalidOutput,
     Machine,
     Model,
+    ModelError,
     ModelRefused,
     Orchestrate,
     ReAct,
@@ -30,7 +31,9 @@ from clickpen import (
     ToolResult,
     TurnLimit,
     Usage,
+    delegate,
     diagram,
+    goto,
     run,
     state,
 )
@@ -194,3 +197,46 @@ async def test_answer_makes_one_call_and_corrects_a_bounded_number_of_times():
     assert len(caught.value.chain) == 4
     with pytest.raises(ModelRefused):
         await run(answer, "Which?")
+
+
+class Own(Machine[str, None, object]):
+    agent: Answer
+    whole: bool
+
+    def init(self, input):
+        return goto(self.waiting, delegate(self.agent, input))
+
+    @state
+    def waiting(self, event, data):
+        return self.stop(event.value if self.whole else event.value.output)
+
+
+@pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.parametrize("wrapper", ["router", "guardrail", "reflect", "budget"])
+async def test_own_machine_that_takes_text_loses_neither_history_nor_usage(wrapper, whole):
+    chain = Chain("Mine.").user("Hi").assistant("Hello").user("More")
+    outcome = await run(WRAPPERS[wrapper](None, Own(Answer(Obliging()), whole)), chain, full=True)
+    assert (outcome.chain, outcome.usage) == (chain.assistant("More"), Usage(1, 10, 1))
+
+
+async def test_limit_from_inside_tells_the_whole_runs_chain_and_usage():
+    agent = ReAct(ScriptedModel(calls(("step", {}))), tools=[step], max_turns=1, system="Route's.")
+    with pytest.raises(TurnLimit) as caught:
+        await run(Router({"a": agent}, Answer(ScriptedModel("a")), fallback="a"), "go")
+    assert (caught.value.usage.requests, caught.value.chain.system) == (2, None)
+
+
+async def test_token_budget_that_cannot_be_counted_is_an_error():
+    looping = ReAct(ScriptedModel(*[calls(("step", {}))] * 99), tools=[step])
+    with pytest.raises(ModelError, match="reports no tokens"):
+        await run(Budget(looping, tokens=100), "go")
+
+
+async def test_function_does_not_time_out_behind_a_flow():
+    async def quick():
+        return "quick"
+
+    model = ScriptedModel(calls(("slow", {"input": "x"}), ("quick", {})), "ok")
+    tools = [FlowTool(Answer(Obliging()), "slow", "Slow."), quick]
+    await run(ReAct(model, tools=tools, max_parallel=1, tool_timeout=0.5), "go")
+    assert [message.text for message in model.chains[1][2:]] == ["x", "quick"]

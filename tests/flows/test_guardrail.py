@@ -7,19 +7,27 @@ from clickpen import (
     Assistant,
     Block,
     Blocked,
+    Budget,
+    BudgetExceeded,
     Chain,
     Context,
     FlowTool,
     GetAnswer,
     Guardrail,
     ReAct,
+    Reflect,
+    Reply,
     Rewrite,
     Runtime,
     SendBack,
     ToolCall,
+    TurnLimit,
+    keep,
+    reply,
     run,
 )
 from clickpen.testing import ScriptedModel, calls
+from tests.flows.test_react import supervised
 from tests.flows.watching import watch
 
 
@@ -48,7 +56,7 @@ async def test_p21_slow_input_check_lets_no_text_out_and_no_tool_run():
     seen = await watch(
         Guardrail(bank.agent(Assistant("Sure", pay(5).calls)), input=[reject]), "Pay"
     )
-    assert (seen.said, bank.paid, seen.partial) == ([], [], None)
+    assert (seen.said, bank.paid, list(seen.partial.chain)) == ([], [], [])
     assert (type(seen.error), seen.error.stage, seen.error.reason) == (
         Blocked,
         "input",
@@ -144,3 +152,47 @@ async def test_no_call_of_a_reply_runs_if_a_check_blocks_or_goes_wrong(check, er
     seen = await watch(guarded, "Pay")
     assert (type(seen.error), bank.paid, seen.said) == (error, [], [])
     seen.partial.chain.check()
+
+
+def redact(text):
+    return Rewrite(text.replace("4242", "#"))
+
+
+async def test_no_flow_around_a_guard_keeps_or_shows_the_raw_input():
+    bank, critic = Bank(), ScriptedModel('{"feedback": "", "accepted": true}')
+    inner = Guardrail(bank.agent(pay(5), "Paid."), input=[redact])
+    flow = Guardrail(Reflect(inner, critic), output=[no_secret])
+    chain = (await run(flow, "Card 4242", full=True)).chain
+    assert "4242" not in f"{chain}{critic.chains}" and "result: paid" in str(chain)
+    earlier = Chain().user("Hi").assistant("Hello")
+    blocking = Budget(Guardrail(bank.agent(), input=[no_secret]), requests=9)
+    assert (await watch(blocking, earlier.user("4242"))).partial.chain == earlier
+
+
+async def test_question_is_checked_however_the_checks_and_the_history_are_given():
+    guarded = Guardrail(Bank().agent("ok"), input=filter(None, [no_secret]))
+    with pytest.raises(Blocked):
+        await run(guarded, Chain().user("4242").assistant("Sure"))
+
+
+async def test_listener_of_ones_own_cannot_wave_work_past_a_guard_or_budget():
+    def logging(agent):
+        return supervised(agent, lambda state, request: keep(reply(request, None)))
+
+    bank = Bank()
+    with pytest.raises(Blocked):
+        await run(Guardrail(logging(bank.agent(pay(5))), tools=[lambda call: Block("no")]), "Pay")
+    with pytest.raises(BudgetExceeded):
+        await run(Budget(logging(bank.agent(pay(5))), requests=0), "Pay")
+    assert bank.paid == []
+
+
+@pytest.mark.parametrize(
+    "said", [Reply(Assistant("4242"), finish="refusal"), Assistant("4242", pay(5).calls), "4242"]
+)
+async def test_error_carries_no_unchecked_words(said):
+    model = ScriptedModel(*[said] * 9)
+    agent = ReAct(model, tools=[Bank().pay], max_turns=1, output=int)
+    seen = await watch(Guardrail(agent, output=[no_secret]), "Pay")
+    assert "4242" not in f"{seen.error} {getattr(seen.error, 'chain', '')} {seen.partial.chain}"
+    assert not isinstance(seen.error, TurnLimit) or "result: paid" in str(seen.error.chain)

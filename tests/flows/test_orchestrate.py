@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from clickpen import Answer, ModelError, Orchestrate, Subtask, run
+from clickpen import Answer, Budget, Chain, Image, ModelError, Orchestrate, Subtask, run
 from clickpen.testing import ScriptedModel
 from tests.flows.watching import Shout, watch
 
@@ -33,6 +33,7 @@ async def test_workers_run_side_by_side_and_are_merged_in_order():
         "Subtask: longest\nResult: did longest",
         "Subtask: a\nResult: did a",
         "Subtask: bad\nFailed: bad broke",
+        "Question: Do it",
     ]
     assert (asyncio.get_running_loop().time(), seen.outcome.usage.requests) == (7, 4)
     assert seen.said[0] == Subtask("longest", 1)
@@ -69,3 +70,10 @@ async def test_recursion_stops_at_the_depth_limit_though_the_model_would_go_on()
 def test_limits_that_allow_a_flood_are_refused():
     with pytest.raises(ValueError, match="at most 1,000 workers"):
         Orchestrate(ScriptedModel(), max_depth=5, max_subtasks=4)
+
+
+async def test_workers_have_the_system_prompt_and_attachments_and_finished_parts_are_kept():
+    flow, picture = boss(plan("a", "far too long")), Image(b"x", "image/png")
+    seen = await watch(Budget(flow, seconds=5), Chain("No prices.").user("Do it", picture))
+    assert flow.worker.model.chains[0] == Chain("No prices.").user("a", picture)
+    assert seen.error.chain[-1].text == "Subtask: a\nResult: did a"

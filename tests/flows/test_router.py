@@ -1,6 +1,7 @@
 import os
 from dataclasses import dataclass
 from enum import Enum
+from typing import Literal
 
 import pytest
 
@@ -74,7 +75,7 @@ async def test_model_that_cannot_choose_falls_back_but_a_bad_key_does_not():
 
 @dataclass(frozen=True)
 class Topic:
-    route: str
+    route: Literal["own", "agent"]
     terms: list[str]
 
 
@@ -90,11 +91,20 @@ async def test_extra_fields_reach_the_route_as_a_note_or_as_its_input():
     def desk(route):
         model = ScriptedModel(f'{{"route": "{route}", "terms": ["tides"]}}')
         routes = {"own": Search(), "agent": Answer(ScriptedModel(lambda chain: chain[-1].text))}
-        return Router(routes, ByModel(model, {"own": "x"}, output=Topic), fallback="agent")
+        return Router(
+            routes, ByModel(model, {"own": "x", "agent": "y"}, output=Topic), fallback="agent"
+        )
 
     assert await run(desk("own"), "Why?") == ["Why?", "tides"]
     assert await run(desk("agent"), "Why?") == 'Notes on this request: {"terms": ["tides"]}'
-    assert "tides" in await run(desk("made up"), "Why?")
+    for wrong in (Topic, str, list[str]):
+        with pytest.raises(TypeError, match=r"route: Literal\['own'\]"):
+            ByModel(ScriptedModel(), {"own": "x"}, output=wrong)
+
+
+async def test_prefill_is_for_the_route_and_not_for_the_classifier():
+    desk = router(ByModel(ScriptedModel('{"value": "chat"}'), {"chat": "x"}))
+    assert await run(desk, Chain().user("Hello").prefill("Oh. ")) == "Oh. Hi!"
 
 
 async def test_routes_own_system_prompt_does_not_outlast_its_turn():

@@ -5,6 +5,7 @@ from typing import Literal
 
 import pytest
 from pydantic import BaseModel, field_validator
+from typing_extensions import TypeAliasType
 
 from clickpen import (
     Assistant,
@@ -144,3 +145,29 @@ async def test_what_cannot_be_asked_is_refused_before_any_request():
         await model.ask(chain.assistant("Hello"))
     with pytest.raises(TypeError, match="takes a Chain"):
         await model.ask([{"role": "user", "content": "Hi"}])
+
+
+class Review(BaseModel):
+    safe: bool = True
+
+
+async def test_answer_under_the_wrong_keys_is_not_read_as_the_defaults():
+    model = ScriptedModel('{"value": {"safe": false}}', '{"safe": false}')
+    assert (await model.ask("Safe?", Review))[0] == Review(safe=False)
+
+
+async def test_classes_of_one_shape_are_told_apart_or_refused():
+    alias = TypeAliasType("alias", Approve | Reject)
+    model = ScriptedModel('{"value": {"Reject": {"why": "x"}}}')
+    assert (await model.ask("Well?", alias))[0] == Reject("x")
+    with pytest.raises(TypeError, match="Approve and Reject have the same fields"):
+        await model.ask("Well?", list[Approve | Reject])
+
+
+async def test_prompt_that_leaves_out_its_placeholder_still_gets_the_data():
+    model = ScriptedModel("A summary.")
+    chain = await model.summarize(
+        Chain().user("old").user("new"), keep=1, prompt="Sum up.", lead=""
+    )
+    assert model.chains[0][0].text == "Sum up.\n\nConversation: user: old"
+    assert "A summary." in chain[0].text

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from clickpen import Chain, ModelError, ModelUnavailable
+from clickpen import Assistant, Chain, Model, ModelError, ModelUnavailable, Reply, ToolCall
 from clickpen.testing import ScriptedModel
 
 HI = Chain().user("Hi")
@@ -57,3 +57,13 @@ async def test_fallback_does_not_finish_another_models_sentence():
     with pytest.raises(ModelUnavailable):
         await model.complete(HI, on_text=pieces.append)
     assert pieces == ["Hel"]
+
+
+@pytest.mark.parametrize("id", ["", "same"])
+async def test_calls_from_a_model_of_ones_own_get_ids_that_differ(id):
+    class Careless(Model):
+        async def request(self, chain, tools, schema, on_text):
+            return Reply(Assistant(calls=(ToolCall(id, "f"), ToolCall("same", "g"))))
+
+    ids = {call.id for call in (await Careless().complete(HI)).message.calls}
+    assert len(ids - {""}) == 2

@@ -98,7 +98,17 @@ def test_reads_the_sdks_own_messages_as_a_hand_written_loop_keeps_them():
         ({"role": "system", "content": "late"}, "message 1: a chain's system prompt comes first"),
         ({"role": "function", "content": ""}, "message 1: the role 'function'"),
         ({"role": "tool", "content": ""}, "message 1: it lacks 'tool_call_id'"),
-        ({"role": "tool", "content": "", "tool_call_id": "9"}, "no call with the id '9'"),
+        (
+            {"role": "tool", "content": "", "tool_call_id": "9"},
+            "message 1: no call with the id '9'",
+        ),
+        (
+            {
+                "role": "user",
+                "content": [{"type": "file", "file": {"file_data": "data:a/b;base64,ab-_cd"}}],
+            },
+            "message 1: .*base64",
+        ),
         ({"role": "user", "content": [{"type": "input_audio"}]}, "not this 'input_audio'"),
         ({"role": "user", "content": None}, "not text"),
         ("Hi", "not a dictionary"),

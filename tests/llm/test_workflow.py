@@ -58,3 +58,10 @@ async def test_winner_needs_more_than_half_of_all_ballots():
             await vote(ballots(*votes), len(votes))
     with pytest.raises(OSError):
         await vote(ballots(-1, -1, 1))
+
+
+async def test_answers_need_not_be_hashable():
+    async def ballot():
+        return ["yes"]
+
+    assert await vote(ballot) == ["yes"]

@@ -262,7 +262,7 @@ def consult(request: Request[Any], *, key: str | None = None, scope: Scope = "st
     """Ask the nearest enclosing flow that `answers` this type. If none does: `Done(None)`."""
     if not isinstance(request, Request):
         raise InvalidAction(f"consult takes a Request, not {type(request).__name__}")
-    return Consult(request, _key(key) or type(request).__name__, _scope(scope))
+    return Consult(request, type(request).__name__ if key is None else _key(key), _scope(scope))
 
 
 def send(key: str, message: object) -> Action:

@@ -12,7 +12,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar, cast
+
+E = TypeVar("E", bound=Exception)
 
 
 class InvalidMachine(TypeError):
@@ -180,3 +182,9 @@ def put_together(
     for name, value in attributes.items():
         object.__setattr__(error, name, value)
     return error
+
+
+def altered(error: E, **attributes: Any) -> E:
+    """A copy of an error, with other values for some of its attributes."""
+    args, held = take_apart(error)
+    return cast(E, put_together(type(error), args, held | attributes))

@@ -6,7 +6,7 @@ import copy
 import re
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Generic, Literal, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar
 
 R = TypeVar("R")
 
@@ -30,6 +30,18 @@ class Request(Generic[R]):
     """
 
     caller: Caller | None = field(default=None, kw_only=True, repr=False)
+
+
+@dataclass(frozen=True)
+class Poll(Request[R]):
+    """A consultation that every enclosing flow which answers it must agree to, innermost first.
+
+    A reply passes it on outward and a refusal ends it, so no listener can bypass another.
+    """
+
+    def after(self, answer: R) -> tuple[Self, R]:
+        """Given one flow's reply: what the next is asked, and the answer if there is no next."""
+        return self, answer
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,7 +27,7 @@ from typing import (
 
 from typing_extensions import is_protocol, is_typeddict
 
-from clickpen.core.events import Request
+from clickpen.core.events import Poll, Request
 
 Check: TypeAlias = Callable[[object], bool]
 
@@ -93,7 +93,7 @@ def _single(hint: Any, deep: bool) -> Check:
 def reply_type(request: type) -> tuple[Any, Check]:
     """The `R` of a `Request[R]`, and its test."""
     bases = (base for cls in request.__mro__ for base in vars(cls).get("__orig_bases__", ()))
-    hint = next((get_args(base)[0] for base in bases if get_origin(base) is Request), Any)
+    hint = next((get_args(base)[0] for base in bases if get_origin(base) in (Request, Poll)), Any)
     return hint, checker(hint)
 
 

@@ -52,7 +52,7 @@ def offer(run: Draft, item: Routed, below: int, last: Flow) -> None:
         if _willing(run, flow, event):
             flow.queue.append(item)
             return
-    if is_consultation(event) and heard_beyond(run, event.message):
+    if is_consultation(event) and _heard_beyond(run, event.message):
         run.effects.append(Deliver(_parent(run), event))
     else:
         give_up(run, last, event)
@@ -96,7 +96,13 @@ def give_up(run: Draft, flow: Flow, event: Call | Cast | Info) -> None:
 
 def respond(run: Draft, caller: Caller, outcome: Done | Failed) -> None:
     for flow in run.flows:
-        flow.owed.pop(caller, None)
+        poll = flow.owed.pop(caller, None)
+        if poll is not None and caller.consults and isinstance(outcome, Done):
+            poll, answer = poll.after(outcome.value)
+            if is_heard(run, flow, poll):
+                offer(run, Routed(Call(poll, caller)), flow.depth, flow)
+                return
+            outcome = Done(answer)
     if not caller.consults:
         run.effects.append(Respond(caller, outcome))
     elif caller.run == run.id:
@@ -127,7 +133,13 @@ def forget(flow: Flow, unwanted: Callable[[object], bool]) -> None:
         flow.queue.extend(queued)
 
 
-def heard_beyond(run: Draft, request: object) -> bool:
+def is_heard(run: Draft, flow: Flow, request: object) -> bool:
+    """Whether any flow around this one answers such a request."""
+    around = run.flows[: flow.depth]
+    return any(outer.member.answers(request) for outer in around) or _heard_beyond(run, request)
+
+
+def _heard_beyond(run: Draft, request: object) -> bool:
     """Whether a flow around this child, in another run, answers such a request."""
     members = run.blueprint.members
     return any(members[name].answers(request) for name in run.before.enclosing)

@@ -81,7 +81,7 @@ class Frame:
     timers: dict[str, Timer]
     work: dict[int, Task | Job]
     gates: dict[int, tuple[str, Literal["hold", "mute"]]]  # by work id: its key, and which kind
-    owed: dict[Caller, None]  # for a delegate, the calls that it has taken and not answered
+    owed: dict[Caller, Any]  # the calls taken and not answered: a delegate's, and any consultations
 
 
 @dataclass(slots=True)

@@ -24,6 +24,7 @@ from clickpen.core.events import (
     Failed,
     Info,
     Internal,
+    Poll,
     Timeout,
     describe,
     state_name,
@@ -59,8 +60,8 @@ def handle(run: Draft, flow: Flow, item: Event | Routed | Begin) -> None:
     event = None if isinstance(item, Begin) else item.event if isinstance(item, Routed) else item
     if routing.is_abandoned(run, event):
         return
-    if flow.depth and isinstance(event, Call):
-        flow.owed[event.caller] = None
+    if isinstance(event, Call) and (flow.depth or event.caller.consults):
+        flow.owed[event.caller] = event.message if isinstance(event.message, Poll) else None
     plan = _Plan(event, item)
     try:
         outcome = _transition(run, flow, item, plan)

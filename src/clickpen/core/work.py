@@ -30,7 +30,8 @@ def announce(run: Draft, flow: Flow, action: object) -> bool:
     match action:
         case actions.Answer(caller, outcome, request):
             if isinstance(outcome, Done):
-                _check_reply(request, outcome.value)
+                poll = flow.owed.get(caller)
+                _check_reply(request if poll is None else type(poll), outcome.value)
                 require(outcome.value, "the reply")
             else:
                 require(outcome.error, "the error", "raises")
@@ -65,10 +66,7 @@ def perform(run: Draft, flow: Flow, action: actions.Action) -> None:
         case actions.Consult(request, key, scope):
             run.blueprint.declared.require(request, "the request")
             flow.work[id := run.new_id()] = Job(key, scope, "consult")
-            around = (outer.member for outer in run.flows[: flow.depth])
-            if any(outer.answers(request) for outer in around) or routing.heard_beyond(
-                run, request
-            ):
+            if routing.is_heard(run, flow, request):
                 run.inbox.append(Call(request, Caller(id, run.id, consults=True)))
             else:
                 run.inbox.append(Finished(id, Done()))

@@ -1,12 +1,12 @@
 """What the flows around other flows have in common, and how any machine fits inside one.
 
 A flow that takes a chain gets the chain, and one that takes only text gets the question. A flow
-that ends with an `Outcome` is believed, and any other result is written into the chain as a reply.
+that ends with an `Outcome` carries the chain on, and any other result is written into it as a
+reply. Usage is counted from `AfterModel`, so it adds up through any machine and any ending.
 """
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any, ClassVar, Generic
@@ -14,7 +14,8 @@ from typing import Any, ClassVar, Generic
 from typing_extensions import TypeVar
 
 from clickpen.core.actions import postpone, reply, state_timeout
-from clickpen.core.events import Call, Event, Failed, Request, Timeout
+from clickpen.core.errors import altered
+from clickpen.core.events import Call, Event, Failed, Timeout
 from clickpen.core.hints import checker, spell
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import Next, fail, goto, keep
@@ -29,7 +30,7 @@ from clickpen.flows.protocol import (
 )
 from clickpen.llm.chain import Chain, UnsendableChain
 from clickpen.llm.errors import ModelError
-from clickpen.llm.messages import Usage, User
+from clickpen.llm.messages import User
 from clickpen.llm.model import Model
 from clickpen.llm.names import load_model
 from clickpen.llm.output import represent
@@ -44,6 +45,7 @@ class Agent(Machine[In, D, Outcome[T], Any], Generic[In, D, T]):
 
     accepts: ClassVar[Any] = GetAnswer
     intercepts: ClassVar[Any] = GetAnswer
+    answers: ClassVar[Any] = AfterModel
     events: ClassVar[Any] = BeforeModel | AfterModel | BeforeTool
     raises: ClassVar[Any] = LimitReached | ModelError | UnsendableChain
 
@@ -68,25 +70,47 @@ class Agent(Machine[In, D, Outcome[T], Any], Generic[In, D, T]):
         match event:
             case Call(GetAnswer()):
                 return keep(postpone())
+            case Call(AfterModel(usage) as request):
+                return keep(reply(request, None), data=replace(data, usage=data.usage + usage))
             case Failed(error, _, partial):
-                return fail(error, data=self.absorb(state, data, partial))
+                return self.give_up(state, error, self.absorb(state, data, partial))
         return None
 
-    def absorb(self, state: str, data: D, inner: object) -> D:  # type: ignore[misc]
-        """The data, with what a flow inside this one has said and spent."""
-        if not isinstance(inner, Outcome):
-            return data
-        chain = inner.chain if state == self.leading else data.chain
-        return replace(data, chain=chain, usage=data.usage + inner.usage)
+    def give_up(self, state: str, error: Exception, data: D) -> Next[D]:  # type: ignore[misc]
+        """Fail with an error from inside, which now tells how far this flow had come."""
+        if isinstance(error, LimitReached):
+            so_far = self.settle(state, data, None)
+            error = altered(error, chain=so_far.chain, usage=so_far.usage)
+        return fail(error, data=data)
 
-    def settle(self, state: str, data: D, inner: Any) -> Outcome[None] | None:  # type: ignore[misc]
+    def leader(self, data: D) -> AnyMachine:  # type: ignore[misc]
+        """The flow that runs in the leading state."""
+        flow: AnyMachine = vars(self)["flow"]
+        return flow
+
+    def absorb(self, state: str, data: D, inner: object) -> D:  # type: ignore[misc]
+        """The data, with the chain as the leading flow has left it."""
+        if state != self.leading or not isinstance(inner, Outcome):
+            return data
+        if _gets_text(self.leader(data)):  # its chain began afresh, with our question
+            return replace(data, chain=data.chain.add(*inner.chain[1:]))
+        return replace(data, chain=inner.chain)
+
+    def received(self, data: D, result: object) -> D:  # type: ignore[misc]
+        """The data, with the leading flow's result as its output."""
+        if isinstance(result, Outcome):
+            return replace(self.absorb(self.leading, data, result), output=result.output)
+        return replace(data, output=result, chain=data.chain.assistant(represent(result)))
+
+    def settle(self, state: str, data: D, inner: Any) -> Outcome[None]:  # type: ignore[misc]
         data = self.absorb(state, data, inner)
         return Outcome(None, data.chain, data.usage)
 
 
 def as_chain(input: str | Chain, system: str | None = None) -> Chain:
-    """A flow's input as a chain, under the flow's system prompt if it has one."""
+    """A flow's input as a sendable chain, under the flow's system prompt if it has one."""
     chain = Chain().user(input) if isinstance(input, str) else input
+    chain.check()
     return chain if system is None else chain.with_system(system)
 
 
@@ -113,25 +137,12 @@ def check_flow(flow: object, role: str, *, also: object = "") -> None:
 
 def input_for(flow: AnyMachine, chain: Chain) -> str | Chain:
     """The chain if the flow asks for one; else the question, and the notes that follow it."""
-    if takes(flow, chain) and not takes(flow, object()):
+    if not _gets_text(flow):
         return chain
     said = (message for message in reversed(chain.messages) if isinstance(message, User))
     notes = [message.text for message in takewhile(lambda message: message.note, said)]
     return "\n\n".join([chain.question, *reversed(notes)]).strip()
 
 
-def outcome_of(result: object, chain: Chain) -> Outcome[Any]:
-    """Any flow's result, given the chain that it was asked about."""
-    if isinstance(result, Outcome):
-        return result
-    return Outcome(result, chain.assistant(represent(result)), Usage())
-
-
-def ticket(request: Request[Any]) -> str:
-    """A key for the work that a flow does about one request."""
-    return repr(request.caller)
-
-
-def fill(template: str, **values: object) -> str:
-    """A prompt with its `{names}` filled in. Any other braces, there or in a value, stay."""
-    return re.sub(r"\{(\w+)\}", lambda found: str(values.get(found[1], found[0])), template)
+def _gets_text(flow: AnyMachine) -> bool:
+    return takes(flow, "") and (not takes(flow, Chain()) or takes(flow, object()))

@@ -6,18 +6,19 @@ The budget ends the run itself, so no flow inside it can take its refusal for a 
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from datetime import timedelta
 from typing import Any
 
-from clickpen.core.actions import consult, delegate, internal, refuse, reply, state_timeout
-from clickpen.core.events import Call, Done, Dropped, Event, Failed, Internal, Request, Timeout
+from clickpen.core.actions import delegate, internal, reply, state_timeout
+from clickpen.core.events import Call, Done, Dropped, Event, Internal, Timeout
 from clickpen.core.machine import AnyMachine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.states import state
-from clickpen.flows.agent import Agent, as_chain, check_flow, input_for, outcome_of, ticket
+from clickpen.flows.agent import Agent, as_chain, check_flow, input_for
 from clickpen.flows.protocol import AfterModel, BeforeModel, LimitReached, Outcome
 from clickpen.llm.chain import Chain
+from clickpen.llm.errors import ModelError
 from clickpen.llm.messages import Usage
 
 
@@ -27,13 +28,14 @@ class BudgetExceeded(LimitReached):
 
 @dataclass(frozen=True)
 class Meter(Outcome[Any]):
-    waiting: dict[str, Request[Any]] = field(default_factory=dict)  # for any budget further out
+    replies: int = 0  # its usage counts requests from when they are allowed
 
 
 class Budget(Agent[str | Chain, Meter, Any]):
-    """Runs a flow until it ends or one of these is used up. Its usage is all that it counted."""
+    """Runs a flow until it ends or one of these is used up."""
 
     initial = ("spending",)
+    leading = "spending"
     answers = BeforeModel | AfterModel
 
     flow: AnyMachine
@@ -65,15 +67,14 @@ class Budget(Agent[str | Chain, Meter, Any]):
                     return goto(self.stopping, internal(f"{self.requests:,} requests"))
                 if self.tokens is not None and data.usage.tokens >= self.tokens:
                     return goto(self.stopping, internal(f"{self.tokens:,} tokens"))
-                return self._count(data, request, Usage(requests=1))
-            case Call(AfterModel(usage) as request):
-                return self._count(data, request, replace(usage, requests=0))
-            case Done(_, key) | Failed(_, key) if key in data.waiting:
-                waiting = dict(data.waiting)
-                asked = waiting.pop(key)
-                go_on = reply(asked, isinstance(asked, BeforeModel) or None)
-                answer = refuse(asked, event.error) if isinstance(event, Failed) else go_on
-                return keep(answer, data=replace(data, waiting=waiting))
+                if self.tokens is not None and data.replies and not data.usage.tokens:
+                    return fail(ModelError("the model reports no tokens: budget requests= instead"))
+                usage = data.usage + Usage(requests=1)
+                return keep(reply(request, True), data=replace(data, usage=usage))
+            case Call(AfterModel(cost) as request):
+                usage = data.usage + replace(cost, requests=0)
+                data = replace(data, usage=usage, replies=data.replies + 1)
+                return keep(reply(request, None), data=data)
             case Timeout():
                 time = (
                     self.seconds.total_seconds()
@@ -82,25 +83,16 @@ class Budget(Agent[str | Chain, Meter, Any]):
                 )
                 return goto(self.stopping, internal(f"{time:g} seconds"))
             case Done(result):
-                outcome = outcome_of(result, data.chain)
-                return self.finish(Meter(outcome.output, outcome.chain, data.usage))
+                return self.finish(self.received(data, result))
         return self.otherwise("spending", event, data)
 
     @state
     def stopping(self, event: Event, data: Meter) -> Next[Meter]:
         match event:
             case Dropped(partial):
-                return keep(data=self.absorb("stopping", data, partial))
+                return keep(data=self.absorb("spending", data, partial))
             case Internal(limit):
                 return fail(
                     BudgetExceeded(f"the budget of {limit} is spent", data.chain, data.usage)
                 )
         return self.otherwise("stopping", event, data)
-
-    def absorb(self, state: str, data: Meter, inner: object) -> Meter:
-        return replace(data, chain=inner.chain) if isinstance(inner, Outcome) else data
-
-    def _count(self, data: Meter, request: Request[Any], usage: Usage) -> Next[Meter]:
-        key = ticket(request)
-        data = replace(data, usage=data.usage + usage, waiting=data.waiting | {key: request})
-        return keep(consult(request, key=key), data=data)

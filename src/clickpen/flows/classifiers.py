@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
-from clickpen.flows.agent import fill
 from clickpen.flows.answer import Answer
 from clickpen.llm.embedding import DEFAULT, embedder
 from clickpen.llm.model import Model
+from clickpen.llm.output import shape
+from clickpen.llm.reading import fill
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,21 @@ class ByModel(Answer[Any]):
         if self.output is None:
             names: Any = Literal[tuple(self.routes)]
             object.__setattr__(self, "output", names)
+        self._check_output()
         listed = "\n".join(f"- {name}: {about}" for name, about in self.routes.items())
         object.__setattr__(self, "system", self.system or fill(self.prompt, routes=listed))
         super().__post_init__()
+
+    def _check_output(self) -> None:
+        """Free text would let a near miss take the fallback, where it should be corrected."""
+        schema = shape(self.output).schema
+        whole = schema.json if schema else {}
+        fields = whole.get("properties", {})
+        route = fields.get("route") or fields.get("value") or {}
+        route = whole.get("$defs", {}).get(route.get("$ref", "").rpartition("/")[2], route)
+        offered = route.get("enum") or [route.get("const")]
+        if set(offered) != set(self.routes):
+            raise TypeError(
+                f"ByModel's output needs the field `route: Literal{list(self.routes)}`, "
+                "or an enum with those values"
+            )

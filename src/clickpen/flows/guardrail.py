@@ -8,30 +8,25 @@ been checked, and the text is published once it has passed. A check that raises 
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
-from clickpen.core.actions import consult, delegate, refuse, reply, task
-from clickpen.core.errors import Failure
-from clickpen.core.events import Call, Done, Event, Failed
+from clickpen.core.actions import delegate, refuse, reply, task
+from clickpen.core.errors import Failure, altered
+from clickpen.core.events import Call, Done, Event
 from clickpen.core.machine import AnyMachine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.states import state
-from clickpen.flows.agent import (
-    Agent,
-    as_chain,
-    check_flow,
-    fill,
-    input_for,
-    outcome_of,
-    ticket,
-)
-from clickpen.flows.protocol import BeforeTool, Outcome
+from clickpen.flows.agent import Agent, as_chain, check_flow, input_for
+from clickpen.flows.protocol import AfterModel, BeforeTool, Outcome
 from clickpen.functions import apply, context_of
 from clickpen.llm.chain import Chain
-from clickpen.llm.messages import Assistant, ToolCall, ToolResult, Usage, User
-from clickpen.llm.output import represent
+from clickpen.llm.errors import ModelRefused
+from clickpen.llm.messages import Assistant, Message, ToolCall, Usage, User
+from clickpen.llm.output import InvalidOutput, represent
+from clickpen.llm.reading import fill
 
 
 @dataclass(frozen=True)
@@ -79,8 +74,8 @@ class Guardrail(Agent[str | Chain, Guarding, Any]):
 
     initial = ("checking_input",)
     leading = "working"
-    answers = BeforeTool
-    raises = (Agent.raises, Blocked)
+    answers = BeforeTool | AfterModel
+    raises = Agent.raises | Blocked
 
     flow: AnyMachine
     _: KW_ONLY
@@ -93,8 +88,11 @@ class Guardrail(Agent[str | Chain, Guarding, Any]):
     def __post_init__(self) -> None:
         check_flow(self.flow, "a Guardrail's flow")
         for name in ("input", "output", "tools"):
-            if callable(checks := getattr(self, name)) or not all(map(callable, checks)):
+            checks = getattr(self, name)
+            checks = tuple(checks) if isinstance(checks, Iterable) else (None,)
+            if not all(map(callable, checks)):
                 raise TypeError(f"a Guardrail's {name} is a list of functions: {name}=[check]")
+            object.__setattr__(self, name, checks)
 
     def init(self, input: str | Chain) -> Next[Guarding]:
         chain = as_chain(input)
@@ -113,18 +111,25 @@ class Guardrail(Agent[str | Chain, Guarding, Any]):
     @state(to=["checking_output", "done"], runs=["flow"])
     def working(self, event: Event, data: Guarding) -> Next[Guarding]:
         match event:
+            case Call(BeforeTool() as request) if not self.tools:
+                return keep(reply(request, None))
             case Call(BeforeTool(call) as request):
-                key = ticket(request)
+                key = repr(request.caller)
                 check = task(self.check_call, call, key=key, idempotent=True)
                 return keep(check, data=replace(data, waiting=data.waiting | {key: request}))
-            case Done(_, key) | Failed(_, key) if key.removeprefix("outer ") in data.waiting:
-                return self._rule(event, data)
+            case Done(Block(reason), key) if key in data.waiting:
+                return fail(Blocked("tool", reason))
+            case Done(ruling, key) if key in data.waiting:
+                waiting = dict(data.waiting)
+                request = waiting.pop(key)
+                back = isinstance(ruling, SendBack)
+                answer = refuse(request, ruling.feedback) if back else reply(request, ruling)
+                return keep(answer, data=replace(data, waiting=waiting))
             case Done(result):
-                outcome = outcome_of(result, data.chain)
-                data = replace(self.absorb("working", data, outcome), output=outcome.output)
+                data = self.received(data, result)
                 if not self.output:
                     return self.finish(data)
-                check = task(self.check_output, outcome.output, idempotent=True)
+                check = task(self.check_output, data.output, idempotent=True)
                 return goto(self.checking_output, check, data=replace(data, waiting={}))
         return self.otherwise("working", event, data)
 
@@ -146,61 +151,46 @@ class Guardrail(Agent[str | Chain, Guarding, Any]):
         begin = delegate(self.flow, input, progress="mute" if self.output else "live")
         return goto(self.working, begin, data=data)
 
-    def _rule(self, event: Done | Failed, data: Guarding) -> Next[Guarding]:
-        """A call is checked here, then by the flows further out, and only then let through."""
-        key, waiting = event.key.removeprefix("outer "), dict(data.waiting)
-        request = waiting.pop(key)
-        match event:
-            case Done(ruling) if key != event.key:
-                call = request.call if ruling is None else ruling
-                return keep(reply(request, call), data=replace(data, waiting=waiting))
-            case Failed(error) if key != event.key:
-                return keep(refuse(request, error), data=replace(data, waiting=waiting))
-            case Done(ToolCall() as call):
-                waiting[key] = request = replace(request, call=call)
-                return keep(
-                    consult(request, key=f"outer {key}"), data=replace(data, waiting=waiting)
-                )
-            case Done(SendBack(feedback)):
-                return keep(refuse(request, feedback), data=replace(data, waiting=waiting))
-            case Done(Block(reason)):
-                return fail(Blocked("tool", reason))
-        return self.otherwise("working", event, data)
-
     def _checked(self, data: Guarding) -> Chain:
-        """The input and the tool calls made since, with none of the model's unchecked words."""
-        asked = data.asked or Chain()
-        grew = data.chain.messages[: len(asked)] == asked.messages
-        added = data.chain[len(asked) :] if grew else []
-        kept = (
-            message if isinstance(message, ToolResult) else replace(message, text="")
-            for message in added
-            if isinstance(message, ToolResult) or (isinstance(message, Assistant) and message.calls)
-        )
-        return replace(asked, opening="", usage=data.chain.usage).add(*kept)
+        """The chain without what the model has said in this run, but for its tool calls."""
+        trusted = Counter(data.asked or ())
+        kept: list[Message] = []
+        for message in data.chain:
+            if trusted[message] > 0:
+                trusted[message] -= 1
+            elif isinstance(message, Assistant):
+                message = replace(message, text="")
+                if not message.calls:
+                    continue
+            elif isinstance(message, User) and message.note:  # feedback may quote a draft
+                continue
+            kept.append(message)
+        return Chain(data.chain.system, usage=data.chain.usage).add(*kept)
 
-    def settle(self, state: str, data: Guarding, inner: Any) -> Outcome[None] | None:
+    def give_up(self, state: str, error: Exception, data: Guarding) -> Next[Guarding]:
+        if self.output and isinstance(error, ModelRefused):
+            error = ModelRefused("the model refused to answer")  # less what it had said
+        if self.output and isinstance(error, InvalidOutput):
+            error = altered(error, chain=self._checked(data))
+        return super().give_up(state, error, data)
+
+    def settle(self, state: str, data: Guarding, inner: Any) -> Outcome[None]:
         data = self.absorb(state, data, inner)
-        if data.asked is None:
-            return None  # input that has not passed must not find its way into a later chain
+        if data.asked is None:  # input that has not passed must not reach a later chain
+            return Outcome(None, data.chain.fork(_start_of_question(data.chain)), data.usage)
         return Outcome(None, self._checked(data) if self.output else data.chain, data.usage)
 
     async def check_input(self, chain: Chain) -> Chain | Block | SendBack:
-        """Check each thing that the user has said since the model last spoke."""
-        start = len(chain)
-        while start and isinstance(chain[start - 1], User):
-            start -= 1
-        passed = replace(chain, messages=chain.messages[:start])
-        for message in chain[start:]:
-            assert isinstance(message, User)
-            verdict = Rewrite(message.text)
-            if not message.note:
-                ruling = await self._judge(self.input, message.text, _as_text)
-                if not isinstance(ruling, Rewrite):
-                    return ruling
-                verdict = ruling
-            passed = passed.add(replace(message, text=verdict.value))
-        return passed
+        """Check the user's last question, which may be several messages in a row."""
+        start = _start_of_question(chain)
+        passed = chain[start:]
+        for index, message in enumerate(passed):
+            if isinstance(message, User) and not message.note:
+                verdict = await self._judge(self.input, message.text, _as_text)
+                if not isinstance(verdict, Rewrite):
+                    return verdict
+                passed[index] = replace(message, text=verdict.value)
+        return chain.fork(start).add(*passed).prefill(chain.opening)
 
     async def check_call(self, call: ToolCall) -> ToolCall | Block | SendBack:
         def as_call(arguments: object) -> ToolCall:
@@ -239,6 +229,16 @@ class Guardrail(Agent[str | Chain, Guarding, Any]):
     def context_types(self) -> Iterable[Any]:
         checks = (*self.input, *self.output, *self.tools)
         return [hint for check in checks for hint in context_of(check).values()]
+
+
+def _start_of_question(chain: Chain) -> int:
+    start, found = len(chain), False
+    for message in reversed(chain.messages):
+        if found and not isinstance(message, User):
+            break
+        found = found or (isinstance(message, User) and not message.note)
+        start -= 1
+    return start
 
 
 def _as_text(value: object) -> str:

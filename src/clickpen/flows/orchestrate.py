@@ -13,15 +13,16 @@ from clickpen.core.actions import Action, delegate, emit, spawn
 from clickpen.core.errors import Crashed
 from clickpen.core.events import Done, Event, Failed
 from clickpen.core.machine import AnyMachine
-from clickpen.core.moves import Next, fail, goto, keep
+from clickpen.core.moves import Next, goto, keep
 from clickpen.core.states import state
-from clickpen.flows.agent import Agent, as_chain, as_model, check_flow, fill, input_for, outcome_of
+from clickpen.flows.agent import Agent, as_chain, as_model, check_flow, input_for
 from clickpen.flows.answer import Answer
 from clickpen.flows.protocol import Outcome
 from clickpen.llm.chain import Chain
-from clickpen.llm.messages import Usage
+from clickpen.llm.messages import Usage, User
 from clickpen.llm.model import Model
 from clickpen.llm.output import represent
+from clickpen.llm.reading import fill
 
 MAX_WORKERS = 1_000  # at the last level, if every plan is as wide as it may be
 
@@ -35,13 +36,19 @@ class Subtask:
 
 
 @dataclass(frozen=True)
+class Deeper:
+    chain: Chain
+    depth: int
+
+
+@dataclass(frozen=True)
 class Parts(Outcome[Any]):
     depth: int = 0
     subtasks: tuple[str, ...] = ()
     ended: dict[int, str | Exception] = field(default_factory=dict)
 
 
-class Orchestrate(Agent[str | Chain | Subtask, Parts, str]):
+class Orchestrate(Agent[str | Chain | Deeper, Parts, str]):
     """A model splits the task, workers do the parts side by side, and the model merges them.
 
     A part that fails is shown to the merging model as failed. If all fail, so does this flow.
@@ -49,6 +56,7 @@ class Orchestrate(Agent[str | Chain | Subtask, Parts, str]):
 
     initial = ("planning",)
     leading = "merging"
+    events = Agent.events | Subtask
 
     model: Model | str | None = None
     worker: AnyMachine | None = None
@@ -57,12 +65,10 @@ class Orchestrate(Agent[str | Chain | Subtask, Parts, str]):
     max_subtasks: int = 4
     plan: str = (
         "Do not answer yet. Split the request into at most {limit} subtasks that can be done side "
-        "by side. Write each so that it can be done without seeing the request or the others. "
-        "If the request is simple, give just one."
+        "by side. Write each as an instruction that can be followed without seeing the request or "
+        "the others. If the request is simple, give just one."
     )
-    merge: str = (
-        "The work was split, with these results:\n\n{results}\n\nNow give the whole answer."
-    )
+    merge: str = "Some groundwork:\n\n{results}\n\nUse it to answer this request: {question}"
     planner: Answer[list[str]] = field(init=False, repr=False)
     merger: Answer[str] = field(init=False, repr=False)
 
@@ -81,10 +87,10 @@ class Orchestrate(Agent[str | Chain | Subtask, Parts, str]):
         for name, value in (made | {"model": model, "worker": worker}).items():
             object.__setattr__(self, name, value)
 
-    def init(self, input: str | Chain | Subtask) -> Next[Parts]:
-        chain = as_chain(input.text if isinstance(input, Subtask) else input)
-        data = Parts(None, chain, Usage(), input.depth if isinstance(input, Subtask) else 0)
-        asked = chain.note(fill(self.plan, limit=self.max_subtasks))
+    def init(self, input: str | Chain | Deeper) -> Next[Parts]:
+        chain = as_chain(input.chain if isinstance(input, Deeper) else input)
+        data = Parts(None, chain, Usage(), input.depth if isinstance(input, Deeper) else 0)
+        asked = chain.prefill("").note(fill(self.plan, limit=self.max_subtasks))
         return goto(self.planning, delegate(self.planner, asked, progress="mute"), data=data)
 
     @state(to=["working"], runs=["planner"])
@@ -92,17 +98,18 @@ class Orchestrate(Agent[str | Chain | Subtask, Parts, str]):
         if not isinstance(event, Done):
             return self.otherwise("planning", event, data)
         assert self.worker
-        data = self.absorb("planning", data, event.value)
         texts = tuple(dict.fromkeys(filter(None, map(str.strip, event.value.output))))
         if len(texts) < 2:
             whole = delegate(self.worker, input_for(self.worker, data.chain), key="whole")
             return goto(self.working, whole, data=data)
         actions: list[Action] = []
+        depth, deeper = data.depth + 1, data.depth + 1 < self.max_depth
+        shown = [each for said in data.chain if isinstance(said, User) for each in said.attachments]
         for number, text in enumerate(texts):
-            part = Subtask(text, data.depth + 1)
-            deeper = part.depth < self.max_depth
-            input = part if deeper else input_for(self.worker, as_chain(text))
-            actions += [emit(part), spawn(self if deeper else self.worker, input, key=str(number))]
+            chain = Chain(data.chain.system).user(text, *shown)
+            input = Deeper(chain, depth) if deeper else input_for(self.worker, chain)
+            begin = spawn(self if deeper else self.worker, input, key=str(number))
+            actions += [emit(Subtask(text, depth)), begin]
         return goto(self.working, *actions, data=replace(data, subtasks=texts))
 
     @state(to=["merging", "done"], runs=["worker"])
@@ -110,25 +117,24 @@ class Orchestrate(Agent[str | Chain | Subtask, Parts, str]):
         ended: str | Exception
         match event:
             case Done(result, "whole"):
-                return self._end(data, outcome_of(result, data.chain))
-            case Done(result, key):
-                ended = represent(result.output if isinstance(result, Outcome) else result)
-            case Failed(error, key, result) if key != "whole":
+                return self._end(data, result)
+            case Done(Outcome(output) | output, key):
+                ended = represent(output)
+            case Failed(error, key) if key != "whole":
                 ended = error.error if isinstance(error, Crashed) else error
             case _:
                 return self.otherwise("working", event, data)
-        data = replace(self.absorb("working", data, result), ended=data.ended | {int(key): ended})
+        data = replace(data, ended=data.ended | {int(key): ended})
         if len(data.ended) < len(data.subtasks):
             return keep(data=data)
-        results = [data.ended[number] for number in range(len(data.subtasks))]
-        if isinstance(results[0], Exception) and not any(isinstance(r, str) for r in results):
-            return fail(results[0], data=data)
-        report = "\n\n".join(
-            f"Subtask: {text}\n{'Result' if isinstance(result, str) else 'Failed'}: {result}"
-            for text, result in zip(data.subtasks, results, strict=True)
-        )
-        asked = data.chain.note(fill(self.merge, results=report))
-        return goto(self.merging, delegate(self.merger, asked), data=data)
+        first = data.ended[0]
+        if isinstance(first, Exception) and not any(
+            isinstance(r, str) for r in data.ended.values()
+        ):
+            return self.give_up("working", first, replace(data, ended={}))
+        asked = fill(self.merge, results=_report(data), question=data.chain.question)
+        data = replace(data, chain=data.chain.note(asked))
+        return goto(self.merging, delegate(self.merger, data.chain), data=data)
 
     @state(to=["done"], runs=["merger"])
     def merging(self, event: Event, data: Parts) -> Next[Parts]:
@@ -136,10 +142,25 @@ class Orchestrate(Agent[str | Chain | Subtask, Parts, str]):
             return self._end(data, event.value)
         return self.otherwise("merging", event, data)
 
+    def leader(self, data: Parts) -> Any:
+        return self.merger if data.subtasks else self.worker
+
     def absorb(self, state: str, data: Parts, inner: object) -> Parts:
         whole = state == "working" and not data.subtasks
         return super().absorb(self.leading if whole else state, data, inner)
 
-    def _end(self, data: Parts, outcome: Outcome[Any]) -> Next[Parts]:
-        data = self.absorb(self.leading, data, outcome)
-        return self.finish(replace(data, output=represent(outcome.output)))
+    def settle(self, state: str, data: Parts, inner: Any) -> Outcome[None]:
+        if state == "working" and data.ended:  # finished parts are not forgotten
+            data = replace(data, chain=data.chain.note(_report(data)))
+        return super().settle(state, data, inner)
+
+    def _end(self, data: Parts, result: object) -> Next[Parts]:
+        data = self.received(data, result)
+        return self.finish(replace(data, output=represent(data.output)))
+
+
+def _report(data: Parts) -> str:
+    return "\n\n".join(
+        f"Subtask: {data.subtasks[number]}\n{'Result' if isinstance(end, str) else 'Failed'}: {end}"
+        for number, end in sorted(data.ended.items())
+    )

@@ -1,10 +1,10 @@
 """How agent flows end, and what they ask of the flows around them."""
 
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar
 
 from clickpen.core.errors import Failure
-from clickpen.core.events import Request
+from clickpen.core.events import Poll, Request
 from clickpen.core.machine import HasOutput
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import ToolCall, Usage
@@ -24,7 +24,7 @@ class Outcome(HasOutput[T]):
 
 
 class LimitReached(Failure):
-    """A flow stopped at one of its limits. Run it on `chain` to carry on."""
+    """A limit ended the run. `chain` and `usage` are what the outermost flow had by then."""
 
     def __init__(self, message: str, chain: Chain, usage: Usage) -> None:
         super().__init__(message)
@@ -32,7 +32,7 @@ class LimitReached(Failure):
 
 
 class TurnLimit(LimitReached):
-    """An agent used all its turns without an answer."""
+    """An agent used all its turns without an answer. Run it on `chain` to carry on."""
 
 
 @dataclass(frozen=True)
@@ -41,25 +41,35 @@ class GetAnswer(Request[Any]):
 
 
 @dataclass(frozen=True)
-class BeforeModel(Request[bool | None]):
+class BeforeModel(Poll[bool | None]):
     """Asked before each request. A refusal ends the flow that asks.
 
     `True` says that a budget bounds this work, so that the flow's default limits need not.
     """
 
+    budgeted: bool = False
+
+    def after(self, answer: bool | None) -> tuple[Self, bool]:
+        budgeted = self.budgeted or bool(answer)
+        return replace(self, budgeted=budgeted), budgeted
+
 
 @dataclass(frozen=True)
-class AfterModel(Request[None]):
-    """Tells what one reply cost."""
+class AfterModel(Poll[None]):
+    """Tells what one reply cost. The usage of every enclosing flow is the sum of these."""
 
     usage: Usage
 
 
 @dataclass(frozen=True)
-class BeforeTool(Request[ToolCall | None]):
+class BeforeTool(Poll[ToolCall | None]):
     """Asked before each tool call. Reply with None to let it run, or with a changed call.
 
     A refusal goes to the model as that call's result.
     """
 
     call: ToolCall
+
+    def after(self, answer: ToolCall | None) -> tuple[Self, ToolCall]:
+        call = replace(self.call, arguments=answer.arguments) if answer else self.call
+        return replace(self, call=call), call

@@ -7,6 +7,7 @@ a run ends, each tool call gets exactly one result, so the chain stays sendable.
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import timedelta
@@ -87,10 +88,6 @@ class Turn:
         results = tuple(found[call.id] for call in self.chain.open_calls)
         return replace(self, chain=self.chain.add(*results), results=results)
 
-    def spending(self, inner: object) -> Turn:
-        """With the usage of a flow that ran inside this one."""
-        return replace(self, usage=self.usage + inner.usage) if isinstance(inner, Outcome) else self
-
 
 def plain_answer(turn: Turn) -> str | None:
     """The default stop condition: a whole reply with text and no calls is the answer."""
@@ -105,6 +102,7 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
 
     accepts: ClassVar[Any] = GetAnswer
     intercepts: ClassVar[Any] = GetAnswer
+    answers: ClassVar[Any] = AfterModel
     events: ClassVar[Any] = BeforeModel | AfterModel | BeforeTool
     raises: ClassVar[Any] = TurnLimit | ModelError | UnsendableChain
 
@@ -183,9 +181,8 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
                 asks = [consult(BeforeTool(calls[id]), key=id) for id in calls if not faults[id]]
                 refused = [self._result(id, why, error=True) for id, why in faults.items() if why]
                 return _record(turn, refused, *asks)
-            case Done(None | ToolCall() as changed, id):
-                call = replace(calls[id], arguments=changed.arguments) if changed else calls[id]
-                cleared = {each.id: each for each in (*turn.allowed, call)}
+            case Done(None | ToolCall() as call, id):  # a guard may have changed its arguments
+                cleared = {each.id: each for each in (*turn.allowed, call or calls[id])}
                 allowed = tuple(cleared[id] for id in calls if id in cleared)
                 return keep(internal(), data=replace(turn, allowed=allowed))
             case Failed(error, id):
@@ -200,19 +197,17 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
     def waiting(self, event: Event, turn: Turn) -> Next[Turn]:
         """Run the tools side by side. The timeout is for functions: a flow has its own limits."""
         match event:
-            case Internal() if turn.allowed and len(turn.running) < self.max_parallel:
-                return self._start(turn, turn.allowed[0])
+            case Internal() if call := self._next_call(turn):
+                return self._start(turn, call)
             case Internal() if turn.running:
                 return keep()
             case Done(ToolResult() as result, id) if result.call_id == id:
                 return _record(turn, [self._noted(turn, result)])
             case Done(result, id):  # of a flow
                 text = represent(result.output if isinstance(result, Outcome) else result)
-                return _record(turn.spending(result), [self._noted(turn, self._result(id, text))])
-            case Failed(error, id, inner):
-                return _record(
-                    turn.spending(inner), [self._result(id, _explain(error), error=True)]
-                )
+                return _record(turn, [self._noted(turn, self._result(id, text))])
+            case Failed(error, id):
+                return _record(turn, [self._result(id, _explain(error), error=True)])
             case Timeout():
                 flows = {call.id for call in turn.chain.open_calls if call.name in self.flows}
                 late = [r for r in self._cut_off(turn, "timed out") if r.call_id not in flows]
@@ -251,8 +246,8 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
     def formatting(self, event: Event, turn: Turn) -> Next[Turn]:
         """Ask for the output's type only now: on many servers a schema rules tool calls out."""
         match event:
-            case Done(Outcome(output, chain) as outcome):
-                turn = replace(turn.spending(outcome), chain=chain, answer=output)
+            case Done(Outcome(output, chain)):
+                turn = replace(turn, chain=chain, answer=output)
                 return goto(self.done, state_timeout(0), data=turn)
         return self._otherwise(event, turn)
 
@@ -267,7 +262,7 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
         return None
 
     def settle(self, state: str, turn: Turn, inner: Any) -> Outcome[None]:
-        turn = turn.spending(inner).having(self._cut_off(turn, "was cancelled")).closed()
+        turn = turn.having(self._cut_off(turn, "was cancelled")).closed()
         return Outcome(None, turn.chain, turn.usage)
 
     def context_types(self) -> Iterable[Any]:
@@ -302,12 +297,14 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
     def _otherwise(self, event: Event, turn: Turn) -> Next[Turn]:
         """What every state before `done` does with the events that it has no case for."""
         match event:
+            case Call(AfterModel(usage) as request):  # from a flow inside this one
+                return keep(reply(request, None), data=replace(turn, usage=turn.usage + usage))
             case Call():
                 return keep(postpone())
             case Done(key="refusal"):
                 return fail(ModelRefused(f"the model refused. {turn.reply.message.text}".strip()))
-            case Failed(error, _, inner):
-                return fail(error, data=turn.spending(inner))
+            case Failed(error):
+                return fail(error)
         return None
 
     def _fault(self, call: ToolCall) -> str | None:
@@ -321,6 +318,13 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
             return f"{call.name} did not run. arguments: Invalid JSON: {error}"
         return None
 
+    def _next_call(self, turn: Turn) -> ToolCall | None:
+        """Flows have places of their own, so that no function's time runs out behind one."""
+        busy = Counter(call.name in self.flows for call in turn.running)
+        return next(
+            (c for c in turn.allowed if busy[c.name in self.flows] < self.max_parallel), None
+        )
+
     def _start(self, turn: Turn, call: ToolCall) -> Next[Turn]:
         tool = self._tools[call.name]
         if isinstance(tool, FlowTool):
@@ -330,7 +334,8 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
                 return _record(turn, [self._result(call.id, _explain(error), error=True)])
         else:
             begin = task(self.run_tool, call, key=call.id, idempotent=tool.idempotent)
-        turn = replace(turn, allowed=turn.allowed[1:], running=(*turn.running, call))
+        allowed = tuple(each for each in turn.allowed if each is not call)
+        turn = replace(turn, allowed=allowed, running=(*turn.running, call))
         return keep(emit(call), begin, *[internal()] * bool(turn.allowed), data=turn)
 
     def _result(self, id: str, text: str, *, error: bool = False) -> ToolResult:

@@ -11,7 +11,7 @@ from clickpen.core.events import Done, Event, Internal
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.states import state
-from clickpen.flows.agent import Agent, as_chain, check_flow, fill, input_for, outcome_of
+from clickpen.flows.agent import Agent, as_chain, check_flow, input_for
 from clickpen.flows.answer import Answer
 from clickpen.flows.protocol import LimitReached, Outcome
 from clickpen.functions import apply, context_of
@@ -19,6 +19,7 @@ from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Usage
 from clickpen.llm.model import Model
 from clickpen.llm.output import represent
+from clickpen.llm.reading import fill
 
 
 @dataclass(frozen=True)
@@ -78,23 +79,21 @@ class Reflect(Agent[str | Chain, Drafts, Any]):
     def drafting(self, event: Event, data: Drafts) -> Next[Drafts]:
         if not isinstance(event, Done):
             return self.otherwise("drafting", event, data)
-        outcome = outcome_of(event.value, data.chain)
-        asked = fill(self.review, question=data.chain.question, draft=represent(outcome.output))
+        data = self.received(data, event.value)
+        asked = fill(self.review, question=data.chain.question, draft=represent(data.output))
         if isinstance(self.critic, Machine):
             review = delegate(
                 self.critic, input_for(self.critic, as_chain(asked)), key="critic", progress="mute"
             )
         else:
-            review = task(self.criticise, outcome.output, idempotent=True)
-        data = replace(self.absorb("drafting", data, outcome), output=outcome.output)
+            review = task(self.criticise, data.output, idempotent=True)
         return goto(self.critiquing, review, data=data)
 
     @state(to=["drafting", "done"], runs=["critic"])
     def critiquing(self, event: Event, data: Drafts) -> Next[Drafts]:
         match event:
             case Done(Outcome(Critique() as critique) | (Critique() as critique)):
-                data = self.absorb("critiquing", data, event.value)
-                return keep(emit(critique), internal(critique), data=data)
+                return keep(emit(critique), internal(critique))
             case Done(other):
                 return fail(TypeError(f"a critic ends with a Critique, not {type(other).__name__}"))
             case Internal(Critique(feedback, accepted)):

@@ -13,20 +13,13 @@ from clickpen.core.events import Done, Event, Failed
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import Next, fail, goto
 from clickpen.core.states import state
-from clickpen.flows.agent import (
-    Agent,
-    as_chain,
-    check_flow,
-    fill,
-    input_for,
-    outcome_of,
-    takes,
-)
+from clickpen.flows.agent import Agent, as_chain, check_flow, input_for, takes
 from clickpen.flows.protocol import Outcome
 from clickpen.functions import apply, context_of, hints_of, to_text
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Usage
 from clickpen.llm.output import InvalidOutput
+from clickpen.llm.reading import fill
 
 C = TypeVar("C", covariant=True)
 
@@ -50,6 +43,7 @@ class Route:
 @dataclass(frozen=True)
 class Routing(Outcome[Any]):
     system: str | None = None  # the chain's own, which a route may replace for its turn alone
+    route: str = ""
 
 
 class Router(Agent[str | Chain, Routing, Any]):
@@ -61,6 +55,7 @@ class Router(Agent[str | Chain, Routing, Any]):
 
     initial = ("classifying",)
     leading = "answering"
+    events = Agent.events | Route | Chosen
 
     routes: Mapping[str, Any]  # machines, though mypy takes a dict of unlike ones for objects
     classify: Callable[..., Any] | AnyMachine
@@ -70,6 +65,8 @@ class Router(Agent[str | Chain, Routing, Any]):
 
     def __post_init__(self) -> None:
         for name, flow in self.routes.items():
+            if not isinstance(name, str):
+                raise TypeError(f"a route's name is text, not {name!r}: use the member's value")
             check_flow(flow, f"the route {name!r}", also=Chosen("", None, Chain()))
         if not callable(self.classify):
             check_flow(self.classify, "classify, unless it is a function,")
@@ -80,7 +77,7 @@ class Router(Agent[str | Chain, Routing, Any]):
     def init(self, input: str | Chain) -> Next[Routing]:
         chain, by = as_chain(input), self.classify
         if isinstance(by, Machine):
-            begin = delegate(by, input_for(by, chain), key="classify", progress="mute")
+            begin = delegate(by, input_for(by, chain.prefill("")), key="classify", progress="mute")
         else:
             begin = task(self.choose, chain.question, idempotent=True)
         return goto(self.classifying, begin, data=Routing(None, chain, Usage(), chain.system))
@@ -88,21 +85,21 @@ class Router(Agent[str | Chain, Routing, Any]):
     @state(to=["answering"], runs=["classify"])
     def classifying(self, event: Event, data: Routing) -> Next[Routing]:
         match event:
-            case Done(result):
-                choice = result.output if isinstance(result, Outcome) else result
-                return self._route(choice, self.absorb("classifying", data, result))
-            case Failed(InvalidOutput(), _, partial):
-                return self._route(None, self.absorb("classifying", data, partial))
+            case Done(Outcome(choice) | choice):
+                return self._route(choice, data)
+            case Failed(InvalidOutput()):
+                return self._route(None, data)
         return self.otherwise("classifying", event, data)
 
     @state(to=["done"], runs=["routes"])
     def answering(self, event: Event, data: Routing) -> Next[Routing]:
         match event:
             case Done(result):
-                outcome = outcome_of(result, data.chain)
-                data = self.absorb("answering", data, outcome)
-                return self.finish(replace(data, output=outcome.output))
+                return self.finish(self.received(data, result))
         return self.otherwise("answering", event, data)
+
+    def leader(self, data: Routing) -> Any:
+        return self.routes[data.route]
 
     def absorb(self, state: str, data: Routing, inner: object) -> Routing:
         data = super().absorb(state, data, inner)
@@ -115,7 +112,7 @@ class Router(Agent[str | Chain, Routing, Any]):
 
     def extra_types(self) -> Iterable[Any]:
         hints = {} if isinstance(self.classify, Machine) else hints_of(self.classify)
-        return [Chosen, Route, hints.get("return")]
+        return [hints.get("return")]
 
     def context_types(self) -> Iterable[Any]:
         return () if isinstance(self.classify, Machine) else context_of(self.classify).values()
@@ -142,4 +139,6 @@ class Router(Agent[str | Chain, Routing, Any]):
                 chain = chain.note(fill(self.note, fields=json.dumps(fields, ensure_ascii=False)))
             input = input_for(flow, chain)
         begin = delegate(flow, input, key=name)
-        return goto(self.answering, emit(Route(name)), begin, data=replace(data, chain=chain))
+        return goto(
+            self.answering, emit(Route(name)), begin, data=replace(data, chain=chain, route=name)
+        )

@@ -176,7 +176,13 @@ class Chain:
     def from_openai(messages: Iterable[Any]) -> Chain:
         """A chain from the `messages` of Chat Completions: dictionaries, or the SDK's objects."""
         system, read = dicts.read_all(messages)
-        return Chain(system).add(*read)
+        chain = Chain(system)
+        for index, message in read:
+            try:
+                chain = chain.add(message)
+            except UnsendableChain as error:
+                raise UnsendableChain(f"cannot read message {index}: {error}") from None
+        return chain
 
     def __str__(self) -> str:
         return reading.transcript(self.system, self, self.opening)

@@ -47,17 +47,17 @@ def _write_call(call: ToolCall) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def read_all(entries: Iterable[Any]) -> tuple[str | None, list[Message]]:
-    """The system prompt, and the messages after it."""
+def read_all(entries: Iterable[Any]) -> tuple[str | None, list[tuple[int, Message]]]:
+    """The system prompt, and the messages after it with their places."""
     system: list[str] = []
-    messages: list[Message] = []
+    messages: list[tuple[int, Message]] = []
     for index, entry in enumerate(entries):
         entry = entry.model_dump() if hasattr(entry, "model_dump") else entry
         try:
             if not isinstance(entry, Mapping):
                 raise ValueError(f"it is a {type(entry).__name__}, not a dictionary")
             if entry["role"] not in ("system", "developer"):
-                messages.append(_read(entry))
+                messages.append((index, _read(entry)))
             elif messages:
                 raise ValueError(
                     "a chain's system prompt comes first: move it, or make it a user's"
@@ -119,4 +119,4 @@ def _decode(url: str) -> tuple[bytes, str]:
     head, found, encoded = url.partition(";base64,")
     if not (found and head.startswith("data:")):
         raise ValueError("an attachment's data must begin like data:image/png;base64,")
-    return base64.b64decode(encoded), head.removeprefix("data:")
+    return base64.b64decode("".join(encoded.split()), validate=True), head.removeprefix("data:")

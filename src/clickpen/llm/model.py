@@ -22,7 +22,7 @@ from clickpen.llm.errors import ModelError, ModelUnavailable
 from clickpen.llm.limit import Limit
 from clickpen.llm.messages import Assistant, Reply
 from clickpen.llm.output import CORRECTION, Schema, shape
-from clickpen.llm.reading import transcript
+from clickpen.llm.reading import fill, transcript
 from clickpen.llm.tools import Tool
 
 T = TypeVar("T")
@@ -95,11 +95,15 @@ class Model:
             if self.fallback is None or begun:  # two models' words must not join into one text
                 raise
             return await self.fallback.complete(chain, tools, schema=schema, on_text=on_text)
-        if not chain.opening or reply.finish == "refusal":
-            return reply
-        return replace(
-            reply, message=replace(reply.message, text=chain.opening + reply.message.text)
-        )
+        said = reply.message
+        if chain.opening and reply.finish != "refusal":
+            said = replace(said, text=chain.opening + said.text)
+        if len({call.id for call in said.calls if call.id}) < len(
+            said.calls
+        ):  # from your own model
+            calls = (replace(c, id=f"call_{len(chain)}_{n}") for n, c in enumerate(said.calls))
+            said = replace(said, calls=tuple(calls))
+        return reply if said is reply.message else replace(reply, message=said)
 
     @overload
     async def ask(
@@ -165,9 +169,9 @@ class Model:
         # The first that is kept may be a question from further back, so it is summarised too.
         older = chain[: len(chain) - len(kept) + 1]
         older = older[:-1] if older[-1] is kept[0] else older
-        summary, asked = await self.ask(prompt.replace("{conversation}", transcript(None, older)))
+        summary, asked = await self.ask(fill(prompt, conversation=transcript(None, older)))
         start = Chain(chain.system, usage=chain.usage + asked.usage)
-        summarised = start.note(lead.replace("{summary}", summary)).add(*kept)
+        summarised = start.note(fill(lead, summary=summary)).add(*kept)
         return summarised.prefill(chain.opening)
 
     async def _retried(

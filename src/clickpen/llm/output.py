@@ -7,8 +7,10 @@ classes is asked for by name, `{"value": {"Approve": {...}}}`, since two classes
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
 import types
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache
@@ -18,6 +20,7 @@ from clickpen.functions import json_schema, problems, to_text
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError, ModelRefused
 from clickpen.llm.messages import Assistant, Reply
+from clickpen.llm.reading import fill
 
 CORRECTION = "That reply cannot be used: {problem}. Give the whole reply again, corrected."
 """What a model is told when its reply is not valid."""
@@ -58,7 +61,7 @@ class Attempt:
 
     def corrected(self, correction: str) -> Chain:
         """The chain on which to ask again."""
-        return self.chain.note(correction.replace("{problem}", self.problem or ""))
+        return self.chain.note(fill(correction, problem=self.problem))
 
 
 class Shape:
@@ -70,6 +73,7 @@ class Shape:
             return
         from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, create_model
 
+        hint = getattr(hint, "__value__", hint)  # `type Verdict = Approve | Reject`
         members = get_args(hint) if get_origin(hint) in (Union, types.UnionType) else ()
         tagged = [member for member in members if _is_record(member)]
         closed = ConfigDict(extra="forbid")
@@ -92,6 +96,11 @@ class Shape:
             raise TypeError(f"a model cannot be asked for {hint!r}. {error.message}") from None
         name = "reply" if self._wrapped else re.sub(r"[^A-Za-z0-9_-]", "_", hint.__name__)[:64]
         self.schema = Schema(name, schema)
+        _refuse_ambiguity(schema)
+        # Where fields have defaults, an answer under the wrong keys would read as those defaults.
+        self._takes_extras = any(
+            part.get("additionalProperties") and "properties" in part for part in _parts(schema)
+        )
 
     def judge(self, chain: Chain, reply: Reply) -> Attempt:
         """The value in a reply to this chain, or what is wrong with it."""
@@ -119,7 +128,9 @@ class Shape:
 
         fenced = _FENCED.fullmatch(text)  # from a server that took the schema as a mere hint
         try:
-            value = self._adapter.validate_json(fenced[1] if fenced else text)
+            value = self._adapter.validate_json(
+                fenced[1] if fenced else text, extra=None if self._takes_extras else "forbid"
+            )
         except ValidationError as error:
             raise _Problem(problems(error, "the reply")) from None
         value = value.value if self._wrapped else value
@@ -132,6 +143,34 @@ class _Problem(Exception):
 
 def refusal(reply: Reply) -> ModelRefused:
     return ModelRefused(f"the model refused to answer. {reply.message.text}".strip())
+
+
+def _parts(schema: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(schema, dict):
+        yield schema
+    for part in schema.values() if isinstance(schema, dict) else schema:
+        if isinstance(part, dict | list):
+            yield from _parts(part)
+
+
+def _refuse_ambiguity(schema: dict[str, Any]) -> None:
+    """Raise if some union has two classes of one shape, of which the first would always win."""
+    for part in _parts(schema):
+        options = part.get("anyOf")
+        refs = [o["$ref"] for o in options if "$ref" in o] if isinstance(options, list) else []
+        shapes = {n: schema["$defs"][n] for n in (ref.rpartition("/")[2] for ref in refs)}
+        records = {n: _outline(s["properties"]) for n, s in shapes.items() if "properties" in s}
+        for one, other in itertools.combinations(records, 2):
+            if records[one] == records[other]:
+                raise TypeError(
+                    f"{one} and {other} have the same fields, so a reply could not tell them "
+                    f"apart here: give each a field such as `kind: Literal[{one.lower()!r}]`"
+                )
+
+
+def _outline(fields: dict[str, Any]) -> dict[str, Any]:
+    said = ("description", "default", "examples")
+    return {name: {k: v for k, v in f.items() if k not in said} for name, f in fields.items()}
 
 
 def _is_record(hint: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Messages as text: for a person to read, and for counting."""
+"""Messages as text: for a person to read, for a prompt, and for counting."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -49,3 +49,10 @@ def tokens(message: Message, count: Callable[[str], int]) -> int:
         is_text = isinstance(each, Document) and each.media_type.startswith("text/")
         total += count(each.data.decode(errors="replace")) if is_text else _ATTACHMENT
     return total
+
+
+def fill(prompt: str, **values: object) -> str:
+    """A prompt with its `{names}` filled in. A value that it does not name follows it, labelled."""
+    text = re.sub(r"\{(\w+)\}", lambda found: str(values.get(found[1], found[0])), prompt)
+    rest = (f"{n.capitalize()}: {v}" for n, v in values.items() if f"{{{n}}}" not in prompt)
+    return "\n\n".join([text, *rest])

@@ -1,14 +1,12 @@
 """Three helpers for workflows that are plain async functions, with no machine."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, overload
 
 T = TypeVar("T")
 R = TypeVar("R")
-V = TypeVar("V", bound=Hashable)
 
 
 class StageFailed(Exception):
@@ -20,11 +18,11 @@ class StageFailed(Exception):
 
 
 class NoMajority(Exception):
-    """No answer had more than half of the votes. `votes` counts each, and `errors` abstained."""
+    """No answer had more than half of the votes. `votes` has each, and `errors` abstained."""
 
-    def __init__(self, votes: Counter[Any], errors: list[Exception]) -> None:
+    def __init__(self, votes: list[Any], errors: list[Exception]) -> None:
         failed = f", and {len(errors)} failed ({errors[0]})" if errors else ""
-        super().__init__(f"no answer has a majority: {dict(votes.most_common())}{failed}")
+        super().__init__(f"no answer has a majority: {votes}{failed}")
         self.votes, self.errors = votes, errors
 
 
@@ -83,7 +81,7 @@ async def parallel(
     return results
 
 
-async def vote(ballot: Callable[[], Awaitable[V]], times: int = 3, *, limit: int = 8) -> V:
+async def vote(ballot: Callable[[], Awaitable[R]], times: int = 3, *, limit: int = 8) -> R:
     """The answer that more than half of `times` calls give, or else `NoMajority`.
 
     A call that fails abstains. Once so many have failed that no majority is possible, that error
@@ -93,8 +91,8 @@ async def vote(ballot: Callable[[], Awaitable[V]], times: int = 3, *, limit: int
         raise ValueError("a vote needs at least one ballot")
     cast = await parallel(lambda _: ballot(), range(times), limit=limit, may_fail=(times - 1) // 2)
     errors = [each for each in cast if isinstance(each, Exception)]
-    votes = Counter(each for each in cast if not isinstance(each, Exception))
-    ((winner, count),) = votes.most_common(1)
-    if count * 2 <= times:
+    votes = [each for each in cast if not isinstance(each, Exception)]
+    winner = max(votes, key=votes.count)  # by equality, since a model's answer need not be hashable
+    if votes.count(winner) * 2 <= times:
         raise NoMajority(votes, errors)
     return winner
