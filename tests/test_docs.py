@@ -65,5 +65,5 @@ def test_links_lead_somewhere(page):
 def test_readme_has_the_real_diagram_and_the_command_that_ci_runs():
     readme = PAGES[0].read_text("utf-8")
     assert f"```mermaid\n{diagram(ReAct(ScriptedModel()))}```" in readme
-    (command,) = re.findall(r"^.* pytest$", readme, re.M)
+    (command,) = re.findall(r"^.* pytest .*$", readme, re.M)
     assert command in (ROOT / ".ci/run").read_text("utf-8").splitlines()

@@ -49,6 +49,7 @@ def tools(tmp_path):
     return tmp_path / "tools.py"
 
 
+@pytest.mark.timeout(3600)  # the first run downloads
 def test_embedded_model_answers_by_calling_the_calculator():
     done = clickpen("ask", "What is 1234 * 5678?", CLICKPEN_MODEL=small_model())
     assert "> calculator(" in done.stderr and "< 7006652" in done.stderr

@@ -123,6 +123,7 @@ async def test_wrong_route_is_an_error_and_never_a_quiet_fallback():
         Router({"a": Shout}, lambda question: "a", fallback="a")
 
 
+@pytest.mark.timeout(3600)  # the first run downloads
 def test_embedding_model_routes_by_meaning():
     classify = ByExamples(
         {

@@ -9,14 +9,14 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from clickpen.llm.chain import Chain
-from clickpen.llm.errors import ModelError, ModelUnavailable
+from clickpen.llm.errors import ModelError, ModelUnavailable, missing_extra
 from clickpen.llm.local.prompt import PROMPT, Prompt, Reading, reply_schema
 from clickpen.llm.messages import Reply
 from clickpen.llm.model import Model, OnText
 from clickpen.llm.output import Schema
 from clickpen.llm.providers.chat import CHAT, converse, function, response_format
 from clickpen.llm.providers.history import Media, Seam, call_ids, portable
-from clickpen.llm.providers.service import checked_options, missing_extra
+from clickpen.llm.providers.service import checked_options
 from clickpen.llm.tools import Tool
 from clickpen.threads import invoke
 

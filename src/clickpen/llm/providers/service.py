@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from urllib.parse import urlsplit
 
 from clickpen.llm.chain import Chain
-from clickpen.llm.errors import ModelError
+from clickpen.llm.errors import ModelError, missing_extra
 from clickpen.llm.messages import Reply
 from clickpen.llm.model import Model, OnText
 from clickpen.llm.output import Schema
@@ -167,14 +167,6 @@ class Served(Model):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
-
-
-def missing_extra(extra: str, error: ModuleNotFoundError) -> ModelError:
-    """The error for a model whose extra is not installed."""
-    return ModelError(
-        f"this model needs the {extra!r} extra ({error.name} is not installed): "
-        f'run pip install ".[{extra}]" in your clone of clickpen'
-    )
 
 
 def checked_options(options: Mapping[str, Any], reserved: Collection[str]) -> dict[str, Any]:
