@@ -63,8 +63,8 @@ def test_text_is_taken_as_it_is_and_the_context_as_its_type(here):
 
 
 def test_file_saved_on_windows_gives_the_same_result(here, tmp_path):
-    (tmp_path / "my machines.py").write_text(MACHINES, "utf-8-sig", newline="\r\n")
-    assert here("run", "my machines.py:greeter", "x", "--context", "1").stdout == "Héllo, x of 2\n"
+    (tmp_path / "my machines.PY").write_text(MACHINES, "utf-8-sig", newline="\r\n")
+    assert here("run", "my machines.PY:greeter", "x", "--context", "1").stdout == "Héllo, x of 2\n"
 
 
 def test_failure_is_reported_with_status_1(here):

@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 import traceback
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,14 +24,14 @@ def load_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise WrongUsage(f"there is no file {path}: check the path")
     name = path.stem if path.stem not in sys.modules else f"{path.stem}_from_file"
-    spec = importlib.util.spec_from_file_location(name, path.resolve())
-    if spec is None or spec.loader is None:
-        raise WrongUsage(f"{path} is not a Python file: its name must end in .py")
+    loader = SourceFileLoader(name, str(path.resolve()))
+    spec = importlib.util.spec_from_file_location(name, loader.path, loader=loader)
+    assert spec
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     # Last, so that a neighbour called openai.py cannot stand in for the real one.
     sys.path.append(str(path.resolve().parent))
     try:
-        spec.loader.exec_module(module)
+        loader.exec_module(module)
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == spec.origin]
