@@ -356,3 +356,22 @@ def test_guard_that_would_never_be_asked_is_an_error():
         Driver(around(asking(), kind=Mistaken))
     run = Driver(Probe(first=lambda self: [push_module(self.inner)], inner=Listener()))
     assert "Listener.answers has no effect on a module" in str(run.error)
+
+
+def test_call_on_its_way_inward_is_answered_once_if_the_flow_that_held_it_ends():
+    def middle(self, state, event, data):
+        if state == "b":
+            return self.stop(None)
+        return (
+            keep(postpone())
+            if isinstance(event, Call)
+            else goto(self.b, delegate(self.inner, 0), internal())
+        )
+
+    def outer(self, state, event, data):
+        return keep(reply(event.caller, "outer")) if isinstance(event, Call) else keep()
+
+    run = Driver(around(Probe(middle, inner=Probe()), outer))
+    run.call("early")
+    run.cast("go")
+    assert [effect.outcome for effect in run.of(effects.Respond)] == [Done("outer")]

@@ -61,16 +61,20 @@ def offer(run: Draft, item: Routed, below: int, last: Flow) -> None:
 def pass_inward(run: Draft, flow: Flow) -> None:
     """Let a new delegate have first say on the messages that its parent had postponed."""
 
-    def wanted(item: object) -> bool:
-        if not isinstance(item, Routed) or is_consultation(item.event):
+    def wanted(item: Routed) -> bool:
+        if is_consultation(item.event):
             return False
         inner = run.flows[flow.depth + 1 : _reach(run, item)]
         return any(_willing(run, each, item.event) for each in inner)
 
-    queued = [(item, wanted(item)) for item in flow.queue]
-    run.inbox.extendleft(item for item, go in reversed(queued) if go and isinstance(item, Routed))
-    flow.queue.clear()
-    flow.queue.extend(item for item, go in queued if not go)
+    for _ in range(len(flow.queue)):
+        item = flow.queue.pop()
+        if isinstance(item, Routed) and wanted(item):
+            run.inbox.appendleft(item)
+            if isinstance(item.event, Call):
+                flow.owed.pop(item.event.caller, None)
+        else:
+            flow.queue.appendleft(item)
 
 
 def bequeath(run: Draft, flow: Flow) -> None:
