@@ -60,6 +60,7 @@ from clickpen.core.machine import Machine
 from clickpen.core.moves import Next, fail, goto, keep, repeat
 from clickpen.core.retry import Retry
 from clickpen.core.states import state
+from clickpen.core.table import Table
 from clickpen.core.updates import Emitted, Gap, Progress, Retrying, Transition, Update
 from clickpen.flows.answer import Answer
 from clickpen.flows.budget import Budget, BudgetExceeded
@@ -177,6 +178,7 @@ __all__ = [
     "StageFailed",
     "Stopped",
     "Subtask",
+    "Table",
     "TimedOut",
     "Timeout",
     "Tool",

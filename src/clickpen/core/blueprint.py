@@ -18,22 +18,27 @@ from clickpen.core.events import Request, state_name
 from clickpen.core.hints import Check, alternatives, checker, spell
 from clickpen.core.machine import AnyMachine, Machine, overrides, warn_of_unreachable
 from clickpen.core.states import suggest
+from clickpen.core.table import Table
 
 _CACHE = "_clickpen_blueprint"
 _MAX_CONTAINER_DEPTH = 4  # how far into a field's lists, dicts and dataclasses machines are sought
 
 
 class Member:
-    """One machine of the tree, with its checks compiled."""
+    """One machine of the tree, with its checks compiled.
+
+    Declarations are read from the instance, since each `Table` has its own.
+    """
 
     def __init__(self, name: str, machine: AnyMachine) -> None:
         cls = type(machine)
-        self.name, self.machine, self.label, self.graph = name, machine, cls.__name__, cls._graph
-        self.input_type, self.data_type, self.result_type, _ = cls._types
+        self.name, self.machine, self.label = name, machine, cls.__name__
+        self.graph = machine._graph
+        self.input_type, self.data_type, self.result_type, _ = machine._types
         self.fits_input, self.fits_result = checker(self.input_type), checker(self.result_type)
         self.fits_data = checker(self.data_type, deep=False)  # on each step, so in constant time
-        self.accepts, self.answers = checker(cls.accepts), checker(cls.answers)
-        self.intercepts = checker(cls.intercepts)
+        self.accepts, self.answers = checker(machine.accepts), checker(machine.answers)
+        self.intercepts = checker(machine.intercepts)
         self.is_flow = overrides(cls, "init")  # else it is only a module
         self.parts: list[tuple[str, Member]] = []  # the machines in its own fields
         self.tasks: dict[str, tuple[Any, Check]] = {}  # what each method returns
@@ -171,12 +176,12 @@ class Blueprint:
 
     def _declare(self, member: Member) -> None:
         cls, add = type(member.machine), self.declared.add
-        for part, hint in zip(("input", "data", "result"), cls._types, strict=False):
+        for part, hint in zip(("input", "data", "result"), member.machine._types, strict=False):
             add(hint, f"the {part} of {member.label}")
         add(tuple(member.machine.context_types()), f"the context of {member.label}")
         add(tuple(member.machine.extra_types()), f"a type of {member.label}")
         for name in ("accepts", "answers", "events", "raises"):
-            add(getattr(cls, name), f"{member.label}.{name}")
+            add(getattr(member.machine, name), f"{member.label}.{name}")
         for node in member.graph.edges:
             add(node if isinstance(node, type) else type(node), f"a state of {member.label}")
         # Tasks carry no mark, so any method may be one. One that cannot be is refused when started.
@@ -212,9 +217,11 @@ def blueprint(machine: AnyMachine) -> Blueprint:
 def not_accepted(member: Member, message: object) -> str:
     kind = type(message).__name__
     what = repr(message) if isinstance(message, str) and len(message) < 40 else kind
+    fix = f"Add to its `accepts`, as in accepts = {kind}."
+    if isinstance(member.machine, Table):
+        fix = "Send a member of that enum."
     return (
-        f"{member.label} does not accept {what}: it accepts {spell(member.machine.accepts)}. "
-        f"Add to its `accepts`, as in accepts = {kind}."
+        f"{member.label} does not accept {what}: it accepts {spell(member.machine.accepts)}. {fix}"
     )
 
 

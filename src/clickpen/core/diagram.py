@@ -11,6 +11,7 @@ from collections.abc import Hashable
 from clickpen.core.blueprint import Member, blueprint, field_of
 from clickpen.core.events import state_name
 from clickpen.core.machine import AnyMachine
+from clickpen.core.table import Table
 
 _KEYWORD = re.compile(
     r"(?i)(state|note|class|style|default|click|scale|href|hide|acc[td]).*|as|end|root|.*direction"
@@ -52,9 +53,11 @@ class _Drawing:
         if member.is_flow:
             for start in graph.initial:
                 self.lines += [f"{pad}[*] --> {ids[node]}" for node in graph.nodes(start)]
+        labels = _labels(member.machine)
         for state, targets in graph.edges.items():
-            for target in targets:
-                self.lines += [f"{pad}{ids[state]} --> {ids[n]}" for n in graph.nodes(target)]
+            for node in (node for target in targets for node in graph.nodes(target)):
+                label = labels.get((state, node), "")
+                self.lines.append(f"{pad}{ids[state]} --> {ids[node]}{label}")
         for path, part in member.parts:
             if path not in placed:
                 self._box(path, part, prefix, depth, around)
@@ -89,6 +92,16 @@ class _Drawing:
             id = f"{id}_{len(self._ids)}"
         self._ids.add(id)
         return id
+
+
+def _labels(machine: AnyMachine) -> dict[tuple[Hashable, Hashable], str]:
+    """What follows each edge of a table: the events that take it."""
+    events: dict[tuple[Hashable, Hashable], list[str]] = {}
+    if isinstance(machine, Table):
+        for (source, event), target in machine.transitions.items():
+            events.setdefault((source, target), []).append(event.name)
+    # The space stands for the end of the line, which must not follow "direction" either.
+    return {edge: f": {_escape(', '.join(names) + ' ')}".rstrip() for edge, names in events.items()}
 
 
 def _escape(text: str) -> str:
