@@ -1,20 +1,21 @@
 """A typed function seen from outside: its JSON schema, and a call with validated arguments.
 
-Parameters marked `Context[...]` or `IdempotencyKey` are supplied by the run. They are absent from
-the schema, and arguments that name them are refused. pydantic and griffe are imported on use,
-because they cost more to import than the rest of clickpen.
+Parameters marked `Context[...]`, `State[...]` or `IdempotencyKey` are supplied by the run. They are
+absent from the schema, and arguments that name them are refused. pydantic and griffe are imported
+on use, because they cost more to import than the rest of clickpen.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum
-from functools import partial
+from functools import partial, wraps
 from typing import (
     Annotated,
     Any,
     NoReturn,
     TypeAlias,
     TypeVar,
+    cast,
     get_args,
     get_origin,
     get_type_hints,
@@ -23,18 +24,26 @@ from typing import (
 from clickpen.threads import invoke
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+TOOL_MARK = "_clickpen_tool"
 
 
 class _Supplied(Enum):
     CONTEXT = "context"
+    STATE = "state"
     KEY = "key"
 
     def __get_pydantic_core_schema__(self, *_: object) -> NoReturn:
-        raise TypeError("Context and IdempotencyKey mark a parameter, not a field inside one")
+        marks = "State marks" if self is _Supplied.STATE else "Context and IdempotencyKey mark"
+        raise TypeError(f"{marks} a parameter, not a field inside one")
 
 
 Context: TypeAlias = Annotated[T, _Supplied.CONTEXT]
 """Marks the parameter that receives the run's context: `customer: Context[Customer]`."""
+
+State: TypeAlias = Annotated[T, _Supplied.STATE]
+"""Marks the parameter that receives a stateless agent's state, as a model or a dict."""
 
 IdempotencyKey: TypeAlias = Annotated[str, _Supplied.KEY]
 """Marks the parameter that receives a key which stays the same if this call is repeated."""
@@ -60,7 +69,9 @@ class Function:
         doc = inspect.getdoc(source) or (code.__doc__ if inspect.isfunction(code) else None)
         self.description, described = _read_docstring(inspect.cleandoc(doc or ""))
         self.context_types: tuple[Any, ...] = ()
+        self.takes_state = False
         self._function = function
+        self._states: dict[str, tuple[Any, Any]] = {}  # the adapter and the default of each
         self._supplied: dict[str, _Supplied] = {}
         self._fields: dict[str, str] = {}
         self._positional: list[str] = []
@@ -77,14 +88,18 @@ class Function:
             if parameter.kind is parameter.POSITIONAL_ONLY:
                 self._positional.append(name)
             hint = hints.get(name, Any)
-            if supplied := _supplied(hint):
+            default = ... if parameter.default is parameter.empty else parameter.default
+            supplied, inner = _supplied(hint)
+            if supplied is _Supplied.STATE:
+                self._states[name], self.takes_state = (TypeAdapter(inner), default), True
+                continue
+            if supplied:
                 self._supplied[name] = supplied
                 self.context_types += (hint,) if supplied is _Supplied.CONTEXT else ()
                 continue
             # Fields go by alias, so that a parameter may be called `schema`, `json` or `_id`.
             self._fields[name] = field = f"field_{len(fields)}"
             about: dict[str, Any] = {"description": described[name]} if name in described else {}
-            default = ... if parameter.default is parameter.empty else parameter.default
             fields[field] = (Annotated[hint, Field(alias=name, **about)], default)
         try:
             self._model = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
@@ -95,24 +110,80 @@ class Function:
                 f"the run supplies it, or bind it with functools.partial. {error.message}"
             ) from None
 
-    def validate(self, arguments: str) -> dict[str, Any]:
-        """Python values for a JSON object of arguments, or `InvalidArguments`."""
+    def validate(self, arguments: str | Mapping[str, Any]) -> dict[str, Any]:
+        """Python values for a JSON object or a mapping of arguments, or `InvalidArguments`."""
         from pydantic import ValidationError
 
         try:
-            values = self._model.model_validate_json(arguments)
+            if isinstance(arguments, str):
+                values = self._model.model_validate_json(arguments)
+            else:
+                values = self._model.model_validate(arguments)
         except ValidationError as error:
             why = problems(error, "arguments")
             raise InvalidArguments(f"{self.name} did not run. {why}") from None
         return {name: getattr(values, field) for name, field in self._fields.items()}
 
-    async def call(self, arguments: str, *, context: object = None, key: str = "") -> Any:
-        """Validate the arguments, then run the function; a plain one runs on a thread."""
-        values = self.validate(arguments)
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The values of the parameters that need not be given."""
+        fields = {name: self._model.model_fields[field] for name, field in self._fields.items()}
+        optional = {name: field for name, field in fields.items() if not field.is_required()}
+        return {name: f.get_default(call_default_factory=True) for name, f in optional.items()}
+
+    def bind(
+        self,
+        arguments: str | Mapping[str, Any],
+        *,
+        context: object = None,
+        key: str = "",
+        state: Mapping[str, Any] | None = None,
+    ) -> Callable[[], Any]:
+        """The function with all that it takes, validated and ready to call."""
+        values = self.validate(arguments) | {n: self._state(n, state) for n in self._states}
         for name, supplied in self._supplied.items():
             values[name] = context if supplied is _Supplied.CONTEXT else key
         positional = [values.pop(name) for name in self._positional]
-        return await invoke(self._function, *positional, **values)
+        return partial(self._function, *positional, **values)
+
+    async def call(self, arguments: str, *, context: object = None, key: str = "") -> Any:
+        """Validate the arguments, then run the function; a plain one runs on a thread."""
+        return await invoke(self.bind(arguments, context=context, key=key))
+
+    def _state(self, name: str, state: Mapping[str, Any] | None) -> Any:
+        """A tool has no agent, so it gets the parameter's default, or else an empty state."""
+        from pydantic import ValidationError
+
+        adapter, default = self._states[name]
+        if state is None and default is not ...:
+            return default
+        try:
+            return adapter.validate_python(state or {}, by_alias=False, by_name=True)
+        except ValidationError as error:
+            why = f"The state does not fit its parameter {name!r}. {problems(error, 'state')}"
+            if state is None:
+                why += f". A tool has no state: give {name!r} a default, or bind it with partial"
+            raise InvalidArguments(f"{self.name} did not run. {why}") from None
+
+
+def mark(function: F, attribute: str, options: dict[str, Any]) -> F:
+    """A wrapper that carries options: a bound method takes no attribute, and others may use it."""
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    async def awaiting(*args: Any, **kwargs: Any) -> Any:
+        return await function(*args, **kwargs)
+
+    marked = wraps(function)(awaiting if inspect.iscoroutinefunction(function) else plain)
+    setattr(marked, attribute, options)
+    return cast(F, marked)
+
+
+def marks_of(function: Callable[..., Any], attribute: str) -> dict[str, Any]:
+    """The options of a callable's outermost mark of this kind."""
+    marks = (getattr(layer, attribute) for layer in layers(function) if hasattr(layer, attribute))
+    return next(marks, {})
 
 
 def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
@@ -130,7 +201,7 @@ def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
 def context_of(function: Callable[..., Any]) -> dict[str, Any]:
     """The parameters of any callable that are marked `Context[...]`, and their types."""
     hints = hints_of(function)
-    return {name: hint for name, hint in hints.items() if _supplied(hint) is _Supplied.CONTEXT}
+    return {name: hint for name, hint in hints.items() if _supplied(hint)[0] is _Supplied.CONTEXT}
 
 
 async def apply(function: Callable[..., Any], value: object, context: object) -> Any:
@@ -155,19 +226,20 @@ def _code(source: Any) -> Any:
     return source.__init__ if inspect.isclass(source) else type(source).__call__
 
 
-def _supplied(hint: Any, seen: tuple[Any, ...] = ()) -> _Supplied | None:
-    """The mark on a parameter, also behind an alias or in `Context[Customer] | None`."""
+def _supplied(hint: Any, seen: tuple[Any, ...] = ()) -> tuple[_Supplied | None, Any]:
+    """The mark on a parameter and the type in it, also behind an alias or in `... | None`."""
     if hint in seen:
-        return None
+        return None, hint
     if get_origin(hint) is Annotated:
-        for mark in hint.__metadata__:
-            if isinstance(mark, _Supplied):
+        for each in hint.__metadata__:
+            if isinstance(each, _Supplied):
                 if isinstance(hint.__origin__, TypeVar) and not seen:
-                    raise TypeError("Context needs the context's type, as in Context[Customer]")
-                return mark
+                    name = each.value.title()
+                    raise TypeError(f"{name} needs the {each.value}'s type, as in {name}[Customer]")
+                return each, hint.__origin__
     behind = [getattr(hint, name, None) for name in ("__value__", "__supertype__", "__bound__")]
-    inner = filter(None, (*get_args(hint), *behind))
-    return next(filter(None, (_supplied(each, (*seen, hint)) for each in inner)), None)
+    inner = (_supplied(each, (*seen, hint)) for each in filter(None, (*get_args(hint), *behind)))
+    return next((found for found in inner if found[0]), (None, hint))
 
 
 def json_schema(adapter: Any) -> dict[str, Any]:
@@ -184,8 +256,8 @@ def json_schema(adapter: Any) -> dict[str, Any]:
 
 
 def problems(error: Any, whole: str) -> str:
-    """A pydantic ValidationError on one line. `whole` names the value itself."""
-    found = error.errors()
+    """A pydantic ValidationError, or some of its errors, on one line. `whole` names the value."""
+    found = error if isinstance(error, list) else error.errors()
     lines = [f"{'.'.join(map(str, each['loc'])) or whole}: {each['msg']}" for each in found[:20]]
     return "; ".join(lines + [f"and {len(found) - 20} more"] * (len(found) > 20))
 
