@@ -1,5 +1,5 @@
 import threading
-from dataclasses import FrozenInstanceError
+from dataclasses import FrozenInstanceError, dataclass
 from datetime import date
 from functools import partial
 from typing import TypeVar
@@ -171,3 +171,19 @@ def test_generic_base_leaves_the_schema_to_its_subclass():
     class Shop(Base[Order]): ...
 
     assert (Shop.schema, Shop().actions) == (Order, ("add",))
+
+
+def test_dict_merges_into_a_dataclass_and_a_model_replaces():
+    @dataclass
+    class Size:
+        wide: int
+        high: int = 0
+
+    class Parcel(BaseModel):
+        size: Size = Size(1)
+        to: Address | Order = Address(city="Oslo")
+
+    class Post(Agent[Parcel]): ...
+
+    parcel = Post().set({"size": {"high": 2}, "to": Order(customer="c")}, strict=True).validate()
+    assert parcel == Parcel(size=Size(1, 2), to=Order(customer="c"))

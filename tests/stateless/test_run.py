@@ -93,10 +93,13 @@ async def test_model_reaches_an_action_as_itself():
 async def test_what_does_not_fit_an_action_is_a_validation_error_and_is_not_retried():
     async def greet(order: State[Order]): ...
 
+    async def unmarked(state): ...
+
     for running, why in [
         (Clerk().cmd(add, {"price": "x"}, retry=True), "price: Input should be a valid integer"),
         (Clerk().cmd(add, {"price": 1, "state": {}}), "state: Extra inputs"),
         (Clerk().cmd(sign), "needs a context of type str, but got None"),
+        (using(unmarked), "annotate that as State[...]"),
         (using(greet), "does not fit its parameter 'order'. customer: Field required"),
     ]:
         error = await failure(running)

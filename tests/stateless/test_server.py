@@ -274,3 +274,18 @@ async def test_server_that_is_set_up_wrongly_says_so():
 
 def test_server_draws_itself():
     assert "running --> paused" in diagram(Server(Clerk()))
+
+
+async def test_server_spawns_another_with_an_agent_of_its_own():
+    close = giving(Stop(), name="close")
+    junior = Clerk("junior").register(close).plan([ADD, close])
+    hire = giving(Spawn("junior", junior))
+    children = {"junior": Server(Clerk(), actions=[close])}
+    async with Runtime() as runtime:
+        ref = await runtime.spawn(Server(Clerk().register(hire), children=children))
+        stream = ref.stream()
+        await ref.call(Command(hire))
+        async for update in stream:
+            if isinstance(update, Emitted) and isinstance(update.value, Done):
+                break
+    assert (update.value.value.id, update.value.value.state["cents"]) == ("junior", 3)

@@ -70,6 +70,10 @@ class Invocation:
         try:
             return self.action.bind(copied(self.params), context=context, key=self.key, state=state)
         except InvalidArguments as error:
-            raise AgentError("validation", str(error)) from None
+            why = str(error)
+            for name in ("state", "context"):
+                if name in self.action.parameters.get("required", ()) and name not in self.params:
+                    why += f". To receive the {name}, annotate that as {name.title()}[...]"
+            raise AgentError("validation", why) from None
         except Exception as error:
             raise AgentError("validation", f"a validator raised {explain(error)}") from error

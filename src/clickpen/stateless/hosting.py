@@ -15,7 +15,7 @@ from clickpen.core.errors import Unstorable
 from clickpen.core.hints import spell
 from clickpen.core.machine import AnyMachine
 from clickpen.functions import hints_of
-from clickpen.stateless.actions import Action, catalogue, name_of
+from clickpen.stateless.actions import Action, Instruction, catalogue, name_of
 from clickpen.stateless.agent import Agent
 from clickpen.stateless.directives import Directive, Spawn, Stop
 from clickpen.stateless.errors import AgentError, blaming
@@ -90,7 +90,7 @@ class Host:
                 self.check(agent._state, "the state")
         run = Run(agent, command.settings, key, self, context)
         agent, directives = await run._drive(self._runners[command.runner])
-        ours = tuple(each for each in directives if isinstance(each, Spawn | Stop))
+        ours = tuple(_by_name(each) for each in directives if isinstance(each, Spawn | Stop))
         return Ran(agent._with(_registered={}), ours, bool(agent._pending and run._steps))
 
     def lend(self, agent: Agent[Any]) -> Agent[Any]:
@@ -120,7 +120,7 @@ class Host:
             elif isinstance(directive, Stop):
                 self.check(directive.reason, "the reason to stop")
 
-    def _check_instructions(self, instructions: Iterable[Any]) -> None:
+    def _check_instructions(self, instructions: Iterable[Instruction]) -> None:
         for each in instructions:
             self.check(each.params, f"the parameters of {each.action}")
             self.check(each.context, "the context")
@@ -137,6 +137,14 @@ class Host:
                 f"not {spell(type(spawn.input))}",
             )
         self.check(spawn.input, f"the input of {spawn.child!r}")
+
+
+def _by_name(directive: Spawn | Stop) -> Spawn | Stop:
+    """An agent goes to a child server without its functions, which that server declares."""
+    match directive:
+        case Spawn(child, Agent() as agent):
+            return Spawn(child, agent._with(_registered={}))
+    return directive
 
 
 def _types(actions: Iterable[Action]) -> list[Any]:

@@ -8,7 +8,7 @@ from clickpen.stateless.actions import Instruction, Params, Plan, instructions, 
 from clickpen.stateless.agent import Agent, Changes
 from clickpen.stateless.options import Options, Settings, settle
 from clickpen.stateless.runners import Runner, check_runner
-from clickpen.stateless.values import named, plain
+from clickpen.stateless.values import named
 
 
 @dataclass(frozen=True, init=False)
@@ -34,7 +34,7 @@ class Command(Request[Agent[Any]]):
             check_runner(runner)
         vars(self).update(
             instructions=tuple(each for _, each in instructions(actions, params, context)),
-            state=plain(named(state, "the state"), "the state"),
+            state=named(state, "the state"),
             runner=runner and name_of(runner),
             settings=settle(options),
         )

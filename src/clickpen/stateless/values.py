@@ -9,7 +9,7 @@ import copy
 import dataclasses
 from collections.abc import Mapping
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 from pydantic import (
     AfterValidator,
@@ -86,11 +86,14 @@ def named(value: object, what: str) -> dict[str, Any]:
 
 
 def _merge(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    """Dicts merge key by key, at any depth. Any other value replaces the old one."""
+    """A dict merges key by key, at any depth. Any other value, even a model, replaces the old."""
     merged = dict(old)
     for key, value in new.items():
-        both = isinstance(value, dict) and isinstance(old.get(key), dict)
-        merged[key] = _merge(old[key], value) if both else value
+        under = old.get(key)
+        if isinstance(value, dict) and dataclasses.is_dataclass(type(under)):
+            under = fields_of(under, "the state")
+        both = isinstance(value, dict) and isinstance(under, dict)
+        merged[key] = _merge(cast(Any, under), value) if both else plain(value, "the state")
     return merged
 
 
@@ -123,7 +126,7 @@ class Schema:
 
     def merged(self, old: dict[str, Any], new: dict[str, Any], strict: bool) -> dict[str, Any]:
         """The state after these changes, with its values converted and its defaults filled in."""
-        state = _merge(old, plain(new, "the state"))
+        state = _merge(old, new)
         try:
             whole: dict[str, Any] = plain(_validate(self.model, state, strict), "the state")
             return whole
