@@ -126,7 +126,12 @@ async def test_stop_comes_after_earlier_messages_and_waits_for_cleanup():
 @pytest.mark.real_time
 async def test_timer_and_task_that_fired_while_the_machine_was_busy_never_deliver(monkeypatch):
     seen, posted, post = [], [], Process.post
-    monkeypatch.setattr(Process, "post", lambda p, s: (posted.append(type(s).__name__), post(p, s)))
+
+    def spy(process, run, signal, *receipt):
+        posted.append(type(signal).__name__)
+        post(process, run, signal, *receipt)
+
+    monkeypatch.setattr(Process, "post", spy)
     go = asyncio.Event()
 
     def on(self, state, event, data):

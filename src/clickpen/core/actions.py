@@ -24,6 +24,7 @@ from clickpen.core.events import (
     Timeout,
 )
 from clickpen.core.retry import Retry
+from clickpen.core.signals import Leave, Revive
 
 if TYPE_CHECKING:
     from clickpen.core.machine import AnyMachine, Machine
@@ -36,11 +37,20 @@ When: TypeAlias = Duration | Literal["update"] | None
 Scope: TypeAlias = Literal["state", "machine"]
 Visibility: TypeAlias = Literal["live", "hold", "mute"]
 
+MAX_NAME = 500  # also of an id; PostgreSQL indexes up to 2,704 bytes
+
 
 class Action:
     """Something that a transition asks for."""
 
     __slots__ = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Name:
+    """For `send`: the run that has this name, wherever it is."""
+
+    text: str
 
 
 @dataclass(slots=True)
@@ -101,6 +111,24 @@ class RunFlow(Action):
     key: str | None
     scope: Scope
     progress: Visibility
+    name: str | None = None
+    supervised: bool = False
+    resume: bool | None = None
+
+
+@dataclass(slots=True)
+class Monitor(Action):
+    name: str
+    key: str
+    scope: Scope
+
+
+@dataclass(slots=True)
+class Steer(Action):
+    """A supervisor's signal to its child."""
+
+    key: str
+    signal: Leave | Revive
 
 
 @dataclass(slots=True)
@@ -112,7 +140,7 @@ class Consult(Action):
 
 @dataclass(slots=True)
 class Send(Action):
-    key: str
+    to: str | Name
     message: object
 
 
@@ -220,7 +248,7 @@ def task(
         raise InvalidAction(f"retry is a policy, as in retry=Retry({retry!r})")
     if retry is not None and not idempotent:
         raise InvalidAction("a task that is retried must be safe to repeat: add idempotent=True")
-    limit = None if timeout is None else _seconds(timeout)
+    limit = None if timeout is None else _finite(timeout)
     return RunTask(method, args, _key(key), _scope(scope), limit, retry, idempotent)
 
 
@@ -251,11 +279,22 @@ def spawn(
     key: str | None = None,
     scope: Scope = "state",
     progress: Visibility = "live",
+    name: str | None = None,
 ) -> Action:
-    """Like `delegate`, but as a child with its own mailbox, so that many can run side by side."""
+    """Like `delegate`, but as a child with its own mailbox, so that many can run side by side.
+
+    Args:
+        name: Registers the child, so that others can reach it. If that is taken, the child fails.
+    """
+    name = None if name is None else checked_name(name)
     return RunFlow(
-        "child", _flow(flow, input), input, _key(key), _scope(scope), _visibility(progress)
+        "child", _flow(flow, input), input, _key(key), _scope(scope), _visibility(progress), name
     )
+
+
+def monitor(name: str, *, key: str | None = None, scope: Scope = "state") -> Action:
+    """Get `Done(Down(name, reason))` when the run of this name ends, or at once if none has it."""
+    return Monitor(checked_name(name), name if key is None else _key(key), _scope(scope))
 
 
 def consult(request: Request[Any], *, key: str | None = None, scope: Scope = "state") -> Action:
@@ -265,9 +304,9 @@ def consult(request: Request[Any], *, key: str | None = None, scope: Scope = "st
     return Consult(request, type(request).__name__ if key is None else _key(key), _scope(scope))
 
 
-def send(key: str, message: object) -> Action:
-    """Cast a message to the delegate, or to every child, that runs under this key."""
-    return Send(_key(key), message)
+def send(to: str | Name, message: object) -> Action:
+    """Cast to the delegate, or every child, under this key; or to any run, as `Name("audit")`."""
+    return Send(Name(checked_name(to.text)) if isinstance(to, Name) else _key(to), message)
 
 
 def cancel(key: str) -> Action:
@@ -284,6 +323,12 @@ def as_error(error: Exception | str) -> Exception:
     if not isinstance(error, Exception | str):
         raise InvalidAction(f"expected an exception or a message, not {error!r}")
     return Failure(error) if isinstance(error, str) else error
+
+
+def checked_name(name: str) -> str:
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= MAX_NAME):
+        raise InvalidAction(f"a name is 1 to {MAX_NAME} printable characters, not {name!r:.80}")
+    return name
 
 
 def _caller(to: object) -> Caller:
@@ -303,16 +348,20 @@ def _flow(flow: T, input: object) -> T:
 
 
 def _when(after: When) -> float | Literal["update"] | None:
-    if after is None:
-        return None
-    return "update" if after == "update" else _seconds(after)
+    if after == "update":
+        return "update"
+    return None if after is None else _finite(after)
 
 
-def _seconds(duration: object) -> float | None:
-    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    if not isinstance(seconds, int | float) or not seconds >= 0:
+def _finite(duration: object) -> float | None:
+    return None if (length := seconds(duration)) == math.inf else length
+
+
+def seconds(duration: object) -> float:
+    length = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if not isinstance(length, int | float) or not length >= 0:
         raise InvalidAction(f"a time is seconds or a timedelta, and not negative: got {duration!r}")
-    return None if seconds == math.inf else seconds
+    return length
 
 
 def _key(key: T) -> T:

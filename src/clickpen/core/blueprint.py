@@ -132,10 +132,11 @@ class Blueprint:
                 f"Machine[Input, Data, Result, {name}], or in a tool as Context[{name}]"
             ) from None
 
-    def check_message(self, message: object) -> None:
-        """Raise if no flow, in any state, could take this message."""
-        if not any(member.accepts(message) for member in self.members.values()):
-            raise TypeError(not_accepted(self.root, message))
+    def check_message(self, message: object, flow: str) -> None:
+        """Raise if this flow, and those inside it, could take this message in no state."""
+        member = self.members[flow]
+        if not (member.accepts(message) or any(each.accepts(message) for each in member.family())):
+            raise TypeError(not_accepted(member, message))
         self.declared.require(message, "the message", "accepts")
 
     def _check_edges(self, member: Member) -> None:

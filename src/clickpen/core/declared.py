@@ -39,7 +39,7 @@ def _exceptions(module: object) -> set[type]:
     return {v for v in vars(module).values() if isinstance(v, type) and issubclass(v, Exception)}
 
 
-_EVENTS = {*get_args(events.Event), events.Caller}
+_EVENTS = {*get_args(events.Event), events.Caller, events.Shutdown, events.Down}
 _ERRORS = _exceptions(builtins) | _exceptions(errors)
 _ALWAYS = frozenset({*JSON_TYPES, *TEXT_TYPES, *CONTAINERS, *_EVENTS, *_ERRORS})
 

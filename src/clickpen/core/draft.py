@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
+from typing import TypeAlias
 
 from clickpen.core.blueprint import Blueprint, Member
 from clickpen.core.effects import CancelTimer, Effect, StartTimer
 from clickpen.core.events import Done, Event, Failed, Timeout
 from clickpen.core.signals import Begin, Signal
 from clickpen.core.snapshot import SEPARATOR, Frame, Job, Routed, Snapshot, Task, Timer
+
+Observer: TypeAlias = Callable[[str, object], None]  # told the machine and state of each callback
 
 
 class Flow(Frame):
@@ -47,16 +51,22 @@ class Draft:
         "blueprint",
         "cost",
         "counter",
+        "deadline",
         "effects",
         "flows",
         "id",
         "inbox",
+        "life",
         "now",
+        "observe",
         "outcome",
     )
 
-    def __init__(self, blueprint: Blueprint, snapshot: Snapshot, now: float) -> None:
-        self.blueprint, self.before, self.now = blueprint, snapshot, now
+    def __init__(
+        self, blueprint: Blueprint, snapshot: Snapshot, now: float, observe: Observer | None
+    ) -> None:
+        self.blueprint, self.before, self.now, self.observe = blueprint, snapshot, now, observe
+        self.life, self.deadline = snapshot.life, snapshot.deadline
         self.id, self.counter = snapshot.id, snapshot.counter
         self.flows = [Flow(frame, depth, blueprint) for depth, frame in enumerate(snapshot.frames)]
         self.inbox: deque[Signal | Routed] = deque()
@@ -67,7 +77,16 @@ class Draft:
     def sealed(self) -> Snapshot:
         frames, before = tuple(map(Flow.sealed, self.flows)), self.before
         return Snapshot(
-            self.id, before.context, before.enclosing, self.counter, frames, self.outcome
+            self.id,
+            before.context,
+            before.enclosing,
+            self.counter,
+            frames,
+            self.outcome,
+            before.name,
+            before.durable,
+            self.life,
+            self.deadline,
         )
 
     def new_id(self) -> int:

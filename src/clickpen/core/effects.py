@@ -73,6 +73,54 @@ class Deliver:
 
 
 @dataclass(slots=True)
+class Register:
+    """Give this run the name, until its end. If another has it, signal `Stop(NameTaken())`."""
+
+    name: str
+
+
+@dataclass(slots=True)
+class SendTo:
+    """Cast to the run that has this name. If that fails, signal `Info(Undelivered())`."""
+
+    name: str
+    message: Any
+
+
+@dataclass(slots=True)
+class Watch:
+    """Signal `Finished(id, Done(Down()))` when the run that has this name ends or falls."""
+
+    id: int
+    name: str
+
+
+@dataclass(slots=True)
+class Unwatch:
+    id: int
+    name: str
+
+
+@dataclass(slots=True)
+class Refuse:
+    """Tell the sender of a cast or info that it was dropped."""
+
+    error: Exception
+
+
+@dataclass(slots=True)
+class Fall:
+    """This supervised run is down, and may be restarted."""
+
+    outcome: Done | Failed
+
+
+@dataclass(slots=True)
+class WindUp:
+    """Signal `WoundUp()` when the cancelled tasks of this run and its children have finished."""
+
+
+@dataclass(slots=True)
 class Publish:
     """Show subscribers an update, subject to the gates of the flows in `via`."""
 
@@ -93,6 +141,7 @@ class Log:
     """Warn of something that has nobody else to go to, such as an unhandled cast."""
 
     message: str
+    error: Exception | None = None
 
 
 @dataclass(slots=True)
@@ -112,6 +161,13 @@ Effect: TypeAlias = (
     | StartChild
     | CancelChild
     | Deliver
+    | Register
+    | SendTo
+    | Watch
+    | Unwatch
+    | Refuse
+    | Fall
+    | WindUp
     | Publish
     | Gate
     | Log

@@ -9,15 +9,27 @@ from __future__ import annotations
 
 from typing import Any
 
-from clickpen.core import routing, tasks, transition, work
+from clickpen.core import life, routing, tasks, transition, work
+from clickpen.core.actions import MAX_NAME, checked_name
 from clickpen.core.blueprint import blueprint
-from clickpen.core.draft import Draft
-from clickpen.core.effects import Effect, Gate, Respond, StartTimer
-from clickpen.core.errors import NotRunning, Stopped
+from clickpen.core.draft import Draft, Observer
+from clickpen.core.effects import Effect, Respond
+from clickpen.core.errors import NotRunning
 from clickpen.core.events import Call, Cast, Failed, Info
 from clickpen.core.machine import AnyMachine
 from clickpen.core.scope import SCOPE, InStep
-from clickpen.core.signals import Begin, Expired, Finished, Restarted, Signal, Stop, Withdrawn
+from clickpen.core.signals import (
+    Begin,
+    Expired,
+    Finished,
+    Leave,
+    Restarted,
+    Revive,
+    Signal,
+    Stop,
+    Withdrawn,
+    WoundUp,
+)
 from clickpen.core.snapshot import SEPARATOR, Place, Routed, Snapshot, Task, unstarted
 from clickpen.core.updates import Transition
 
@@ -26,24 +38,52 @@ def start(
     machine: AnyMachine, input: Any = None, *, id: str, now: float, context: Any = None
 ) -> tuple[Snapshot, list[Effect]]:
     """The first step of a run. Raises if the machine, the input or the context is wrong."""
-    if not isinstance(id, str) or not id or SEPARATOR in id:
-        raise ValueError(f"a run's id is some text without {SEPARATOR!r}, not {id!r}")
+    return step(machine, unborn(machine, id, context), Begin(input), now)
+
+
+def unborn(
+    machine: AnyMachine, id: str, context: Any, name: str | None = None, durable: bool = False
+) -> Snapshot:
+    """A run that waits for its `Begin`."""
     blueprint(machine).check_context(context)
-    return step(machine, Snapshot(id, context, (), 0, (unstarted(Place("")),)), Begin(input), now)
+    name = None if name is None else checked_name(name)
+    return Snapshot(checked_id(id), context, (), 0, (unstarted(Place("")),), None, name, durable)
+
+
+def checked_id(id: str) -> str:
+    if (
+        not (isinstance(id, str) and id.isprintable() and 0 < len(id) <= MAX_NAME)
+        or SEPARATOR in id
+    ):
+        raise ValueError(
+            f"a run's id is 1 to {MAX_NAME} printable characters without {SEPARATOR!r}, "
+            f"not {id!r:.80}"
+        )
+    return id
 
 
 def step(
-    machine: AnyMachine, snapshot: Snapshot, signal: Signal, now: float
+    machine: AnyMachine,
+    snapshot: Snapshot,
+    signal: Signal,
+    now: float,
+    observe: Observer | None = None,
 ) -> tuple[Snapshot, list[Effect]]:
-    """The run after one signal, and what to do about it. A crash is an outcome, never raised."""
+    """The run after one signal, and what to do about it. A crash is an outcome, never raised.
+
+    `observe` is told the machine and the state before each callback, so that it can time them.
+    """
     if snapshot.outcome is not None:
         if isinstance(signal, Call) and not signal.caller.consults:
             return snapshot, [Respond(signal.caller, Failed(NotRunning("the run has ended")))]
         return snapshot, []
-    run = Draft(blueprint(machine), snapshot, now)
+    run = Draft(blueprint(machine), snapshot, now, observe)
     token = SCOPE.set(InStep(snapshot.id, snapshot.context, now))
     try:
-        _receive(run, signal)
+        if run.life and run.life.down:
+            life.while_down(run, signal)
+        else:
+            _receive(run, signal)
         while run.outcome is None and _advance(run):
             pass
     except transition.Endless:
@@ -54,6 +94,8 @@ def step(
         work.end(run, run.flows[0], work.crash(run, run.flows[0], "its own events", error))
     finally:
         SCOPE.reset(token)
+    if run.outcome or run.life:
+        run = life.conclude(run, signal)
     return run.sealed(), run.effects
 
 
@@ -91,14 +133,21 @@ def _receive(run: Draft, signal: Signal | Routed) -> None:
         case Stop(Exception() as error):
             work.end(run, root, work.crash(run, root, "a step", error))
         case Stop():
-            work.end(run, root, Failed(Stopped(f"{root.member.label} was stopped")))
-        case Restarted():
-            _restarted(run)
+            life.stop(run)
+        case Leave(within):
+            life.leave(run, within)
+        case Restarted(finished):
+            life.restarted(run, finished)
+        case Revive() | WoundUp():
+            pass  # it is up already
         case _:
             raise TypeError(f"{type(signal).__name__} cannot come from outside a machine")
 
 
 def _expired(run: Draft, id: int) -> None:
+    if run.deadline and run.deadline.id == id:
+        life.stop(run)
+        return
     for flow in run.flows:
         for slot, timer in flow.timers.items():
             if timer.id == id and timer.event:
@@ -109,15 +158,6 @@ def _expired(run: Draft, id: int) -> None:
             if isinstance(task, Task) and task.timer and task.timer.id == id:
                 tasks.expired(run, flow, task_id, task)
                 return
-
-
-def _restarted(run: Draft) -> None:
-    for flow in run.flows:
-        run.effects += [Gate(run.name_of(id), kind) for id, (_, kind) in flow.gates.items()]
-        run.effects += [StartTimer(timer.id, timer.due) for timer in flow.timers.values()]
-        for id, task in list(flow.work.items()):
-            if isinstance(task, Task):
-                tasks.restarted(run, flow, id, task)
 
 
 def _cycle(effects: list[Effect]) -> str:

@@ -73,6 +73,25 @@ class NotRunning(Failure):
     """The machine ended before it answered."""
 
 
+class Overloaded(Failure):
+    """A message was refused, because too many wait for the machine already."""
+
+
+class NameTaken(Failure):
+    """Another run has that name."""
+
+
+@dataclass(eq=False)
+class Suspended(Failure):
+    """A supervised run crashed, and has kept its last step. If `parked`, it did so repeatedly."""
+
+    error: Exception
+    parked: bool
+
+    def __str__(self) -> str:
+        return explain(self.error)
+
+
 @dataclass(eq=False)
 class Crashed(Failure):
     """A state function raised, broke a rule, or left one of its own events unhandled.

@@ -120,6 +120,27 @@ class Dropped:
     key: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class Shutdown:
+    """Comes as an `Info`, to a machine that `accepts` it: finish up and end, or be stopped."""
+
+
+@dataclass(frozen=True, slots=True)
+class Down:
+    """How a `monitor` ends. `reason` is None if the run ended with a result."""
+
+    name: str
+    reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Undelivered:
+    """Comes as an `Info`, to a machine that `accepts` it, when its `send` by name was refused."""
+
+    name: str
+    reason: str
+
+
 Event: TypeAlias = Call | Cast | Info | Internal | Timeout | Enter | Done | Failed | Dropped
 
 

@@ -2,8 +2,8 @@
 
 A message from outside goes to the innermost flow that accepts its type, and outward for as long as
 it is unhandled. A consultation does the same among the flows that enclose its asker, across runs.
-A flow's own events go nowhere else. A delegate keeps track of the calls that it has taken, so that
-none is left waiting when it ends.
+A flow's own events go nowhere else. A delegate or child keeps track of the calls that it has taken,
+so that none is left waiting when it ends.
 """
 
 from __future__ import annotations
@@ -11,12 +11,14 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from clickpen.core.draft import Draft, Flow
-from clickpen.core.effects import Deliver, Log, Respond
-from clickpen.core.errors import NotRunning, Unhandled
+from clickpen.core.effects import Deliver, Log, Refuse, Respond
+from clickpen.core.errors import NotRunning, Overloaded, Unhandled
 from clickpen.core.events import Call, Caller, Cast, Done, Event, Failed, Info, describe, state_name
 from clickpen.core.sequence import Seq
 from clickpen.core.signals import Finished, Withdrawn
-from clickpen.core.snapshot import SEPARATOR, Routed
+from clickpen.core.snapshot import SEPARATOR, Routed, parent_of
+
+MAX_POSTPONED = 10_000  # messages from outside; the flow's own events have as many places again
 
 
 def route(run: Draft, item: Routed) -> None:
@@ -53,7 +55,7 @@ def offer(run: Draft, item: Routed, below: int, last: Flow) -> None:
             flow.queue.append(item)
             return
     if is_consultation(event) and _heard_beyond(run, event.message):
-        run.effects.append(Deliver(_parent(run), event))
+        run.effects.append(Deliver(parent_of(run.id), event))
     else:
         give_up(run, last, event)
 
@@ -89,6 +91,26 @@ def bequeath(run: Draft, flow: Flow) -> None:
         respond(run, caller, Failed(NotRunning(f"{flow.member.label} ended before it answered")))
 
 
+def set_aside(run: Draft, flow: Flow, item: Event | Routed) -> None:
+    """Postpone an event. Past the limit a message is refused, and an own event is a crash."""
+    outside = isinstance(item, Routed) and not is_consultation(item.event)
+    if len(flow.postponed) < MAX_POSTPONED * (1 if outside else 2):
+        flow.postponed = flow.postponed.append(item)
+        return
+    where = f"{run.top(flow).label}.{state_name(flow.state)}"
+    error = Overloaded(f"{where} has postponed {len(flow.postponed):,} events, which is the limit")
+    if not (outside and isinstance(item, Routed)):
+        raise error
+    turn_away(run, item.event, error)
+
+
+def turn_away(run: Draft, event: Call | Cast | Info, error: Exception) -> None:
+    if isinstance(event, Call):
+        respond(run, event.caller, Failed(error))
+    else:
+        run.effects.append(Refuse(error))
+
+
 def give_up(run: Draft, flow: Flow, event: Call | Cast | Info) -> None:
     """Fail a call's caller, or log a cast or info."""
     message = f"{run.top(flow).label}.{state_name(flow.state)} does not handle {describe(event)}"
@@ -121,7 +143,7 @@ def withdraw(run: Draft, caller: Caller) -> None:
         forget(flow, lambda event: isinstance(event, Call) and event.caller == caller)
         flow.owed.pop(caller, None)
     if run.before.enclosing:
-        run.effects.append(Deliver(_parent(run), Withdrawn(caller)))
+        run.effects.append(Deliver(parent_of(run.id), Withdrawn(caller)))
 
 
 def forget(flow: Flow, unwanted: Callable[[object], bool]) -> None:
@@ -156,10 +178,6 @@ def is_consultation(event: object) -> bool:
 def is_abandoned(run: Draft, event: object) -> bool:
     """Whether this is a consultation whose asker has ended since."""
     return isinstance(event, Call) and event.caller.consults and not _asker(run, event.caller)
-
-
-def _parent(run: Draft) -> str:
-    return run.id.rpartition(SEPARATOR)[0]
 
 
 def _asker(run: Draft, caller: Caller) -> Flow | None:

@@ -42,14 +42,50 @@ class Withdrawn:
 
 @dataclass(frozen=True, slots=True)
 class Stop:
-    """End the run from outside; with an `error`, as a crash."""
+    """End the run at once; with an `error`, as a crash."""
 
     error: Exception | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Leave:
+    """Stop the run; but if it accepts `Shutdown`, give it this many seconds to end by itself."""
+
+    within: float
+
+
+@dataclass(frozen=True, slots=True)
+class WoundUp:
+    """The answer to `WindUp`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Revive:
+    """Restart a supervised run: from `init`, or else from its last step, as it went down."""
+
+    input: Any
+    resume: bool
+    skip: bool = False  # leave out the event that crashed it
 
 
 @dataclass(frozen=True, slots=True)
 class Restarted:
     """The process was lost with this run's timers and tasks: start again those that may be."""
 
+    finished: tuple[int, ...] = ()  # the tasks whose results were kept, and will follow
 
-Signal: TypeAlias = Call | Cast | Info | Begin | Expired | Finished | Withdrawn | Stop | Restarted
+
+Signal: TypeAlias = (
+    Call
+    | Cast
+    | Info
+    | Begin
+    | Expired
+    | Finished
+    | Withdrawn
+    | Stop
+    | Leave
+    | WoundUp
+    | Revive
+    | Restarted
+)

@@ -6,13 +6,14 @@ speed, but nothing changes one once `step` has returned it.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from clickpen.core.actions import Scope
 from clickpen.core.events import Call, Caller, Cast, Done, Event, Failed, Info, Timeout
 from clickpen.core.retry import Retry
 from clickpen.core.sequence import Seq
+from clickpen.core.signals import Signal
 
 SEPARATOR = "~"  # between a run's id and the number of its task or child
 
@@ -44,12 +45,13 @@ class Task:
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """A delegate, child or consultation in flight."""
+    """Work in flight that is no task. `flow` is its machine, or the name that is monitored."""
 
     key: str
     scope: Scope
-    kind: Literal["delegate", "child", "consult"]
+    kind: Literal["delegate", "child", "consult", "monitor"]
     flow: str = ""
+    supervised: bool = False  # so it stays after it has reported its end
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +83,18 @@ class Frame:
     timers: dict[str, Timer]
     work: dict[int, Task | Job]
     gates: dict[int, tuple[str, Literal["hold", "mute"]]]  # by work id: its key, and which kind
-    owed: dict[Caller, Any]  # the calls taken and not answered: a delegate's, and any consultations
+    owed: dict[Caller, Any]  # calls taken and not answered; of a root flow, only consultations
+
+
+@dataclass(frozen=True, slots=True)
+class Life:
+    """What a supervised run keeps across its restarts."""
+
+    resume: bool  # whether a crash keeps the last step
+    down: Done | Failed | None = None
+    reported: bool = False  # whether its supervisor has been told that it is down
+    held: Seq[Signal] = field(default=Seq())  # what came while it was down
+    crashes: int = 0  # in a row, on the first of those
 
 
 @dataclass(slots=True)
@@ -94,6 +107,10 @@ class Snapshot:
     counter: int
     frames: tuple[Frame, ...]
     outcome: Done | Failed | None = None
+    name: str | None = None
+    durable: bool = False
+    life: Life | None = None
+    deadline: Timer | None = None  # once it has been asked to leave
 
     @property
     def state(self) -> Any:
@@ -108,3 +125,12 @@ class Snapshot:
 
 def unstarted(place: Place) -> Frame:
     return Frame(place, (), None, None, Seq(), {}, {}, {}, {})
+
+
+def parent_of(id: str) -> str:
+    """The id of the run that started this one, or "" if none did."""
+    return id.rpartition(SEPARATOR)[0]
+
+
+def root_of(id: str) -> str:
+    return id.partition(SEPARATOR)[0]

@@ -14,7 +14,7 @@ from clickpen.core import actions, routing, work
 from clickpen.core.blueprint import Member
 from clickpen.core.declared import unknown
 from clickpen.core.draft import Draft, Flow
-from clickpen.core.errors import InvalidAction, InvalidTransition, Unhandled
+from clickpen.core.errors import InvalidAction, InvalidTransition, Stopped, Unhandled
 from clickpen.core.events import (
     Call,
     Cast,
@@ -25,12 +25,13 @@ from clickpen.core.events import (
     Info,
     Internal,
     Poll,
+    Shutdown,
     Timeout,
     describe,
     state_name,
 )
 from clickpen.core.hints import spell
-from clickpen.core.moves import SAME, Move, keep
+from clickpen.core.moves import SAME, Move, fail, keep
 from clickpen.core.signals import Begin
 from clickpen.core.snapshot import Routed
 from clickpen.core.states import State, suggest
@@ -60,7 +61,7 @@ def handle(run: Draft, flow: Flow, item: Event | Routed | Begin) -> None:
     event = None if isinstance(item, Begin) else item.event if isinstance(item, Routed) else item
     if routing.is_abandoned(run, event):
         return
-    if isinstance(event, Call) and (flow.depth or event.caller.consults):
+    if isinstance(event, Call) and (flow.place.via or event.caller.consults):
         flow.owed[event.caller] = event.message if isinstance(event.message, Poll) else None
     plan = _Plan(event, item)
     try:
@@ -100,14 +101,14 @@ def _transition(
             return move.target  # type: ignore[no-any-return]
         entering = move.kind == "repeat"
     if plan.postpone and not isinstance(item, Begin):  # (5)
-        flow.postponed = flow.postponed.append(item)
+        routing.set_aside(run, flow, item)
         run.cost -= 0.9 * (not changed)  # a long line of waiting calls is no endless loop
     _settle(run, flow, plan, changed)
     return None
 
 
 def _init(run: Draft, flow: Flow, input: object) -> Move[Any]:
-    _count(run)
+    _count(run, flow.member, "init")
     move = flow.member.machine.init(input)
     if not isinstance(move, Move) or move.kind not in ("goto", "end"):
         raise InvalidTransition(f"{flow.member.label}.init must return goto, self.stop or fail")
@@ -120,8 +121,8 @@ def _init(run: Draft, flow: Flow, input: object) -> Move[Any]:
 
 
 def _callback(run: Draft, flow: Flow, event: Event) -> Move[Any] | None:
-    _count(run)
     top = run.top(flow)
+    _count(run, top, flow.state)
     if top.graph.functions:
         move = top.graph.functions[flow.state].function(top.machine, event, flow.data)
     else:
@@ -135,7 +136,9 @@ def _callback(run: Draft, flow: Flow, event: Event) -> Move[Any] | None:
     return move
 
 
-def _count(run: Draft) -> None:
+def _count(run: Draft, member: Member, state: object) -> None:
+    if run.observe:
+        run.observe(member.label, state)
     run.cost += 1
     if run.cost > MAX_CALLBACKS:
         raise Endless
@@ -143,6 +146,8 @@ def _count(run: Draft) -> None:
 
 def _unhandled(run: Draft, flow: Flow, item: Event | Routed, event: Event) -> Move[Any]:
     match event:
+        case Info(Shutdown()) if run.deadline and not flow.depth:
+            return fail(Stopped(f"{flow.member.label} was stopped"))
         case Call() | Cast() | Info() if isinstance(item, Routed):
             if isinstance(event, Call):
                 flow.owed.pop(event.caller, None)

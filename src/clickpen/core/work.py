@@ -12,16 +12,27 @@ from typing import Any, Literal
 from clickpen.core import actions, routing, tasks
 from clickpen.core.blueprint import Member, field_of, not_accepted
 from clickpen.core.draft import Draft, Flow, number
-from clickpen.core.effects import CancelChild, Deliver, End, Gate, Log, Publish, StartChild
+from clickpen.core.effects import (
+    CancelChild,
+    Deliver,
+    Gate,
+    Log,
+    Publish,
+    SendTo,
+    StartChild,
+    Unwatch,
+    Watch,
+)
 from clickpen.core.errors import Crashed, InvalidAction, InvalidTransition, OffEdge, Stopped
 from clickpen.core.events import Call, Caller, Cast, Done, Dropped, Failed, state_name
 from clickpen.core.hints import reply_type, spell
 from clickpen.core.signals import Begin, Finished
-from clickpen.core.snapshot import SEPARATOR, Job, Place, Routed, Snapshot, Task, unstarted
+from clickpen.core.snapshot import Job, Life, Place, Routed, Snapshot, Task, unstarted
 from clickpen.core.updates import Emitted
 
 MAX_DEPTH = 100  # flows within flows, by delegate and spawn together
 MAX_WORK = 10_000  # tasks, children and consultations of one flow at one time
+_FLOWS = ("delegate", "child")
 
 
 def announce(run: Draft, flow: Flow, action: object) -> bool:
@@ -70,8 +81,17 @@ def perform(run: Draft, flow: Flow, action: actions.Action) -> None:
                 run.inbox.append(Call(request, Caller(id, run.id, consults=True)))
             else:
                 run.inbox.append(Finished(id, Done()))
-        case actions.Send(key, message):
+        case actions.Send(actions.Name(name), message):
+            run.blueprint.declared.require(message, "the message")
+            run.effects.append(SendTo(name, message))
+        case actions.Send(str(key), message):
             _send(run, flow, key, message)
+        case actions.Monitor(name, key, scope):
+            flow.work[id := run.new_id()] = Job(key, scope, "monitor", name)
+            run.effects.append(Watch(id, name))
+        case actions.Steer(key, signal):
+            under = [id for id, each in flow.work.items() if each.key == key]
+            run.effects += [Deliver(run.name_of(id), signal) for id in under]
         case actions.Cancel(key):
             routing.forget(flow, lambda e: isinstance(e, Done | Failed) and e.key == key)
             cancel(run, flow, [id for id, work in flow.work.items() if work.key == key])
@@ -98,7 +118,9 @@ def _begin_flow(run: Draft, flow: Flow, action: actions.RunFlow) -> None:
     key = action.key if action.key is not None else fields[0] if fields else member.label
     over = [id for id, (k, _) in flow.gates.items() if k == key and id not in flow.work]
     _end_gates(run, flow, over, "discard")
-    flow.work[id := run.new_id()] = Job(key, action.scope, action.kind, member.name)
+    flow.work[id := run.new_id()] = Job(
+        key, action.scope, action.kind, member.name, action.supervised
+    )
     name = run.name_of(id)
     if action.progress != "live":
         flow.gates[id] = key, action.progress
@@ -109,7 +131,10 @@ def _begin_flow(run: Draft, flow: Flow, action: actions.RunFlow) -> None:
         run.flows[-1].queue.append(Begin(action.input))
     else:
         around = (*run.before.enclosing, *(f.place.flow for f in run.flows[: flow.depth + 1]))
-        child = Snapshot(name, run.before.context, around, 0, (frame,))
+        context, durable = run.before.context, run.before.durable
+        resume = durable if action.resume is None else action.resume
+        life = Life(resume) if action.supervised else None
+        child = Snapshot(name, context, around, 0, (frame,), None, action.name, durable, life)
         run.effects.append(StartChild(child, Begin(action.input)))
 
 
@@ -133,10 +158,13 @@ def check_input(run: Draft, member: Member, input: object) -> None:
 
 def _send(run: Draft, flow: Flow, key: str, message: object) -> None:
     under = [(id, job) for id, job in flow.work.items() if job.key == key]
-    jobs = [(id, job) for id, job in under if isinstance(job, Job) and job.kind != "consult"]
+    jobs = [(id, job) for id, job in under if isinstance(job, Job) and job.kind in _FLOWS]
     if not jobs:
         keys = sorted({job.key for job in flow.work.values()})
-        raise InvalidAction(f"no delegate or child runs under the key {key!r}: there are {keys}")
+        raise InvalidAction(
+            f"no delegate or child runs under the key {key!r}: there are {keys}. "
+            f"To reach a run by its name, write send(Name({key!r}), ...)"
+        )
     run.blueprint.declared.require(message, "the message", "accepts")
     for id, job in jobs:
         member = run.blueprint.members[job.flow]
@@ -153,8 +181,9 @@ def finished(run: Draft, signal: Finished) -> None:
     match run.find(signal.id):
         case (flow, Task() as task):
             tasks.finished(run, flow, task, signal)
-        case (flow, Job(key=key)):
-            _forget(run, flow, signal.id)
+        case (flow, Job(key=key, supervised=supervised)):
+            if not supervised:
+                _forget(run, flow, signal.id)
             match signal.outcome:
                 case Done(value):
                     flow.queue.append(Done(value, key))
@@ -170,6 +199,8 @@ def cancel(run: Draft, flow: Flow, ids: Iterable[int]) -> None:
                 tasks.cancel(run, id, work)
             case Job(kind="consult"):
                 routing.withdraw(run, Caller(id, run.id, consults=True))
+            case Job(kind="monitor", flow=name):
+                run.effects.append(Unwatch(id, name))
             case Job(kind="child"):
                 run.effects.append(CancelChild(run.name_of(id)))
             case Job(kind="delegate"):
@@ -190,16 +221,12 @@ def _end_gates(run: Draft, flow: Flow, ids: list[int], how: Literal["release", "
 
 
 def end(run: Draft, flow: Flow, outcome: Done | Failed) -> None:
-    """End a flow, and tell whoever started it."""
+    """End a flow. A delegate's parent is told here, and the end of a run is `life.conclude`."""
     outcome = _close(run, flow, outcome)
     if flow.depth:
         finished(run, Finished(number(flow.place.via[-1]), outcome))
-        return
-    run.outcome = outcome
-    if run.before.enclosing:
-        parent = run.id.rpartition(SEPARATOR)[0]
-        run.effects.append(Deliver(parent, Finished(number(run.id), outcome)))
-    run.effects.append(End(outcome))
+    else:
+        run.outcome = outcome
 
 
 def crash(run: Draft, flow: Flow, event: str, error: Exception) -> Failed:
@@ -230,7 +257,7 @@ def _close(run: Draft, flow: Flow, outcome: Done | Failed) -> Done | Failed:
     inner = _drop_delegate(run, flow)
     if flow.modules:
         outcome = _last_words(run, flow, outcome, inner)
-    cancel(run, flow, list(flow.work))
+    cancel(run, flow, list(reversed(flow.work)))
     _end_gates(run, flow, list(flow.gates), "discard")
     for timer in flow.timers.values():
         run.cancel_timer(timer)
@@ -244,6 +271,8 @@ def _close(run: Draft, flow: Flow, outcome: Done | Failed) -> Done | Failed:
 
 def _last_words(run: Draft, flow: Flow, outcome: Done | Failed, inner: Any) -> Done | Failed:
     partial = None
+    if run.observe:
+        run.observe(flow.member.label, "terminate")
     if isinstance(outcome, Failed):
         try:
             partial = flow.member.machine.settle(flow.state, flow.data, inner)

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeVar, overload
 
-from clickpen.functions import Function, layers, to_text
+from clickpen.functions import TOOL_MARK, Function, mark, marks_of, to_text
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # the strictest of the providers' rules
-_OPTIONS = "_clickpen_tool"
 
 
 @overload
@@ -34,22 +32,12 @@ def tool(
         return lambda function: tool(function, name=name, idempotent=idempotent)
     if not callable(function):
         raise TypeError(f"@tool takes its options by name, as in @tool(name={function!r})")
-
-    # A wrapper, because a bound method takes no attribute and one function may be two tools.
-    def plain(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    async def awaiting(*args: Any, **kwargs: Any) -> Any:
-        return await function(*args, **kwargs)
-
-    marked = functools.wraps(function)(awaiting if inspect.iscoroutinefunction(function) else plain)
-    setattr(marked, _OPTIONS, {"name": name, "idempotent": idempotent})
-    return cast(F, marked)
+    return mark(function, TOOL_MARK, {"name": name, "idempotent": idempotent})
 
 
 def is_tool(value: object) -> bool:
     """Whether `@tool` marked this value."""
-    return inspect.isroutine(value) and hasattr(value, _OPTIONS)
+    return inspect.isroutine(value) and hasattr(value, TOOL_MARK)
 
 
 class Tool(Function):
@@ -57,8 +45,7 @@ class Tool(Function):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        marks = (getattr(layer, _OPTIONS) for layer in layers(function) if hasattr(layer, _OPTIONS))
-        options: dict[str, Any] = next(marks, {})
+        options = marks_of(function, TOOL_MARK)
         self.name = options.get("name") or self.name
         self.idempotent: bool = options.get("idempotent", False)
         if not _NAME.fullmatch(self.name):

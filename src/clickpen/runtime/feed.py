@@ -13,6 +13,7 @@ from weakref import WeakSet
 
 from clickpen.core.effects import Gate
 from clickpen.core.events import Done, Failed
+from clickpen.core.snapshot import Snapshot
 from clickpen.core.updates import Gap, Update
 
 T = TypeVar("T")
@@ -31,11 +32,12 @@ class _Backlog(Generic[T]):
 
 
 class Feed:
-    """A run's subscribers, the gates on the way to them, and in the end its outcome."""
+    """A root or a named child as it is seen: its subscribers, its latest snapshot, its outcome."""
 
-    __slots__ = ("_gates", "_readers", "_streams", "_watchers", "outcome")
+    __slots__ = ("_gates", "_parent", "_readers", "_streams", "_watchers", "outcome", "snapshot")
 
-    def __init__(self) -> None:
+    def __init__(self, snapshot: Snapshot, parent: Feed | None = None) -> None:
+        self.snapshot, self._parent = snapshot, parent
         self.outcome: Done | Failed | None = None
         self._gates: dict[str, _Backlog[tuple[Update, tuple[str, ...]]] | None] = {}
         self._streams: WeakSet[Stream] | None = None  # weak, so an abandoned one costs nothing
@@ -63,6 +65,8 @@ class Feed:
             for stream in self._streams:
                 stream._backlog.add(update)
             _wake(self._readers)
+        if self._parent:
+            self._parent.publish(update, via)
 
     def change(self, gate: Gate) -> None:
         if gate.change in ("hold", "mute"):

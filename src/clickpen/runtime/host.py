@@ -5,16 +5,23 @@ from __future__ import annotations
 import asyncio
 import itertools
 import logging
+import threading
 import time
-from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Coroutine
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from clickpen.core.events import state_name
 
 if TYPE_CHECKING:
     from clickpen.runtime.process import Process
 
+T = TypeVar("T")
+
 log = logging.getLogger("clickpen")
 
 GRACE = 5.0  # seconds that a cancelled task has to clean up, before it is cancelled once more
+SLOW = 0.25  # seconds that a state function may take before it is named in a warning
 
 
 class Host:
@@ -22,8 +29,45 @@ class Host:
         self.loop = asyncio.get_running_loop()
         self.now: Callable[[], float] = getattr(self.loop, "wall_time", time.time)  # virtual time
         self.calls = itertools.count(1)
-        self.processes: dict[str, Process] = {}
+        self.processes: dict[str, Process] = {}  # by the id of the root
         self.tasks: set[asyncio.Task[None]] = set()
+        self._door = threading.Lock()
+        self._visits: set[Future[Any]] | None = set()  # None once it has closed
+        self._timed: tuple[str, object, float] | None = None
+        self._named: set[str] = set()
+
+    def observe(self, machine: str = "", state: object = None) -> None:
+        """Time a callback, until the next begins. With no arguments, only end the last."""
+        now, last = time.perf_counter(), self._timed
+        self._timed = (machine, state, now) if machine else None
+        if last is None or now - last[2] <= SLOW:
+            return
+        if (name := f"{last[0]}.{state_name(last[1])}") not in self._named:
+            self._named.add(name)
+            log.warning(
+                "%s blocked the event loop for %.1f s, and so every other run. "
+                "Move its slow work into a task.",
+                name,
+                now - last[2],
+            )
+
+    def visit(self, work: Coroutine[Any, Any, T]) -> Future[T] | None:
+        """From another thread: start this on the loop, unless the runtime has closed."""
+        with self._door:
+            if (visits := self._visits) is None:
+                return None
+            visits.add(future := asyncio.run_coroutine_threadsafe(work, self.loop))
+        future.add_done_callback(visits.discard)
+        return future
+
+    async def close(self) -> None:
+        """Once every run has ended: see other threads off, and wait for cancelled tasks."""
+        with self._door:
+            visits, self._visits = set(self._visits or ()), None
+        try:
+            await asyncio.gather(*map(asyncio.wrap_future, visits), return_exceptions=True)
+        finally:
+            await outlast(self.tasks)
 
 
 async def outlast(tasks: Collection[asyncio.Task[Any]]) -> None:

@@ -1,103 +1,141 @@
-"""`Ref`: the handle through which a run is used from outside."""
+"""`Ref`: the handle through which a run is used from outside, on any thread."""
 
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Coroutine
 from datetime import timedelta
-from typing import Any, Generic, TypeVar, cast, overload
+from typing import Any, Generic, Protocol, TypeVar, cast, overload
 
-from clickpen.core.blueprint import blueprint
-from clickpen.core.events import Cast, Failed, Info, Request, state_name
-from clickpen.core.signals import Stop
+from clickpen.core.actions import Duration
+from clickpen.core.events import Cast, Done, Failed, Info, Request, state_name
+from clickpen.core.machine import AnyMachine
 from clickpen.runtime.feed import BACKLOG, Stream, unwrap
-from clickpen.runtime.host import outlast
-from clickpen.runtime.process import Process
+from clickpen.runtime.host import Host
 
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
 
-_BUSY = 1_000  # a mailbox this full makes a sender yield, so that the machine can catch up
+
+class Address(Protocol):
+    """Where a run is. Its coroutines run on the loop of its `host`."""
+
+    host: Host
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def machine(self) -> AnyMachine: ...
+    @property
+    def state(self) -> Any: ...
+    @property
+    def outcome(self) -> Done | Failed | None: ...
+    async def call(self, message: object) -> Done | Failed: ...
+    async def send(self, event: Cast | Info) -> None: ...
+    async def ended(self) -> Done | Failed: ...
+    async def stop(self, within: Duration | None) -> None: ...
+    def stream(self, backlog: int) -> Stream: ...
 
 
 class Ref(Generic[R]):
-    """A run, whose result is an `R`. `Runtime.spawn` makes one."""
+    """A run, whose result is an `R`. A `Runtime` makes one."""
 
-    __slots__ = ("_process",)
+    __slots__ = ("_to",)
 
-    def __init__(self, process: Process) -> None:
-        self._process = process
+    def __init__(self, address: Address) -> None:
+        self._to = address
 
     @property
     def id(self) -> str:
-        return self._process.snapshot.id
+        return self._to.id
 
     @property
     def state(self) -> Any:
         """The state that the machine is in, or ended in."""
-        return self._process.snapshot.state
+        return self._to.state
 
     @property
     def partial(self) -> Any:
         """If the run failed or was stopped: what it had by then, as its `settle` gave it."""
-        outcome = self._process.snapshot.outcome
+        outcome = self._to.outcome
         return outcome.partial if isinstance(outcome, Failed) else None
 
     @overload
-    async def call(self, message: Request[T], *, timeout: float | timedelta | None = None) -> T: ...
+    async def call(self, message: Request[T], *, timeout: Duration | None = None) -> T: ...
     @overload
-    async def call(self, message: object, *, timeout: float | timedelta | None = None) -> Any: ...
-    async def call(self, message: object, *, timeout: float | timedelta | None = None) -> Any:
+    async def call(self, message: object, *, timeout: Duration | None = None) -> Any: ...
+    async def call(self, message: object, *, timeout: Duration | None = None) -> Any:
         """Send a message and wait for its reply.
 
         Raises `Unhandled` if no state takes it, `NotRunning` if the run ends first, and
         `TimeoutError` after `timeout`. A call that has timed out may still be handled.
         """
-        self._admit(message)
+        return await self._at_home(self._call(message, timeout))
+
+    async def cast(self, message: object) -> None:
+        """Send a message. This waits only while the machine is far behind."""
+        await self._at_home(self._to.send(Cast(message)))
+
+    async def info(self, message: object) -> None:
+        """Like `cast`, but it arrives as an `Info`."""
+        await self._at_home(self._to.send(Info(message)))
+
+    @overload
+    def call_sync(self, message: Request[T], *, timeout: Duration | None = None) -> T: ...
+    @overload
+    def call_sync(self, message: object, *, timeout: Duration | None = None) -> Any: ...
+    def call_sync(self, message: object, *, timeout: Duration | None = None) -> Any:
+        """`call`, from a plain thread."""
+        return self._from_thread(self._call(message, timeout), "call")
+
+    def cast_sync(self, message: object) -> None:
+        """`cast`, from a plain thread."""
+        self._from_thread(self._to.send(Cast(message)), "cast")
+
+    async def result(self) -> R:
+        """Wait for the end. Gives the result, or raises what the run failed with."""
+        return cast(R, unwrap(await self._at_home(self._to.ended())))
+
+    async def stop(self, within: Duration | None = None) -> None:
+        """End the run after the messages already sent, and wait for its tasks to wind up.
+
+        Args:
+            within: How long a machine that accepts `Shutdown` has to end by itself. By default
+                five seconds, and for a supervisor as long as its children take.
+        """
+        await self._at_home(self._to.stop(within))
+
+    def stream(self, backlog: int = BACKLOG) -> Stream:
+        """Subscribe, for `async for`. Past `backlog` unread updates, the oldest become a `Gap`."""
+        if backlog < 1:
+            raise ValueError("a stream's backlog is at least 1")
+        if asyncio._get_running_loop() is not self._to.host.loop and not self._to.outcome:
+            raise RuntimeError("a stream is opened and read on the runtime's own event loop")
+        return self._to.stream(backlog)
+
+    async def _call(self, message: object, timeout: Duration | None) -> Any:
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         try:
             async with asyncio.timeout(seconds):
-                outcome = await self._process.call(message)
+                outcome = await self._to.call(message)
         except TimeoutError:
             raise TimeoutError(
                 f"{self!r} did not answer {type(message).__name__} in {seconds:g} s"
             ) from None
         return unwrap(outcome)
 
-    async def cast(self, message: object) -> None:
-        """Send a message, and do not wait for it to be handled."""
-        await self._post(Cast(message))
+    async def _at_home(self, work: Coroutine[Any, Any, T]) -> T:
+        host = self._to.host
+        if asyncio.get_running_loop() is not host.loop and (visit := host.visit(work)):
+            return await asyncio.wrap_future(visit)
+        return await work
 
-    async def info(self, message: object) -> None:
-        """Like `cast`, but it arrives as an `Info`."""
-        await self._post(Info(message))
-
-    async def result(self) -> R:
-        """Wait for the end. Gives the result, or raises what the run failed with."""
-        return cast(R, unwrap(await self._process.feed.ended()))
-
-    async def stop(self) -> None:
-        """End the run after the messages already sent, and wait for its tasks to wind up."""
-        self._process.post(Stop())
-        await self._process.feed.ended(heeding=False)
-        await outlast(self._process.tasks)
-
-    def stream(self, backlog: int = BACKLOG) -> Stream:
-        """Subscribe, for `async for`. Past `backlog` unread updates, the oldest become a `Gap`."""
-        if backlog < 1:
-            raise ValueError("a stream's backlog is at least 1")
-        return self._process.feed.subscribe(backlog)
-
-    async def _post(self, event: Cast | Info) -> None:
-        self._admit(event.message)
-        self._process.post(event)
-        if len(self._process.mailbox) >= _BUSY:
-            await asyncio.sleep(0)
-
-    def _admit(self, message: object) -> None:
-        blueprint(self._process.machine).check_message(message)
-        if self._process.snapshot.outcome is not None:
-            raise self._process.not_running()
+    def _from_thread(self, work: Coroutine[Any, Any, T], name: str) -> T:
+        if asyncio._get_running_loop():
+            work.close()
+            raise RuntimeError(f"{name}_sync would block the event loop: use `await ref.{name}`")
+        visit = self._to.host.visit(work)
+        return visit.result() if visit else asyncio.run(work)  # which says that the run is over
 
     def __repr__(self) -> str:
-        machine = type(self._process.machine).__name__
-        return f"<{machine} {self.id!r} in {state_name(self.state)}>"
+        return f"<{type(self._to.machine).__name__} {self.id!r} in {state_name(self.state)}>"

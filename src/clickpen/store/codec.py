@@ -27,7 +27,7 @@ from clickpen.store.scalars import SCALARS
 _ENGINE = {
     *get_args(signals.Signal),
     *(snapshot.Snapshot, snapshot.Frame, snapshot.Place, snapshot.Routed),
-    *(snapshot.Task, snapshot.Job, snapshot.Timer, Retry),
+    *(snapshot.Task, snapshot.Job, snapshot.Timer, snapshot.Life, Retry),
 }
 
 

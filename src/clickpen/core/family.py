@@ -1,0 +1,125 @@
+"""A run with all its children, stepped together.
+
+A turn takes one signal from outside, and then the signals that the runs give each other, until
+none is left or the turn is long enough. What is left stays in `mail`. So between two turns, `runs`
+and `mail` are all that there is, and the effects that a turn returns all concern the world outside.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TypeAlias
+
+from clickpen.core import life
+from clickpen.core.draft import Observer
+from clickpen.core.effects import CancelChild, Deliver, Effect, Log, Register, Respond, StartChild
+from clickpen.core.engine import step
+from clickpen.core.errors import Crashed, NotRunning, Overloaded, stand_in
+from clickpen.core.events import Call, Failed
+from clickpen.core.machine import AnyMachine
+from clickpen.core.signals import Begin, Restarted, Signal, Stop
+from clickpen.core.snapshot import Snapshot
+
+Letter: TypeAlias = tuple[str, Signal]  # with the id of the run that it is for
+Deed: TypeAlias = tuple[Snapshot, Effect]  # with the run that asks for it, after that step
+
+TURN = 500  # steps
+MAX_MAIL = 100_000
+
+
+class Family:
+    """`runs` has the root, even after its end, and each child until its end."""
+
+    __slots__ = ("changed", "id", "machine", "mail", "runs")
+
+    def __init__(self, machine: AnyMachine, root: Snapshot) -> None:
+        self.machine, self.id = machine, root.id
+        self.runs = {root.id: root}
+        self.mail: deque[Letter] = deque()
+        self.changed: dict[str, Snapshot] = {}  # by the latest turn, those that ended included
+
+    @property
+    def root(self) -> Snapshot:
+        return self.runs[self.id]
+
+    @property
+    def starting(self) -> bool:
+        return bool(self.mail) and isinstance(self.mail[0][1], Begin)
+
+    def turn(
+        self, letter: Letter | None, now: float, observe: Observer | None = None
+    ) -> list[Deed]:
+        """Take a signal, behind any mail that is left, and give what is to be done."""
+        deeds: list[Deed] = []
+        self.changed = {}
+        if letter:
+            self.mail.append(letter)
+        for _ in range(TURN):
+            if not self.mail:
+                break
+            self._step(*self.mail.popleft(), now, observe, deeds)
+        if len(self.mail) > MAX_MAIL:
+            error = Overloaded(f"over {MAX_MAIL:,} messages wait between a run and its children")
+            self._step(self.id, Stop(error), now, observe, deeds)
+        if self.root.outcome:
+            self.mail.clear()
+        return deeds
+
+    def restart(self, now: float, coming: Letter | None = None) -> list[Deed]:
+        """Start timers and tasks again in a new process. `coming` will be the next signal."""
+        deeds: list[Deed] = []
+        self.changed = {}
+        waiting: dict[str, list[Signal]] = {}
+        for id, signal in (*self.mail, *filter(None, [coming])):
+            waiting.setdefault(id, []).append(signal)
+        for id in list(self.runs):
+            if id in self.runs:  # else its parent's restart has cancelled it
+                finished = life.settled(self.runs[id], waiting.get(id, []))
+                self._step(id, Restarted(finished), now, None, deeds)
+        return deeds
+
+    def _step(
+        self, id: str, signal: Signal, now: float, observe: Observer | None, deeds: list[Deed]
+    ) -> None:
+        before = self.runs.get(id)
+        if before is None:
+            if isinstance(signal, Call) and not signal.caller.consults:
+                gone = Failed(NotRunning(f"the run {id!r} is over"))
+                deeds.append((self.root, Respond(signal.caller, gone)))
+            return
+        try:
+            after, effects = step(self.machine, before, signal, now, observe)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # no run may be left hanging
+            if id == self.id and isinstance(signal, Begin):
+                raise
+            after, effects = step(self.machine, before, Stop(stand_in(error)), now)
+        self.runs[id] = self.changed[id] = after
+        if after.outcome and id != self.id:
+            del self.runs[id]
+        if after.name and isinstance(signal, Begin) and id != self.id:
+            deeds.append((after, Register(after.name)))
+        first: list[Letter] = []
+        for effect in effects:
+            if isinstance(effect, StartChild):
+                child = effect.snapshot
+                self.runs[child.id] = self.changed[child.id] = child
+                first.append((child.id, effect.signal))
+            elif isinstance(effect, CancelChild):
+                self._cancel(effect.run, now, observe, deeds)
+            elif isinstance(effect, Deliver):
+                (first if effect.run == id else self.mail).append((effect.run, effect.signal))
+            else:
+                deeds.append((after, effect))
+        # So a child's children start before its siblings, and what a run had held is not overtaken.
+        self.mail.extendleft(reversed(first))
+
+    def _cancel(self, id: str, now: float, observe: Observer | None, deeds: list[Deed]) -> None:
+        if (before := self.runs.get(id)) is None:
+            return
+        self._step(id, Stop(), now, observe, deeds)
+        after, known = self.changed[id], before.life and before.life.down
+        error = after.outcome.error if isinstance(after.outcome, Failed) else None
+        if isinstance(error, Crashed) and after.outcome != known:
+            deeds.append((after, Log("a child crashed as it was cancelled", error)))

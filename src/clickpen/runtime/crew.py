@@ -1,0 +1,111 @@
+"""The timers and tasks of one family. Each ends by posting a signal to the run that asked."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from clickpen.core.effects import StartTask
+from clickpen.core.events import Done, Failed
+from clickpen.core.scope import SCOPE, InTask
+from clickpen.core.signals import Expired, Finished, Signal, WoundUp
+from clickpen.core.snapshot import SEPARATOR, Snapshot
+from clickpen.core.updates import Progress
+from clickpen.runtime.feed import Feed
+from clickpen.runtime.host import Host, outlast
+from clickpen.threads import invoke
+
+
+class Crew:
+    __slots__ = ("_host", "_post", "_tasks", "running", "timers")
+
+    def __init__(self, host: Host, post: Callable[[str, Signal], None]) -> None:
+        self._host, self._post = host, post
+        self.running: dict[tuple[str, int], asyncio.Task[None]] = {}
+        self.timers: dict[tuple[str, int], asyncio.TimerHandle] = {}
+        self._tasks: dict[asyncio.Task[None], str] = {}  # cancelled ones too, until they finish
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._tasks)
+
+    def start_timer(self, run: str, id: int, due: float) -> None:
+        self.cancel_timer(run, id)
+        host = self._host
+        self.timers[run, id] = host.loop.call_later(due - host.now(), self._expire, run, id)
+
+    def cancel_timer(self, run: str, id: int) -> None:
+        if timer := self.timers.pop((run, id), None):
+            timer.cancel()
+
+    def start_task(self, run: Snapshot, effect: StartTask, feed: Feed) -> None:
+        work = self._work(run.id, run.context, effect, feed)
+        name = f"{effect.idempotency_key} {effect.key}"
+        self.running[run.id, effect.id] = self._own(work, name, run.id)
+
+    def cancel_task(self, run: str, id: int) -> None:
+        if task := self.running.pop((run, id), None):
+            task.cancel()
+
+    def tasks_of(self, run: str) -> list[asyncio.Task[None]]:
+        """Of this run and its children."""
+        below = run + SEPARATOR
+        return [task for task, id in self._tasks.items() if id == run or id.startswith(below)]
+
+    def wind_up(self, run: str) -> None:
+        async def wait() -> None:
+            await outlast(tasks)
+            self._post(run, WoundUp())
+
+        if tasks := self.tasks_of(run):
+            self._own(wait(), f"{run} winding up", run)
+        else:
+            self._post(run, WoundUp())
+
+    def dismiss(self) -> None:
+        """Cancel everything, and tell no run."""
+        for key in list(self.timers):
+            self.cancel_timer(*key)
+        for key in list(self.running):
+            self.cancel_task(*key)
+
+    def _expire(self, run: str, id: int) -> None:
+        del self.timers[run, id]
+        self._post(run, Expired(id))
+
+    def _own(self, work: Coroutine[Any, Any, None], name: str, run: str) -> asyncio.Task[None]:
+        task = self._host.loop.create_task(work, name=name)
+        self._tasks[task] = run
+        self._host.tasks.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        del self._tasks[task]
+        self._host.tasks.discard(task)
+
+    async def _work(self, run: str, context: Any, effect: StartTask, feed: Feed) -> None:
+        task, home, key = asyncio.current_task(), threading.get_ident(), (run, effect.id)
+
+        def progress(value: Any) -> None:
+            if threading.get_ident() != home:
+                with contextlib.suppress(RuntimeError):  # the thread has outlived the loop
+                    self._host.loop.call_soon_threadsafe(progress, value)
+            elif self.running.get(key) is task:
+                update = Progress(value, effect.key, effect.attempt, effect.place.path)
+                feed.publish(update, effect.place.via)
+
+        SCOPE.set(InTask(run, context, effect.idempotency_key, progress))
+        outcome: Done | Failed
+        try:
+            outcome = Done(await invoke(effect.method, *effect.args))
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:  # also sys.exit(), and a cancellation that was not ours
+            outcome = Failed(error)  # type: ignore[arg-type]
+        if self.running.get(key) is task:
+            del self.running[key]
+            self._post(run, Finished(effect.id, outcome, effect.attempt))

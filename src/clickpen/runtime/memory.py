@@ -1,0 +1,236 @@
+"""Runs that live in memory alone: their registry, and how a `Ref` reaches them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from clickpen.core import effects
+from clickpen.core.blueprint import blueprint
+from clickpen.core.errors import NameTaken, NotRunning, Overloaded, explain
+from clickpen.core.events import Call, Caller, Cast, Done, Down, Failed, Info, Undelivered
+from clickpen.core.family import Deed, Family
+from clickpen.core.life import not_running, suspension
+from clickpen.core.machine import AnyMachine
+from clickpen.core.routing import MAX_POSTPONED
+from clickpen.core.signals import Finished, Leave, Stop
+from clickpen.core.snapshot import Snapshot, root_of
+from clickpen.core.supervisor import grace
+from clickpen.runtime.feed import Feed, Stream
+from clickpen.runtime.host import Host, log, outlast
+from clickpen.runtime.process import Process
+
+BUSY = 1_000  # with this many unread, a sender that can wait does so
+FULL = 10_000  # and with this many, one that cannot is refused
+
+
+class Memory:
+    """The runs of a runtime that has no store."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.names: dict[str, str] = {}
+        self.watches: dict[str, dict[tuple[str, int], None]] = {}
+
+    async def start(self, family: Family, first: list[Deed]) -> Local:
+        if family.id in self.host.processes:
+            raise ValueError(f"a run with the id {family.id!r} is running already")
+        named = [(run, each) for run, each in first if isinstance(each, effects.Register)]
+        if family.root.name:
+            named.append((family.root, effects.Register(family.root.name)))
+        for _, each in named:
+            if each.name in self.names:
+                raise NameTaken(f"the name {each.name!r} is taken")
+        process = InMemory(self, family)
+        for run, each in named:  # now, so that the next line can look them up
+            process.by_name(run, each)
+        process.owe(first)
+        return Local(process, family.id)
+
+    async def find(self, name: str) -> Local | None:
+        return self.named(name)
+
+    def named(self, name: str) -> Local | None:
+        if (id := self.names.get(name)) is None:
+            return None
+        process = self.host.processes[root_of(id)]
+        assert isinstance(process, InMemory)
+        return Local(process, id, name)
+
+    def post(self, run: str, signal: Finished) -> None:
+        if process := self.host.processes.get(root_of(run)):
+            process.post(run, signal)
+
+    async def close(self) -> None:
+        """Stop every run, the latest first, after the messages that it has been sent."""
+        processes = list(reversed(self.host.processes.values()))
+        try:
+            for process in processes:
+                process.post(process.family.id, Leave(grace(process.family.machine, None)))
+                process.drain(len(process.mailbox))
+            for process in processes:
+                await process.feeds[process.family.id].ended(heeding=False)
+        finally:
+            for process in list(self.host.processes.values()):
+                process.kill()
+
+
+class InMemory(Process):
+    __slots__ = ("memory",)
+
+    def __init__(self, memory: Memory, family: Family) -> None:
+        super().__init__(memory.host, family)
+        self.memory = memory
+
+    def by_name(self, run: Snapshot, effect: effects.Effect) -> None:
+        names, watches = self.memory.names, self.memory.watches
+        match effect:
+            case effects.Register(name) if names.setdefault(name, run.id) != run.id:
+                stop = Stop(NameTaken(f"the name {name!r} is taken"))
+                self.mailbox.appendleft(((run.id, stop), None))
+                self.schedule()
+            case effects.Register() if run.id not in self.feeds:
+                self.feeds[run.id] = Feed(run, self.feed_of(run.id))
+            case effects.SendTo(name, message):
+                self._send(run, name, message)
+            case effects.Watch(id, name) if name in names:
+                watches.setdefault(name, {})[run.id, id] = None
+            case effects.Watch(id, name):
+                self.post(run.id, Finished(id, Done(nobody(name))))
+            case effects.Unwatch(id, name) if name in watches:
+                watches[name].pop((run.id, id), None)
+            case effects.Fall(outcome) | effects.End(outcome) if (
+                names.get(run.name or "") == run.id
+            ):
+                assert run.name
+                if down := downfall(run, outcome):
+                    for watcher, id in watches.pop(run.name, ()):
+                        self.memory.post(watcher, Finished(id, Done(down)))
+                if isinstance(effect, effects.End):
+                    del names[run.name]
+
+    def _send(self, sender: Snapshot, name: str, message: object) -> None:
+        receipt = partial(self._bounce, sender, name)
+        try:
+            if (to := self.memory.named(name)) is None:
+                raise NotRunning("no run has that name")
+            to.admit(message)
+            if len(to.process.mailbox) >= FULL:
+                raise Overloaded(f"{FULL:,} messages wait in its mailbox")
+        except (NotRunning, Overloaded, TypeError) as error:
+            receipt(error)
+        else:
+            to.process.post(to.id, Cast(message), receipt)
+
+    def _bounce(self, sender: Snapshot, name: str, error: Exception | None) -> None:
+        if error:
+            bounce(self, sender, name, str(error))
+
+
+def bounce(process: Process, sender: Snapshot, name: str, reason: str) -> None:
+    """Tell a machine, or else the log, that what it sent by name did not arrive."""
+    notice, members = Undelivered(name, reason), blueprint(process.family.machine).members
+    now = process.family.runs.get(sender.id)
+    if now and not now.outcome and any(members[f.place.flow].accepts(notice) for f in now.frames):
+        process.post(sender.id, Info(notice))
+    else:
+        log.warning("what the run %r sent to %r was not delivered: %s", sender.id, name, reason)
+
+
+def nobody(name: str) -> Down:
+    return Down(name, "no run has that name")
+
+
+def downfall(run: Snapshot, outcome: Done | Failed) -> Down | None:
+    """What monitors are told. A run that will go on from its last step has not ended."""
+    assert run.name
+    if (suspended := suspension(run.life)) and not suspended.parked:
+        return None
+    return Down(run.name, explain(outcome.error) if isinstance(outcome, Failed) else None)
+
+
+class Local:
+    """The address of a run in memory. With `follows`, of whichever run has that name."""
+
+    __slots__ = ("_feed", "_follows", "host", "process")
+
+    def __init__(self, process: InMemory, id: str, follows: str | None = None) -> None:
+        self.process, self._feed, self._follows = process, process.feeds[id], follows
+        self.host = process.host
+
+    @property
+    def feed(self) -> Feed:
+        name = self._follows
+        if name and self._feed.outcome and (heir := self.process.memory.named(name)):
+            self.process, self._feed = heir.process, heir._feed
+        return self._feed
+
+    @property
+    def id(self) -> str:
+        return self.feed.snapshot.id
+
+    @property
+    def machine(self) -> AnyMachine:
+        flow = self.feed.snapshot.frames[0].place.flow
+        return blueprint(self.process.family.machine).members[flow].machine
+
+    @property
+    def state(self) -> Any:
+        return self.feed.snapshot.state
+
+    @property
+    def outcome(self) -> Done | Failed | None:
+        return self.feed.snapshot.outcome
+
+    def admit(self, message: object) -> None:
+        run = self.feed.snapshot
+        blueprint(self.process.family.machine).check_message(message, run.frames[0].place.flow)
+        if outcome := run.outcome or self.process.family.root.outcome:
+            raise not_running(run.name or run.id, outcome)
+
+    async def call(self, message: object) -> Done | Failed:
+        self.admit(message)
+        process, id = self.process, next(self.host.calls)
+        process.callers[id] = self.host.loop.create_future()
+        process.post(self.id, Call(message, Caller(id, self.id)))
+        try:
+            return await process.callers[id]
+        finally:
+            del process.callers[id]
+
+    async def send(self, event: Cast | Info) -> None:
+        """Near a limit, wait until the machine has had the message, and so learn of a refusal."""
+        self.admit(event.message)
+        process, run = self.process, self.feed.snapshot
+        waiting = sum(len(frame.postponed) for frame in run.frames)
+        if life := process.family.runs[run.id].life:
+            waiting += len(life.held)
+        if len(process.mailbox) < BUSY and waiting + len(process.mailbox) < MAX_POSTPONED:
+            process.post(run.id, event)
+            return
+        taken: asyncio.Future[Exception | None] = self.host.loop.create_future()
+
+        def receipt(error: Exception | None) -> None:
+            with contextlib.suppress(asyncio.InvalidStateError):  # the sender has given up
+                taken.set_result(error)
+
+        process.post(run.id, event, receipt)
+        if error := await taken:
+            raise error
+
+    async def ended(self) -> Done | Failed:
+        return await self.feed.ended()
+
+    async def stop(self, within: float | timedelta | None) -> None:
+        feed, id, process = self.feed, self.id, self.process
+        if feed.snapshot.life:
+            raise ValueError(f"{id!r} is supervised: call its supervisor with RemoveChild(name)")
+        process.post(id, Leave(grace(self.machine, within)))
+        await feed.ended(heeding=False)
+        await outlast(process.crew.tasks_of(id))
+
+    def stream(self, backlog: int) -> Stream:
+        return self.feed.subscribe(backlog)
