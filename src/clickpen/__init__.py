@@ -5,8 +5,7 @@ public API. Everything else is private.
 """
 
 from clickpen.core.actions import (
-    Action,
-    Name,
+    approval,
     cancel,
     change_module,
     consult,
@@ -28,6 +27,7 @@ from clickpen.core.actions import (
     task,
     timeout,
 )
+from clickpen.core.approvals import Approval, Decision
 from clickpen.core.diagram import diagram
 from clickpen.core.errors import (
     Crashed,
@@ -65,6 +65,7 @@ from clickpen.core.events import (
 )
 from clickpen.core.machine import Machine
 from clickpen.core.moves import Next, fail, goto, keep, repeat
+from clickpen.core.orders import Action, Name
 from clickpen.core.retry import Retry
 from clickpen.core.states import state
 from clickpen.core.supervisor import (
@@ -116,14 +117,16 @@ from clickpen.llm.names import load_model
 from clickpen.llm.output import InvalidOutput, Schema, represent
 from clickpen.llm.tools import Tool, tool, toolbox
 from clickpen.llm.workflow import NoMajority, StageFailed, parallel, stage, vote
+from clickpen.runtime.once import run, run_sync
 from clickpen.runtime.ref import Ref
-from clickpen.runtime.runtime import Runtime, run, run_sync
+from clickpen.runtime.runtime import Runtime
 
 __all__ = [
     "Action",
     "AddChild",
     "AfterModel",
     "Answer",
+    "Approval",
     "Assistant",
     "BeforeModel",
     "BeforeTool",
@@ -145,6 +148,7 @@ __all__ = [
     "Crashed",
     "Critique",
     "Cursor",
+    "Decision",
     "Document",
     "Done",
     "Down",
@@ -225,6 +229,7 @@ __all__ = [
     "Update",
     "Usage",
     "User",
+    "approval",
     "cancel",
     "change_module",
     "consult",

@@ -7,11 +7,11 @@ Each function only builds a value. Nothing happens until a state function return
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, TypeVarTuple, overload
 
+from clickpen.core.approvals import plain_arguments
 from clickpen.core.errors import Failure, InvalidAction
 from clickpen.core.events import (
     Caller,
@@ -23,8 +23,27 @@ from clickpen.core.events import (
     Request,
     Timeout,
 )
+from clickpen.core.orders import (
+    Action,
+    Answer,
+    AskPerson,
+    Cancel,
+    Consult,
+    EditModules,
+    Emit,
+    Insert,
+    Monitor,
+    Name,
+    Postpone,
+    Release,
+    RunFlow,
+    RunTask,
+    Scope,
+    Send,
+    SetTimer,
+    Visibility,
+)
 from clickpen.core.retry import Retry
-from clickpen.core.signals import Leave, Revive
 
 if TYPE_CHECKING:
     from clickpen.core.machine import AnyMachine, Machine
@@ -34,119 +53,8 @@ Args = TypeVarTuple("Args")
 
 Duration: TypeAlias = float | timedelta
 When: TypeAlias = Duration | Literal["update"] | None
-Scope: TypeAlias = Literal["state", "machine"]
-Visibility: TypeAlias = Literal["live", "hold", "mute"]
 
 MAX_NAME = 500  # also of an id; PostgreSQL indexes up to 2,704 bytes
-
-
-class Action:
-    """Something that a transition asks for."""
-
-    __slots__ = ()
-
-
-@dataclass(frozen=True, slots=True)
-class Name:
-    """For `send`: the run that has this name, wherever it is."""
-
-    text: str
-
-
-@dataclass(slots=True)
-class Postpone(Action):
-    yes: bool
-
-
-@dataclass(slots=True)
-class Answer(Action):
-    caller: Caller
-    outcome: Done | Failed
-    request: type = object
-
-
-@dataclass(slots=True)
-class Insert(Action):
-    event: Event
-
-
-@dataclass(slots=True)
-class SetTimer(Action):
-    after: float | Literal["update"] | None
-    event: Timeout
-
-
-@dataclass(slots=True)
-class EditModules(Action):
-    pop: bool
-    push: AnyMachine | type[AnyMachine] | None
-
-
-@dataclass(slots=True)
-class Emit(Action):
-    value: object
-
-
-@dataclass(slots=True)
-class Release(Action):
-    key: str
-
-
-@dataclass(slots=True)
-class RunTask(Action):
-    method: Callable[..., object]
-    args: tuple[Any, ...]
-    key: str | None
-    scope: Scope
-    timeout: float | None
-    retry: Retry | None
-    idempotent: bool
-
-
-@dataclass(slots=True)
-class RunFlow(Action):
-    kind: Literal["delegate", "child"]
-    flow: AnyMachine
-    input: object
-    key: str | None
-    scope: Scope
-    progress: Visibility
-    name: str | None = None
-    supervised: bool = False
-    resume: bool | None = None
-
-
-@dataclass(slots=True)
-class Monitor(Action):
-    name: str
-    key: str
-    scope: Scope
-
-
-@dataclass(slots=True)
-class Steer(Action):
-    """A supervisor's signal to its child."""
-
-    key: str
-    signal: Leave | Revive
-
-
-@dataclass(slots=True)
-class Consult(Action):
-    request: Request[Any]
-    key: str
-    scope: Scope
-
-
-@dataclass(slots=True)
-class Send(Action):
-    to: str | Name
-    message: object
-
-
-@dataclass(slots=True)
-class Cancel(Action):
-    key: str
 
 
 def postpone(yes: bool = True) -> Action:
@@ -297,6 +205,21 @@ def monitor(name: str, *, key: str | None = None, scope: Scope = "state") -> Act
     return Monitor(checked_name(name), name if key is None else _key(key), _scope(scope))
 
 
+def approval(
+    name: str,
+    arguments: Mapping[str, Any] | None = None,
+    *,
+    why: str = "",
+    key: str | None = None,
+    scope: Scope = "state",
+) -> Action:
+    """Wait for a person. It ends as `Done(Decision(...))`; for a deadline, `cancel` it by timer."""
+    if not (isinstance(name, str) and isinstance(why, str)):
+        raise InvalidAction("an approval's name and why are text")
+    shown = plain_arguments({} if arguments is None else arguments)
+    return AskPerson(name, shown, why, name if key is None else _key(key), _scope(scope))
+
+
 def consult(request: Request[Any], *, key: str | None = None, scope: Scope = "state") -> Action:
     """Ask the nearest enclosing flow that `answers` this type. If none does: `Done(None)`."""
     if not isinstance(request, Request):
@@ -325,9 +248,9 @@ def as_error(error: Exception | str) -> Exception:
     return Failure(error) if isinstance(error, str) else error
 
 
-def checked_name(name: str) -> str:
+def checked_name(name: str, what: str = "a name") -> str:
     if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= MAX_NAME):
-        raise InvalidAction(f"a name is 1 to {MAX_NAME} printable characters, not {name!r:.80}")
+        raise InvalidAction(f"{what} is 1 to {MAX_NAME} printable characters, not {name!r:.80}")
     return name
 
 

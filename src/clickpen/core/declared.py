@@ -22,6 +22,7 @@ from uuid import UUID
 from typing_extensions import is_typeddict
 
 from clickpen.core import errors, events
+from clickpen.core.approvals import Approval, Decision
 from clickpen.core.errors import Unstorable, put_together, stand_in, take_apart
 from clickpen.core.hints import alternatives, reply_type
 from clickpen.core.sequence import Seq
@@ -39,7 +40,7 @@ def _exceptions(module: object) -> set[type]:
     return {v for v in vars(module).values() if isinstance(v, type) and issubclass(v, Exception)}
 
 
-_EVENTS = {*get_args(events.Event), events.Caller, events.Shutdown, events.Down}
+_EVENTS = {*get_args(events.Event), events.Caller, events.Shutdown, events.Down, Approval, Decision}
 _ERRORS = _exceptions(builtins) | _exceptions(errors)
 _ALWAYS = frozenset({*JSON_TYPES, *TEXT_TYPES, *CONTAINERS, *_EVENTS, *_ERRORS})
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from clickpen.core.approvals import Approval, Decision
 from clickpen.core.events import Caller, Done, Failed
 from clickpen.core.signals import Begin, Signal
 from clickpen.core.snapshot import Place, Snapshot
@@ -103,7 +104,7 @@ class Unwatch:
 
 @dataclass(slots=True)
 class Refuse:
-    """Tell the sender of a cast or info that it was dropped."""
+    """Tell the sender of a cast, info or decision that it was dropped."""
 
     error: Exception
 
@@ -124,7 +125,7 @@ class WindUp:
 class Publish:
     """Show subscribers an update, subject to the gates of the flows in `via`."""
 
-    update: Emitted | Retrying
+    update: Emitted | Retrying | Approval | Decision
     via: tuple[str, ...]
 
 

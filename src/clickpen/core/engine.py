@@ -20,6 +20,7 @@ from clickpen.core.machine import AnyMachine
 from clickpen.core.scope import SCOPE, InStep
 from clickpen.core.signals import (
     Begin,
+    Decide,
     Expired,
     Finished,
     Leave,
@@ -125,6 +126,8 @@ def _receive(run: Draft, signal: Signal | Routed) -> None:
             routing.withdraw(run, caller)
         case Finished():
             work.finished(run, signal)
+        case Decide():
+            work.decided(run, signal)
         case Expired(id):
             _expired(run, id)
         case Begin(input):

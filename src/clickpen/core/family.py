@@ -11,14 +11,16 @@ from collections import deque
 from typing import TypeAlias
 
 from clickpen.core import life
+from clickpen.core.approvals import Approval
 from clickpen.core.draft import Observer
 from clickpen.core.effects import CancelChild, Deliver, Effect, Log, Register, Respond, StartChild
 from clickpen.core.engine import step
 from clickpen.core.errors import Crashed, NotRunning, Overloaded, stand_in
 from clickpen.core.events import Call, Failed
 from clickpen.core.machine import AnyMachine
-from clickpen.core.signals import Begin, Restarted, Signal, Stop
-from clickpen.core.snapshot import Snapshot
+from clickpen.core.signals import Begin, Decide, Restarted, Signal, Stop
+from clickpen.core.snapshot import SEPARATOR, Snapshot
+from clickpen.core.work import too_late
 
 Letter: TypeAlias = tuple[str, Signal]  # with the id of the run that it is for
 Deed: TypeAlias = tuple[Snapshot, Effect]  # with the run that asks for it, after that step
@@ -45,6 +47,12 @@ class Family:
     @property
     def starting(self) -> bool:
         return bool(self.mail) and isinstance(self.mail[0][1], Begin)
+
+    def approvals(self, id: str) -> list[Approval]:
+        """What waits for a person in this run and below it."""
+        below = id + SEPARATOR
+        runs = (run for run in self.runs.values() if run.id == id or run.id.startswith(below))
+        return [each for run in runs for each in run.approvals]
 
     def turn(
         self, letter: Letter | None, now: float, observe: Observer | None = None
@@ -86,6 +94,8 @@ class Family:
             if isinstance(signal, Call) and not signal.caller.consults:
                 gone = Failed(NotRunning(f"the run {id!r} is over"))
                 deeds.append((self.root, Respond(signal.caller, gone)))
+            elif isinstance(signal, Decide):
+                deeds.append((self.root, too_late(id, signal)))
             return
         try:
             after, effects = step(self.machine, before, signal, now, observe)

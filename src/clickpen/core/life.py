@@ -20,6 +20,7 @@ from clickpen.core.hints import alternatives
 from clickpen.core.sequence import Seq
 from clickpen.core.signals import (
     Begin,
+    Decide,
     Expired,
     Finished,
     Leave,
@@ -128,10 +129,16 @@ def while_down(run: Draft, signal: Signal) -> None:
         case Call() | Cast() | Info() if len(life.held) >= routing.MAX_POSTPONED:
             full = f"{len(life.held):,} messages wait for {run.flows[0].member.label} to restart"
             routing.turn_away(run, signal, Overloaded(full))
+        case Decide(id) if not suspended or not run.find(id) or _has_decision(life, id):
+            run.effects.append(work.too_late(run.id, signal))
         case Revive() | WoundUp():
             pass
         case _ if suspended or isinstance(signal, Call | Cast | Info):
             run.life = replace(life, held=life.held.append(signal))
+
+
+def _has_decision(life: Life, id: int) -> bool:
+    return any(isinstance(each, Decide) and each.id == id for each in life.held)
 
 
 def _revive(run: Draft, life: Life, signal: Revive) -> None:

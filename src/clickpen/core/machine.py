@@ -24,10 +24,10 @@ from typing import (
 from typing_extensions import TypeVar
 
 from clickpen.core import scope
-from clickpen.core.actions import Action
 from clickpen.core.errors import InvalidMachine
 from clickpen.core.events import Done, Event, Failed, state_name
 from clickpen.core.moves import SAME, Move, Next
+from clickpen.core.orders import Action
 from clickpen.core.states import Graph, State, read_graph, suggest, unreachable
 
 In = TypeVar("In", contravariant=True, default=Any)

@@ -6,8 +6,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
-from clickpen.core.actions import Action, as_error
+from clickpen.core.actions import as_error
 from clickpen.core.events import Failed
+from clickpen.core.orders import Action
 
 D = TypeVar("D")
 D_co = TypeVar("D_co", covariant=True)

@@ -7,6 +7,7 @@ what is already on its way.
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from clickpen.core.approvals import Decision
 from clickpen.core.events import Call, Caller, Cast, Done, Failed, Info
 
 
@@ -31,6 +32,14 @@ class Finished:
     id: int
     outcome: Done | Failed
     attempt: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Decide:
+    """A person has decided on the approval that is the work with this id."""
+
+    id: int
+    decision: Decision
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +91,7 @@ Signal: TypeAlias = (
     | Begin
     | Expired
     | Finished
+    | Decide
     | Withdrawn
     | Stop
     | Leave

@@ -9,8 +9,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from clickpen.core.actions import Scope
+from clickpen.core.approvals import Approval
 from clickpen.core.events import Call, Caller, Cast, Done, Event, Failed, Info, Timeout
+from clickpen.core.orders import Scope
 from clickpen.core.retry import Retry
 from clickpen.core.sequence import Seq
 from clickpen.core.signals import Signal
@@ -49,9 +50,10 @@ class Job:
 
     key: str
     scope: Scope
-    kind: Literal["delegate", "child", "consult", "monitor"]
+    kind: Literal["delegate", "child", "consult", "monitor", "approval"]
     flow: str = ""
     supervised: bool = False  # so it stays after it has reported its end
+    approval: Approval | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,6 +123,12 @@ class Snapshot:
     def data(self) -> Any:
         """The data of the run's own machine."""
         return self.frames[0].data
+
+    @property
+    def approvals(self) -> list[Approval]:
+        """What waits for a person in this run and its delegates."""
+        work = (each for frame in self.frames for each in frame.work.values())
+        return [each.approval for each in work if isinstance(each, Job) and each.approval]
 
 
 def unstarted(place: Place) -> Frame:

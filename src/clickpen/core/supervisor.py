@@ -13,9 +13,6 @@ from datetime import timedelta
 from typing import Any, ClassVar, Literal, TypeAlias, get_args
 
 from clickpen.core.actions import (
-    Action,
-    RunFlow,
-    Steer,
     cancel,
     checked_name,
     emit,
@@ -51,6 +48,7 @@ from clickpen.core.events import (
 from clickpen.core.hints import spell
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import Next, fail, goto, keep
+from clickpen.core.orders import Action, RunFlow, Steer
 from clickpen.core.retry import Retry
 from clickpen.core.signals import Leave, Revive
 from clickpen.core.states import state

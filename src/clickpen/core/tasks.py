@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from clickpen.core.actions import RunTask
 from clickpen.core.draft import Draft, Flow
 from clickpen.core.effects import CancelTask, Publish, StartTask, StartTimer
 from clickpen.core.errors import OutcomeUnknown, TimedOut
 from clickpen.core.events import Done, Failed
 from clickpen.core.hints import spell
+from clickpen.core.orders import RunTask
 from clickpen.core.signals import Finished
 from clickpen.core.snapshot import Task
 from clickpen.core.updates import Retrying

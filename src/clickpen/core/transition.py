@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from clickpen.core import actions, routing, work
+from clickpen.core import orders, routing, work
 from clickpen.core.blueprint import Member
 from clickpen.core.declared import unknown
 from clickpen.core.draft import Draft, Flow
@@ -52,8 +52,8 @@ class _Plan:
         self.event = event  # that of the latest callback, for a crash to name
         self.postpone = False
         self.inserted: list[Event | Routed] = []
-        self.timers: dict[str, actions.SetTimer] = {}
-        self.work: list[actions.Action] = []
+        self.timers: dict[str, orders.SetTimer] = {}
+        self.work: list[orders.Action] = []
 
 
 def handle(run: Draft, flow: Flow, item: Event | Routed | Begin) -> None:
@@ -131,7 +131,7 @@ def _callback(run: Draft, flow: Flow, event: Event) -> Move[Any] | None:
         fix = "put an action inside one, as in keep(action)"
         raise InvalidTransition(
             "a state function returns goto, keep, repeat, self.stop, fail or None, not "
-            + (f"an action: {fix}" if isinstance(move, actions.Action) else type(move).__name__)
+            + (f"an action: {fix}" if isinstance(move, orders.Action) else type(move).__name__)
         )
     return move
 
@@ -177,7 +177,7 @@ def _apply(run: Draft, flow: Flow, move: Move[Any], plan: _Plan) -> None:
     for action in move.actions:
         if work.announce(run, flow, action):
             continue
-        if not isinstance(action, actions.Action):
+        if not isinstance(action, orders.Action):
             raise _no_action(action)
         if move.kind == "end":
             raise InvalidAction("a machine that ends may only reply, refuse, emit and release")
@@ -194,7 +194,7 @@ def _no_action(value: object) -> InvalidAction:
     hint = "new data goes in data=..."
     if callable(value):
         hint = f"write {getattr(value, '__name__', 'action')}()"
-    elif isinstance(value, list | tuple) and all(isinstance(v, actions.Action) for v in value):
+    elif isinstance(value, list | tuple) and all(isinstance(v, orders.Action) for v in value):
         hint = "write *actions"
     return InvalidAction(f"expected an action, not {type(value).__name__}: {hint}")
 
@@ -249,25 +249,25 @@ def _check_outcome(run: Draft, member: Member, outcome: Done | Failed) -> None:
     run.blueprint.declared.require(outcome.value, "the result", "Machine[Input, Data, Result]")
 
 
-def _collect(run: Draft, flow: Flow, action: actions.Action, plan: _Plan) -> None:
+def _collect(run: Draft, flow: Flow, action: orders.Action, plan: _Plan) -> None:
     entering, require = isinstance(plan.event, Enter), run.blueprint.declared.require
     match action:
-        case actions.EditModules(pop=True, push=None) if len(flow.modules) == 1:  # (25)
+        case orders.EditModules(pop=True, push=None) if len(flow.modules) == 1:  # (25)
             raise InvalidAction("pop_module cannot remove the only module")
-        case actions.Postpone(True) | actions.Insert() | actions.EditModules() if entering:  # (14)
+        case orders.Postpone(True) | orders.Insert() | orders.EditModules() if entering:  # (14)
             raise InvalidAction("an enter call may not postpone, insert events or change modules")
-        case actions.Postpone(yes):
+        case orders.Postpone(yes):
             plan.postpone = yes
-        case actions.Insert(event):
+        case orders.Insert(event):
             require(getattr(event, event.__match_args__[0]), "the event's content")
             again = plan.item if isinstance(plan.item, Routed) and event is plan.event else None
             plan.inserted.append(again or event)  # the same message may still travel outward
-        case actions.SetTimer(_, event):
+        case orders.SetTimer(_, event):
             require(event.content, "the timeout's content")
             slot = event.kind if event.name is None else f"named {event.name}"
             plan.timers.pop(slot, None)  # (15)
             plan.timers[slot] = action
-        case actions.EditModules(pop, push):  # (23)
+        case orders.EditModules(pop, push):  # (23)
             pushed = () if push is None else (run.blueprint.module(flow.member, push).name,)
             flow.modules = (*flow.modules[: -1 if pop else None], *pushed)
         case _:
@@ -297,7 +297,7 @@ def _cancel_timer(run: Draft, flow: Flow, slot: str) -> None:
     run.cancel_timer(flow.timers.pop(slot, None))
 
 
-def _set_timer(run: Draft, flow: Flow, slot: str, action: actions.SetTimer) -> None:
+def _set_timer(run: Draft, flow: Flow, slot: str, action: orders.SetTimer) -> None:
     if action.after == "update":  # (22)
         if slot in flow.timers:
             flow.timers[slot] = replace(flow.timers[slot], event=action.event)

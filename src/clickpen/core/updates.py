@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from clickpen.core.approvals import Approval, Decision
 from clickpen.core.events import Done, Event, describe, state_name
 
 
@@ -64,4 +65,4 @@ class Gap:
     missed: int
 
 
-Update: TypeAlias = Transition | Emitted | Progress | Retrying | Gap | Done
+Update: TypeAlias = Transition | Emitted | Progress | Retrying | Approval | Decision | Gap | Done

@@ -7,9 +7,11 @@ finds no entry is dropped: that is the whole reason why cancelled work never del
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Literal
 
-from clickpen.core import actions, routing, tasks
+from clickpen.core import orders, routing, tasks
+from clickpen.core.approvals import Approval
 from clickpen.core.blueprint import Member, field_of, not_accepted
 from clickpen.core.draft import Draft, Flow, number
 from clickpen.core.effects import (
@@ -18,6 +20,7 @@ from clickpen.core.effects import (
     Gate,
     Log,
     Publish,
+    Refuse,
     SendTo,
     StartChild,
     Unwatch,
@@ -26,8 +29,8 @@ from clickpen.core.effects import (
 from clickpen.core.errors import Crashed, InvalidAction, InvalidTransition, OffEdge, Stopped
 from clickpen.core.events import Call, Caller, Cast, Done, Dropped, Failed, state_name
 from clickpen.core.hints import reply_type, spell
-from clickpen.core.signals import Begin, Finished
-from clickpen.core.snapshot import Job, Life, Place, Routed, Snapshot, Task, unstarted
+from clickpen.core.signals import Begin, Decide, Finished
+from clickpen.core.snapshot import SEPARATOR, Job, Life, Place, Routed, Snapshot, Task, unstarted
 from clickpen.core.updates import Emitted
 
 MAX_DEPTH = 100  # flows within flows, by delegate and spawn together
@@ -39,7 +42,7 @@ def announce(run: Draft, flow: Flow, action: object) -> bool:
     """Carry out an action if it is one that takes effect the moment it is reached."""
     require = run.blueprint.declared.require
     match action:
-        case actions.Answer(caller, outcome, request):
+        case orders.Answer(caller, outcome, request):
             if isinstance(outcome, Done):
                 poll = flow.owed.get(caller)
                 _check_reply(request if poll is None else type(poll), outcome.value)
@@ -47,10 +50,10 @@ def announce(run: Draft, flow: Flow, action: object) -> bool:
             else:
                 require(outcome.error, "the error", "raises")
             routing.respond(run, caller, outcome)
-        case actions.Emit(value):
+        case orders.Emit(value):
             require(value, "the emitted value")
             run.effects.append(Publish(Emitted(value, flow.place.path), flow.place.via))
-        case actions.Release(key):
+        case orders.Release(key):
             held = [id for id, gate in flow.gates.items() if gate == (key, "hold")]
             _end_gates(run, flow, held, "release")
         case _:
@@ -67,32 +70,37 @@ def _check_reply(request: type, value: object) -> None:
         )
 
 
-def perform(run: Draft, flow: Flow, action: actions.Action) -> None:
+def perform(run: Draft, flow: Flow, action: orders.Action) -> None:
     """Carry out an action on work, once its transition has reached the state that will own it."""
     match action:
-        case actions.RunTask():
+        case orders.RunTask():
             tasks.begin(run, flow, action)
-        case actions.RunFlow():
+        case orders.RunFlow():
             _begin_flow(run, flow, action)
-        case actions.Consult(request, key, scope):
+        case orders.Consult(request, key, scope):
             run.blueprint.declared.require(request, "the request")
             flow.work[id := run.new_id()] = Job(key, scope, "consult")
             if routing.is_heard(run, flow, request):
                 run.inbox.append(Call(request, Caller(id, run.id, consults=True)))
             else:
                 run.inbox.append(Finished(id, Done()))
-        case actions.Send(actions.Name(name), message):
+        case orders.Send(orders.Name(name), message):
             run.blueprint.declared.require(message, "the message")
             run.effects.append(SendTo(name, message))
-        case actions.Send(str(key), message):
+        case orders.Send(str(key), message):
             _send(run, flow, key, message)
-        case actions.Monitor(name, key, scope):
+        case orders.Monitor(name, key, scope):
             flow.work[id := run.new_id()] = Job(key, scope, "monitor", name)
             run.effects.append(Watch(id, name))
-        case actions.Steer(key, signal):
+        case orders.AskPerson(name, arguments, why, key, scope):
+            id = run.new_id()
+            asked = Approval(run.name_of(id), name, arguments, why, key, flow.place.path, run.now)
+            flow.work[id] = Job(key, scope, "approval", approval=asked)
+            run.effects.append(Publish(asked, ()))  # no flow may hide it
+        case orders.Steer(key, signal):
             under = [id for id, each in flow.work.items() if each.key == key]
             run.effects += [Deliver(run.name_of(id), signal) for id in under]
-        case actions.Cancel(key):
+        case orders.Cancel(key):
             routing.forget(flow, lambda e: isinstance(e, Done | Failed) and e.key == key)
             cancel(run, flow, [id for id, work in flow.work.items() if work.key == key])
             _end_gates(run, flow, [id for id, (k, _) in flow.gates.items() if k == key], "discard")
@@ -100,7 +108,7 @@ def perform(run: Draft, flow: Flow, action: actions.Action) -> None:
         raise InvalidAction(f"a flow may have {MAX_WORK:,} pieces of work at once: start fewer")
 
 
-def _begin_flow(run: Draft, flow: Flow, action: actions.RunFlow) -> None:
+def _begin_flow(run: Draft, flow: Flow, action: orders.RunFlow) -> None:
     verb = "delegate" if action.kind == "delegate" else "spawn"
     member, top = run.blueprint.member(action.flow, verb), run.top(flow)
     fields = [path for path, part in top.parts if part is member]
@@ -189,6 +197,20 @@ def finished(run: Draft, signal: Finished) -> None:
                     flow.queue.append(Done(value, key))
                 case Failed(error, _, partial):
                     flow.queue.append(Failed(error, key, partial))
+
+
+def decided(run: Draft, signal: Decide) -> None:
+    match run.find(signal.id):
+        case (_, Job(approval=Approval(id))):
+            decision = replace(signal.decision, id=id)
+            run.effects.append(Publish(decision, ()))
+            finished(run, Finished(signal.id, Done(decision)))
+        case _:
+            run.effects.append(too_late(run.id, signal))
+
+
+def too_late(run: str, signal: Decide) -> Refuse:
+    return Refuse(LookupError(f"'{run}{SEPARATOR}{signal.id}' no longer waits for approval"))
 
 
 def cancel(run: Draft, flow: Flow, ids: Iterable[int]) -> None:

@@ -9,11 +9,12 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Annotated, Any
 
-from clickpen.core.actions import Action, delegate, emit, spawn
+from clickpen.core.actions import delegate, emit, spawn
 from clickpen.core.errors import Crashed
 from clickpen.core.events import Done, Event, Failed
 from clickpen.core.machine import AnyMachine
 from clickpen.core.moves import Next, goto, keep
+from clickpen.core.orders import Action
 from clickpen.core.states import state
 from clickpen.flows.agent import Agent, as_chain, as_model, check_flow, input_for
 from clickpen.flows.answer import Answer

@@ -16,7 +16,6 @@ from typing import Any, ClassVar, Generic
 from typing_extensions import TypeForm, TypeVar
 
 from clickpen.core.actions import (
-    Action,
     cancel,
     consult,
     delegate,
@@ -32,6 +31,7 @@ from clickpen.core.errors import Crashed, Raised
 from clickpen.core.events import Call, Done, Event, Failed, Internal, Timeout
 from clickpen.core.machine import Machine
 from clickpen.core.moves import Next, fail, goto, keep
+from clickpen.core.orders import Action
 from clickpen.core.retry import Retry
 from clickpen.core.states import state
 from clickpen.flows.answer import Answer

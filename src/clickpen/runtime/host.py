@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Coroutine
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from clickpen.core.approvals import Approval
 from clickpen.core.events import state_name
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class Host:
         self.calls = itertools.count(1)
         self.processes: dict[str, Process] = {}  # by the id of the root
         self.tasks: set[asyncio.Task[None]] = set()
+        self.asked: Callable[[Approval], object] | None = None
         self._door = threading.Lock()
         self._visits: set[Future[Any]] | None = set()  # None once it has closed
         self._timed: tuple[str, object, float] | None = None

@@ -9,15 +9,17 @@ from functools import partial
 from typing import Any
 
 from clickpen.core import effects
+from clickpen.core.approvals import Approval, Decision
 from clickpen.core.blueprint import blueprint
+from clickpen.core.draft import number
 from clickpen.core.errors import NameTaken, NotRunning, Overloaded, explain
 from clickpen.core.events import Call, Caller, Cast, Done, Down, Failed, Info, Undelivered
 from clickpen.core.family import Deed, Family
 from clickpen.core.life import not_running, suspension
 from clickpen.core.machine import AnyMachine
 from clickpen.core.routing import MAX_POSTPONED
-from clickpen.core.signals import Finished, Leave, Stop
-from clickpen.core.snapshot import Snapshot, root_of
+from clickpen.core.signals import Decide, Finished, Leave, Signal, Stop
+from clickpen.core.snapshot import Snapshot, parent_of, root_of
 from clickpen.core.supervisor import grace
 from clickpen.runtime.feed import Feed, Stream
 from clickpen.runtime.host import Host, log, outlast
@@ -25,6 +27,7 @@ from clickpen.runtime.process import Process
 
 BUSY = 1_000  # with this many unread, a sender that can wait does so
 FULL = 10_000  # and with this many, one that cannot is refused
+REMEMBERED = 10_000  # ids of messages, for each run
 
 
 class Memory:
@@ -79,11 +82,20 @@ class Memory:
 
 
 class InMemory(Process):
-    __slots__ = ("memory",)
+    __slots__ = ("memory", "seen")
 
     def __init__(self, memory: Memory, family: Family) -> None:
         super().__init__(memory.host, family)
         self.memory = memory
+        self.seen: dict[str | None, asyncio.Future[Done | Failed]] = {}  # by the message's id
+
+    def remember(
+        self, id: str, answer: asyncio.Future[Done | Failed]
+    ) -> asyncio.Future[Done | Failed]:
+        self.seen[id] = answer
+        if len(self.seen) > REMEMBERED:
+            del self.seen[next(iter(self.seen))]
+        return answer
 
     def by_name(self, run: Snapshot, effect: effects.Effect) -> None:
         names, watches = self.memory.names, self.memory.watches
@@ -161,11 +173,15 @@ class Local:
         self.process, self._feed, self._follows = process, process.feeds[id], follows
         self.host = process.host
 
-    @property
-    def feed(self) -> Feed:
+    def _follow(self) -> InMemory:
         name = self._follows
         if name and self._feed.outcome and (heir := self.process.memory.named(name)):
             self.process, self._feed = heir.process, heir._feed
+        return self.process
+
+    @property
+    def feed(self) -> Feed:
+        self._follow()
         return self._feed
 
     @property
@@ -191,35 +207,56 @@ class Local:
         if outcome := run.outcome or self.process.family.root.outcome:
             raise not_running(run.name or run.id, outcome)
 
-    async def call(self, message: object) -> Done | Failed:
+    async def call(self, message: object, id: str | None) -> Done | Failed:
+        process = self._follow()
+        if id in process.seen:
+            return await asyncio.shield(process.seen[id])
         self.admit(message)
-        process, id = self.process, next(self.host.calls)
-        process.callers[id] = self.host.loop.create_future()
-        process.post(self.id, Call(message, Caller(id, self.id)))
-        try:
-            return await process.callers[id]
-        finally:
-            del process.callers[id]
+        serial = next(self.host.calls)
+        answer: asyncio.Future[Done | Failed] = self.host.loop.create_future()
+        process.callers[serial] = answer
+        answer.add_done_callback(lambda _: process.callers.pop(serial))
+        process.post(self.id, Call(message, Caller(serial, self.id)))
+        if id is None:
+            return await answer
+        process.remember(id, answer)
+        return await asyncio.shield(answer)
 
-    async def send(self, event: Cast | Info) -> None:
+    async def send(self, event: Cast | Info, id: str | None) -> None:
         """Near a limit, wait until the machine has had the message, and so learn of a refusal."""
+        process, run = self._follow(), self.feed.snapshot
+        if id in process.seen:
+            return
         self.admit(event.message)
-        process, run = self.process, self.feed.snapshot
+        if id is not None:
+            process.remember(id, self.host.loop.create_future()).set_result(Done())
         waiting = sum(len(frame.postponed) for frame in run.frames)
         if life := process.family.runs[run.id].life:
             waiting += len(life.held)
         if len(process.mailbox) < BUSY and waiting + len(process.mailbox) < MAX_POSTPONED:
             process.post(run.id, event)
-            return
+        elif error := await self._taken(run.id, event):
+            process.seen.pop(id, None)
+            raise error
+
+    async def approvals(self) -> list[Approval]:
+        return self._follow().family.approvals(self.id)
+
+    async def decide(self, approval: str, decision: Decision) -> None:
+        if outcome := self.process.family.root.outcome:
+            raise not_running(self.id, outcome)
+        if error := await self._taken(parent_of(approval), Decide(number(approval), decision)):
+            raise error
+
+    async def _taken(self, run: str, signal: Signal) -> Exception | None:
         taken: asyncio.Future[Exception | None] = self.host.loop.create_future()
 
         def receipt(error: Exception | None) -> None:
             with contextlib.suppress(asyncio.InvalidStateError):  # the sender has given up
                 taken.set_result(error)
 
-        process.post(run.id, event, receipt)
-        if error := await taken:
-            raise error
+        self.process.post(run, signal, receipt)
+        return await taken
 
     async def ended(self) -> Done | Failed:
         return await self.feed.ended()

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from clickpen.core import effects
+from clickpen.core.approvals import Approval
 from clickpen.core.errors import Crashed, Stopped, Suspended, explain
 from clickpen.core.events import Caller, Done, Failed
 from clickpen.core.family import Deed, Family, Letter
@@ -131,6 +132,8 @@ class Process:
                     self.respond(caller, outcome)
                 case effects.Publish(update, via):
                     feed.publish(update, via)
+                    if self.host.asked and isinstance(update, Approval):
+                        self.host.asked(update)
                 case effects.StartTask():
                     crew.start_task(run, effect, feed)
                 case effects.CancelTask(id):

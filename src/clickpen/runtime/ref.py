@@ -7,7 +7,8 @@ from collections.abc import Coroutine
 from datetime import timedelta
 from typing import Any, Generic, Protocol, TypeVar, cast, overload
 
-from clickpen.core.actions import Duration
+from clickpen.core.actions import Duration, checked_name
+from clickpen.core.approvals import Approval, Decision, chosen
 from clickpen.core.events import Cast, Done, Failed, Info, Request, state_name
 from clickpen.core.machine import AnyMachine
 from clickpen.runtime.feed import BACKLOG, Stream, unwrap
@@ -30,8 +31,10 @@ class Address(Protocol):
     def state(self) -> Any: ...
     @property
     def outcome(self) -> Done | Failed | None: ...
-    async def call(self, message: object) -> Done | Failed: ...
-    async def send(self, event: Cast | Info) -> None: ...
+    async def call(self, message: object, id: str | None) -> Done | Failed: ...
+    async def send(self, event: Cast | Info, id: str | None) -> None: ...
+    async def approvals(self) -> list[Approval]: ...
+    async def decide(self, approval: str, decision: Decision) -> None: ...
     async def ended(self) -> Done | Failed: ...
     async def stop(self, within: Duration | None) -> None: ...
     def stream(self, backlog: int) -> Stream: ...
@@ -61,36 +64,75 @@ class Ref(Generic[R]):
         return outcome.partial if isinstance(outcome, Failed) else None
 
     @overload
-    async def call(self, message: Request[T], *, timeout: Duration | None = None) -> T: ...
+    async def call(
+        self, message: Request[T], *, timeout: Duration | None = None, id: str | None = None
+    ) -> T: ...
     @overload
-    async def call(self, message: object, *, timeout: Duration | None = None) -> Any: ...
-    async def call(self, message: object, *, timeout: Duration | None = None) -> Any:
+    async def call(
+        self, message: object, *, timeout: Duration | None = None, id: str | None = None
+    ) -> Any: ...
+    async def call(
+        self, message: object, *, timeout: Duration | None = None, id: str | None = None
+    ) -> Any:
         """Send a message and wait for its reply.
 
         Raises `Unhandled` if no state takes it, `NotRunning` if the run ends first, and
         `TimeoutError` after `timeout`. A call that has timed out may still be handled.
+
+        Args:
+            id: Makes a resend harmless: the message is handled once, and each gets its reply.
         """
-        return await self._at_home(self._call(message, timeout))
+        return await self._at_home(self._call(message, timeout, id))
 
-    async def cast(self, message: object) -> None:
+    async def cast(self, message: object, *, id: str | None = None) -> None:
         """Send a message. This waits only while the machine is far behind."""
-        await self._at_home(self._to.send(Cast(message)))
+        await self._at_home(self._to.send(Cast(message), _checked(id)))
 
-    async def info(self, message: object) -> None:
+    async def info(self, message: object, *, id: str | None = None) -> None:
         """Like `cast`, but it arrives as an `Info`."""
-        await self._at_home(self._to.send(Info(message)))
+        await self._at_home(self._to.send(Info(message), _checked(id)))
 
     @overload
-    def call_sync(self, message: Request[T], *, timeout: Duration | None = None) -> T: ...
+    def call_sync(
+        self, message: Request[T], *, timeout: Duration | None = None, id: str | None = None
+    ) -> T: ...
     @overload
-    def call_sync(self, message: object, *, timeout: Duration | None = None) -> Any: ...
-    def call_sync(self, message: object, *, timeout: Duration | None = None) -> Any:
+    def call_sync(
+        self, message: object, *, timeout: Duration | None = None, id: str | None = None
+    ) -> Any: ...
+    def call_sync(
+        self, message: object, *, timeout: Duration | None = None, id: str | None = None
+    ) -> Any:
         """`call`, from a plain thread."""
-        return self._from_thread(self._call(message, timeout), "call")
+        return self._from_thread(self._call(message, timeout, id), "call")
 
-    def cast_sync(self, message: object) -> None:
+    def cast_sync(self, message: object, *, id: str | None = None) -> None:
         """`cast`, from a plain thread."""
-        self._from_thread(self._to.send(Cast(message)), "cast")
+        self._from_thread(self._to.send(Cast(message), _checked(id)), "cast")
+
+    async def approvals(self) -> list[Approval]:
+        """What waits for a person now, at any depth of flow or child."""
+        return await self._at_home(self._to.approvals())
+
+    async def approve(
+        self,
+        which: str | None = None,
+        *,
+        by: str = "",
+        why: str = "",
+        arguments: dict[str, Any] | None = None,
+    ) -> None:
+        """Let what waits go ahead. Raises `LookupError` if it waits no longer.
+
+        Args:
+            which: An approval's id or key. It may be left out if only one waits.
+            arguments: To use in place of those that were shown.
+        """
+        await self._decide(which, Decision(True, by=by, why=why, arguments=arguments))
+
+    async def deny(self, which: str | None = None, *, by: str = "", why: str = "") -> None:
+        """The opposite of `approve`."""
+        await self._decide(which, Decision(False, by=by, why=why))
 
     async def result(self) -> R:
         """Wait for the end. Gives the result, or raises what the run failed with."""
@@ -113,16 +155,20 @@ class Ref(Generic[R]):
             raise RuntimeError("a stream is opened and read on the runtime's own event loop")
         return self._to.stream(backlog)
 
-    async def _call(self, message: object, timeout: Duration | None) -> Any:
+    async def _call(self, message: object, timeout: Duration | None, id: str | None) -> Any:
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         try:
             async with asyncio.timeout(seconds):
-                outcome = await self._to.call(message)
+                outcome = await self._to.call(message, _checked(id))
         except TimeoutError:
             raise TimeoutError(
                 f"{self!r} did not answer {type(message).__name__} in {seconds:g} s"
             ) from None
         return unwrap(outcome)
+
+    async def _decide(self, which: str | None, decision: Decision) -> None:
+        approval = chosen(await self.approvals(), which)
+        await self._at_home(self._to.decide(approval.id, decision))
 
     async def _at_home(self, work: Coroutine[Any, Any, T]) -> T:
         host = self._to.host
@@ -139,3 +185,7 @@ class Ref(Generic[R]):
 
     def __repr__(self) -> str:
         return f"<{type(self._to.machine).__name__} {self.id!r} in {state_name(self.state)}>"
+
+
+def _checked(id: str | None) -> str | None:
+    return None if id is None else checked_name(id, "a message's id")

@@ -1,17 +1,17 @@
-"""`Runtime`, which owns runs, and `run`, which is a runtime with one run."""
+"""`Runtime`, which owns runs."""
 
 from __future__ import annotations
 
 import asyncio
 import os
-from typing import Any, Literal, Self, TypeVar, overload
+from typing import Any, Self, TypeVar, overload
 
 from clickpen.core.actions import checked_name
 from clickpen.core.engine import unborn
 from clickpen.core.errors import NameTaken
 from clickpen.core.events import Failed
 from clickpen.core.family import Family
-from clickpen.core.machine import AnyMachine, HasOutput, Machine
+from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.signals import Begin
 from clickpen.runtime.host import Host
 from clickpen.runtime.memory import Memory
@@ -120,41 +120,3 @@ class Runtime:
         if type(other := found._to.machine) is not type(machine):
             raise NameTaken(f"the name {name!r} is taken by a {type(other).__name__}")
         return found
-
-
-@overload
-async def run(machine: Machine[None, Any, R, Any], *, context: Any = None) -> R: ...
-@overload
-async def run(
-    machine: Machine[In, Any, HasOutput[R], Any], input: In, *, context: Any = None
-) -> R: ...
-@overload
-async def run(
-    machine: Machine[In, Any, R, Any], input: In, *, context: Any = None, full: Literal[True] = ...
-) -> R: ...
-async def run(machine: Any, input: Any = None, *, context: Any = None, full: bool = False) -> Any:
-    """Run a machine to its end. Cancelling this stops the machine and all its work.
-
-    An agent's result is its output alone; with `full=True`, its output, chain and usage.
-    """
-    async with Runtime() as runtime:
-        ref: Ref[Any] = await runtime.spawn(machine, input, context=context)
-        result = await ref.result()
-    return result.output if isinstance(result, HasOutput) and not full else result
-
-
-@overload
-def run_sync(machine: Machine[None, Any, R, Any], *, context: Any = None) -> R: ...
-@overload
-def run_sync(
-    machine: Machine[In, Any, HasOutput[R], Any], input: In, *, context: Any = None
-) -> R: ...
-@overload
-def run_sync(
-    machine: Machine[In, Any, R, Any], input: In, *, context: Any = None, full: Literal[True] = ...
-) -> R: ...
-def run_sync(machine: Any, input: Any = None, *, context: Any = None, full: bool = False) -> Any:
-    """`run`, for code that has no event loop."""
-    if asyncio._get_running_loop():
-        raise RuntimeError("run_sync would block the running event loop: use `await run(...)`")
-    return asyncio.run(run(machine, input, context=context, full=full))  # type: ignore[call-overload]

@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
-from clickpen.core.actions import Action, emit, postpone, refuse, reply, spawn, task
+from clickpen.core.actions import emit, postpone, refuse, reply, spawn, task
 from clickpen.core.errors import OutcomeUnknown, explain
 from clickpen.core.events import Call, Cast, Done, Event, Failed, Request
 from clickpen.core.machine import Machine
 from clickpen.core.moves import Next, fail, goto, keep
+from clickpen.core.orders import Action
 from clickpen.core.states import state
 from clickpen.stateless.agent import Agent
 from clickpen.stateless.directives import Spawn, Stop

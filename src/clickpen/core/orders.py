@@ -1,0 +1,142 @@
+"""The values that the functions in `actions` build, and that the engine takes apart."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from clickpen.core.events import (
+    Caller,
+    Done,
+    Event,
+    Failed,
+    Request,
+    Timeout,
+)
+from clickpen.core.retry import Retry
+from clickpen.core.signals import Leave, Revive
+
+if TYPE_CHECKING:
+    from clickpen.core.machine import AnyMachine
+
+Scope: TypeAlias = Literal["state", "machine"]
+Visibility: TypeAlias = Literal["live", "hold", "mute"]
+
+
+class Action:
+    """Something that a transition asks for."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Name:
+    """For `send`: the run that has this name, wherever it is."""
+
+    text: str
+
+
+@dataclass(slots=True)
+class Postpone(Action):
+    yes: bool
+
+
+@dataclass(slots=True)
+class Answer(Action):
+    caller: Caller
+    outcome: Done | Failed
+    request: type = object
+
+
+@dataclass(slots=True)
+class Insert(Action):
+    event: Event
+
+
+@dataclass(slots=True)
+class SetTimer(Action):
+    after: float | Literal["update"] | None
+    event: Timeout
+
+
+@dataclass(slots=True)
+class EditModules(Action):
+    pop: bool
+    push: AnyMachine | type[AnyMachine] | None
+
+
+@dataclass(slots=True)
+class Emit(Action):
+    value: object
+
+
+@dataclass(slots=True)
+class Release(Action):
+    key: str
+
+
+@dataclass(slots=True)
+class RunTask(Action):
+    method: Callable[..., object]
+    args: tuple[Any, ...]
+    key: str | None
+    scope: Scope
+    timeout: float | None
+    retry: Retry | None
+    idempotent: bool
+
+
+@dataclass(slots=True)
+class RunFlow(Action):
+    kind: Literal["delegate", "child"]
+    flow: AnyMachine
+    input: object
+    key: str | None
+    scope: Scope
+    progress: Visibility
+    name: str | None = None
+    supervised: bool = False
+    resume: bool | None = None
+
+
+@dataclass(slots=True)
+class Monitor(Action):
+    name: str
+    key: str
+    scope: Scope
+
+
+@dataclass(slots=True)
+class AskPerson(Action):
+    name: str
+    arguments: dict[str, Any]
+    why: str
+    key: str
+    scope: Scope
+
+
+@dataclass(slots=True)
+class Steer(Action):
+    """A supervisor's signal to its child."""
+
+    key: str
+    signal: Leave | Revive
+
+
+@dataclass(slots=True)
+class Consult(Action):
+    request: Request[Any]
+    key: str
+    scope: Scope
+
+
+@dataclass(slots=True)
+class Send(Action):
+    to: str | Name
+    message: object
+
+
+@dataclass(slots=True)
+class Cancel(Action):
+    key: str
