@@ -1,7 +1,7 @@
 """LLM agents as state machines, with the semantics of Erlang's gen_statem.
 
-These names, and those that `clickpen.core`, `clickpen.store` and `clickpen.testing` list, are the
-public API. Everything else is private.
+These names, and those that `clickpen.core`, `clickpen.stateless`, `clickpen.store` and
+`clickpen.testing` list, are the public API. Everything else is private.
 """
 
 from clickpen.core.actions import (
@@ -28,6 +28,15 @@ from clickpen.core.actions import (
     timeout,
 )
 from clickpen.core.approvals import Approval, Decision
+from clickpen.core.children import (
+    AddChild,
+    Child,
+    ListChildren,
+    RemoveChild,
+    Restarting,
+    RetryChild,
+    TooManyRestarts,
+)
 from clickpen.core.diagram import diagram
 from clickpen.core.errors import (
     Crashed,
@@ -68,16 +77,7 @@ from clickpen.core.moves import Next, fail, goto, keep, repeat
 from clickpen.core.orders import Action, Name
 from clickpen.core.retry import Retry
 from clickpen.core.states import state
-from clickpen.core.supervisor import (
-    AddChild,
-    Child,
-    ListChildren,
-    RemoveChild,
-    Restarting,
-    RetryChild,
-    Supervisor,
-    TooManyRestarts,
-)
+from clickpen.core.supervisor import Supervisor
 from clickpen.core.table import Cursor, Table
 from clickpen.core.updates import Emitted, Gap, Progress, Retrying, Transition, Update
 from clickpen.flows.answer import Answer

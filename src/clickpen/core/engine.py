@@ -14,7 +14,7 @@ from clickpen.core.actions import MAX_NAME, checked_name
 from clickpen.core.blueprint import blueprint
 from clickpen.core.draft import Draft, Observer
 from clickpen.core.effects import Effect, Respond
-from clickpen.core.errors import NotRunning
+from clickpen.core.errors import NameTaken, NotRunning
 from clickpen.core.events import Call, Cast, Failed, Info
 from clickpen.core.machine import AnyMachine
 from clickpen.core.scope import SCOPE, InStep
@@ -133,6 +133,8 @@ def _receive(run: Draft, signal: Signal | Routed) -> None:
         case Begin(input):
             work.check_input(run, root.member, input)
             root.queue.append(signal)
+        case Stop(NameTaken() as error):
+            work.end(run, root, Failed(error))
         case Stop(Exception() as error):
             work.end(run, root, work.crash(run, root, "a step", error))
         case Stop():

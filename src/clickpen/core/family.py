@@ -13,10 +13,19 @@ from typing import TypeAlias
 from clickpen.core import life
 from clickpen.core.approvals import Approval
 from clickpen.core.draft import Observer
-from clickpen.core.effects import CancelChild, Deliver, Effect, Log, Register, Respond, StartChild
+from clickpen.core.effects import (
+    CancelChild,
+    Deliver,
+    Effect,
+    Log,
+    Refuse,
+    Register,
+    Respond,
+    StartChild,
+)
 from clickpen.core.engine import step
 from clickpen.core.errors import Crashed, NotRunning, Overloaded, stand_in
-from clickpen.core.events import Call, Failed
+from clickpen.core.events import Call, Cast, Failed, Info
 from clickpen.core.machine import AnyMachine
 from clickpen.core.signals import Begin, Decide, Restarted, Signal, Stop
 from clickpen.core.snapshot import SEPARATOR, Snapshot
@@ -60,7 +69,9 @@ class Family:
         """Take a signal, behind any mail that is left, and give what is to be done."""
         deeds: list[Deed] = []
         self.changed = {}
-        if letter:
+        if letter and letter[0] not in self.runs and isinstance(letter[1], Cast | Info):
+            deeds.append((self.root, Refuse(NotRunning(f"the run {letter[0]!r} is over"))))
+        elif letter:
             self.mail.append(letter)
         for _ in range(TURN):
             if not self.mail:
@@ -105,6 +116,9 @@ class Family:
             if id == self.id and isinstance(signal, Begin):
                 raise
             after, effects = step(self.machine, before, Stop(stand_in(error)), now)
+            if isinstance(signal, Call) and not signal.caller.consults:  # lost with that step
+                lost = life.not_running(before.name or id, Failed(stand_in(error)))
+                effects = [Respond(signal.caller, Failed(lost)), *effects]
         self.runs[id] = self.changed[id] = after
         if after.outcome and id != self.id:
             del self.runs[id]

@@ -14,7 +14,15 @@ from dataclasses import replace
 from clickpen.core import routing, tasks, work
 from clickpen.core.draft import Draft, Flow, number
 from clickpen.core.effects import Deliver, End, Fall, Gate, Log, Register, StartTimer, Watch, WindUp
-from clickpen.core.errors import Crashed, NotRunning, Overloaded, Stopped, Suspended, explain
+from clickpen.core.errors import (
+    Crashed,
+    NameTaken,
+    NotRunning,
+    Overloaded,
+    Stopped,
+    Suspended,
+    explain,
+)
 from clickpen.core.events import Call, Cast, Done, Failed, Info, Shutdown
 from clickpen.core.hints import alternatives
 from clickpen.core.sequence import Seq
@@ -67,6 +75,10 @@ def restarted(run: Draft, finished: tuple[int, ...]) -> None:
                 tasks.restarted(run, flow, id, each)
             elif each.kind == "monitor":
                 run.effects.append(Watch(id, each.flow))
+    if run.life and run.life.resume and not run.life.down:
+        # Each lost task gets a step of its own, so that a crash on it can be thrown away.
+        run.effects += [Deliver(run.id, each) for each in run.inbox if isinstance(each, Finished)]
+        run.inbox.clear()
 
 
 def suspension(life: Life | None) -> Suspended | None:
@@ -82,11 +94,17 @@ def settled(snapshot: Snapshot, signals: list[Signal]) -> tuple[int, ...]:
     return tuple(signal.id for signal, each in found if each and isinstance(signal, Finished))
 
 
-def is_worth_repeating(snapshot: Snapshot, signal: Signal) -> bool:
-    """Whether this signal, which crashed a run, is the failure of a task that may run again."""
-    task = _work(snapshot, signal)
-    failed = isinstance(signal, Finished) and isinstance(signal.outcome, Failed)
-    return failed and isinstance(task, Task) and task.idempotent
+def _failed_task(run: Draft, signal: Signal) -> tuple[Flow, int, Task] | None:
+    """The task that this signal fails, by an error or by its timeout."""
+    for flow in run.flows:
+        for id, task in flow.work.items():
+            if isinstance(task, Task) and task.running:
+                if isinstance(signal, Finished) and isinstance(signal.outcome, Failed):
+                    if (signal.id, signal.attempt) == (id, task.attempt):
+                        return flow, id, task
+                elif task.timer and signal == Expired(task.timer.id):
+                    return flow, id, task
+    return None
 
 
 def _work(snapshot: Snapshot, signal: Signal) -> Task | Job | None:
@@ -109,8 +127,14 @@ def while_down(run: Draft, signal: Signal) -> None:
             stop(run)
         case Stop(None):
             run.outcome = life.down
-        case Stop(Exception() as error) if suspended:
-            work.end(run, run.flows[0], work.crash(run, run.flows[0], "a step", error))
+        case Stop(NameTaken() as error) if suspended:
+            work.end(run, run.flows[0], Failed(error))
+        case Stop(Exception() as error) if suspended or not isinstance(error, NameTaken):
+            crashed = work.crash(run, run.flows[0], "a step", error)
+            if suspended:
+                work.end(run, run.flows[0], crashed)
+            else:  # in the step that was to restart it
+                run.outcome = crashed
         case Leave(within) if suspended:
             leave(run, within)
         case Restarted(finished) if suspended:
@@ -150,18 +174,31 @@ def _revive(run: Draft, life: Life, signal: Revive) -> None:
         if run.before.name:
             run.effects.append(Register(run.before.name))
     elif life.crashes and signal.skip:
-        del held[0]
+        _skip(run, held.pop(0), life.down)
     elif life.crashes:
         crashes = 0 if suspended.parked else life.crashes
-        if isinstance(first := held[0], Finished) and is_worth_repeating(run.before, first):
-            del held[0]
-            flow = next(flow for flow in run.flows if first.id in flow.work)
-            task = flow.work[first.id]
-            assert isinstance(task, Task)
-            tasks.cancel(run, first.id, task)
-            tasks.restarted(run, flow, first.id, task)
+        if (failed := _failed_task(run, held[0])) and failed[2].idempotent:
+            # The same failure would crash it again, but another attempt may not fail. The task
+            # keeps the count, since other events can come before its end.
+            flow, id, task = failed
+            tasks.cancel(run, id, task)
+            tasks.restarted(run, flow, id, replace(task, crashes=crashes))
+            held, crashes = held[1:], 0
     run.life = Life(life.resume, crashes=crashes)
     run.effects += [Deliver(run.id, each) for each in held]
+
+
+def _skip(run: Draft, signal: Signal, down: Done | Failed | None) -> None:
+    """Go on without a signal, and without the work, timer or asker that it stood for."""
+    if isinstance(signal, Call):
+        routing.turn_away(run, signal, _not_running(run, down))
+    elif failed := _failed_task(run, signal):
+        work.cancel(run, failed[0], [failed[1]])
+    elif isinstance(signal, Finished) and (found := run.find(signal.id)):
+        work.cancel(run, found[0], [signal.id])
+    elif isinstance(signal, Expired):
+        for flow in run.flows:
+            flow.timers = {slot: t for slot, t in flow.timers.items() if t.id != signal.id}
 
 
 def conclude(run: Draft, signal: Signal) -> Draft:
@@ -185,9 +222,12 @@ def conclude(run: Draft, signal: Signal) -> Draft:
     _fail_callers(run, outcome)
     kept = Seq[Signal](each for each in life.held if isinstance(each, Call | Cast | Info))
     run.outcome, run.life = None, Life(life.resume, outcome, held=kept)
-    run.effects += [Fall(outcome), WindUp()]
-    if isinstance(signal, Expired) and run.deadline and run.deadline.id == signal.id:
-        _report(run)
+    run.effects.append(Fall(outcome))
+    late = run.deadline and signal == Expired(run.deadline.id)
+    if late or (isinstance(signal, Stop) and isinstance(signal.error, NameTaken)):
+        _report(run)  # there is no time to wait for its tasks, or they have not begun
+    else:
+        run.effects.append(WindUp())
     return run
 
 
@@ -198,7 +238,8 @@ def _suspend(run: Draft, signal: Signal, error: Crashed) -> Draft:
     if isinstance(signal, Call) and not signal.caller.consults:  # its caller decides what next
         routing.turn_away(run, signal, _not_running(run, Failed(error)))
     else:
-        held, crashes = Seq([signal]), run.life.crashes + 1
+        failed = _failed_task(run, signal)
+        held, crashes = Seq([signal]), max(run.life.crashes, failed[2].crashes if failed else 0) + 1
     down = Failed(Suspended(error, parked=crashes >= MAX_CRASHES))
     run.life = Life(True, down, held=held, crashes=crashes)
     if crashes >= MAX_CRASHES:
@@ -220,16 +261,16 @@ def _report(run: Draft) -> None:
 
 def _end(run: Draft, outcome: Done | Failed) -> None:
     run.cancel_timer(run.deadline)
+    held = list(run.life.held) if run.life else []
+    run.life = run.deadline = None
     if run.before.enclosing:
         _fail_callers(run, outcome)
         run.effects.append(Deliver(parent_of(run.id), Finished(number(run.id), outcome)))
-    held = list(run.life.held) if run.life else []
     for call in held:
         if isinstance(call, Call) and _is_outside_call(call):
             routing.turn_away(run, call, _not_running(run, outcome))
     if lost := sum(isinstance(each, Cast | Info) for each in held):
         run.effects.append(Log(f"{run.flows[0].member.label} has ended with {lost:,} unread"))
-    run.life = run.deadline = None
     run.effects.append(End(outcome))
 
 
@@ -249,13 +290,13 @@ def _is_outside_call(event: object) -> bool:
 
 
 def _not_running(run: Draft, outcome: Done | Failed | None) -> NotRunning:
-    return not_running(run.before.name or run.id, outcome)
+    return not_running(run.before.name or run.id, outcome, "down" if run.life else "over")
 
 
-def not_running(name: str, outcome: Done | Failed | None) -> NotRunning:
+def not_running(name: str, outcome: Done | Failed | None, now: str = "over") -> NotRunning:
     """The error for a message that a run, having ended, will never answer."""
     cause = outcome.error if isinstance(outcome, Failed) else None
     how = f"failed with {explain(cause)}" if cause else "has its result"
-    error = NotRunning(f"the run {name!r} is over: it {how}")
+    error = NotRunning(f"the run {name!r} is {now}: it {how}")
     error.__cause__ = cause
     return error

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -118,10 +118,9 @@ class AskPerson(Action):
 
 @dataclass(slots=True)
 class Steer(Action):
-    """A supervisor's signal to its child."""
+    """A supervisor's signals to its children, by key."""
 
-    key: str
-    signal: Leave | Revive
+    signals: Mapping[str, Leave | Revive]
 
 
 @dataclass(slots=True)

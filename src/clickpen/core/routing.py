@@ -19,6 +19,7 @@ from clickpen.core.signals import Finished, Withdrawn
 from clickpen.core.snapshot import SEPARATOR, Routed, parent_of
 
 MAX_POSTPONED = 10_000  # messages from outside; the flow's own events have as many places again
+_UNREAD = "unread"
 
 
 def route(run: Draft, item: Routed) -> None:
@@ -105,10 +106,20 @@ def set_aside(run: Draft, flow: Flow, item: Event | Routed) -> None:
 
 
 def turn_away(run: Draft, event: Call | Cast | Info, error: Exception) -> None:
+    """Refuse a message that has had no effect."""
     if isinstance(event, Call):
-        respond(run, event.caller, Failed(error))
+        respond(run, event.caller, turned_away(error))
     else:
         run.effects.append(Refuse(error))
+
+
+def turned_away(error: Exception) -> Failed:
+    return Failed(error, _UNREAD)
+
+
+def was_turned_away(answer: Done | Failed) -> bool:
+    """Whether a message with this answer left no trace in its machine, so it may come again."""
+    return isinstance(answer, Failed) and answer.key == _UNREAD
 
 
 def give_up(run: Draft, flow: Flow, event: Call | Cast | Info) -> None:
@@ -138,11 +149,11 @@ def respond(run: Draft, caller: Caller, outcome: Done | Failed) -> None:
 
 
 def withdraw(run: Draft, caller: Caller) -> None:
-    """Forget a cancelled consultation wherever it is postponed, here and further out."""
+    """Forget a call that needs no answer any more; a consultation also further out."""
     for flow in run.flows:
         forget(flow, lambda event: isinstance(event, Call) and event.caller == caller)
         flow.owed.pop(caller, None)
-    if run.before.enclosing:
+    if caller.consults and run.before.enclosing:
         run.effects.append(Deliver(parent_of(run.id), Withdrawn(caller)))
 
 

@@ -44,7 +44,7 @@ class Decide:
 
 @dataclass(frozen=True, slots=True)
 class Withdrawn:
-    """A child no longer waits for the answer to this consultation."""
+    """This caller waits no longer: a child has cancelled, or another run has answered."""
 
     caller: Caller
 

@@ -42,6 +42,7 @@ class Task:
     failures: int = 0
     running: bool = False
     timer: Timer | None = None
+    crashes: int = 0  # that its failures have caused in a run that resumes
 
 
 @dataclass(frozen=True, slots=True)

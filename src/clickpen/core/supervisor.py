@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, field, replace
 from datetime import timedelta
 from typing import Any, ClassVar, Literal, TypeAlias, get_args
 
@@ -25,6 +25,18 @@ from clickpen.core.actions import (
     timeout,
 )
 from clickpen.core.blueprint import blueprint
+from clickpen.core.children import (
+    AddChild,
+    Child,
+    Kept,
+    ListChildren,
+    Order,
+    RemoveChild,
+    Restarting,
+    RetryChild,
+    TooManyRestarts,
+    Tree,
+)
 from clickpen.core.errors import (
     Failure,
     NameTaken,
@@ -34,18 +46,7 @@ from clickpen.core.errors import (
     Suspended,
     explain,
 )
-from clickpen.core.events import (
-    Call,
-    Done,
-    Event,
-    Failed,
-    Info,
-    Internal,
-    Request,
-    Shutdown,
-    Timeout,
-)
-from clickpen.core.hints import spell
+from clickpen.core.events import Call, Cast, Done, Event, Failed, Info, Internal, Shutdown, Timeout
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.orders import Action, RunFlow, Steer
@@ -54,108 +55,11 @@ from clickpen.core.signals import Leave, Revive
 from clickpen.core.states import state
 from clickpen.core.work import MAX_WORK
 
-Restart: TypeAlias = Literal["permanent", "transient", "temporary"]
 Strategy: TypeAlias = Literal["one_for_one", "one_for_all", "rest_for_one"]
-Status: TypeAlias = Literal["running", "stopping", "restarting", "resuming", "parked"]
 
 SHUTDOWN = 5.0  # seconds
-
-
-@dataclass(frozen=True)
-class Child:
-    """How a supervisor keeps one machine. docs/supervision.md explains each field."""
-
-    machine: AnyMachine
-    input: Any = None
-    _: KW_ONLY
-    restart: Restart = "permanent"
-    shutdown: float | timedelta | None = None
-    register: bool = True
-    resume: bool | None = None
-
-    def __post_init__(self) -> None:
-        blueprint(self.machine)  # refuses what is no machine
-        if self.restart not in get_args(Restart):
-            raise ValueError(f"restart is one of {get_args(Restart)}, not {self.restart!r}")
-        grace(self.machine, self.shutdown)  # and a bad time
-
-    def misfit(self, input: object) -> str | None:
-        """Why the machine cannot start with this input."""
-        root = blueprint(self.machine).root
-        if root.fits_input(input):
-            return None
-        return f"{root.label} takes {spell(root.input_type)} as input, not {spell(type(input))}"
-
-
-@dataclass(frozen=True)
-class AddChild(Request[None]):
-    """Start a child of one of the supervisor's `kinds`. With no input, it gets that kind's."""
-
-    name: str
-    kind: str
-    input: Any = None
-
-
-@dataclass(frozen=True)
-class RemoveChild(Request[None]):
-    """Stop a child for good. The reply comes when it is down."""
-
-    name: str
-
-
-@dataclass(frozen=True)
-class RetryChild(Request[None]):
-    """Let a parked child take the event that crashed it again, or go on without that event."""
-
-    name: str
-    skip: bool = False
-
-
-@dataclass(frozen=True)
-class ListChildren(Request[dict[str, Status]]):
-    """The children in their order, each with its status."""
-
-
-@dataclass(frozen=True)
-class Restarting:
-    """Emitted when a child is down and will be restarted. `error` is None if it had a result."""
-
-    name: str
-    error: Exception | None
-    wait: float
-
-
-class TooManyRestarts(Failure):
-    """A supervisor gave up, and has stopped all its children."""
-
-
-@dataclass(frozen=True)
-class Kept:
-    """One child. The input of a declared one is read from its `Child`."""
-
-    since: float
-    kind: str | None = None
-    input: Any = None
-    status: Status = "running"
-    failures: int = 0  # each soon after the restart before it
-    removers: tuple[RemoveChild, ...] = ()
-
-
-@dataclass(frozen=True)
-class Tree:
-    children: dict[str, Kept]
-    restarts: tuple[float, ...] = ()  # their times
-    group: tuple[str, ...] = ()  # those that restart together
-    wait: float = 0
-    verdict: Exception | None = None  # what it ends with, once its children have stopped
-
-    def having(self, name: str, **changes: Any) -> Tree:
-        return replace(
-            self, children=self.children | {name: replace(self.children[name], **changes)}
-        )
-
-    def without(self, name: str) -> Tree:
-        return replace(self, children={n: kept for n, kept in self.children.items() if n != name})
+# A timer that takes no time, but passes through the runtime: a failure to start comes before it.
+NEXT_TURN = math.ulp(0)
 
 
 class Supervisor(Machine[None, Tree, None, Any]):
@@ -200,6 +104,8 @@ class Supervisor(Machine[None, Tree, None, Any]):
 
     @state(to=["restarting", "stopping"])
     def running(self, event: Event, tree: Tree) -> Next[Tree]:
+        if move := self._confirm(event, tree):
+            return move
         match event:
             case Done(key=name) | Failed(key=name) if tree.children[name].status == "stopping":
                 return self._stopped(event, name, tree)
@@ -207,7 +113,7 @@ class Supervisor(Machine[None, Tree, None, Any]):
                 if parked:
                     return keep(data=tree.having(name, status="parked"))
                 tree, wait = self._count(name, tree)
-                again = timeout(name, wait), emit(Restarting(name, error, wait))
+                again = _revival(name, wait), emit(Restarting(name, error, wait))
                 return keep(*again, data=tree.having(name, status="resuming"))
             case Done(key=name):
                 return self._ended(name, None, tree)
@@ -215,37 +121,27 @@ class Supervisor(Machine[None, Tree, None, Any]):
                 return self._ended(name, error, tree)
             case Timeout(name):
                 return self._revive([name], tree)
-            case Call(AddChild() as request):
-                return self._add(request, tree)
-            case Call(RemoveChild(name) | RetryChild(name) as asked) if name not in tree.children:
-                return keep(refuse(asked, NotRunning(f"there is no child {name!r}")))
-            case Call(RemoveChild(name) as request):
-                kept = tree.children[name]
-                if kept.status == "restarting":
-                    return keep(*_forget(name), reply(request, None), data=tree.without(name))
-                tree = tree.having(name, status="stopping", removers=(*kept.removers, request))
-                return keep(*self._stop(name, kept), data=tree)
-            case Call(RetryChild(name, skip) as request):
-                if tree.children[name].status != "parked":
-                    return keep(refuse(request, f"the child {name!r} is not parked"))
-                tree = tree.having(name, status="running", since=self.now)
-                return keep(Steer(name, Revive(None, True, skip)), reply(request, None), data=tree)
+            case Call(AddChild() as order) | Cast(AddChild() as order):
+                return self._add(order, tree)
+            case Call(Order(name) as asked) | Cast(Order(name) as asked):
+                if name not in tree.children:
+                    return _refusal(asked, NotRunning(f"there is no child {name!r}"))
+                return self._steer(asked, tree)
         return self._otherwise(event, tree)
 
     @state(to=["running", "stopping"])
     def restarting(self, event: Event, tree: Tree) -> Next[Tree]:
         """Stop the rest of a group, last first. Then wait, and restart it in order."""
-        group = [name for name in tree.group if name in tree.children]
+        if move := self._confirm(event, tree, internal()):
+            return move
         match event:
-            case Done(key=name) | Failed(key=name) if name in group:
+            case Done(key=name) | Failed(key=name) if name not in tree.spared:
                 return self._stopped(event, name, tree, internal())
-            case Internal() if (move := self._stop_last(group, tree)) is not None:
-                return move
             case Internal():
-                return keep(state_timeout(tree.wait))
+                return self._stop_last(tree) or keep(state_timeout(tree.wait))
             case Timeout(kind="state"):
-                return self._revive(group, tree)
-            case Done() | Failed() | Timeout() | Call(AddChild() | RemoveChild() | RetryChild()):
+                return self._revive([n for n in tree.children if n not in tree.spared], tree)
+            case Done() | Failed() | Timeout() | Call(Order()) | Cast(Order()):
                 return keep(postpone())
         return self._otherwise(event, tree)
 
@@ -253,31 +149,38 @@ class Supervisor(Machine[None, Tree, None, Any]):
     def stopping(self, event: Event, tree: Tree) -> Next[Tree]:
         """Stop every child, last first, and end."""
         match event:
-            case Done(key=name) | Failed(key=name) if name in tree.children:
+            case Done(key=name) | Failed(key=name):
                 return self._stopped(event, name, tree, internal())
             case Internal():
-                return self._stop_last(list(tree.children), tree) or fail(tree.verdict or "")
-            case Done() | Failed() | Timeout() | Info():
+                return self._stop_last(tree) or fail(tree.verdict or "")
+            case Timeout() | Info(Shutdown()):
                 return keep()
-            case Call(AddChild() | RemoveChild() | RetryChild() as request):
-                return keep(refuse(request, NotRunning("the supervisor is stopping")))
+            case Call(Order() as order):
+                return _refusal(order, NotRunning("the supervisor is stopping"))
         return self._otherwise(event, tree)
 
     def _otherwise(self, event: Event, tree: Tree) -> Next[Tree]:
         match event:
             case Info(Shutdown()):
-                verdict = Stopped(f"{type(self).__name__} was stopped")
-                return goto(self.stopping, internal(), data=replace(tree, verdict=verdict))
+                return self._give_up(Stopped(f"{type(self).__name__} was stopped"), tree)
             case Call(ListChildren() as request):
                 return keep(reply(request, {n: kept.status for n, kept in tree.children.items()}))
         return None
+
+    def _give_up(self, verdict: Exception, tree: Tree) -> Next[Tree]:
+        """Children that are down end now, so that their callers do not wait for the others."""
+        down = [name for name, kept in tree.children.items() if kept.status == "restarting"]
+        actions = [action for name in down for action in _forget(name, tree)]
+        tree = tree.without(*down)
+        tree = replace(tree, verdict=verdict, left=tuple(tree.children))
+        return goto(self.stopping, *actions, internal(), data=tree)
 
     def _ended(self, name: str, error: Exception | None, tree: Tree) -> Next[Tree]:
         """Decide what becomes of a child that has ended without being asked to."""
         restart = self._spec(name, tree.children[name]).restart
         normal = error is None or isinstance(error, Stopped)
         if restart == "temporary" or (restart == "transient" and normal):
-            return keep(*_forget(name), data=tree.without(name))
+            return keep(*_forget(name, tree), data=tree.without(name))
         window = seconds(self.within)
         restarts = (*(time for time in tree.restarts if self.now - time < window), self.now)
         tree, wait = self._count(name, replace(tree, restarts=restarts))
@@ -287,14 +190,14 @@ class Supervisor(Machine[None, Tree, None, Any]):
                 f"over {self.max_restarts} restarts in {window:g} s. The last was of {name!r}, "
                 + (f"after {explain(error)}" if error else "which had ended with a result")
             )
-            return goto(self.stopping, internal(), data=replace(tree, verdict=verdict))
+            return self._give_up(verdict, tree)
         notice = emit(Restarting(name, error, wait))
         if self.strategy == "one_for_one":
-            return keep(timeout(name, wait), notice, data=tree)
-        names = list(tree.children)
-        group = names[names.index(name) if self.strategy == "rest_for_one" else 0 :]
-        tree = replace(tree, group=tuple(group), wait=wait)
-        return goto(self.restarting, timeout(name, None), notice, internal(), data=tree)
+            return keep(_revival(name, wait), notice, data=tree)
+        names = tuple(tree.children)
+        first = names.index(name) if self.strategy == "rest_for_one" else 0
+        tree = replace(tree, spared=frozenset(names[:first]), left=names[first:], wait=wait)
+        return goto(self.restarting, _revival(name, None), notice, internal(), data=tree)
 
     def _count(self, name: str, tree: Tree) -> tuple[Tree, float]:
         """Count a failure, and give the wait before the restart."""
@@ -304,50 +207,81 @@ class Supervisor(Machine[None, Tree, None, Any]):
         wait = policy.wait(Failure(), failures, f"{self.run_id} {name}")
         return tree.having(name, failures=failures), wait or 0
 
-    def _stop_last(self, names: list[str], tree: Tree) -> Next[Tree]:
-        """Stop the last of these that is up, or wait while one stops. None if all are down."""
-        up = [name for name in names if tree.children[name].status != "restarting"]
-        if not up:
-            return None
-        if (kept := tree.children[up[-1]]).status == "stopping":
-            return keep()
-        return keep(*self._stop(up[-1], kept), data=tree.having(up[-1], status="stopping"))
+    def _stop_last(self, tree: Tree) -> Next[Tree]:
+        """Stop the last child that is left up, or wait while it stops. None if all are down."""
+        for index in reversed(range(len(tree.left))):
+            kept = tree.children.get(name := tree.left[index])
+            if kept and kept.status == "stopping":
+                return keep()
+            if kept and kept.status != "restarting":
+                tree = replace(tree.having(name, status="stopping"), left=tree.left[: index + 1])
+                return keep(*self._stop(name, kept), data=tree)
+        return None
 
     def _stopped(self, event: Event, name: str, tree: Tree, *then: Action) -> Next[Tree]:
         """Take in the end of a child that was to stop in any case."""
         if isinstance(event, Failed) and isinstance(event.error, Suspended):
             return keep()  # it has not ended yet
         kept = tree.children[name]
-        if kept.removers or self._spec(name, kept).restart == "temporary":
-            replies = [reply(request, None) for request in kept.removers]
-            return keep(*_forget(name), *replies, *then, data=tree.without(name))
-        return keep(timeout(name, None), *then, data=tree.having(name, status="restarting"))
+        if tree.verdict or kept.removers or self._spec(name, kept).restart == "temporary":
+            return keep(*_forget(name, tree), *then, data=tree.without(name))
+        return keep(_revival(name, None), *then, data=tree.having(name, status="restarting"))
 
     def _revive(self, names: list[str], tree: Tree) -> Next[Tree]:
-        actions, children = [], dict(tree.children)
+        signals, children = {}, dict(tree.children)
         for name in names:
-            kept = children[name]
-            if kept.status in ("restarting", "resuming"):
-                signal = Revive(self._input(name, kept), resume=kept.status == "resuming")
-                actions.append(Steer(name, signal))
+            kept = children.get(name)  # a timeout that was postponed can outlast its child
+            if kept and kept.status in ("restarting", "resuming"):
+                signals[name] = Revive(self._input(name, kept), resume=kept.status == "resuming")
                 children[name] = replace(kept, status="running", since=self.now)
-        return goto(self.running, *actions, data=replace(tree, children=children, group=()))
+        tree = replace(tree, children=children, spared=frozenset(), left=())
+        return goto(self.running, Steer(signals), data=tree)
 
-    def _add(self, request: AddChild, tree: Tree) -> Next[Tree]:
-        name, kept = request.name, Kept(self.now, request.kind, request.input)
+    def _steer(self, order: Order, tree: Tree) -> Next[Tree]:
+        name, kept = order.name, tree.children[order.name]
+        if isinstance(order, RemoveChild):
+            tree = tree.having(name, status="stopping", removers=(*kept.removers, order))
+            if kept.status == "restarting":
+                return keep(*_forget(name, tree), data=tree.without(name))
+            return keep(*self._stop(name, kept), data=tree)
+        if kept.status != "parked" or not isinstance(order, RetryChild):
+            return _refusal(order, Failure(f"the child {name!r} is not parked"))
+        again = Steer({name: Revive(None, True, order.skip)})
+        return keep(again, *_agree(order), data=tree.having(name, status="running", since=self.now))
+
+    def _add(self, order: AddChild, tree: Tree) -> Next[Tree]:
+        name, kept = order.name, Kept(self.now, order.kind, order.input, adder=order)
         try:
-            if checked_name(name) in tree.children:
+            if name in tree.children:
                 raise NameTaken(f"there is a child {name!r} already")
-            if request.kind not in self.kinds:
-                raise ValueError(f"{request.kind!r} is not one of the kinds {list(self.kinds)}")
-            if why := self._spec(name, kept).misfit(self._input(name, kept)):
-                raise TypeError(why)
+            if order.kind not in self.kinds:
+                raise ValueError(f"{order.kind!r} is not one of the kinds {list(self.kinds)}")
+            self._check_input(name, kept)
             if len(tree.children) >= MAX_WORK:
                 raise Overloaded(f"a supervisor may have {MAX_WORK:,} children")
         except (Failure, TypeError, ValueError) as error:
-            return keep(refuse(request, error))
+            return _refusal(order, error)
+        started = timeout(f"start {name}", NEXT_TURN, order)
         tree = replace(tree, children=tree.children | {name: kept})
-        return keep(self._start(name, kept), reply(request, None), data=tree)
+        return keep(self._start(name, kept), started, data=tree)
+
+    def _confirm(self, event: Event, tree: Tree, *then: Action) -> Next[Tree]:
+        """Answer an `AddChild`. A child that cannot start costs the others nothing."""
+        match event:
+            case Timeout(AddChild(name) as order):
+                return keep(*_agree(order), data=tree.having(name, adder=None))
+            case Failed(error, name) if not isinstance(error, Stopped | Suspended):
+                if adder := tree.children[name].adder:
+                    told = [refuse(adder, error)] if adder.caller else []
+                    told += _forget(name, tree.having(name, adder=None))
+                    return keep(*told, *then, data=tree.without(name))
+        return None
+
+    def _check_input(self, name: str, kept: Kept) -> None:
+        input = self._input(name, kept)
+        if why := self._spec(name, kept).misfit(input):
+            raise TypeError(why)
+        blueprint(self).declared.require(input, f"the input of {name!r}")
 
     def _start(self, name: str, kept: Kept) -> Action:
         spec = self._spec(name, kept)
@@ -360,7 +294,7 @@ class Supervisor(Machine[None, Tree, None, Any]):
 
     def _stop(self, name: str, kept: Kept) -> tuple[Action, ...]:
         spec = self._spec(name, kept)
-        return timeout(name, None), Steer(name, Leave(grace(spec.machine, spec.shutdown)))
+        return _revival(name, None), Steer({name: Leave(grace(spec.machine, spec.shutdown))})
 
     def _spec(self, name: str, kept: Kept) -> Child:
         spec = self.children[name] if kept.kind is None else self.kinds[kept.kind]
@@ -371,8 +305,24 @@ class Supervisor(Machine[None, Tree, None, Any]):
         return self._spec(name, kept).input if kept.input is None else kept.input
 
 
-def _forget(name: str) -> tuple[Action, ...]:
-    return cancel(name), timeout(name, None)
+def _revival(name: str, after: float | None) -> Action:
+    return timeout(f"restart {name}", after, name)
+
+
+def _forget(name: str, tree: Tree) -> list[Action]:
+    """End a child that is down, and answer those who wait to hear of it."""
+    kept = tree.children[name]
+    answers = _agree(kept.adder, *kept.removers)
+    return [cancel(name), _revival(name, None), timeout(f"start {name}", None), *answers]
+
+
+def _agree(*orders: Order | None) -> list[Action]:
+    return [reply(order, None) for order in orders if order and order.caller]
+
+
+def _refusal(order: Order, error: Exception) -> Next[Tree]:
+    """One that came as a cast is left unhandled, and so is logged."""
+    return keep(refuse(order, error)) if order.caller else None
 
 
 def grace(machine: AnyMachine, given: float | timedelta | None) -> float:

@@ -97,9 +97,9 @@ def perform(run: Draft, flow: Flow, action: orders.Action) -> None:
             asked = Approval(run.name_of(id), name, arguments, why, key, flow.place.path, run.now)
             flow.work[id] = Job(key, scope, "approval", approval=asked)
             run.effects.append(Publish(asked, ()))  # no flow may hide it
-        case orders.Steer(key, signal):
-            under = [id for id, each in flow.work.items() if each.key == key]
-            run.effects += [Deliver(run.name_of(id), signal) for id in under]
+        case orders.Steer(signals):
+            under = [(id, each.key) for id, each in flow.work.items() if each.key in signals]
+            run.effects += [Deliver(run.name_of(id), signals[key]) for id, key in under]
         case orders.Cancel(key):
             routing.forget(flow, lambda e: isinstance(e, Done | Failed) and e.key == key)
             cancel(run, flow, [id for id, work in flow.work.items() if work.key == key])

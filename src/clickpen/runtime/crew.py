@@ -5,14 +5,15 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from functools import partial
 from typing import Any
 
 from clickpen.core.effects import StartTask
 from clickpen.core.events import Done, Failed
 from clickpen.core.scope import SCOPE, InTask
 from clickpen.core.signals import Expired, Finished, Signal, WoundUp
-from clickpen.core.snapshot import SEPARATOR, Snapshot
+from clickpen.core.snapshot import Snapshot, parent_of
 from clickpen.core.updates import Progress
 from clickpen.runtime.feed import Feed
 from clickpen.runtime.host import Host, outlast
@@ -26,7 +27,8 @@ class Crew:
         self._host, self._post = host, post
         self.running: dict[tuple[str, int], asyncio.Task[None]] = {}
         self.timers: dict[tuple[str, int], asyncio.TimerHandle] = {}
-        self._tasks: dict[asyncio.Task[None], str] = {}  # cancelled ones too, until they finish
+        # Under its run and each run above that. Cancelled ones too, until they finish.
+        self._tasks: dict[str, set[asyncio.Task[None]]] = {}
 
     @property
     def busy(self) -> bool:
@@ -52,8 +54,7 @@ class Crew:
 
     def tasks_of(self, run: str) -> list[asyncio.Task[None]]:
         """Of this run and its children."""
-        below = run + SEPARATOR
-        return [task for task, id in self._tasks.items() if id == run or id.startswith(below)]
+        return list(self._tasks.get(run, ()))
 
     def wind_up(self, run: str) -> None:
         async def wait() -> None:
@@ -78,13 +79,17 @@ class Crew:
 
     def _own(self, work: Coroutine[Any, Any, None], name: str, run: str) -> asyncio.Task[None]:
         task = self._host.loop.create_task(work, name=name)
-        self._tasks[task] = run
+        for each in _lineage(run):
+            self._tasks.setdefault(each, set()).add(task)
         self._host.tasks.add(task)
-        task.add_done_callback(self._forget)
+        task.add_done_callback(partial(self._forget, run))
         return task
 
-    def _forget(self, task: asyncio.Task[None]) -> None:
-        del self._tasks[task]
+    def _forget(self, run: str, task: asyncio.Task[None]) -> None:
+        for each in _lineage(run):
+            self._tasks[each].remove(task)
+            if not self._tasks[each]:
+                del self._tasks[each]
         self._host.tasks.discard(task)
 
     async def _work(self, run: str, context: Any, effect: StartTask, feed: Feed) -> None:
@@ -109,3 +114,9 @@ class Crew:
         if self.running.get(key) is task:
             del self.running[key]
             self._post(run, Finished(effect.id, outcome, effect.attempt))
+
+
+def _lineage(run: str) -> Iterator[str]:
+    while run:
+        yield run
+        run = parent_of(run)

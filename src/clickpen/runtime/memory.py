@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections import OrderedDict
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 from clickpen.core import effects
 from clickpen.core.approvals import Approval, Decision
@@ -17,13 +19,15 @@ from clickpen.core.events import Call, Caller, Cast, Done, Down, Failed, Info, U
 from clickpen.core.family import Deed, Family
 from clickpen.core.life import not_running, suspension
 from clickpen.core.machine import AnyMachine
-from clickpen.core.routing import MAX_POSTPONED
-from clickpen.core.signals import Decide, Finished, Leave, Signal, Stop
+from clickpen.core.routing import MAX_POSTPONED, turned_away, was_turned_away
+from clickpen.core.signals import Decide, Finished, Leave, Signal, Stop, Withdrawn
 from clickpen.core.snapshot import Snapshot, parent_of, root_of
 from clickpen.core.supervisor import grace
-from clickpen.runtime.feed import Feed, Stream
+from clickpen.runtime.feed import Feed, Stream, unwrap
 from clickpen.runtime.host import Host, log, outlast
 from clickpen.runtime.process import Process
+
+Answer: TypeAlias = asyncio.Future[Done | Failed]
 
 BUSY = 1_000  # with this many unread, a sender that can wait does so
 FULL = 10_000  # and with this many, one that cannot is refused
@@ -41,15 +45,15 @@ class Memory:
     async def start(self, family: Family, first: list[Deed]) -> Local:
         if family.id in self.host.processes:
             raise ValueError(f"a run with the id {family.id!r} is running already")
-        named = [(run, each) for run, each in first if isinstance(each, effects.Register)]
-        if family.root.name:
-            named.append((family.root, effects.Register(family.root.name)))
-        for _, each in named:
-            if each.name in self.names:
-                raise NameTaken(f"the name {each.name!r} is taken")
+        named: dict[str, Snapshot] = {}
+        for run in family.runs.values():
+            if run.name in self.names or run.name in named:
+                raise NameTaken(f"the name {run.name!r} is taken")
+            if run.name:
+                named[run.name] = run
         process = InMemory(self, family)
-        for run, each in named:  # now, so that the next line can look them up
-            process.by_name(run, each)
+        for name, run in named.items():  # now, so that the next line can look them up
+            process.by_name(run, effects.Register(name))
         process.owe(first)
         return Local(process, family.id)
 
@@ -57,13 +61,13 @@ class Memory:
         return self.named(name)
 
     def named(self, name: str) -> Local | None:
-        if (id := self.names.get(name)) is None:
-            return None
-        process = self.host.processes[root_of(id)]
-        assert isinstance(process, InMemory)
-        return Local(process, id, name)
+        with contextlib.suppress(KeyError):  # at any step: another thread may read a `Ref`
+            process = self.host.processes[root_of(id := self.names[name])]
+            assert isinstance(process, InMemory)
+            return Local(process, id, name)
+        return None
 
-    def post(self, run: str, signal: Finished) -> None:
+    def post(self, run: str, signal: Signal) -> None:
         if process := self.host.processes.get(root_of(run)):
             process.post(run, signal)
 
@@ -87,15 +91,31 @@ class InMemory(Process):
     def __init__(self, memory: Memory, family: Family) -> None:
         super().__init__(memory.host, family)
         self.memory = memory
-        self.seen: dict[str | None, asyncio.Future[Done | Failed]] = {}  # by the message's id
+        # By the message's id. The key is weak, so they last while a reference to that run does.
+        self.seen: WeakKeyDictionary[Feed, OrderedDict[str, Answer]] | None = None
 
-    def remember(
-        self, id: str, answer: asyncio.Future[Done | Failed]
-    ) -> asyncio.Future[Done | Failed]:
-        self.seen[id] = answer
-        if len(self.seen) > REMEMBERED:
-            del self.seen[next(iter(self.seen))]
-        return answer
+    def recall(self, run: Feed, id: str | None) -> Answer | None:
+        seen = self.seen.get(run) if self.seen else None
+        return seen.get(id) if seen and id else None
+
+    def remember(self, run: Feed, id: str | None, answer: Answer) -> None:
+        """Keep a message's answer for its resends, unless it turns out not to have been read."""
+        if id is None:
+            return
+        self.seen = self.seen or WeakKeyDictionary()
+        seen = self.seen.setdefault(run, OrderedDict())
+        seen[id] = answer
+        if len(seen) > REMEMBERED:
+            seen.popitem(last=False)
+        answer.add_done_callback(lambda _: was_turned_away(answer.result()) and seen.pop(id, None))
+
+    def respond(self, caller: Caller, outcome: Done | Failed) -> None:
+        """A child that passed this call on is told, or it would keep track of it for ever."""
+        super().respond(caller, outcome)
+        home = self.host.processes.get(root_of(caller.run))
+        called = home.family.runs.get(caller.run) if home else None
+        if called and any(caller in frame.owed for frame in called.frames):
+            self.memory.post(caller.run, Withdrawn(caller))
 
     def by_name(self, run: Snapshot, effect: effects.Effect) -> None:
         names, watches = self.memory.names, self.memory.watches
@@ -208,36 +228,35 @@ class Local:
             raise not_running(run.name or run.id, outcome)
 
     async def call(self, message: object, id: str | None) -> Done | Failed:
-        process = self._follow()
-        if id in process.seen:
-            return await asyncio.shield(process.seen[id])
+        process, run = self._follow(), self.id
+        if earlier := process.recall(self._feed, id):
+            return await asyncio.shield(earlier)
         self.admit(message)
-        serial = next(self.host.calls)
-        answer: asyncio.Future[Done | Failed] = self.host.loop.create_future()
-        process.callers[serial] = answer
-        answer.add_done_callback(lambda _: process.callers.pop(serial))
-        process.post(self.id, Call(message, Caller(serial, self.id)))
-        if id is None:
-            return await answer
-        process.remember(id, answer)
-        return await asyncio.shield(answer)
+        caller = Caller(next(self.host.calls), run)
+        answer: Answer = self.host.loop.create_future()
+        process.callers[caller.id] = answer
+        answer.add_done_callback(lambda _: process.callers.pop(caller.id))
+        process.post(run, Call(message, caller))
+        process.remember(self._feed, id, answer)
+        return await (answer if id is None else asyncio.shield(answer))
 
     async def send(self, event: Cast | Info, id: str | None) -> None:
-        """Near a limit, wait until the machine has had the message, and so learn of a refusal."""
-        process, run = self._follow(), self.feed.snapshot
-        if id in process.seen:
-            return
-        self.admit(event.message)
-        if id is not None:
-            process.remember(id, self.host.loop.create_future()).set_result(Done())
+        """With an id or near a limit, wait until the machine has it, and so learn of a refusal."""
+        process, feed = self._follow(), self._feed
+        if (taken := process.recall(feed, id)) is None:
+            self.admit(event.message)
+            if id is None and not self._is_behind():
+                process.post(feed.snapshot.id, event)
+                return
+            taken = self._post(feed.snapshot.id, event)
+            process.remember(feed, id, taken)
+        unwrap(await asyncio.shield(taken))
+
+    def _is_behind(self) -> bool:
+        run, unread = self.process.family.runs[self.id], len(self.process.mailbox)
         waiting = sum(len(frame.postponed) for frame in run.frames)
-        if life := process.family.runs[run.id].life:
-            waiting += len(life.held)
-        if len(process.mailbox) < BUSY and waiting + len(process.mailbox) < MAX_POSTPONED:
-            process.post(run.id, event)
-        elif error := await self._taken(run.id, event):
-            process.seen.pop(id, None)
-            raise error
+        waiting += len(run.life.held) if run.life else 0
+        return unread >= BUSY or waiting + unread >= MAX_POSTPONED
 
     async def approvals(self) -> list[Approval]:
         return self._follow().family.approvals(self.id)
@@ -245,18 +264,17 @@ class Local:
     async def decide(self, approval: str, decision: Decision) -> None:
         if outcome := self.process.family.root.outcome:
             raise not_running(self.id, outcome)
-        if error := await self._taken(parent_of(approval), Decide(number(approval), decision)):
-            raise error
+        unwrap(await self._post(parent_of(approval), Decide(number(approval), decision)))
 
-    async def _taken(self, run: str, signal: Signal) -> Exception | None:
-        taken: asyncio.Future[Exception | None] = self.host.loop.create_future()
+    def _post(self, run: str, signal: Signal) -> Answer:
+        taken: Answer = self.host.loop.create_future()
 
         def receipt(error: Exception | None) -> None:
             with contextlib.suppress(asyncio.InvalidStateError):  # the sender has given up
-                taken.set_result(error)
+                taken.set_result(turned_away(error) if error else Done())
 
         self.process.post(run, signal, receipt)
-        return await taken
+        return taken
 
     async def ended(self) -> Done | Failed:
         return await self.feed.ended()

@@ -116,7 +116,8 @@ class Runtime:
     ) -> Ref[Any]:
         """The run that has this name, or else a new one. However many ask at once, one starts."""
         if (found := await self.whereis(name)) is None:
-            return await self.spawn(machine, input, name=name, context=context)
+            started = await self.spawn(machine, input, name=name, context=context)
+            return await self.whereis(name) or started  # so that it follows the name too
         if type(other := found._to.machine) is not type(machine):
             raise NameTaken(f"the name {name!r} is taken by a {type(other).__name__}")
         return found
