@@ -77,6 +77,9 @@ class Machine(Generic[In, D, R, C]):
     edges: ClassVar[Mapping[Any, list[Any]]] = {}
     """With `handle_event`: each state and where it may go. A class stands for its instances."""
 
+    data_version: ClassVar[int] = 1
+    """Raise it when stored data or states need `migrate`. Older code then leaves the runs alone."""
+
     _graph: ClassVar[Graph]
     _types: ClassVar[tuple[Any, Any, Any, Any]] = (Any, Any, Any, None)
     __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
@@ -129,6 +132,16 @@ class Machine(Generic[In, D, R, C]):
     def terminate(self, outcome: Done | Failed, state: Any, data: D) -> Iterable[Action] | None:  # type: ignore[misc]
         """Called last, however it ends after `init`. It may return `reply`, `refuse` and `emit`."""
         return None
+
+    def migrate(self, version: int, state: Any, data: Any) -> tuple[Any, D]:
+        """Today's state and data, from those that were stored under an older `data_version`.
+
+        If the data is an object, it comes as a dict of its fields. So does any object inside it
+        that no longer fits its class, and an enum's member that is gone comes as its name.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} has no migrate(self, version, state, data)"
+        )
 
     def context_types(self) -> Iterable[Any]:
         """The types that the run's context must have. Override it if configuration decides them."""

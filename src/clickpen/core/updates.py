@@ -15,12 +15,12 @@ class Transition:
     target: Any
     machine: str
     path: tuple[str, ...]
-    _event: Event | None = field(repr=False, compare=False)
+    _event: Event | str | None = field(repr=False, compare=False)  # from a store, only its name
 
     @property
     def event(self) -> str:
         """The event's name, without its content: a guard may not have passed that yet."""
-        return describe(self._event)
+        return self._event if isinstance(self._event, str) else describe(self._event)
 
     def __str__(self) -> str:
         source = "" if self._event is None else f".{state_name(self.source)}"

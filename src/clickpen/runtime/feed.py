@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from typing import Generic, TypeVar
 from weakref import WeakSet
 
 from clickpen.core.effects import Gate
 from clickpen.core.events import Done, Failed
-from clickpen.core.snapshot import Snapshot
+from clickpen.core.snapshot import Snapshot, parent_of
 from clickpen.core.updates import Gap, Update
 
 T = TypeVar("T")
@@ -49,6 +50,14 @@ class Feed:
         """Whether anyone would learn of the run's end."""
         return bool(self._streams or self._watchers)
 
+    @property
+    def streamed(self) -> bool:
+        return bool(self._streams)
+
+    @property
+    def awaited(self) -> bool:
+        return self.heard or bool(self._readers)
+
     def subscribe(self, backlog: int) -> Stream:
         if self._streams is None:
             self._streams = WeakSet()
@@ -70,7 +79,8 @@ class Feed:
 
     def change(self, gate: Gate) -> None:
         if gate.change in ("hold", "mute"):
-            self._gates[gate.id] = _Backlog(BACKLOG) if gate.change == "hold" else None
+            held = self._gates.get(gate.id)  # a run that is loaded again says so again
+            self._gates[gate.id] = (held or _Backlog(BACKLOG)) if gate.change == "hold" else None
         elif (held := self._gates.pop(gate.id, None)) and gate.change == "release":
             if held.missed:
                 self.publish(Gap(held.missed), held.items[0][1])
@@ -81,6 +91,12 @@ class Feed:
         self.outcome = outcome
         _wake(self._readers)
         _wake(self._watchers)
+
+    def interrupt(self, error: Exception) -> None:
+        """Raise this in all who wait now."""
+        for waiter in (*self._readers, *self._watchers):
+            if not waiter.done():
+                waiter.set_exception(error)
 
     async def ended(self, *, heeding: bool = True) -> Done | Failed:
         """The outcome. A waiter that is not `heeding` it does not keep a crash out of the log."""
@@ -96,6 +112,7 @@ class Stream:
         self._feed = feed
         self._backlog: _Backlog[Update] = _Backlog(backlog)
         self._over = False
+        self._check: Callable[[], None] | None = None  # raises if there is no point in waiting
 
     def __aiter__(self) -> Stream:
         return self
@@ -103,6 +120,8 @@ class Stream:
     async def __anext__(self) -> Update:
         backlog = self._backlog
         while not backlog.items and self._feed.outcome is None:
+            if self._check:
+                self._check()
             await _wait(self._feed._readers)
         if backlog.missed:
             gap, backlog.missed = Gap(backlog.missed), 0
@@ -113,6 +132,13 @@ class Stream:
             raise StopAsyncIteration
         self._over = True
         return Done(unwrap(self._feed.outcome))
+
+
+def nearest(feeds: dict[str, Feed], run: str) -> Feed:
+    """The feed of this run, or else of the nearest above it that has one."""
+    while run not in feeds:
+        run = parent_of(run)
+    return feeds[run]
 
 
 def unwrap(outcome: Done | Failed) -> object:

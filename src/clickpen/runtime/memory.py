@@ -42,7 +42,7 @@ class Memory:
         self.names: dict[str, str] = {}
         self.watches: dict[str, dict[tuple[str, int], None]] = {}
 
-    async def start(self, family: Family, first: list[Deed]) -> Local:
+    async def start(self, family: Family, first: list[Deed], input: object) -> Local:
         if family.id in self.host.processes:
             raise ValueError(f"a run with the id {family.id!r} is running already")
         named: dict[str, Snapshot] = {}
@@ -57,7 +57,12 @@ class Memory:
         process.owe(first)
         return Local(process, family.id)
 
-    async def find(self, name: str) -> Local | None:
+    async def get(self, id: str, machine: AnyMachine | None) -> Local:
+        if not isinstance(process := self.host.processes.get(id), InMemory):
+            raise LookupError(f"there is no run {id!r}. Without a store, one that ends is gone")
+        return Local(process, id)
+
+    async def find(self, name: str, machine: AnyMachine | None = None) -> Local | None:
         return self.named(name)
 
     def named(self, name: str) -> Local | None:
@@ -158,18 +163,19 @@ class InMemory(Process):
             to.process.post(to.id, Cast(message), receipt)
 
     def _bounce(self, sender: Snapshot, name: str, error: Exception | None) -> None:
-        if error:
-            bounce(self, sender, name, str(error))
+        if error and is_told(self.family, sender.id, notice := Undelivered(name, str(error))):
+            self.post(sender.id, Info(notice))
 
 
-def bounce(process: Process, sender: Snapshot, name: str, reason: str) -> None:
-    """Tell a machine, or else the log, that what it sent by name did not arrive."""
-    notice, members = Undelivered(name, reason), blueprint(process.family.machine).members
-    now = process.family.runs.get(sender.id)
-    if now and not now.outcome and any(members[f.place.flow].accepts(notice) for f in now.frames):
-        process.post(sender.id, Info(notice))
-    else:
-        log.warning("what the run %r sent to %r was not delivered: %s", sender.id, name, reason)
+def is_told(family: Family, sender: str, notice: Undelivered) -> bool:
+    """Whether a run wants to know that what it sent by name did not arrive. If not, log it."""
+    run, members = family.runs.get(sender), blueprint(family.machine).members
+    if run and not run.outcome and any(members[f.place.flow].accepts(notice) for f in run.frames):
+        return True
+    log.warning(
+        "what the run %r sent to %r was not delivered: %s", sender, notice.name, notice.reason
+    )
+    return False
 
 
 def nobody(name: str) -> Down:

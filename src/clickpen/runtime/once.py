@@ -1,7 +1,8 @@
 """`run`: a runtime with one run."""
 
 import asyncio
-from typing import Any, Literal, TypeVar, overload
+import os
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from clickpen.core.machine import HasOutput, Machine
 from clickpen.runtime.approver import Approver, attended
@@ -12,26 +13,28 @@ In = TypeVar("In")
 R = TypeVar("R")
 
 
+class Options(TypedDict, total=False):
+    context: Any
+    approve: Approver | None
+    store: str | os.PathLike[str] | None
+    id: str | None
+
+
 @overload
-async def run(
-    machine: Machine[None, Any, R, Any], *, context: Any = None, approve: Approver | None = None
-) -> R: ...
+async def run(machine: Machine[None, Any, R, Any], **options: Unpack[Options]) -> R: ...
 @overload
 async def run(
     machine: Machine[In, Any, HasOutput[R], Any],
     input: In,
-    *,
-    context: Any = None,
-    approve: Approver | None = None,
+    **options: Unpack[Options],
 ) -> R: ...
 @overload
 async def run(
     machine: Machine[In, Any, R, Any],
     input: In,
     *,
-    context: Any = None,
-    approve: Approver | None = None,
     full: Literal[True] = ...,
+    **options: Unpack[Options],
 ) -> R: ...
 async def run(
     machine: Any,
@@ -39,6 +42,8 @@ async def run(
     *,
     context: Any = None,
     approve: Approver | None = None,
+    store: str | os.PathLike[str] | None = None,
+    id: str | None = None,
     full: bool = False,
 ) -> Any:
     """Run a machine to its end. Cancelling this stops the machine and all its work.
@@ -47,33 +52,30 @@ async def run(
 
     Args:
         approve: Decides whatever needs a person's approval. Without it, that is an error.
+        store: Makes the run durable. Cancelling then leaves it to be carried on.
+        id: With a store, the same call again goes on with that run, or gives its result.
     """
-    async with Runtime() as runtime:
-        ref: Ref[Any] = await runtime.spawn(machine, input, context=context)
+    async with Runtime(store=store) as runtime:
+        ref: Ref[Any] = await runtime.spawn(machine, input, id=id, context=context)
         result = await attended(ref, approve)
     return result.output if isinstance(result, HasOutput) and not full else result
 
 
 @overload
-def run_sync(
-    machine: Machine[None, Any, R, Any], *, context: Any = None, approve: Approver | None = None
-) -> R: ...
+def run_sync(machine: Machine[None, Any, R, Any], **options: Unpack[Options]) -> R: ...
 @overload
 def run_sync(
     machine: Machine[In, Any, HasOutput[R], Any],
     input: In,
-    *,
-    context: Any = None,
-    approve: Approver | None = None,
+    **options: Unpack[Options],
 ) -> R: ...
 @overload
 def run_sync(
     machine: Machine[In, Any, R, Any],
     input: In,
     *,
-    context: Any = None,
-    approve: Approver | None = None,
     full: Literal[True] = ...,
+    **options: Unpack[Options],
 ) -> R: ...
 def run_sync(
     machine: Any,
@@ -81,9 +83,12 @@ def run_sync(
     *,
     context: Any = None,
     approve: Approver | None = None,
+    store: str | os.PathLike[str] | None = None,
+    id: str | None = None,
     full: bool = False,
 ) -> Any:
     """`run`, for code that has no event loop."""
     if asyncio._get_running_loop():
         raise RuntimeError("run_sync would block the running event loop: use `await run(...)`")
-    return asyncio.run(run(machine, input, context=context, approve=approve, full=full))  # type: ignore[call-overload]
+    options = Options(context=context, approve=approve, store=store, id=id)
+    return asyncio.run(run(machine, input, full=full, **options))  # type: ignore[call-overload]

@@ -20,10 +20,10 @@ from clickpen.core.events import Caller, Done, Failed
 from clickpen.core.family import Deed, Family, Letter
 from clickpen.core.life import not_running
 from clickpen.core.signals import Signal, Stop
-from clickpen.core.snapshot import Snapshot, parent_of, root_of
+from clickpen.core.snapshot import Snapshot, root_of
 from clickpen.core.updates import Transition
 from clickpen.runtime.crew import Crew
-from clickpen.runtime.feed import Feed
+from clickpen.runtime.feed import Feed, nearest
 from clickpen.runtime.host import Host, log
 
 Receipt: TypeAlias = Callable[[Exception | None], None]  # told when a message is taken or refused
@@ -50,7 +50,7 @@ class Process:
 
     def __init__(self, host: Host, family: Family, feed: Feed | None = None) -> None:
         self.host, self.family = host, family
-        self.mailbox: deque[tuple[Letter, Receipt | None]] = deque()
+        self.mailbox: deque[tuple[Letter | None, Receipt | None]] = deque()
         self.feeds = {family.id: feed or Feed(family.root)}  # of the root and each named child
         self.callers: dict[int, asyncio.Future[Done | Failed]] = {}
         self.crew = Crew(host, self.post)
@@ -81,27 +81,25 @@ class Process:
         if self._owed:
             owed, self._owed = self._owed, []
             self.carry_out(owed)
-        while share > 0 and (self.mailbox or family.mail):
+        while share > 0 and self.may_turn():
             letter, receipt = self.mailbox.popleft() if self.mailbox else (None, None)
             now = host.now()
             deeds = family.turn(letter, now, host.observe)
             host.observe()
             self.took(letter, now, deeds, receipt)
             share -= SHARE if family.mail else 1
-        if self.mailbox or family.mail:
+        if self.may_turn():
             self.schedule()
+
+    def may_turn(self) -> bool:
+        return bool(self.mailbox or self.family.mail)
 
     def took(
         self, letter: Letter | None, now: float, deeds: list[Deed], receipt: Receipt | None
     ) -> None:
         """Go on from a turn."""
-        if receipt and letter:
-            refusals = [each for each in deeds if isinstance(each[1], effects.Refuse)]
-            if refusals and isinstance(refusal := refusals[-1][1], effects.Refuse):
-                deeds = [each for each in deeds if each is not refusals[-1]]
-                receipt(refusal.error)
-            else:
-                receipt(None)
+        if receipt:
+            receipt(refusal_in(deeds))
         self.carry_out(deeds)
 
     def kill(self) -> None:
@@ -111,9 +109,7 @@ class Process:
         self.drain(1)
 
     def feed_of(self, run: str) -> Feed:
-        while run not in self.feeds:
-            run = parent_of(run)
-        return self.feeds[run]
+        return nearest(self.feeds, run)
 
     def carry_out(self, deeds: list[Deed]) -> None:
         crew, last = self.crew, None
@@ -192,9 +188,7 @@ class Process:
                 feed.close(outcome)
             return
         self.host.processes.pop(run.id, None)
-        waiting = [answer for answer in self.callers.values() if not answer.done()]
-        for answer in waiting:
-            answer.set_result(Failed(not_running(run.name or run.id, outcome)))
+        waiting = self.fail_callers(not_running(run.name or run.id, outcome))
         while self.mailbox:
             if receipt := self.mailbox.popleft()[1]:
                 receipt(not_running(run.name or run.id, outcome))
@@ -202,3 +196,19 @@ class Process:
         if error and not (feed.heard or waiting):
             log.error("the run %r failed, and nobody waits for it", run.id, exc_info=error)
         feed.close(outcome)
+
+    def fail_callers(self, error: Exception) -> bool:
+        """Gives whether there were any."""
+        waiting = [answer for answer in self.callers.values() if not answer.done()]
+        for answer in waiting:
+            answer.set_result(Failed(error))
+        return bool(waiting)
+
+
+def refusal_in(deeds: list[Deed]) -> Exception | None:
+    """Take out the refusal of a turn's own message, which is the last if there are several."""
+    for at in reversed(range(len(deeds))):
+        if isinstance(effect := deeds[at][1], effects.Refuse):
+            del deeds[at]
+            return effect.error
+    return None

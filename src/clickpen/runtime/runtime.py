@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import os
-from typing import Any, Self, TypeVar, overload
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
-from clickpen.core.actions import checked_name
-from clickpen.core.engine import unborn
+from clickpen.core.actions import Duration, checked_name, seconds
+from clickpen.core.engine import checked_id, unborn
 from clickpen.core.errors import NameTaken
 from clickpen.core.events import Failed
 from clickpen.core.family import Family
@@ -17,20 +18,52 @@ from clickpen.runtime.host import Host
 from clickpen.runtime.memory import Memory
 from clickpen.runtime.ref import Ref
 
+if TYPE_CHECKING:
+    from clickpen.runtime.durable import Durable
+    from clickpen.store import Store
+
 In = TypeVar("In")
 R = TypeVar("R")
 
 
 class Runtime:
-    """Use as `async with Runtime() as runtime`. Leaving stops every run and waits for its tasks."""
+    """Use as `async with Runtime() as runtime`.
 
-    def __init__(self) -> None:
-        self._open: Memory | None = None
+    Leaving stops every run and waits for its tasks. With a store it hands the runs over instead.
+
+    Args:
+        store: A SQLite file, or a `postgresql://` URL. It makes every run durable.
+        machines: Whose stored runs this carries on, whoever started them. The store knows each by
+            the name of its class, or by its key if this is a dict.
+        lease: How long this process may be silent before others take its runs.
+        grace: How long leaving waits for tasks that are not safe to repeat.
+    """
+
+    def __init__(
+        self,
+        *,
+        store: str | os.PathLike[str] | None = None,
+        machines: Iterable[AnyMachine] | Mapping[str, AnyMachine] = (),
+        lease: Duration = 3,
+        grace: Duration = 20,
+    ) -> None:
+        if store is None and machines:
+            raise ValueError("machines are for the runs in a store: give store='runs.db' too")
+        if not 0.1 <= seconds(lease) <= 3600:
+            raise ValueError("a lease is from 0.1 seconds to an hour")
+        self._where, self._times = store, (seconds(lease), seconds(grace))
+        self._machines = list(machines) if isinstance(machines, Iterator) else machines
+        self._open: Memory | Durable | None = None
 
     async def __aenter__(self) -> Self:
         if self._open:
             raise RuntimeError("this Runtime is open already")
-        self._open = Memory(Host())
+        if self._where is None:
+            self._open = Memory(Host())
+        else:
+            from clickpen.runtime.durable import Durable  # so that others need not load it
+
+            self._open = await Durable.open(self._where, self._machines, *self._times)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -41,12 +74,23 @@ class Runtime:
             await runs.host.close()
 
     @property
-    def _runs(self) -> Memory:
+    def _runs(self) -> Memory | Durable:
         if self._open is None:
             raise RuntimeError("this Runtime is not open: write `async with Runtime() as runtime`")
         if asyncio.get_running_loop() is not self._open.host.loop:
             raise RuntimeError("a Runtime is used on its own event loop: give other threads a Ref")
         return self._open
+
+    @property
+    def _durable(self) -> Durable:
+        if isinstance(runs := self._runs, Memory):
+            raise RuntimeError("this Runtime has no store: write Runtime(store='runs.db')")
+        return runs
+
+    @property
+    def store(self) -> Store:
+        """The list of runs, their histories, and fork, delete and prune."""
+        return self._durable.store
 
     @overload
     async def spawn(
@@ -82,12 +126,13 @@ class Runtime:
 
         Args:
             id: By default a random one. Idempotency keys derive from it, so do not reuse one.
+                If the store has it, this gives that run, whose input and context must be the same.
             name: What others reach it by, until it ends. Raises `NameTaken` if a run has it.
             context: What every flow, task and tool of the run can read, and no model can.
         """
         runs = self._runs
         id, host = os.urandom(16).hex() if id is None else id, runs.host
-        family = Family(machine, unborn(machine, id, context, name))
+        family = Family(machine, unborn(machine, id, context, name, self._where is not None))
         try:
             first = family.turn((id, Begin(input)), host.now(), host.observe)
             while family.starting:
@@ -96,7 +141,29 @@ class Runtime:
             host.observe()
         if isinstance(family.root.outcome, Failed) and not family.root.frames[0].modules:
             raise family.root.outcome.error
-        return Ref(await runs.start(family, first))
+        return Ref(await runs.start(family, first, input))
+
+    @overload
+    async def get(self, id: str) -> Ref[Any]: ...
+    @overload
+    async def get(self, id: str, machine: Machine[Any, Any, R, Any]) -> Ref[R]: ...
+    async def get(self, id: str, machine: AnyMachine | None = None) -> Ref[Any]:
+        """The run with this id, or `LookupError`. A stored one is carried on, or else followed.
+
+        Args:
+            machine: The run's own, if it is not among this runtime's `machines`.
+        """
+        return Ref(await self._runs.get(checked_id(id), machine))
+
+    async def retry(
+        self, id: str, machine: AnyMachine | None = None, *, skip: bool = False
+    ) -> Ref[Any]:
+        """Let a stored run that failed, or its parked children, go on from the step before.
+
+        Args:
+            skip: Leave out the message that it failed on, which otherwise comes again.
+        """
+        return Ref(await self._durable.retry(checked_id(id), machine, skip))
 
     async def whereis(self, name: str) -> Ref[Any] | None:
         """The run that has this name. The reference goes on to any later run of that name."""
@@ -115,9 +182,14 @@ class Runtime:
         self, name: str, machine: AnyMachine, input: Any = None, *, context: Any = None
     ) -> Ref[Any]:
         """The run that has this name, or else a new one. However many ask at once, one starts."""
-        if (found := await self.whereis(name)) is None:
-            started = await self.spawn(machine, input, name=name, context=context)
-            return await self.whereis(name) or started  # so that it follows the name too
-        if type(other := found._to.machine) is not type(machine):
-            raise NameTaken(f"the name {name!r} is taken by a {type(other).__name__}")
-        return found
+        while (found := await self._runs.find(checked_name(name), machine)) is None:
+            try:
+                started = await self.spawn(machine, input, name=name, context=context)
+            except NameTaken:
+                if await self._runs.find(name, machine) is None:  # it is a child's that is taken
+                    raise
+            else:
+                return await self.whereis(name) or started  # so that it follows the name too
+        if type(found.machine) is not type(machine):
+            raise NameTaken(f"the name {name!r} is taken by a {type(found.machine).__name__}")
+        return Ref(found)

@@ -8,38 +8,57 @@ machine declares: nothing is imported, and no constructor or validator of the us
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import math
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import Enum, Flag
-from functools import cached_property
-from typing import Any, get_args
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeAlias, get_args
+from weakref import WeakKeyDictionary
 
 from clickpen.core import signals, snapshot
-from clickpen.core.blueprint import blueprint
-from clickpen.core.declared import CONTAINERS, JSON_TYPES, is_model, is_text, unknown
-from clickpen.core.errors import Unstorable, put_together, take_apart
+from clickpen.core.blueprint import Blueprint, blueprint
+from clickpen.core.declared import CONTAINERS, JSON_TYPES, Declared, is_text, unknown
+from clickpen.core.errors import Unstorable
+from clickpen.core.events import Undelivered
 from clickpen.core.machine import AnyMachine
 from clickpen.core.retry import Retry
+from clickpen.core.updates import Emitted, Retrying
+from clickpen.store.errors import Unreadable
+from clickpen.store.objects import build, fields_of, is_frozen
 from clickpen.store.scalars import SCALARS
 
 _ENGINE = {
     *get_args(signals.Signal),
     *(snapshot.Snapshot, snapshot.Frame, snapshot.Place, snapshot.Routed),
     *(snapshot.Task, snapshot.Job, snapshot.Timer, snapshot.Life, Retry),
+    *(Emitted, Retrying, Undelivered),
 }
 
 
-class Unreadable(ValueError):
-    """Stored JSON does not fit the machine's types as they are now."""
+REF = "$"  # the tag of a value that is written elsewhere
+SEQ = "@Seq"
+
+Refs: TypeAlias = Callable[[int], Any]
+
+
+class Form(NamedTuple):
+    """How the instances of one class are written."""
+
+    tag: str
+    contents: Callable[[Any], Any]  # a dict or list of values, or JSON if it is a `leaf`
+    leaf: bool
+    frozen: bool
 
 
 class Codec:
-    """Writes and reads the values of one machine's runs."""
+    """Writes and reads the values of one machine's runs. With no machine, only built-in ones."""
 
-    def __init__(self, machine: AnyMachine) -> None:
-        self._declared = blueprint(machine).declared
+    def __init__(self, machine: AnyMachine | None = None) -> None:
+        self._declared = Declared() if machine is None else blueprint(machine).declared
         standard = {*SCALARS, *CONTAINERS, *_ENGINE}
         classes = {*standard, *self._declared.named}
         uses = Counter(map(_short_name, classes))
@@ -50,27 +69,20 @@ class Codec:
             for cls in classes
         }
         self._classes = {name: cls for cls, name in self._names.items()}
+        self._forms: dict[type, Form] = {}
         if len(self._classes) < len(self._names):
             twice = Counter(self._names.values()).most_common(1)[0][0]
             raise Unstorable(f"the machine declares two classes called {twice}: rename one")
 
     def dumps(self, value: object) -> str:
         """JSON for a value, or `Unstorable`, which names the part that cannot be stored."""
-        try:
-            return json.dumps(self._write(value, "the value"), separators=(",", ":"))
-        except RecursionError:
-            raise Unstorable("the value contains itself, or is nested too deeply") from None
-        except ValueError as error:  # an integer of thousands of digits
-            raise Unstorable(f"the value cannot be written: {error}") from None
+        with writing():
+            return compact(self._write(value, "the value"))
 
     def loads(self, text: str) -> Any:
         """The value that was written, or `Unreadable`, which names what no longer fits."""
-        try:
+        with reading():
             return self._read(json.loads(text))
-        except Unreadable:
-            raise
-        except Exception as error:
-            raise Unreadable(f"the stored value is damaged: {error!r}") from error
 
     def _write(self, value: Any, where: str) -> Any:
         cls = type(value)
@@ -78,46 +90,55 @@ class Codec:
             return value
         if cls is list:
             return [self._write(item, where) for item in value]
+        form = self._form(cls, where)
+        contents = form.contents(value)
+        if form.leaf:
+            return {form.tag: contents}
+        if type(contents) is list:
+            return {form.tag: self._write(contents, where)}
+        parts = contents.items()
+        return {form.tag: {k: self._write(v, part_of(cls, k, where)) for k, v in parts}}
+
+    def _form(self, cls: type, where: str) -> Form:
+        if cls in self._forms:
+            return self._forms[cls]
         if cls not in _ENGINE and not self._declared.knows(cls):
             raise unknown(cls, where, "events")
-        return {self._name(cls): self._contents(cls, value, where)}
-
-    def _contents(self, cls: type, value: Any, where: str) -> Any:
+        leaf: Callable[[Any], Any] | None = None
+        parts: Callable[[Any], Any] = list if cls in CONTAINERS else fields_of
         if cls in SCALARS:
-            return SCALARS[cls][0](value)
-        if cls is dict:
-            if all(type(key) is str for key in value):
-                return {key: self._write(item, where) for key, item in value.items()}
-            return [self._write([key, item], where) for key, item in value.items()]
-        if cls in CONTAINERS:
-            items = self._write(list(value), where)
-            return sorted(items, key=json.dumps) if cls in (set, frozenset) else items
-        if isinstance(value, Enum):
-            return value.value if isinstance(value, Flag) else value.name
-        if is_text(cls):
-            return str(value)
-        fields = _fields(value)
-        return {name: self._write(item, f"{cls.__name__}.{name}") for name, item in fields.items()}
+            leaf = SCALARS[cls][0]
+        elif issubclass(cls, Enum):
+            leaf = attrgetter("value" if issubclass(cls, Flag) else "name")
+        elif is_text(cls):
+            leaf = str
+        elif cls is dict:
+            parts = _entries
+        elif cls in (set, frozenset):
+            parts = partial(sorted, key=self.dumps)
+        frozen = bool(leaf) or is_frozen(cls)
+        self._forms[cls] = Form(self._name(cls), leaf or parts, bool(leaf), frozen)
+        return self._forms[cls]
 
-    def _read(self, node: Any) -> Any:
+    def _read(self, node: Any, refs: Refs | None = None, lenient: bool = False) -> Any:
+        """If `lenient`, an object that no longer fits comes as a dict, an enum as its name."""
         if isinstance(node, list):
-            return [self._read(item) for item in node]
+            return [self._read(item, refs, lenient) for item in node]
         if not isinstance(node, dict):
             return node
         ((name, contents),) = node.items()
-        cls: Any = self._classes.get(name) or self._find(name)
-        if cls in SCALARS:
-            return SCALARS[cls][1](contents)
-        if issubclass(cls, Flag) or is_text(cls):
-            return cls(contents)
-        if issubclass(cls, Enum):
-            if contents not in cls.__members__:
-                raise Unreadable(f"{cls.__name__}.{contents} is stored, but no longer exists")
-            return cls[contents]
-        if isinstance(contents, list) and cls in CONTAINERS:
-            return cls(self._read(contents))
-        fields = {key: self._read(item) for key, item in contents.items()}
-        return fields if cls is dict else _build(cls, fields)
+        if name == REF and refs:
+            return refs(contents)
+        if isinstance(contents, dict):
+            contents = {key: self._read(item, refs, lenient) for key, item in contents.items()}
+        elif isinstance(contents, list):
+            contents = self._read(contents, refs, lenient)
+        try:
+            return _make(self._classes.get(name) or self._find(name), contents)
+        except Unreadable:
+            if not lenient:
+                raise
+        return bare(contents)
 
     def _name(self, cls: type) -> str:
         """A class that no annotation names gets a name that no later declaration can take."""
@@ -137,6 +158,67 @@ class Codec:
         return self._classes[name]
 
 
+def codec_of(machine: AnyMachine) -> Codec:
+    """One for each machine, since it takes a while to make."""
+    if (plan := blueprint(machine)) not in _CODECS:
+        _CODECS[plan] = Codec(machine)
+    return _CODECS[plan]
+
+
+_CODECS: WeakKeyDictionary[Blueprint, Codec] = WeakKeyDictionary()
+
+compact = json.JSONEncoder(separators=(",", ":")).encode  # ASCII, so a NUL is safe in any database
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise Unstorable("the value contains itself, or is nested too deeply") from None
+    except ValueError as error:  # an integer of thousands of digits
+        raise Unstorable(f"the value cannot be written: {error}") from None
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    try:
+        yield
+    except Unreadable:
+        raise
+    except Exception as error:
+        raise Unreadable(f"the stored value is damaged: {error!r}") from error
+
+
+def part_of(cls: type, key: str, where: str) -> str:
+    """Where a part of a value is, for an error to say."""
+    return where if cls is dict else f"{cls.__name__}.{key}"
+
+
+def bare(contents: Any) -> Any:
+    """An object's fields without the codec's own notes."""
+    if not isinstance(contents, dict):
+        return contents
+    fields = {name: item for name, item in contents.items() if not name.startswith("$")}
+    return fields | contents.get("$extra", {})
+
+
+def _entries(value: dict[Any, Any]) -> dict[str, Any] | list[Any]:
+    return value if all(type(key) is str for key in value) else list(map(list, value.items()))
+
+
+def _make(cls: Any, contents: Any) -> Any:
+    if cls in SCALARS:
+        return SCALARS[cls][1](contents)
+    if issubclass(cls, Flag) or is_text(cls) or cls in CONTAINERS:
+        return cls(contents)
+    if issubclass(cls, Enum):
+        if contents not in cls.__members__:
+            raise Unreadable(f"{cls.__name__}.{contents} is stored, but no longer exists")
+        return cls[contents]
+    return build(cls, dict(contents))
+
+
 def _is_ours(cls: type) -> bool:
     return cls.__module__.startswith("clickpen.")
 
@@ -150,76 +232,3 @@ def _full_name(cls: type) -> str:
     return (
         f"{cls.__module__}:{owner}:{cls.__name__}" if owner else f"{cls.__module__}:{cls.__name__}"
     )
-
-
-def _fields(value: Any) -> dict[str, Any]:
-    """All that an object holds. Names with `$` are not fields, and cannot clash with one."""
-    cls = type(value)
-    if isinstance(value, BaseException):
-        args, attributes = take_apart(value)
-        return {"$args": list(args), **attributes}
-    if isinstance(value, tuple):
-        return dict(value._asdict())  # type: ignore[attr-defined]
-    if is_model(cls):
-        rest = {
-            "$unset": sorted(cls.model_fields.keys() - value.model_fields_set),
-            "$extra": value.model_extra,
-            "$private": value.__pydantic_private__,
-        }
-        fields = {name: getattr(value, name) for name in cls.model_fields}
-        return fields | {name: part for name, part in rest.items() if part}
-    fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    for name in getattr(value, "__dict__", {}).keys() - fields.keys():
-        if not name.startswith("__") and not isinstance(getattr(cls, name, None), cached_property):
-            raise Unstorable(f"{cls.__name__}.{name} is not a field, so it would be lost")
-    return fields
-
-
-def _build(cls: Any, fields: dict[str, Any]) -> Any:
-    if issubclass(cls, BaseException):
-        return put_together(cls, tuple(fields.pop("$args")), fields)
-    if issubclass(cls, tuple):
-        named: Any = cls
-        _check_fields(cls, fields, {name: name in named._field_defaults for name in named._fields})
-        return named(**fields)
-    if is_model(cls):
-        return _build_model(cls, fields)
-    declared = dataclasses.fields(cls)
-    missing = dataclasses.MISSING
-    optional = {f.name: (f.default, f.default_factory) != (missing, missing) for f in declared}
-    _check_fields(cls, fields, optional)
-    value = object.__new__(cls)
-    for field in declared:
-        if field.name in fields:
-            item = fields[field.name]
-        else:
-            item = field.default if field.default_factory is missing else field.default_factory()
-        object.__setattr__(value, field.name, item)
-    return value
-
-
-def _build_model(cls: Any, fields: dict[str, Any]) -> Any:
-    unset, extra = fields.pop("$unset", ()), fields.pop("$extra", {})
-    private = fields.pop("$private", None)
-    _check_fields(cls, fields, {name: not f.is_required() for name, f in cls.model_fields.items()})
-    given = {*fields, *extra} - set(unset)
-    for name in cls.model_fields.keys() - fields.keys():
-        fields[name] = cls.model_fields[name].get_default(call_default_factory=True)
-    value = cls.__new__(cls)
-    value.__setstate__(
-        {
-            "__dict__": {name: fields[name] for name in cls.model_fields},
-            "__pydantic_fields_set__": given,
-            "__pydantic_extra__": extra if cls.model_config.get("extra") == "allow" else None,
-            "__pydantic_private__": private or ({} if cls.__private_attributes__ else None),
-        }
-    )
-    return value
-
-
-def _check_fields(cls: type, stored: dict[str, Any], optional: dict[str, bool]) -> None:
-    for name in stored.keys() - optional.keys():
-        raise Unreadable(f"{cls.__name__}.{name} is stored, but is no longer a field")
-    for name in optional.keys() - stored.keys():
-        if not optional[name]:
-            raise Unreadable(f"{cls.__name__}.{name} is not stored, and has no default")

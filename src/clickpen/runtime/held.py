@@ -1,0 +1,312 @@
+"""A stored family, while this process holds it.
+
+Turns go on while a commit is on its way, and gather into the next. Nothing that a turn asks for is
+done, and nobody is told of it, until its commit has landed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+from collections.abc import Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from clickpen.core import effects
+from clickpen.core.blueprint import blueprint
+from clickpen.core.errors import NameTaken, Unstorable
+from clickpen.core.events import Call, Caller, Done, Failed, Info, Undelivered
+from clickpen.core.family import Deed, Letter
+from clickpen.core.signals import Expired, Finished, Stop
+from clickpen.core.snapshot import SEPARATOR, Snapshot, Task, root_of
+from clickpen.runtime.host import log
+from clickpen.runtime.memory import is_told
+from clickpen.runtime.minutes import Minutes
+from clickpen.runtime.process import SHARE, Process, Receipt, refusal_in
+from clickpen.runtime.view import View
+from clickpen.store import history, inbox, ledger
+from clickpen.store.codec import codec_of
+from clickpen.store.errors import StoreError, Unreadable
+from clickpen.store.inbox import Message
+from clickpen.store.reel import Reel, Row
+from clickpen.store.revival import revive
+
+if TYPE_CHECKING:
+    from clickpen.runtime.worker import Worker
+
+AHEAD = 1_000  # turns that may wait for their commit
+BACKOFF = 0.25  # seconds between tries at a store that fails
+
+
+class Held(Process):
+    def __init__(self, worker: Worker, view: View, minutes: Minutes) -> None:
+        super().__init__(worker.host, minutes.family, view.feeds[view.id])
+        self.worker, self.view, self.minutes, self.feeds = worker, view, minutes, view.feeds
+        self.received = minutes.commit.took  # the number of the last message that it has
+        self.unreadable: Unreadable | None = None  # a message that is left for newer code
+        self._stale = False  # whether the list of runs may say otherwise
+        self._paused = False  # whether it takes no more turns
+        self._spoiled: tuple[Letter | None, Receipt | None, Unstorable] | None = None
+        self._flight: asyncio.Future[Any] | asyncio.TimerHandle | None = None
+        self._landing: asyncio.Future[None] | None = None
+
+    @property
+    def is_here(self) -> bool:
+        return self.host.processes.get(self.family.id) is self
+
+    @property
+    def quiet(self) -> bool:
+        waiting = self.mailbox or self.family.mail or self._owed or self.minutes.deeds
+        return not (waiting or self._flight or self._paused or self.crew.running)
+
+    def resume(self, messages: list[tuple[int, Message]]) -> None:
+        """Go on from the stored step. Timers and messages that have waited keep their order."""
+        now, self._stale = self.host.now(), True
+        overdue, deeds = [], []
+        for run, effect in self.family.restart(now):
+            if isinstance(effect, effects.StartTimer) and effect.due <= now:
+                overdue.append((effect.due, effect.id, run.id))
+            else:
+                deeds.append((run, effect))
+        self.took(None, now, deeds, None)
+        posted = [(message.time, number, message) for number, message in messages]
+        for _, number, each in heapq.merge(posted, sorted(overdue), key=lambda item: item[0]):
+            if isinstance(each, Message):
+                self.receive([(number, each)])
+            else:
+                self.post(str(each), Expired(number))
+        self.schedule()
+
+    def receive(self, messages: Iterable[tuple[int, Message]]) -> None:
+        for number, message in messages:
+            if number <= self.received or self.unreadable or self.family.root.outcome:
+                continue
+            letter, refusal = None, None
+            try:
+                letter = self._open(number, message)
+            except (Unreadable, TypeError) as error:
+                if message.sender is None:
+                    why = f"a message to the run {self.family.id!r} cannot be read here: {error}"
+                    self.unreadable = Unreadable(why)
+                    break
+                refusal = error
+            self.received = number
+            self.mailbox.append((letter, partial(self._taken, number, message, refusal)))
+        self.schedule()
+
+    def _open(self, number: int, message: Message) -> Letter | None:
+        if message.body is None:  # it has gone back to its sender
+            return None
+        machine, target = self.family.machine, message.target
+        signal = codec_of(machine).loads(message.body)
+        if message.kind == "call":
+            return target, Call(signal.message, Caller(number, target))
+        if message.sender is not None and (run := self.family.runs.get(target)):
+            blueprint(machine).check_message(signal.message, run.frames[0].place.flow)
+        match signal:
+            case Info(Undelivered() as notice) if not is_told(self.family, target, notice):
+                return None
+        return target, signal
+
+    def _taken(
+        self, number: int, message: Message, misfit: Exception | None, error: Exception | None
+    ) -> None:
+        minutes, error = self.minutes, misfit or error
+        minutes.commit.took = number
+        if message.kind == "decision":
+            answer = effects.Respond(Caller(number, message.target), Done())
+            answer.outcome = minutes.reply(answer.caller, Failed(error) if error else Done())
+            minutes.deeds.append((self.family.root, answer))
+        elif error and message.sender:
+            minutes.errand(inbox.bounce, message.sender, str(error))
+        elif error:
+            minutes.deeds.append((self.family.root, effects.Refuse(error)))
+
+    def drain(self, share: int = SHARE) -> None:
+        if self.is_here and not self._paused and len(self.minutes.commit.rows) < AHEAD:
+            super().drain(share)
+        else:
+            self._draining = False
+        self._flush()
+
+    def may_turn(self) -> bool:
+        return not self._paused and super().may_turn()
+
+    def took(
+        self, letter: Letter | None, now: float, deeds: list[Deed], receipt: Receipt | None
+    ) -> None:
+        refusal = refusal_in(deeds) if receipt and letter else None
+        try:
+            self.minutes.record(letter, now, deeds)
+        except Unstorable as error:
+            self._paused, self._spoiled = True, (letter, receipt, error)
+            return
+        if receipt:
+            receipt(refusal)
+        if self.family.root.outcome:  # what is unread stays in the inbox, should it be retried
+            self.mailbox.clear()
+
+    def _flush(self) -> None:
+        if self._flight or not self.is_here:
+            return
+        minutes, commit = self.minutes, self.minutes.commit
+        if commit.rows or commit.errands or commit.took > commit.taken or self._stale:
+            self._stale = False
+            self._send(*minutes.seal(self.host.now()))
+        elif self._spoiled:
+            self._await(self.worker.clerk.read(history.at, self.family.id, None), self._crash)
+        else:
+            deeds, minutes.deeds = minutes.deeds, []
+            self.carry_out(deeds)
+            if self._landing and not self._landing.done():
+                self._landing.set_result(None)
+            self.worker.note(self)
+
+    def _await(self, job: asyncio.Future[Any], then: Any) -> None:
+        self._flight = job
+        job.add_done_callback(then, context=self._variables)
+
+    def _send(self, commit: ledger.Commit, deeds: list[Deed]) -> None:
+        if self.is_here:
+            job = self.worker.clerk.write(commit.run, ledger.advance, commit, self.received)
+            self._await(job, partial(self._landed, commit, deeds))
+
+    def _landed(
+        self,
+        commit: ledger.Commit,
+        deeds: list[Deed],
+        job: asyncio.Future[list[tuple[int, Message]] | None],
+    ) -> None:
+        error, worker = job.exception(), self.worker
+        if not self.is_here:
+            return
+        if isinstance(error, StoreError):
+            worker.failed(commit.run, error, [self.view])
+            self._flight = self.host.loop.call_later(BACKOFF, self._send, commit, deeds)
+            return
+        self._flight = None
+        if error:
+            worker.shun(self, error)
+        elif (mail := job.result()) is None:
+            worker.drop(self)
+        else:
+            worker.recovered(commit.run)
+            self.view.step = commit.step + len(commit.rows)
+            if mail:
+                self.receive(mail)
+                deeds = self._without_the_nameless(deeds)
+            self.carry_out(deeds)
+            if ledger.reaches_others(commit):
+                worker.poke()
+            if self.may_turn():
+                self.schedule()
+            self._flush()
+
+    def _without_the_nameless(self, deeds: list[Deed]) -> list[Deed]:
+        """A child whose name was taken is about to be stopped, and must not have begun to work."""
+        letters = (letter for letter, _ in self.mailbox if letter)
+        stops = ((id, signal.error) for id, signal in letters if isinstance(signal, Stop))
+        lost = tuple(id + SEPARATOR for id, error in stops if isinstance(error, NameTaken))
+        return [
+            (run, effect)
+            for run, effect in deeds
+            if not (isinstance(effect, effects.StartTask) and (run.id + SEPARATOR).startswith(lost))
+        ]
+
+    def _crash(self, job: asyncio.Future[list[Row]]) -> None:
+        """End the run from its last stored step, since the turn after that cannot be stored."""
+        assert self._spoiled
+        (letter, receipt, error), self._spoiled, self._flight = self._spoiled, None, None
+        id, now, taken = self.family.id, self.host.now(), self.minutes.commit.took
+        if job.exception() or not self.is_here:
+            self.worker.drop(self)
+            return
+        for event in (letter, None):  # the signal may be what is too large
+            try:
+                reel = Reel(job.result())
+                self.family = revive(self.family.machine, id, reel)
+                self.minutes = Minutes(self.family, self.worker.id, taken, reel)
+                self.family.mail.clear()
+                self.minutes.record(event, now, self.family.turn((id, Stop(error)), now))
+            except (Unstorable, Unreadable):
+                continue
+            if receipt and event:
+                receipt(None)
+            self.mailbox.clear()
+            self._flush()
+            return
+        self.worker.shun(self, error)
+
+    def respond(self, caller: Caller, outcome: Done | Failed) -> None:
+        if view := self.worker.views.get(root_of(caller.run)):
+            view.answer(caller.id, outcome)
+
+    def by_name(self, run: Snapshot, effect: effects.Effect) -> None:
+        if isinstance(effect, effects.Register):
+            self.view.add(run)
+
+    def _end(self, run: Snapshot, outcome: Done | Failed) -> None:
+        super()._end(run, outcome)
+        if not run.enclosing:
+            self.view.end(outcome)
+            self.worker.forget(self)
+
+    def fail_callers(self, error: Exception) -> bool:
+        return self.view.fail_callers(error)
+
+    async def wind_down(self) -> None:
+        """Take no more turns, and let the tasks finish that could not be run again elsewhere."""
+        if self._owed:
+            owed, self._owed = self._owed, []
+            self.carry_out(owed)
+        self._paused = True
+        self._landing = self.host.loop.create_future()
+        self._flush()
+        if self.is_here:
+            await self._landing
+        for run, id in list(self.crew.running):
+            frames = self.family.runs[run].frames if run in self.family.runs else ()
+            task = next((frame.work[id] for frame in frames if id in frame.work), None)
+            if not isinstance(task, Task) or task.idempotent:
+                self.crew.cancel_task(run, id)
+        if self.crew.running:
+            await asyncio.wait(self.crew.running.values())
+
+    def let_go(self) -> tuple[ledger.Commit | None, float | None]:
+        """Stop, and give a last commit if one is needed, and when the run is next due."""
+        family, now = self.family, self.host.now()
+        results = [each for each, _ in self.mailbox if each and isinstance(each[1], Finished)]
+        waits = [timer.when() - self.host.loop.time() for timer in self.crew.timers.values()]
+        due = now + min(waits) if waits else None
+        unsure = bool(self._flight or self._spoiled or self.minutes.commit.rows)
+        busy = bool(self.mailbox or self.crew.busy)
+        self.dismiss()
+        if unsure:
+            return None, 0
+        family.mail.extend((id, self.minutes.scribe.storable(signal)) for id, signal in results)
+        try:  # a task may have changed the data in place since the last turn
+            row = self.minutes.scribe.row(None, now, (), family.runs, "Handed over")
+        except Unstorable as error:
+            log.error("a change to the run %r after its last step is lost: %s", family.id, error)
+            row = None
+        self.minutes.commit.rows += filter(None, [row])
+        commit, _ = self.minutes.seal(now)
+        return commit, 0 if busy or _has_work(family.runs.values()) or family.mail else due
+
+    def dismiss(self) -> None:
+        if self.is_here:
+            del self.host.processes[self.family.id]
+        if isinstance(self._flight, asyncio.TimerHandle):
+            self._flight.cancel()
+        if self._landing and not self._landing.done():
+            self._landing.set_result(None)
+        self.crew.dismiss()
+
+
+def _has_work(runs: Iterable[Snapshot]) -> bool:
+    """Whether a task was cut off, or a child is winding up."""
+    return any(
+        (run.life and run.life.down and not run.life.reported)
+        or any(isinstance(w, Task) and w.running for f in run.frames for w in f.work.values())
+        for run in runs
+    )

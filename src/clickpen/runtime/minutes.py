@@ -1,0 +1,112 @@
+"""A family's turns, gathered into a commit: their rows, and what they ask of the store."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from clickpen.core import effects
+from clickpen.core.blueprint import blueprint
+from clickpen.core.errors import Unstorable
+from clickpen.core.events import Caller, Cast, Done, Failed
+from clickpen.core.family import Deed, Family, Letter
+from clickpen.core.routing import was_turned_away
+from clickpen.core.signals import Withdrawn
+from clickpen.core.snapshot import SEPARATOR, Snapshot, root_of
+from clickpen.core.updates import Transition
+from clickpen.runtime.memory import downfall
+from clickpen.store import inbox
+from clickpen.store.codec import codec_of
+from clickpen.store.ledger import Commit
+from clickpen.store.reel import Reel
+from clickpen.store.scribe import Scribe
+from clickpen.store.summary import Tally
+
+
+class Minutes:
+    """`commit` has what is not yet on its way to the store, and `deeds` what must wait for that."""
+
+    def __init__(self, family: Family, worker: str, taken: int, reel: Reel | None = None) -> None:
+        self.family, self.scribe, self._tally = family, Scribe(family, reel), Tally(family)
+        self.commit = Commit(family.id, worker, self.scribe.step, taken, taken)
+        self.deeds: list[Deed] = []
+        self._gates: set[str] = set()
+
+    def record(self, letter: Letter | None, now: float, deeds: list[Deed]) -> None:
+        """Add the latest turn. If that is `Unstorable`, nothing of it is added."""
+        shown = [(run.id, update) for run, each in deeds if (update := self._shown(run, each))]
+        errands = len(self.commit.errands)
+        try:
+            for run, effect in deeds:
+                self._plan(run, effect)
+            row = self.scribe.row(letter, now, shown)
+        except Unstorable:
+            del self.commit.errands[errands:]
+            raise
+        if row:
+            self.commit.rows.append(row)
+        self._tally.count(self.family.changed)
+        self.deeds += deeds
+
+    def errand(self, work: Callable[..., None], *arguments: Any) -> None:
+        self.commit.errands.append((work, arguments))
+
+    def reply(self, caller: Caller, outcome: Done | Failed) -> Done | Failed:
+        """Store a reply, and give it as its caller will have it."""
+        machine = self.family.machine
+        if isinstance(outcome, Failed):
+            outcome = replace(outcome, error=blueprint(machine).declared.plain(outcome.error))
+        try:
+            text = codec_of(machine).dumps(outcome)
+        except Unstorable as error:
+            text = inbox.plain().dumps(outcome := Failed(Unstorable(f"the reply is lost: {error}")))
+        self.errand(inbox.answer, root_of(caller.run), caller.id, text, was_turned_away(outcome))
+        return outcome
+
+    def seal(self, now: float) -> tuple[Commit, list[Deed]]:
+        """Give what has been gathered, and begin the next commit."""
+        commit, deeds = self.commit, self.deeds
+        commit.time, commit.summary = now, self._tally.summary()
+        step = commit.step + len(commit.rows)
+        self.commit = Commit(commit.run, commit.worker, step, commit.took, commit.took)
+        self.deeds = []
+        return commit, deeds
+
+    def _shown(self, run: Snapshot, effect: effects.Effect) -> object:
+        """What a follower is shown of this. Nothing that a guard has yet to pass is written."""
+        match effect:
+            case Transition():
+                return effect
+            case effects.Publish(update, via) if self._gates.isdisjoint(via):
+                return update
+            case effects.Gate(id, "hold" | "mute"):
+                self._gates.add(id)
+            case effects.Gate(id):
+                self._gates.discard(id)
+            case effects.End(outcome) if run.name and run.enclosing:
+                return outcome
+        return None
+
+    def _plan(self, run: Snapshot, effect: effects.Effect) -> None:
+        match effect:
+            case Transition() | effects.StartTask():
+                pass
+            case effects.Respond(caller, outcome):
+                effect.outcome = self.reply(caller, outcome)
+                if caller.run != run.id and SEPARATOR in caller.run:  # a child passed it on
+                    self.errand(inbox.tell, caller.run, Withdrawn(caller))
+            case effects.Register(name):
+                self.errand(inbox.register, run.id, name)
+            case effects.SendTo(name, message):
+                body = codec_of(self.family.machine).dumps(Cast(message))
+                self.errand(inbox.send, run.id, name, body)
+            case effects.Watch(id, name):
+                self.errand(inbox.watch, f"{run.id}{SEPARATOR}{id}", name)
+            case effects.Unwatch(id):
+                self.errand(inbox.unwatch, f"{run.id}{SEPARATOR}{id}")
+            case effects.Fall(outcome) | effects.End(outcome):
+                if run.name and (down := downfall(run, outcome)):
+                    self.errand(inbox.fall, run.id, down, isinstance(effect, effects.End))
+                if run.id == self.family.id:
+                    self.errand(inbox.bounce_unread, run.id)

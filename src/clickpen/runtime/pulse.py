@@ -1,0 +1,61 @@
+"""A worker's lease. A thread renews it, so a loop that is busy for a while loses no run."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from clickpen.store import ledger
+from clickpen.store.clerk import Clerk
+
+TICK = 0.05  # seconds between two looks for what other processes have done
+BEATS = 4  # in one lease
+
+
+class Pulse:
+    """Calls `tick` on the loop all the time, and `lapsed` if others took this worker for dead."""
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        clerk: Clerk,
+        worker: str,
+        lease: float,
+        tick: Callable[[], None],
+        lapsed: Callable[[], None],
+    ) -> None:
+        self._loop, self._clerk, self._worker, self._lease = loop, clerk, worker, lease
+        self._tick, self._lapsed = tick, lapsed
+        self._suspects: set[str] = set()
+        self._stopped = threading.Event()
+
+    async def start(self) -> None:
+        first = self._clerk.write("", ledger.renew, self._worker, self._lease, self._suspects)
+        _, self._suspects = await first
+        threading.Thread(target=self._run, name="clickpen lease", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    async def retire(self) -> None:
+        self.stop()
+        await self._clerk.write("", ledger.retire, self._worker)
+
+    def _run(self) -> None:
+        beat: Future[tuple[bool, set[str]]] | None = None
+        last = time.monotonic()
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            while not self._stopped.wait(min(TICK, self._lease / BEATS)):
+                if beat and beat.done():
+                    held, self._suspects = (True, set()) if beat.exception() else beat.result()
+                    beat, last = None, time.monotonic()
+                    if not held:
+                        self._loop.call_soon_threadsafe(self._lapsed)
+                elif beat is None and time.monotonic() - last >= self._lease / BEATS:
+                    terms = self._worker, self._lease, self._suspects
+                    beat = self._clerk.submit(ledger.renew, "", *terms, first=True)
+                self._loop.call_soon_threadsafe(self._tick)

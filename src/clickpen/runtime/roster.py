@@ -1,0 +1,80 @@
+"""Which stored runs this process has the code for, and which it must leave alone.
+
+A row holds only the name of its machine. A runtime carries on every run of the machines that it
+serves, and of other machines only the runs that it has been given by id.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
+
+from clickpen.core.actions import checked_name
+from clickpen.core.machine import AnyMachine
+from clickpen.runtime.host import log
+from clickpen.store.codec import codec_of
+from clickpen.store.errors import Unreadable
+from clickpen.store.revival import too_new
+from clickpen.store.survey import Due, Search
+
+Machines: TypeAlias = Iterable[AnyMachine] | Mapping[str, AnyMachine]
+
+
+class Roster:
+    def __init__(self, machines: Machines) -> None:
+        if not isinstance(machines, Iterable):
+            raise TypeError("machines is a list of machines, or a dict of them by name")
+        pairs = (
+            list(machines.items())
+            if isinstance(machines, Mapping)
+            else [(type(machine).__name__, machine) for machine in machines]
+        )
+        self._served: dict[str, AnyMachine] = {}
+        for name, machine in pairs:
+            checked_name(name, "a machine's name")
+            codec_of(machine)  # refuses what is no machine, or cannot be stored
+            if self._served.setdefault(name, machine) is not machine:
+                raise ValueError(f"two machines are called {name}: give them as a dict by name")
+        self._names = {id(machine): name for name, machine in self._served.items()}
+        self._given: dict[str, AnyMachine] = {}  # those that are not served, by the run's id
+        self._shunned: dict[str, tuple[int, Exception]] = {}  # until the run is past this step
+        self._newer: dict[str, None] = {}
+
+    def name_of(self, machine: AnyMachine) -> str:
+        return self._names.get(id(machine), type(machine).__name__)
+
+    def find(self, run: str, name: str) -> AnyMachine | None:
+        """The machine for a run whose row has this name."""
+        given = self._given.get(run)
+        return given if given and self.name_of(given) == name else self._served.get(name)
+
+    def give(self, run: str, machine: AnyMachine) -> bool:
+        """Gives whether it takes that to find the run again."""
+        if unserved := id(machine) not in self._names:
+            self._given[run] = machine
+        return unserved
+
+    def forget(self, run: str) -> None:
+        self._given.pop(run, None)
+        self._shunned.pop(run, None)
+
+    def search(self, room: int) -> Search:
+        return Search(list(self._served), list(self._newer), room and room + len(self._shunned))
+
+    def shun(self, run: str, step: int, error: Exception) -> None:
+        self._shunned[run] = step, error
+
+    def refusal(self, due: Due) -> Exception | None:
+        """Why this process cannot take a run that is due."""
+        step, error = self._shunned.get(due.id, (None, None))
+        if step == due.step:
+            return error
+        self._shunned.pop(due.id, None)
+        if (machine := self.find(due.id, due.machine)) is None:
+            return LookupError(f"this Runtime has no machine {due.machine!r}")
+        if why := too_new(machine, due.versions):
+            if due.machine + due.versions not in self._newer:
+                self._newer[due.machine + due.versions] = None
+                log.warning("runs such as %r are left to newer code: %s", due.id, why)
+            return Unreadable(f"cannot open the run {due.id!r}: {why}")
+        return None

@@ -1,0 +1,146 @@
+"""A stored family as this process sees it, whichever process holds it. It shows only commits."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any, TypeAlias
+
+from clickpen.core.approvals import Approval
+from clickpen.core.errors import NotRunning
+from clickpen.core.events import Done, Failed
+from clickpen.core.family import Family
+from clickpen.core.life import not_running
+from clickpen.core.snapshot import Snapshot
+from clickpen.core.updates import Transition
+from clickpen.runtime.feed import Feed, nearest
+from clickpen.runtime.host import Host
+from clickpen.store.codec import codec_of, reading
+from clickpen.store.errors import Unreadable
+from clickpen.store.reel import Reel, Row
+from clickpen.store.revival import revive
+from clickpen.store.survey import Interest
+
+Answer: TypeAlias = asyncio.Future[Done | Failed]
+
+
+class View:
+    """It lives while a reference or a stream needs it, or while the family is held here."""
+
+    __slots__ = (
+        "__weakref__",
+        "callers",
+        "feeds",
+        "host",
+        "id",
+        "machine",
+        "reel",
+        "started",
+        "step",
+    )
+
+    def __init__(self, host: Host, family: Family, started: float, step: int) -> None:
+        self.host, self.id, self.machine = host, family.id, family.machine
+        self.started, self.step = started, step  # `started` tells it from a later run of that id
+        self.feeds = {family.id: Feed(family.root)}  # of the root and each named child
+        self.callers: dict[int, list[Answer]] = {}  # by the number of their message
+        self.reel: Reel | None = None  # at `step`, while another process is being followed
+
+    @property
+    def over(self) -> bool:
+        return self.feeds[self.id].outcome is not None
+
+    @property
+    def wanted(self) -> bool:
+        return bool(self.callers) or any(feed.awaited for feed in self.feeds.values())
+
+    def interest(self) -> Interest:
+        every = len(self.feeds) > 1 or self.feeds[self.id].streamed
+        return Interest(self.step, self.reel is not None, every, list(self.callers))
+
+    def expect(self, message: int, answer: Answer) -> None:
+        def forget(_: object) -> None:
+            waiting.remove(answer)
+            if not waiting:
+                del self.callers[message]
+
+        (waiting := self.callers.setdefault(message, [])).append(answer)
+        answer.add_done_callback(forget)
+
+    def answer(self, message: int, outcome: Done | Failed) -> None:
+        for each in self.callers.get(message, ()):
+            settle(each, outcome)
+
+    def read_replies(self, replies: dict[int, str]) -> None:
+        for message, reply in replies.items():
+            self.answer(message, self.decode(reply))
+
+    def decode(self, reply: str) -> Done | Failed:
+        try:
+            outcome: Done | Failed = codec_of(self.machine).loads(reply)
+        except Unreadable as error:
+            return Failed(Unreadable(f"the run {self.id!r} has replied, but {error}"))
+        return outcome
+
+    def catch_up(self, rows: list[Row], reel: Reel) -> Family:
+        """Show the steps that another process has taken, and give the family as it is now."""
+        self.reel = None
+        for row in rows:
+            body = reel.play(row)
+            if row.number > self.step:
+                self.step = row.number
+                with reading():
+                    for suffix, *parts in body["updates"]:
+                        self._publish(self.id + suffix, reel, parts)
+        family = revive(self.machine, self.id, reel)
+        self.show(family)
+        return family
+
+    def _publish(self, run: str, reel: Reel, parts: list[Any]) -> None:
+        update, *more = reel.read(codec_of(self.machine), parts, lenient=True)
+        if more:
+            target, machine, path, event = more
+            update = Transition(update, target, machine, tuple(path), event)
+        if not isinstance(update, Done | Failed):
+            nearest(self.feeds, run).publish(update)
+            if self.host.asked and isinstance(update, Approval):
+                self.host.asked(update)
+        elif feed := self.feeds.pop(run, None):
+            feed.close(update)
+
+    def show(self, family: Family) -> None:
+        for run in family.runs.values():
+            if run.id in self.feeds:
+                self.feeds[run.id].snapshot = run
+            elif run.name:
+                self.add(run)
+        for id in self.feeds.keys() - family.runs.keys():
+            self.feeds.pop(id).close(Failed(NotRunning(f"the run {id!r} is over")))
+        if family.root.outcome:
+            self.end(family.root.outcome)
+
+    def add(self, child: Snapshot) -> None:
+        self.feeds.setdefault(child.id, Feed(child, nearest(self.feeds, child.id)))
+
+    def end(self, outcome: Done | Failed) -> None:
+        self.reel = None
+        self.fail_callers(not_running(self.feeds[self.id].snapshot.name or self.id, outcome))
+        for feed in self.feeds.values():
+            feed.close(outcome)
+
+    def interrupt(self, error: Exception) -> None:
+        """Tell all who wait that there is no point for now. The run itself goes on."""
+        self.fail_callers(error)
+        for feed in self.feeds.values():
+            feed.interrupt(error)
+
+    def fail_callers(self, error: Exception) -> bool:
+        """Gives whether there were any."""
+        waiting = [each for some in self.callers.values() for each in some if not each.done()]
+        for each in waiting:
+            each.set_result(Failed(error))
+        return bool(waiting)
+
+
+def settle(answer: Answer, outcome: Done | Failed) -> None:
+    if not answer.done():  # else its caller gave up, or has had it
+        answer.set_result(outcome)

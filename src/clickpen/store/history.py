@@ -1,0 +1,191 @@
+"""A run's past, read and rearranged without its machine."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from clickpen.core.approvals import Approval
+from clickpen.core.snapshot import root_of
+from clickpen.core.updates import Transition
+from clickpen.store import inbox, ledger
+from clickpen.store.codec import compact, reading
+from clickpen.store.connection import Connection
+from clickpen.store.reel import Reel, Row
+
+Status = Literal["running", "idle", "waiting", "parked", "done", "failed"]
+
+
+@dataclass(frozen=True, slots=True)
+class RunInfo:
+    """A run as of its last step. Times are seconds since the epoch."""
+
+    id: str
+    machine: str
+    name: str | None
+    status: Status
+    state: str
+    step: int
+    started: float
+    changed: float
+    error: str | None
+    approvals: tuple[Approval, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One signal and all that followed from it, as it was committed."""
+
+    number: int
+    time: float
+    event: str  # its kind, such as "Cast" or "Finished"
+    content: Any  # the signal as the codec's JSON, or None
+    transitions: tuple[str, ...]
+
+
+def runs(db: Connection, conditions: dict[str, object], limit: int, offset: int) -> list[RunInfo]:
+    """The newest first."""
+    where = " AND ".join(f"{column} = ?" for column in conditions) or "1 = 1"
+    found = db.rows(
+        "SELECT id, machine, name, status, state, step, started, changed, error, approvals "
+        f"FROM clickpen_runs WHERE {where} ORDER BY started DESC, id LIMIT ? OFFSET ?",
+        *(*conditions.values(), limit, offset),
+    )
+    with reading():
+        return [
+            RunInfo(*row[:8], row[8] and json.loads(row[8]), tuple(inbox.plain().loads(row[9])))  # type: ignore[call-arg]
+            for row in found
+        ]
+
+
+def rows(db: Connection, run: str, first: int | None, last: int | None) -> list[Row]:
+    """What it takes to read these steps. None stands for the latest."""
+    if (found := db.row("SELECT step FROM clickpen_runs WHERE id = ?", run)) is None:
+        raise missing(db, run)
+    first, last = (found[0] if each is None else each for each in (first, last))
+    return ledger.leading_to(db, run, first, last)
+
+
+def at(db: Connection, run: str, step: int | None) -> list[Row]:
+    found = rows(db, run, step, step)
+    if not found or step not in (None, found[-1].number):
+        low, high = db.row("SELECT min(number), max(number) FROM clickpen_steps WHERE run = ?", run)
+        raise LookupError(f"the run {run!r} has no step {step}: it has {low} to {high}")
+    return found
+
+
+def named(db: Connection, name: str) -> tuple[str, str] | None:
+    """The id of the run that has a name, and the machine of its family."""
+    joined = "clickpen_names AS n JOIN clickpen_runs AS r ON r.id = n.run"
+    found = db.row(f"SELECT n.target, r.machine FROM {joined} WHERE n.name = ?", name)
+    return (found[0], found[1]) if found else None
+
+
+def missing(db: Connection, run: str) -> LookupError:
+    return LookupError(f"there is no run {run!r} in the store {db.label}")
+
+
+def steps(found: list[Row], first: int) -> list[Step]:
+    reel, told = Reel(), []
+    for row in found:
+        body = reel.play(row)
+        if row.number >= first:
+            with reading():
+                content = reel.expand(body["event"][1]) if "event" in body else None
+                event = next(iter(content)).lstrip("@") if content else body.get("note", "")
+                moves = [_transition(reel, *each[1:]) for each in body["updates"] if len(each) > 2]
+            told.append(Step(row.number, row.time, event, content, tuple(map(str, moves))))
+    return told
+
+
+def _transition(
+    reel: Reel, source: Any, target: Any, machine: str, path: list[str], event: str | None
+) -> Transition:
+    source, target = _name(reel.expand(source)), _name(reel.expand(target))
+    return Transition(source, target, machine, tuple(path), event)
+
+
+def _name(state: Any) -> str:
+    if not isinstance(state, dict):
+        return str(state)
+    ((tag, contents),) = state.items()
+    return contents if isinstance(contents, str) else f"{tag}({compact(contents)[1:-1]})"
+
+
+def forked(reel: Reel, old: str, new: str) -> tuple[str, ledger.Summary]:
+    """The first row of a copy under another id, and so with other keys. Names stay behind."""
+    fields = {"@Snapshot": "id", "@Caller": "run", "@Approval": "id", "@Decision": "id"}
+
+    def moved(id: str) -> str:
+        return new + id.removeprefix(old) if root_of(id) == old else id
+
+    def edit(tag: str, contents: Any) -> Any:
+        if tag in fields:
+            contents[fields[tag]] = moved(contents[fields[tag]])
+        if tag == "@Snapshot":
+            contents["name"] = None
+        if tag == "@Place":
+            contents["via"]["tuple"] = list(map(moved, contents["via"]["tuple"]))
+        return contents
+
+    with reading():
+        trees = {suffix: reel.expand(tree, edit) for suffix, tree in reel.tree["runs"].items()}
+        root = trees[""]["@Snapshot"]
+        whole = reel.tree | {"runs": trees, "mail": reel.expand(reel.tree["mail"], edit)}
+        state = printable(_name(root["frames"]["tuple"][0]["@Frame"]["state"]))
+    if root["outcome"]:
+        raise ValueError(f"the run {old!r} had ended at step {reel.step}: fork an earlier one")
+    note = f"Forked from {old} at step {reel.step}"
+    summary = ledger.Summary(compact(reel.tree["versions"]), "running", state, None, "[]", 0)
+    return compact({"all": whole, "updates": [], "note": note}), summary
+
+
+def fork(db: Connection, old: str, commit: ledger.Commit) -> None:
+    # Its messages are numbered on from the source's, so that no reply finds a new caller.
+    if (found := db.row("SELECT machine, posted FROM clickpen_runs WHERE id = ?", old)) is None:
+        raise missing(db, old)
+    if not ledger.create(db, commit, found[0], None):
+        raise ValueError(f"there is a run {commit.run!r} already")
+    db.run(
+        "UPDATE clickpen_runs SET posted = ?, taken = ? WHERE id = ?",
+        found[1],
+        found[1],
+        commit.run,
+    )
+    ledger.release(db, commit.worker, commit.run, None, 0)
+
+
+def delete(db: Connection, now: float, run: str) -> bool:
+    if not db.run("DELETE FROM clickpen_runs WHERE id = ?", run):
+        return False
+    inbox.vanish(db, now, run, "it was deleted")
+    for table in ("clickpen_steps", "clickpen_messages"):
+        db.run(f"DELETE FROM {table} WHERE run = ?", run)
+    return True
+
+
+def older(db: Connection, before: float, after: str) -> list[str]:
+    """A page of the runs that started before this time."""
+    page = "started < ? AND id > ? ORDER BY id LIMIT 500"
+    return [id for (id,) in db.rows(f"SELECT id FROM clickpen_runs WHERE {page}", before, after)]
+
+
+def prune(db: Connection, run: str, before: float) -> bool:
+    """Gives whether the whole run has gone."""
+    row = db.row(f"SELECT status, changed FROM clickpen_runs WHERE id = ?{db.lock}", run)
+    if row and row[0] in inbox.ENDED and row[1] < before:
+        return delete(db, before, run)
+    db.run(
+        "DELETE FROM clickpen_steps WHERE run = ? AND number < "
+        "(SELECT max(number) FROM clickpen_steps WHERE run = ? AND whole = 1 AND time < ?)",
+        *(run, run, before),
+    )
+    over = "body IS NULL AND (kind = 'signal' OR reply IS NOT NULL)"
+    db.run(f"DELETE FROM clickpen_messages WHERE run = ? AND time < ? AND {over}", run, before)
+    return False
+
+
+def printable(state: str) -> str:
+    """A state's name as its column has it."""
+    return (state if state.isprintable() else ascii(state))[:200]

@@ -1,0 +1,196 @@
+"""A worker's writes: taking a run, committing its steps, and letting it go.
+
+A run has at most one owner. A commit names the owner and the step that it follows, so a worker that
+has lost a run can write nothing more to it. A worker's one lease covers all that it owns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from clickpen.store import inbox
+from clickpen.store.connection import Connection
+from clickpen.store.inbox import ENDED, Message
+from clickpen.store.reel import Row
+
+
+class Summary(NamedTuple):
+    """What can be said of a run without its machine. `error` and `approvals` are JSON."""
+
+    versions: str
+    status: str
+    state: str
+    error: str | None
+    approvals: str
+    aside: int  # the messages that it has taken and set aside
+
+
+@dataclass(slots=True)
+class Commit:
+    """Turns of one run. Each errand is a function of `inbox`, and its arguments after the time."""
+
+    run: str
+    worker: str
+    step: int  # before these turns
+    taken: int  # the number of the last message, before these turns
+    took: int  # and after them
+    time: float = 0
+    summary: Summary | None = None
+    rows: list[Row] = field(default_factory=list)
+    errands: list[tuple[Callable[..., None], tuple[Any, ...]]] = field(default_factory=list)
+
+
+class Claim(NamedTuple):
+    worker: str
+    run: str
+    machine: str
+    after: int | None  # the last message that the worker has, if it has the run loaded
+
+
+class Collected(NamedTuple):
+    """What an owner needs. With `rows` it must load the run, whatever it had before."""
+
+    started: float
+    taken: int
+    rows: list[Row]
+    messages: list[tuple[int, Message]]
+    replies: dict[int, str]
+
+
+def create(db: Connection, commit: Commit, machine: str, name: str | None) -> bool:
+    """False if the id exists."""
+    columns = "id, machine, name, started, changed, owner, keeper"
+    values = commit.run, machine, name, commit.time, commit.time, commit.worker, commit.worker
+    insert = f"INSERT INTO clickpen_runs ({columns}) VALUES (?,?,?,?,?,?,?) ON CONFLICT DO NOTHING"
+    return bool(db.run(insert, *values)) and append(db, commit)
+
+
+def reopen(db: Connection, commit: Commit) -> None:
+    """Give a failed run another step, and leave it due, unless another has just done so."""
+    run, worker, still = commit.run, commit.worker, "id = ? AND status = 'failed' AND step = ?"
+    if row := db.row(f"SELECT taken FROM clickpen_runs WHERE {still}{db.lock}", run, commit.step):
+        db.run("UPDATE clickpen_runs SET owner = ?, keeper = ? WHERE id = ?", worker, worker, run)
+        release(db, worker, run, replace(commit, taken=row[0], took=row[0]), 0)
+
+
+def append(db: Connection, commit: Commit) -> bool:
+    """False if the run is no longer this worker's."""
+    run, summary = commit.run, commit.summary
+    assert summary
+    if not db.run(
+        "UPDATE clickpen_runs SET versions = ?, status = ?, state = ?, error = ?, approvals = ?, "
+        "aside = ?, changed = coalesce(?, changed), step = step + ?, taken = ? "
+        "WHERE id = ? AND owner = ? AND step = ? AND taken = ?",
+        *summary,
+        *(commit.time if commit.rows else None, len(commit.rows), commit.took),
+        *(run, commit.worker, commit.step, commit.taken),
+    ):
+        return _is_there(db, commit)
+    for row in commit.rows:
+        db.run("INSERT INTO clickpen_steps VALUES (?,?,?,?,?)", run, *row)
+    if commit.took > commit.taken:
+        inbox.consume(db, run, commit.taken, commit.took)
+    for errand, arguments in commit.errands:
+        errand(db, commit.time, *arguments)
+    if summary.status in ENDED:
+        db.run("UPDATE clickpen_runs SET owner = NULL, keeper = NULL, due = NULL WHERE id = ?", run)
+    return True
+
+
+def advance(db: Connection, commit: Commit, after: int) -> list[tuple[int, Message]] | None:
+    """`append`, and the mail past `after` if the commit may have caused some. None if it failed."""
+    if not append(db, commit):
+        return None
+    return inbox.unread(db, commit.run, after) if reaches_others(commit) else []
+
+
+def reaches_others(commit: Commit) -> bool:
+    return any(errand is not inbox.answer for errand, _ in commit.errands)
+
+
+def _is_there(db: Connection, commit: Commit) -> bool:
+    """Whether an earlier try went through, though its answer was lost with the connection."""
+    if not commit.rows or not commit.summary:
+        same = "id = ? AND owner = ? AND step = ? AND taken = ?"
+        values = commit.run, commit.worker, commit.step, commit.took
+        return bool(db.row(f"SELECT 1 FROM clickpen_runs WHERE {same}", *values))
+    last = commit.rows[-1]
+    owner = db.row("SELECT owner FROM clickpen_runs WHERE id = ? AND step = ?", commit.run, last[0])
+    ours = owner == (None if commit.summary.status in ENDED else commit.worker,)
+    return ours and steps(db, commit.run, last.number, last.number) == [last]
+
+
+def collect(db: Connection, claim: Claim, seen: int | None, waiting: list[int]) -> Collected | None:
+    """Take a run if nobody has it, and fetch its mail. None if another has it, or it is over.
+
+    Args:
+        seen: The last step that subscribers have been shown, if there are any.
+        waiting: The calls whose replies are wanted.
+    """
+    worker, run, machine, after = claim
+    columns, this = "owner, status, started, taken, step", "id = ? AND machine = ?"
+    row = db.row(f"SELECT {columns} FROM clickpen_runs WHERE {this}{db.lock}", run, machine)
+    if row is None or row[0] not in (None, worker) or row[1] in ENDED:
+        return None
+    owner, _, started, taken, step = row
+    own = "UPDATE clickpen_runs SET owner = ?, keeper = ?, due = NULL WHERE id = ?"
+    db.run(own, worker, worker, run)
+    if after is not None and owner:
+        return Collected(started, taken, [], inbox.unread(db, run, after), {})
+    rows = leading_to(db, run, step if seen is None else min(seen + 1, step), step)
+    messages = inbox.unread(db, run, taken)
+    return Collected(started, taken, rows, messages, inbox.replies(db, run, waiting))
+
+
+def release(db: Connection, worker: str, run: str, last: Commit | None, due: float | None) -> None:
+    """Let go of a run until it is due. Only a `last` commit that fits shows that it can wait."""
+    if last is None or not append(db, last):
+        due = 0
+    when = "CASE WHEN posted > taken THEN 0 ELSE CAST(? AS DOUBLE PRECISION) END"
+    free = f"UPDATE clickpen_runs SET owner = NULL, due = {when} WHERE id = ? AND owner = ?"
+    db.run(free, due, run, worker)
+
+
+def adopt(db: Connection, worker: str, run: str) -> None:
+    db.run("UPDATE clickpen_runs SET keeper = ? WHERE id = ?", worker, run)
+
+
+def steps(db: Connection, run: str, first: int, last: int) -> list[Row]:
+    these = "run = ? AND number >= ? AND number <= ? ORDER BY number"
+    found = db.rows(
+        f"SELECT number, time, whole, body FROM clickpen_steps WHERE {these}", run, first, last
+    )
+    return [Row(*row) for row in found]
+
+
+def leading_to(db: Connection, run: str, first: int, last: int) -> list[Row]:
+    """These steps, from the whole one that they build on. If that is pruned, from the oldest."""
+    these = "run = ? AND number <= ? AND whole = 1 ORDER BY number DESC LIMIT 1"
+    whole = db.row(f"SELECT number FROM clickpen_steps WHERE {these}", run, first)
+    return steps(db, run, whole[0] if whole else 0, last)
+
+
+def renew(db: Connection, worker: str, lease: float, suspects: set[str]) -> tuple[bool, set[str]]:
+    """Extend a lease, and free the runs of suspects whose leases are still out.
+
+    Gives whether this worker's own was still there, and the next suspects. A worker is suspected
+    first, because a database that was stalled makes every lease look lost for a moment.
+    """
+    held = db.run(f"UPDATE clickpen_workers SET lease = {db.clock} + ? WHERE id = ?", lease, worker)
+    if not held:
+        db.run(f"INSERT INTO clickpen_workers VALUES (?, {db.clock} + ?)", worker, lease)
+    found = db.rows(
+        "SELECT owner FROM clickpen_runs WHERE owner IS NOT NULL UNION SELECT id FROM "
+        f"clickpen_workers EXCEPT SELECT id FROM clickpen_workers WHERE lease > {db.clock}"
+    )
+    silent = {id for (id,) in found}
+    for id in sorted(silent & suspects):
+        retire(db, id)
+    return bool(held), silent - suspects
+
+
+def retire(db: Connection, worker: str) -> None:
+    db.run("DELETE FROM clickpen_workers WHERE id = ?", worker)
+    db.run("UPDATE clickpen_runs SET owner = NULL, due = 0 WHERE owner = ?", worker)

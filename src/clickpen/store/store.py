@@ -1,0 +1,188 @@
+"""`Store`: the runs in a database, for a process that need not have their machines."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Self, get_args
+
+from clickpen.core.actions import checked_name, seconds
+from clickpen.core.approvals import Approval, Decision, chosen
+from clickpen.core.blueprint import blueprint
+from clickpen.core.draft import number
+from clickpen.core.engine import checked_id
+from clickpen.core.events import Cast
+from clickpen.core.machine import AnyMachine
+from clickpen.core.signals import Decide
+from clickpen.core.snapshot import Snapshot, root_of
+from clickpen.store import history, inbox, ledger, schema
+from clickpen.store.clerk import Clerk
+from clickpen.store.codec import codec_of, reading
+from clickpen.store.connection import Connection
+from clickpen.store.errors import StoreError
+from clickpen.store.history import RunInfo, Status, Step
+from clickpen.store.reel import Reel, Row
+from clickpen.store.revival import revive
+
+
+class Store:
+    """Use as `async with Store("runs.db") as store`, or through `runtime.store`. It runs nothing.
+
+    Args:
+        where: A SQLite file, or a `postgresql://` URL.
+        create: Whether to make the store if there is none. Else that is a `StoreError`.
+    """
+
+    def __init__(self, where: str | os.PathLike[str] = "runs.db", *, create: bool = False) -> None:
+        self._db, self._create = _connection(where, create), create
+        self._open: Clerk | None = None
+        self._changed: Callable[[], None] = lambda: None  # so that a runtime can look at once
+
+    async def __aenter__(self) -> Self:
+        if self._open:
+            raise RuntimeError("this Store is open already")
+        clerk = self._open = Clerk(self._db)
+        try:
+            if not await clerk.read(schema.exists):
+                if not self._create:
+                    raise StoreError(f"there is no store in {self._db.label}")
+                await clerk.write("", schema.create)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        clerk, self._open = self._clerk, None
+        await clerk.close()
+
+    @property
+    def _clerk(self) -> Clerk:
+        if self._open is None:
+            raise RuntimeError("this Store is not open: write `async with Store(...) as store`")
+        return self._open
+
+    async def runs(
+        self,
+        *,
+        status: Status | None = None,
+        state: str | None = None,
+        machine: str | None = None,
+        limit: int = 100,
+        offset: int = 0,
+    ) -> list[RunInfo]:
+        """Runs, the newest first. `state` and `machine` are names."""
+        if status not in (None, *get_args(Status)):
+            raise ValueError(f"status is one of {get_args(Status)}, not {status!r}")
+        if limit < 0 or offset < 0:
+            raise ValueError("limit and offset cannot be negative")
+        given = {"status": status, "state": state, "machine": machine}
+        wanted: dict[str, object] = {k: history.printable(v) for k, v in given.items() if v}
+        return await self._clerk.read(history.runs, wanted, limit, offset)
+
+    async def run(self, id: str) -> RunInfo:
+        """One run. Here and below, an id that is not in the store is a `LookupError`."""
+        wanted: dict[str, object] = {"id": checked_id(id)}
+        if not (found := await self._clerk.read(history.runs, wanted, 1, 0)):
+            raise history.missing(self._db, id)
+        return found[0]
+
+    async def history(self, id: str, first: int = 1, last: int | None = None) -> list[Step]:
+        """The run's steps, with those of its children. They are numbered from 1."""
+        rows = await self._clerk.read(history.rows, checked_id(id), first, last)
+        return await asyncio.to_thread(history.steps, rows, first)
+
+    async def snapshot(self, id: str, machine: AnyMachine, step: int | None = None) -> Snapshot:
+        """A run, or a child of one, as it was after a step; by default the latest."""
+        reel = await self._reel(root_of(id), step)
+        if (found := revive(machine, root_of(id), reel).runs.get(id)) is None:
+            raise LookupError(f"there is no child {id!r} at step {reel.step}")
+        return found
+
+    async def dump(self, id: str, step: int | None = None) -> dict[str, Any]:
+        """The snapshots of a run and its children by id, as the codec's JSON."""
+        reel = await self._reel(id, step)
+        with reading():
+            return {id + suffix: reel.expand(tree) for suffix, tree in reel.tree["runs"].items()}
+
+    async def send(
+        self, run: str, message: object, *, id: str | None = None, machine: AnyMachine | None = None
+    ) -> None:
+        """Cast to a run. A message that is not made of built-in types needs the run's `machine`."""
+        if machine is not None:
+            blueprint(machine).check_message(message, "")
+        body = (inbox.plain() if machine is None else codec_of(machine)).dumps(Cast(message))
+        id = None if id is None else checked_name(id, "a message's id")
+        await self.run(run)
+        letter = inbox.Message(_now(), run, "signal", id, "", body)
+        if isinstance(posted := await self._clerk.write(run, inbox.post, letter), Exception):
+            raise posted
+        self._changed()
+
+    async def decide(self, id: str, decision: Decision, which: str | None = None) -> Approval:
+        """Record a decision for a worker to act on, and give what it is about.
+
+        Args:
+            which: An approval's id or key. It may be left out if only one waits.
+        """
+        approval = chosen(list((await self.run(id)).approvals), which)
+        signal = Decide(number(approval.id), decision)
+        posted = await self._clerk.write(id, inbox.decide, _now(), approval.id, signal)
+        if isinstance(posted, Exception):
+            raise posted
+        self._changed()
+        return approval
+
+    async def fork(self, run: str, step: int | None = None, *, id: str | None = None) -> str:
+        """Copy a run as it was after a step, and give the copy's id. A worker carries it on."""
+        id = os.urandom(16).hex() if id is None else checked_id(id)
+        body, summary = history.forked(await self._reel(run, step), run, id)
+        commit = ledger.Commit(id, "", 0, 0, 0, _now(), summary, [Row(1, _now(), 1, body)])
+        await self._clerk.write(id, history.fork, run, commit)
+        self._changed()
+        return id
+
+    async def delete(self, id: str) -> None:
+        """Remove a run with all its rows. A live one takes no more steps, not even a last."""
+        if not await self._clerk.write(id, history.delete, _now(), checked_id(id)):
+            raise history.missing(self._db, id)
+        self._changed()
+
+    async def prune(self, older_than: float | timedelta) -> int:
+        """Delete the runs that ended this long ago, and give their number.
+
+        Other runs lose such old steps as they can be loaded without, and such old message ids.
+        """
+        before, after, deleted = _now() - seconds(older_than), "", 0
+        while page := await self._clerk.read(history.older, before, after):
+            jobs = [self._clerk.write(id, history.prune, id, before) for id in page]
+            deleted, after = deleted + sum(await asyncio.gather(*jobs)), page[-1]
+        return deleted
+
+    async def _reel(self, id: str, step: int | None) -> Reel:
+        rows = await self._clerk.read(history.at, checked_id(id), step)
+        return await asyncio.to_thread(Reel, rows)
+
+
+def _now() -> float:
+    return float(getattr(asyncio.get_running_loop(), "wall_time", time.time)())  # virtual time
+
+
+def _connection(where: str | os.PathLike[str], create: bool) -> Connection:
+    text = os.fspath(where)
+    if text.startswith(("postgresql://", "postgres://")):
+        from clickpen.store.postgres import Postgres
+
+        return Postgres(text)
+    if re.match(r"[\w+]{2,}:/|\w+=", text) or text.strip() in ("", ":memory:"):
+        raise ValueError("a store is the path of a SQLite file, or a postgresql:// URL")
+    from clickpen.store.sqlite import SQLite
+
+    if not (path := Path(text).expanduser()).exists() and not create:
+        raise StoreError(f"there is no store {path}")
+    return SQLite(path)

@@ -1,0 +1,91 @@
+"""A worker's reads: which runs are due, and what has become of those that it follows."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import NamedTuple
+
+from clickpen.store import inbox, ledger
+from clickpen.store.connection import Connection, marks
+from clickpen.store.reel import Row
+
+LATEST = sys.maxsize  # as the step of an `Interest` that wants no rows
+
+
+class Search(NamedTuple):
+    machines: list[str]
+    newer: list[str]  # machines' names, each followed by versions that this worker cannot read
+    limit: int
+
+
+class Interest(NamedTuple):
+    """How far a follower has come with one run."""
+
+    step: int
+    current: bool  # whether it can go on from that step, with no earlier rows
+    every: bool  # whether it wants each step since, or only the latest
+    calls: list[int]
+
+
+class Due(NamedTuple):
+    id: str
+    machine: str
+    versions: str
+    step: int
+    ours: bool = False
+
+
+class News(NamedTuple):
+    machine: str
+    started: float
+    over: bool
+    due: Due | None  # if it is due, and has no owner
+    rows: list[Row]
+    replies: dict[int, str]
+
+
+class Look(NamedTuple):
+    due: list[Due]
+    soon: float | None  # when the next run of any is due
+    news: dict[str, News]
+    seconds: float  # that the look took
+
+
+def look(
+    db: Connection, worker: str, search: Search, now: float, interests: dict[str, Interest]
+) -> Look:
+    began, (machines, newer, limit) = time.monotonic(), search
+    columns = "SELECT id, machine, versions, step FROM clickpen_runs WHERE due <= ?"
+    shunned = f"AND machine || versions NOT IN ({marks(newer)})" if newer else ""
+    ours = db.rows(f"{columns} AND owner || '' = ?", now, worker)  # not by the index of owners
+    free = db.rows(
+        f"{columns} AND owner IS NULL AND (keeper = ? OR machine IN ({marks(machines)})) "
+        f"{shunned} ORDER BY due LIMIT ?",
+        *(now, worker, *machines, *newer, limit),
+    )
+    (soon,) = db.row("SELECT min(due) FROM clickpen_runs WHERE due > ?", now)
+    due = [Due(*row)._replace(ours=True) for row in ours] + [Due(*row) for row in free]
+    return Look(due, soon, news(db, interests, now), time.monotonic() - began)
+
+
+def news(db: Connection, interests: dict[str, Interest], now: float) -> dict[str, News]:
+    """A run that is not in the store is left out."""
+    ids, found = list(interests), {}
+    columns = "id, machine, versions, step, started, status, owner, due"
+    for at in range(0, len(ids), 500):
+        some = ids[at : at + 500]
+        these = db.rows(f"SELECT {columns} FROM clickpen_runs WHERE id IN ({marks(some)})", *some)
+        for id, machine, versions, step, started, status, owner, when in these:
+            seen, current, every, calls = interests[id]
+            if step <= seen:
+                rows = []
+            elif current:
+                rows = ledger.steps(db, id, seen + 1, step)
+            else:
+                rows = ledger.leading_to(db, id, seen + 1 if every else step, step)
+            free = owner is None and when is not None and when <= now
+            due = Due(id, machine, versions, step) if free else None
+            replies = inbox.replies(db, id, calls)
+            found[id] = News(machine, started, status in inbox.ENDED, due, rows, replies)
+    return found
