@@ -83,6 +83,7 @@ from clickpen.core.updates import Emitted, Gap, Progress, Retrying, Transition, 
 from clickpen.flows.answer import Answer
 from clickpen.flows.budget import Budget, BudgetExceeded
 from clickpen.flows.classifiers import ByExamples, ByLength, ByModel, ByPattern
+from clickpen.flows.conversation import Answered, CancelTurn, Conversation, GetChain
 from clickpen.flows.flow_tool import FlowTool
 from clickpen.flows.guardrail import Block, Blocked, Guardrail, Rewrite, SendBack
 from clickpen.flows.orchestrate import Orchestrate, Subtask
@@ -92,11 +93,14 @@ from clickpen.flows.protocol import (
     BeforeTool,
     GetAnswer,
     Outcome,
+    Paused,
+    Steering,
     TurnLimit,
 )
-from clickpen.flows.react import ReAct, Turn, plain_answer
+from clickpen.flows.react import ReAct
 from clickpen.flows.reflect import Critique, NotAccepted, Reflect
 from clickpen.flows.router import Chosen, Route, Router
+from clickpen.flows.turn import Turn, plain_answer
 from clickpen.functions import Context, IdempotencyKey
 from clickpen.llm.chain import Chain, UnsendableChain
 from clickpen.llm.errors import ModelError, ModelRefused, ModelUnavailable
@@ -126,6 +130,7 @@ __all__ = [
     "AddChild",
     "AfterModel",
     "Answer",
+    "Answered",
     "Approval",
     "Assistant",
     "BeforeModel",
@@ -140,11 +145,13 @@ __all__ = [
     "ByPattern",
     "Call",
     "Caller",
+    "CancelTurn",
     "Cast",
     "Chain",
     "Child",
     "Chosen",
     "Context",
+    "Conversation",
     "Crashed",
     "Critique",
     "Cursor",
@@ -161,6 +168,7 @@ __all__ = [
     "FlowTool",
     "Gap",
     "GetAnswer",
+    "GetChain",
     "Guardrail",
     "IdempotencyKey",
     "Image",
@@ -188,6 +196,7 @@ __all__ = [
     "Outcome",
     "OutcomeUnknown",
     "Overloaded",
+    "Paused",
     "Poll",
     "Progress",
     "Raised",
@@ -209,6 +218,7 @@ __all__ = [
     "SendBack",
     "Shutdown",
     "StageFailed",
+    "Steering",
     "Stopped",
     "Subtask",
     "Supervisor",

@@ -27,6 +27,7 @@ from clickpen.flows.protocol import (
     GetAnswer,
     LimitReached,
     Outcome,
+    Steering,
 )
 from clickpen.llm.chain import Chain, UnsendableChain
 from clickpen.llm.errors import ModelError
@@ -72,6 +73,10 @@ class Agent(Machine[In, D, Outcome[T], Any], Generic[In, D, T]):
                 return keep(postpone())
             case Call(AfterModel(usage) as request):
                 return keep(reply(request, None), data=replace(data, usage=data.usage + usage))
+            case Call(
+                Steering() as request
+            ):  # a classifier or critic must not take the user's words
+                return keep(reply(request, None if state == self.leading else ()))
             case Failed(error, _, partial):
                 return self.give_up(state, error, self.absorb(state, data, partial))
         return None
@@ -92,7 +97,7 @@ class Agent(Machine[In, D, Outcome[T], Any], Generic[In, D, T]):
         """The data, with the chain as the leading flow has left it."""
         if state != self.leading or not isinstance(inner, Outcome):
             return data
-        if _gets_text(self.leader(data)):  # its chain began afresh, with our question
+        if gets_text(self.leader(data)):  # its chain began afresh, with our question
             return replace(data, chain=data.chain.add(*inner.chain[1:]))
         return replace(data, chain=inner.chain)
 
@@ -137,12 +142,13 @@ def check_flow(flow: object, role: str, *, also: object = "") -> None:
 
 def input_for(flow: AnyMachine, chain: Chain) -> str | Chain:
     """The chain if the flow asks for one; else the question, and the notes that follow it."""
-    if not _gets_text(flow):
+    if not gets_text(flow):
         return chain
     said = (message for message in reversed(chain.messages) if isinstance(message, User))
     notes = [message.text for message in takewhile(lambda message: message.note, said)]
     return "\n\n".join([chain.question, *reversed(notes)]).strip()
 
 
-def _gets_text(flow: AnyMachine) -> bool:
+def gets_text(flow: AnyMachine) -> bool:
+    """Whether a flow is given the question alone, so that its own chain begins with that."""
     return takes(flow, "") and (not takes(flow, Chain()) or takes(flow, object()))

@@ -2,21 +2,25 @@
 
 A request is counted when it is allowed, so flows that run side by side cannot overshoot together.
 The budget ends the run itself, so no flow inside it can take its refusal for a passing failure.
+Its clock stands still while a person is asked, but for the requests that others make meanwhile.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import KW_ONLY, dataclass, replace
 from datetime import timedelta
 from typing import Any
 
-from clickpen.core.actions import delegate, internal, reply, state_timeout
-from clickpen.core.events import Call, Done, Dropped, Event, Internal, Timeout
+from clickpen.core.actions import delegate, internal, reply, seconds, state_timeout
+from clickpen.core.events import Call, Caller, Done, Dropped, Event, Internal, Timeout
 from clickpen.core.machine import AnyMachine
 from clickpen.core.moves import Next, fail, goto, keep
+from clickpen.core.orders import Action
+from clickpen.core.snapshot import SEPARATOR
 from clickpen.core.states import state
 from clickpen.flows.agent import Agent, as_chain, check_flow, input_for
-from clickpen.flows.protocol import AfterModel, BeforeModel, LimitReached, Outcome
+from clickpen.flows.protocol import AfterModel, BeforeModel, LimitReached, Outcome, Paused
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError
 from clickpen.llm.messages import Usage
@@ -29,6 +33,9 @@ class BudgetExceeded(LimitReached):
 @dataclass(frozen=True)
 class Meter(Outcome[Any]):
     replies: int = 0  # its usage counts requests from when they are allowed
+    left: float = math.inf  # seconds, as of `since`
+    since: float = 0
+    paused: frozenset[str] = frozenset()  # the runs that wait for a person
 
 
 class Budget(Agent[str | Chain, Meter, Any]):
@@ -36,7 +43,7 @@ class Budget(Agent[str | Chain, Meter, Any]):
 
     initial = ("spending",)
     leading = "spending"
-    answers = BeforeModel | AfterModel
+    answers = BeforeModel | AfterModel | Paused
 
     flow: AnyMachine
     _: KW_ONLY
@@ -55,14 +62,14 @@ class Budget(Agent[str | Chain, Meter, Any]):
     def init(self, input: str | Chain) -> Next[Meter]:
         chain = as_chain(input)
         begin = delegate(self.flow, input_for(self.flow, chain))
-        return goto(
-            self.spending, begin, state_timeout(self.seconds), data=Meter(None, chain, Usage())
-        )
+        left = math.inf if self.seconds is None else seconds(self.seconds)
+        data = Meter(None, chain, Usage(), left=left, since=self.now)
+        return goto(self.spending, begin, state_timeout(left), data=data)
 
     @state(to=["stopping", "done"], runs=["flow"])
     def spending(self, event: Event, data: Meter) -> Next[Meter]:
         match event:
-            case Call(BeforeModel() as request):
+            case Call(BeforeModel() as request, caller):
                 if self.requests is not None and data.usage.requests >= self.requests:
                     return goto(self.stopping, internal(f"{self.requests:,} requests"))
                 if self.tokens is not None and data.usage.tokens >= self.tokens:
@@ -70,18 +77,18 @@ class Budget(Agent[str | Chain, Meter, Any]):
                 if self.tokens is not None and data.replies and not data.usage.tokens:
                     return fail(ModelError("the model reports no tokens: budget requests= instead"))
                 usage = data.usage + Usage(requests=1)
-                return keep(reply(request, True), data=replace(data, usage=usage))
+                # A flow that is dropped while it waits cannot say so, but its parent goes on.
+                paused = _others(data.paused, caller)
+                return self._clock(replace(data, usage=usage), reply(request, True), paused)
             case Call(AfterModel(cost) as request):
                 usage = data.usage + replace(cost, requests=0)
                 data = replace(data, usage=usage, replies=data.replies + 1)
-                return keep(reply(request, None), data=data)
+                return self._clock(data, reply(request, None), data.paused, worked=True)
+            case Call(Paused(calls) as request, caller):
+                paused = data.paused | {caller.run} if calls else data.paused - {caller.run}
+                return self._clock(data, reply(request, None), paused)
             case Timeout():
-                time = (
-                    self.seconds.total_seconds()
-                    if isinstance(self.seconds, timedelta)
-                    else self.seconds
-                )
-                return goto(self.stopping, internal(f"{time:g} seconds"))
+                return goto(self.stopping, internal(f"{seconds(self.seconds):g} seconds"))
             case Done(result):
                 return self.finish(self.received(data, result))
         return self.otherwise("spending", event, data)
@@ -96,3 +103,19 @@ class Budget(Agent[str | Chain, Meter, Any]):
                     BudgetExceeded(f"the budget of {limit} is spent", data.chain, data.usage)
                 )
         return self.otherwise("stopping", event, data)
+
+    def _clock(
+        self, data: Meter, answer: Action, paused: frozenset[str], *, worked: bool = False
+    ) -> Next[Meter]:
+        """Answer a flow, and stop or start the clock as these runs wait for a person."""
+        if not (paused or data.paused):
+            return keep(answer, data=data)
+        spent = self.now - data.since if worked or not data.paused else 0
+        left = max(0, data.left - max(0, spent))
+        clock = state_timeout(None if paused and left else left)
+        return keep(answer, clock, data=replace(data, left=left, since=self.now, paused=paused))
+
+
+def _others(runs: frozenset[str], caller: Caller) -> frozenset[str]:
+    """These runs, less the caller's own and its children."""
+    return frozenset(r for r in runs if not (r + SEPARATOR).startswith(caller.run + SEPARATOR))

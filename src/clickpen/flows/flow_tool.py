@@ -7,7 +7,7 @@ from typing import Any
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.flows.agent import as_chain, input_for, takes
 from clickpen.llm.chain import Chain
-from clickpen.llm.tools import Tool, tool
+from clickpen.llm.tools import Rule, Tool, tool
 
 
 class FlowTool(Tool):
@@ -17,6 +17,7 @@ class FlowTool(Tool):
         name: By default the class's name, as in `order_desk` for `OrderDesk`.
         description: By default the class's docstring. A built-in flow needs one of yours.
         idempotent: Whether running it twice is harmless.
+        approval: Whether a person must approve each call: True, or a function of `input`.
     """
 
     def __init__(
@@ -26,6 +27,7 @@ class FlowTool(Tool):
         description: str | None = None,
         *,
         idempotent: bool = False,
+        approval: Rule = False,
     ) -> None:
         if not isinstance(flow, Machine):
             raise TypeError(f"FlowTool takes a machine, not {flow!r}")
@@ -43,7 +45,7 @@ class FlowTool(Tool):
         with_input.__annotations__["input"] = str if self._takes_text else flow._types[0]
         stub = without_input if takes(flow, None) and not self._takes_text else with_input
         stub.__name__ = name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
-        super().__init__(tool(stub, idempotent=idempotent))
+        super().__init__(tool(stub, idempotent=idempotent, approval=approval))
         own = cls.__doc__ if not (cls.__doc__ or "").startswith(f"{cls.__name__}(") else ""
         self.description = inspect.cleandoc(description or own or "")
 

@@ -1,8 +1,9 @@
 """Guardrail: checking_input -> working -> checking_output, and back to working to correct.
 
-Nothing goes ahead of its check. The flow starts only after the input has passed, and a tool only
-after its call has. With output checks the flow is muted, since a draft or a tool's result has not
-been checked, and the text is published once it has passed. A check that raises fails the run.
+Nothing goes ahead of its check. The flow gets input only after it has passed, be it at the start or
+mid-turn, and a tool starts only after its call has. With output checks the flow is muted, since a
+draft or a tool's result has not been checked, and the text is published once it has passed. A check
+that raises fails the run.
 """
 
 from __future__ import annotations
@@ -11,16 +12,18 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from itertools import takewhile
+from operator import is_
 from typing import Any, Literal, TypeAlias
 
-from clickpen.core.actions import delegate, refuse, reply, task
+from clickpen.core.actions import consult, delegate, refuse, reply, task
 from clickpen.core.errors import Failure, altered
 from clickpen.core.events import Call, Done, Event
 from clickpen.core.machine import AnyMachine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.states import state
 from clickpen.flows.agent import Agent, as_chain, check_flow, input_for
-from clickpen.flows.protocol import AfterModel, BeforeTool, Outcome
+from clickpen.flows.protocol import AfterModel, BeforeTool, Outcome, Steering
 from clickpen.functions import apply, context_of
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelRefused
@@ -66,7 +69,7 @@ class Blocked(Failure):
 class Guarding(Outcome[Any]):
     asked: Chain | None = None  # the input, once it has passed
     corrected: int = 0
-    waiting: dict[str, BeforeTool] = field(default_factory=dict)
+    waiting: dict[str, BeforeTool | Steering] = field(default_factory=dict)
 
 
 class Guardrail(Agent[str | Chain, Guarding, Any]):
@@ -74,7 +77,7 @@ class Guardrail(Agent[str | Chain, Guarding, Any]):
 
     initial = ("checking_input",)
     leading = "working"
-    answers = BeforeTool | AfterModel
+    answers = BeforeTool | AfterModel | Steering
     raises = Agent.raises | Blocked
 
     flow: AnyMachine
@@ -117,13 +120,25 @@ class Guardrail(Agent[str | Chain, Guarding, Any]):
                 key = repr(request.caller)
                 check = task(self.check_call, call, key=key, idempotent=True)
                 return keep(check, data=replace(data, waiting=data.waiting | {key: request}))
+            case Call(Steering() as request) if self.input and request.is_open(self.run_id):
+                key = repr(request.caller)  # fetch the messages here, so as to check them first
+                fetch = consult(Steering(), key=key)
+                return keep(fetch, data=replace(data, waiting=data.waiting | {key: request}))
+            case Done((User(), *_) as messages, key) if key in data.waiting:
+                return keep(task(self.check_steering, tuple(messages), key=key, idempotent=True))
+            case Done(Blocked() as blocked, key) if key in data.waiting:
+                return fail(blocked)
             case Done(Block(reason), key) if key in data.waiting:
                 return fail(Blocked("tool", reason))
             case Done(ruling, key) if key in data.waiting:
                 waiting = dict(data.waiting)
                 request = waiting.pop(key)
-                back = isinstance(ruling, SendBack)
-                answer = refuse(request, ruling.feedback) if back else reply(request, ruling)
+                if isinstance(ruling, SendBack):
+                    answer = refuse(request, ruling.feedback)
+                elif isinstance(request, Steering):
+                    answer = reply(request, tuple(ruling or ()))
+                else:
+                    answer = reply(request, ruling)
                 return keep(answer, data=replace(data, waiting=waiting))
             case Done(result):
                 data = self.received(data, result)
@@ -165,7 +180,10 @@ class Guardrail(Agent[str | Chain, Guarding, Any]):
             elif isinstance(message, User) and message.note:  # feedback may quote a draft
                 continue
             kept.append(message)
-        return Chain(data.chain.system, usage=data.chain.usage).add(*kept)
+        # What comes before the first change stays shared, so that a store does not write it again.
+        same = sum(1 for _ in takewhile(bool, map(is_, data.chain, kept)))
+        start = data.chain.fork(same)
+        return start.add(*kept[len(start) :])
 
     def give_up(self, state: str, error: Exception, data: Guarding) -> Next[Guarding]:
         if self.output and isinstance(error, ModelRefused):
@@ -191,6 +209,13 @@ class Guardrail(Agent[str | Chain, Guarding, Any]):
                     return verdict
                 passed[index] = replace(message, text=verdict.value)
         return chain.fork(start).add(*passed).prefill(chain.opening)
+
+    async def check_steering(self, messages: tuple[User, ...]) -> Chain | Blocked:
+        passed = await self.check_input(Chain().add(*messages))
+        match passed:
+            case Block(reason) | SendBack(reason):
+                return Blocked("input", reason)
+        return passed
 
     async def check_call(self, call: ToolCall) -> ToolCall | Block | SendBack:
         def as_call(arguments: object) -> ToolCall:
@@ -232,12 +257,13 @@ class Guardrail(Agent[str | Chain, Guarding, Any]):
 
 
 def _start_of_question(chain: Chain) -> int:
-    start, found = len(chain), False
-    for message in reversed(chain.messages):
-        if found and not isinstance(message, User):
+    """Where the user's last messages in a row begin. A summary before them is left out."""
+    start = len(chain)
+    for index, message in zip(reversed(range(start)), reversed(chain.messages), strict=True):
+        if isinstance(message, User):
+            start = start if message.note else index
+        elif start < len(chain):
             break
-        found = found or (isinstance(message, User) and not message.note)
-        start -= 1
     return start
 
 

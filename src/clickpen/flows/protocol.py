@@ -7,7 +7,7 @@ from clickpen.core.errors import Failure
 from clickpen.core.events import Poll, Request
 from clickpen.core.machine import HasOutput
 from clickpen.llm.chain import Chain
-from clickpen.llm.messages import ToolCall, Usage
+from clickpen.llm.messages import ToolCall, Usage, User
 
 T = TypeVar("T", covariant=True)
 
@@ -73,3 +73,29 @@ class BeforeTool(Poll[ToolCall | None]):
     def after(self, answer: ToolCall | None) -> tuple[Self, ToolCall]:
         call = replace(self.call, arguments=answer.arguments) if answer else self.call
         return replace(self, call=call), call
+
+
+@dataclass(frozen=True)
+class Paused(Poll[None]):
+    """Tells that these calls wait for a person; or, with no calls, that the wait is over."""
+
+    calls: tuple[ToolCall, ...] = ()
+
+
+@dataclass(frozen=True)
+class Steering(Poll[tuple[User, ...] | None]):
+    """Asks what the user has said since the turn began. The asker must add that to its chain.
+
+    Reply with None to pass it on. The first other reply is the answer, so `()` keeps the user's
+    words from a flow that only works on the side.
+    """
+
+    messages: tuple[User, ...] | None = None
+
+    def after(self, answer: tuple[User, ...] | None) -> tuple[Self, tuple[User, ...] | None]:
+        messages = answer if self.messages is None else self.messages
+        return replace(self, messages=messages), messages
+
+    def is_open(self, run: str) -> bool:
+        """Whether it has no answer yet and comes from this run. A child works on the side."""
+        return self.messages is None and self.caller is not None and self.caller.run == run

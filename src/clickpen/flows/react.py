@@ -1,4 +1,4 @@
-"""ReAct: reasoning -> calling_tools -> waiting -> observing -> reasoning or done.
+"""ReAct: reasoning -> calling_tools (-> approving) -> waiting -> observing -> reasoning or done.
 
 To make it your own, copy this file, import these names from `clickpen`, and add a state. However
 a run ends, each tool call gets exactly one result, so the chain stays sendable.
@@ -9,13 +9,14 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, field, replace
 from datetime import timedelta
 from typing import Any, ClassVar, Generic
 
 from typing_extensions import TypeForm, TypeVar
 
 from clickpen.core.actions import (
+    approval,
     cancel,
     consult,
     delegate,
@@ -27,7 +28,8 @@ from clickpen.core.actions import (
     state_timeout,
     task,
 )
-from clickpen.core.errors import Crashed, Raised
+from clickpen.core.approvals import Decision
+from clickpen.core.errors import Crashed, OutcomeUnknown, Raised
 from clickpen.core.events import Call, Done, Event, Failed, Internal, Timeout
 from clickpen.core.machine import Machine
 from clickpen.core.moves import Next, fail, goto, keep
@@ -42,11 +44,14 @@ from clickpen.flows.protocol import (
     BeforeTool,
     GetAnswer,
     Outcome,
+    Paused,
+    Steering,
     TurnLimit,
 )
+from clickpen.flows.turn import Turn, plain_answer
 from clickpen.llm.chain import Chain, UnsendableChain
 from clickpen.llm.errors import ModelError, ModelRefused, ModelUnavailable
-from clickpen.llm.messages import Assistant, Reply, ToolCall, ToolResult, Usage
+from clickpen.llm.messages import Assistant, Reply, ToolCall, ToolResult
 from clickpen.llm.model import Model
 from clickpen.llm.names import load_model
 from clickpen.llm.output import represent
@@ -57,53 +62,13 @@ T = TypeVar("T", covariant=True, default=str)
 DEFAULT_TURNS = 10
 
 
-@dataclass(frozen=True, slots=True)
-class Turn:
-    """ReAct's data, and what a stop condition looks at."""
-
-    chain: Chain
-    usage: Usage = field(default_factory=Usage)
-    number: int = 0  # of the model's replies so far
-    reply: Reply = field(default_factory=lambda: Reply(Assistant()))  # the latest from reasoning
-    results: tuple[ToolResult, ...] = ()  # of that reply's calls
-    observation: str | None = None  # what the model said to the observing prompt
-    allowed: tuple[ToolCall, ...] = ()  # calls that may run, and have not started
-    running: tuple[ToolCall, ...] = ()
-    budgeted: bool = False
-    answer: Any = None
-
-    def having(self, results: Sequence[ToolResult]) -> Turn:
-        """With these results, whose calls no longer wait or run."""
-        over = {result.call_id for result in results}
-        return replace(
-            self,
-            results=(*self.results, *results),
-            allowed=tuple(call for call in self.allowed if call.id not in over),
-            running=tuple(call for call in self.running if call.id not in over),
-        )
-
-    def closed(self) -> Turn:
-        """With the results in the chain, in the order of their calls."""
-        found = {result.call_id: result for result in self.results}
-        results = tuple(found[call.id] for call in self.chain.open_calls)
-        return replace(self, chain=self.chain.add(*results), results=results)
-
-
-def plain_answer(turn: Turn) -> str | None:
-    """The default stop condition: a whole reply with text and no calls is the answer."""
-    message = turn.reply.message
-    if message.calls or turn.reply.finish != "stop":
-        return None
-    return message.text if message.text.strip() else None
-
-
 class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
     """An agent that calls tools until it can answer. docs/react.md explains each field."""
 
     accepts: ClassVar[Any] = GetAnswer
     intercepts: ClassVar[Any] = GetAnswer
     answers: ClassVar[Any] = AfterModel
-    events: ClassVar[Any] = BeforeModel | AfterModel | BeforeTool
+    events: ClassVar[Any] = BeforeModel | AfterModel | BeforeTool | Paused | Steering
     raises: ClassVar[Any] = TurnLimit | ModelError | UnsendableChain
 
     model: Model | str | None = None
@@ -120,6 +85,7 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
     max_parallel: int = 8
     max_result: int = 20_000
     tool_timeout: float | timedelta | None = 60
+    approval_timeout: float | timedelta | None = None
     retry: Retry = Retry(4, on=ModelUnavailable)
     flows: dict[str, Machine[Any, Any, Any, Any]] = field(init=False, repr=False)
     formatter: Answer[T] | None = field(init=False, repr=False)
@@ -130,6 +96,7 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
             if getattr(self, name) is not None and not getattr(self, name) >= 1:
                 raise ValueError(f"{name} is at least 1, not {getattr(self, name)}")
         state_timeout(self.tool_timeout)  # refuses a bad time now, not at the first tool call
+        state_timeout(self.approval_timeout)
         task(self.ask_model, Chain(), True, retry=self.retry, idempotent=True)  # and a bad policy
         if not isinstance(self.tools, Iterable):
             raise TypeError("tools is a list: write tools=[function]")
@@ -149,7 +116,7 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
         except UnsendableChain as error:
             return fail(error)
         chain = chain if self.system is None else chain.with_system(self.system)
-        return goto(self.reasoning, internal(), data=Turn(chain))
+        return goto(self.reasoning, internal(), data=Turn.on(chain))
 
     @state(to=["calling_tools", "observing"])
     def reasoning(self, event: Event, turn: Turn) -> Next[Turn]:
@@ -158,39 +125,81 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
             case Internal():
                 return self._take_turn(turn)
             case Done(budgeted, "BeforeModel"):
-                silent = turn.number and not turn.results  # an empty reply is not in the chain
+                return keep(consult(Steering()), data=replace(turn, budgeted=bool(budgeted)))
+            case Done(messages, "Steering"):  # what the user has said meanwhile
+                turn = replace(turn, chain=turn.chain.add(*messages or ()))
+                silent = turn.number and not (
+                    turn.results or messages
+                )  # an empty reply is left out
                 unanswered = silent or isinstance(turn.chain[-1], Assistant)
                 prompt = self.reasoning_prompt or (self.nudge if unanswered else None)
-                return self._request(replace(turn, budgeted=bool(budgeted)), prompt, True)
+                return self._request(turn, prompt, True)
             case Done(Reply() as said):
-                return _heard(replace(turn, reply=said, results=(), observation=None), said)
+                return _heard(turn.replied(said), said)
             case Done(key="AfterModel") if turn.reply.message.calls and turn.reply.finish == "stop":
                 return goto(self.calling_tools, internal("ask"))
             case Done(key="AfterModel"):
-                turn = turn.having(self._cut_off(turn, "was cut off")).closed()
+                turn = turn.cut_off(turn.open, "was cut off").closed()
                 return goto(self.observing, *map(emit, turn.results), internal(), data=turn)
         return self._otherwise(event, turn)
 
-    @state(to=["waiting"])
+    @state(to=["approving", "waiting"])
     def calling_tools(self, event: Event, turn: Turn) -> Next[Turn]:
-        """Let the flows around this one rule on each call. The tools' clock has not started."""
-        calls = {call.id: call for call in turn.reply.message.calls}
+        """Let the flows around this one rule on each call, then see whether it needs a person."""
         match event:
             case Internal("ask"):
-                faults = {id: self._fault(call) for id, call in calls.items()}
-                asks = [consult(BeforeTool(calls[id]), key=id) for id in calls if not faults[id]]
-                refused = [self._result(id, why, error=True) for id, why in faults.items() if why]
-                return _record(turn, refused, *asks)
-            case Done(None | ToolCall() as call, id):  # a guard may have changed its arguments
-                cleared = {each.id: each for each in (*turn.allowed, call or calls[id])}
-                allowed = tuple(cleared[id] for id in calls if id in cleared)
-                return keep(internal(), data=replace(turn, allowed=allowed))
+                faults = filter(None, map(self._fault, turn.pending.values()))
+                sound = turn.having(list(faults))
+                asks = [consult(BeforeTool(call), key=id) for id, call in sound.pending.items()]
+                return _record(turn, sound, *asks)
+            case Done(None | ToolCall() as ruled, id):  # a guard may have changed its arguments
+                turn = turn.changing(id, ruled.arguments) if ruled else turn
+                call = turn.pending[id]
+                in_doubt = turn.in_doubt(call.name)
+                if not (self._tools[call.name].approval or in_doubt):
+                    return _record(turn, turn.allowing(id))
+                edited, limit = id in turn.edits, self.tool_timeout
+                screen = task(
+                    self.screen, call, in_doubt, edited, key=id, timeout=limit, idempotent=True
+                )
+                return keep(screen, data=turn)
+            case Done(False, id):
+                return _record(turn, turn.allowing(id))
+            case Done(str(why), id):
+                return _record(turn, replace(turn, held=turn.held | {id: why}))
+            case Done(ToolResult() as invalid):
+                return _record(turn, turn.having([invalid]))
             case Failed(error, id):
-                return _record(turn, [self._result(id, f"Not run: {error}", error=True)])
-            case Internal() if len(turn.allowed) + len(turn.results) < len(calls):
+                return _record(turn, turn.not_run({id: self._capped(str(error))}))
+            case Internal() if len(turn.held) < len(turn.pending):
                 return keep()
+            case Internal() if turn.held:
+                return goto(self.approving, state_timeout(self.approval_timeout), internal("ask"))
             case Internal():
                 return goto(self.waiting, state_timeout(self.tool_timeout), internal())
+        return self._otherwise(event, turn)
+
+    @state(to=["calling_tools"])
+    def approving(self, event: Event, turn: Turn) -> Next[Turn]:
+        """Wait for people. No tool of this reply has started, and nor has their clock."""
+        match event:
+            case Internal("ask"):
+                calls = tuple(turn.pending.values())
+                asks = [
+                    approval(c.name, self._shown(c), why=turn.held[c.id], key=c.id) for c in calls
+                ]
+                return keep(*asks, consult(Paused(calls)))
+            case Done(Decision() as decision, id):
+                return _record(turn, turn.decided(id, decision, self._shown(turn.pending[id])))
+            case Timeout():
+                late = turn.not_run(dict.fromkeys(turn.held, "nobody approved it in time."))
+                return _record(turn, late, *map(cancel, turn.held))
+            case Internal() if not turn.held:
+                return keep(consult(Paused(), key="resumed"))
+            case Internal() | Done(key="Paused"):
+                return keep()
+            case Done(key="resumed"):  # what was edited goes past the guards again
+                return goto(self.calling_tools, internal("ask"))
         return self._otherwise(event, turn)
 
     @state(to=["observing"], runs=["flows"])
@@ -202,16 +211,18 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
             case Internal() if turn.running:
                 return keep()
             case Done(ToolResult() as result, id) if result.call_id == id:
-                return _record(turn, [self._noted(turn, result)])
+                return _record(turn, turn.having([result]))
             case Done(result, id):  # of a flow
                 text = represent(result.output if isinstance(result, Outcome) else result)
-                return _record(turn, [self._noted(turn, self._result(id, text))])
+                return _record(turn, turn.having([ToolResult(id, self._capped(text))]))
+            case Failed(OutcomeUnknown() | Crashed(error=OutcomeUnknown()), id):  # as by a restart
+                return _record(turn, turn.cut_off([id], "was cut off", self._safe))
             case Failed(error, id):
-                return _record(turn, [self._result(id, _explain(error), error=True)])
+                return _record(turn, turn.having([self._failure(id, error)]))
             case Timeout():
-                flows = {call.id for call in turn.chain.open_calls if call.name in self.flows}
-                late = [r for r in self._cut_off(turn, "timed out") if r.call_id not in flows]
-                return _record(turn, late, *(cancel(result.call_id) for result in late))
+                late = [id for id, call in turn.open.items() if call.name not in self.flows]
+                after = turn.cut_off(late, "timed out", self._safe)
+                return _record(turn, after, *map(cancel, late))
             case Internal():
                 return goto(self.observing, internal(), data=turn.closed())
         return self._otherwise(event, turn)
@@ -236,9 +247,8 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
         if not isinstance(answer, str):
             raise TypeError(f"a stop condition returns the answer's text or None, not {answer!r}")
         if self.formatter:
-            return goto(
-                self.formatting, delegate(self.formatter, turn.chain.note(self.output_prompt))
-            )
+            asked = turn.chain.note(self.output_prompt)
+            return goto(self.formatting, delegate(self.formatter, asked))
         # Postponed calls come back before a zero timeout does, so each gets its reply first.
         return goto(self.done, state_timeout(0), data=replace(turn, answer=answer))
 
@@ -262,7 +272,7 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
         return None
 
     def settle(self, state: str, turn: Turn, inner: Any) -> Outcome[None]:
-        turn = turn.having(self._cut_off(turn, "was cancelled")).closed()
+        turn = turn.cut_off(turn.open, "was cancelled", self._safe).closed()
         return Outcome(None, turn.chain, turn.usage)
 
     def context_types(self) -> Iterable[Any]:
@@ -273,14 +283,30 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
         tools = list(self._tools.values()) if with_tools else []
         return await self.model.complete(chain, tools, on_text=self.progress)
 
+    async def screen(
+        self, call: ToolCall, in_doubt: tuple[str, ...], approved: bool
+    ) -> str | bool | ToolResult:
+        """Why a person must approve a call, or False; or its result, if it is not valid."""
+        tool = self._tools[call.name]
+        try:
+            tool.validate(call.arguments)
+        except Exception as error:
+            return self._failure(call.id, error)
+        if approved:
+            return False
+        why = await tool.why_ask(call.arguments, context=self.context, in_doubt=in_doubt)
+        return False if why is None else why
+
     async def run_tool(self, call: ToolCall) -> ToolResult:
         tool = self._tools[call.name]
         try:
             text = await tool.run(call.arguments, context=self.context, key=self.idempotency_key)
         except (Exception, SystemExit) as error:
             logging.getLogger("clickpen").info("the tool %s failed", tool.name, exc_info=True)
-            return self._result(call.id, _explain(error), error=True)
-        return self._result(call.id, text)
+            if isinstance(error, OutcomeUnknown):
+                raise
+            return self._failure(call.id, error)
+        return ToolResult(call.id, self._capped(text))
 
     def _take_turn(self, turn: Turn) -> Next[Turn]:
         limit = self.max_turns or (None if turn.budgeted else DEFAULT_TURNS)
@@ -307,16 +333,21 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
                 return fail(error)
         return None
 
-    def _fault(self, call: ToolCall) -> str | None:
-        """Why a call cannot even be ruled on."""
-        if call.name not in self._tools:
-            names = ", ".join(self._tools) or "none"
-            return f"There is no tool called {call.name!r}. The tools are: {names}."
+    def _fault(self, call: ToolCall) -> ToolResult | None:
+        """The result of a call that cannot even be ruled on."""
         try:
-            _ = call.args
+            _ = self._tools[call.name], call.args
+        except KeyError:
+            names = ", ".join(self._tools) or "none"
+            why = f"There is no tool called {call.name!r}. The tools are: {names}."
         except ValueError as error:
-            return f"{call.name} did not run. arguments: Invalid JSON: {error}"
-        return None
+            why = f"{call.name} did not run. arguments: Invalid JSON: {error}"
+        else:
+            return None
+        return ToolResult(call.id, self._capped(why), error=True)
+
+    def _shown(self, call: ToolCall) -> dict[str, Any]:
+        return self._tools[call.name].shown(call.args)
 
     def _next_call(self, turn: Turn) -> ToolCall | None:
         """Flows have places of their own, so that no function's time runs out behind one."""
@@ -331,39 +362,26 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
             try:
                 begin = spawn(tool.flow, tool.input(call.arguments), key=call.id)
             except ValueError as error:
-                return _record(turn, [self._result(call.id, _explain(error), error=True)])
+                return _record(turn, turn.having([self._failure(call.id, error)]))
         else:
             begin = task(self.run_tool, call, key=call.id, idempotent=tool.idempotent)
         allowed = tuple(each for each in turn.allowed if each is not call)
         turn = replace(turn, allowed=allowed, running=(*turn.running, call))
         return keep(emit(call), begin, *[internal()] * bool(turn.allowed), data=turn)
 
-    def _result(self, id: str, text: str, *, error: bool = False) -> ToolResult:
-        if len(text) > self.max_result:
-            text = f"{text[: self.max_result]}\n[cut off: {len(text):,} characters in all]"
-        # A file name can hold a lone surrogate, which no request could be encoded with.
-        return ToolResult(id, text.encode(errors="replace").decode(), error)
+    def _failure(self, id: str, error: BaseException) -> ToolResult:
+        error = error.error if isinstance(error, Crashed) else error
+        text = str(error) if isinstance(error, Raised) else f"{type(error).__name__}: {error}"
+        return ToolResult(id, self._capped(text), error=True)
 
-    def _noted(self, turn: Turn, result: ToolResult) -> ToolResult:
-        """The model must not believe that a call which a guard changed ran as it was written."""
-        call = next(call for call in turn.running if call.id == result.call_id)
-        if call in turn.reply.message.calls:
-            return result
-        return replace(result, text=f"[ran with the arguments {call.arguments}]\n{result.text}")
+    def _capped(self, text: str) -> str:
+        if len(text) <= self.max_result:
+            return text
+        return f"{text[: self.max_result]}\n[cut off: {len(text):,} characters in all]"
 
-    def _cut_off(self, turn: Turn, how: str) -> list[ToolResult]:
-        """A truthful result for each call that has none."""
-
-        def explain(call: ToolCall) -> str:
-            if not any(each.id == call.id for each in turn.running):
-                return f"Not run: the call {how} before it started."
-            if self._tools[call.name].idempotent:
-                return f"The call {how}. It is safe to repeat."
-            return f"The call {how}. Its outcome is unknown: it may or may not have taken effect."
-
-        over = {result.call_id for result in turn.results}
-        calls = [call for call in turn.chain.open_calls if call.id not in over]
-        return [ToolResult(call.id, explain(call), error=True) for call in calls]
+    @property
+    def _safe(self) -> list[str]:
+        return [name for name, tool in self._tools.items() if tool.idempotent]
 
 
 def _heard(turn: Turn, said: Reply) -> Next[Turn]:
@@ -374,11 +392,6 @@ def _heard(turn: Turn, said: Reply) -> Next[Turn]:
     return keep(consult(AfterModel(said.usage)), data=replace(turn, chain=turn.chain.after(said)))
 
 
-def _record(turn: Turn, results: list[ToolResult], *actions: Action) -> Next[Turn]:
-    """Keep and publish results, then have the state look at what is left to do."""
-    return keep(*map(emit, results), *actions, internal(), data=turn.having(results))
-
-
-def _explain(error: BaseException) -> str:
-    error = error.error if isinstance(error, Crashed) else error
-    return str(error) if isinstance(error, Raised) else f"{type(error).__name__}: {error}"
+def _record(turn: Turn, after: Turn, *actions: Action) -> Next[Turn]:
+    """Go on to `after` and publish its new results, then have the state see what is left to do."""
+    return keep(*map(emit, after.results[len(turn.results) :]), *actions, internal(), data=after)

@@ -13,7 +13,7 @@ from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.states import state
 from clickpen.flows.agent import Agent, as_chain, check_flow, input_for
 from clickpen.flows.answer import Answer
-from clickpen.flows.protocol import LimitReached, Outcome
+from clickpen.flows.protocol import AfterModel, LimitReached, Outcome, Steering
 from clickpen.functions import apply, context_of
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Usage
@@ -48,6 +48,7 @@ class Reflect(Agent[str | Chain, Drafts, Any]):
 
     initial = ("drafting",)
     leading = "drafting"
+    answers = AfterModel | Steering
 
     flow: AnyMachine
     critic: Model | str | AnyMachine | Callable[..., Any] | None = None

@@ -14,7 +14,7 @@ from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import Next, fail, goto
 from clickpen.core.states import state
 from clickpen.flows.agent import Agent, as_chain, check_flow, input_for, takes
-from clickpen.flows.protocol import Outcome
+from clickpen.flows.protocol import AfterModel, Outcome, Steering
 from clickpen.functions import apply, context_of, hints_of, to_text
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Usage
@@ -55,6 +55,7 @@ class Router(Agent[str | Chain, Routing, Any]):
 
     initial = ("classifying",)
     leading = "answering"
+    answers = AfterModel | Steering
     events = Agent.events | Route | Chosen
 
     routes: Mapping[str, Any]  # machines, though mypy takes a dict of unlike ones for objects

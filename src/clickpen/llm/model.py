@@ -34,6 +34,7 @@ SUMMARY = (
     "Summarise this conversation for someone who must carry it on. Keep names, numbers, "
     "decisions, and what has been done already.\n\n{conversation}"
 )
+SUMMARY_LEAD = "A summary of the conversation so far:\n{summary}"
 
 
 class Model:
@@ -160,7 +161,7 @@ class Model:
         *,
         keep: int = 6,
         prompt: str = SUMMARY,
-        lead: str = "A summary of the conversation so far:\n{summary}",
+        lead: str = SUMMARY_LEAD,
     ) -> Chain:
         """The chain's `last(keep)` messages, after a summary of the rest as a note."""
         kept = chain.last(keep)

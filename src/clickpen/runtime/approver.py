@@ -17,11 +17,15 @@ Approver: TypeAlias = Callable[[Approval], Decision | bool | Awaitable[Decision 
 
 async def attended(ref: Ref[Any], approver: Approver | None) -> Any:
     """The run's result, with each approval put to the approver, one at a time."""
-    turn, asking = asyncio.Lock(), set[asyncio.Task[None]]()
+    turn, asking = asyncio.Lock(), dict[asyncio.Task[None], Approval]()
     trouble: list[Exception] = []
 
     async def ask(approval: Approval) -> None:
         try:
+            earlier, waiting = list(asking.items()), await ref.approvals()
+            for task, other in earlier:  # one whose deadline has passed must not hold this up
+                if other not in waiting:
+                    task.cancel()
             async with turn:
                 if approval in await ref.approvals():
                     decision = await _decision(approver, approval)
@@ -31,7 +35,11 @@ async def attended(ref: Ref[Any], approver: Approver | None) -> Any:
             trouble.append(error)
             await ref.stop(0)
 
-    ref._to.host.asked = lambda approval: asking.add(asyncio.create_task(ask(approval)))
+    def asked(approval: Approval) -> None:
+        asking[task := asyncio.create_task(ask(approval))] = approval
+        task.add_done_callback(asking.pop)
+
+    ref._to.host.asked = asked
     try:
         return await ref.result()
     except Exception:

@@ -1,0 +1,101 @@
+"""examples/support_desk.py, with a scripted model, a real database and virtual time."""
+
+import asyncio
+import runpy
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from clickpen import GetChain, ModelError, Runtime, diagram
+from clickpen.testing import ScriptedModel, calls
+from tests.flows.shop import results
+
+DAY = 86_400
+
+
+def echo(chain):
+    return chain[-1].text
+
+
+def refund(order, amount):
+    return calls(("refund", {"order": order, "amount": amount}))
+
+
+@pytest.fixture
+def load(monkeypatch, tmp_path):
+    def load(*lines):
+        model = ScriptedModel(*lines)
+        for module in ("clickpen.flows.agent", "clickpen.flows.react"):
+            monkeypatch.setattr(f"{module}.load_model", lambda name: model)
+        return runpy.run_path(str(Path(__file__).parent.parent / "examples/support_desk.py"))
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("SHOP_DB", raising=False)
+    return load
+
+
+def rows(query):
+    with closing(sqlite3.connect("shop.db")) as db:
+        return db.execute(query).fetchall()
+
+
+def told():
+    return [who for (who,) in rows("SELECT recipient FROM notices ORDER BY rowid")]
+
+
+async def test_each_message_is_routed_and_a_small_refund_needs_nobody(load):
+    look_up = calls(("order_status", {"order": 1043}))
+    desk = load("Hi!", refund(1043, 18.5), echo, look_up, echo, refund(1043, 1), echo)["desk"]
+    async with Runtime() as runtime:
+        ref = await runtime.spawn(desk)
+        assert await ref.call("Hello") == "Hi!"
+        assert await ref.call("Refund my jug") == "Refunded $18.50 on order 1043."
+        assert (await ref.call("Its status?")).endswith("It cost $18.50; $18.50 is refunded.")
+        assert "more than the price" in await ref.call("And a dollar more")
+    assert rows("SELECT order_id, cents FROM refunds") == [(1043, 1850)]
+    assert "(Chase)" in diagram(desk)
+
+
+async def test_large_refund_gets_a_reminder_after_a_day_and_is_escalated_after_three(load):
+    async with Runtime() as runtime:
+        ref = await runtime.spawn(load(refund(1042, 249), echo)["desk"], id="ada")
+        answer = asyncio.create_task(ref.call("I want my money back for 1042"))
+        seen = []
+        for seconds in (DAY - 1, 2, 2 * DAY - 2, 2, DAY):
+            await asyncio.sleep(seconds)
+            seen.append(told())
+        assert seen == [[], ["manager"], ["manager"], *[["manager", "director"]] * 2]
+        assert rows("SELECT * FROM refunds") == []
+        await ref.approve(by="director")
+        assert await answer == "Refunded $249.00 on order 1042."
+    assert all("1042" in text and "ada" in text for (text,) in rows("SELECT text FROM notices"))
+
+
+async def test_refund_in_parts_needs_approval_and_a_decision_ends_the_chase(load):
+    async with Runtime() as runtime:
+        ref = await runtime.spawn(load(refund(1042, 60), refund(1042, 60), echo)["desk"])
+        answer = asyncio.create_task(ref.call("Refund 1042"))
+        await asyncio.sleep(60)
+        (asked,) = await ref.approvals()
+        await ref.deny(by="mo", why="it works")
+        assert await answer == "Not run: denied by mo: it works"
+        await asyncio.sleep(9 * DAY)
+    assert (asked.why, told()) == ("the order's refunds would come to $120.00", [])
+
+
+async def test_turn_that_fails_after_a_refund_does_not_forget_it(load):
+    async with Runtime() as runtime:
+        ref = await runtime.spawn(load(refund(1042, 5), ModelError("no quota"))["desk"])
+        with pytest.raises(ModelError):
+            await ref.call("Refund 1042")
+        assert results(await ref.call(GetChain())) == ["Refunded $5.00 on order 1042."]
+
+
+def test_refund_that_is_repeated_with_its_key_is_paid_once(load):
+    refund = load()["refund"]
+    assert refund(1043, 18.5, "key") == refund(1043, 18.5, "key")
+    with pytest.raises(LookupError, match="no order 7"):
+        refund(7, 1, "other")
+    assert rows("SELECT * FROM refunds") == [("key", 1043, 1850)]
