@@ -95,6 +95,7 @@ async def play(script, rule, wrapped):
             assert sum(text.endswith(started.split()[1]) for text in results(chain)) >= 1
 
 
+@pytest.mark.in_memory  # JSON at each restart; at each step it is ten times as slow
 @pytest.mark.parametrize("rule", ["queue", "steer", "interrupt", "refuse"])
 @settings(max_examples=40)
 @given(script=SCRIPTS, wrapped=st.booleans())

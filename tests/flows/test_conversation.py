@@ -206,6 +206,16 @@ async def test_cancel_ends_the_turn_alone():
     assert (str(first), second[-3:], was_running) == ("the turn was cancelled", "| b", True)
 
 
+@pytest.mark.parametrize("rule", ["queue", "interrupt"])
+async def test_request_that_is_cancelled_before_any_reply_is_not_carried_out_later(rule):
+    shop, start = Shop(), Chain().note("Her name is Ada.")
+    async with talking(shop.agent(Obedient(1)), start, mid_turn=rule) as world:
+        requests = ["email 1", "email 2"] if rule == "interrupt" else ["email 1"]
+        await overlap(world.ref, *requests, CancelTurn())
+        assert await world.ref.call("hello") == "Her name is Ada. | hello"
+    assert shop.started == []
+
+
 async def test_idle_timeout_counts_from_the_last_turn_and_ends_with_the_whole_outcome():
     async with talking(Shop().agent(), idle_timeout=10) as world:
         await asyncio.sleep(9)
@@ -251,7 +261,7 @@ async def test_failed_turn_does_not_end_or_spoil_the_conversation(message, error
 async def test_turn_that_fails_keeps_its_finished_tools():
     async with talking(Shop().agent(), mid_turn="steer") as world:
         await overlap(world.ref, "pay 1", "break")
-        assert results(await world.chain()) == ["paid 1"]
+        assert texts(await world.chain()) == ["pay 1", "paid 1"]
 
 
 LONG = "x" * 300

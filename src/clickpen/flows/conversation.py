@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import timedelta
-from itertools import takewhile
 from typing import Any, ClassVar, Literal, get_args
 
 from clickpen.core.actions import (
@@ -158,8 +157,8 @@ class Conversation(Machine[Chain | None, Talk, Outcome[Any], Any]):
                 return self._end_turn(replace(talk, output=output), chain)
             case Failed(error, _, partial):
                 chain = self._chain(talk, partial)
-                if _would_fail_again(error) and _adds_nothing(_replied(chain), talk.chain):
-                    chain = talk.chain  # a message that no model takes must not spoil later turns
+                if _would_fail_again(error):
+                    chain = _replied(chain)  # what no model takes must not spoil later turns
                 return self._end_turn(talk, chain, error)
             case Call(Steering() as request) if self.mid_turn == "steer":
                 if request.is_open(self.run_id):
@@ -197,8 +196,8 @@ class Conversation(Machine[Chain | None, Talk, Outcome[Any], Any]):
             case Internal("interrupted"):
                 answers = _answer(talk.taken, None, Stopped("a later message interrupted the turn"))
                 return self._rest(replace(talk, taken=()), *answers)
-            case Internal():
-                return self._end_turn(talk, talk.chain, Stopped("the turn was cancelled"))
+            case Internal():  # the next turn must not carry out a request that was taken back
+                return self._end_turn(talk, _replied(talk.chain), Stopped("the turn was cancelled"))
         return self._otherwise(event, talk)
 
     @state(to=["idle"])
@@ -293,9 +292,14 @@ def _adds_nothing(chain: Chain, before: Chain) -> bool:
 
 
 def _replied(chain: Chain) -> Chain:
-    """A chain without the messages at its end that the model has not replied to."""
-    unread = takewhile(lambda message: isinstance(message, User), reversed(chain.messages))
-    return chain.fork(len(chain) - len(list(unread)))
+    """A chain up to the first question that the model has not replied to. Earlier notes stay."""
+    length = len(chain)
+    for back, message in enumerate(reversed(chain.messages), 1):
+        if not isinstance(message, User):
+            break
+        if not message.note:
+            length = len(chain) - back
+    return chain.fork(length)
 
 
 def _would_fail_again(error: Exception) -> bool:
