@@ -52,12 +52,12 @@ from clickpen import (
     tool,
 )
 
-LIMIT = 100  # a manager approves a refund that takes an order's refunds above this
+LIMIT = 100  # dollars; a manager approves a refund above this
 REMIND, ESCALATE = timedelta(days=1), timedelta(days=3)
 
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS orders (id INTEGER PRIMARY KEY, item TEXT, cents INTEGER, status TEXT);
-CREATE TABLE IF NOT EXISTS refunds (key TEXT PRIMARY KEY, order_id INTEGER, cents INTEGER);
+CREATE TABLE IF NOT EXISTS refunds (key TEXT, order_id INTEGER PRIMARY KEY, cents INTEGER);
 CREATE TABLE IF NOT EXISTS notices (key TEXT PRIMARY KEY, recipient TEXT, text TEXT);
 INSERT OR IGNORE INTO orders VALUES
     (1042, 'an espresso machine', 24900, 'delivered'),
@@ -96,12 +96,9 @@ def order_status(order: int) -> str:
     return f"Order {order}, {item}, is {status}. It cost ${price:.2f}; ${refunded:.2f} is refunded."
 
 
-def over_limit(order: int, amount: float) -> str | None:
-    """Earlier refunds count, so that a large one cannot pass in parts."""
-    with shop() as db:
-        query = "SELECT total(cents) / 100 FROM refunds WHERE order_id = ?"
-        total = db.execute(query, (order,)).fetchone()[0] + amount
-    return f"the order's refunds would come to ${total:.2f}" if total > LIMIT else None
+def over_limit(amount: float) -> str | None:
+    """An order is refunded once, so a large refund cannot pass in parts."""
+    return f"it is above ${LIMIT}" if amount > LIMIT else None
 
 
 @tool(idempotent=True, approval=over_limit)  # the key makes a repeat after a crash harmless
@@ -116,8 +113,10 @@ def refund(order: int, amount: Annotated[float, Field(ge=0.01)], key: Idempotenc
     with shop() as db:
         db.execute("INSERT OR IGNORE INTO refunds VALUES (?, ?, ?)", (key, order, cents))
         _, _, price, refunded = find(db, order)
+        if not db.execute("SELECT 1 FROM refunds WHERE key = ?", (key,)).fetchone():
+            raise ValueError(f"order {order} has had its one refund, of ${refunded:.2f}")
         if refunded > price:  # raising rolls the refund back
-            raise ValueError(f"the refunds would come to more than the price, ${price:.2f}")
+            raise ValueError(f"that is more than the price, ${price:.2f}")
     return f"Refunded ${amount:.2f} on order {order}."
 
 

@@ -29,7 +29,9 @@ def load(monkeypatch, tmp_path):
         model = ScriptedModel(*lines)
         for module in ("clickpen.flows.agent", "clickpen.flows.react"):
             monkeypatch.setattr(f"{module}.load_model", lambda name: model)
-        return runpy.run_path(str(Path(__file__).parent.parent / "examples/support_desk.py"))
+        names = runpy.run_path(str(Path(__file__).parent.parent / "examples/support_desk.py"))
+        with names["shop"]():  # makes the tables
+            return names
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("SHOP_DB", raising=False)
@@ -53,7 +55,7 @@ async def test_each_message_is_routed_and_a_small_refund_needs_nobody(load):
         assert await ref.call("Hello") == "Hi!"
         assert await ref.call("Refund my jug") == "Refunded $18.50 on order 1043."
         assert (await ref.call("Its status?")).endswith("It cost $18.50; $18.50 is refunded.")
-        assert "more than the price" in await ref.call("And a dollar more")
+        assert "has had its one refund" in await ref.call("And a dollar more")
     assert rows("SELECT order_id, cents FROM refunds") == [(1043, 1850)]
     assert "(Chase)" in diagram(desk)
 
@@ -73,16 +75,24 @@ async def test_large_refund_gets_a_reminder_after_a_day_and_is_escalated_after_t
     assert all("1042" in text and "ada" in text for (text,) in rows("SELECT text FROM notices"))
 
 
-async def test_refund_in_parts_needs_approval_and_a_decision_ends_the_chase(load):
+async def test_decision_ends_the_chase(load):
     async with Runtime() as runtime:
-        ref = await runtime.spawn(load(refund(1042, 60), refund(1042, 60), echo)["desk"])
+        ref = await runtime.spawn(load(refund(1042, 120), echo)["desk"])
         answer = asyncio.create_task(ref.call("Refund 1042"))
         await asyncio.sleep(60)
         (asked,) = await ref.approvals()
         await ref.deny(by="mo", why="it works")
         assert await answer == "Not run: denied by mo: it works"
         await asyncio.sleep(9 * DAY)
-    assert (asked.why, told()) == ("the order's refunds would come to $120.00", [])
+    assert (asked.why, told()) == ("it is above $100", [])
+
+
+async def test_large_refund_cannot_pass_in_parts_side_by_side(load):
+    parts = calls(*[("refund", {"order": 1042, "amount": 83})] * 3)
+    async with Runtime() as runtime:
+        ref = await runtime.spawn(load(parts, echo)["desk"])
+        await ref.call("Refund 1042")
+    assert rows("SELECT order_id, cents FROM refunds") == [(1042, 8300)]
 
 
 async def test_turn_that_fails_after_a_refund_does_not_forget_it(load):
@@ -98,4 +108,6 @@ def test_refund_that_is_repeated_with_its_key_is_paid_once(load):
     assert refund(1043, 18.5, "key") == refund(1043, 18.5, "key")
     with pytest.raises(LookupError, match="no order 7"):
         refund(7, 1, "other")
+    with pytest.raises(ValueError, match="more than the price"):
+        refund(1044, 90, "third")
     assert rows("SELECT * FROM refunds") == [("key", 1043, 1850)]
