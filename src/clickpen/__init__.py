@@ -103,7 +103,7 @@ from clickpen.flows.router import Chosen, Route, Router
 from clickpen.flows.turn import Turn, plain_answer
 from clickpen.functions import Context, IdempotencyKey
 from clickpen.llm.chain import Chain, UnsendableChain
-from clickpen.llm.errors import ModelError, ModelRefused, ModelUnavailable
+from clickpen.llm.errors import ChainTooLong, ModelError, ModelRefused, ModelUnavailable
 from clickpen.llm.messages import (
     Assistant,
     Document,
@@ -148,6 +148,7 @@ __all__ = [
     "CancelTurn",
     "Cast",
     "Chain",
+    "ChainTooLong",
     "Child",
     "Chosen",
     "Context",

@@ -11,6 +11,7 @@ from clickpen import (
     ByPattern,
     CancelTurn,
     Chain,
+    ChainTooLong,
     Conversation,
     Crashed,
     Critique,
@@ -121,6 +122,16 @@ async def test_interrupted_question_is_kept_even_if_it_had_not_passed_its_check(
     async with talking(guarded, mid_turn="interrupt") as world:
         first, second, third = await overlap(world.ref, "a secret", "b", "c", gap=gap)
     assert (type(first), type(second), third) == (Stopped, Stopped, "a *** | b | c")
+
+
+async def test_message_that_was_refused_can_be_sent_again_with_its_id():
+    async with talking(Shop().agent(), mid_turn="refuse") as world:
+        await world.ref.cast("pay 2")
+        with pytest.raises(Overloaded):
+            await world.ref.call("b", id="m1")
+        await asyncio.sleep(3)
+        assert [await world.ref.call("b", id="m1") for _ in range(2)] == ["b", "b"]
+        assert texts(await world.chain())[3:] == ["b", "b"]
 
 
 async def test_steering_that_comes_too_late_gets_the_next_turn():
@@ -294,6 +305,26 @@ async def test_failed_summary_loses_nothing_and_is_tried_again():
         await world.ref.call("c")
         assert texts(await world.chain())[1:] == ["c", "c"]
         assert "the chain stays whole: ModelError: no quota" in str(await emitted(world, stream))
+
+
+async def test_chain_that_outgrows_the_model_is_summarised_whatever_its_size():
+    class Small(Obedient):
+        async def request(self, chain, *rest):
+            if len(str(chain)) > 1300:
+                raise ChainTooLong("too long")
+            return await super().request(chain, *rest)
+
+    async with talking(Answer(Small()), model=ScriptedModel("They met.")) as world:
+        got = await overlap(world.ref, LONG, LONG, LONG, LONG)
+        assert (got[:2], type(got[2]), got[3]) == ([LONG] * 2, ChainTooLong, LONG)
+        assert texts(await world.chain())[0].endswith("They met.")
+
+
+async def test_typed_output_is_the_reply_and_the_result():
+    model = ScriptedModel("It is fine.", '{"feedback": "fine", "accepted": true}')
+    async with talking(ReAct(model, output=Critique), idle_timeout=1) as world:
+        assert await world.ref.call("Well?") == Critique("fine", True)
+        assert (await world.ref.result()).output == Critique("fine", True)
 
 
 async def test_summary_keeps_a_call_of_unknown_outcome():

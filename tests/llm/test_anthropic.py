@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import pytest
 
 from clickpen.llm.chain import Chain
-from clickpen.llm.errors import ModelError, ModelUnavailable
+from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.messages import Assistant, ToolCall, ToolResult, Usage
 from clickpen.llm.names import load_model
 from clickpen.llm.providers import history
@@ -240,5 +240,6 @@ CALL = block(0, {"type": "tool_use", "id": "a", "name": "now", "input": {}})
 )
 async def test_a_failure_says_whether_it_may_pass(response, passing, said):
     failure = await failure_of(CLAUDE.reply_to(response))
-    assert type(failure) is (ModelUnavailable if passing else ModelError)
+    lasting = ChainTooLong if "shorten" in said else ModelError
+    assert type(failure) is (ModelUnavailable if passing else lasting)
     assert said in str(failure)

@@ -6,7 +6,7 @@ from typing import Literal
 
 import pytest
 
-from clickpen.llm.errors import ModelError, ModelUnavailable
+from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.messages import Assistant, ToolCall, ToolResult, Usage
 from clickpen.llm.names import load_model
 from clickpen.llm.providers.ollama import url_of_host
@@ -137,7 +137,8 @@ FAILURES = {
 async def test_a_servers_own_way_to_fail_is_understood(case):
     response, passing, said = FAILURES[case]
     failure = await failure_of(CHAT.reply_to(response))
-    assert type(failure) is (ModelUnavailable if passing else ModelError)
+    lasting = ChainTooLong if "shorten" in said else ModelError
+    assert type(failure) is (ModelUnavailable if passing else lasting)
     assert said in str(failure)
 
 

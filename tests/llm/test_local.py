@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from clickpen.llm.chain import Chain
-from clickpen.llm.errors import ModelError, ModelUnavailable
+from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.local import Prompt
 from clickpen.llm.messages import ToolResult
 from clickpen.llm.names import load_model
@@ -150,9 +150,8 @@ async def test_a_template_with_tools_gets_native_calls(weights, tmp_path):
 
 
 async def test_a_chain_beyond_the_context_size_is_refused(name):
-    with pytest.raises(ModelError, match=r"8192 tokens.*shorten the chain") as raised:
+    with pytest.raises(ChainTooLong, match=r"8192 tokens.*shorten the chain"):
         await load_model(name).complete(Chain().user("word " * 9000))
-    assert type(raised.value) is ModelError
 
 
 @pytest.mark.parametrize("kept", [0, 10, 100_000, 20_000_000])

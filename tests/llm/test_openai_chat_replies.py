@@ -6,7 +6,7 @@ from email.utils import formatdate
 
 import pytest
 
-from clickpen.llm.errors import ModelError, ModelUnavailable
+from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.messages import Assistant, Reply, ToolCall, ToolResult, Usage
 from clickpen.llm.names import load_model
 from tests.fake_openai import USAGE, FakeOpenAI, Response, chunk, error, stream
@@ -160,7 +160,7 @@ async def test_a_failure_that_may_pass_is_marked(response, said):
 )
 async def test_a_failure_that_will_last_says_what_is_wrong(response, said):
     failure = await failure_of(reply_to(response))
-    assert type(failure) is ModelError
+    assert type(failure) is (ChainTooLong if "shorten" in said else ModelError)
     assert said in str(failure)
     assert "sk-" not in str(failure)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from clickpen.llm.errors import ModelError, ModelUnavailable
+from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.messages import Assistant, ToolResult
 from clickpen.llm.names import load_model
 from tests.fake_responses import FakeResponses, delta, done, ending, message
@@ -128,5 +128,6 @@ def failed(code):
 )
 async def test_a_failure_says_whether_it_may_pass(response, passing, said):
     failure = await failure_of(RESPONSES.reply_to(response))
-    assert type(failure) is (ModelUnavailable if passing else ModelError)
+    lasting = ChainTooLong if "shorten" in said else ModelError
+    assert type(failure) is (ModelUnavailable if passing else lasting)
     assert said in str(failure)

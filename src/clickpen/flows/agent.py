@@ -73,9 +73,7 @@ class Agent(Machine[In, D, Outcome[T], Any], Generic[In, D, T]):
                 return keep(postpone())
             case Call(AfterModel(usage) as request):
                 return keep(reply(request, None), data=replace(data, usage=data.usage + usage))
-            case Call(
-                Steering() as request
-            ):  # a classifier or critic must not take the user's words
+            case Call(Steering() as request):  # no classifier or critic takes the user's words
                 return keep(reply(request, None if state == self.leading else ()))
             case Failed(error, _, partial):
                 return self.give_up(state, error, self.absorb(state, data, partial))

@@ -39,13 +39,14 @@ from clickpen.core.events import (
 )
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import Next, goto, keep
-from clickpen.core.orders import Action
+from clickpen.core.orders import Action, Answer
+from clickpen.core.routing import turned_away
 from clickpen.core.states import state
 from clickpen.flows.agent import as_model, check_flow, gets_text, input_for
 from clickpen.flows.protocol import AfterModel, Outcome, Steering
 from clickpen.flows.turn import doubts_in
 from clickpen.llm.chain import Chain
-from clickpen.llm.errors import ModelError, ModelUnavailable
+from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.messages import Assistant, Reply, Usage, User
 from clickpen.llm.model import SUMMARY, SUMMARY_LEAD, Model
 from clickpen.llm.output import represent
@@ -170,7 +171,9 @@ class Conversation(Machine[Chain | None, Talk, Outcome[Any], Any]):
                 return goto(self.stopping, cancel("turn"), internal("cancelled"))
             case _ if (said := _said(event)) and self.mid_turn == "refuse":
                 busy = Overloaded("a turn is running: send this again when it has ended")
-                return keep(*_answer([said], None, busy))
+                # Turned away, and so not remembered by its id, which the resend may have too.
+                unread = [Answer(said.caller, turned_away(busy))] if said.caller else []
+                return keep(emit(Answered((said.message.text,), None, busy)), *unread)
             case _ if said and self.mid_turn == "interrupt":
                 return goto(self.stopping, cancel("turn"), internal("interrupted"), postpone())
         return self._otherwise(event, talk)
@@ -188,7 +191,7 @@ class Conversation(Machine[Chain | None, Talk, Outcome[Any], Any]):
 
     @state(to=["summarizing", "idle"])
     def stopping(self, event: Event, talk: Talk) -> Next[Talk]:
-        """Keep what the turn had. After an interruption, that includes an unread question."""
+        """Keep what the turn had. After an interruption, that includes an unanswered question."""
         match event:
             case Dropped(partial) if not _adds_nothing(self._chain(talk, partial), talk.chain):
                 chain = self._chain(talk, partial)
@@ -212,12 +215,12 @@ class Conversation(Machine[Chain | None, Talk, Outcome[Any], Any]):
                 return self._rest(talk, postpone())
         return self._otherwise(event, talk)
 
-    async def summarize(self, chain: Chain) -> Outcome[None]:
+    async def summarize(self, chain: Chain, count: int) -> Outcome[None]:
         """The shorter chain. Calls of unknown outcome stay, so that a repeat is still noticed."""
         assert isinstance(self.model, Model)
         short = await self.model.summarize(
             replace(chain, usage=Usage()),
-            keep=self.keep,
+            keep=count,
             prompt=self.summary_prompt,
             lead=self.summary_lead,
         )
@@ -261,8 +264,10 @@ class Conversation(Machine[Chain | None, Talk, Outcome[Any], Any]):
     def _end_turn(self, talk: Talk, chain: Chain, error: Exception | None = None) -> Next[Talk]:
         answers = _answer(talk.taken, None if error else talk.output, error)
         talk = replace(talk, chain=chain, asked=chain, taken=())
-        if self.model and self.summarize_at and _size(chain) > self.summarize_at:
-            shorten = task(self.summarize, chain, timeout=SUMMARY_SECONDS, idempotent=True)
+        full = isinstance(error, ChainTooLong)  # or else every later turn would fail too
+        if self.model and self.summarize_at and (full or _size(chain) > self.summarize_at):
+            count = 1 if full else self.keep
+            shorten = task(self.summarize, chain, count, timeout=SUMMARY_SECONDS, idempotent=True)
             return goto(self.summarizing, *answers, shorten, data=talk)
         return self._rest(talk, *answers)
 

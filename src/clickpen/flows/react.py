@@ -128,9 +128,8 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
                 return keep(consult(Steering()), data=replace(turn, budgeted=bool(budgeted)))
             case Done(messages, "Steering"):  # what the user has said meanwhile
                 turn = replace(turn, chain=turn.chain.add(*messages or ()))
-                silent = turn.number and not (
-                    turn.results or messages
-                )  # an empty reply is left out
+                # An empty reply is left out of the chain.
+                silent = turn.number and not (turn.results or messages)
                 unanswered = silent or isinstance(turn.chain[-1], Assistant)
                 prompt = self.reasoning_prompt or (self.nudge if unanswered else None)
                 return self._request(turn, prompt, True)

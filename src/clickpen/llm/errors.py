@@ -13,6 +13,10 @@ class ModelUnavailable(ModelError):
         self.retry_after = retry_after
 
 
+class ChainTooLong(ModelError):
+    """The request is more than the model's context, or its server, takes."""
+
+
 class ModelRefused(ModelError):
     """The model, or a content filter, declined to answer."""
 

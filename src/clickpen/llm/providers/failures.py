@@ -15,10 +15,11 @@ from urllib.parse import SplitResult, parse_qsl, unquote
 
 import httpx2
 
-from clickpen.llm.errors import ModelError, ModelUnavailable
+from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.providers.service import Service
 
 _QUOTE_LIMIT = 300
+_SHORTEN = "shorten the chain, or use a larger context size"
 _CREDENTIALS = ("api_key", "auth_token", "access_token", "aws_secret_key", "aws_session_token")
 # The openai SDK removes credentials from its errors, so a token that it fetched is told by form.
 _TOKEN = re.compile(r"\beyJ[\w-]+\.[\w.-]+|(?<=Bearer )[\w.~+/=-]{16,}")
@@ -84,7 +85,7 @@ class Failures:
         detail = f" ({self.quoted(message)})" if message else ""
         said = f"{self.where} answered {status or 'with an error'}{detail}"
         if advice := self._advice(status, kinds, message):
-            return ModelError(f"{said}: {advice}")
+            return (ChainTooLong if advice == _SHORTEN else ModelError)(f"{said}: {advice}")
         passing = (
             status in (408, 409, 429) or status >= 500 if status else not _LASTING.search(kinds)
         )
@@ -97,7 +98,7 @@ class Failures:
         if status == 402 or _NO_QUOTA.search(kinds):
             return "check the account's plan and billing"
         if status == 413 or _TOO_LONG.search(f"{kinds} {message}"):
-            return "shorten the chain, or use a larger context size"
+            return _SHORTEN
         if _NO_IMAGES.search(message):
             return "use a model that takes images"
         if status == 401 or _BAD_KEY.search(kinds):
