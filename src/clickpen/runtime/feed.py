@@ -34,7 +34,16 @@ class _Backlog(Generic[T]):
 class Feed:
     """A root or a named child as it is seen: its subscribers, its latest snapshot, its outcome."""
 
-    __slots__ = ("_gates", "_parent", "_readers", "_streams", "_watchers", "outcome", "snapshot")
+    __slots__ = (
+        "__weakref__",
+        "_gates",
+        "_parent",
+        "_readers",
+        "_streams",
+        "_watchers",
+        "outcome",
+        "snapshot",
+    )
 
     def __init__(self, snapshot: Snapshot, parent: Feed | None = None) -> None:
         self.snapshot, self._parent = snapshot, parent
