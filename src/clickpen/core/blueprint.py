@@ -41,13 +41,15 @@ class Member:
         self.intercepts = checker(machine.intercepts)
         self.is_flow = overrides(cls, "init")  # else it is only a module
         self.parts: list[tuple[str, Member]] = []  # the machines in its own fields
+        self.paths: dict[Member, list[str]] = {}  # the same, by machine
         self.tasks: dict[str, tuple[Any, Check]] = {}  # what each method returns
 
     def family(self) -> list[Member]:
         """This member and all below it, nearest first."""
-        family = [self]
+        family, seen = [self], {self}
         for member in family:
-            family += [part for _, part in member.parts if part not in family]
+            family += [part for part in member.paths if part not in seen]
+            seen.update(member.paths)
         return family
 
     def is_a(self, name: str) -> bool:
@@ -70,6 +72,7 @@ class Blueprint:
                     self.members[name] = self._by_identity[id(machine)] = Member(name, machine)
                     pending.append(self.members[name])
                 member.parts.append((path, self._by_identity[id(machine)]))
+                member.paths.setdefault(self._by_identity[id(machine)], []).append(path)
         for member in pending:
             self._check_edges(member)
             self._declare(member)

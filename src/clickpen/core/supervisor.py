@@ -7,6 +7,7 @@ goes down and comes up again is in `life`.
 from __future__ import annotations
 
 import math
+from bisect import bisect
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, field, replace
 from datetime import timedelta
@@ -182,7 +183,7 @@ class Supervisor(Machine[None, Tree, None, Any]):
         if restart == "temporary" or (restart == "transient" and normal):
             return keep(*_forget(name, tree), data=tree.without(name))
         window = seconds(self.within)
-        restarts = (*(time for time in tree.restarts if self.now - time < window), self.now)
+        restarts = (*tree.restarts[bisect(tree.restarts, self.now - window) :], self.now)
         tree, wait = self._count(name, replace(tree, restarts=restarts))
         tree = tree.having(name, status="restarting")
         if len(restarts) > self.max_restarts:

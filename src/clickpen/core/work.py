@@ -6,7 +6,7 @@ finds no entry is dropped: that is the whole reason why cancelled work never del
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -98,20 +98,32 @@ def perform(run: Draft, flow: Flow, action: orders.Action) -> None:
             flow.work[id] = Job(key, scope, "approval", approval=asked)
             run.effects.append(Publish(asked, ()))  # no flow may hide it
         case orders.Steer(signals):
-            under = [(id, each.key) for id, each in flow.work.items() if each.key in signals]
-            run.effects += [Deliver(run.name_of(id), signals[key]) for id, key in under]
+            under = _under(flow, signals)
+            run.effects += [Deliver(run.name_of(id), signals[flow.work[id].key]) for id in under]
         case orders.Cancel(key):
             routing.forget(flow, lambda e: isinstance(e, Done | Failed) and e.key == key)
-            cancel(run, flow, [id for id, work in flow.work.items() if work.key == key])
+            cancel(run, flow, _under(flow, {key}))
             _end_gates(run, flow, [id for id, (k, _) in flow.gates.items() if k == key], "discard")
     if len(flow.work) > MAX_WORK:
         raise InvalidAction(f"a flow may have {MAX_WORK:,} pieces of work at once: start fewer")
 
 
+def _under(flow: Flow, keys: Collection[str]) -> list[int]:
+    """The work under these keys. A supervised child shares its key with none, and the last goes
+    first, so a supervisor that stops thousands does not look at them all for each."""
+    found: list[int] = []
+    for id, each in reversed(flow.work.items()):
+        if each.key in keys:
+            found.append(id)
+            if isinstance(each, Job) and each.supervised and len(found) == len(keys):
+                break
+    return found[::-1]
+
+
 def _begin_flow(run: Draft, flow: Flow, action: orders.RunFlow) -> None:
     verb = "delegate" if action.kind == "delegate" else "spawn"
     member, top = run.blueprint.member(action.flow, verb), run.top(flow)
-    fields = [path for path, part in top.parts if part is member]
+    fields = top.paths.get(member, [])
     _check_runs(top, flow.state, fields)
     check_input(run, member, action.input)
     if len(flow.place.path) >= MAX_DEPTH:
