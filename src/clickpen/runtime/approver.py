@@ -18,6 +18,7 @@ Approver: TypeAlias = Callable[[Approval], Decision | bool | Awaitable[Decision 
 async def attended(ref: Ref[Any], approver: Approver | None) -> Any:
     """The run's result, with each approval put to the approver, one at a time."""
     turn, asking = asyncio.Lock(), dict[asyncio.Task[None], Approval]()
+    result = asyncio.ensure_future(ref.result())
     trouble: list[Exception] = []
 
     async def ask(approval: Approval) -> None:
@@ -33,20 +34,23 @@ async def attended(ref: Ref[Any], approver: Approver | None) -> Any:
                         await ref._to.decide(approval.id, decision)
         except Exception as error:
             trouble.append(error)
-            await ref.stop(0)
+            result.cancel()
 
     def asked(approval: Approval) -> None:
-        asking[task := asyncio.create_task(ask(approval))] = approval
-        task.add_done_callback(asking.pop)
+        if approval not in asking.values():
+            asking[task := asyncio.create_task(ask(approval))] = approval
+            task.add_done_callback(asking.pop)
 
     ref._to.host.asked = asked
     try:
-        return await ref.result()
-    except Exception:
+        for approval in await ref.approvals():  # a stored run may have asked long ago
+            asked(approval)
+        await asyncio.wait([result])
         if trouble:
             raise trouble[0] from trouble[0].__cause__
-        raise
+        return result.result()
     finally:
+        result.cancel()
         ref._to.host.asked = None
         for task in asking:
             task.cancel()

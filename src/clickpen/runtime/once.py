@@ -51,13 +51,15 @@ async def run(
     An agent's result is its output alone; with `full=True`, its output, chain and usage.
 
     Args:
-        approve: Decides whatever needs a person's approval. Without it, that is an error.
+        approve: Decides whatever needs a person's approval. Without it, that is an error, or with
+            a store a wait for another process to decide.
         store: Makes the run durable. Cancelling then leaves it to be carried on.
         id: With a store, the same call again goes on with that run, or gives its result.
     """
     async with Runtime(store=store) as runtime:
         ref: Ref[Any] = await runtime.spawn(machine, input, id=id, context=context)
-        result = await attended(ref, approve)
+        elsewhere = store is not None and approve is None  # another process may decide
+        result = await (ref.result() if elsewhere else attended(ref, approve))
     return result.output if isinstance(result, HasOutput) and not full else result
 
 
