@@ -18,7 +18,7 @@ Approver: TypeAlias = Callable[[Approval], Decision | bool | Awaitable[Decision 
 async def attended(ref: Ref[Any], approver: Approver | None) -> Any:
     """The run's result, with each approval put to the approver, one at a time."""
     turn, asking = asyncio.Lock(), dict[asyncio.Task[None], Approval]()
-    result = asyncio.ensure_future(ref.result())
+    cut = asyncio.timeout(None)  # ends the wait, and leaves it to the runtime to stop the run
     trouble: list[Exception] = []
 
     async def ask(approval: Approval) -> None:
@@ -34,7 +34,8 @@ async def attended(ref: Ref[Any], approver: Approver | None) -> Any:
                         await ref._to.decide(approval.id, decision)
         except Exception as error:
             trouble.append(error)
-            result.cancel()
+            with contextlib.suppress(RuntimeError):  # the wait is ending already
+                cut.reschedule(0)
 
     def asked(approval: Approval) -> None:
         if approval not in asking.values():
@@ -43,14 +44,15 @@ async def attended(ref: Ref[Any], approver: Approver | None) -> Any:
 
     ref._to.host.asked = asked
     try:
-        for approval in await ref.approvals():  # a stored run may have asked long ago
-            asked(approval)
-        await asyncio.wait([result])
+        async with cut:
+            for approval in await ref.approvals():  # a stored run may have asked long ago
+                asked(approval)
+            return await ref.result()
+    except Exception:
         if trouble:
             raise trouble[0] from trouble[0].__cause__
-        return result.result()
+        raise
     finally:
-        result.cancel()
         ref._to.host.asked = None
         for task in asking:
             task.cancel()
