@@ -123,6 +123,7 @@ def refund(order: int, amount: Annotated[float, Field(ge=0.01)], key: Idempotenc
 @dataclass(frozen=True)
 class Case:
     what: str = ""  # waits for a decision
+    escalate_at: float = 0  # by the clock, so that a worker that was down does not put it off
     left: Outcome[Any] | None = None  # by an agent that failed
 
 
@@ -142,14 +143,15 @@ class Chase(Machine[Chain, Case, Outcome[Any]]):
             case Call(Paused(calls) as notice):
                 what = ", ".join(f"{call.name}({call.arguments})" for call in calls)
                 wait = reply(notice, None), state_timeout(REMIND)
-                return goto(self.waiting, *wait, data=Case(what))
+                due = self.now + ESCALATE.total_seconds()
+                return goto(self.waiting, *wait, data=Case(what, due))
         return self._otherwise(event)
 
     @state(to=["reminded", "working"])
     def waiting(self, event: Event, case: Case) -> Next[Case]:
         if isinstance(event, Timeout):
             remind = self._tell("manager", f"Reminder: {case.what} has waited for a day.")
-            return goto(self.reminded, *remind, state_timeout(ESCALATE - REMIND))
+            return goto(self.reminded, *remind, state_timeout(max(0, case.escalate_at - self.now)))
         return self._otherwise(event)
 
     @state(to=["escalated", "working"])
@@ -172,7 +174,8 @@ class Chase(Machine[Chain, Case, Outcome[Any]]):
             db.execute("INSERT OR IGNORE INTO notices VALUES (?, ?, ?)", row)
 
     def _tell(self, recipient: str, text: str) -> list[Action]:
-        return [emit(text), task(self.notify, recipient, text, idempotent=True, retry=Retry(5))]
+        write = task(self.notify, recipient, text, idempotent=True, retry=Retry(5), scope="machine")
+        return [emit(text), write]
 
     def _otherwise(self, event: Event) -> Next[Case]:
         match event:

@@ -75,6 +75,16 @@ async def test_large_refund_gets_a_reminder_after_a_day_and_is_escalated_after_t
     assert all("1042" in text and "ada" in text for (text,) in rows("SELECT text FROM notices"))
 
 
+async def test_worker_that_was_down_for_days_sends_both_notices_at_once(load):
+    async with Runtime() as runtime:
+        ref = await runtime.spawn(load(refund(1042, 249))["desk"])
+        await ref.cast("Refund 1042")
+        await asyncio.sleep(60)
+        asyncio.get_running_loop()._virtual.now += 4 * DAY  # no timer fires on the way
+        await asyncio.sleep(60)
+        assert sorted(told()) == ["director", "manager"]
+
+
 async def test_decision_ends_the_chase(load):
     async with Runtime() as runtime:
         ref = await runtime.spawn(load(refund(1042, 120), echo)["desk"])
