@@ -149,15 +149,32 @@ async def test_guards_rule_before_the_person():
         (150, '[ran with the arguments {"n": 150}]\nEDITED\nrefunded 150', ["refund 150"]),
         (900, '[ran with the arguments {"n": 800}]\nEDITED\nrefunded 800', ["refund 800"]),
         (666, "EDITED\nNot run: not that", []),
-        ("x", "EDITED\nInvalidArguments: refund did not run. n: Input should be a valid int", []),
     ],
 )
-async def test_edit_is_validated_and_guarded_and_the_model_is_told(edit, told, started):
+async def test_edit_is_guarded_and_the_model_is_told(edit, told, started):
     shop, person = Shop(), Person(Decision(True, by="ann", why="less", arguments={"n": edit}))
     guarded = Guardrail(shop.agent(), tools=[guard])
     answer = await run(guarded, "refund 500", approve=person.decide)
     assert answer.startswith(told.replace("EDITED", "[the arguments were edited by ann: less]"))
     assert (shop.started, len(person.asked)) == (started, 1)
+
+
+async def test_edit_that_is_not_valid_goes_back_to_the_person():
+    shop = Shop()
+    person = Person(Decision(True, arguments={"n": "x"}), Decision(True, arguments={"n": 150}))
+    await run(shop.agent(), "email 1; refund 500", approve=person.decide)
+    assert person.asked[1].why.startswith("the edit is not valid: InvalidArguments: refund did not")
+    assert shop.started == ["email 1", "refund 150"]
+
+
+async def test_edit_that_is_not_valid_and_is_made_again_ends_the_call():
+    @tool(approval=True)
+    async def book(day: date, seats: int = 2):
+        return "booked"
+
+    person = Person(*[Decision(True, arguments={"day": "soon"})] * 2)
+    (told,) = await use(book, {"day": "2026-01-02"}, person=person)
+    assert "book did not run. day: " in told
 
 
 async def test_edit_that_a_guard_blocks_ends_the_run():

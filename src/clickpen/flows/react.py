@@ -290,7 +290,8 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
         try:
             tool.validate(call.arguments)
         except Exception as error:
-            return self._failure(call.id, error)
+            invalid = self._failure(call.id, error)
+            return f"the edit is not valid: {invalid.text}" if approved else invalid
         if approved:
             return False
         why = await tool.why_ask(call.arguments, context=self.context, in_doubt=in_doubt)

@@ -80,7 +80,8 @@ class Turn:
         """With a person's decision on a held call. One that they edited is pending again."""
         if not decision.approved:
             return self.not_run({id: _signed("denied", decision)})
-        if decision.arguments in (None, shown):
+        earlier = self.edits[id].arguments if id in self.edits else None
+        if decision.arguments in (None, shown, earlier):  # or a bad edit could loop for ever
             return self.allowing(id)
         turn = self.changing(id, json.dumps(decision.arguments, ensure_ascii=False))
         return replace(turn, held=_without(self.held, [id]), edits=self.edits | {id: decision})
