@@ -25,7 +25,7 @@ from clickpen.store import history, inbox, ledger, retrial, survey
 from clickpen.store.codec import codec_of
 from clickpen.store.errors import StoreError, Unreadable
 from clickpen.store.reel import Reel
-from clickpen.store.revival import revive
+from clickpen.store.revival import played, revive
 from clickpen.store.store import Store
 
 
@@ -122,7 +122,7 @@ class Durable:
         return view
 
     async def _open(self, id: str, machine: AnyMachine, news: survey.News) -> View:
-        worker, family = self.worker, revive(machine, id, reel := Reel(news.rows))
+        worker, family = self.worker, revive(machine, id, reel := played(id, news.rows))
         view = worker.views[id] = View(self.host, family, news.started, reel.step)
         view.show(family)
         if not view.over and worker.roster.give(id, machine):

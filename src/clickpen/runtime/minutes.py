@@ -57,10 +57,7 @@ class Minutes:
         machine = self.family.machine
         if isinstance(outcome, Failed):
             outcome = replace(outcome, error=blueprint(machine).declared.plain(outcome.error))
-        try:
-            text = codec_of(machine).dumps(outcome)
-        except Unstorable as error:
-            text = inbox.plain().dumps(outcome := Failed(Unstorable(f"the reply is lost: {error}")))
+        text = codec_of(machine).dumps(outcome)
         self.errand(inbox.answer, root_of(caller.run), caller.id, text, was_turned_away(outcome))
         return outcome
 

@@ -17,7 +17,7 @@ BEATS = 4  # in one lease
 
 
 class Pulse:
-    """Calls `tick` on the loop all the time, and `lapsed` if others took this worker for dead."""
+    """Calls `tick` on the loop all the time, and `owns` with the worker's runs at each beat."""
 
     def __init__(
         self,
@@ -26,10 +26,10 @@ class Pulse:
         worker: str,
         lease: float,
         tick: Callable[[], None],
-        lapsed: Callable[[], None],
+        owns: Callable[[set[str]], None],
     ) -> None:
         self._loop, self._clerk, self._worker, self._lease = loop, clerk, worker, lease
-        self._tick, self._lapsed = tick, lapsed
+        self._tick, self._owns = tick, owns
         self._suspects: set[str] = set()
         self._stopped = threading.Event()
 
@@ -46,15 +46,16 @@ class Pulse:
         await self._clerk.write("", ledger.retire, self._worker)
 
     def _run(self) -> None:
-        beat: Future[tuple[bool, set[str]]] | None = None
+        beat: Future[tuple[set[str], set[str]]] | None = None
         last = time.monotonic()
         with contextlib.suppress(RuntimeError):  # the loop has closed
             while not self._stopped.wait(min(TICK, self._lease / BEATS)):
                 if beat and beat.done():
-                    held, self._suspects = (True, set()) if beat.exception() else beat.result()
+                    self._suspects = set()
+                    if not beat.exception():
+                        owned, self._suspects = beat.result()
+                        self._loop.call_soon_threadsafe(self._owns, owned)
                     beat, last = None, time.monotonic()
-                    if not held:
-                        self._loop.call_soon_threadsafe(self._lapsed)
                 elif beat is None and time.monotonic() - last >= self._lease / BEATS:
                     terms = self._worker, self._lease, self._suspects
                     beat = self._clerk.submit(ledger.renew, "", *terms, first=True)

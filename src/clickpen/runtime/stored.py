@@ -90,7 +90,7 @@ class Stored:
             )
         body = inbox.plain().dumps(Leave(grace(self.machine, within)))
         leave = Message(self.host.now(), self.id, "signal", None, None, body)
-        sent = await self._post("signal", leave, inbox.post, leave, False)
+        sent = await self._post("signal", leave, inbox.post, leave, False, self._view.started)
         if isinstance(sent, Failed) and not isinstance(sent.error, NotRunning):
             raise sent.error
         self._follow()
@@ -143,7 +143,8 @@ class Stored:
         if self._feed.outcome and id is None:  # with an id, it may have had its reply
             raise not_running(self.id, self._feed.outcome)
         message = Message(self.host.now(), self.id, kind, id, None, codec_of(machine).dumps(event))
-        return await self._post(kind, message, inbox.post, message, refusals=NotRunning)
+        terms = True, self._view.started, self._feed.outcome is not None
+        return await self._post(kind, message, inbox.post, message, *terms, refusals=NotRunning)
 
     async def _post(
         self,
@@ -170,7 +171,7 @@ class Stored:
                 held = worker.held(view.id)
                 if held and message and not result.again and result.number == held.received + 1:
                     held.receive([(result.number, message)])
-                elif result.owner in (None, worker.id) and not result.reply:
+                elif result.owner in (None, worker.id) and not view.over:
                     worker.collect(view.id, view.machine)
 
         worker.clerk.write(view.id, work, *arguments).add_done_callback(posted)
@@ -186,8 +187,8 @@ class Stored:
             settle(answer, Done())
         elif worker.closing:
             settle(answer, Failed(closed(view.id)))
-        elif view.over:
-            settle(answer, Failed(NotRunning(f"the run {view.id!r} was retried: get a new Ref")))
+        elif outcome := view.feeds[view.id].outcome:  # and the run has been retried since
+            settle(answer, Failed(not_running(view.id, outcome)))
         else:
             view.expect(posted.number, answer)
             worker.follow(view)

@@ -14,10 +14,10 @@ from clickpen.core.snapshot import Snapshot
 from clickpen.core.updates import Transition
 from clickpen.runtime.feed import Feed, nearest
 from clickpen.runtime.host import Host
-from clickpen.store.codec import codec_of, reading
+from clickpen.store.codec import codec_of
 from clickpen.store.errors import Unreadable
 from clickpen.store.reel import Reel, Row
-from clickpen.store.revival import revive
+from clickpen.store.revival import opening, revive
 from clickpen.store.survey import Interest
 
 Answer: TypeAlias = asyncio.Future[Done | Failed]
@@ -84,11 +84,11 @@ class View:
     def catch_up(self, rows: list[Row], reel: Reel) -> Family:
         """Show the steps that another process has taken, and give the family as it is now."""
         self.reel = None
-        for row in rows:
-            body = reel.play(row)
-            if row.number > self.step:
-                self.step = row.number
-                with reading():
+        with opening(self.id):
+            for row in rows:
+                body = reel.play(row)
+                if row.number > self.step:
+                    self.step = row.number
                     for suffix, *parts in body["updates"]:
                         self._publish(self.id + suffix, reel, parts)
         family = revive(self.machine, self.id, reel)

@@ -28,7 +28,7 @@ from clickpen.store import inbox, ledger, survey
 from clickpen.store.clerk import Clerk
 from clickpen.store.errors import StoreError, Unreadable
 from clickpen.store.reel import Reel
-from clickpen.store.revival import revive
+from clickpen.store.revival import played, revive
 
 LINGER = 5.0  # seconds that an idle run stays loaded, or an unwanted one followed
 MAX_IDLE = 1_000
@@ -217,7 +217,7 @@ class Worker:
                 view.read_replies(found.replies)
                 family = view.catch_up(found.rows, reel)
             else:
-                family = revive(machine, id, reel := Reel(found.rows))
+                family = revive(machine, id, reel := played(id, found.rows))
                 view = self.views[id] = View(self.host, family, found.started, reel.step)
                 view.show(family)
             minutes = Minutes(family, self.id, found.taken, reel)
@@ -297,9 +297,10 @@ class Worker:
         self._unload(held)
         self.roster.forget(held.family.id)
 
-    def _recheck(self) -> None:
-        for id, process in list(self.host.processes.items()):
-            self.collect(id, process.family.machine)
+    def _recheck(self, owned: set[str]) -> None:
+        """Any other that is loaded is new, or else deleted, or lost with a lease that ran out."""
+        for id in self.host.processes.keys() - owned:
+            self.collect(id, self.host.processes[id].family.machine)
 
     def failed(self, about: str, error: Exception, views: Iterable[View]) -> None:
         """The store has failed, and will be tried again. If that lasts, waiters are told."""
@@ -336,9 +337,9 @@ class Worker:
             jobs = [self._release(h.family.id, h.family.machine, *h.let_go()) for h in left]
             for view in list(self.views.values()):
                 view.interrupt(closed(view.id))
-            self._discard_spent()
             try:
-                await asyncio.gather(*jobs)
+                await asyncio.gather(*jobs, asyncio.sleep(0))
+                self._discard_spent()
                 await self._pulse.retire()
             except StoreError as error:
                 log.error("runs could not be handed over, and wait for the lease to end: %s", error)

@@ -60,19 +60,24 @@ def runs(db: Connection, conditions: dict[str, object], limit: int, offset: int)
 
 
 def rows(db: Connection, run: str, first: int | None, last: int | None) -> list[Row]:
-    """What it takes to read these steps. None stands for the latest."""
-    if (found := db.row("SELECT step FROM clickpen_runs WHERE id = ?", run)) is None:
-        raise missing(db, run)
-    first, last = (found[0] if each is None else each for each in (first, last))
-    return ledger.leading_to(db, run, first, last)
+    """What it takes to read those of these steps that are kept. None stands for the latest."""
+    low, high = _kept(db, run)
+    first, last = (high if each is None else each for each in (first, last))
+    return ledger.leading_to(db, run, first, min(last, high)) if last >= low else []
 
 
 def at(db: Connection, run: str, step: int | None) -> list[Row]:
-    found = rows(db, run, step, step)
-    if not found or step not in (None, found[-1].number):
-        low, high = db.row("SELECT min(number), max(number) FROM clickpen_steps WHERE run = ?", run)
+    low, high = _kept(db, run)
+    if step is not None and not low <= step <= high:
         raise LookupError(f"the run {run!r} has no step {step}: it has {low} to {high}")
-    return found
+    return rows(db, run, step, step)
+
+
+def _kept(db: Connection, run: str) -> tuple[int, int]:
+    oldest = "SELECT coalesce(min(number), 1) FROM clickpen_steps WHERE run = ?"
+    if found := db.row(f"SELECT ({oldest}), step FROM clickpen_runs WHERE id = ?", run, run):
+        return found[0], found[1]
+    raise missing(db, run)
 
 
 def named(db: Connection, name: str) -> tuple[str, str] | None:

@@ -48,20 +48,34 @@ class Posted(NamedTuple):
     reply: str | None = None
 
 
-def post(db: Connection, message: Message, bounded: bool = True) -> Posted | Exception:
-    """Accept a message, or give the reason why not."""
+def post(
+    db: Connection,
+    message: Message,
+    bounded: bool = True,
+    started: float | None = None,
+    over: bool = False,
+) -> Posted | Exception:
+    """Accept a message, or give the reason why not.
+
+    Args:
+        started: When the run that is meant did. Another may have been given its id since.
+        over: Whether the sender has seen the run end, and so can only be told an earlier reply.
+    """
     run = root_of(message.target)
-    columns = "status, owner, posted, posted - taken + aside"
+    columns = "started, status, owner, posted, posted - taken + aside"
     row = db.row(f"SELECT {columns} FROM clickpen_runs WHERE id = ?{db.lock}", run)
-    if row is None:
-        return NotRunning(f"there is no run {run!r} in the store")
-    status, owner, posted, waiting = row
+    if row is None or started not in (None, row[0]):
+        return NotRunning(f"the run {run!r} was deleted")
+    _, status, owner, posted, waiting = row
+    over = over or status in ENDED
     if message.id is not None:
         message = message._replace(id=f"{message.target}\n{message.id}")
-        found = db.row("SELECT number, reply FROM clickpen_messages WHERE id = ?", message.id)
-        if found and (found[1] or message.kind == "signal" or status not in ENDED):
-            return Posted(found[0], True, owner, found[1])
-    if status in ENDED:
+        found = db.row("SELECT number, kind, reply FROM clickpen_messages WHERE id = ?", message.id)
+        if found and "signal" in (found[1], message.kind):
+            return Posted(found[0], True, owner, plain().dumps(Done()))
+        if found and (found[2] or not over):
+            return Posted(found[0], True, owner, found[2])
+    if over:
         how = "has its result" if status == "done" else "failed"
         return NotRunning(f"the run {run!r} is over: it {how}")
     if bounded and waiting >= MAX_POSTPONED:

@@ -166,21 +166,29 @@ def steps(db: Connection, run: str, first: int, last: int) -> list[Row]:
 
 
 def leading_to(db: Connection, run: str, first: int, last: int) -> list[Row]:
-    """These steps, from the whole one that they build on. If that is pruned, from the oldest."""
+    """These steps, from the whole one that they build on. If that is pruned, from the oldest.
+
+    `last` should exist. If it does not, an empty row stands for it, so no run slips back unseen.
+    """
     these = "run = ? AND number <= ? AND whole = 1 ORDER BY number DESC LIMIT 1"
     whole = db.row(f"SELECT number FROM clickpen_steps WHERE {these}", run, first)
-    return steps(db, run, whole[0] if whole else 0, last)
+    found = steps(db, run, whole[0] if whole else 0, last)
+    return found if found and found[-1].number == last else [*found, Row(last, 0, 0, "")]
 
 
-def renew(db: Connection, worker: str, lease: float, suspects: set[str]) -> tuple[bool, set[str]]:
+def renew(
+    db: Connection, worker: str, lease: float, suspects: set[str]
+) -> tuple[set[str], set[str]]:
     """Extend a lease, and free the runs of suspects whose leases are still out.
 
-    Gives whether this worker's own was still there, and the next suspects. A worker is suspected
-    first, because a database that was stalled makes every lease look lost for a moment.
+    Gives the runs that this worker still has, and the next suspects. A worker is suspected first,
+    because a database that was stalled makes every lease look lost for a moment.
     """
-    held = db.run(f"UPDATE clickpen_workers SET lease = {db.clock} + ? WHERE id = ?", lease, worker)
-    if not held:
-        db.run(f"INSERT INTO clickpen_workers VALUES (?, {db.clock} + ?)", worker, lease)
+    db.run(
+        f"INSERT INTO clickpen_workers VALUES (?, {db.clock} + ?) "
+        "ON CONFLICT (id) DO UPDATE SET lease = excluded.lease",
+        *(worker, lease),
+    )
     found = db.rows(
         "SELECT owner FROM clickpen_runs WHERE owner IS NOT NULL UNION SELECT id FROM "
         f"clickpen_workers EXCEPT SELECT id FROM clickpen_workers WHERE lease > {db.clock}"
@@ -188,7 +196,8 @@ def renew(db: Connection, worker: str, lease: float, suspects: set[str]) -> tupl
     silent = {id for (id,) in found}
     for id in sorted(silent & suspects):
         retire(db, id)
-    return bool(held), silent - suspects
+    owned = db.rows("SELECT id FROM clickpen_runs WHERE owner = ?", worker)
+    return {id for (id,) in owned}, silent - suspects
 
 
 def retire(db: Connection, worker: str) -> None:

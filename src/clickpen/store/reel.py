@@ -33,6 +33,8 @@ class Reel:
 
     def play(self, row: Row) -> dict[str, Any]:
         """Move on by one row, and give that row's JSON."""
+        if not row.body:
+            raise Unreadable(f"the store is damaged: step {row.number} is missing")
         with reading():
             body: dict[str, Any] = json.loads(row.body)
             if row.whole:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from clickpen.core.blueprint import Blueprint, Member, blueprint
@@ -14,7 +16,7 @@ from clickpen.core.machine import AnyMachine
 from clickpen.core.snapshot import Frame, Snapshot, Task
 from clickpen.store.codec import bare, codec_of, reading
 from clickpen.store.errors import Unreadable
-from clickpen.store.reel import Reel
+from clickpen.store.reel import Reel, Row
 
 
 def versions_of(machine: AnyMachine) -> dict[str, int]:
@@ -35,18 +37,29 @@ def too_new(machine: AnyMachine, versions: str | dict[str, int]) -> str | None:
     return None
 
 
-def revive(machine: AnyMachine, id: str, reel: Reel) -> Family:
+@contextmanager
+def opening(id: str) -> Iterator[None]:
     try:
         with reading():
-            if why := too_new(machine, reel.tree["versions"]):
-                raise Unreadable(why)
-            root, *children = [_run(machine, reel, tree) for tree in reel.tree["runs"].values()]
-            family = Family(machine, root)
-            family.runs |= {child.id: child for child in children}
-            mail = reel.read(codec_of(machine), reel.tree["mail"])
-            family.mail.extend((id + suffix, signal) for suffix, signal in mail)
+            yield
     except Unreadable as error:
         raise Unreadable(f"cannot open the run {id!r}: {error}") from error.__cause__
+
+
+def played(id: str, rows: Iterable[Row]) -> Reel:
+    with opening(id):
+        return Reel(rows)
+
+
+def revive(machine: AnyMachine, id: str, reel: Reel) -> Family:
+    with opening(id):
+        if why := too_new(machine, reel.tree["versions"]):
+            raise Unreadable(why)
+        root, *children = [_run(machine, reel, tree) for tree in reel.tree["runs"].values()]
+        family = Family(machine, root)
+        family.runs |= {child.id: child for child in children}
+        mail = reel.read(codec_of(machine), reel.tree["mail"])
+        family.mail.extend((id + suffix, signal) for suffix, signal in mail)
     return family
 
 

@@ -27,7 +27,7 @@ from clickpen.store.connection import Connection
 from clickpen.store.errors import StoreError
 from clickpen.store.history import RunInfo, Status, Step
 from clickpen.store.reel import Reel, Row
-from clickpen.store.revival import revive
+from clickpen.store.revival import played, revive
 
 
 class Store:
@@ -166,7 +166,7 @@ class Store:
 
     async def _reel(self, id: str, step: int | None) -> Reel:
         rows = await self._clerk.read(history.at, checked_id(id), step)
-        return await asyncio.to_thread(Reel, rows)
+        return await asyncio.to_thread(played, id, rows)
 
 
 def _now() -> float:
