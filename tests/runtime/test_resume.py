@@ -79,6 +79,15 @@ async def test_three_crashes_park_it_until_the_event_is_retried_or_skipped(skip,
         assert (await a.call(0), await statuses(boss)) == (then, {"a": "running"})
 
 
+async def test_crash_that_it_goes_on_from_does_not_call_terminate():
+    notes = Notes()
+    async with Runtime() as runtime:
+        await runtime.spawn(resuming(Worker("a", notes.append)))
+        await tell(runtime, "a", "crash")
+        assert notes.take() == "+a"
+    assert notes.take() == "-a"
+
+
 async def test_crashes_on_different_events_do_not_add_up():
     async with Runtime() as runtime:
         await runtime.spawn(resuming(Worker(broken=([False, True, True] * 3).pop)))

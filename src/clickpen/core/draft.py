@@ -60,6 +60,7 @@ class Draft:
         "now",
         "observe",
         "outcome",
+        "resumable",
     )
 
     def __init__(
@@ -72,6 +73,7 @@ class Draft:
         self.inbox: deque[Signal | Routed] = deque()
         self.effects: list[Effect] = []
         self.outcome: Done | Failed | None = None
+        self.resumable = False  # whether a crash would only throw this step away
         self.cost = 0.0  # how many callbacks this step has made
 
     def sealed(self) -> Snapshot:

@@ -84,6 +84,7 @@ def step(
         if run.life and run.life.down:
             life.while_down(run, signal)
         else:
+            run.resumable = life.resumable(snapshot, signal)
             _receive(run, signal)
         while run.outcome is None and _advance(run):
             pass

@@ -81,6 +81,13 @@ def restarted(run: Draft, finished: tuple[int, ...]) -> None:
         run.inbox.clear()
 
 
+def resumable(run: Snapshot, signal: Signal) -> bool:
+    """Whether a run that is up could take this signal again after a crash."""
+    if not (run.life and run.life.resume) or run.deadline:
+        return False
+    return not isinstance(signal, Begin | Revive | Restarted | Stop | Leave)
+
+
 def suspension(life: Life | None) -> Suspended | None:
     """Why a run is suspended, if it is."""
     if life and isinstance(life.down, Failed) and isinstance(life.down.error, Suspended):
@@ -211,14 +218,8 @@ def conclude(run: Draft, signal: Signal) -> Draft:
     if life is None or (isinstance(signal, Stop) and signal.error is None):
         _end(run, outcome)
         return run
-    if (
-        life.resume
-        and isinstance(outcome, Failed)
-        and isinstance(outcome.error, Crashed)
-        and not isinstance(signal, Begin | Revive | Restarted | Stop | Leave)
-        and not run.deadline
-    ):
-        return _suspend(Draft(run.blueprint, run.before, run.now, None), signal, outcome.error)
+    if crashed := work.suspends(run, outcome):
+        return _suspend(Draft(run.blueprint, run.before, run.now, None), signal, crashed)
     _fail_callers(run, outcome)
     kept = Seq[Signal](each for each in life.held if isinstance(each, Call | Cast | Info))
     run.outcome, run.life = None, Life(life.resume, outcome, held=kept)

@@ -256,11 +256,17 @@ def _end_gates(run: Draft, flow: Flow, ids: list[int], how: Literal["release", "
 
 def end(run: Draft, flow: Flow, outcome: Done | Failed) -> None:
     """End a flow. A delegate's parent is told here, and the end of a run is `life.conclude`."""
-    outcome = _close(run, flow, outcome)
     if flow.depth:
+        outcome = _close(run, flow, outcome)
         finished(run, Finished(number(flow.place.via[-1]), outcome))
     else:
-        run.outcome = outcome
+        run.outcome = outcome if suspends(run, outcome) else _close(run, flow, outcome)
+
+
+def suspends(run: Draft, outcome: Done | Failed) -> Crashed | None:
+    """The crash, if this is one that the run will go on from. That is no end: nothing closes."""
+    error = outcome.error if run.resumable and isinstance(outcome, Failed) else None
+    return error if isinstance(error, Crashed) else None
 
 
 def crash(run: Draft, flow: Flow, event: str, error: Exception) -> Failed:
