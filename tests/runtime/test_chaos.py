@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 from hypothesis import Phase, given, settings
@@ -159,12 +160,13 @@ class Complaints(logging.Handler):
 
 
 @settings(max_examples=150, phases=[Phase.generate])  # to shrink takes minutes
-@given(trees, scripts, one_of(["at rest", "at once", "in a hurry"]))
-def test_random_crashes_leave_no_stray_task_and_no_waiting_caller(tree, script, ending):
+@given(trees, scripts, one_of(["at rest", "at once", "in a hurry"]), one_of([500, 1, 3]))
+def test_random_crashes_leave_no_stray_task_and_no_waiting_caller(tree, script, ending, turn):
     root, complaints = logging.getLogger(), Complaints()
     handlers, root.handlers = root.handlers, [complaints]
     try:
-        run_virtual(play(tree, script, ending))
+        with patch("clickpen.core.family.TURN", turn):  # a short turn stands for a busy tree
+            run_virtual(play(tree, script, ending))
     finally:
         root.handlers = handlers
     assert complaints.heard == []

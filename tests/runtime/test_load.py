@@ -7,12 +7,14 @@ from types import SimpleNamespace
 import pytest
 
 from clickpen import (
+    AddChild,
     Call,
     Cast,
     Child,
     Crashed,
     Info,
     Name,
+    NameTaken,
     NotRunning,
     Overloaded,
     Runtime,
@@ -186,6 +188,22 @@ async def test_children_that_never_rest_let_their_parent_and_other_runs_answer()
         await busy.cast("go")
         assert [await other.call(1), await busy.call("there?")] == [1, "here"]
         assert 10 < len(steps) <= 5 * TURN
+
+
+@pytest.mark.parametrize(
+    ("order", "error"), [(AddChild("x", "sum", -1), Crashed), (AddChild("taken", "sum"), NameTaken)]
+)
+async def test_child_that_cannot_be_added_is_refused_however_busy_its_siblings_are(order, error):
+    def flood(self, state, event, data):
+        return keep(spawn(self.inner, None), *[send("inner", 1)] * 20 * TURN)
+
+    async with Runtime() as runtime:
+        await runtime.spawn(Worker(), name="taken")
+        children = {"a": Probe(flood, inner=Worker())}
+        boss = await runtime.spawn(Supervisor(children, kinds={"sum": Worker()}))
+        a = await runtime.whereis("a")
+        with pytest.raises(error):
+            await asyncio.gather(a.cast("go"), boss.call(order), a.cast("go"))
 
 
 async def test_threads_call_and_cast_each_in_its_own_order():

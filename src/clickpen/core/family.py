@@ -71,6 +71,8 @@ class Family:
         self.changed = {}
         if letter and letter[0] not in self.runs and isinstance(letter[1], Cast | Info):
             deeds.append((self.root, Refuse(NotRunning(f"the run {letter[0]!r} is over"))))
+        elif letter and life.is_name_clash(letter[1]):  # before it can count as started
+            self.mail.appendleft(letter)
         elif letter:
             self.mail.append(letter)
         for _ in range(TURN):

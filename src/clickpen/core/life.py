@@ -225,11 +225,15 @@ def conclude(run: Draft, signal: Signal) -> Draft:
     run.outcome, run.life = None, Life(life.resume, outcome, held=kept)
     run.effects.append(Fall(outcome))
     late = run.deadline and signal == Expired(run.deadline.id)
-    if late or (isinstance(signal, Stop) and isinstance(signal.error, NameTaken)):
+    if late or isinstance(signal, Begin) or is_name_clash(signal):
         _report(run)  # there is no time to wait for its tasks, or they have not begun
     else:
         run.effects.append(WindUp())
     return run
+
+
+def is_name_clash(signal: Signal) -> bool:
+    return isinstance(signal, Stop) and isinstance(signal.error, NameTaken)
 
 
 def _suspend(run: Draft, signal: Signal, error: Crashed) -> Draft:
