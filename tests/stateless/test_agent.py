@@ -187,3 +187,30 @@ def test_dict_merges_into_a_dataclass_and_a_model_replaces():
 
     parcel = Post().set({"size": {"high": 2}, "to": Order(customer="c")}, strict=True).validate()
     assert parcel == Parcel(size=Size(1, 2), to=Order(customer="c"))
+
+
+@pytest.mark.parametrize("first", [{}, {"to": "Oslo"}], ids=["incomplete", "complete"])
+def test_unknown_key_inside_a_dataclass_is_kept_like_any_other(first):
+    @dataclass
+    class Size:
+        wide: int
+        high: int = 0
+
+    @dataclass(slots=True)
+    class Box:
+        sizes: list[Size]
+
+    class Parcel(BaseModel):
+        to: str
+        size: Size = Size(1)
+        box: Box | None = None
+
+    class Post(Agent[Parcel]): ...
+
+    odd = {"size": {"deep": 3}, "box": {"sizes": [{"wide": "4"}, {"wide": "5", "deep": 6}]}}
+    post = Post(state=first).set(odd).set({"size": {"high": "2"}})
+    assert post.state["size"] == {"wide": 1, "high": 2, "deep": 3}
+    assert post.state["box"] == {"sizes": [Size(4), {"wide": 5, "high": 0, "deep": 6}]}
+    assert post.set({"to": "Bergen"}).validate().size == Size(1, 2)
+    refused("validation", "deep", Post(state=first).set, odd, strict=True)
+    refused("validation", "lid", post.set, {"box": {"lid": True}})

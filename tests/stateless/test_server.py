@@ -16,6 +16,7 @@ from clickpen import (
     NotRunning,
     OutcomeUnknown,
     Runtime,
+    Stopped,
     Timeout,
     diagram,
     fail,
@@ -79,6 +80,30 @@ async def test_commands_are_postponed_while_it_runs_and_answered_in_order():
         assert ref.state == "idle"
         await ref.stop()
         assert (type(ref.partial), ref.partial.id, ref.partial.state["cents"]) == (Clerk, "a", 9)
+
+
+async def test_line_of_many_batches_keeps_its_order_through_pauses_and_latecomers(monkeypatch):
+    monkeypatch.setattr("clickpen.stateless.server.BATCH", 3)
+    async with Runtime() as runtime:
+        ref, replies = await runtime.spawn(Server(Clerk())), []
+        for order in (Pause(), Resume()) * 3:
+            replies += [asyncio.create_task(ref.call(Command([NAP, ADD]))) for _ in range(3)]
+            await asyncio.sleep(17)
+            await ref.call(order)
+        assert [(await each).state["cents"] for each in replies] == list(range(3, 57, 3))
+
+
+@pytest.mark.in_memory
+async def test_long_line_is_not_gone_through_for_each_command():
+    async with Runtime() as runtime:
+        ref = await runtime.spawn(Server(Clerk()))
+        stream = ref.stream()
+        await asyncio.gather(*(ref.call(Command()) for _ in range(500)))
+    updates = []
+    with pytest.raises(Stopped):
+        async for update in stream:
+            updates.append(update)
+    assert 2 * 500 <= len(updates) < 4 * 500
 
 
 async def test_command_gives_what_cmd_gives():

@@ -28,6 +28,9 @@ from clickpen.stateless.runners import Runner
 A = TypeVar("A", bound=Agent[Any])
 
 MAX_RUNS = 10_000  # for one command
+# Each change of state brings back all that is postponed. So that a long line is not gone through
+# for each command, this many at its head wait in the data, and run with no change in between.
+BATCH = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +41,8 @@ class Life:
     command: Command | None = None  # the one in hand
     runs: int = 0  # that it has had
     pausing: bool = False
+    batch: tuple[Command, ...] = ()  # the next ones
+    behind: bool = False  # whether more are postponed, which no later one may overtake
 
 
 class Server(Machine[A | None, Life, A, Any], Generic[A]):
@@ -125,8 +130,10 @@ class Server(Machine[A | None, Life, A, Any], Generic[A]):
         """With no run under way: go to the state that the data calls for."""
         if life.pausing:
             return goto(self.paused, *actions, data=life)
+        if life.command is None and life.batch:
+            life = replace(life, command=life.batch[0], batch=life.batch[1:])
         if life.command is None:
-            return goto(self.idle, *actions, data=life)
+            return goto(self.idle, *actions, data=replace(life, behind=False))
         run = task(self.perform, life.agent, life.command, life.runs == 0)
         return goto(self.running, *actions, run, data=life)
 
@@ -174,7 +181,7 @@ class Server(Machine[A | None, Life, A, Any], Generic[A]):
         """What every state does alike. `then` takes it from a `Pause` or `Resume`."""
         match event:
             case Call(Command() as command) | Cast(Command() as command):
-                return self._refusal(command) or keep(postpone())
+                return self._refusal(command) or _line_up(command, life)
             case Call(Pause() | Resume() as order) | Cast(Pause() | Resume() as order):
                 return then(replace(life, pausing=isinstance(order, Pause)), *_answer(order, None))
             case Call(GetAgent() as request):
@@ -186,6 +193,13 @@ class Server(Machine[A | None, Life, A, Any], Generic[A]):
             case Failed(error, child):
                 return keep(emit(event), self._log(f"the child {child!r} failed: {explain(error)}"))
         return None
+
+
+def _line_up(command: Command, life: Life) -> Next[Life]:
+    if life.behind:
+        return keep(postpone())
+    batch = (*life.batch, command)
+    return keep(data=replace(life, batch=batch, behind=len(batch) == BATCH))
 
 
 def _answer(request: Request[Any], value: object) -> list[Action]:

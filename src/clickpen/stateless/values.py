@@ -129,14 +129,29 @@ class Schema:
         state = _merge(old, new)
         try:
             whole: dict[str, Any] = plain(_validate(self.model, state, strict), "the state")
-            return whole
+            return cast(dict[str, Any], _with_unknown(whole, state))
         except ValidationError as error:
             if wrong := [each for each in error.errors() if not _may_arrive(each)]:
                 raise AgentError("validation", problems(wrong, "state")) from None
         valid: dict[str, Any] = {}
         with contextlib.suppress(ValidationError):
             _validate(self._tapped, state, strict, valid)
-        return state | dict(plain(valid, "the state"))
+        return state | dict(_with_unknown(plain(valid, "the state"), state))
+
+
+def _with_unknown(valid: Any, given: Any) -> Any:
+    """A dataclass has no place for an unknown key, so one that was given any stays a dict."""
+    if dataclasses.is_dataclass(type(valid)) and isinstance(given, dict):
+        fields = {field.name: getattr(valid, field.name) for field in dataclasses.fields(valid)}
+        kept = _with_unknown(fields, given)
+        stray = getattr(valid, "__dict__", {}).keys() - fields.keys()  # as pydantic leaves them
+        unknown = {key: item for key, item in given.items() if key in stray}
+        return valid if kept == fields and not unknown else dict(plain(kept, "the state")) | unknown
+    if isinstance(valid, dict) and isinstance(given, dict):
+        return {key: _with_unknown(item, given.get(key)) for key, item in valid.items()}
+    if type(valid) in (list, tuple) and type(given) in (list, tuple) and len(valid) == len(given):
+        return type(valid)(map(_with_unknown, valid, given))
+    return valid
 
 
 def complete(model: type[M], state: dict[str, Any], strict: bool) -> M:
