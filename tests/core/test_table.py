@@ -27,6 +27,7 @@ from clickpen import (
     goto,
     keep,
     push_module,
+    run,
     send,
     spawn,
     state,
@@ -91,6 +92,11 @@ async def test_only_a_member_of_the_enum_is_a_state_to_start_in(wrong):
     async with Runtime() as runtime:
         with pytest.raises(TypeError, match=r"Table takes Level \| None as input"):
             await runtime.spawn(LIFT, wrong)
+
+
+async def test_run_refuses_a_table_since_it_would_never_return():
+    with pytest.raises(TypeError, match=r"never ends: use table\.start"):
+        await run(DOOR)
 
 
 async def test_a_member_that_is_false_is_a_state_like_any_other():

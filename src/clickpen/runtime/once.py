@@ -4,6 +4,7 @@ import asyncio
 from typing import Any, Literal, TypeVar, overload
 
 from clickpen.core.machine import HasOutput, Machine
+from clickpen.core.table import Table
 from clickpen.runtime.approver import Approver, attended
 from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Runtime
@@ -48,6 +49,8 @@ async def run(
     Args:
         approve: Decides whatever needs a person's approval. Without it, that is an error.
     """
+    if type(machine) is Table:
+        raise TypeError("a Table never ends: use table.start(), or spawn it and send it events")
     async with Runtime() as runtime:
         ref: Ref[Any] = await runtime.spawn(machine, input, context=context)
         result = await attended(ref, approve)
