@@ -194,6 +194,16 @@ async def test_monitor_hears_of_one_end(supervised, end, reason):
         assert heard[1:] == [Done(Down("a", reason), "a")]
 
 
+async def test_monitor_in_init_is_in_place_when_spawn_returns():
+    heard = []
+    async with Runtime() as runtime:
+        a = await runtime.spawn(Worker(), name="a")
+        await runtime.spawn(noting(heard, lambda self: [monitor("a")]))
+        await a.cast("finish")
+        await quiet()
+        assert heard == [Done(Down("a", None), "a")]
+
+
 async def test_cancelled_monitor_hears_nothing():
     heard = []
     async with Runtime() as runtime:

@@ -309,3 +309,9 @@ def test_bad_declaration_is_refused_where_it_is_written(make, why):
 
 def test_supervisor_is_drawn():
     assert "running --> restarting" in diagram(Supervisor({"a": Worker()}))
+
+
+def test_machine_in_place_of_a_kind_is_refused_without_showing_its_fields():
+    with pytest.raises(TypeError, match="name of a kind, not a Worker") as caught:
+        AddChild("a", Worker("secret"))
+    assert "secret" not in str(caught.value)

@@ -66,6 +66,14 @@ class AddChild(Order):
     kind: str
     input: Any = None
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.kind, str):
+            raise TypeError(
+                f"AddChild takes the name of a kind, not a {type(self.kind).__name__}: declare "
+                "Supervisor(kinds={'worker': machine}), and send AddChild(name, 'worker')"
+            )
+
 
 @dataclass(frozen=True)
 class RemoveChild(Order):

@@ -145,7 +145,8 @@ class Family:
         if (before := self.runs.get(id)) is None:
             return
         self._step(id, Stop(), now, observe, deeds)
-        after, known = self.changed[id], before.life and before.life.down
+        after = self.changed[id]
+        known = before.life and before.life.down and not life.suspension(before.life)
         error = after.outcome.error if isinstance(after.outcome, Failed) else None
-        if isinstance(error, Crashed) and after.outcome != known:
+        if isinstance(error, Crashed) and not known:
             deeds.append((after, Log("a child crashed as it was cancelled", error)))

@@ -54,7 +54,13 @@ class Memory:
         process = InMemory(self, family)
         for name, run in named.items():  # now, so that the next line can look them up
             process.by_name(run, effects.Register(name))
-        process.owe(first)
+        owed = []
+        for run, effect in first:
+            if isinstance(effect, effects.Watch) and effect.name in self.names:
+                process.by_name(run, effect)  # and so that it cannot end one unseen
+            else:
+                owed.append((run, effect))
+        process.owe(owed)
         return Local(process, family.id)
 
     async def find(self, name: str) -> Local | None:
