@@ -67,6 +67,20 @@ def test_each_day_gets_its_module_until_the_alarm_and_all_share_the_data(printed
     ]
 
 
+def test_scraper_restarts_alone_and_then_with_its_branch_but_never_the_archive(printed, caplog):
+    caplog.set_level("NOTSET", "clickpen")  # so that the level which the example sets is undone
+    crash = ["the caller gets NotRunning", "scraper crashes: cannot parse the page"]
+    back = ["scraper starts", "got news, page 1 of this life"]
+    assert printed("supervised.py") == [
+        *("Start, in order", "archive starts", "browser starts", "scraper starts"),
+        *("got home, page 1 of this life", "got about, page 2 of this life"),
+        *("A crash, and a restart", *crash, "restarting scraper, after Crashed", *back),
+        *("One crash too many, and an escalation", *crash, "browser stops"),
+        *("restarting crawler, after TooManyRestarts", "browser starts", *back),
+        *("Shutdown, in reverse", "scraper stops", "browser stops", "archive stops"),
+    ]
+
+
 def test_agent_takes_every_edge_is_refused_once_and_never_sleeps(printed):
     start = ["IDLE + USER_INPUT -> LISTENING", "LISTENING + USER_INPUT -> PROCESSING"]
     lines = printed("agent_table.py")
