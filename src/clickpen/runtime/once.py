@@ -5,6 +5,7 @@ import os
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from clickpen.core.machine import HasOutput, Machine
+from clickpen.core.table import Table
 from clickpen.runtime.approver import Approver, attended
 from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Runtime
@@ -56,6 +57,8 @@ async def run(
         store: Makes the run durable. Cancelling then leaves it to be carried on.
         id: With a store, the same call again goes on with that run, or gives its result.
     """
+    if type(machine) is Table:
+        raise TypeError("a Table never ends: use table.start(), or spawn it and send it events")
     async with Runtime(store=store) as runtime:
         ref: Ref[Any] = await runtime.spawn(machine, input, id=id, context=context)
         elsewhere = store is not None and approve is None  # another process may decide
