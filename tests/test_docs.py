@@ -31,7 +31,8 @@ def execute(page, folder):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if code_of(p)], ids=lambda page: page.name)
-def test_page_runs_as_it_says(page, default_model, tmp_path, capsys):
+def test_page_runs_as_it_says(page, default_model, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     for name, value in execute(page, tmp_path).items():
         if name.startswith("test_"):
             value()

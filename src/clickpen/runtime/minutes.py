@@ -71,7 +71,7 @@ class Minutes:
         return commit, deeds
 
     def _shown(self, run: Snapshot, effect: effects.Effect) -> object:
-        """What a follower is shown of this. Nothing that a guard has yet to pass is written."""
+        """What a follower is shown of this: nothing that a guard has yet to pass."""
         match effect:
             case Transition():
                 return effect

@@ -1,0 +1,55 @@
+"""Every format that was ever released opens, and each of its runs goes on."""
+
+import asyncio
+from pathlib import Path
+
+import pytest
+
+from clickpen import GetChain, Runtime
+from clickpen.stateless import Command, Resume
+from clickpen.store.schema import VERSION
+from tests.durable.formats.write import Light, machines
+from tests.durable.machines import Add, Read
+from tests.flows.shop import Shop, texts
+from tests.stores import connect
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+async def test_a_stored_sample_goes_on(store, version):
+    with connect(store) as db:
+        script = (Path(__file__).parent / f"formats/{version}.sql").read_text("utf-8")
+        getattr(db, "executescript", db.execute)(script)
+    await asyncio.sleep(100)
+    shop = Shop()
+    async with Runtime(store=store, machines=machines(0, shop)) as runtime:
+        ids = [info.id for info in await runtime.store.runs()]
+        assert len(ids) == 10
+        assert all([await runtime.store.history(id) for id in ids])
+        await asyncio.sleep(1000)
+        ref = {id: await runtime.get(id) for id in ids}
+
+        assert await ref["open"].call(Add("x"), id="m1") == 2
+        first, second, *rest = await ref["open"].call(Read())
+        assert (first, second) == ({"$": b"\0" * 100, 1: {2.5, None}}, "x" * 200)
+        assert set(rest) == {"OutcomeUnknown", "postponed", "safe", ("ring", 1000)}
+        assert await ref["done"].result() == (1,)
+        assert await (await runtime.retry("failed")).call(Read()) == (0,)
+
+        await ref["desk"].approve()
+        await asyncio.sleep(1)
+        chain = await ref["desk"].call(GetChain())
+        asked, refunded = ["child refund 500"], ["refunded 500"]
+        assert texts(chain) == ["hello"] * 2 + asked + refunded * 2 + ["bye"] * 2
+        assert shop.started == ["refund 500"]
+        assert (await ref["essay"].result()).output == "Write"
+        assert (await ref["plan"].result()).output == "merged"
+
+        await runtime.retry("tree")
+        await asyncio.sleep(1)
+        assert await (await runtime.whereis("leaf")).call(Read()) == (0,)
+        await (await runtime.whereis("named")).stop()
+        await asyncio.sleep(1)
+        watcher = await runtime.store.snapshot("watcher", machines(0, shop)["watcher"])
+        assert (watcher.data, ref["switch"].state) == ("named", Light.ON)
+        await ref["server"].call(Resume())
+        assert (await ref["server"].call(Command([]))).state["total"] == 7
