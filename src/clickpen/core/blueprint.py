@@ -17,7 +17,7 @@ from clickpen.core.errors import InvalidAction, InvalidMachine, Unstorable
 from clickpen.core.events import Request, state_name
 from clickpen.core.hints import Check, alternatives, checker, spell
 from clickpen.core.machine import AnyMachine, Machine, overrides, warn_of_unreachable
-from clickpen.core.states import suggest
+from clickpen.core.states import covers, suggest
 from clickpen.core.table import Table
 
 _CACHE = "_clickpen_blueprint"
@@ -51,6 +51,9 @@ class Member:
             family += [part for part in member.paths if part not in seen]
             seen.update(member.paths)
         return family
+
+    def rests_in(self, state: object) -> bool:
+        return any(covers(node, state) for node in self.machine.rests)
 
     def is_a(self, name: str) -> bool:
         return any(base.__name__ == name for base in type(self.machine).__mro__)

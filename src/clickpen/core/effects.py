@@ -146,6 +146,11 @@ class Log:
 
 
 @dataclass(slots=True)
+class Unread(Log):
+    """A run has ended with a result, and with messages that it had postponed."""
+
+
+@dataclass(slots=True)
 class End:
     """The run has ended. Callers that still wait will get no answer."""
 

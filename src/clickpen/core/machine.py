@@ -77,6 +77,9 @@ class Machine(Generic[In, D, R, C]):
     edges: ClassVar[Mapping[Any, list[Any]]] = {}
     """With `handle_event`: each state and where it may go. A class stands for its instances."""
 
+    rests: ClassVar[Sequence[Any]] = ()
+    """The states in which it may wait for ever. The explorer wants a way to one, or to an end."""
+
     data_version: ClassVar[int] = 1
     """Raise it when stored data or states need `migrate`. Older code then leaves the runs alone."""
 
@@ -238,6 +241,12 @@ def _check(cls: type[AnyMachine]) -> None:
                 f"{name}.{callback} is async, but a step never waits: make it a plain def, and "
                 "move the slow part into a method that it starts with task(self.method)"
             )
+    if not isinstance(cls.rests, list | tuple):
+        raise InvalidMachine(f"{name}.rests is a list: rests = [{cls.rests!r}]")
+    for rest in vars(cls).get("rests", ()):
+        if not (rest in graph.edges or graph.has(rest)):
+            hint = suggest(rest, graph.edges)
+            raise InvalidMachine(f"{name}.rests has {rest!r}, which is no state. {hint}")
     for state in graph.functions.values():
         if list(inspect.signature(state.function).parameters)[2:3] == ["event"]:
             raise InvalidMachine(

@@ -89,21 +89,21 @@ class Graph:
     def has(self, state: object) -> bool:
         if self.functions:
             return state in self.functions
-        return any(_covers(node, state) for node in self.edges)
+        return any(covers(node, state) for node in self.edges)
 
     def nodes(self, target: Hashable) -> list[Hashable]:
         """The nodes that an edge's target stands for."""
         if target in self.edges:
             return [target]
-        return [node for node in self.edges if _covers(node, target)]
+        return [node for node in self.edges if covers(node, target)]
 
     def starts_at(self, state: object) -> bool:
-        return any(_covers(node, state) for node in self.initial)
+        return any(covers(node, state) for node in self.initial)
 
     def targets(self, source: Hashable) -> tuple[Hashable, ...]:
         if source in self.edges:
             return self.edges[source]
-        return tuple(t for node, to in self.edges.items() if _covers(node, source) for t in to)
+        return tuple(t for node, to in self.edges.items() if covers(node, source) for t in to)
 
     def allows(self, source: Hashable, target: Hashable) -> bool:
         targets = self.targets(source)
@@ -111,7 +111,7 @@ class Graph:
             return True
         if self.functions:
             return any(split(edge)[1] == target for edge in targets)
-        return any(_covers(node, target) for node in targets)
+        return any(covers(node, target) for node in targets)
 
     def foreign(self) -> list[tuple[Hashable, str, str]]:
         """The edges to other modules: source, module and target."""
@@ -121,7 +121,7 @@ class Graph:
         return [edge for edge in edges if edge[1]]
 
 
-def _covers(node: object, state: object) -> bool:
+def covers(node: object, state: object) -> bool:
     return node == state or (isinstance(node, type) and isinstance(state, node))
 
 
@@ -158,7 +158,7 @@ def read_graph(cls: type[Any], has_handle_event: bool) -> Graph:
             raise InvalidMachine(f"{cls.__name__}.edges gives each state a list: {{A: [B], B: []}}")
         edges = {source: tuple(to) for source, to in cls.edges.items()}
         for target in (target for to in edges.values() for target in to):
-            if not any(_covers(node, target) for node in edges):
+            if not any(covers(node, target) for node in edges):
                 raise InvalidMachine(
                     f"{cls.__name__}.edges leads to {target!r}, which is not one of its keys. "
                     f"{suggest(target, edges)} A state that leads nowhere has an empty list."
@@ -189,8 +189,8 @@ def unreachable(graph: Graph, modules: Sequence[Graph] = ()) -> list[Hashable]:
         for each in (graph, *modules):
             for edge in each.targets(source):
                 target = split(edge)[1] if each.functions else edge
-                for node in (target, *(n for n in each.edges if _covers(target, n))):
+                for node in (target, *(n for n in each.edges if covers(target, n))):
                     if node not in seen:
                         seen.add(node)
                         pending.append(node)
-    return [node for node in graph.edges if not any(_covers(node, state) for state in seen)]
+    return [node for node in graph.edges if not any(covers(node, state) for state in seen)]

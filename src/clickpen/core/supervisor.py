@@ -69,6 +69,7 @@ class Supervisor(Machine[None, Tree, None, Any]):
     accepts: ClassVar[Any] = AddChild | RemoveChild | RetryChild | ListChildren | Shutdown
     events: ClassVar[Any] = Restarting
     raises: ClassVar[Any] = TooManyRestarts
+    rests = ("running",)
 
     children: Mapping[str, Child | AnyMachine] = field(default_factory=dict)
     _: KW_ONLY

@@ -63,6 +63,7 @@ class Table(_Fields[S, E], Machine[S | None, None, None]):
             _rows={id(s): {id(e): target for e, target in to.items()} for s, to in exits.items()},
             # What any other machine declares on its class:
             accepts=events,
+            rests=tuple(exits),
             _graph=_TableGraph({}, edges, (self.initial,)),
             _types=(states | None, None, None, None),
         )

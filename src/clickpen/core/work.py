@@ -23,11 +23,12 @@ from clickpen.core.effects import (
     Refuse,
     SendTo,
     StartChild,
+    Unread,
     Unwatch,
     Watch,
 )
 from clickpen.core.errors import Crashed, InvalidAction, InvalidTransition, OffEdge, Stopped
-from clickpen.core.events import Call, Caller, Cast, Done, Dropped, Failed, state_name
+from clickpen.core.events import Call, Caller, Cast, Done, Dropped, Failed, describe, state_name
 from clickpen.core.hints import reply_type, spell
 from clickpen.core.signals import Begin, Decide, Finished
 from clickpen.core.snapshot import SEPARATOR, Job, Life, Place, Routed, Snapshot, Task, unstarted
@@ -288,7 +289,7 @@ def _drop_delegate(run: Draft, flow: Flow) -> Any:
     outcome = _close(run, inner, Failed(Stopped(f"{inner.member.label} was dropped")))
     assert isinstance(outcome, Failed)
     if isinstance(outcome.error, Crashed):  # in settle or terminate; no error may go unheard
-        run.effects.append(Log(str(outcome.error)))
+        run.effects.append(Log(str(outcome.error), outcome.error))
     return outcome.partial
 
 
@@ -303,10 +304,21 @@ def _close(run: Draft, flow: Flow, outcome: Done | Failed) -> Done | Failed:
         run.cancel_timer(timer)
     if flow.depth:
         routing.bequeath(run, flow)
+    elif flow.postponed and isinstance(outcome, Done):
+        _mourn(run, flow)
     flow.timers, flow.postponed = {}, flow.postponed[:0]
     if flow.depth:
         run.flows.pop()
     return outcome
+
+
+def _mourn(run: Draft, flow: Flow) -> None:
+    """Callers will be told. Others who have sent something would never know."""
+    events = [item.event for item in flow.postponed if isinstance(item, Routed)]
+    if lost := [event for event in events if not isinstance(event, Call)]:
+        more = f" and {len(lost) - 1:,} more" * (len(lost) > 1)
+        where = f"{run.top(flow).label}.{state_name(flow.state)}"
+        run.effects.append(Unread(f"{where} ends with {describe(lost[0])}{more} still postponed"))
 
 
 def _last_words(run: Draft, flow: Flow, outcome: Done | Failed, inner: Any) -> Done | Failed:

@@ -103,6 +103,7 @@ class Conversation(Machine[Chain | None, Talk, Outcome[Any], Any]):
     answers: ClassVar[Any] = AfterModel | Steering
     events: ClassVar[Any] = Answered
     raises: ClassVar[Any] = ModelError
+    rests = ("idle",)
 
     flow: AnyMachine
     _: KW_ONLY

@@ -21,6 +21,7 @@ from clickpen.core.errors import Failure, altered
 from clickpen.core.events import Call, Done, Event
 from clickpen.core.machine import AnyMachine
 from clickpen.core.moves import Next, fail, goto, keep
+from clickpen.core.snapshot import SEPARATOR
 from clickpen.core.states import state
 from clickpen.flows.agent import Agent, as_chain, check_flow, input_for
 from clickpen.flows.protocol import AfterModel, BeforeTool, Outcome, Steering
@@ -117,11 +118,11 @@ class Guardrail(Agent[str | Chain, Guarding, Any]):
             case Call(BeforeTool() as request) if not self.tools:
                 return keep(reply(request, None))
             case Call(BeforeTool(call) as request):
-                key = repr(request.caller)
+                key = _key(request)
                 check = task(self.check_call, call, key=key, idempotent=True)
                 return keep(check, data=replace(data, waiting=data.waiting | {key: request}))
             case Call(Steering() as request) if self.input and request.is_open(self.run_id):
-                key = repr(request.caller)  # fetch the messages here, so as to check them first
+                key = _key(request)  # fetch the messages here, so as to check them first
                 fetch = consult(Steering(), key=key)
                 return keep(fetch, data=replace(data, waiting=data.waiting | {key: request}))
             case Done((User(), *_) as messages, key) if key in data.waiting:
@@ -254,6 +255,11 @@ class Guardrail(Agent[str | Chain, Guarding, Any]):
     def context_types(self) -> Iterable[Any]:
         checks = (*self.input, *self.output, *self.tools)
         return [hint for check in checks for hint in context_of(check).values()]
+
+
+def _key(request: BeforeTool | Steering) -> str:
+    assert request.caller
+    return f"{request.caller.run}{SEPARATOR}{request.caller.id}"
 
 
 def _start_of_question(chain: Chain) -> int:

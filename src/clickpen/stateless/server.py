@@ -53,6 +53,7 @@ class Server(Machine[A | None, Life, A, Any], Generic[A]):
 
     accepts: ClassVar[Any] = Command | GetAgent | Pause | Resume
     raises: ClassVar[Any] = AgentError
+    rests = ("idle",)
     initial: ClassVar[Sequence[Any]] = ("idle", "running")
 
     agent: A

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from clickpen.core.blueprint import Member, blueprint
 from clickpen.core.events import state_name
 from clickpen.core.machine import AnyMachine
-from clickpen.core.states import split
+from clickpen.core.states import covers, split
 from clickpen.core.updates import Transition
 
 
@@ -31,10 +31,6 @@ class Coverage:
     def _has(self, member: Member, source: Hashable, target: Hashable) -> bool:
         target = split(target)[1] if member.graph.functions else target
         return any(
-            label == member.label and _is(before, source) and _is(after, target)
+            label == member.label and covers(source, before) and covers(target, after)
             for label, before, after in self.seen
         )
-
-
-def _is(state: object, node: object) -> bool:
-    return state == node or (isinstance(node, type) and isinstance(state, node))

@@ -1,0 +1,118 @@
+"""What to explore: a machine, what may happen to it, what must hold, and how far to go."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, TypeAlias, get_args
+
+from clickpen.core.blueprint import Member, blueprint
+from clickpen.core.children import AddChild, ListChildren, RemoveChild
+from clickpen.core.events import Info, Request, Shutdown, Undelivered
+from clickpen.core.hints import alternatives, spell
+from clickpen.core.machine import AnyMachine
+from clickpen.core.supervisor import Supervisor
+from clickpen.flows.conversation import CancelTurn, Conversation, GetChain
+from clickpen.flows.protocol import GetAnswer
+from clickpen.stateless import Command, GetAgent, Pause, Resume, Server
+from clickpen.testing.driver import Situation
+from clickpen.testing.outcomes import Given
+from clickpen.testing.samples import input_of, samples
+
+Kind: TypeAlias = Literal[
+    "crash",
+    "unhandled",
+    "edge",
+    "unanswered",
+    "postponed",
+    "stuck",
+    "endless",
+    "chain",
+    "invariant",
+    "impure",
+]
+
+SAMPLE: Any = object()
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """The arguments of `explore`, as a value for `clickpen check`. See docs/explorer.md."""
+
+    machine: AnyMachine
+    input: Any = SAMPLE
+    _: KW_ONLY
+    context: Any = SAMPLE
+    casts: Sequence[Any] | None = None
+    calls: Sequence[Any] | None = None
+    outcomes: Given = field(default_factory=dict)
+    invariants: Sequence[Callable[[Situation], bool]] = ()
+    ignore: Sequence[Kind] = ()
+    max_messages: int = 3
+    max_failures: int = 1
+    max_restarts: int = 1
+    max_depth: int = 100
+    max_states: int = 100_000
+    walks: int = 100
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        plan = blueprint(self.machine)
+        for name in ("casts", "calls", "invariants", "ignore"):
+            if not isinstance(getattr(self, name), list | tuple | None):
+                raise TypeError(f"{name} is a list: write {name}=[...]")
+        for name, value in vars(self).items():
+            if name.startswith(("max_", "walks")) and not (type(value) is int and value >= 0):
+                raise ValueError(f"{name} is a whole number from 0, not {value!r}")
+        for kind in set(self.ignore) - set(get_args(Kind)):
+            raise ValueError(f"ignore takes some of {get_args(Kind)}, not {kind!r}")
+        if "impure" in self.ignore:
+            raise ValueError("an impure machine cannot be explored, so that cannot be ignored")
+        if self.input is SAMPLE:
+            object.__setattr__(self, "input", input_of(self.machine))
+        if self.context is SAMPLE:
+            hints = [h for member in plan.members.values() for h in member.machine.context_types()]
+            object.__setattr__(self, "context", next((v for h in hints for v in samples(h)), None))
+        if self.casts is None and self.calls is None:
+            casts, calls = _messages(plan.root)
+            object.__setattr__(self, "casts", casts)
+            object.__setattr__(self, "calls", calls)
+        for message in (*(self.casts or ()), *(self.calls or ())):
+            plan.check_message(message.message if isinstance(message, Info) else message, "")
+
+
+def _messages(root: Member) -> tuple[list[Any], list[Any]]:
+    """What to cast and what to call, from the types that a machine and its flows accept."""
+    found: list[Any] = []
+    calls: list[Any] = []
+    for member in root.family():
+        match member.machine:
+            case Conversation():
+                calls += "hello", CancelTurn(), GetChain()
+            case Server():
+                calls += Command(), Pause(), Resume(), GetAgent()
+            case Supervisor(children=children, kinds=kinds):
+                calls += ListChildren(), *map(RemoveChild, children)
+                calls += [AddChild(f"new {kind}", kind) for kind in kinds]
+            case machine:
+                found += _of_types(member, alternatives(machine.accepts))
+    if isinstance(root.machine, Conversation):
+        found = [each for each in found if each != GetAnswer()]
+    calls += [each for each in found if isinstance(each, Request)]
+    return _distinct([each for each in found if not isinstance(each, Request)]), _distinct(calls)
+
+
+def _of_types(member: Member, hints: list[Any]) -> list[Any]:
+    found: list[Any] = []
+    for hint in hints:
+        if not (values := samples(hint, 1)):
+            raise TypeError(
+                f"there are no samples of {spell(hint)}, which {member.label} accepts: "
+                "list the messages to try, in casts=[...] and calls=[...]"
+            )
+        found += () if hint is Shutdown else map(Info, values) if hint is Undelivered else values
+    return found
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    return list({(type(value), repr(value)): value for value in values}.values())
