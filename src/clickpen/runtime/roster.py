@@ -43,6 +43,10 @@ class Roster:
     def name_of(self, machine: AnyMachine) -> str:
         return self._names.get(id(machine), type(machine).__name__)
 
+    def call(self, machine: AnyMachine, name: str) -> None:
+        """Store a machine's runs under this name, without serving all the runs that have it."""
+        self._names[id(machine)] = checked_name(name, "a machine's name")
+
     def find(self, run: str, name: str) -> AnyMachine | None:
         """The machine for a run whose row has this name."""
         given = self._given.get(run)
@@ -50,7 +54,7 @@ class Roster:
 
     def give(self, run: str, machine: AnyMachine) -> bool:
         """Gives whether it takes that to find the run again."""
-        if unserved := id(machine) not in self._names:
+        if unserved := self._served.get(self.name_of(machine)) is not machine:
             self._given[run] = machine
         return unserved
 
