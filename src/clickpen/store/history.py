@@ -29,6 +29,7 @@ class RunInfo:
     step: int
     started: float
     changed: float
+    unread: int  # messages and decisions in its inbox, which `status` does not yet reflect
     error: str | None
     approvals: tuple[Approval, ...]
 
@@ -48,13 +49,13 @@ def runs(db: Connection, conditions: dict[str, object], limit: int, offset: int)
     """The newest first."""
     where = " AND ".join(f"{column} = ?" for column in conditions) or "1 = 1"
     found = db.rows(
-        "SELECT id, machine, name, status, state, step, started, changed, error, approvals "
-        f"FROM clickpen_runs WHERE {where} ORDER BY started DESC, id LIMIT ? OFFSET ?",
+        "SELECT id, machine, name, status, state, step, started, changed, posted - taken, error, "
+        f"approvals FROM clickpen_runs WHERE {where} ORDER BY started DESC, id LIMIT ? OFFSET ?",
         *(*conditions.values(), limit, offset),
     )
     with reading():
         return [
-            RunInfo(*row[:8], row[8] and json.loads(row[8]), tuple(inbox.plain().loads(row[9])))  # type: ignore[call-arg]
+            RunInfo(*row[:9], row[9] and json.loads(row[9]), tuple(inbox.plain().loads(row[10])))  # type: ignore[call-arg]
             for row in found
         ]
 
