@@ -1,28 +1,28 @@
-"""The commands and their options."""
+"""The commands and their options. Each imports its work when it is called, so help is quick."""
 
-import contextlib
 import io
+import logging
 import sys
-from functools import reduce
-from importlib.metadata import version
-from operator import or_
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
+from typer.core import TyperGroup
 
-from clickpen.cli.builtin import calculator, clock
-from clickpen.cli.conduct import Job, conduct
-from clickpen.cli.display import one_line
-from clickpen.cli.loading import WrongUsage, load_machine, load_tools, read_value
-from clickpen.core.blueprint import blueprint
-from clickpen.core.diagram import diagram
-from clickpen.core.hints import alternatives
-from clickpen.flows.react import ReAct
-from clickpen.llm.errors import ModelError
-from clickpen.llm.names import load_model
+from clickpen.cli import options as o
+from clickpen.cli.report import HarmlessLog, Report, conclude, redacted
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except typer.TyperException as error:  # it quotes a URL that was given without --store
+            error.message = redacted(error.message)
+            raise
+
 
 app = typer.Typer(
+    cls=_Commands,
     help="LLM agents as state machines.",
     no_args_is_help=True,
     add_completion=False,
@@ -30,19 +30,14 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Target = Annotated[
-    str,
-    typer.Argument(metavar="FILE.py:NAME", help="A machine, or a class that needs no arguments."),
-]
-Id = Annotated[str | None, typer.Option(help="The run's id. By default a random one.")]
-Json = Annotated[bool, typer.Option("--json", help="Print id, status, output and error as JSON.")]
-
 
 @app.callback(invoke_without_command=True)
 def options(
     show: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
     if show:
+        from importlib.metadata import version
+
         print(f"clickpen {version('clickpen')}")
         raise typer.Exit
 
@@ -50,85 +45,262 @@ def options(
 @app.command()
 def ask(
     question: Annotated[str, typer.Argument(metavar="QUESTION")],
-    model: Annotated[
-        str | None,
-        typer.Option(help="Such as openai-chat:NAME. By default $CLICKPEN_MODEL, else local."),
-    ] = None,
-    base_url: Annotated[
-        str | None, typer.Option(metavar="URL", help="The server of an openai-chat model.")
-    ] = None,
-    tools: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE.py", help="Use its @tool functions, not calculator and clock."),
-    ] = None,
-    max_turns: Annotated[int, typer.Option(min=1, help="The most replies to ask for.")] = 10,
-    tool_timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="How long one reply's tools may take.")
-    ] = 60,
-    id: Id = None,
-    as_json: Json = False,
+    model: o.Model = None,
+    base_url: o.BaseUrl = None,
+    tools: o.Tools = None,
+    max_turns: o.MaxTurns = None,
+    tool_timeout: o.ToolTimeout = None,
+    store: o.MaybeStore = None,
+    id: o.Id = None,
+    as_json: o.Json = False,
 ) -> None:
     """Answer a question with an agent that can use tools."""
+    from clickpen.cli import conduct, jobs
 
-    def prepare() -> Job:
-        if not question.strip():
-            raise WrongUsage('the question is empty: try clickpen ask "What is 1234 * 5678?"')
-        if not tool_timeout > 0:
-            raise WrongUsage("--tool-timeout is a number of seconds above 0")
-        functions = load_tools(tools) if tools else [calculator, clock]
-        try:
-            chosen = load_model(model, base_url=base_url)
-        except ModelError as error:
-            raise WrongUsage(str(error)) from None
-        agent = ReAct(chosen, tools=functions, max_turns=max_turns, tool_timeout=tool_timeout)
-        if hasattr(chosen, "prepare"):  # a download is easiest to interrupt on the main thread
-            chosen.prepare()
-        return Job(agent, question)
-
-    raise typer.Exit(conduct(prepare, id, as_json))
+    agent = jobs.Agent(model, base_url, tools, max_turns, tool_timeout)
+    sitting = conduct.Sitting(store, id, as_json)
+    conclude(lambda: conduct.run(jobs.asking(question, agent), sitting), sitting.id, as_json)
 
 
 @app.command()
 def run(
-    target: Target,
+    target: o.Target,
     input: Annotated[
         str | None, typer.Argument(metavar="[INPUT]", help="Text, or JSON for any other type.")
     ] = None,
-    context: Annotated[str | None, typer.Option(help="The run's context, as text or JSON.")] = None,
-    id: Id = None,
-    as_json: Json = False,
+    context: o.Context = None,
+    store: o.MaybeStore = None,
+    id: o.Id = None,
+    as_json: o.Json = False,
 ) -> None:
     """Run a machine to its end, and print its result."""
+    from clickpen.cli import conduct, jobs
 
-    def prepare() -> Job:
-        machine = load_machine(target)
-        plan = blueprint(machine)
-        wanted = [hint for each in plan.members.values() for hint in each.machine.context_types()]
-        return Job(
-            machine,
-            read_value(input, plan.root.input_type, "the input"),
-            read_value(context, reduce(or_, alternatives(wanted[0])), "--context")
-            if wanted
-            else context,
-        )
-
-    raise typer.Exit(conduct(prepare, id, as_json))
+    sitting = conduct.Sitting(store, id, as_json)
+    conclude(
+        lambda: conduct.run(jobs.running(target, input, context), sitting), sitting.id, as_json
+    )
 
 
 @app.command()
-def graph(target: Target) -> None:
+def chat(
+    target: Annotated[
+        str | None,
+        typer.Argument(
+            metavar=f"[{o.TARGET}]", help="A Conversation or any flow. By default ask's agent."
+        ),
+    ] = None,
+    model: o.Model = None,
+    base_url: o.BaseUrl = None,
+    tools: o.Tools = None,
+    max_turns: o.MaxTurns = None,
+    tool_timeout: o.ToolTimeout = None,
+    context: o.Context = None,
+    store: o.MaybeStore = None,
+    id: o.Id = None,
+    as_json: o.Json = False,
+) -> None:
+    """Hold a conversation: each line of input is a message."""
+    from clickpen.cli import conduct, jobs
+    from clickpen.cli.chat import talk
+
+    agent = jobs.Agent(model, base_url, tools, max_turns, tool_timeout)
+    sitting = conduct.Sitting(store, id, as_json)
+    conclude(lambda: talk(jobs.chatting(target, agent, context), sitting), sitting.id, as_json)
+
+
+@app.command()
+def worker(
+    targets: Annotated[
+        list[str],
+        typer.Argument(
+            metavar=f"{o.TARGET}...",
+            help="Add =STORED if the store knows one by another name than that of its class.",
+        ),
+    ],
+    grace: Annotated[
+        float,
+        typer.Option(
+            metavar="SECONDS", help="How long to wait, on stopping, for work that cannot be redone."
+        ),
+    ] = 20,
+    store: o.Store = o.DEFAULT_STORE,
+    as_json: o.Json = False,
+) -> None:
+    """Carry on all stored runs of these machines, until stopped."""
+    from clickpen.cli.worker import work
+
+    conclude(lambda: work(targets, store, grace), None, as_json)
+
+
+@app.command()
+def runs(
+    status: Annotated[
+        Literal["running", "idle", "waiting", "parked", "done", "failed"] | None,
+        typer.Option(help="Only those with this status."),
+    ] = None,
+    state: Annotated[str | None, typer.Option(help="Only those in this state.")] = None,
+    machine: Annotated[str | None, typer.Option(help="Only those with this stored name.")] = None,
+    limit: Annotated[int, typer.Option(min=1, max=10**9, help="The most to list.")] = 100,
+    offset: Annotated[int, typer.Option(min=0, max=10**9, help="How many to skip.")] = 0,
+    store: o.Store = o.DEFAULT_STORE,
+    as_json: o.Json = False,
+) -> None:
+    """List stored runs, the newest first."""
+    from clickpen.cli.viewing import listing
+
+    conclude(lambda: listing(store, status, state, machine, limit, offset), None, as_json)
+
+
+@app.command()
+def show(
+    id: o.Run,
+    step: Annotated[
+        int | None, typer.Option(min=1, max=10**18, help="Show it as it was after this step.")
+    ] = None,
+    last: Annotated[int, typer.Option(min=1, help="How many steps the timeline has.")] = 50,
+    store: o.Store = o.DEFAULT_STORE,
+    as_json: o.Json = False,
+) -> None:
+    """Print a stored run's timeline and chain."""
+    from clickpen.cli.viewing import portrait
+
+    conclude(lambda: portrait(store, id, step, last), id, as_json)
+
+
+@app.command()
+def approve(
+    id: o.Run,
+    call: o.Call = None,
+    arguments: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Use these in place of all those shown.")
+    ] = None,
+    by: o.By = None,
+    why: o.Why = "",
+    store: o.Store = o.DEFAULT_STORE,
+    as_json: o.Json = False,
+) -> None:
+    """Let a call that waits for a person go ahead."""
+    from clickpen.cli.changing import decide
+
+    conclude(lambda: decide(store, id, True, call, by, why, arguments), id, as_json)
+
+
+@app.command()
+def deny(
+    id: o.Run,
+    call: o.Call = None,
+    by: o.By = None,
+    why: o.Why = "",
+    store: o.Store = o.DEFAULT_STORE,
+    as_json: o.Json = False,
+) -> None:
+    """Refuse a call that waits for a person."""
+    from clickpen.cli.changing import decide
+
+    conclude(lambda: decide(store, id, False, call, by, why, None), id, as_json)
+
+
+@app.command()
+def send(
+    id: o.Run,
+    text: Annotated[str | None, typer.Argument(metavar="[TEXT]")] = None,
+    data: Annotated[str | None, typer.Option(metavar="JSON", help="Send this, not text.")] = None,
+    machine: Annotated[
+        str | None,
+        typer.Option(metavar=o.TARGET, help="Read and check the message as one that this accepts."),
+    ] = None,
+    type: Annotated[
+        str | None, typer.Option(metavar="CLASS", help="Which of the machine's messages it is.")
+    ] = None,
+    message_id: Annotated[
+        str | None, typer.Option(metavar="ID", help="Makes sending it again harmless.")
+    ] = None,
+    store: o.Store = o.DEFAULT_STORE,
+    as_json: o.Json = False,
+) -> None:
+    """Cast a message to a stored run."""
+    from clickpen.cli.changing import message, post
+
+    conclude(lambda: post(store, id, *message(text, data, machine, type), message_id), id, as_json)
+
+
+@app.command()
+def fork(
+    run: o.Run,
+    step: Annotated[
+        int | None, typer.Option(min=1, max=10**18, help="By default the latest.")
+    ] = None,
+    id: Annotated[
+        str | None, typer.Option(metavar="NEW", help="The copy's id. By default a random one.")
+    ] = None,
+    store: o.Store = o.DEFAULT_STORE,
+    as_json: o.Json = False,
+) -> None:
+    """Copy a run as it was after a step, and print the copy's id."""
+    from clickpen.cli import changing
+
+    conclude(lambda: changing.fork(store, run, step, id), id, as_json)
+
+
+@app.command()
+def retry(
+    id: o.Run,
+    target: Annotated[
+        str | None,
+        typer.Argument(metavar=f"[{o.TARGET}]", help="The run's machine. By default ask's agent."),
+    ] = None,
+    skip: Annotated[
+        bool, typer.Option("--skip", help="Leave out the message that it failed on.")
+    ] = False,
+    model: o.Model = None,
+    base_url: o.BaseUrl = None,
+    tools: o.Tools = None,
+    max_turns: o.MaxTurns = None,
+    tool_timeout: o.ToolTimeout = None,
+    store: o.Store = o.DEFAULT_STORE,
+    as_json: o.Json = False,
+) -> None:
+    """Carry on a failed or parked run from the step before."""
+    from clickpen.cli import conduct, jobs
+
+    agent = jobs.Agent(model, base_url, tools, max_turns, tool_timeout)
+    sitting = conduct.Sitting(store, id, as_json)
+    conclude(lambda: conduct.retry(jobs.chosen(target, agent), sitting, skip), id, as_json)
+
+
+@app.command()
+def delete(id: o.Run, store: o.Store = o.DEFAULT_STORE, as_json: o.Json = False) -> None:
+    """Remove a run and its history, whether or not it has ended."""
+    from clickpen.cli import changing
+
+    conclude(lambda: changing.delete(store, id), id, as_json)
+
+
+@app.command()
+def prune(
+    older_than: Annotated[str, typer.Option(metavar="AGE", help="Such as 30d, 12h, 5m or 0s.")],
+    store: o.Store = o.DEFAULT_STORE,
+    as_json: o.Json = False,
+) -> None:
+    """Remove runs that ended long ago, and others' old steps."""
+    from clickpen.cli import changing
+
+    conclude(lambda: changing.prune(store, older_than), None, as_json)
+
+
+@app.command()
+def graph(target: o.Target) -> None:
     """Print a machine's states and edges as a Mermaid diagram."""
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            drawn = diagram(load_machine(target))
-    except (WrongUsage, ValueError) as error:
-        print(f"clickpen: {one_line(str(error))}", file=sys.stderr)
-        raise typer.Exit(2) from None
-    print(drawn, end="")
+    from clickpen.cli.loading import drawn
+
+    conclude(lambda: Report(text=drawn(target)), None, False)
 
 
 def main() -> None:
     """The entry point."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an answer is never lost to an encoding
+    if logging.lastResort:  # which has the log unless the user's code has set up its own
+        logging.lastResort.setFormatter(HarmlessLog("clickpen: %(message)s"))
     app(prog_name="clickpen")

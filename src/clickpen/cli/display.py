@@ -1,10 +1,14 @@
 """A run's updates, shown on standard error as they happen.
 
-A terminal gets states, text, tool calls and results. A log gets tool calls and results alone.
+A terminal gets states, text, tool calls and results. A log gets calls, results and decisions.
 """
+
+import sys
 
 from rich.console import Console
 
+from clickpen.cli.report import one_line
+from clickpen.core.approvals import Decision
 from clickpen.core.errors import explain
 from clickpen.core.events import state_name
 from clickpen.core.updates import Emitted, Gap, Progress, Retrying, Transition, Update
@@ -14,20 +18,20 @@ from clickpen.llm.reading import harmless
 _WIDTH = 300  # of one call, result or value
 
 
-def one_line(text: str) -> str:
-    return harmless(" ".join(text.split()))
-
-
 class Display:
     def __init__(self) -> None:
+        self.states = True  # whether a terminal is shown them
+        self.out = sys.stdout  # the real one, while the user's code prints to standard error
         self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
         self._live = self._console.file.isatty()
         self._pieces: list[str] = []
         self._open = False  # whether streamed text has left a line unfinished
 
-    def ends_with(self, text: str) -> bool:
-        """Whether this text is what was streamed last, so that it is on the screen already."""
-        return bool(self._pieces) and "".join(self._pieces).strip() == text.strip()
+    def unseen(self, answer: str) -> str | None:
+        """An answer for standard output, unless it has just been streamed to that screen."""
+        self.finish()
+        streamed, self._pieces = "".join(self._pieces).strip(), []
+        return None if streamed and streamed == answer.strip() and self.out.isatty() else answer
 
     def show(self, update: Update) -> None:
         match update:
@@ -37,9 +41,12 @@ class Display:
                 self._line(f"{'!' if error else '<'} {text}", "red" if error else "green", path)
             case Emitted(value, path):
                 self._line(str(value), "", path)
+            case Decision(approved, by=by, why=why):
+                verdict = f"{'approved' if approved else 'denied'} by {by or 'a person'}"
+                self._line(f"= {verdict}" + f": {why}" * bool(why), "yellow", ())
             case _ if not self._live:
                 pass
-            case Transition(source, target, _, path) if source != target:
+            case Transition(source, target, _, path) if self.states and source != target:
                 self._line(f"[{state_name(target)}]", "dim", path)
             case Progress(str(text)):
                 if not self._open:

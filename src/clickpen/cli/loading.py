@@ -1,6 +1,7 @@
 """Finding machines, tools and input in what the user typed."""
 
 import importlib.util
+import re
 import sys
 import traceback
 from importlib.machinery import SourceFileLoader
@@ -8,15 +9,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from clickpen.cli.report import WrongUsage
 from clickpen.core.blueprint import blueprint
+from clickpen.core.diagram import diagram
 from clickpen.core.errors import explain
 from clickpen.core.hints import checker, spell
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.llm.tools import Tool, is_tool, toolbox
-
-
-class WrongUsage(Exception):
-    """The command cannot start. The message says what to do."""
 
 
 def load_file(path: Path) -> ModuleType:
@@ -49,12 +48,32 @@ def load_tools(path: Path) -> list[Tool]:
         raise WrongUsage(f"in {path}: {error}") from None
 
 
-def load_machine(target: str) -> AnyMachine:
-    """The machine that `FILE.py:NAME` names: an instance, or a class that needs no arguments."""
+def load_named(target: str, files: dict[Path, ModuleType] | None = None) -> tuple[str, AnyMachine]:
+    """The stored name and the machine of `FILE.py:NAME` or `FILE.py:NAME=STORED`.
+
+    Args:
+        files: Those that are loaded, so that a file with several machines is run once.
+    """
+    named = re.fullmatch(r"(.+:\w+)=([^/\\]+)", target)
+    machine = _load_machine(named[1] if named else target, {} if files is None else files)
+    return named[2] if named else type(machine).__name__, machine
+
+
+def drawn(target: str) -> str:
+    try:
+        return diagram(load_named(target)[1]).removesuffix("\n")
+    except ValueError as error:
+        raise WrongUsage(str(error)) from None
+
+
+def _load_machine(target: str, files: dict[Path, ModuleType]) -> AnyMachine:
+    """An instance, or one of a class that needs no arguments."""
     file, _, name = target.rpartition(":")
     if not (file and name.isidentifier()):
         file, name = target, ""
-    names = vars(module := load_file(Path(file)))
+    if (path := Path(file).resolve()) not in files:
+        files[path] = load_file(Path(file))
+    names = vars(module := files[path])
     found = names.get(name)
     if not _is_machine(found):
         own = [
@@ -88,12 +107,16 @@ def _is_from(cls: type, module: ModuleType) -> bool:
 
 def read_value(text: str | None, hint: Any, what: str) -> Any:
     """A value of this type: the text itself if the type takes text, else the text read as JSON."""
-    from pydantic import PydanticUserError, TypeAdapter, ValidationError
-
     if checker(hint)(text):
         return text
     if text is None:
         raise WrongUsage(f"{what} is missing: give a value of type {spell(hint)}, as text or JSON")
+    return read_json(text, hint, what)
+
+
+def read_json(text: str, hint: Any, what: str) -> Any:
+    from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
     try:
         adapter = TypeAdapter(hint)
         try:

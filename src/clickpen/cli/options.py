@@ -1,0 +1,58 @@
+"""The arguments and options that commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+VARIABLE = "CLICKPEN_STORE"
+DEFAULT_STORE = "runs.db"
+TARGET = "FILE.py:NAME"
+
+Target = Annotated[
+    str, typer.Argument(metavar=TARGET, help="A machine, or a class that needs no arguments.")
+]
+Run = Annotated[str, typer.Argument(metavar="ID", help="The run's id.")]
+Id = Annotated[
+    str | None, typer.Option("--id", metavar="ID", help="The run's id. By default a random one.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print id, status, output and error as JSON.")]
+Store = Annotated[
+    str,
+    typer.Option(metavar="FILE|URL", envvar=VARIABLE, help="A SQLite file or postgresql:// URL."),
+]
+MaybeStore = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE|URL",
+        envvar=VARIABLE,
+        help="Keep the run in this SQLite file or postgresql:// URL, so that it can be continued.",
+    ),
+]
+Context = Annotated[str | None, typer.Option(help="The run's context, as text or JSON.")]
+
+Model = Annotated[
+    str | None,
+    typer.Option(help="Such as openai-chat:NAME. By default $CLICKPEN_MODEL, else local."),
+]
+BaseUrl = Annotated[
+    str | None, typer.Option(metavar="URL", help="The server of an openai-chat model.")
+]
+Tools = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE.py", help="Use its @tool functions, not calculator and clock."),
+]
+MaxTurns = Annotated[
+    int | None, typer.Option(min=1, help="The most replies to ask for. By default 10.")
+]
+ToolTimeout = Annotated[
+    float | None,
+    typer.Option(metavar="SECONDS", help="How long one reply's tools may take. By default 60."),
+]
+
+Call = Annotated[
+    str | None,
+    typer.Option("--call", metavar="CALL", help="The approval's or call's id, if several wait."),
+]
+By = Annotated[str | None, typer.Option(metavar="WHO", help="By default your login name.")]
+Why = Annotated[str, typer.Option(metavar="TEXT", help="The reason, which is recorded.")]

@@ -1,0 +1,59 @@
+"""Whether a run has come to rest: nothing more happens to it now, unless someone acts.
+
+Its status alone does not say that. A run that is listed as waiting may have a decision in its
+inbox, or a deadline that passed while no process had it.
+"""
+
+import time
+from typing import Any, NamedTuple
+
+from clickpen.cli.stores import refusals
+from clickpen.cli.tagged import every, plain
+from clickpen.core.approvals import Approval
+from clickpen.runtime.ref import Ref
+from clickpen.runtime.runtime import Runtime
+from clickpen.runtime.stored import Stored
+from clickpen.store.summary import Tally
+
+
+class Standing(NamedTuple):
+    """`status` is as a store lists it, but "running" until all is done and has been published."""
+
+    status: str
+    approvals: tuple[Approval, ...] = ()
+    error: str | None = None
+
+
+class Lookout:
+    """`sought` has the statuses that its user acts on. Others are not looked into."""
+
+    def __init__(self, runtime: Runtime, ref: Ref[Any], sought: tuple[str, ...]) -> None:
+        self._runtime, self._ref, self._sought, self._step = runtime, ref, sought, 0
+
+    async def look(self) -> Standing:
+        if not isinstance(address := self._ref._to, Stored):
+            return await self._in_memory()
+        with refusals():
+            store = self._runtime.store
+            info = await store.run(self._ref.id)
+            before, self._step = self._step, info.step
+            if info.unread or address._view.step < info.step:
+                return Standing("running", () if info.unread else info.approvals)
+            if info.status == "parked":  # which hides what else it does, so see if it moves
+                still = before == info.step
+            elif still := info.status in self._sought:
+                timers = every("@Timer", await store.dump(info.id, info.step))
+                if any(float(plain(timer["due"])) <= time.time() for timer in timers):
+                    return Standing("running")
+        return Standing(info.status if still else "running", info.approvals, info.error)
+
+    async def _in_memory(self) -> Standing:
+        host = self._runtime._runs.host
+        if (process := host.processes.get(self._ref.id)) is None or process.may_turn():
+            return Standing("running")
+        approvals, crew = tuple(await self._ref.approvals()), process.crew
+        if any(timer.when() <= host.loop.time() for timer in crew.timers.values()):
+            return Standing("running")
+        if not approvals and "idle" not in self._sought:
+            return Standing("running")
+        return Standing(Tally(process.family).summary().status, approvals)

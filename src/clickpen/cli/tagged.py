@@ -1,0 +1,54 @@
+"""Reading the codec's JSON without the machine, and so without the classes that it names."""
+
+from typing import Any
+
+from clickpen.store.codec import SEQ, bare
+
+_LISTS = ("tuple", "set", "frozenset", SEQ)
+
+
+def every(tag: str, node: Any) -> list[Any]:
+    """The contents of each outermost value of this class, among these nodes by name."""
+    found, pending = [], list(node.values())
+    for each in pending:
+        if isinstance(each, list):
+            pending += each
+        elif isinstance(each, dict):
+            ((name, contents),) = each.items()
+            if name == tag:
+                found.append(contents)
+            else:
+                pending += contents.values() if isinstance(contents, dict) else [contents]
+    return found
+
+
+def plain(node: Any) -> Any:
+    """A value as ordinary JSON, without its classes."""
+    if isinstance(node, list):
+        return [plain(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    ((tag, contents),) = node.items()
+    if tag in ("date", "time", "datetime") and isinstance(contents, list):
+        return contents[0]
+    if not isinstance(contents, dict):
+        return plain(contents)
+    fields = {name: plain(item) for name, item in contents.items()}
+    return fields if tag == "dict" else bare(fields)
+
+
+def spoken(node: Any) -> str:
+    """A value much as Python prints it, less its chains and the fields that are None."""
+    if isinstance(node, list):
+        return f"[{', '.join(map(spoken, node))}]"
+    if not isinstance(node, dict):
+        return repr(node)
+    ((tag, contents),) = node.items()
+    if tag == "@Chain":
+        return f"<{len(contents['messages'][SEQ])} messages>"
+    if tag in _LISTS or not isinstance(contents, dict):
+        return spoken(contents) if tag in _LISTS else f"{tag.lstrip('@')}({spoken(contents)})"
+    if tag == "dict":
+        return f"{{{', '.join(f'{key!r}: {spoken(item)}' for key, item in contents.items())}}}"
+    fields = [f"{k}={spoken(v)}" for k, v in contents.items() if v is not None and k[0] != "$"]
+    return f"{tag.lstrip('@')}({', '.join([*map(spoken, contents.get('$args', ())), *fields])})"
