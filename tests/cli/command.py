@@ -1,10 +1,15 @@
-"""Runs the command in a process of its own, as a user does."""
+"""Runs the command as a user does: in a process of its own, or at a terminal."""
 
+import contextlib
 import os
 import subprocess
 import sys
 
+import pytest
+
 COMMAND = [sys.executable, "-m", "clickpen"]
+
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and terminals")
 
 
 def environment(**more):
@@ -27,3 +32,54 @@ def one_line(done, status):
     assert (done.returncode, done.stdout) == (status, ""), done.stderr
     (line,) = done.stderr.splitlines()
     return line
+
+
+@contextlib.contextmanager
+def started(*arguments, **streams):
+    """The command in the background. It is killed if it outlasts the block."""
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    command, env = [*COMMAND, *map(str, arguments)], environment(TERM="dumb")
+    with subprocess.Popen(command, **pipes | streams, encoding="utf-8", env=env) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def hear(process, text):
+    """Wait until a process has written this to standard error."""
+    heard = []
+    for line in process.stderr:
+        if text in line:
+            return
+        heard.append(line)
+    raise AssertionError(f"{text!r} never came: {heard}")
+
+
+class Terminal:
+    def __init__(self, process, end):
+        self.process, self.screen, self._end, self._seen = process, "", end, 0
+
+    def expect(self, text, then=None):
+        """Wait for this on the screen, after what was last expected, and then type."""
+        while (at := self.screen.find(text, self._seen)) < 0:
+            try:
+                piece = os.read(self._end, 4096)
+            except OSError:  # Linux ends a terminal's output with EIO
+                piece = b""
+            assert piece, f"{text!r} never came: {self.screen}"
+            self.screen += piece.decode()
+        self._seen = at + len(text)
+        if then:
+            os.write(self._end, then.encode())
+
+
+@contextlib.contextmanager
+def terminal(*arguments):
+    ours, theirs = os.openpty()
+    try:
+        with started(*arguments, stdin=theirs, stdout=theirs, stderr=theirs) as process:
+            os.close(theirs)
+            yield Terminal(process, ours)
+    finally:
+        os.close(ours)

@@ -3,11 +3,10 @@ import json
 import os
 import signal
 import subprocess
-import sys
 
 import pytest
 
-from tests.cli.command import COMMAND, clickpen, environment, one_line
+from tests.cli.command import COMMAND, clickpen, environment, one_line, posix
 from tests.fake_openai import FakeOpenAI, calls, error
 from tests.llm.test_local_fixtures import small_model
 
@@ -35,7 +34,6 @@ async def hang_aside() -> None:
 
 def unmarked(): ...
 """
-posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and terminals")
 
 
 def asking(server):

@@ -22,7 +22,7 @@ from clickpen.llm.errors import ModelError
 from clickpen.llm.reading import harmless
 
 _EXITS = {"done": 0, "idle": 0, "failed": 1, "waiting": 3}
-_PASSWORD = re.compile(r"(://[^\s:/]*:)\S*(?=@)|(\bpassword=)[^\s&]*")
+_PASSWORD = re.compile(r"(:/+[^\s:/]*:)\S*(?=@)|(\bpassword=)[^\s&]*")
 
 
 class WrongUsage(Exception):
