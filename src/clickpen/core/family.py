@@ -71,6 +71,8 @@ class Family:
         self.changed = {}
         if letter and letter[0] not in self.runs and isinstance(letter[1], Cast | Info):
             deeds.append((self.root, Refuse(NotRunning(f"the run {letter[0]!r} is over"))))
+        elif letter and life.is_name_clash(letter[1]):  # before it can count as started
+            self.mail.appendleft(letter)
         elif letter:
             self.mail.append(letter)
         for _ in range(TURN):
@@ -143,7 +145,8 @@ class Family:
         if (before := self.runs.get(id)) is None:
             return
         self._step(id, Stop(), now, observe, deeds)
-        after, known = self.changed[id], before.life and before.life.down
+        after = self.changed[id]
+        known = before.life and before.life.down and not life.suspension(before.life)
         error = after.outcome.error if isinstance(after.outcome, Failed) else None
-        if isinstance(error, Crashed) and after.outcome != known:
+        if isinstance(error, Crashed) and not known:
             deeds.append((after, Log("a child crashed as it was cancelled", error)))

@@ -57,10 +57,7 @@ class Minutes:
         machine = self.family.machine
         if isinstance(outcome, Failed):
             outcome = replace(outcome, error=blueprint(machine).declared.plain(outcome.error))
-        try:
-            text = codec_of(machine).dumps(outcome)
-        except Unstorable as error:
-            text = inbox.plain().dumps(outcome := Failed(Unstorable(f"the reply is lost: {error}")))
+        text = codec_of(machine).dumps(outcome)
         self.errand(inbox.answer, root_of(caller.run), caller.id, text, was_turned_away(outcome))
         return outcome
 
@@ -74,7 +71,7 @@ class Minutes:
         return commit, deeds
 
     def _shown(self, run: Snapshot, effect: effects.Effect) -> object:
-        """What a follower is shown of this. Nothing that a guard has yet to pass is written."""
+        """What a follower is shown of this: nothing that a guard has yet to pass."""
         match effect:
             case Transition():
                 return effect
