@@ -75,7 +75,7 @@ def test_stored_text_stays_text(cli):
         cli(*command, "--json"),
         *(cli("show", id, *form) for id in "ab" for form in ([], ["--json"])),
     ]
-    assert [done.returncode for done in told] == [0] * len(told)
+    assert [done.returncode for done in told] == [0, 0, 3, 0, 0, 0, 0]  # the edit is not valid
     screen = "".join(done.stdout + done.stderr for done in told)
     assert screen.replace("\n", "").isprintable() and "[red]x[/red]" in screen
 

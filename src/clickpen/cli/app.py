@@ -66,7 +66,7 @@ def ask(
 def run(
     target: o.Target,
     input: Annotated[
-        str | None, typer.Argument(metavar="[INPUT]", help="Text, or JSON for any other type.")
+        str | None, typer.Argument(metavar="INPUT", help="Text, or JSON for any other type.")
     ] = None,
     context: o.Context = None,
     store: o.MaybeStore = None,
@@ -87,7 +87,7 @@ def chat(
     target: Annotated[
         str | None,
         typer.Argument(
-            metavar=f"[{o.TARGET}]", help="A Conversation or any flow. By default ask's agent."
+            metavar=o.TARGET, help="A Conversation or any flow. By default ask's agent."
         ),
     ] = None,
     model: o.Model = None,
@@ -114,7 +114,7 @@ def worker(
     targets: Annotated[
         list[str],
         typer.Argument(
-            metavar=f"{o.TARGET}...",
+            metavar=o.TARGET,
             help="Add =STORED if the store knows one by another name than that of its class.",
         ),
     ],
@@ -204,7 +204,7 @@ def deny(
 @app.command()
 def send(
     id: o.Run,
-    text: Annotated[str | None, typer.Argument(metavar="[TEXT]")] = None,
+    text: Annotated[str | None, typer.Argument(metavar="TEXT")] = None,
     data: Annotated[str | None, typer.Option(metavar="JSON", help="Send this, not text.")] = None,
     machine: Annotated[
         str | None,
@@ -248,7 +248,7 @@ def retry(
     id: o.Run,
     target: Annotated[
         str | None,
-        typer.Argument(metavar=f"[{o.TARGET}]", help="The run's machine. By default ask's agent."),
+        typer.Argument(metavar=o.TARGET, help="The run's machine. By default ask's agent."),
     ] = None,
     skip: Annotated[
         bool, typer.Option("--skip", help="Leave out the message that it failed on.")

@@ -38,7 +38,7 @@ def plain(node: Any) -> Any:
 
 
 def spoken(node: Any) -> str:
-    """A value much as Python prints it, less its chains and the fields that are None."""
+    """A value much as Python prints it, less its chains and the empty fields of our own classes."""
     if isinstance(node, list):
         return f"[{', '.join(map(spoken, node))}]"
     if not isinstance(node, dict):
@@ -50,5 +50,6 @@ def spoken(node: Any) -> str:
         return spoken(contents) if tag in _LISTS else f"{tag.lstrip('@')}({spoken(contents)})"
     if tag == "dict":
         return f"{{{', '.join(f'{key!r}: {spoken(item)}' for key, item in contents.items())}}}"
-    fields = [f"{k}={spoken(v)}" for k, v in contents.items() if v is not None and k[0] != "$"]
+    unset = (None, "", {"tuple": []}) if tag[0] == "@" else ()
+    fields = [f"{k}={spoken(v)}" for k, v in contents.items() if v not in unset and k[0] != "$"]
     return f"{tag.lstrip('@')}({', '.join([*map(spoken, contents.get('$args', ())), *fields])})"

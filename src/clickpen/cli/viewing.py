@@ -132,13 +132,12 @@ def _timeline(steps: list[Step]) -> list[str]:
 def _event(step: Step) -> str:
     match step.content:
         case {"@Decide": {"decision": {"@Decision": decision}}}:  # never cut: it is the record
-            said = {k: v for k, v in decision.items() if k != "id" and v != ""}
-            return harmless(spoken({"Decision": said}))
+            return harmless(spoken({"@Decision": decision | {"id": None}}))
         case {"@Finished": {"outcome": outcome}}:
             return _cut(spoken(outcome), _WIDTH)
         case {"@Expired": _}:
             return "Timeout"
-    return _cut(spoken(step.content) if step.content else step.event, _WIDTH)
+    return _cut(spoken(step.content) if step.content else step.event or "(no event)", _WIDTH)
 
 
 def _flows(snapshots: dict[str, Any], step: int) -> list[str]:
