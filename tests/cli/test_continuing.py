@@ -177,7 +177,7 @@ def test_stored_chat_takes_no_decision_from_a_pipe_and_resumes_its_turn(cli, sto
     command = "chat", "shop.py:desk", "--store", store, "--id", "a"
     done = cli(*command, input="hi\nrefund 500\napprove\n")
     assert (done.returncode, done.stdout, ledger()) == (3, "1: hi\n", [])
-    assert "no further input is sent" in done.stderr
+    assert "sent up to line 2," in done.stderr and "without the input that it has" in done.stderr
     cli("approve", "a", "--store", store)
     for _ in range(2):
         cli("send", "a", "once", "--message-id", "m1", "--store", store)

@@ -17,7 +17,7 @@ from clickpen.runtime.runtime import Runtime
 
 T = TypeVar("T")
 
-POLL = 0.05  # seconds between looks at the run
+POLL = 0.2  # seconds between looks at the run, once the first quick ones have found it busy
 
 
 class Attendant:
@@ -55,9 +55,9 @@ class Attendant:
 
     async def until(self, *sought: str) -> Standing | None:
         """Wait until the run rests in one of these statuses. None if it ends, unless it fails."""
-        lookout = Lookout(self._runtime, self.ref, sought)
-        while not (await asyncio.wait([self._relay], timeout=POLL))[0]:
-            standing = await lookout.look()
+        lookout, pause = Lookout(self._runtime, self.ref, sought), POLL / 64
+        while not (await asyncio.wait([self._relay], timeout=pause))[0]:
+            standing, pause = await lookout.look(), min(pause * 2, POLL)
             await asyncio.sleep(0)  # for the relay to show what led there
             new = [each for each in standing.approvals if each.id not in self._left]
             if new and self._keyboard:
@@ -79,7 +79,7 @@ class Attendant:
     async def _put(self, approval: Approval, keyboard: Keyboard) -> None:
         async def settled() -> None:
             while approval in await self.ref.approvals():
-                await asyncio.sleep(POLL * 4)
+                await asyncio.sleep(POLL)
 
         async with self._floor:
             self._show(None)

@@ -39,14 +39,16 @@ def talk(job: Job, sitting: Sitting) -> Report:
                 display.show(update)
 
     async def work(attendant: Attendant) -> Report:
+        lines = 0
         while standing := await attendant.until("idle", "waiting"):
             if standing.status == "waiting":
                 if not keyboard.is_terminal:
-                    say("no further input is sent until there is a decision")
+                    say(f"the input is sent up to line {lines}, and no further")
                 return sitting.waiting(standing, turns)
             line = await attendant.unless_ended(keyboard.line("you> "))
             if line is None and not attendant.has_ended:
                 return leave()
+            lines += 1
             if line and line.strip():
                 with refusals():
                     await attendant.ref.cast(line)
@@ -67,4 +69,6 @@ def talk(job: Job, sitting: Sitting) -> Report:
             if chain:
                 print(transcript(None, list(chain)[-RECAP:]))
         say("Ctrl-D leaves")
+    else:
+        sitting.how += ", without the input that it has sent"
     return sitting.hold(job, work, show)

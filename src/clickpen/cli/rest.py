@@ -15,6 +15,8 @@ from clickpen.runtime.runtime import Runtime
 from clickpen.runtime.stored import Stored
 from clickpen.store.summary import Tally
 
+_PARKED = 0.5  # seconds without a step, after which a run with a parked child is at rest
+
 
 class Standing(NamedTuple):
     """`status` is as a store lists it, but "running" until all is done and has been published."""
@@ -28,7 +30,8 @@ class Lookout:
     """`sought` has the statuses that its user acts on. Others are not looked into."""
 
     def __init__(self, runtime: Runtime, ref: Ref[Any], sought: tuple[str, ...]) -> None:
-        self._runtime, self._ref, self._sought, self._step = runtime, ref, sought, 0
+        self._runtime, self._ref, self._sought = runtime, ref, sought
+        self._step, self._since = 0, 0.0  # the latest, and when it was first seen
 
     async def look(self) -> Standing:
         if not isinstance(address := self._ref._to, Stored):
@@ -36,11 +39,12 @@ class Lookout:
         with refusals():
             store = self._runtime.store
             info = await store.run(self._ref.id)
-            before, self._step = self._step, info.step
+            if info.step != self._step:
+                self._step, self._since = info.step, time.monotonic()
             if info.unread or address._view.step < info.step:
                 return Standing("running", () if info.unread else info.approvals)
             if info.status == "parked":  # which hides what else it does, so see if it moves
-                still = before == info.step
+                still = time.monotonic() - self._since > _PARKED
             elif still := info.status in self._sought:
                 timers = every("@Timer", await store.dump(info.id, info.step))
                 if any(float(plain(timer["due"])) <= time.time() for timer in timers):
