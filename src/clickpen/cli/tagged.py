@@ -50,6 +50,6 @@ def spoken(node: Any) -> str:
         return spoken(contents) if tag in _LISTS else f"{tag.lstrip('@')}({spoken(contents)})"
     if tag == "dict":
         return f"{{{', '.join(f'{key!r}: {spoken(item)}' for key, item in contents.items())}}}"
-    unset = (None, "", {"tuple": []}) if tag[0] == "@" else ()
+    unset: tuple[Any, ...] = (None, "", {"tuple": []}) if tag[0] == "@" else ()
     fields = [f"{k}={spoken(v)}" for k, v in contents.items() if v not in unset and k[0] != "$"]
     return f"{tag.lstrip('@')}({', '.join([*map(spoken, contents.get('$args', ())), *fields])})"
