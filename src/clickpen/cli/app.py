@@ -290,6 +290,39 @@ def prune(
 
 
 @app.command()
+def check(
+    target: Annotated[str, typer.Argument(metavar=o.TARGET, help="A machine or a Scenario.")],
+    input: Annotated[
+        str | None, typer.Argument(metavar="INPUT", help="By default a sample of its type.")
+    ] = None,
+    max_messages: o.Bound = None,
+    max_failures: o.Bound = None,
+    max_restarts: o.Bound = None,
+    max_depth: o.Bound = None,
+    max_states: o.Bound = None,
+    walks: o.Bound = None,
+    seed: o.Bound = None,
+    complete: Annotated[
+        bool, typer.Option("--complete", help="Fail also if a bound cuts the search.")
+    ] = False,
+    as_json: o.Json = False,
+) -> None:
+    """Look for bugs in every ordering of what can happen to a machine."""
+    from clickpen.cli import checking
+
+    bounds = {
+        "max_messages": max_messages,
+        "max_failures": max_failures,
+        "max_restarts": max_restarts,
+        "max_depth": max_depth,
+        "max_states": max_states,
+        "walks": walks,
+        "seed": seed,
+    }
+    conclude(lambda: checking.check(target, input, complete, bounds), None, as_json)
+
+
+@app.command()
 def graph(target: o.Target) -> None:
     """Print a machine's states and edges as a Mermaid diagram."""
     from clickpen.cli.loading import drawn

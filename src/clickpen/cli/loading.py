@@ -66,20 +66,29 @@ def drawn(target: str) -> str:
         raise WrongUsage(str(error)) from None
 
 
-def _load_machine(target: str, files: dict[Path, ModuleType]) -> AnyMachine:
-    """An instance, or one of a class that needs no arguments."""
+def load_checked(target: str) -> Any:
+    """A machine, or a scenario that has one."""
+    from clickpen.testing import Scenario
+
+    return _load_machine(target, {}, Scenario)
+
+
+def _load_machine(target: str, files: dict[Path, ModuleType], also: Any = ()) -> AnyMachine:
+    """An instance, or one of a class that needs no arguments; or else an instance of `also`."""
     file, _, name = target.rpartition(":")
     if not (file and name.isidentifier()):
         file, name = target, ""
     if (path := Path(file).resolve()) not in files:
         files[path] = load_file(Path(file))
     names = vars(module := files[path])
-    found = names.get(name)
+    if isinstance(found := names.get(name), also):
+        return found  # type: ignore[no-any-return]
     if not _is_machine(found):
         own = [
             name
             for name, value in names.items()
-            if _is_machine(value) and (isinstance(value, Machine) or _is_from(value, module))
+            if isinstance(value, (Machine, also))
+            or (_is_machine(value) and _is_from(value, module))
         ]
         what = f"{file} has no machine called {name}" if name else f"write {file}:NAME"
         raise WrongUsage(f"{what}; its machines are: {', '.join(own) or 'none'}")

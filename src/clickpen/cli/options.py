@@ -56,3 +56,4 @@ Call = Annotated[
 ]
 By = Annotated[str | None, typer.Option(metavar="WHO", help="By default your login name.")]
 Why = Annotated[str, typer.Option(metavar="TEXT", help="The reason, which is recorded.")]
+Bound = Annotated[int | None, typer.Option(min=0, metavar="N")]

@@ -12,7 +12,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from clickpen.core.actions import emit, postpone, refuse, reply, spawn, task
-from clickpen.core.errors import OutcomeUnknown, explain
+from clickpen.core.errors import NotRunning, OutcomeUnknown, explain
 from clickpen.core.events import Call, Cast, Done, Event, Failed, Request
 from clickpen.core.machine import Machine
 from clickpen.core.moves import Next, fail, goto, keep
@@ -117,6 +117,12 @@ class Server(Machine[A | None, Life, A, Any], Generic[A]):
     def settle(self, state: str, life: Life, inner: Any) -> Agent[Any]:
         # A run that is cut off may have done some of the queue, so nobody may run that again.
         return life.agent.clear_pending() if state == "running" else life.agent
+
+    def terminate(self, outcome: Done | Failed, state: str, life: Life) -> list[Action]:
+        """Tell those whose commands wait that these never ran."""
+        error = NotRunning("the server ended before this command began")
+        told = [emit(Failed(error, "perform")) for _ in life.batch]
+        return [*told, *(refuse(command, error) for command in life.batch if command.caller)]
 
     def extra_types(self) -> Iterable[Any]:
         return [*self._host.types, *self.types]

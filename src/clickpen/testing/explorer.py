@@ -142,11 +142,18 @@ class Explorer:
             (world, fault), wait = self._step(world, moves[-1]), 0.0
         return world, moves, fault, len(steps)
 
-    def wander(self, world: World, dice: random.Random) -> tuple[list[Move], Fault | None]:
-        """A walk that heeds no bound but its length, and lets time pass as it likes."""
+    def wander(
+        self, world: World, dice: random.Random, length: int = WALK
+    ) -> tuple[list[Move], Fault | None]:
+        """A walk that heeds no bound but those of zero, and lets time pass as it likes."""
         moves: list[Move] = []
-        while len(moves) < WALK and (choices := self.deep.of(world)):
-            kinds = sorted({move.uses for move in choices})
+        scenario = self.scenario
+        limits = scenario.max_messages, scenario.max_failures, scenario.max_restarts
+        never = {kind for kind, limit in enumerate(limits, MESSAGE) if not limit}
+        while len(moves) < length:
+            choices = self.deep.of(world)
+            if not (kinds := sorted({move.uses for move in choices} - never)):
+                break
             (kind,) = dice.choices(kinds, [_ODDS[each] for each in kinds])
             move = dice.choice([move for move in choices if move.uses == kind])
             if move.due is None and not world.post and dice.random() < 0.2:

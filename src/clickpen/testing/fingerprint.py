@@ -83,6 +83,11 @@ class Fingerprints:
                 shape.append(2 * round((hole - world.now) * 1e4))
         return hash(tuple(shape))
 
+    def forgotten(self, world: World) -> list[Any]:
+        """After `of`: the calls that wait, and whose callers the snapshots no longer hold."""
+        named = ((f"{_MARK}0{SEPARATOR}{id}", message) for id, message in world.calls.items())
+        return [message for caller, message in named if self.holes.count(caller) == 1]
+
     def reset(self) -> None:
         if len(self._known) > MAX_REMEMBERED:
             self._known = {}

@@ -79,6 +79,7 @@ class Liveness:
             waiting = len(Situation(world).postponed)
             for move in (move for move in search.moves.of(world) if move.uses <= MESSAGE):
                 for _, after, fault in search.outcomes(world, move, [], times):
+                    after.calls = {id: m for id, m in after.calls.items() if id in start.calls}
                     reached |= FINE if fault else condition(after)
                     moved = moved or _states(after) != states
                     idle = move.uses == MESSAGE and len(Situation(after).postponed) > waiting

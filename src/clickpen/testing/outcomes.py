@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from typing import Any, NamedTuple
 
 from clickpen.core.blueprint import Member
@@ -41,6 +41,10 @@ class Ending(NamedTuple):
 
 def show(value: object) -> str:
     text = repr(value)
+    if is_dataclass(value) and not isinstance(value, type) and len(text) > MAX_SHOWN:
+        shown = [(each, getattr(value, each.name)) for each in fields(value) if each.repr]
+        telling = [(f.name, v) for f, v in shown if v not in (f.default, None, (), [], {})]
+        text = f"{type(value).__name__}({', '.join(f'{n}={show(v)}' for n, v in telling)})"
     text = text if text.isprintable() else ascii(text)[1:-1]
     return text if len(text) <= MAX_SHOWN else text[: MAX_SHOWN - 3] + "..."
 

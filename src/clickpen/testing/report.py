@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from clickpen.core import effects
 from clickpen.core.approvals import Approval
-from clickpen.core.errors import explain
+from clickpen.core.errors import Crashed, explain
 from clickpen.core.events import Done, Failed, state_name
 from clickpen.core.family import Deed
 from clickpen.core.updates import Transition
@@ -137,6 +137,8 @@ def _told(before: World, after: World, deeds: list[Deed]) -> Iterator[str]:
                 yield f"refuses the call: {_brief(error)}"
             case effects.End(Done(value)) if run.id == ROOT:
                 yield f"the run ends with {show(getattr(value, 'output', value))}"
+            case effects.End(Failed(Crashed())) if run.id == ROOT:
+                yield "the run crashes"
             case effects.End(Failed(error)) if run.id == ROOT:
                 yield f"the run fails: {_brief(error)}"
 

@@ -52,7 +52,7 @@ class Scenario:
     max_failures: int = 1
     max_restarts: int = 1
     max_depth: int = 100
-    max_states: int = 100_000
+    max_states: int = 20_000
     walks: int = 100
     seed: int = 0
 

@@ -11,10 +11,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
+from clickpen.core.events import state_name
 from clickpen.testing.driver import count
 from clickpen.testing.fingerprint import Copy
 from clickpen.testing.judge import Fault, Judge
 from clickpen.testing.moves import FAILURE, FREE, MESSAGE, RESTART, Move, Moves, delays, make
+from clickpen.testing.outcomes import show
 from clickpen.testing.world import World
 
 Used: TypeAlias = tuple[int, int, int]  # messages, failures and restarts
@@ -46,9 +48,9 @@ class Search:
 
     def run(self, progress: Callable[[Search], None]) -> None:
         scenario = self.judge.scenario
-        while self._queue:
+        while self._queue and not self.cut:
             node, depth, *situation = self._queue[0]
-            if any(kind == "impure" for kind, _ in self.found) or len(self.found) >= MAX_FINDINGS:
+            if len(self.found) >= MAX_FINDINGS:
                 self.cut = "findings"
             elif len(self.flags) >= scenario.max_states:
                 self.cut = "max_states"
@@ -80,6 +82,14 @@ class Search:
         self._parents.append(parent)
         self._via.append(move)
         prints = self.judge.prints
+        if move and (lost := prints.forgotten(world)):
+            frame = world.root.frames[-1]
+            where = f"{world.member(frame).label}.{state_name(frame.state)}"
+            what = f"the call {show(lost[0])} is never answered: {where} has forgotten its caller"
+            fault = Fault("unanswered", "", what)
+            self.found.setdefault(fault[:2], (fault, self.path(node)))
+            self.flags[node] = FINE
+            return node
         self._queue.append(
             (node, depth, world, used, prints.copies, kept_times(world, prints.holes))
         )
@@ -100,7 +110,8 @@ class Search:
             for move, after, fault in self.outcomes(world, first, copies, times):
                 if fault and fault[:2] not in self.found:
                     self.found[fault.kind, fault.where] = fault, [*self.path(node), move]
-                if fault and fault.kind == "impure":
+                if fault and fault.kind == "impure":  # so no situation can be trusted any more
+                    self.cut = "findings"
                     return
                 if fault or after.root.outcome:
                     self.flags[node] |= FINE * (move.uses <= MESSAGE)

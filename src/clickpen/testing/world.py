@@ -7,6 +7,7 @@ time, who waits for a reply, what is on its way by name, and a history for invar
 from __future__ import annotations
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from clickpen.core.approvals import Approval
 from clickpen.core.blueprint import Blueprint, Member, blueprint
 from clickpen.core.engine import unborn
 from clickpen.core.errors import NameTaken
-from clickpen.core.events import Call, Cast, Done, Info
+from clickpen.core.events import Call, Caller, Cast, Done, Info, Request
 from clickpen.core.family import TURN, Deed, Family, Letter
 from clickpen.core.machine import AnyMachine
 from clickpen.core.sequence import Seq
@@ -132,9 +133,9 @@ class World:
         run, signal = letter
         record = None
         if isinstance(signal, Call | Cast | Info):
-            record = "sent", signal.message
+            record = "sent", _as_sent(signal.message)
             if isinstance(signal, Call):
-                world.calls = self.calls | {signal.caller.id: signal.message}
+                world.calls = self.calls | {signal.caller.id: record[1]}
                 world.callers += 1
         elif isinstance(signal, Finished | Decide) and run in self.runs:
             found = (frame.work.get(signal.id) for frame in self.runs[run].frames)
@@ -161,10 +162,26 @@ class World:
                 self.post = ((run.id, Stop(NameTaken(f"the name {name!r} is taken"))), *self.post)
             case effects.SendTo(name, message) if to := self.named(name):
                 self.post += ((to.id, Cast(message)),)
+            case effects.SendTo(_, message):  # a call that is passed on is another's to answer
+                parts = (message, *(getattr(message, name) for name in _fields(message)))
+                passed = [getattr(part, "caller", part) for part in parts]
+                ids = {each.id for each in passed if isinstance(each, Caller)}
+                self.calls = {id: asked for id, asked in self.calls.items() if id not in ids}
             case effects.Fall(outcome) | effects.End(outcome) if run.name:
                 if down := downfall(run, outcome):
                     watching = [each for each in self.jobs("monitor") if each[2].flow == run.name]
                     self.post += tuple((id, Finished(n, Done(down))) for id, n, _ in watching)
+
+
+def _as_sent(message: Any) -> Any:
+    """A request without the caller that its `Call` has filled in."""
+    if isinstance(message, Request):
+        object.__setattr__(message := copy(message), "caller", None)
+    return message
+
+
+def _fields(value: object) -> Any:
+    return getattr(value, "__dataclass_fields__", ())
 
 
 _OUTWARD = {

@@ -1,0 +1,91 @@
+from datetime import timedelta
+
+import pytest
+
+from clickpen import (
+    Assistant,
+    Call,
+    Conversation,
+    NotRunning,
+    ReAct,
+    Reply,
+    Stopped,
+    Supervisor,
+    ToolCall,
+    ToolResult,
+    tool,
+)
+from clickpen.core import effects
+from clickpen.testing import Driver, ScriptedModel
+from tests.runtime.workers import Worker
+from tests.testing.bugs import Billing, Cache, Get, Poller, Upload
+
+
+def test_events_tasks_and_time_by_hand():
+    run = Driver(Poller(True))
+    assert [task.name for task in run.tasks] == ["status"]
+    run.finish("status", "pending")
+    assert (run.state, run.timers, run.tasks) == ("waiting", [5], [])
+    assert isinstance(run.effects[-1], effects.StartTimer)
+    run.advance(4)
+    assert (run.now, run.timers, run.effects) == (4, [1], [])
+    run.advance(timedelta(days=3))
+    run.finish("status", "done")
+    assert (run.result, run.started("status")) == (None, 2)
+    assert run.transitions[1] == "Poller.polling: Done(status) -> waiting"
+
+
+def test_a_reply_is_there_once_the_machine_has_given_it():
+    run = Driver(Cache(True))
+    first, second = run.call(Get()), run.call(Get())
+    assert [type(event) for event in run.postponed] == [Call]
+    run.finish("load", "a")
+    assert first.value == "a"
+    with pytest.raises(AssertionError, match="not been answered"):
+        _ = second.value
+    run.stop()
+    with pytest.raises(NotRunning):
+        _ = second.value
+    with pytest.raises(Stopped):
+        _ = run.result
+
+
+def test_a_restart_cuts_off_unsafe_work():
+    run = Driver(Billing(True))
+    run.restart()
+    assert run.result == "ask the bank"
+
+
+def test_an_agent_with_an_approval():
+    @tool(approval=True)
+    def refund(order: int) -> str: ...
+
+    run = Driver(Conversation(ReAct(ScriptedModel(), tools=[refund])))
+    answer = run.call("Refund me")
+    run.finish("ask_model", Reply(Assistant(calls=(ToolCall("c", "refund", '{"order": 1}'),))))
+    run.finish("screen", "")
+    assert [each.arguments for each in run.approvals] == [{"order": 1}]
+    run.decide(True)
+    run.finish("refund", ToolResult("c", "paid"))
+    run.finish("ask_model", Reply(Assistant("Done.")))
+    assert (answer.value, run.approved("refund"), run.finished("refund")) == ("Done.", 1, 1)
+
+
+def test_a_supervised_child_is_reached_by_name_and_restarted():
+    run = Driver(Supervisor({"a": Worker()}))
+    assert run.call(5, to="a").value == 5
+    run.cast("crash", to="a")
+    assert run.call(1, to="a").value == 1
+
+
+def test_a_wrong_step_is_named():
+    run = Driver(Upload(True))
+    with pytest.raises(LookupError, match=r"no task is 'wrok'.*are: work"):
+        run.finish("wrok")
+    with pytest.raises(TypeError, match="does not accept"):
+        run.cast("x")
+    with pytest.raises(AssertionError, match="it is in 'sending'"):
+        _ = run.result
+    run.fail("work", OSError())
+    with pytest.raises(NotRunning):
+        run.restart()
