@@ -14,6 +14,7 @@ class Pen(Machine[None, int, None]):
     """Its state is where the tip is. Its data is the ink, in lines left to write."""
 
     accepts = Literal["click", "write", "refill"]
+    rests = ("retracted", "extended")
     capacity: int = 2
 
     def init(self, input: None) -> Next[int]:

@@ -54,6 +54,7 @@ class Developer(Machine[None, int, None]):
     """Its data is the number of questions answered."""
 
     accepts = Question
+    rests = ("working",)
     kitchen: CoffeeMachine = CoffeeMachine()
 
     def init(self, input: None) -> Next[int]:

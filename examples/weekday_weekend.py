@@ -54,6 +54,7 @@ class Person(Machine[None, int, None]):
     """It only tells what kind of day it is. Its data, which the modules share, is its coins."""
 
     accepts = date | Literal["plans", "alarm"]
+    rests = ("waking",)
     weekday: Weekday = Weekday()
     weekend: Weekend = Weekend()
 

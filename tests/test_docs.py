@@ -30,7 +30,14 @@ def execute(page, folder):
     return runpy.run_path(script)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if code_of(p)], ids=lambda page: page.name)
+def case(page):
+    """The explorer takes too many steps to pass each through JSON."""
+    return pytest.param(
+        page, id=page.name, marks=[pytest.mark.in_memory] * ("explorer" in page.name)
+    )
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if code_of(page)])
 def test_page_runs_as_it_says(page, default_model, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, value in execute(page, tmp_path).items():

@@ -1,3 +1,4 @@
+import importlib
 import time
 from dataclasses import dataclass
 from enum import Enum
@@ -313,6 +314,15 @@ def test_default_messages_come_from_what_is_accepted():
 
     scenario = Scenario(Lamp())
     assert (scenario.casts, scenario.calls) == ([*Colour, "off"], [Get()])
+
+
+@pytest.mark.parametrize("target", ["click_pen:Pen", "weekday_weekend:Person", "agent_table:table"])
+def test_a_machine_that_matches_calls_is_called(target):
+    module, name = target.split(":")
+    machine = getattr(importlib.import_module(f"examples.{module}"), name)
+    report = explore(machine() if isinstance(machine, type) else machine, max_messages=4)
+    report.verify(complete=True)
+    assert len(report.untaken) < 3
 
 
 class Ticket(BaseModel):

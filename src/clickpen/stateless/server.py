@@ -121,7 +121,7 @@ class Server(Machine[A | None, Life, A, Any], Generic[A]):
     def terminate(self, outcome: Done | Failed, state: str, life: Life) -> list[Action]:
         """Tell those whose commands wait that these never ran."""
         error = NotRunning("the server ended before this command began")
-        told = [emit(Failed(error, "perform")) for _ in life.batch]
+        told = [emit(Failed(error, "perform")) for command in life.batch if not command.caller]
         return [*told, *(refuse(command, error) for command in life.batch if command.caller)]
 
     def extra_types(self) -> Iterable[Any]:

@@ -53,7 +53,9 @@ class Liveness:
                 yield _waiting(search.world_at(bad), bool(wanted)), search.path(bad)
         stuck = self._first(SETTLED | STILL, STILL)
         if (bad := self._first(SETTLED, 0) if stuck is None else stuck) is not None:
-            yield _unsettled(search.world_at(bad), stuck is not None), search.path(bad)
+            scenario, world = search.judge.scenario, search.world_at(bad)
+            tried = [*(scenario.casts or ()), *(scenario.calls or ())]
+            yield _unsettled(world, stuck is not None, tried), search.path(bad)
 
     def _first(self, mask: int, wanted: int) -> int | None:
         return next((n for n, flags in enumerate(self._flags) if flags & mask == wanted), None)
@@ -121,9 +123,12 @@ def _waiting(world: World, answered: bool) -> Fault:
     return Fault("unanswered", "", f"the call {asked} is never answered: {why}")
 
 
-def _unsettled(world: World, still: bool) -> Fault:
+def _unsettled(world: World, still: bool, tried: list[object]) -> Fault:
     where = [place for place, _, unsettled in _places(world) if unsettled][-1]
     advice = f"If it may stay there, declare rests = [{where.partition('.')[2]!r}]"
+    if tried:
+        listed = ", ".join(map(show, tried[:6])) + ", ..." * (len(tried) > 6)
+        advice += f". If it needs other messages than {listed}, give casts= or calls="
     if still:
         what = "has no task or timer, and no message leads to an end"
         return Fault("stuck", "", f"{where} {what}. {advice}")

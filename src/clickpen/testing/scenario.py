@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, TypeAlias, get_args
@@ -10,7 +11,8 @@ from clickpen.core.blueprint import Member, blueprint
 from clickpen.core.children import AddChild, ListChildren, RemoveChild
 from clickpen.core.events import Info, Request, Shutdown, Undelivered
 from clickpen.core.hints import alternatives, spell
-from clickpen.core.machine import AnyMachine
+from clickpen.core.machine import AnyMachine, Machine
+from clickpen.core.states import State
 from clickpen.core.supervisor import Supervisor
 from clickpen.flows.conversation import CancelTurn, Conversation, GetChain
 from clickpen.flows.protocol import GetAnswer
@@ -83,7 +85,7 @@ class Scenario:
 
 def _messages(root: Member) -> tuple[list[Any], list[Any]]:
     """What to cast and what to call, from the types that a machine and its flows accept."""
-    found: list[Any] = []
+    casts: list[Any] = []
     calls: list[Any] = []
     for member in root.family():
         match member.machine:
@@ -95,11 +97,25 @@ def _messages(root: Member) -> tuple[list[Any], list[Any]]:
                 calls += ListChildren(), *map(RemoveChild, children)
                 calls += [AddChild(f"new {kind}", kind) for kind in kinds]
             case machine:
-                found += _of_types(member, alternatives(machine.accepts))
-    if isinstance(root.machine, Conversation):
-        found = [each for each in found if each != GetAnswer()]
-    calls += [each for each in found if isinstance(each, Request)]
-    return _distinct([each for each in found if not isinstance(each, Request)]), _distinct(calls)
+                found = _of_types(member, alternatives(machine.accepts))
+                plain = [each for each in found if not isinstance(each, Request)]
+                calls += [each for each in found if isinstance(each, Request)]
+                names = _names_in(type(machine))
+                called = "Call" in names and (found == plain or "Cast" not in names)
+                calls += [each for each in plain if called and not isinstance(each, Info)]
+                casts += [m for m in plain if "Cast" in names or not called or isinstance(m, Info)]
+    if not root.accepts(GetAnswer()):  # it is for an agent as a whole
+        calls = [each for each in calls if each != GetAnswer()]
+    return _distinct(casts), _distinct(calls)
+
+
+def _names_in(cls: type) -> set[str]:
+    """The names that a class's code uses. They tell whether it expects calls, casts or both."""
+    members = (
+        value for base in cls.__mro__ if base is not Machine for value in vars(base).values()
+    )
+    functions = (value.function if isinstance(value, State) else value for value in members)
+    return {name for f in functions if inspect.isfunction(f) for name in f.__code__.co_names}
 
 
 def _of_types(member: Member, hints: list[Any]) -> list[Any]:
