@@ -264,10 +264,10 @@ def problems(error: Any, whole: str) -> str:
 
 def to_text(value: object) -> str:
     """A string as it is, and anything else as JSON."""
-    from pydantic_core import to_json
-
     if isinstance(value, str):
         return value
+    from pydantic_core import to_json
+
     try:
         return to_json(value, fallback=str).decode()
     except ValueError:  # the work is done, so an awkward value must not read as its failure

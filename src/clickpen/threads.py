@@ -41,7 +41,8 @@ _THREADS = DaemonThreads()
 
 async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Await an async function, or run a plain one on a thread that sees our context variables."""
-    if inspect.iscoroutinefunction(function):
+    code = getattr(getattr(function, "func", function), "__code__", None)  # quicker than inspect
+    if (code and code.co_flags & inspect.CO_COROUTINE) or inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
     work = partial(contextvars.copy_context().run, function, *args, **kwargs)
     result = await asyncio.get_running_loop().run_in_executor(_THREADS, work)

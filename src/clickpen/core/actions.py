@@ -78,7 +78,10 @@ def refuse(to: Request[Any] | Caller, error: Exception | str) -> Action:
 
 def internal(content: object = None) -> Action:
     """Handle `Internal(content)` next, ahead of postponed events and anything from outside."""
-    return Insert(Internal(content))
+    return _NEXT if content is None else Insert(Internal(content))
+
+
+_NEXT = Insert(Internal())
 
 
 def next_event(event: Event) -> Action:
@@ -152,7 +155,7 @@ def task(
     """
     if not callable(method):
         raise InvalidAction("task takes the method, not a call of it: task(self.fetch, url)")
-    if not isinstance(retry, Retry | None):
+    if not (retry is None or isinstance(retry, Retry)):
         raise InvalidAction(f"retry is a policy, as in retry=Retry({retry!r})")
     if retry is not None and not idempotent:
         raise InvalidAction("a task that is retried must be safe to repeat: add idempotent=True")
@@ -288,7 +291,7 @@ def seconds(duration: object) -> float:
 
 
 def _key(key: T) -> T:
-    if not isinstance(key, str | None):
+    if not (key is None or isinstance(key, str)):
         raise InvalidAction(f"a key is a string, not {type(key).__name__}")
     return key
 

@@ -10,7 +10,7 @@ import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, get_type_hints
+from typing import Any, Literal, get_origin, get_type_hints
 
 from clickpen.core.declared import Declared
 from clickpen.core.errors import InvalidAction, InvalidMachine, Unstorable
@@ -37,6 +37,8 @@ class Member:
         self.input_type, self.data_type, self.result_type, _ = machine._types
         self.fits_input, self.fits_result = checker(self.input_type), checker(self.result_type)
         self.fits_data = checker(self.data_type, deep=False)  # on each step, so in constant time
+        self.fits_by_class = all(get_origin(h) is not Literal for h in alternatives(self.data_type))
+        self.passed: type | None = None  # the class of the last data that was checked
         self.accepts, self.answers = checker(machine.accepts), checker(machine.answers)
         self.intercepts = checker(machine.intercepts)
         self.is_flow = overrides(cls, "init")  # else it is only a module

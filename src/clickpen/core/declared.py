@@ -62,6 +62,7 @@ class Declared:
         self.named: set[type] = set()  # those that an annotation leads to
         self._open: set[type] = set()  # those whose subclasses are admitted too
         self._known: set[type] = set(_ALWAYS)
+        self._simple: set[type] = set(JSON_TYPES)
 
     def add(self, hint: Any, where: str) -> None:
         """Admit all that an annotation leads to, or raise `Unstorable` and admit nothing."""
@@ -74,6 +75,10 @@ class Declared:
             return True
         self._take_in_subclasses()
         return cls in self._known
+
+    def is_simple(self, cls: type) -> bool:
+        """Whether `require` passes every value of this class, as far as has been seen."""
+        return cls in self._simple
 
     def candidates(self, name: str) -> set[type]:
         """The classes with this bare name that a run may hold."""
@@ -101,7 +106,7 @@ class Declared:
     def require(self, value: Any, what: str, declare_in: str = "events") -> None:
         """Raise `Unstorable` unless the value, and any item in it, is of a known class."""
         cls = type(value)
-        if cls in JSON_TYPES:
+        if cls in self._simple:
             return
         if not self.knows(cls):
             raise unknown(cls, what, declare_in)
@@ -110,6 +115,8 @@ class Declared:
                 self.require(item, what, declare_in)
         elif isinstance(value, BaseException):
             self.require(take_apart(value), what, declare_in)
+        else:
+            self._simple.add(cls)
 
     def plain(self, error: BaseException) -> Exception:
         """The error as a restart would give it back: less any live attributes, or a `Raised`."""

@@ -119,14 +119,14 @@ def _advance(run: Draft) -> bool:
 def _receive(run: Draft, signal: Signal | Routed) -> None:
     root = run.flows[0]
     match signal:
+        case Finished():
+            work.finished(run, signal)
         case Call() | Cast() | Info():
             routing.route(run, Routed(signal))
         case Routed():
             routing.route(run, signal)
         case Withdrawn(caller):
             routing.withdraw(run, caller)
-        case Finished():
-            work.finished(run, signal)
         case Decide():
             work.decided(run, signal)
         case Expired(id):

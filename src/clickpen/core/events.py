@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar
 
+from clickpen.core.values import quick
+
 R = TypeVar("R")
 
 _WORD = re.compile(r"[a-z_]{1,20}")  # a name such as "coin", and neither prose nor a key
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Caller:
     """Whom a reply goes to. It is a token, so it can be kept in data and answered later."""
@@ -44,6 +47,7 @@ class Poll(Request[R]):
         return self, answer
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Call:
     """A message whose sender waits for a reply."""
@@ -58,6 +62,7 @@ class Call:
             object.__setattr__(self, "message", addressed)
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Cast:
     """A message whose sender does not wait."""
@@ -72,6 +77,7 @@ class Info:
     message: Any
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Internal:
     """An event that the machine gave itself, ahead of anything from outside."""
@@ -79,6 +85,7 @@ class Internal:
     content: Any = None
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Timeout:
     """A timer ran out. Only a named timer has a `name`."""
@@ -95,6 +102,7 @@ class Enter:
     previous: Any
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Done:
     """A task, delegate, child or consultation ended with a value."""
@@ -103,6 +111,7 @@ class Done:
     key: str = ""
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Failed:
     """A task, delegate, child or consultation failed. `partial` is what a flow had by then."""

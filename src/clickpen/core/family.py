@@ -36,6 +36,7 @@ Deed: TypeAlias = tuple[Snapshot, Effect]  # with the run that asks for it, afte
 
 TURN = 500  # steps
 MAX_MAIL = 100_000
+_AMONG_RUNS = {StartChild, CancelChild, Deliver}
 
 
 class Family:
@@ -128,7 +129,9 @@ class Family:
             deeds.append((after, Register(after.name)))
         first: list[Letter] = []
         for effect in effects:
-            if isinstance(effect, StartChild):
+            if type(effect) not in _AMONG_RUNS:
+                deeds.append((after, effect))
+            elif isinstance(effect, StartChild):
                 child = effect.snapshot
                 self.runs[child.id] = self.changed[child.id] = child
                 first.append((child.id, effect.signal))
@@ -136,8 +139,6 @@ class Family:
                 self._cancel(effect.run, now, observe, deeds)
             elif isinstance(effect, Deliver):
                 (first if effect.run == id else self.mail).append((effect.run, effect.signal))
-            else:
-                deeds.append((after, effect))
         # So a child's children start before its siblings, and what a run had held is not overtaken.
         self.mail.extendleft(reversed(first))
 

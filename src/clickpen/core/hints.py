@@ -34,6 +34,8 @@ Check: TypeAlias = Callable[[object], bool]
 
 def alternatives(hint: Any) -> list[Any]:
     """The members of a union or of a tuple of types, with aliases and wrappers taken off."""
+    if type(hint) is type:
+        return [hint]
     origin = get_origin(hint)
     if isinstance(hint, tuple | list):
         return [each for member in hint for each in alternatives(member)]
@@ -54,7 +56,11 @@ def alternatives(hint: Any) -> list[Any]:
 
 def checker(hint: Any, *, deep: bool = True) -> Check:
     """A test for values of this type. Without `deep`, a container's items are not looked at."""
-    checks = [_single(each, deep) for each in alternatives(hint)]
+    found = alternatives(hint)
+    if all(type(each) is type and each not in (float, Any) for each in found):
+        classes = tuple(found)
+        return lambda value: isinstance(value, classes)
+    checks = [_single(each, deep) for each in found]
     return checks[0] if len(checks) == 1 else lambda value: any(fits(value) for fits in checks)
 
 

@@ -172,8 +172,10 @@ def forget(flow: Flow, unwanted: Callable[[object], bool]) -> None:
 
 def is_heard(run: Draft, flow: Flow, request: object) -> bool:
     """Whether any flow around this one answers such a request."""
-    around = run.flows[: flow.depth]
-    return any(outer.member.answers(request) for outer in around) or _heard_beyond(run, request)
+    for outer in run.flows[: flow.depth]:
+        if outer.member.answers(request):
+            return True
+    return bool(run.before.enclosing) and _heard_beyond(run, request)
 
 
 def _heard_beyond(run: Draft, request: object) -> bool:

@@ -17,10 +17,11 @@ T = TypeVar("T")
 class Seq(Sequence[T]):
     """An immutable sequence whose `append` returns a longer one."""
 
-    __slots__ = ("_before", "_last", "_length")
+    __slots__ = ("_before", "_last", "_length", "sound")
     _before: Seq[T]
     _last: T
     _length: int
+    sound: bool  # for its user to note that it has checked these items, and need not again
 
     def __new__(cls, items: Iterable[T] = ()) -> Seq[T]:
         return _EMPTY.extend(items)
@@ -29,6 +30,7 @@ class Seq(Sequence[T]):
         """This sequence and one more item."""
         longer: Seq[T] = object.__new__(Seq)
         longer._before, longer._last, longer._length = self, item, self._length + 1
+        longer.sound = False
         return longer
 
     def extend(self, items: Iterable[T]) -> Seq[T]:
@@ -53,6 +55,8 @@ class Seq(Sequence[T]):
     @overload
     def __getitem__(self, index: slice) -> Seq[T]: ...
     def __getitem__(self, index: int | slice) -> T | Seq[T]:
+        if index == -1 and self._length:
+            return self._last
         if not isinstance(index, slice):
             if not -self._length <= index < self._length:
                 raise IndexError(f"index {index} is outside a sequence of {self._length}")
@@ -92,4 +96,4 @@ class Seq(Sequence[T]):
 
 
 _EMPTY: Seq[Any] = object.__new__(Seq)
-_EMPTY._length = 0
+_EMPTY._length, _EMPTY.sound = 0, True

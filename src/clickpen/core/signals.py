@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from clickpen.core.approvals import Decision
 from clickpen.core.events import Call, Caller, Cast, Done, Failed, Info
+from clickpen.core.values import quick
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +19,7 @@ class Begin:
     input: Any
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Expired:
     """The timer with this id is due."""
@@ -25,6 +27,7 @@ class Expired:
     id: int
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Finished:
     """The work with this id has ended. For a task, `attempt` is that of its `StartTask`."""

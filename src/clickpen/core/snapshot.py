@@ -15,10 +15,12 @@ from clickpen.core.orders import Scope
 from clickpen.core.retry import Retry
 from clickpen.core.sequence import Seq
 from clickpen.core.signals import Signal
+from clickpen.core.values import quick
 
 SEPARATOR = "~"  # between a run's id and the number of its task or child
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Timer:
     id: int
@@ -26,6 +28,7 @@ class Timer:
     event: Timeout | None = None  # None for a task's own timer
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Task:
     """A task in flight. Its timer is its timeout while it runs, and its backoff while it waits."""
@@ -45,6 +48,7 @@ class Task:
     crashes: int = 0  # that its failures have caused in a run that resumes
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Job:
     """Work in flight that is no task. `flow` is its machine, or the name that is monitored."""
@@ -57,6 +61,7 @@ class Job:
     approval: Approval | None = None
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Routed:
     """A message that may travel outward, as far as the flow at the depth `floor`."""
@@ -65,6 +70,7 @@ class Routed:
     floor: int = 0
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Place:
     """Where a flow runs. `path` and `via` give the key and the id of each flow down to it."""

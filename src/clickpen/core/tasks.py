@@ -21,18 +21,13 @@ from clickpen.core.updates import Retrying
 
 def begin(run: Draft, flow: Flow, action: RunTask) -> None:
     member, method = run.blueprint.task(action.method)
-    run.blueprint.declared.require(action.args, f"an argument of the task {method}")
-    task = Task(
-        method if action.key is None else action.key,
-        action.scope,
-        member.name,
-        method,
-        action.args,
-        action.timeout,
-        action.retry,
-        action.idempotent,
-    )
-    _attempt(run, flow, run.new_id(), task)
+    for argument in action.args:
+        if not run.blueprint.declared.is_simple(type(argument)):
+            run.blueprint.declared.require(argument, f"an argument of the task {method}")
+    key, id = method if action.key is None else action.key, run.new_id()
+    timer = None if action.timeout is None else run.start_timer(action.timeout)
+    how = action.args, action.timeout, action.retry, action.idempotent
+    _start(run, flow, id, Task(key, action.scope, member.name, method, *how, 1, 0, True, timer))
 
 
 def cancel(run: Draft, id: int, task: Task) -> None:
@@ -89,7 +84,11 @@ def _unknown(why: str) -> OutcomeUnknown:
 
 def _attempt(run: Draft, flow: Flow, id: int, task: Task) -> None:
     timer = None if task.timeout is None else run.start_timer(task.timeout)
-    flow.work[id] = task = replace(task, attempt=task.attempt + 1, running=True, timer=timer)
+    _start(run, flow, id, replace(task, attempt=task.attempt + 1, running=True, timer=timer))
+
+
+def _start(run: Draft, flow: Flow, id: int, task: Task) -> None:
+    flow.work[id] = task
     method = getattr(run.blueprint.members[task.module].machine, task.method)
     run.effects.append(
         StartTask(id, task.attempt, method, task.args, task.key, run.name_of(id), flow.place)

@@ -58,11 +58,12 @@ class _Plan:
 
 def handle(run: Draft, flow: Flow, item: Event | Routed | Begin) -> None:
     """Give a flow the next thing in its queue. If that ends or crashes the flow, end it."""
-    event = None if isinstance(item, Begin) else item.event if isinstance(item, Routed) else item
-    if routing.is_abandoned(run, event):
-        return
-    if isinstance(event, Call) and (flow.place.via or event.caller.consults):
-        flow.owed[event.caller] = event.message if isinstance(event.message, Poll) else None
+    event = item.event if isinstance(item, Routed) else None if isinstance(item, Begin) else item
+    if isinstance(event, Call):
+        if routing.is_abandoned(run, event):
+            return
+        if flow.place.via or event.caller.consults:
+            flow.owed[event.caller] = event.message if isinstance(event.message, Poll) else None
     plan = _Plan(event, item)
     try:
         outcome = _transition(run, flow, item, plan)
@@ -75,28 +76,27 @@ def handle(run: Draft, flow: Flow, item: Event | Routed | Begin) -> None:
 def _transition(
     run: Draft, flow: Flow, item: Event | Routed | Begin, plan: _Plan
 ) -> Done | Failed | None:
-    source, data = flow.state, flow.data
-    if isinstance(item, Begin):
-        move = _init(run, flow, item.input)
+    source, data, event, top = flow.state, flow.data, plan.event, run.top(flow)
+    if event is None:
+        move = _init(run, flow, item.input)  # type: ignore[union-attr]
     else:
-        assert plan.event is not None
-        move = _callback(run, flow, plan.event) or _unhandled(run, flow, item, plan.event)
-    _apply(run, flow, move, plan)
+        move = _callback(run, flow, top, event) or _unhandled(run, flow, item, event)  # type: ignore[arg-type]
+    top = _apply(run, flow, top, move, plan)
     if move.kind == "end":
         return move.target  # type: ignore[no-any-return]
     changed = flow.state != source  # (3)
     entering = changed or move.kind == "repeat"
-    if isinstance(item, Begin):  # (4)
+    if event is None:  # (4)
         source, data, entering, plan.postpone = flow.state, flow.data, True, False
-    while entering and run.top(flow).machine.state_enter:  # (10, 12)
+    while entering and top.machine.state_enter:  # (10, 12)
         plan.event = Enter(source)  # (11)
         try:
-            move = _callback(run, flow, plan.event) or keep()
+            move = _callback(run, flow, top, plan.event) or keep()
         except Exception as error:
             crashed = work.crash(run, flow, describe(plan.event), error)
             flow.state, flow.data = source, data  # (27)
             return crashed
-        _apply(run, flow, move, plan)
+        _apply(run, flow, top, move, plan)
         if move.kind == "end":
             return move.target  # type: ignore[no-any-return]
         entering = move.kind == "repeat"
@@ -120,8 +120,7 @@ def _init(run: Draft, flow: Flow, input: object) -> Move[Any]:
     return move
 
 
-def _callback(run: Draft, flow: Flow, event: Event) -> Move[Any] | None:
-    top = run.top(flow)
+def _callback(run: Draft, flow: Flow, top: Member, event: Event) -> Move[Any] | None:
     _count(run, top, flow.state)
     if top.graph.functions:
         move = top.graph.functions[flow.state].function(top.machine, event, flow.data)
@@ -161,33 +160,44 @@ def _unhandled(run: Draft, flow: Flow, item: Event | Routed, event: Event) -> Mo
     return keep()
 
 
-def _apply(run: Draft, flow: Flow, move: Move[Any], plan: _Plan) -> None:
-    """Take a callback's state and data, and go through its actions (28)."""
-    top, source = run.top(flow), flow.state
-    target = _target(run, flow, top, move, plan.event) if move.kind == "goto" else source
-    if move.data is not SAME:
-        _check_data(run, flow.member, move.data)
-        flow.data = move.data
+def _apply(run: Draft, flow: Flow, top: Member, move: Move[Any], plan: _Plan) -> Member:
+    """Take a callback's state and data, go through its actions (28), and give the top module."""
+    kind, source, modules = move.kind, flow.state, flow.modules
+    target = _target(run, flow, top, move, plan.event) if kind == "goto" else source
+    if (data := move.data) is not SAME:
+        if type(data) is not flow.member.passed:
+            _check_data(run, flow.member, data)
+        flow.data = data
     flow.state = target
     run.effects.append(Transition(source, target, top.label, flow.place.path, plan.event))
-    if move.kind == "end":
+    if kind == "end":
         _check_outcome(run, flow.member, move.target)
     elif plan.event is None:
         flow.modules = (flow.place.flow,)
     for action in move.actions:
-        if work.announce(run, flow, action):
-            continue
-        if not isinstance(action, orders.Action):
+        if type(action) in work.AT_ONCE:
+            work.announce(run, flow, action)
+        elif not isinstance(action, orders.Action):
             raise _no_action(action)
-        if move.kind == "end":
+        elif kind == "end":
             raise InvalidAction("a machine that ends may only reply, refuse, emit and release")
-        _collect(run, flow, action, plan)
-    graph = run.top(flow).graph
-    if move.kind != "end" and not graph.has(target):
+        elif type(action) in _OWN:
+            _collect(run, flow, action, plan)
+        else:
+            plan.work.append(action)
+    if flow.modules is not modules:
+        top = run.top(flow)
+    elif kind != "goto":
+        return top
+    if kind != "end" and not top.graph.has(target):
         raise InvalidTransition(
-            f"{run.top(flow).label}, the module on top, has no state {state_name(target)!r}. "
-            + suggest(target, graph.edges)
+            f"{top.label}, the module on top, has no state {state_name(target)!r}. "
+            + suggest(target, top.graph.edges)
         )
+    return top
+
+
+_OWN = {orders.Insert, orders.Postpone, orders.SetTimer, orders.EditModules}
 
 
 def _no_action(value: object) -> InvalidAction:
@@ -235,6 +245,8 @@ def _check_data(run: Draft, member: Member, data: object) -> None:
         )
     if not run.blueprint.declared.knows(type(data)):
         raise unknown(type(data), "the data", "Machine[Input, Data, Result]")
+    if member.fits_by_class:
+        member.passed = type(data)
 
 
 def _check_outcome(run: Draft, member: Member, outcome: Done | Failed) -> None:
@@ -250,7 +262,13 @@ def _check_outcome(run: Draft, member: Member, outcome: Done | Failed) -> None:
 
 
 def _collect(run: Draft, flow: Flow, action: orders.Action, plan: _Plan) -> None:
-    entering, require = isinstance(plan.event, Enter), run.blueprint.declared.require
+    entering, require = type(plan.event) is Enter, run.blueprint.declared.require
+    if type(action) is orders.Insert and not entering:  # the commonest, so ahead of the `match`
+        event = action.event
+        require(getattr(event, event.__match_args__[0]), "the event's content")
+        again = event is plan.event and isinstance(plan.item, Routed)  # it may still go outward
+        plan.inserted.append(plan.item if again else event)  # type: ignore[arg-type]
+        return
     match action:
         case orders.EditModules(pop=True, push=None) if len(flow.modules) == 1:  # (25)
             raise InvalidAction("pop_module cannot remove the only module")
@@ -258,10 +276,6 @@ def _collect(run: Draft, flow: Flow, action: orders.Action, plan: _Plan) -> None
             raise InvalidAction("an enter call may not postpone, insert events or change modules")
         case orders.Postpone(yes):
             plan.postpone = yes
-        case orders.Insert(event):
-            require(getattr(event, event.__match_args__[0]), "the event's content")
-            again = plan.item if isinstance(plan.item, Routed) and event is plan.event else None
-            plan.inserted.append(again or event)  # the same message may still travel outward
         case orders.SetTimer(_, event):
             require(event.content, "the timeout's content")
             slot = event.kind if event.name is None else f"named {event.name}"
@@ -270,22 +284,24 @@ def _collect(run: Draft, flow: Flow, action: orders.Action, plan: _Plan) -> None
         case orders.EditModules(pop, push):  # (23)
             pushed = () if push is None else (run.blueprint.module(flow.member, push).name,)
             flow.modules = (*flow.modules[: -1 if pop else None], *pushed)
-        case _:
-            plan.work.append(action)
 
 
 def _settle(run: Draft, flow: Flow, plan: _Plan, changed: bool) -> None:
-    retried = changed and bool(flow.postponed)
+    retried = changed and flow.postponed._length
     if retried:  # (6)
         flow.queue.extendleft(reversed(flow.postponed))
         flow.postponed = flow.postponed[:0]
-    flow.queue.extendleft(reversed(plan.inserted))  # (7)
-    _cancel_timer(run, flow, "event")  # (17)
-    if changed:
-        _cancel_timer(run, flow, "state")  # (18)
+    if plan.inserted:
+        flow.queue.extendleft(reversed(plan.inserted))  # (7)
+    if flow.timers or flow.ready:
+        _cancel_timer(run, flow, "event")  # (17)
+        if changed:
+            _cancel_timer(run, flow, "state")  # (18)
+    if changed and flow.work:
         work.cancel(run, flow, [id for id, each in flow.work.items() if each.scope == "state"])
-    for slot, timer in plan.timers.items():
-        _set_timer(run, flow, slot, timer)
+    if plan.timers:
+        for slot, timer in plan.timers.items():
+            _set_timer(run, flow, slot, timer)
     for action in plan.work:
         work.perform(run, flow, action)
     if retried and flow is not run.flows[-1]:

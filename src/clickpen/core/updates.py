@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.events import Done, Event, describe, state_name
+from clickpen.core.values import quick
 
 
 @dataclass(slots=True)
@@ -29,6 +30,7 @@ class Transition:
         return f"{self.machine}{source}: {self.event}{target}"
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Emitted:
     """A transition had the action `emit(value)`."""
@@ -37,6 +39,7 @@ class Emitted:
     path: tuple[str, ...] = ()
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Progress:
     """A task called `self.progress(value)`. A new `attempt` starts its output over."""

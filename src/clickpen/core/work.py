@@ -36,6 +36,7 @@ from clickpen.core.updates import Emitted
 
 MAX_DEPTH = 100  # flows within flows, by delegate and spawn together
 MAX_WORK = 10_000  # tasks, children and consultations of one flow at one time
+AT_ONCE = {orders.Answer, orders.Emit, orders.Release}
 _FLOWS = ("delegate", "child")
 
 
@@ -199,17 +200,18 @@ def _send(run: Draft, flow: Flow, key: str, message: object) -> None:
 
 def finished(run: Draft, signal: Finished) -> None:
     """Queue the `Done` or `Failed` of some work, unless it was cancelled."""
-    match run.find(signal.id):
-        case (flow, Task() as task):
-            tasks.finished(run, flow, task, signal)
-        case (flow, Job(key=key, supervised=supervised)):
-            if not supervised:
-                _forget(run, flow, signal.id)
-            match signal.outcome:
-                case Done(value):
-                    flow.queue.append(Done(value, key))
-                case Failed(error, _, partial):
-                    flow.queue.append(Failed(error, key, partial))
+    if (found := run.find(signal.id)) is None:
+        return
+    (flow, work), outcome = found, signal.outcome
+    if isinstance(work, Task):
+        tasks.finished(run, flow, work, signal)
+        return
+    if not work.supervised:
+        _forget(run, flow, signal.id)
+    if isinstance(outcome, Done):
+        flow.queue.append(Done(outcome.value, work.key))
+    else:
+        flow.queue.append(Failed(outcome.error, work.key, outcome.partial))
 
 
 def decided(run: Draft, signal: Decide) -> None:
@@ -245,7 +247,8 @@ def cancel(run: Draft, flow: Flow, ids: Iterable[int]) -> None:
 
 
 def _forget(run: Draft, flow: Flow, id: int) -> None:
-    if flow.gates.get(id) == (flow.work.pop(id).key, "mute"):  # a hold waits for its verdict
+    key = flow.work.pop(id).key
+    if flow.gates and flow.gates.get(id) == (key, "mute"):  # a hold waits for its verdict
         _end_gates(run, flow, [id], "discard")
 
 

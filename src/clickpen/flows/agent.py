@@ -16,7 +16,7 @@ from typing_extensions import TypeVar
 from clickpen.core.actions import postpone, reply, state_timeout
 from clickpen.core.errors import altered
 from clickpen.core.events import Call, Event, Failed, Timeout
-from clickpen.core.hints import checker, spell
+from clickpen.core.hints import Check, checker, spell
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.states import state
@@ -123,7 +123,16 @@ def as_model(model: Model | str | None) -> Model:
 
 def takes(flow: AnyMachine, value: object) -> bool:
     """Whether a value is of the flow's input type."""
-    return checker(flow._types[0])(value)
+    return _checker_of(flow._types[0])(value)
+
+
+def _checker_of(hint: Any) -> Check:
+    if id(hint) not in _CHECKERS:
+        _CHECKERS[id(hint)] = hint, checker(hint)
+    return _CHECKERS[id(hint)][1]
+
+
+_CHECKERS: dict[int, tuple[Any, Check]] = {}  # one for each class's input type
 
 
 def check_flow(flow: object, role: str, *, also: object = "") -> None:

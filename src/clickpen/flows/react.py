@@ -7,7 +7,6 @@ a run ends, each tool call gets exactly one result, so the chain stays sendable.
 from __future__ import annotations
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, field, replace
 from datetime import timedelta
@@ -125,9 +124,9 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
             case Internal():
                 return self._take_turn(turn)
             case Done(budgeted, "BeforeModel"):
-                return keep(consult(Steering()), data=replace(turn, budgeted=bool(budgeted)))
+                return keep(consult(Steering()), data=turn.but(budgeted=bool(budgeted)))
             case Done(messages, "Steering"):  # what the user has said meanwhile
-                turn = replace(turn, chain=turn.chain.add(*messages or ()))
+                turn = turn.but(chain=turn.chain.add(*messages or ()))
                 # An empty reply is left out of the chain.
                 silent = turn.number and not (turn.results or messages)
                 unanswered = silent or isinstance(turn.chain[-1], Assistant)
@@ -165,7 +164,7 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
             case Done(False, id):
                 return _record(turn, turn.allowing(id))
             case Done(str(why), id):
-                return _record(turn, replace(turn, held=turn.held | {id: why}))
+                return _record(turn, turn.but(held=turn.held | {id: why}))
             case Done(ToolResult() as invalid):
                 return _record(turn, turn.having([invalid]))
             case Failed(error, id):
@@ -205,8 +204,8 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
     def waiting(self, event: Event, turn: Turn) -> Next[Turn]:
         """Run the tools side by side. The timeout is for functions: a flow has its own limits."""
         match event:
-            case Internal() if call := self._next_call(turn):
-                return self._start(turn, call)
+            case Internal() if turn.allowed and (calls := self._next_calls(turn)):
+                return self._start(turn, calls)
             case Internal() if turn.running:
                 return keep()
             case Done(ToolResult() as result, id) if result.call_id == id:
@@ -236,7 +235,7 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
                 return self._request(turn, self.observing_prompt, False)
             case Done(Reply() as said):
                 said = replace(said, message=replace(said.message, calls=()))
-                return _heard(replace(turn, observation=said.message.text), said)
+                return _heard(turn.but(observation=said.message.text), said)
             case Internal() | Done(key="AfterModel"):
                 answer = self.stop_condition(turn)
             case _:
@@ -249,14 +248,14 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
             asked = turn.chain.note(self.output_prompt)
             return goto(self.formatting, delegate(self.formatter, asked))
         # Postponed calls come back before a zero timeout does, so each gets its reply first.
-        return goto(self.done, state_timeout(0), data=replace(turn, answer=answer))
+        return goto(self.done, state_timeout(0), data=turn.but(answer=answer))
 
     @state(to=["done"], runs=["formatter"])
     def formatting(self, event: Event, turn: Turn) -> Next[Turn]:
         """Ask for the output's type only now: on many servers a schema rules tool calls out."""
         match event:
             case Done(Outcome(output, chain)):
-                turn = replace(turn, chain=chain, answer=output)
+                turn = turn.but(chain=chain, answer=output)
                 return goto(self.done, state_timeout(0), data=turn)
         return self._otherwise(event, turn)
 
@@ -318,13 +317,13 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
     def _request(self, turn: Turn, prompt: str | None, with_tools: bool) -> Next[Turn]:
         chain = turn.chain.note(prompt) if prompt else turn.chain
         ask = task(self.ask_model, chain, with_tools, retry=self.retry, idempotent=True)
-        return keep(ask, data=replace(turn, chain=chain))
+        return keep(ask, data=turn.but(chain=chain))
 
     def _otherwise(self, event: Event, turn: Turn) -> Next[Turn]:
         """What every state before `done` does with the events that it has no case for."""
         match event:
             case Call(AfterModel(usage) as request):  # from a flow inside this one
-                return keep(reply(request, None), data=replace(turn, usage=turn.usage + usage))
+                return keep(reply(request, None), data=turn.but(usage=turn.usage + usage))
             case Call():
                 return keep(postpone())
             case Done(key="refusal"):
@@ -349,25 +348,27 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
     def _shown(self, call: ToolCall) -> dict[str, Any]:
         return self._tools[call.name].shown(call.args)
 
-    def _next_call(self, turn: Turn) -> ToolCall | None:
+    def _next_calls(self, turn: Turn) -> list[ToolCall]:
         """Flows have places of their own, so that no function's time runs out behind one."""
-        busy = Counter(call.name in self.flows for call in turn.running)
-        return next(
-            (c for c in turn.allowed if busy[c.name in self.flows] < self.max_parallel), None
-        )
+        busy, calls = [0, 0], []
+        for call in (*turn.running, *turn.allowed):
+            busy[kind := call.name in self.flows] += 1
+            calls += [call] * (busy[kind] <= self.max_parallel)
+        return calls[len(turn.running) :]
 
-    def _start(self, turn: Turn, call: ToolCall) -> Next[Turn]:
-        tool = self._tools[call.name]
-        if isinstance(tool, FlowTool):
-            try:
-                begin = spawn(tool.flow, tool.input(call.arguments), key=call.id)
-            except ValueError as error:
-                return _record(turn, turn.having([self._failure(call.id, error)]))
-        else:
-            begin = task(self.run_tool, call, key=call.id, idempotent=tool.idempotent)
-        allowed = tuple(each for each in turn.allowed if each is not call)
-        turn = replace(turn, allowed=allowed, running=(*turn.running, call))
-        return keep(emit(call), begin, *[internal()] * bool(turn.allowed), data=turn)
+    def _start(self, turn: Turn, calls: list[ToolCall]) -> Next[Turn]:
+        actions: list[Action] = []
+        for call in calls:
+            tool = self._tools[call.name]
+            if isinstance(tool, FlowTool):
+                try:
+                    begin = spawn(tool.flow, tool.input(call.arguments), key=call.id)
+                except ValueError as error:
+                    return _record(turn, turn.having([self._failure(call.id, error)]))
+            else:
+                begin = task(self.run_tool, call, key=call.id, idempotent=tool.idempotent)
+            actions += emit(call), begin
+        return keep(*actions, data=turn.starting(calls))
 
     def _failure(self, id: str, error: BaseException) -> ToolResult:
         error = error.error if isinstance(error, Crashed) else error
@@ -386,12 +387,14 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
 
 def _heard(turn: Turn, said: Reply) -> Next[Turn]:
     """Take in a reply, and tell the flows around this one what it cost."""
-    turn = replace(turn, usage=turn.usage + said.usage, number=turn.number + 1)
+    turn = turn.but(usage=turn.usage + said.usage, number=turn.number + 1)
     if said.finish == "refusal":
-        return keep(consult(AfterModel(said.usage), key="refusal"), data=replace(turn, reply=said))
-    return keep(consult(AfterModel(said.usage)), data=replace(turn, chain=turn.chain.after(said)))
+        return keep(consult(AfterModel(said.usage), key="refusal"), data=turn.but(reply=said))
+    return keep(consult(AfterModel(said.usage)), data=turn.but(chain=turn.chain.after(said)))
 
 
 def _record(turn: Turn, after: Turn, *actions: Action) -> Next[Turn]:
-    """Go on to `after` and publish its new results, then have the state see what is left to do."""
-    return keep(*map(emit, after.results[len(turn.results) :]), *actions, internal(), data=after)
+    """Go on to `after`, publish its new results, and have the state see to what can now be done."""
+    ruled = after.pending.keys() <= after.held.keys() | after.edits.keys()
+    then = [internal()] if ruled and (after.allowed or not after.running) else []
+    return keep(*map(emit, after.results[len(turn.results) :]), *actions, *then, data=after)

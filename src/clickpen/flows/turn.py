@@ -29,7 +29,7 @@ class Doubt:
     result: ToolResult
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Turn:
     """ReAct's data, and what a stop condition looks at."""
 
@@ -53,28 +53,42 @@ class Turn:
         """The first turn of a run."""
         return Turn(chain, doubts=doubts_in(chain))
 
+    def but(self, **changes: Any) -> Turn:
+        """`dataclasses.replace`, in a tenth of the time."""
+        turn = object.__new__(type(self))
+        turn.__dict__.update(self.__dict__, **changes)
+        if len(turn.__dict__) != len(self.__dict__):
+            raise TypeError(f"not all of {list(changes)} are fields of {type(self).__name__}")
+        return turn
+
     def replied(self, said: Reply) -> Turn:
         """With a new reply from reasoning, all of whose calls are pending."""
         pending = {call.id: call for call in said.message.calls}
-        return replace(self, reply=said, results=(), observation=None, pending=pending, edits={})
+        return self.but(reply=said, results=(), observation=None, pending=pending, edits={})
 
     def in_doubt(self, tool: str) -> tuple[str, ...]:
         """The arguments, as written and as run, of this tool's calls whose outcome is unknown."""
-        doubts = [each for each in self.doubts if each.call.name == tool]
+        if not (doubts := self.doubts and [d for d in self.doubts if d.call.name == tool]):
+            return ()
         ran = (json.dumps(_as_run(each.call, each.result)[1]) for each in doubts)
         return tuple(dict.fromkeys([*(each.call.arguments for each in doubts), *ran]))
 
     def changing(self, id: str, arguments: str) -> Turn:
         """With other arguments for a pending call."""
         call = replace(self.pending[id], arguments=arguments)
-        return replace(self, pending=self.pending | {id: call})
+        return self.but(pending=self.pending | {id: call})
 
     def allowing(self, id: str) -> Turn:
         """With this pending call allowed. Calls start in the order in which they were made."""
         cleared = {call.id: call for call in (*self.allowed, self.pending[id])}
         allowed = tuple(cleared[c.id] for c in self.reply.message.calls if c.id in cleared)
         pending, held = _without(self.pending, [id]), _without(self.held, [id])
-        return replace(self, allowed=allowed, pending=pending, held=held)
+        return self.but(allowed=allowed, pending=pending, held=held)
+
+    def starting(self, calls: Sequence[ToolCall]) -> Turn:
+        ids = {call.id for call in calls}
+        allowed = tuple([call for call in self.allowed if call.id not in ids])
+        return self.but(allowed=allowed, running=(*self.running, *calls))
 
     def decided(self, id: str, decision: Decision, shown: dict[str, Any]) -> Turn:
         """With a person's decision on a held call. One that they edited is pending again."""
@@ -84,7 +98,7 @@ class Turn:
         if decision.arguments in (None, shown, earlier):  # or a bad edit could loop for ever
             return self.allowing(id)
         turn = self.changing(id, json.dumps(decision.arguments, ensure_ascii=False))
-        return replace(turn, held=_without(self.held, [id]), edits=self.edits | {id: decision})
+        return turn.but(held=_without(self.held, [id]), edits=self.edits | {id: decision})
 
     def not_run(self, reasons: Mapping[str, str]) -> Turn:
         """With the reason why each of these calls does not run as its result."""
@@ -104,14 +118,15 @@ class Turn:
 
     def having(self, results: Sequence[ToolResult]) -> Turn:
         """With these results, whose calls no longer wait or run."""
+        if not results:
+            return self
         over = {result.call_id for result in results}
-        return replace(
-            self,
+        return self.but(
             results=(*self.results, *map(self._noted, results)),
             pending=_without(self.pending, over),
             held=_without(self.held, over),
-            allowed=tuple(call for call in self.allowed if call.id not in over),
-            running=tuple(call for call in self.running if call.id not in over),
+            allowed=self.allowed and tuple([c for c in self.allowed if c.id not in over]),
+            running=self.running and tuple([c for c in self.running if c.id not in over]),
         )
 
     @property
@@ -123,18 +138,20 @@ class Turn:
     def closed(self) -> Turn:
         """With the results in the chain, in the order of their calls."""
         found = {result.call_id: result for result in self.results}
-        results = tuple(found[call.id] for call in self.chain.open_calls)
+        results = tuple([found[call.id] for call in self.chain.open_calls])
         doubts = doubts_in((self.reply.message, *results), self.doubts)
-        return replace(self, chain=self.chain.add(*results), results=results, doubts=doubts)
+        return self.but(chain=self.chain.add(*results), results=results, doubts=doubts)
 
     def _noted(self, result: ToolResult) -> ToolResult:
         """The model must not believe that a call which was changed ran as it was written."""
-        id, lines = result.call_id, []
+        id, lines, asked = result.call_id, [], self.reply.message.calls
         for call in self.running:
-            if call.id == id and call not in self.reply.message.calls:
+            if call.id == id and call not in asked:
                 lines.append(f"{_RAN_WITH}{call.arguments}]")
         if id in self.edits:
             lines.append(f"[{_signed('the arguments were edited', self.edits[id])}]")
+        if not lines and result.text.isascii():
+            return result
         # A file name can hold a lone surrogate, which no request could be encoded with.
         text = "\n".join([*lines, result.text]).encode(errors="replace").decode()
         return replace(result, text=text)
@@ -174,7 +191,7 @@ def _as_run(call: ToolCall, result: ToolResult) -> tuple[str, Any]:
 
 
 def _without(items: dict[str, Any], ids: Container[str]) -> dict[str, Any]:
-    return {id: item for id, item in items.items() if id not in ids}
+    return items and {id: item for id, item in items.items() if id not in ids}
 
 
 def _signed(what: str, decision: Decision) -> str:

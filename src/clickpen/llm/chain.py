@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, overload
 
 from clickpen.core.sequence import Seq
+from clickpen.core.values import quick
 from clickpen.llm import dicts, reading
 from clickpen.llm.messages import (
     Assistant,
@@ -25,11 +26,14 @@ from clickpen.llm.messages import (
     User,
 )
 
+_MESSAGES = Assistant, ToolResult, User
+
 
 class UnsendableChain(ValueError):
     """A tool call lacks its one result, or a result lacks its call."""
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Chain:
     """A system prompt and the messages after it: `Chain("Be brief.").user("Hello")`.
@@ -78,7 +82,7 @@ class Chain:
 
     def with_system(self, system: str | None) -> Chain:
         """The same messages under another system prompt."""
-        return replace(self, system=system)
+        return Chain(system, self.messages, self.opening, self.usage)
 
     def prefill(self, opening: str) -> Chain:
         """This chain, with the words that the model's next reply must begin with."""
@@ -162,9 +166,14 @@ class Chain:
         if not self.messages:
             raise UnsendableChain("the chain has no messages: add one with chain.user(text)")
         waiting: dict[str, ToolCall] = {}
-        for message in self.messages:
+        fresh, before = [], self.messages
+        while not before.sound:
+            fresh.append(before._last)
+            before = before._before
+        for message in reversed(fresh):
             _follow(waiting, message)
         _refuse_open(waiting)
+        self.messages.sound = True
 
     def to_openai(self) -> list[Any]:
         """The chain as the `messages` of Chat Completions, without any `Native` parts."""
@@ -204,7 +213,7 @@ class Chain:
 
 def _follow(waiting: dict[str, ToolCall], message: Message) -> None:
     """Update the calls that wait for a result, given the next message."""
-    if not isinstance(message, Message) or not isinstance(message.text, str):
+    if not isinstance(message, _MESSAGES) or not isinstance(message.text, str):
         raise TypeError(f"a chain holds User, Assistant and ToolResult with text, not {message!r}")
     if isinstance(message, ToolResult):
         if waiting.pop(message.call_id, None) is None:

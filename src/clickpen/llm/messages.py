@@ -8,6 +8,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
+from clickpen.core.values import quick
+
 MAX_ATTACHMENT = 50_000_000  # bytes; no provider takes more
 
 
@@ -68,6 +70,7 @@ class User:
     note: bool = False
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class ToolCall:
     """A model's request to run a tool. `arguments` is its JSON as written, valid or not."""
@@ -99,6 +102,7 @@ class Native:
     json: str = field(repr=False)
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Assistant:
     """What the model said, and the tools that it asked for."""
@@ -108,6 +112,7 @@ class Assistant:
     native: Native | None = None
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class ToolResult:
     """What came of one tool call."""
@@ -120,6 +125,7 @@ class ToolResult:
 Message: TypeAlias = User | Assistant | ToolResult
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Usage:
     """What was spent. `input_tokens` includes `cached_tokens`. Usages add up with `+`."""
@@ -142,6 +148,7 @@ class Usage:
         )
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Reply:
     """A model's message, what it cost, and how it ended.
