@@ -139,6 +139,29 @@ async def test_an_old_worker_leaves_a_message_of_a_new_type_to_a_new_one(store):
             assert "Shop.waiting: Cast(Discount)" in str(await second.store.history("s"))
 
 
+async def test_an_old_worker_leaves_what_the_store_sends_for_newer_code_too(store):
+    await stored(store, shop())
+    async with Runtime(store=store, machines=[shop()]) as old:
+        await old.store.send("s", Discount(10), machine=shop(more=Discount))
+        await asyncio.sleep(60)
+    async with Runtime(store=store, machines=[shop(more=Discount)]) as new:
+        await (await new.get("s")).call(Read())
+        assert "Shop.waiting: Cast(Discount)" in str(await new.store.history("s"))
+
+
+async def test_an_old_process_is_told_each_time_that_it_cannot_read_a_result(store):
+    await stored(store, shop())
+    newer = shop(version=2, migrate=lambda self, version, state, data: (state, Order(**data)))
+    async with Runtime(store=store) as old:
+        ref = await old.get("s", shop())
+        await asyncio.sleep(10)  # so that it is let go
+        async with Runtime(store=store) as new:
+            await (await new.get("s", newer)).stop()
+        for _ in range(2):
+            with pytest.raises(Unreadable, match="stored with data_version 2"):
+                await ref.result()
+
+
 async def test_a_store_of_a_newer_format_is_refused_and_left_whole(store):
     before = await stored(store, shop())
     sql(store, "UPDATE clickpen_format SET version = 2")

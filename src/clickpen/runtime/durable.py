@@ -8,19 +8,18 @@ import os
 
 from clickpen.core.children import RetryChild
 from clickpen.core.effects import Register
-from clickpen.core.errors import NameTaken
+from clickpen.core.errors import NameTaken, NotRunning
 from clickpen.core.events import Cast
 from clickpen.core.family import Deed, Family
 from clickpen.core.machine import AnyMachine
 from clickpen.core.signals import Begin
 from clickpen.core.snapshot import root_of
-from clickpen.runtime.held import Held
 from clickpen.runtime.host import Host
 from clickpen.runtime.minutes import Minutes
 from clickpen.runtime.roster import Machines, Roster
 from clickpen.runtime.stored import Stored
 from clickpen.runtime.view import View
-from clickpen.runtime.worker import Worker
+from clickpen.runtime.worker import Worker, closed
 from clickpen.store import history, inbox, ledger, retrial, survey
 from clickpen.store.codec import codec_of
 from clickpen.store.errors import StoreError, Unreadable
@@ -47,30 +46,48 @@ class Durable:
 
     async def start(self, family: Family, first: list[Deed], input: object) -> Stored:
         """A new run; or, if its id is in the store, that run."""
+        id, worker = family.id, self.worker
+        if held := worker.held(id):  # if that was deleted, its commits must not reach a new run
+            await self.refresh(held.view)
+        if worker.held(id) or (view := await self._create(family, first, input)) is None:
+            return await self._rejoin(family, input)
+        return Stored(self, view, id)
+
+    def _create(
+        self, family: Family, first: list[Deed], input: object
+    ) -> asyncio.Future[View | None]:
+        """Gives None if the id exists. Cancelling this does not cut off the run's first work."""
         id, machine, worker, now = family.id, family.machine, self.worker, self.host.now()
+        if worker.closing:
+            raise NotRunning("this Runtime has closed")
         minutes = Minutes(family, worker.id, 0)
         for run in family.runs.values():
             if run.name:
                 minutes.errand(inbox.claim, run.id, run.name)
         minutes.record((id, Begin(input)), now, [d for d in first if not _is_register(d)])
         commit, deeds = minutes.seal(now)
+        started: asyncio.Future[View | None] = self.host.loop.create_future()
+
+        def created(job: asyncio.Future[bool]) -> None:
+            error = job.exception() or (None if job in worker.starting else closed(id))
+            worker.starting.discard(job)
+            held = worker.hold(minutes, now) if not error and job.result() else None
+            if error and not started.cancelled():
+                started.set_exception(error)
+            elif not started.cancelled():
+                started.set_result(held.view if held else None)
+            if held:
+                held.owe(deeds)  # behind the starter, which may subscribe
+                if ledger.reaches_others(commit):
+                    worker.poke()
+            elif isinstance(error, StoreError):  # it may have been committed all the same
+                worker.collect(id, machine)
+
         name = worker.roster.name_of(machine)
-        try:
-            created = await worker.clerk.write(id, ledger.create, commit, name, family.root.name)
-        except (StoreError, asyncio.CancelledError):  # it may have been committed all the same
-            worker.collect(id, machine)
-            raise
-        if not created:
-            return await self._rejoin(family, input)
-        worker.roster.give(id, machine)
-        view = worker.views[id] = View(self.host, family, now, commit.rows[-1].number)
-        for run in family.runs.values():
-            if run.name:
-                view.add(run)
-        Held(worker, view, minutes).owe(deeds)
-        if ledger.reaches_others(commit):
-            worker.poke()
-        return Stored(self, view, id)
+        job = worker.clerk.write(id, ledger.create, commit, name, family.root.name)
+        job.add_done_callback(created)
+        worker.starting.add(job)
+        return started
 
     async def _rejoin(self, family: Family, input: object) -> Stored:
         id, codec = family.id, codec_of(family.machine)
@@ -119,11 +136,12 @@ class Durable:
                 return await self._open(id, self._machine(id, news.machine, machine), news)
         if machine:
             self._check_name(id, worker.roster.name_of(view.machine), machine)
+        worker.roster.give(id, view.machine)
         return view
 
     async def _open(self, id: str, machine: AnyMachine, news: survey.News) -> View:
         worker, family = self.worker, revive(machine, id, reel := played(id, news.rows))
-        view = worker.views[id] = View(self.host, family, news.started, reel.step)
+        view = worker.views.open(family, news.started, reel.step)
         view.show(family)
         if not view.over and worker.roster.give(id, machine):
             await worker.clerk.write(id, ledger.adopt, worker.id, id)
@@ -163,7 +181,8 @@ class Durable:
             rows = await worker.clerk.read(history.rows, id, max(1, info.step - 1), info.step)
             commit = retrial.second_try(machine, id, rows, skip, worker.id, self.host.now())
             await worker.clerk.write(id, ledger.reopen, commit)
-            if view := worker.views.pop(id, None):  # it may not have seen the failure yet
+            view = worker.views.get(id)  # it may not have seen the failure yet
+            if view and not view.over and view.step <= info.step:
                 view.end(revive(machine, id, Reel(rows)).root.outcome)  # type: ignore[arg-type]
         worker.roster.forget(id)
         worker.roster.give(id, machine)

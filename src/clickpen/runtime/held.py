@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import heapq
+import weakref
 from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from clickpen.core.blueprint import blueprint
 from clickpen.core.errors import NameTaken, Unstorable
 from clickpen.core.events import Call, Caller, Done, Failed, Info, Undelivered
 from clickpen.core.family import Deed, Letter
+from clickpen.core.routing import turned_away
 from clickpen.core.signals import Expired, Finished, Stop
 from clickpen.core.snapshot import SEPARATOR, Snapshot, Task, root_of
 from clickpen.runtime.host import log
@@ -42,6 +44,7 @@ class Held(Process):
     def __init__(self, worker: Worker, view: View, minutes: Minutes) -> None:
         super().__init__(worker.host, minutes.family, view.feeds[view.id])
         self.worker, self.view, self.minutes, self.feeds = worker, view, minutes, view.feeds
+        view.holder = weakref.ref(self)
         self.received = minutes.commit.took  # the number of the last message that it has
         self.unreadable: Unreadable | None = None  # a message that is left for newer code
         self._stale = False  # whether the list of runs may say otherwise
@@ -113,10 +116,11 @@ class Held(Process):
     ) -> None:
         minutes, error = self.minutes, misfit or error
         minutes.commit.took = number
-        if message.kind == "decision":
-            answer = effects.Respond(Caller(number, message.target), Done())
-            answer.outcome = minutes.reply(answer.caller, Failed(error) if error else Done())
-            minutes.deeds.append((self.family.root, answer))
+        if message.kind == "receipted":
+            caller = Caller(number, message.target)
+            outcome = minutes.reply(caller, turned_away(error) if error else Done())
+            # First, since this turn may have ended the run, and that fails whoever still waits.
+            minutes.deeds.insert(0, (self.family.root, effects.Respond(caller, outcome)))
         elif error and message.sender:
             minutes.errand(inbox.bounce, message.sender, str(error))
         elif error:
@@ -279,7 +283,8 @@ class Held(Process):
         waits = [timer.when() - self.host.loop.time() for timer in self.crew.timers.values()]
         due = now + min(waits) if waits else None
         unsure = bool(self._flight or self._spoiled or self.minutes.commit.rows)
-        busy = bool(self.mailbox or self.crew.busy)
+        cut_off = self._paused and _has_work(family.runs.values())
+        busy = bool(self.mailbox or self.crew.busy or cut_off)
         self.dismiss()
         if unsure:
             return None, 0
@@ -291,7 +296,7 @@ class Held(Process):
             row = None
         self.minutes.commit.rows += filter(None, [row])
         commit, _ = self.minutes.seal(now)
-        return commit, 0 if busy or _has_work(family.runs.values()) or family.mail else due
+        return commit, 0 if busy or family.mail else due
 
     def dismiss(self) -> None:
         if self.is_here:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from clickpen.store.clerk import Clerk
 
 TICK = 0.05  # seconds between two looks for what other processes have done
 BEATS = 4  # in one lease
+LAST = chr(sys.maxunicode)  # sorts behind every id, so no claim in the same commit comes later
 
 
 class Pulse:
@@ -43,7 +45,7 @@ class Pulse:
 
     async def retire(self) -> None:
         self.stop()
-        await self._clerk.write("", ledger.retire, self._worker)
+        await self._clerk.write(LAST, ledger.retire, self._worker)
 
     def _run(self) -> None:
         beat: Future[tuple[set[str], set[str]]] | None = None

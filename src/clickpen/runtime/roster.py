@@ -19,6 +19,8 @@ from clickpen.store.survey import Due, Search
 
 Machines: TypeAlias = Iterable[AnyMachine] | Mapping[str, AnyMachine]
 
+ROUND = 500
+
 
 class Roster:
     def __init__(self, machines: Machines) -> None:
@@ -37,6 +39,7 @@ class Roster:
                 raise ValueError(f"two machines are called {name}: give them as a dict by name")
         self._names = {id(machine): name for name, machine in self._served.items()}
         self._given: dict[str, AnyMachine] = {}  # those that are not served, by the run's id
+        self._round: list[str] = []
         self._shunned: dict[str, tuple[int, Exception]] = {}  # until the run is past this step
         self._newer: dict[str, None] = {}
 
@@ -58,20 +61,24 @@ class Roster:
         self._given.pop(run, None)
         self._shunned.pop(run, None)
 
+    def some_given(self) -> list[str]:
+        """The next few of the runs that were given by id. Each has its turn."""
+        self._round = self._round or list(self._given)
+        some, self._round[-ROUND:] = self._round[-ROUND:], []
+        return some
+
     def search(self, room: int) -> Search:
         return Search(list(self._served), list(self._newer), room and room + len(self._shunned))
 
     def shun(self, run: str, step: int, error: Exception) -> None:
         self._shunned[run] = step, error
 
-    def refusal(self, due: Due) -> Exception | None:
+    def refusal(self, due: Due, machine: AnyMachine) -> Exception | None:
         """Why this process cannot take a run that is due."""
         step, error = self._shunned.get(due.id, (None, None))
         if step == due.step:
             return error
         self._shunned.pop(due.id, None)
-        if (machine := self.find(due.id, due.machine)) is None:
-            return LookupError(f"this Runtime has no machine {due.machine!r}")
         if why := too_new(machine, due.versions):
             if due.machine + due.versions not in self._newer:
                 self._newer[due.machine + due.versions] = None

@@ -63,7 +63,10 @@ class Stored:
         return await self._deliver(partial(self._message, "call", Cast(message), id))
 
     async def send(self, event: Cast | Info, id: str | None) -> None:
-        unwrap(await self._deliver(partial(self._message, "signal", event, id)))
+        try:
+            unwrap(await self._deliver(partial(self._message, "signal", event, id)))
+        except inbox.Crowded:  # only the machine knows whether it would postpone this too
+            unwrap(await self._deliver(partial(self._message, "receipted", event, id)))
 
     async def approvals(self) -> list[Approval]:
         if self._feed.outcome and not await self._move_on():
@@ -74,7 +77,7 @@ class Stored:
 
     async def decide(self, approval: str, decision: Decision) -> None:
         signal = Decide(number(approval), decision)
-        unwrap(await self._post("decision", None, inbox.decide, self.host.now(), approval, signal))
+        unwrap(await self._post("receipted", None, inbox.decide, self.host.now(), approval, signal))
 
     async def ended(self) -> Done | Failed:
         if self._feed.outcome is None or await self._move_on():
@@ -95,18 +98,18 @@ class Stored:
             raise sent.error
         self._follow()
         await self._feed.ended(heeding=False)
-        ours = (task for task in self.host.tasks if task.get_name().startswith(self.id + SEPARATOR))
-        await outlast(list(ours))
+        if held := self._view.holder():
+            await outlast(held.crew.tasks_of(self.id))
 
     def stream(self, backlog: int) -> Stream:
         stream = self._feed.subscribe(backlog)
         stream._check = partial(Stored._follow, Stored(self._runs, self._view, self._view.id))
-        self._runs.worker.follow(self._view)
+        self._runs.worker.views.follow(self._view)
         return stream
 
     def _follow(self) -> None:
         self._check_open()
-        self._runs.worker.follow(self._view)
+        self._runs.worker.views.follow(self._view)
 
     def _check_open(self) -> None:
         if self._runs.worker.closing:
@@ -191,7 +194,7 @@ class Stored:
             settle(answer, Failed(not_running(view.id, outcome)))
         else:
             view.expect(posted.number, answer)
-            worker.follow(view)
+            worker.views.follow(view)
             if not keep:
                 answer.add_done_callback(lambda _: worker.spent.append((view.id, posted.number)))
 

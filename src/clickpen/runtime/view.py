@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from clickpen.core.approvals import Approval
 from clickpen.core.errors import NotRunning
@@ -14,13 +16,16 @@ from clickpen.core.snapshot import Snapshot
 from clickpen.core.updates import Transition
 from clickpen.runtime.feed import Feed, nearest
 from clickpen.runtime.host import Host
+from clickpen.runtime.process import Process
 from clickpen.store.codec import codec_of
 from clickpen.store.errors import Unreadable
 from clickpen.store.reel import Reel, Row
 from clickpen.store.revival import opening, revive
-from clickpen.store.survey import Interest
+from clickpen.store.survey import LATEST, Interest
 
 Answer: TypeAlias = asyncio.Future[Done | Failed]
+
+UNWANTED = 5.0  # seconds that a run is still followed after anyone waited for it
 
 
 class View:
@@ -30,6 +35,7 @@ class View:
         "__weakref__",
         "callers",
         "feeds",
+        "holder",
         "host",
         "id",
         "machine",
@@ -44,6 +50,8 @@ class View:
         self.feeds = {family.id: Feed(family.root)}  # of the root and each named child
         self.callers: dict[int, list[Answer]] = {}  # by the number of their message
         self.reel: Reel | None = None  # at `step`, while another process is being followed
+        # What last held it here. That lasts for as long as its tasks take to wind up.
+        self.holder: Callable[[], Process | None] = _nobody
 
     @property
     def over(self) -> bool:
@@ -54,7 +62,7 @@ class View:
         return bool(self.callers) or any(feed.awaited for feed in self.feeds.values())
 
     def interest(self) -> Interest:
-        every = len(self.feeds) > 1 or self.feeds[self.id].streamed
+        every = len(self.feeds) > 1 or self.feeds[self.id].streamed or bool(self.host.asked)
         return Interest(self.step, self.reel is not None, every, list(self.callers))
 
     def expect(self, message: int, answer: Answer) -> None:
@@ -127,6 +135,9 @@ class View:
         for feed in self.feeds.values():
             feed.close(outcome)
 
+    def vanish(self) -> None:
+        self.end(Failed(NotRunning(f"the run {self.id!r} was deleted")))
+
     def interrupt(self, error: Exception) -> None:
         """Tell all who wait that there is no point for now. The run itself goes on."""
         self.fail_callers(error)
@@ -139,6 +150,48 @@ class View:
         for each in waiting:
             each.set_result(Failed(error))
         return bool(waiting)
+
+
+class Views:
+    """The latest view of each run that is known here, and those among them that are followed."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self.latest: WeakValueDictionary[str, View] = WeakValueDictionary()
+        self.followed: WeakKeyDictionary[View, float] = WeakKeyDictionary()  # when last wanted
+
+    def get(self, id: str) -> View | None:
+        return self.latest.get(id)
+
+    def open(self, family: Family, started: float, step: int) -> View:
+        """An earlier view of this id is over, or else of a run that has been deleted."""
+        if (old := self.get(family.id)) and not old.over:
+            old.vanish()
+        view = self.latest[family.id] = View(self._host, family, started, step)
+        return view
+
+    def follow(self, view: View) -> None:
+        self.followed[view] = self._host.loop.time()
+
+    def interests(self) -> dict[View, Interest]:
+        asked, now = {}, self._host.loop.time()
+        for view, wanted_at in list(self.followed.items()):
+            wanted = view.wanted
+            if view.over or not (wanted or now - wanted_at <= UNWANTED):
+                view.reel = None
+                del self.followed[view]
+                continue
+            if wanted:
+                self.followed[view] = now
+            if view.id not in self._host.processes:
+                asked[view] = view.interest()
+            elif view.callers:  # a run in another process may answer in its place
+                asked[view] = Interest(LATEST, False, False, list(view.callers))
+        return asked
+
+
+def _nobody() -> None:
+    return None
 
 
 def settle(answer: Answer, outcome: Done | Failed) -> None:

@@ -13,7 +13,6 @@ import time
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from clickpen.core.errors import NotRunning
 from clickpen.core.events import Failed
@@ -21,16 +20,16 @@ from clickpen.core.machine import AnyMachine
 from clickpen.runtime.held import BACKOFF, Held
 from clickpen.runtime.host import Host, log
 from clickpen.runtime.minutes import Minutes
-from clickpen.runtime.pulse import Pulse
+from clickpen.runtime.pulse import TICK, Pulse
 from clickpen.runtime.roster import Roster
-from clickpen.runtime.view import View
+from clickpen.runtime.view import View, Views
 from clickpen.store import inbox, ledger, survey
 from clickpen.store.clerk import Clerk
 from clickpen.store.errors import StoreError, Unreadable
 from clickpen.store.reel import Reel
 from clickpen.store.revival import played, revive
 
-LINGER = 5.0  # seconds that an idle run stays loaded, or an unwanted one followed
+LINGER = 5.0  # seconds that an idle run stays loaded
 MAX_IDLE = 1_000
 MAX_ACTIVE = 10_000  # beyond these, due runs are left to other workers or to later
 BATCH = 200  # due runs that are taken at one look
@@ -40,18 +39,18 @@ DUTY = 10  # the pause after a look is at least this many times its length
 class Worker:
     def __init__(self, host: Host, clerk: Clerk, roster: Roster, lease: float) -> None:
         self.host, self.clerk, self.roster, self.id = host, clerk, roster, os.urandom(8).hex()
-        self.views: WeakValueDictionary[str, View] = WeakValueDictionary()
+        self.views = Views(host)
+        self.starting: set[asyncio.Future[bool]] = set()  # new runs that are being committed
         self.spent: list[tuple[str, int]] = []  # calls whose stored replies nobody needs
         self.closing = False
         self._lease, self._variables = lease, contextvars.copy_context()
         self._pulse = Pulse(host.loop, clerk, self.id, lease, self._tick, self._recheck)
-        self._followed: WeakKeyDictionary[View, float] = WeakKeyDictionary()  # when last wanted
         self._idle: dict[str, float] = {}  # since when; the oldest first
         self._collecting: dict[str, bool] = {}  # whether to do it once more
         self._unsure: dict[str, AnyMachine] = {}  # runs that may be ours without being loaded
         self._failing: dict[str, float] = {}  # since when, by run; "" for the looks
         self._looking = self._again = False
-        self._rest_until = 0.0
+        self._rest_until = self._news_after = 0.0
         self._alarm: asyncio.TimerHandle | None = None
         self._broom: asyncio.TimerHandle | None = None
 
@@ -63,8 +62,10 @@ class Worker:
         process = self.host.processes.get(id)
         return process if isinstance(process, Held) else None
 
-    def follow(self, view: View) -> None:
-        self._followed[view] = self.host.loop.time()
+    @property
+    def _room(self) -> int:
+        active = len(self.host.processes) - len(self._idle) + len(self._collecting)
+        return max(0, min(BATCH, MAX_ACTIVE - active))
 
     def poke(self) -> None:
         """Look for due runs, and for news of those that are followed."""
@@ -76,9 +77,8 @@ class Worker:
         for id, machine in unsure.items():
             self.collect(id, machine)
         self._discard_spent()
-        asked, now = self._interests(), self.host.now()
-        active = len(self.host.processes) - len(self._idle) + len(self._collecting)
-        room = max(0, min(BATCH, MAX_ACTIVE - active))
+        asked = self.views.interests() if time.monotonic() >= self._news_after else {}
+        room, now = self._room, self.host.now()
         wants = {view.id: interest for view, interest in asked.items()}
         job = self.clerk.read(survey.look, self.id, self.roster.search(room), now, wants)
         job.add_done_callback(partial(self._looked, asked, room), context=self._variables)
@@ -87,21 +87,6 @@ class Worker:
         if not self._looking and time.monotonic() >= self._rest_until:
             self.poke()
 
-    def _interests(self) -> dict[View, survey.Interest]:
-        asked, now = {}, self.host.loop.time()
-        for view, wanted_at in list(self._followed.items()):
-            if view.wanted:
-                self._followed[view] = now
-            elif view.over or now - wanted_at > LINGER:
-                view.reel = None
-                del self._followed[view]
-                continue
-            if view.id not in self.host.processes:
-                asked[view] = view.interest()
-            elif view.callers:  # a run in another process may answer in its place
-                asked[view] = survey.Interest(survey.LATEST, False, False, list(view.callers))
-        return asked
-
     def _looked(
         self, asked: dict[View, survey.Interest], room: int, job: asyncio.Future[survey.Look]
     ) -> None:
@@ -109,21 +94,27 @@ class Worker:
         if self.closing:
             return
         if isinstance(error, Exception):
-            self.failed("", error, list(self._followed))
+            self.failed("", error, list(self.views.followed))
             self._wake_in(BACKOFF)
             return
         self.recovered("")
         look = job.result()
         self._rest_until = time.monotonic() + look.seconds * DUTY
-        wanted = [each for each in look.due if each.ours or not self.roster.refusal(each)]
-        for each in wanted:
-            if machine := self.roster.find(each.id, each.machine):
-                self.collect(each.id, machine)
+        if asked:  # so that pokes do not ask after thousands of runs without a break
+            self._news_after = self._rest_until - TICK
+        taken = sum(map(self._take, look.due))
         for view, interest in asked.items():
             self.learn(view, interest, look.news.get(view.id))
         self._wake_in(None if look.soon is None else look.soon - self.host.now())
-        if self._again or len(wanted) >= room > 0:
+        if self._again or (taken >= room > 0 and not self._failing):
             self.poke()
+
+    def _take(self, due: survey.Due) -> bool:
+        machine = self.roster.find(due.id, due.machine)
+        if machine is None or (not due.ours and self.roster.refusal(due, machine)):
+            return False
+        self.collect(due.id, machine)
+        return True
 
     def _wake_in(self, seconds: float | None) -> None:
         if self._alarm:
@@ -139,7 +130,7 @@ class Worker:
         if news is None or news.started != view.started:
             if held and held.view is view:
                 self.drop(held)
-            view.end(Failed(NotRunning(f"the run {view.id!r} was deleted")))
+            view.vanish()
             return
         view.read_replies(news.replies)
         if held or asked[:2] != view.interest()[:2]:
@@ -150,12 +141,15 @@ class Worker:
         try:
             if news.rows:
                 view.catch_up(news.rows, reel := view.reel or Reel())
-                view.reel = reel if view in self._followed and not view.over else None
+                view.reel = reel if view in self.views.followed and not view.over else None
         except Unreadable as error:
-            view.interrupt(error)
+            if news.over:  # so there will be no later step to tell the next who waits
+                view.end(Failed(error))
+            else:
+                view.interrupt(error)
         if view.over:
             self.roster.forget(view.id)
-        elif news.due and (why := self.roster.refusal(news.due)):
+        elif news.due and (why := self.roster.refusal(news.due, view.machine)):
             view.interrupt(why)
         elif news.due:
             self.collect(view.id, view.machine)
@@ -218,7 +212,7 @@ class Worker:
                 family = view.catch_up(found.rows, reel)
             else:
                 family = revive(machine, id, reel := played(id, found.rows))
-                view = self.views[id] = View(self.host, family, found.started, reel.step)
+                view = self.views.open(family, found.started, reel.step)
                 view.show(family)
             minutes = Minutes(family, self.id, found.taken, reel)
         except (Unreadable, TypeError) as error:
@@ -227,6 +221,19 @@ class Worker:
             return
         self.roster.give(id, view.machine)
         Held(self, view, minutes).resume(found.messages)
+
+    def hold(self, minutes: Minutes, started: float) -> Held:
+        """Take up a run that this worker has just created."""
+        family = minutes.family
+        if deleted := self.held(family.id):
+            self._unload(deleted)
+        self.roster.forget(family.id)
+        self.roster.give(family.id, family.machine)
+        view = self.views.open(family, started, minutes.commit.step)
+        for run in family.runs.values():
+            if run.name:
+                view.add(run)
+        return Held(self, view, minutes)
 
     def note(self, held: Held) -> None:
         """A run has committed all that it had."""
@@ -262,7 +269,7 @@ class Worker:
         def released(job: asyncio.Future[None]) -> None:
             if job.exception():
                 self._unsure[id] = machine
-            elif due is not None or id in self.views:
+            elif due is not None or self.views.get(id):
                 self.poke()
 
         job = self.clerk.write(id, ledger.release, self.id, id, last, due)
@@ -301,6 +308,18 @@ class Worker:
         """Any other that is loaded is new, or else deleted, or lost with a lease that ran out."""
         for id in self.host.processes.keys() - owned:
             self.collect(id, self.host.processes[id].family.machine)
+        if ids := [id for id in self.roster.some_given() if id not in self.host.processes]:
+            wants = dict.fromkeys(ids, survey.Interest(survey.LATEST, False, False, []))
+            job = self.clerk.read(survey.news, wants, self.host.now())
+            job.add_done_callback(partial(self._review, ids), context=self._variables)
+
+    def _review(self, given: list[str], job: asyncio.Future[dict[str, survey.News]]) -> None:
+        """Others may have ended these runs, or have become their keepers and gone."""
+        for id in () if job.exception() else given:
+            if (news := job.result().get(id)) is None or news.over:
+                self.roster.forget(id)
+            elif news.due and self._room:
+                self._take(news.due)
 
     def failed(self, about: str, error: Exception, views: Iterable[View]) -> None:
         """The store has failed, and will be tried again. If that lasts, waiters are told."""
@@ -321,24 +340,36 @@ class Worker:
             self.clerk.submit(inbox.discard, "", spent)  # if it fails, `prune` finds them
 
     async def close(self, grace: float) -> None:
-        """Hand over every run. None is stopped."""
+        """Hand over every run, each as soon as it can be. None is stopped."""
         self.closing = True
         for timer in filter(None, (self._alarm, self._broom)):
             timer.cancel()
-        helds = [held for id in list(self.host.processes) if (held := self.held(id))]
-        winding = [asyncio.ensure_future(held.wind_down()) for held in helds if not held.quiet]
+        winding, releases = [], []
+
+        def leave(view: View, _: object = None) -> None:
+            if (held := self.held(view.id)) and held.view is view:
+                releases.append(self._release(view.id, view.machine, *held.let_go()))
+            view.interrupt(closed(view.id))
+
         try:
+            if self.starting:
+                await asyncio.wait(self.starting)
+            for view in list(self.views.latest.values()):
+                if (held := self.held(view.id)) and not held.quiet:
+                    winding.append(asyncio.ensure_future(held.wind_down()))
+                    winding[-1].add_done_callback(partial(leave, view))
+                else:
+                    leave(view)
             if winding:
                 await asyncio.wait(winding, timeout=grace)
         finally:
+            self.starting.clear()
             for each in winding:
                 each.cancel()
-            left = [held for held in helds if held.is_here]
-            jobs = [self._release(h.family.id, h.family.machine, *h.let_go()) for h in left]
-            for view in list(self.views.values()):
-                view.interrupt(closed(view.id))
+            for view in list(self.views.latest.values()):
+                leave(view)
             try:
-                await asyncio.gather(*jobs, asyncio.sleep(0))
+                await asyncio.gather(*releases, asyncio.sleep(0))
                 self._discard_spent()
                 await self._pulse.retire()
             except StoreError as error:

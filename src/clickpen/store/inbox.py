@@ -7,18 +7,19 @@ are numbered under the lock of the run's row, so they are committed in the order
 from __future__ import annotations
 
 from functools import cache
+from itertools import chain
 from typing import Literal, NamedTuple, TypeAlias
 
 from clickpen.core.draft import number
 from clickpen.core.errors import NameTaken, NotRunning, Overloaded
-from clickpen.core.events import Done, Down, Info, Undelivered
+from clickpen.core.events import Done, Down, Failed, Info, Undelivered
 from clickpen.core.routing import MAX_POSTPONED
 from clickpen.core.signals import Decide, Finished, Signal, Stop
 from clickpen.core.snapshot import parent_of, root_of
 from clickpen.store.codec import Codec
-from clickpen.store.connection import Connection, marks
+from clickpen.store.connection import Connection
 
-Kind: TypeAlias = Literal["call", "decision", "signal"]  # the first two get a reply
+Kind: TypeAlias = Literal["call", "receipted", "signal"]  # the first two get a reply
 
 ENDED = ("done", "failed")
 NOBODY = "no run has that name"
@@ -39,6 +40,10 @@ class Message(NamedTuple):
     id: str | None
     sender: str | None
     body: str | None
+
+
+class Crowded(Overloaded):
+    """The run might have to refuse this signal. It can be posted as `receipted`, to find out."""
 
 
 class Posted(NamedTuple):
@@ -62,15 +67,17 @@ def post(
         over: Whether the sender has seen the run end, and so can only be told an earlier reply.
     """
     run = root_of(message.target)
-    columns = "started, status, owner, posted, posted - taken + aside"
+    columns = "started, status, owner, posted, posted - taken, aside"
     row = db.row(f"SELECT {columns} FROM clickpen_runs WHERE id = ?{db.lock}", run)
     if row is None or started not in (None, row[0]):
         return NotRunning(f"the run {run!r} was deleted")
-    _, status, owner, posted, waiting = row
+    _, status, owner, posted, unread, aside = row
     over = over or status in ENDED
     if message.id is not None:
         message = message._replace(id=f"{message.target}\n{message.id}")
         found = db.row("SELECT number, kind, reply FROM clickpen_messages WHERE id = ?", message.id)
+        if found and (message.kind, *found[1:]) == ("signal", "receipted", None):
+            return Crowded(f"the run {run!r} has yet to take or refuse a message with this id")
         if found and "signal" in (found[1], message.kind):
             return Posted(found[0], True, owner, plain().dumps(Done()))
         if found and (found[2] or not over):
@@ -78,8 +85,11 @@ def post(
     if over:
         how = "has its result" if status == "done" else "failed"
         return NotRunning(f"the run {run!r} is over: it {how}")
-    if bounded and waiting >= MAX_POSTPONED:
-        return Overloaded(f"{waiting:,} messages wait for the run {run!r}, which is the limit")
+    if bounded and unread >= MAX_POSTPONED:
+        return Overloaded(f"{unread:,} messages wait for the run {run!r}, which is the limit")
+    untold = message.kind == "signal" and not message.sender  # nobody would hear of a refusal
+    if bounded and untold and unread + aside >= MAX_POSTPONED:
+        return Crowded(f"{unread + aside:,} messages wait for the run {run!r}, which is the limit")
     if len(message.body or "") > MAX_MESSAGE:
         return Overloaded(f"a message may have {MAX_MESSAGE:,} characters")
     db.run("UPDATE clickpen_runs SET posted = posted + 1, due = 0 WHERE id = ?", run)
@@ -98,7 +108,7 @@ def decide(db: Connection, now: float, approval: str, signal: Decide) -> Posted 
         return late
     key = f"\t{signal.id}"  # no sender's id has a tab
     posted = post(
-        db, Message(now, parent_of(approval), "decision", key, None, plain().dumps(signal)), False
+        db, Message(now, parent_of(approval), "receipted", key, None, plain().dumps(signal)), False
     )
     db.run("UPDATE clickpen_runs SET approvals = ? WHERE id = ?", plain().dumps(others), run)
     if not others:
@@ -139,18 +149,27 @@ def answer(db: Connection, now: float, run: str, message: int, reply: str, unrea
     """A call that was turned away `unread` loses its id, so that a resend is handled."""
     first = "WHERE run = ? AND number = ? AND reply IS NULL"
     change = "reply = ?, id = NULL" if unread else "reply = ?"
-    db.run(f"UPDATE clickpen_messages SET {change} {first}", reply, run, message)
+    db.run(f"UPDATE clickpen_messages SET time = ?, {change} {first}", now, reply, run, message)
 
 
-def replies(db: Connection, run: str, messages: list[int]) -> dict[int, str]:
-    found: dict[int, str] = {}
-    for at in range(0, len(messages), 500):
-        some = messages[at : at + 500]
-        these = f"run = ? AND number IN ({marks(some)}) AND reply IS NOT NULL"
-        found |= dict(
-            db.rows(f"SELECT number, reply FROM clickpen_messages WHERE {these}", run, *some)
-        )
+def replies(db: Connection, calls: list[tuple[str, int]]) -> dict[str, dict[int, str]]:
+    """By run and number. A call whose row has gone will never have one, and is told so."""
+    found: dict[str, dict[int, str]] = {}
+    for at in range(0, len(calls), 500):
+        some = calls[at : at + 500]
+        for run, message, reply in db.rows(
+            f"WITH c (run, number) AS (VALUES {','.join(['(?,?)'] * len(some))}) "
+            "SELECT c.run, c.number, m.reply FROM c LEFT JOIN clickpen_messages AS m "
+            "ON m.run = c.run AND m.number = c.number WHERE m.reply IS NOT NULL OR m.run IS NULL",
+            *chain.from_iterable(some),
+        ):
+            found.setdefault(run, {})[message] = reply or _pruned(run)
     return found
+
+
+def _pruned(run: str) -> str:
+    error = LookupError(f"the run {run!r} has answered, but its reply was pruned")
+    return plain().dumps(Failed(error))
 
 
 def discard(db: Connection, calls: list[tuple[str, int]]) -> None:

@@ -81,10 +81,11 @@ def append(db: Connection, commit: Commit) -> bool:
     assert summary
     if not db.run(
         "UPDATE clickpen_runs SET versions = ?, status = ?, state = ?, error = ?, approvals = ?, "
-        "aside = ?, changed = coalesce(?, changed), step = step + ?, taken = ? "
+        "aside = ?, changed = coalesce(?, changed), step = step + ?, taken = ?, "
+        "due = CASE WHEN posted > ? THEN due END "
         "WHERE id = ? AND owner = ? AND step = ? AND taken = ?",
         *summary,
-        *(commit.time if commit.rows else None, len(commit.rows), commit.took),
+        *(commit.time if commit.rows else None, len(commit.rows), commit.took, commit.took),
         *(run, commit.worker, commit.step, commit.taken),
     ):
         return _is_there(db, commit)
@@ -141,7 +142,8 @@ def collect(db: Connection, claim: Claim, seen: int | None, waiting: list[int]) 
         return Collected(started, taken, [], inbox.unread(db, run, after), {})
     rows = leading_to(db, run, step if seen is None else min(seen + 1, step), step)
     messages = inbox.unread(db, run, taken)
-    return Collected(started, taken, rows, messages, inbox.replies(db, run, waiting))
+    replies = inbox.replies(db, [(run, call) for call in waiting]).get(run, {})
+    return Collected(started, taken, rows, messages, replies)
 
 
 def release(db: Connection, worker: str, run: str, last: Commit | None, due: float | None) -> None:

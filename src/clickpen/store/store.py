@@ -118,8 +118,9 @@ class Store:
             blueprint(machine).check_message(message, "")
         body = (inbox.plain() if machine is None else codec_of(machine)).dumps(Cast(message))
         id = None if id is None else checked_name(id, "a message's id")
-        await self.run(run)
-        letter = inbox.Message(_now(), run, "signal", id, "", body)
+        # If it fits the run's own machine, a worker that cannot read it leaves it to newer code.
+        checked = (await self.run(run)).machine == type(machine).__name__
+        letter = inbox.Message(_now(), run, "signal", id, None if checked else "", body)
         if isinstance(posted := await self._clerk.write(run, inbox.post, letter), Exception):
             raise posted
         self._changed()

@@ -72,12 +72,13 @@ def look(
 def news(db: Connection, interests: dict[str, Interest], now: float) -> dict[str, News]:
     """A run that is not in the store is left out."""
     ids, found = list(interests), {}
+    replies = inbox.replies(db, [(id, call) for id in ids for call in interests[id].calls])
     columns = "id, machine, versions, step, started, status, owner, due"
     for at in range(0, len(ids), 500):
         some = ids[at : at + 500]
         these = db.rows(f"SELECT {columns} FROM clickpen_runs WHERE id IN ({marks(some)})", *some)
         for id, machine, versions, step, started, status, owner, when in these:
-            seen, current, every, calls = interests[id]
+            seen, current, every, _ = interests[id]
             if step <= seen:
                 rows = []
             elif current:
@@ -86,6 +87,7 @@ def news(db: Connection, interests: dict[str, Interest], now: float) -> dict[str
                 rows = ledger.leading_to(db, id, seen + 1 if every else step, step)
             free = owner is None and when is not None and when <= now
             due = Due(id, machine, versions, step) if free else None
-            replies = inbox.replies(db, id, calls)
-            found[id] = News(machine, started, status in inbox.ENDED, due, rows, replies)
+            found[id] = News(
+                machine, started, status in inbox.ENDED, due, rows, replies.get(id, {})
+            )
     return found
