@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import shutil
+import time
 from pathlib import Path
 
 import pytest
 
 from clickpen import Conversation, ReAct, Runtime
 from clickpen.store import Store, StoreError, Unreadable
+from clickpen.store.ledger import OURS
 from tests.durable.machines import Add, Book, Read, Work, until
 from tests.stores import connect, everything, new_server, sql
 
@@ -74,6 +76,38 @@ async def test_a_locked_file_is_waited_for_without_blocking_the_loop_and_then_na
             await asyncio.sleep(0.05)
             assert not call.done()
         assert await call == 1
+
+
+async def test_a_locked_row_is_waited_for_without_holding_others_and_then_named(
+    postgres, monkeypatch
+):
+    store, lock = postgres.new_store(), "SELECT 1 FROM clickpen_runs WHERE id = '{}' FOR UPDATE"
+    async with Runtime(store=store) as runtime:
+        a, b = [await runtime.spawn(Book(), id=id) for id in "ab"]
+        with connect(store) as other:
+            other.execute("BEGIN; SET LOCAL lock_timeout = 900")  # before it looks for deadlocks
+            other.execute(lock.format("b"))
+            runtime.store._clerk.write("", lambda db: time.sleep(0.05))  # so they share a commit
+            calls = asyncio.gather(a.call(Add(1)), b.call(Add(1)))
+            await asyncio.sleep(0.15)
+            await asyncio.to_thread(other.execute, lock.format("a"))
+        assert await calls == [1, 1]
+        monkeypatch.setattr("clickpen.store.clerk.PATIENCE", 0.5)
+        with connect(store) as other:
+            other.execute(f"BEGIN; {lock.format('a')}")
+            with pytest.raises(StoreError, match="is locked: another session"):
+                await a.cast(Add("refused"))
+
+
+async def test_postgres_finds_a_workers_run_by_its_id(postgres):
+    async with Runtime(store=(store := postgres.new_store())):
+        pass
+    many = "SELECT md5(n::text), 'Book', 0, 0 FROM generate_series(1, 20000) AS n"
+    sql(store, f"INSERT INTO clickpen_runs (id, machine, started, changed) {many}")
+    sql(store, "ANALYZE clickpen_runs")  # while none has an owner, as is usual
+    sql(store, "UPDATE clickpen_runs SET owner = 'w' WHERE id < '4'")
+    plan = sql(store, f"EXPLAIN SELECT * FROM clickpen_runs WHERE {OURS}".replace("?", "'w'"))
+    assert "clickpen_runs_pkey" in str(plan)
 
 
 @pytest.mark.parametrize("content", [b"id,name\n1,ada\n" * 100, b"SQLite format 3\0" + b"x" * 999])

@@ -157,13 +157,14 @@ def replies(db: Connection, calls: list[tuple[str, int]]) -> dict[str, dict[int,
     found: dict[str, dict[int, str]] = {}
     for at in range(0, len(calls), 500):
         some = calls[at : at + 500]
-        for run, message, reply in db.rows(
+        for run, message, reply in db.rows(  # as a join, PostgreSQL would scan the whole table
             f"WITH c (run, number) AS (VALUES {','.join(['(?,?)'] * len(some))}) "
-            "SELECT c.run, c.number, m.reply FROM c LEFT JOIN clickpen_messages AS m "
-            "ON m.run = c.run AND m.number = c.number WHERE m.reply IS NOT NULL OR m.run IS NULL",
+            "SELECT run, number, (SELECT coalesce(reply, '') FROM clickpen_messages AS m "
+            "WHERE m.run = c.run AND m.number = c.number) FROM c",
             *chain.from_iterable(some),
         ):
-            found.setdefault(run, {})[message] = reply or _pruned(run)
+            if reply != "":
+                found.setdefault(run, {})[message] = reply or _pruned(run)
     return found
 
 

@@ -15,6 +15,9 @@ from clickpen.store.connection import Connection
 from clickpen.store.inbox import ENDED, Message
 from clickpen.store.reel import Row
 
+# Hides the owner from PostgreSQL's planner, which would go through all the worker's runs for one.
+OURS = "id = ? AND coalesce(owner, '-') = ?"
+
 
 class Summary(NamedTuple):
     """What can be said of a run without its machine. `error` and `approvals` are JSON."""
@@ -83,7 +86,7 @@ def append(db: Connection, commit: Commit) -> bool:
         "UPDATE clickpen_runs SET versions = ?, status = ?, state = ?, error = ?, approvals = ?, "
         "aside = ?, changed = coalesce(?, changed), step = step + ?, taken = ?, "
         "due = CASE WHEN posted > ? THEN due END "
-        "WHERE id = ? AND owner = ? AND step = ? AND taken = ?",
+        f"WHERE {OURS} AND step = ? AND taken = ?",
         *summary,
         *(commit.time if commit.rows else None, len(commit.rows), commit.took, commit.took),
         *(run, commit.worker, commit.step, commit.taken),
@@ -114,7 +117,7 @@ def reaches_others(commit: Commit) -> bool:
 def _is_there(db: Connection, commit: Commit) -> bool:
     """Whether an earlier try went through, though its answer was lost with the connection."""
     if not commit.rows or not commit.summary:
-        same = "id = ? AND owner = ? AND step = ? AND taken = ?"
+        same = f"{OURS} AND step = ? AND taken = ?"
         values = commit.run, commit.worker, commit.step, commit.took
         return bool(db.row(f"SELECT 1 FROM clickpen_runs WHERE {same}", *values))
     last = commit.rows[-1]
@@ -151,7 +154,7 @@ def release(db: Connection, worker: str, run: str, last: Commit | None, due: flo
     if last is None or not append(db, last):
         due = 0
     when = "CASE WHEN posted > taken THEN 0 ELSE CAST(? AS DOUBLE PRECISION) END"
-    free = f"UPDATE clickpen_runs SET owner = NULL, due = {when} WHERE id = ? AND owner = ?"
+    free = f"UPDATE clickpen_runs SET owner = NULL, due = {when} WHERE {OURS}"
     db.run(free, due, run, worker)
 
 

@@ -19,11 +19,13 @@ _DEFAULTS = {
     "keepalives_idle": int(PATIENCE),
     "tcp_user_timeout": _MILLISECONDS,
 }
-# The first frees the rows of a worker that is frozen in the middle of a transaction.
+# The first frees the rows of a worker that is frozen in the middle of a transaction. The second
+# ends a deadlock, which the server would leave for a second; the transaction is then tried again.
 _LIMITS = (
     f"SET LOCAL idle_in_transaction_session_timeout = {_MILLISECONDS // 3};"
-    f"SET LOCAL lock_timeout = {_MILLISECONDS}"
+    "SET LOCAL lock_timeout = 200"
 )
+_LOCKED = psycopg.errors.LockNotAvailable, psycopg.errors.DeadlockDetected
 
 
 class Postgres(Connection):
@@ -66,11 +68,13 @@ class Postgres(Connection):
         self.rows("SELECT pg_advisory_xact_lock(?)", int.from_bytes(b"clickpen"))
 
     def may_pass(self, error: Exception, committing: bool) -> bool:
-        if isinstance(error, psycopg.errors.DeadlockDetected):
+        if isinstance(error, _LOCKED):
             return True
         return self._driver is None and self._proven and not committing
 
     def explain(self, error: Exception) -> str:
+        if isinstance(error, _LOCKED):
+            return f"is locked: another session has held what this needs for {PATIENCE:g} s"
         what = "cannot be reached" if self._driver is None else "failed"
         return f"{what} ({' '.join(str(error).partition('DETAIL:')[0].split())})"
 
