@@ -162,6 +162,30 @@ async def test_an_id_is_used_again_straight_after_a_delete(store, loaded, monkey
         assert cancelled.is_set() == loaded
 
 
+async def test_a_retry_repeats_a_task_whose_failure_was_handed_over(store):
+    failing, finish = {"think"}, asyncio.Event()
+
+    async def body(self, name):
+        if name in failing:
+            await finish.wait()
+            raise ConnectionError("it is down")
+        return name
+
+    async with Runtime(store=store) as runtime:
+        book = await runtime.spawn(Book(body), id="b")
+        await book.cast(Work("think", safe=True))
+        await book.call(Read())
+        held = runtime._durable.worker.held("b")
+        held._paused = True  # as it is from the moment of leaving
+        finish.set()
+        await until(lambda: held.mailbox)
+    failing.clear()
+    async with Runtime(store=store, machines=[Book(body)]) as runtime:
+        await status_is(runtime, "b", "failed")
+        book = await runtime.retry("b")
+        assert await until(lambda: book.call(Read())) == ("think",)
+
+
 async def test_two_retries_at_once_are_one(store):
     poison = {"a"}
     machine = Book(poison=poison.__contains__)

@@ -166,6 +166,18 @@ async def test_a_retry_runs_the_task_that_failed_again_only_if_that_is_safe(stor
     assert calls == calls[:1] * (2 if safe else 1)
 
 
+@pytest.mark.parametrize("behind", [(), ("innocent",)])
+async def test_a_message_that_fails_a_retry_too_can_still_be_skipped(store, behind):
+    async with Runtime(store=store, machines=[book := Book()]) as runtime:
+        ref = await runtime.spawn(book, id="b")
+        await asyncio.gather(*(ref.cast(Add(item)) for item in ("poison", *behind)))
+        for skip in (False, False, True):
+            with pytest.raises(Crashed, match="that is poison"):
+                await ref.result()
+            ref = await runtime.retry("b", skip=skip)
+        assert await ref.call(Read()) == behind
+
+
 async def test_a_child_whose_name_is_taken_is_refused_before_it_does_any_work(store):
     started = []
 

@@ -72,6 +72,8 @@ class Held(Process):
             else:
                 deeds.append((run, effect))
         self.took(None, now, deeds, None)
+        if self.family.mail:  # in a turn of its own, so that a crash on it blames no message
+            self.mailbox.append((None, None))
         posted = [(message.time, number, message) for number, message in messages]
         for _, number, each in heapq.merge(posted, sorted(overdue), key=lambda item: item[0]):
             if isinstance(each, Message):

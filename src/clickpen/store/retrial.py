@@ -27,16 +27,21 @@ def second_try(
     reel = Reel(rows[:-1])
     family, body = revive(machine, id, reel), reel.play(rows[-1])
     commit = Commit(id, worker, rows[-1].number, 0, 0, now)
-    signal = reel.read(codec_of(machine), body["event"][1]) if "event" in body else None
-    if skip and not isinstance(signal, Call | Cast | Info):
-        raise ValueError(f"the run {id!r} did not fail on a message, so there is none to skip")
-    if skip and isinstance(signal, Call):
-        skipped = inbox.plain().dumps(Failed(NotRunning("the run failed on this call")))
-        commit.errands.append((inbox.answer, (id, signal.caller.id, skipped, True)))
-    elif signal and not skip and not isinstance(signal, Stop | Leave):
-        target = id + body["event"][0]
-        if not _is_worth_repeating(family.runs.get(target), signal):
-            family.mail.append((target, signal))
+    letters = list(family.mail)  # what an earlier retry or a handover left, and then the signal
+    if "event" in body:
+        letters.append((id + body["event"][0], reel.read(codec_of(machine), body["event"][1])))
+    if skip:
+        suspects = range(len(letters))[-1 if "event" in body else 0 :]
+        messages = [at for at in suspects if isinstance(letters[at][1], Call | Cast | Info)]
+        if not messages:
+            raise ValueError(f"the run {id!r} did not fail on a message, so there is none to skip")
+        if isinstance(call := letters.pop(messages[-1])[1], Call):
+            skipped = inbox.plain().dumps(Failed(NotRunning("the run failed on this call")))
+            commit.errands.append((inbox.answer, (id, call.caller.id, skipped, True)))
+    elif "event" in body and isinstance(letters[-1][1], Stop | Leave):
+        letters.pop()
+    family.mail.clear()
+    family.mail += [(to, s) for to, s in letters if not _is_worth_repeating(family.runs.get(to), s)]
     commit.errands += [(inbox.claim, (r.id, r.name)) for r in family.runs.values() if r.name]
     scribe = Scribe(family)
     scribe.step = commit.step

@@ -119,7 +119,8 @@ class Store:
         body = (inbox.plain() if machine is None else codec_of(machine)).dumps(Cast(message))
         id = None if id is None else checked_name(id, "a message's id")
         # If it fits the run's own machine, a worker that cannot read it leaves it to newer code.
-        checked = (await self.run(run)).machine == type(machine).__name__
+        name = (await self.run(run)).machine
+        checked = machine is not None and type(machine).__name__ == name
         letter = inbox.Message(_now(), run, "signal", id, None if checked else "", body)
         if isinstance(posted := await self._clerk.write(run, inbox.post, letter), Exception):
             raise posted
