@@ -118,8 +118,10 @@ class Store:
             blueprint(machine).check_message(message, "")
         body = (inbox.plain() if machine is None else codec_of(machine)).dumps(Cast(message))
         id = None if id is None else checked_name(id, "a message's id")
-        await self.run(run)
-        letter = inbox.Message(_now(), run, "signal", id, "", body)
+        # If it fits the run's own machine, a worker that cannot read it leaves it to newer code.
+        name = (await self.run(run)).machine
+        checked = machine is not None and type(machine).__name__ == name
+        letter = inbox.Message(_now(), run, "signal", id, None if checked else "", body)
         if isinstance(posted := await self._clerk.write(run, inbox.post, letter), Exception):
             raise posted
         self._changed()
