@@ -22,6 +22,7 @@ class SQLite(Connection):
     lock = ""  # a writer has the whole file
     clock = "((julianday('now') - 2440587.5) * 86400)"
     errors = sqlite3.Error
+    synchronous = "FULL"  # only a test's store, which is thrown away, has less
 
     def __init__(self, path: Path) -> None:
         self.label, self._path, self._logs = str(path), path.absolute(), False
@@ -33,7 +34,7 @@ class SQLite(Connection):
             self._logs = False
         if write and not self._logs:  # not before, so that a file which is refused stays as it was
             self.rows("PRAGMA journal_mode = WAL")
-            self.rows("PRAGMA synchronous = FULL")
+            self.rows(f"PRAGMA synchronous = {self.synchronous}")
             self._logs = True
         self._driver.execute("BEGIN IMMEDIATE" if write else "BEGIN")
 

@@ -8,7 +8,8 @@ for them.
 import asyncio
 import selectors
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar, TypeVarTuple
 
 T = TypeVar("T")
@@ -59,9 +60,29 @@ class VirtualTimeLoop(asyncio.SelectorEventLoop):
         return future
 
 
+@contextmanager
+def real_speed() -> Iterator[None]:
+    """Keep the running loop's clock from jumping, as while a socket is waited for."""
+    loop = asyncio.get_running_loop()
+    holds = loop._virtual.threads if isinstance(loop, VirtualTimeLoop) else set()
+    holds.add(hold := loop.create_future())
+    try:
+        yield
+    finally:
+        holds.discard(hold)
+
+
 def run_virtual(main: Coroutine[Any, Any, T]) -> T:
     """Like `asyncio.run`, but sleeps and timeouts take no real time."""
-    runner = asyncio.Runner(loop_factory=VirtualTimeLoop)
+    return run_on(VirtualTimeLoop, main)
+
+
+def run_on(new_loop: Callable[[], VirtualTimeLoop], main: Coroutine[Any, Any, T]) -> T:
+    __tracebackhide__ = True
+    if asyncio._get_running_loop():
+        main.close()
+        raise RuntimeError("this needs an event loop of its own: call it from a plain `def` test")
+    runner = asyncio.Runner(loop_factory=new_loop)
     with runner:
         try:
             return runner.run(main)

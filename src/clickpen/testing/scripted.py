@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -12,6 +13,8 @@ from clickpen.llm.messages import Assistant, Reply, ToolCall
 from clickpen.llm.model import Model, OnText
 from clickpen.llm.output import Schema
 from clickpen.llm.tools import Tool
+from clickpen.testing.interception import Asking, intercepted
+from clickpen.testing.trial import Handouts
 
 Said: TypeAlias = str | Assistant | Reply | Exception
 Line: TypeAlias = Said | Callable[[Chain], Said | Awaitable[Said]]
@@ -40,23 +43,40 @@ class ScriptedModel(Model):
         self, *lines: Line, max_concurrent: int | None = None, fallback: Model | None = None
     ) -> None:
         super().__init__(max_concurrent=max_concurrent, fallback=fallback)
-        if any(isinstance(line, list | tuple) for line in lines):
-            raise TypeError("give the lines one by one: ScriptedModel(*lines)")
         self.chains: list[Chain] = []
         self.schemas: list[Schema | None] = []
-        self._lines = lines
+        self._lines: list[Line] = []
+        self._given = Handouts(self.chains, self.schemas)
+        self._overrun: AssertionError | None = None
+        self.say(*lines)
+
+    def say(self, *lines: Line) -> None:
+        """Add lines to the script."""
+        if any(isinstance(line, list | tuple) for line in lines):
+            raise TypeError("give the lines one by one: ScriptedModel(*lines)")
+        self._lines += lines
+
+    def standing_in(self) -> AbstractContextManager[None]:
+        """In a `with` block, answer for every model that has a name, whenever that was made."""
+
+        async def answer(asking: Asking) -> Reply:
+            return await self.request(asking.chain, asking.tools, asking.schema, asking.on_text)
+
+        return intercepted(answer)
 
     async def request(
         self, chain: Chain, tools: Sequence[Tool], schema: Schema | None, on_text: OnText
     ) -> Reply:
+        number = self._given.take(len) + 1
         self.chains.append(chain)
         self.schemas.append(schema)
-        number = len(self.chains)
         if number > len(self._lines):
-            raise AssertionError(
+            error = AssertionError(
                 f"the script has {len(self._lines)} replies, and this is request {number}, "
                 f"after {chain[-1]!r}"
             )
+            self._overrun = self._overrun or error
+            raise error
         line = self._lines[number - 1]
         said = line(chain) if callable(line) else line
         said = await said if inspect.isawaitable(said) else said

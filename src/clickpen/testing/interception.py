@@ -1,0 +1,102 @@
+"""Catching the requests of models that the code under test has made for itself.
+
+Every model that has a name sends through one of two methods. They are replaced while anyone
+listens, for all threads, so it does not matter when or where a model was made.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from clickpen.llm.chain import Chain
+from clickpen.llm.local.model import DEFAULT, LocalModel
+from clickpen.llm.messages import Reply
+from clickpen.llm.model import Model, OnText
+from clickpen.llm.output import Schema
+from clickpen.llm.providers.service import Served
+from clickpen.llm.tools import Tool
+from clickpen.testing.clock import real_speed
+
+
+@dataclass(frozen=True, slots=True)
+class Asking:
+    """A request that has been caught, with the method that would have sent it."""
+
+    model: Model
+    method: Callable[..., Awaitable[Reply]]
+    chain: Chain
+    tools: Sequence[Tool]
+    schema: Schema | None
+    on_text: OnText
+
+    @property
+    def name(self) -> str:
+        if isinstance(self.model, LocalModel):
+            return "local" if self.model.source == DEFAULT else f"local:{self.model.source}"
+        return self.model.label if isinstance(self.model, Served) else type(self.model).__name__
+
+    async def send(self) -> Reply:
+        """Make the request after all."""
+        with real_speed():
+            return await self.method(self.model, self.chain, self.tools, self.schema, self.on_text)
+
+
+Handler: TypeAlias = Callable[[Asking], Awaitable[Reply]]
+
+_handlers: list[Handler] = []  # the last one answers
+_patches = ExitStack()
+
+
+@contextmanager
+def intercepted(handler: Handler, *, last_resort: bool = False) -> Iterator[None]:
+    """Give this the requests of every named model. A `last_resort` yields to all other handlers."""
+    if not _handlers:
+        for cls in (Served, LocalModel):
+            _patches.enter_context(diverted(cls, lambda asking: _handlers[-1](asking)))
+    _handlers.insert(0 if last_resort else len(_handlers), handler)
+    try:
+        yield
+    finally:
+        _handlers.remove(handler)
+        if not _handlers:
+            _patches.close()
+
+
+@contextmanager
+def diverted(cls: type[Model], handler: Handler) -> Iterator[None]:
+    """Give this the requests of a class that defines `request`."""
+    method = vars(cls)["request"]
+
+    async def request(self: Model, *parts: Any) -> Reply:
+        return await handler(Asking(self, method, *parts))
+
+    cls.request = request  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        cls.request = method  # type: ignore[method-assign]
+
+
+@contextmanager
+def guarded() -> Iterator[None]:
+    """Refuse each request that nobody else takes, and fail at the end, whatever became of that."""
+    __tracebackhide__ = True
+    reached: list[str] = []
+
+    async def refuse(asking: Asking) -> Reply:
+        reached.append(
+            f"this test asked the real model {asking.name}, after {asking.chain[-1]!r:.200}. "
+            "Nothing was sent. Use the scripted_model fixture, or mark the test `recorded`, "
+            "or mark it `real_model` to let it through"
+        )
+        raise AssertionError(reached[-1])
+
+    try:
+        with intercepted(refuse, last_resort=True):
+            yield
+    finally:
+        if reached:
+            raise AssertionError(reached[0]) from None

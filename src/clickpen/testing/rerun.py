@@ -1,0 +1,260 @@
+"""Taking a stored run's turns again with today's machine, and comparing each with its row.
+
+A row has an `event`; or a `note`, when the runtime changed the run; or neither, when the run was
+loaded or went on with its own mail. The stored side is read as a worker would load it, so a field
+that has a default, or that `migrate` handles, is no difference.
+"""
+
+from __future__ import annotations
+
+import json
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Any, NotRequired
+
+from typing_extensions import TypedDict
+
+from clickpen.core import effects
+from clickpen.core.blueprint import blueprint
+from clickpen.core.engine import unborn
+from clickpen.core.errors import explain
+from clickpen.core.events import Call, Done
+from clickpen.core.family import Deed, Family, Letter
+from clickpen.core.machine import AnyMachine
+from clickpen.core.signals import Begin
+from clickpen.core.snapshot import SEPARATOR, Snapshot, Task, root_of
+from clickpen.core.updates import Transition
+from clickpen.llm.reading import harmless
+from clickpen.runtime.minutes import Minutes
+from clickpen.store.codec import codec_of, compact, reading
+from clickpen.store.errors import Unreadable
+from clickpen.store.reel import Reel, Row
+from clickpen.store.revival import revive
+from clickpen.testing.comparison import ABSENT, Comparer, Difference, changed_lines, report
+
+
+class SavedStep(TypedDict):
+    step: int
+    about: str  # for a reader
+    time: float
+    whole: bool
+    body: dict[str, Any]
+    says: NotRequired[list[list[Any]]]  # each to whom, and the codec's JSON of what
+
+
+class Saved(TypedDict):
+    run: str
+    replies: dict[str, Any]  # by the number of the call
+    steps: list[SavedStep]
+
+
+class Rerun:
+    def __init__(self, saved: Saved, machine: AnyMachine, name: str) -> None:
+        self._saved, self._machine, self._name, self._id = saved, machine, name, saved["run"]
+        self._codec, self._plan, self._comparer = codec_of(machine), blueprint(machine), Comparer()
+        # Today's code gets values of its own, since it may change them in place.
+        self._fed, self._stored = Reel(), Reel()
+        self._unanswered: dict[str, SavedStep] = {}
+        self._family: Family
+        self._minutes: Minutes  # for what a follower is shown
+        self.said: dict[int, list[list[Any]]] = {}
+
+    def play(self, same_until: int | None) -> Snapshot:
+        __tracebackhide__ = True
+        steps = self._saved["steps"]
+        if not steps:
+            raise Unreadable("it has no steps")
+        first, last = steps[0]["step"], steps[-1]["step"]
+        if same_until is not None and not first - 1 <= same_until <= last:
+            raise ValueError(f"{self._name} has the steps {first} to {last}, not {same_until}")
+        for step in steps:
+            row = Row(step["step"], step["time"], step["whole"], compact(step["body"]))
+            body, compared = self._fed.play(row), same_until is None or row.number <= same_until
+            self._stored.play(row)
+            if body.get("note") == "Retried" and not compared:
+                break  # today's run need not have failed, and would get an event twice
+            if row.number == last:  # an old item of a sequence may have been changed in place
+                self._comparer = Comparer()
+            try:
+                lines = self._take(step, body, step is steps[0], compared)
+            except Unreadable as error:
+                lines = [f"Today's code cannot read it: {error}"]
+            if lines:
+                raise self._failure(step, lines)
+        if len(steps) == 1 and not self.said:
+            raise ValueError(
+                f"{self._name} has no event to replay: its one step is a starting point"
+            )
+        for number, step in self._unanswered.items() if same_until is None else ():
+            if isinstance(reply := self._read(self._saved["replies"][number]), Done):
+                lost = Difference(f"the reply to call {number}", reply, ABSENT)
+                raise self._failure(step, report([lost], "stored", "today"))
+        return self._family.root
+
+    def _take(
+        self, step: SavedStep, body: dict[str, Any], first: bool, compared: bool
+    ) -> list[str]:
+        """Take one turn, and give the lines that show how it differs."""
+        now, letter = step["time"], self._letter(body)
+        if first and letter and isinstance(letter[1], Begin):
+            try:
+                deeds = self._begin(letter, now)
+            except (TypeError, ValueError) as error:
+                return [f"Today's code cannot start it: {explain(error)}"]
+        elif first or body.get("note") == "Retried":  # pruned, forked, or put back by a step
+            self._adopt(revive(self._machine, self._id, self._fed))
+            return []
+        elif "note" in body:  # handed over, with the results that had come meanwhile
+            self._family.mail = revive(self._machine, self._id, self._fed).mail
+            deeds = []
+        elif letter:
+            deeds = self._family.turn(letter, now)
+            if (
+                isinstance(call := letter[1], Call)
+                and str(call.caller.id) in self._saved["replies"]
+            ):
+                self._unanswered[str(call.caller.id)] = step
+        elif self._family.mail and not self._was_loaded(now):
+            deeds = self._family.turn(None, now)
+        else:
+            deeds = self._family.restart(now)
+        return self._compare(step, body, deeds) if compared else []
+
+    def _letter(self, body: dict[str, Any]) -> Letter | None:
+        if "event" not in body:
+            return None
+        with reading():
+            return self._id + body["event"][0], self._fed.read(self._codec, body["event"][1])
+
+    def _begin(self, letter: Letter, now: float) -> list[Deed]:
+        with reading():
+            root = self._fed.tree["runs"][""]["@Snapshot"]
+            context, name = self._fed.read(self._codec, [root["context"], root["name"]])
+        self._adopt(
+            family := Family(self._machine, unborn(self._machine, self._id, context, name, True))
+        )
+        deeds = family.turn(letter, now)
+        while family.starting:
+            deeds += family.turn(None, now)
+        return deeds
+
+    def _adopt(self, family: Family) -> None:
+        self._family, self._minutes = family, Minutes(family, "", 0)
+        for run in family.runs.values():
+            for id, (_, kind) in (gate for frame in run.frames for gate in frame.gates.items()):
+                self._minutes._shown(run, effects.Gate(f"{run.id}{SEPARATOR}{id}", kind))
+
+    def _was_loaded(self, now: float) -> bool:
+        """Tell the two kinds of row without an event apart, by trying both on copies."""
+        stored, distances = revive(self._machine, self._id, self._stored), []
+        for loaded in (True, False):
+            runs, mail = self._copy([list(self._family.runs.values()), list(self._family.mail)])
+            family = Family(self._machine, runs[0])
+            family.runs, family.mail = {run.id: run for run in runs}, deque(mail)
+            family.restart(now) if loaded else family.turn(None, now)
+            distances.append(sum(1 for _ in self._differences(stored, family, Comparer())))
+        return distances[0] <= distances[1]
+
+    def _copy(self, value: Any) -> Any:
+        return self._codec.loads(self._codec.dumps(value))
+
+    def _read(self, node: Any) -> Any:
+        return self._stored.read(self._codec, node)
+
+    def _compare(self, step: SavedStep, body: dict[str, Any], deeds: list[Deed]) -> list[str]:
+        shown = [(run.id, u) for run, each in deeds if (u := self._minutes._shown(run, each))]
+        with reading():
+            updates = [self._update(*each) for each in body["updates"]]
+        (old_moves, old_values), (new_moves, new_values) = map(self._sorted, (updates, shown))
+        lines, found = [], list(self._replies(step, deeds))
+        if old_moves != new_moves:
+            lines = ["transitions (- stored, + today)"]
+            lines += [harmless(f"  {line}") for line in changed_lines(old_moves, new_moves)]
+        try:
+            stored = revive(self._machine, self._id, self._stored)
+        except Unreadable as error:
+            return [*lines, f"Today's code cannot read the run as it was stored: {error}"]
+        found += self._differences(stored, self._family, self._comparer)
+        found += self._comparer.differences("emitted", old_values, new_values)
+        found = [each for each in found if not each.where.endswith("counter")] or found
+        return lines + report(found, "stored", "today")
+
+    def _update(self, suffix: str, *parts: Any) -> tuple[str, object]:
+        update, *more = self._stored.read(self._codec, list(parts), lenient=True)
+        if more:
+            target, machine, path, event = more
+            update = Transition(update, target, machine, tuple(path), event)
+        return self._id + suffix, update
+
+    def _sorted(self, updates: list[tuple[str, object]]) -> tuple[list[str], list[object]]:
+        """Transitions as text, and the other updates."""
+        moves = [f"{self._child(id)}{u}" for id, u in updates if isinstance(u, Transition)]
+        return moves, [update for _, update in updates if not isinstance(update, Transition)]
+
+    def _child(self, id: str) -> str:
+        return "" if id == self._id else f"child {id}, "
+
+    def _replies(self, step: SavedStep, deeds: list[Deed]) -> Iterator[Difference]:
+        said: list[tuple[str, Any]] = []
+        for _, effect in deeds:
+            if isinstance(effect, effects.SendTo):
+                said.append((f"the message to {effect.name!r}", effect.message))
+                if '{"@Caller":' in self._codec.dumps(effect.message):  # for that run to answer
+                    self._unanswered.clear()
+            elif isinstance(effect, effects.Respond):
+                number, outcome = str(effect.caller.id), effect.outcome
+                if not isinstance(outcome, Done):
+                    outcome = replace(outcome, error=self._plan.declared.plain(outcome.error))
+                said.append((where := f"the reply to call {number}", outcome))
+                ours = root_of(effect.caller.run) == self._id
+                asked = self._unanswered.pop(number, None) if ours else None
+                if asked and "says" not in step:
+                    stored = self._read(self._saved["replies"][number])
+                    if isinstance(stored, Done) or not isinstance(outcome, Done):
+                        yield from self._comparer.differences(where, stored, outcome)
+        self.said[step["step"]] = [[to, json.loads(self._codec.dumps(what))] for to, what in said]
+        with reading():
+            before = [(to, self._read(what)) for to, what in step.get("says", ())]
+        for old, new in zip_longest(before, said, fillvalue=("", ABSENT)) if "says" in step else ():
+            if old[0] == new[0] or not (old[0] and new[0]):
+                yield from self._comparer.differences(old[0] or new[0], old[1], new[1])
+            else:
+                yield Difference("what it says", old, new)
+
+    def _differences(
+        self, stored: Family, today: Family, comparer: Comparer
+    ) -> Iterator[Difference]:
+        old, new = self._parts(stored), self._parts(today)
+        for name in old | new:
+            yield from comparer.differences(name, old.get(name, ABSENT), new.get(name, ABSENT))
+
+    def _parts(self, family: Family) -> dict[str, Any]:
+        """All that a family holds, under names for a reader."""
+        parts: dict[str, Any] = {}
+        for run in family.runs.values():
+            child = self._child(run.id)
+            parts[f"{child}outcome"] = run.outcome
+            for frame in run.frames:
+                flow = self._plan.members[frame.place.flow].label
+                flow = (
+                    child + flow + (f" ({'/'.join(frame.place.path)})" if frame.place.path else "")
+                )
+                parts |= {f"{flow}, {name}": getattr(frame, name) for name in _OF_A_FRAME}
+                parts |= {f"{flow}, {slot} timer": each for slot, each in frame.timers.items()}
+                for id, work in frame.work.items():
+                    what = f"task {work.method}" if isinstance(work, Task) else work.kind
+                    parts[f"{flow}, {what} #{id}"] = work
+            parts |= {child + name: getattr(run, name) for name in _OF_A_RUN}
+        return parts | {"mail": list(family.mail)}
+
+    def _failure(self, step: SavedStep, lines: list[str]) -> AssertionError:
+        number, last = step["step"], self._saved["steps"][-1]["step"]
+        about = harmless(f" ({step['about']})" if step["about"] else "")
+        head = f"{self._name} differs at step {number} of {last}{about}"
+        return AssertionError("\n  ".join([head, *lines]))
+
+
+_OF_A_FRAME = ("state", "data", "place", "modules", "postponed", "gates", "owed")
+_OF_A_RUN = ("context", "name", "life", "deadline", "counter")
