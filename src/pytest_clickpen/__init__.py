@@ -1,0 +1,170 @@
+"""clickpen's pytest plugin. docs/testing.md describes it.
+
+pytest loads this in every project that has clickpen installed. So it is a package of its own, which
+imports clickpen only for a test or an option that asks for it, and leaves all other tests alone.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import re
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from clickpen import Runtime
+    from clickpen.testing import ScriptedModel
+
+_MARKERS = {
+    "virtual_time": ": run this async test on a clock that jumps to the next timer",
+    "recorded": "(path=None, models=()): models answer from a file. See --clickpen-record",
+    "real_model": ": let this test reach a real model",
+}
+_RUNTIME = pytest.StashKey["Runtime"]()
+_SCRIPT = pytest.StashKey["ScriptedModel"]()
+_TEST = pytest.StashKey[Any]()  # the async function, before another plugin wraps it
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("clickpen")
+    group.addoption(
+        "--clickpen-record",
+        action="store_true",
+        help="let tests that are marked `recorded` ask real models, and write their files anew",
+    )
+    group.addoption(
+        "--clickpen-cov",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="report the states and edges that were reached, of the machines in this module or "
+        "package. May be repeated",
+    )
+    group.addoption(
+        "--clickpen-cov-fail-under",
+        type=float,
+        metavar="PERCENT",
+        help="fail if less than this share of those states and edges was reached",
+    )
+    parser.addini(
+        "clickpen_guard",
+        "fail any test that reaches a real model, unless it is marked `real_model`",
+        type="bool",
+        default=False,
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for name, text in _MARKERS.items():
+        config.addinivalue_line("markers", name + text)
+    if config.option.clickpen_cov or config.option.clickpen_cov_fail_under is not None:
+        from pytest_clickpen.coverage import CoverageReport
+
+        config.pluginmanager.register(CoverageReport(config), "clickpen-cov")
+
+
+@pytest.fixture
+def virtual_runtime(request: pytest.FixtureRequest) -> Runtime:
+    """A `Runtime` that is open while this async test runs, on virtual time."""
+    from clickpen import Runtime
+
+    if not inspect.iscoroutinefunction(request.function):
+        pytest.fail("virtual_runtime is for a test that is an `async def`", pytrace=False)
+    runtime = request.node.stash[_RUNTIME] = Runtime()
+    return runtime
+
+
+@pytest.fixture
+def scripted_model(request: pytest.FixtureRequest) -> Iterator[ScriptedModel]:
+    """A `ScriptedModel` that answers for every named model. Give it lines with `say`."""
+    from clickpen.testing import ScriptedModel
+
+    model = request.node.stash[_SCRIPT] = ScriptedModel()
+    with model.standing_in():
+        yield model
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
+    __tracebackhide__ = True
+    with _guard(item):
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item: pytest.Item) -> Generator[None]:
+    __tracebackhide__ = True
+    with _guard(item):
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
+    __tracebackhide__ = True
+    virtual = _RUNTIME in item.stash or item.get_closest_marker("virtual_time")
+    if virtual and isinstance(item, pytest.Function) and inspect.iscoroutinefunction(item.obj):
+        item.stash[_TEST] = item.obj
+    with _guard(item), _recording(item):
+        try:
+            return (yield)
+        finally:
+            if (script := item.stash.get(_SCRIPT, None)) and script._overrun:
+                raise AssertionError(str(script._overrun)) from None  # an agent may swallow it
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
+    """Make the test a plain function, so that no plugin for async tests runs it on its own loop."""
+    if (test := pyfuncitem.stash.get(_TEST, None)) is None:
+        return (yield)
+    from clickpen.testing import run_virtual
+
+    async def main(arguments: dict[str, Any]) -> Any:
+        async with pyfuncitem.stash.get(_RUNTIME, None) or nullcontext():
+            return await test(**arguments)
+
+    theirs, pyfuncitem.obj = pyfuncitem.obj, lambda **arguments: run_virtual(main(arguments))
+    try:
+        return (yield)
+    finally:
+        pyfuncitem.obj = theirs
+
+
+def _guard(item: pytest.Item) -> AbstractContextManager[None]:
+    marked = {name for name in _MARKERS if item.get_closest_marker(name)}
+    asks = marked or _RUNTIME in item.stash or _SCRIPT in item.stash
+    if not (asks or item.config.getini("clickpen_guard")):
+        return nullcontext()
+    from clickpen.testing.interception import Asking, guarded, intercepted
+
+    # Even a request that is let through is caught, so that virtual time waits for it.
+    return intercepted(Asking.send, last_resort=True) if "real_model" in marked else guarded()
+
+
+def _recording(item: pytest.Item) -> AbstractContextManager[None]:
+    if (marker := item.get_closest_marker("recorded")) is None:
+        return nullcontext()
+    if _SCRIPT in item.stash:
+        pytest.fail("a test is either `recorded` or uses scripted_model, not both", pytrace=False)
+    from clickpen.testing import recorded
+
+    def opened(path: str | None = None, *, models: Any = ()) -> AbstractContextManager[None]:
+        file = item.path.parent / (path or _file_of(item))
+        return recorded(file, record=item.config.option.clickpen_record, models=models)
+
+    return opened(*marker.args, **marker.kwargs)
+
+
+def _file_of(item: pytest.Item) -> Path:
+    """Its own, even where a file system ignores case or refuses a parameter's characters."""
+    classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
+    name = ".".join([*classes, item.name])
+    safe = re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip("-")[:100]
+    if safe != name:
+        safe += "-" + hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
+    return Path("recordings", item.path.stem, f"{safe}.json")
