@@ -1,5 +1,6 @@
 """The docs' Python runs, prints what its comments say, and passes mypy."""
 
+import inspect
 import re
 import runpy
 from pathlib import Path
@@ -34,7 +35,8 @@ def execute(page, folder):
 def test_page_runs_as_it_says(page, default_model, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, value in execute(page, tmp_path).items():
-        if name.startswith("test_"):
+        # Those that need the pytest plugin are run in tests/testing/test_plugin.py.
+        if name.startswith("test_") and not inspect.iscoroutinefunction(value):
             value()
     promised = re.findall(r"print\(.*\)  # (.*)", code_of(page))
     printed = capsys.readouterr().out.splitlines()

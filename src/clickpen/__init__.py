@@ -2,6 +2,8 @@
 
 These names, and those that `clickpen.core`, `clickpen.stateless`, `clickpen.store` and
 `clickpen.testing` list, are the public API. Everything else is private.
+
+PYTEST_DONT_REWRITE: since it ships a plugin, pytest would warn if this were imported first.
 """
 
 from clickpen.core.actions import (

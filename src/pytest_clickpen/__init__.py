@@ -92,15 +92,13 @@ def scripted_model(request: pytest.FixtureRequest) -> Iterator[ScriptedModel]:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
     __tracebackhide__ = True
-    with _guard(item):
-        return (yield)
+    return (yield from _watched(item, nullcontext()))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(item: pytest.Item) -> Generator[None]:
     __tracebackhide__ = True
-    with _guard(item):
-        return (yield)
+    return (yield from _watched(item, nullcontext()))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -109,12 +107,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     virtual = _RUNTIME in item.stash or item.get_closest_marker("virtual_time")
     if virtual and isinstance(item, pytest.Function) and inspect.iscoroutinefunction(item.obj):
         item.stash[_TEST] = item.obj
-    with _guard(item), _recording(item):
-        try:
-            return (yield)
-        finally:
-            if (script := item.stash.get(_SCRIPT, None)) and script._overrun:
-                raise AssertionError(str(script._overrun)) from None  # an agent may swallow it
+    return (yield from _watched(item, _recording(item), item.stash.get(_SCRIPT, None)))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -135,15 +128,26 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
         pyfuncitem.obj = theirs
 
 
-def _guard(item: pytest.Item) -> AbstractContextManager[None]:
+def _watched(
+    item: pytest.Item, recording: AbstractContextManager[None], script: ScriptedModel | None = None
+) -> Generator[None]:
+    """One phase of a test. What an agent may have swallowed fails it at its end."""
+    __tracebackhide__ = True
     marked = {name for name in _MARKERS if item.get_closest_marker(name)}
     asks = marked or _RUNTIME in item.stash or _SCRIPT in item.stash
     if not (asks or item.config.getini("clickpen_guard")):
-        return nullcontext()
-    from clickpen.testing.interception import Asking, guarded, intercepted
+        return (yield)
+    from clickpen.testing.interception import Asking, Complaint, Guard, intercepted
 
     # Even a request that is let through is caught, so that virtual time waits for it.
-    return intercepted(Asking.send, last_resort=True) if "real_model" in marked else guarded()
+    guard = intercepted(Asking.send, last_resort=True) if "real_model" in marked else Guard()
+    try:
+        with guard, recording:
+            yield
+            if script and script._overrun:
+                raise Complaint(script._overrun)
+    except Complaint as complaint:
+        raise pytest.fail.Exception(str(complaint), pytrace=False) from None
 
 
 def _recording(item: pytest.Item) -> AbstractContextManager[None]:

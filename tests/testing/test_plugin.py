@@ -7,6 +7,8 @@ import pytest
 
 import clickpen
 from tests.fake_openai import FakeOpenAI
+from tests.fake_responses import FakeResponses
+from tests.test_docs import ROOT, code_of
 
 pytest_plugins = ["pytester"]
 
@@ -123,7 +125,7 @@ def test_virtual_time_and_the_script_in_place_of_a_named_model(project, server, 
     result.assert_outcomes(passed=3, failed=2, errors=1)
     result.stdout.fnmatch_lines(
         [
-            "FAILED *test_runs_out_unseen* the script has 0 replies*",
+            "FAILED *test_runs_out_unseen*the script has 0 replies*",
             "FAILED *test_fails* assert 1 == 2",
             "ERROR *test_is_not_async* is for a test that is an `async def`",
         ]
@@ -144,7 +146,9 @@ def test_guard_fails_a_test_that_swallows_the_error_and_a_marker_lifts_it(projec
     """
     result = project(tests)
     result.assert_outcomes(passed=1, failed=1)
-    result.stdout.fnmatch_lines(["E * asked the real model openai-chat:gpt, after User(text='Hi'*"])
+    result.stdout.fnmatch_lines(
+        ["this test asked the real model openai-chat:gpt, after User(text='Hi'*"]
+    )
     assert [each["messages"][-1]["content"] for each in server.requests] == ["Allowed"]
 
 
@@ -171,7 +175,7 @@ def test_setting_guards_every_test_with_its_fixtures_threads_and_embedded_models
     """
     result = project(tests, "-o", "clickpen_guard=true")
     result.assert_outcomes(passed=1, failed=2, errors=1)
-    result.stdout.fnmatch_lines(["E * asked the real model local:missing.gguf*"])
+    result.stdout.fnmatch_lines(["this test asked the real model local:missing.gguf*"])
     assert server.connections == 0
 
 
@@ -184,7 +188,7 @@ def test_marked_test_records_only_when_told_to(project, server, pytester):
         async def test_greets(virtual_runtime, question):
             assert await shop.careless(question) == "Hello from the server."
     """
-    project(tests).stdout.fnmatch_lines(["E *no recording*--clickpen-record*", "*1 failed*"])
+    project(tests).stdout.fnmatch_lines(["there is no recording*--clickpen-record*", "*1 failed*"])
     assert server.connections == 0
     project(tests, "--clickpen-record").assert_outcomes(passed=1)
     (file,) = pytester.path.glob("recordings/test_it/test_greets*Hi*.json")
@@ -192,6 +196,13 @@ def test_marked_test_records_only_when_told_to(project, server, pytester):
     tests = tests.replace("mark.recorded", "mark.recorded('named.json')")
     project(tests).assert_outcomes(passed=1)
     assert len(server.requests) == 1
+
+
+def test_manual_runs_as_tests(project, monkeypatch):
+    manual = code_of(ROOT / "docs/testing.md")
+    with FakeResponses("It is Paris.") as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        project(manual, "--clickpen-record").assert_outcomes(passed=manual.count("def test_"))
 
 
 BOTH_WAYS = """

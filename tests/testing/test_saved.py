@@ -113,7 +113,7 @@ async def test_run_replays_with_no_store_and_no_task(store, db):
         ("silent", 2, "the reply to call 1\n    stored: Done(value=250, key='')\n    today:  (not"),
         ("emit", 2, "emitted[0].value\n    stored: False\n    today:  True"),
         ("edge", 3, "- Shop.open: Cast('pay') -> paying\n    + Shop.open: Cast('pay') -> closed"),
-        ("task", 3, "Shop, task charge #2.args[0]\n    stored: 250\n    today:  500"),
+        ("task", 3, "Shop, task charge.args[0]\n    stored: 250\n    today:  500"),
         ("timer", 3, "Shop, state timer.due"),
         ("send", 3, "the message to 'ledger'\n    stored: 'paid'\n    today:  'sold'"),
         ("crash", 4, "ZeroDivisionError"),
@@ -198,6 +198,7 @@ async def refund(order: int) -> str:
     return "paid"
 
 
+@pytest.mark.in_memory
 def test_guarded_agent_with_a_child_replays_wherever_it_crashed(db):
     def desk(system="Be brief."):
         inner = ReAct(
@@ -209,14 +210,15 @@ def test_guarded_agent_with_a_child_replays_wherever_it_crashed(db):
         )
 
     async def scenario(runtime):
-        ref = await runtime.spawn(desk(), "Help", id="d")
+        ref = await runtime.spawn(agent, "Help", id="d")
         while not await ref.approvals():
             await asyncio.sleep(1)
         await ref.approve()
         await ref.result()
-        save_run(runtime.store._db.label, "d", "run.json", desk())
-        return replay_run("run.json", desk()).outcome.value.output
+        save_run(runtime.store._db.label, "d", "run.json", agent)
+        return replay_run("run.json", agent).outcome.value.output
 
+    agent = desk()
     assert crash_test(scenario) == "Done."
     assert re.search(
         r"child d~\d+, ReAct.*chain.system\n.*'Be brief.'", difference(desk("Be long."))
@@ -261,9 +263,11 @@ class Countdown(Machine[int, int, int]):
         return keep(spawn(self.echo, left), data=left - 1) if left else self.stop(0)
 
 
-def test_turns_that_only_carry_mail_are_told_from_restarts(db):
+def test_turns_that_only_carry_mail_are_told_from_restarts(db, monkeypatch):
+    monkeypatch.setattr("clickpen.core.family.TURN", 5)
+
     async def scenario(runtime):
-        await (await runtime.spawn(Countdown(), 550, id="c")).result()
+        await (await runtime.spawn(Countdown(), 9, id="c")).result()
         save_run(runtime.store._db.label, "c", "run.json")
         assert len(about()) > 1
         return replay_run("run.json", Countdown()).outcome
@@ -316,6 +320,25 @@ async def test_new_field_with_a_default_is_no_difference_and_a_lost_one_is_named
         replay_run("run.json", Shop())
     with pytest.raises(LookupError, match="no run 'other'"):
         save_run(db, "other", "run.json")
+
+
+@pytest.mark.in_memory
+async def test_step_that_could_not_be_stored_is_said_to_be_so(db):
+    class Hoard(Machine[None, list, None]):
+        accepts = str
+
+        def init(self, input):
+            return goto(self.open, data=[])
+
+        @state
+        def open(self, event, data):
+            return keep(data=[object()])
+
+    async with Runtime(store=db) as runtime:
+        await (await runtime.spawn(Hoard(), id="h")).cast("more")
+        await status_is(runtime, "h", "failed")
+    save_run(db, "h", "run.json")
+    assert re.search("could not be stored.*\n.*same_until=1", difference(Hoard()))
 
 
 async def test_file_with_a_step_cut_out_is_damaged(db):

@@ -7,7 +7,7 @@ listens, for all threads, so it does not matter when or where a model was made.
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -80,23 +80,49 @@ def diverted(cls: type[Model], handler: Handler) -> Iterator[None]:
         cls.request = method  # type: ignore[method-assign]
 
 
-@contextmanager
-def guarded() -> Iterator[None]:
-    """Refuse each request that nobody else takes, and fail at the end, whatever became of that."""
-    __tracebackhide__ = True
-    reached: list[str] = []
+class Watch:
+    """A block that fails at its end with its first complaint, which an agent may have swallowed.
 
-    async def refuse(asking: Asking) -> Reply:
-        reached.append(
-            f"this test asked the real model {asking.name}, after {asking.chain[-1]!r:.200}. "
+    It is no generator, so that a report of the failure shows no frame of `contextlib`.
+    """
+
+    def __init__(self, *patches: AbstractContextManager[None]) -> None:
+        self._patches, self._undo = patches, ExitStack()
+        self._complaint = ""
+
+    def complain(self, why: str) -> Complaint:
+        self._complaint = self._complaint or why
+        return Complaint(why)
+
+    def finish(self) -> None:
+        """The block has ended well."""
+
+    def __enter__(self) -> None:
+        for patch in self._patches:
+            self._undo.enter_context(patch)
+
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        __tracebackhide__ = True
+        self._undo.close()
+        if self._complaint and kind is not KeyboardInterrupt:
+            raise Complaint(self._complaint) from None
+        if kind is None:
+            self.finish()
+
+
+class Complaint(AssertionError):
+    """Its message says all, so it needs no traceback."""
+
+
+class Guard(Watch):
+    """Refuses each request that nobody else takes."""
+
+    def __init__(self) -> None:
+        super().__init__(intercepted(self._refuse, last_resort=True))
+
+    async def _refuse(self, asking: Asking) -> Reply:
+        raise self.complain(
+            f"this test asked the real model {asking.name}, after {asking.chain[-1]!r:.200}.\n"
             "Nothing was sent. Use the scripted_model fixture, or mark the test `recorded`, "
-            "or mark it `real_model` to let it through"
+            "or mark it `real_model` to let it through."
         )
-        raise AssertionError(reached[-1])
-
-    try:
-        with intercepted(refuse, last_resort=True):
-            yield
-    finally:
-        if reached:
-            raise AssertionError(reached[0]) from None

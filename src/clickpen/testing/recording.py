@@ -10,8 +10,8 @@ import asyncio
 import os
 import re
 import time
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +27,7 @@ from clickpen.testing import exchanges
 from clickpen.testing.clock import VirtualTimeLoop
 from clickpen.testing.comparison import ABSENT, Comparer, Difference, report
 from clickpen.testing.exchanges import Exchange
-from clickpen.testing.interception import Asking, diverted, intercepted
+from clickpen.testing.interception import Asking, Complaint, Watch, diverted, intercepted
 from clickpen.testing.trial import Handouts
 
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
@@ -38,10 +38,9 @@ _HOW = "record it with pytest --clickpen-record, or with recorded(path, record=T
 _INSIDE: ContextVar[bool] = ContextVar("clickpen recording", default=False)
 
 
-@contextmanager
 def recorded(
     path: str | os.PathLike[str], *, record: bool = False, models: Iterable[type[Model]] = ()
-) -> Iterator[None]:
+) -> AbstractContextManager[None]:
     """In a `with` block, every model that has a name answers from this file.
 
     Raises `AssertionError` at the end if a request was not in the file, or one in it was not made.
@@ -50,30 +49,17 @@ def recorded(
         record: Ask the real models instead, and write the file if the block ends without an error.
         models: Your own subclasses of `Model`, to treat likewise.
     """
-    __tracebackhide__ = True
-    session = _Session(Path(path), record)
-    with ExitStack() as stack:
-        stack.enter_context(intercepted(session.answer))
-        for cls in dict.fromkeys(map(_sender, models)):
-            if cls not in (Served, LocalModel):
-                stack.enter_context(diverted(cls, session.answer))
-        try:
-            yield
-        except BaseException as error:
-            if session.complaint and not isinstance(error, KeyboardInterrupt):
-                raise AssertionError(session.complaint) from None
-            raise
-    session.finish()
+    return _Session(Path(path), record, {*map(_sender, models)} - {Served, LocalModel})
 
 
-class _Session:
-    def __init__(self, path: Path, record: bool) -> None:
+class _Session(Watch):
+    def __init__(self, path: Path, record: bool, own: Iterable[type[Model]]) -> None:
+        super().__init__(intercepted(self.answer), *(diverted(cls, self.answer) for cls in own))
         self._path, self._record = path.absolute(), record
         self._name = os.path.relpath(path) if self._path.is_relative_to(Path.cwd()) else str(path)
         self._exchanges = exchanges.load(path) if path.exists() and not record else []
         self._given, self._used, self._asked = Handouts(), set[int](), 0
         self._secrets: list[str] = []
-        self.complaint = ""
 
     async def answer(self, asking: Asking) -> Reply:
         if _INSIDE.get():  # a model of the user's own asks another
@@ -88,20 +74,18 @@ class _Session:
         if number == known:
             return await self._ask(asking, self._exchanges[number])
         if self._exchanges[number]["request"] != request:  # a task asks otherwise after a crash
-            raise self._complain(self._mismatch(request, [self._exchanges[number]]))
+            raise self.complain(self._mismatch(request, [self._exchanges[number]]))
         if self._record and not self._exchanges[number].keys() & {"reply", "error"}:
             return await self._ask(asking, self._exchanges[number])
         return await self._replay(asking, self._exchanges[number])
 
     def finish(self) -> None:
         __tracebackhide__ = True
-        if self.complaint:
-            raise AssertionError(self.complaint)
         if self._record and (self._exchanges or self._path.exists()):
             exchanges.save(self._path, exchanges.hidden(self._exchanges, self._hide))
         elif unused := [n for n in range(len(self._exchanges)) if n not in self._used]:
             last = self._exchanges[unused[0]]["request"]["messages"][-1:]
-            raise AssertionError(
+            raise Complaint(
                 f"{len(unused)} of the {len(self._exchanges)} requests in {self._name} were not "
                 f"made. The first is number {unused[0] + 1}, which ends with {last!r:.200}.\n"
                 f"If that is intended, {_HOW}."
@@ -113,7 +97,7 @@ class _Session:
             if exchange["request"] == request:
                 return number
         if not self._record:
-            raise self._complain(self._mismatch(request, list(left.values())))
+            raise self.complain(self._mismatch(request, list(left.values())))
         self._exchanges.append({"request": request})
         return len(self._exchanges) - 1
 
@@ -134,7 +118,7 @@ class _Session:
             outcome = error
             raise
         except Exception as error:
-            self._complain(f"only a ModelError can be recorded, not {self._hide(explain(error))}")
+            self.complain(f"only a ModelError can be recorded, not {self._hide(explain(error))}")
             raise
         finally:
             _INSIDE.reset(inside)
@@ -154,7 +138,7 @@ class _Session:
             await asyncio.sleep(seconds * virtual)
             return exchanges.reply_of(exchange)
         await asyncio.sleep(seconds + _PATIENCE)
-        raise self._complain(
+        raise self.complain(
             f"a request in {self._name} was cancelled after {seconds:g} s, and now it is not.\n"
             f"If that is intended, {_HOW}."
         )
@@ -170,11 +154,6 @@ class _Session:
             lines = [f"All those have been used. It ends with {request['messages'][-1]!r:.200}"]
         told = "\n  ".join(lines)
         return f"{asked} is not in {self._name}. {told}\nIf that is intended, {_HOW}."
-
-    def _complain(self, why: str) -> AssertionError:
-        """The first complaint is raised again at the end, since an agent may swallow it."""
-        self.complaint = self.complaint or why
-        return AssertionError(why)
 
     def _hide(self, text: str) -> str:
         for secret in self._secrets:

@@ -8,7 +8,7 @@ that has a default, or that `migrate` handles, is no difference.
 from __future__ import annotations
 
 import json
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import zip_longest
@@ -19,8 +19,8 @@ from typing_extensions import TypedDict
 from clickpen.core import effects
 from clickpen.core.blueprint import blueprint
 from clickpen.core.engine import unborn
-from clickpen.core.errors import explain
-from clickpen.core.events import Call, Done
+from clickpen.core.errors import Crashed, Unstorable, explain
+from clickpen.core.events import Call, Done, Failed
 from clickpen.core.family import Deed, Family, Letter
 from clickpen.core.machine import AnyMachine
 from clickpen.core.signals import Begin
@@ -178,7 +178,13 @@ class Rerun:
             return [*lines, f"Today's code cannot read the run as it was stored: {error}"]
         found += self._differences(stored, self._family, self._comparer)
         found += self._comparer.differences("emitted", old_values, new_values)
-        found = [each for each in found if not each.where.endswith("counter")] or found
+        found = [each for each in found if not each.where.endswith(_NUMBERS)] or found
+        match stored.root.outcome:
+            case Failed(Crashed(event="a step", error=Unstorable() as why)) if lines or found:
+                return [
+                    f"It could not be stored, so only its crash was: {harmless(str(why))}",
+                    f"To compare the steps before it, pass same_until={step['step'] - 1}.",
+                ]
         return lines + report(found, "stored", "today")
 
     def _update(self, suffix: str, *parts: Any) -> tuple[str, object]:
@@ -243,9 +249,13 @@ class Rerun:
                 )
                 parts |= {f"{flow}, {name}": getattr(frame, name) for name in _OF_A_FRAME}
                 parts |= {f"{flow}, {slot} timer": each for slot, each in frame.timers.items()}
-                for id, work in frame.work.items():
+                seen = Counter[str]()
+                for work in frame.work.values():
                     what = f"task {work.method}" if isinstance(work, Task) else work.kind
-                    parts[f"{flow}, {what} #{id}"] = work
+                    seen[what] += 1
+                    parts[f"{flow}, {what}" + f" {seen[what]}" * (seen[what] > 1)] = work
+            ids = [id for frame in run.frames for id in frame.work]
+            parts[child + _NUMBERS] = f"{ids} of {run.counter}"
             parts |= {child + name: getattr(run, name) for name in _OF_A_RUN}
         return parts | {"mail": list(family.mail)}
 
@@ -257,4 +267,5 @@ class Rerun:
 
 
 _OF_A_FRAME = ("state", "data", "place", "modules", "postponed", "gates", "owed")
-_OF_A_RUN = ("context", "name", "life", "deadline", "counter")
+_OF_A_RUN = ("context", "name", "life", "deadline")
+_NUMBERS = "the numbers of its work"  # by which later events name that

@@ -47,7 +47,7 @@ class ScriptedModel(Model):
         self.schemas: list[Schema | None] = []
         self._lines: list[Line] = []
         self._given = Handouts(self.chains, self.schemas)
-        self._overrun: AssertionError | None = None
+        self._overrun = ""
         self.say(*lines)
 
     def say(self, *lines: Line) -> None:
@@ -75,7 +75,7 @@ class ScriptedModel(Model):
                 f"the script has {len(self._lines)} replies, and this is request {number}, "
                 f"after {chain[-1]!r}"
             )
-            self._overrun = self._overrun or error
+            self._overrun = self._overrun or str(error)
             raise error
         line = self._lines[number - 1]
         said = line(chain) if callable(line) else line
