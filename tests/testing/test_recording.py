@@ -161,6 +161,13 @@ def test_changed_prompt_tool_schema_or_model_is_shown_alone(file):
     assert "  schema." in complaint_of(file, model.ask("Add", list[Sum]))
 
 
+@pytest.mark.parametrize("asked", ["Un\ncafe\u0301", "Un \ncaf\xe9", "Un\r\ncaf\xe9"])
+def test_difference_that_cannot_be_seen_is_spelt_out(file, asked):
+    model = record(file, lambda model: model.ask("Un\ncaf\xe9"), "Oui")
+    shown = f"recorded: 'Un\\ncaf\\xe9'\n    now:      {asked!a}"
+    assert shown in complaint_of(file, model.ask(asked))
+
+
 def test_attachment_counts_by_its_digest_and_odd_text_survives(file):
     def ask(model, data=b"picture"):
         return model.ask(Chain().user("\udc80\r\n\x00\u2028", Image(data, "image/png")))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import unicodedata
 from collections.abc import Iterable, Iterator
 from itertools import compress, count, islice, zip_longest
 from operator import ne
@@ -96,11 +97,13 @@ def report(differences: Iterable[Difference], before: str, after: str) -> list[s
     lines: list[str] = []
     width, shown = max(len(before), len(after)) + 1, list(islice(differences, MAX_SHOWN + 1))
     for where, old, new in shown[:MAX_SHOWN]:
-        if isinstance(old, str) and isinstance(new, str) and "\n" in old and "\n" in new:
+        texts = isinstance(old, str) and isinstance(new, str)
+        alike = texts and _look(old) == _look(new)
+        if texts and not alike and "\n" in old and "\n" in new:
             lines.append(f"{where} (- {before}, + {after})")
             lines += [f"  {line}" for line in changed_lines(old.split("\n"), new.split("\n"))]
         else:
-            old, new = _excerpts(sketch(old), sketch(new))
+            old, new = _excerpts(*map(ascii if alike else _sketch, (old, new)))
             lines += [where, f"  {before + ':':{width}} {old}", f"  {after + ':':{width}} {new}"]
     lines += ["and more"] * (len(shown) > MAX_SHOWN)
     return [harmless(line).replace("\n", "\\n") for line in lines]
@@ -112,7 +115,12 @@ def changed_lines(old: list[str], new: list[str]) -> list[str]:
     return lines if len(lines) <= MAX_LINES else [*lines[:MAX_LINES], "..."]
 
 
-def sketch(value: object) -> str:
+def _look(text: str) -> list[str]:
+    """What is left for a reader, who sees no difference in spacing or in how an accent is made."""
+    return unicodedata.normalize("NFKC", text).split()
+
+
+def _sketch(value: object) -> str:
     return explain(value).partition("\n")[0] if isinstance(value, BaseException) else repr(value)
 
 
