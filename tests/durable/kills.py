@@ -82,7 +82,7 @@ class _Storm:
 
     async def _kill(self, dice):
         place = await self._victim(dice)
-        worker, moment, count = self._workers[place], dice.choice(MOMENTS), dice.randint(1, 8)
+        worker, moment, count = self._workers[place], dice.choice(MOMENTS), dice.randint(1, 3)
         if dice.random() < 0.5:  # the others come from outside, by the clock
             with contextlib.suppress(Gone):
                 await worker.ask("trap", moment, count, signal.SIGKILL)
@@ -130,12 +130,14 @@ class _Storm:
 
     async def _decide(self):
         """From this process, which has no machine. A decision is made once."""
+        decided = set()
         while True:
             await asyncio.sleep(0.05)
             for run in await self._runs.runs(status="waiting"):
                 for asked in run.approvals:
-                    if asked.name == "refund" and asked.key not in self._record.decisions:
+                    if asked.name != "waive" and asked.id not in decided:
+                        decided.add(asked.id)
                         approved = zlib.crc32(f"{self._seed} {asked.key}".encode()) % 4 > 0
-                        self._record.decisions[asked.key] = approved, time.time()
+                        self._record.decisions.setdefault(asked.key, (approved, time.time()))
                         with contextlib.suppress(LookupError):  # the audit shows what came of it
                             await self._runs.decide(run.id, Decision(approved, by="mo"), asked.id)

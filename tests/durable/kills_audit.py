@@ -148,7 +148,7 @@ class Audit:
             "kills during a tool or a model request": kills(cut),
             "kills during an unsafe tool": kills(e for e in cut if e["name"] in UNSAFE),
             "kills inside a transaction": kills(
-                each for each in lines("trap") if each["moment"] == "before a commit"
+                each for each in lines("trap") if each["moment"].endswith("is written")
             ),
             "freezes": len(record.freezes),
             "workers that lost a run while alive": len(dropped),

@@ -15,14 +15,16 @@ import signal
 import socket
 
 from clickpen import Runtime
-from clickpen.store import ledger
+from clickpen.store import inbox, ledger
 from clickpen.store.clerk import Clerk
 from clickpen.store.connection import Connection
 from tests.durable import kills_desk
 from tests.durable.kills_desk import Journal, desk
 from tests.durable.kills_faults import FAULTS
 
-MOMENTS = ("work starts", "work ends", "before a transaction", "before a commit", "after a commit")
+WRITES = {ledger.advance: "a step", inbox.post: "a message"}
+STAGES = ("waits", "is written", "is committed")  # before, inside and after its transaction
+MOMENTS = ["work starts", "work ends", *map(" ".join, itertools.product(WRITES.values(), STAGES))]
 
 _processes = multiprocessing.get_context("forkserver")  # so that a start takes milliseconds
 _processes.set_forkserver_preload([__name__, "clickpen.runtime.durable", "psycopg", "pytest"])
@@ -95,7 +97,7 @@ async def crew(journal, fault=None):
 
 class _Server:
     def __init__(self, journal):
-        self._journal, self._trap, self._busy = journal, None, False
+        self._journal, self._trap, self._writes = journal, None, set()
 
     async def open(self, store, **options):
         self._runtime = await Runtime(store=store, machines=[desk], **options).__aenter__()
@@ -126,15 +128,19 @@ class _Server:
             write(what, **facts)
             self.reach(f"work {what}s")
 
+        def at(stage):
+            for what in self._writes:
+                self.reach(f"{what} {stage}")
+
         def transacting(clerk, jobs):
-            self._busy = any(job.about and job.work is not ledger.renew for job in jobs)
-            self.reach(self._busy and "before a transaction")
+            self._writes = {WRITES[job.work] for job in jobs if job.work in WRITES}
+            at("waits")
             return transact(clerk, jobs)
 
         def committing(db):
-            self.reach(self._busy and "before a commit")
+            at("is written")
             commit(db)
-            self.reach(self._busy and "after a commit")
+            at("is committed")
 
         self._journal.write, Clerk._transact, Connection.commit = writing, transacting, committing
 
