@@ -12,13 +12,15 @@ import time
 
 import pytest
 
-from clickpen import Assistant, User
+from clickpen import Assistant, Runtime, User, task
 from clickpen.store import Store
+from clickpen.store.connection import Connection
 from tests.durable.kills import LEASE, storm
 from tests.durable.kills_audit import UNKNOWN, Audit
 from tests.durable.kills_desk import Journal, desk
 from tests.durable.kills_worker import crew
 from tests.durable.machines import until
+from tests.machines import Probe
 from tests.stores import sql
 
 pytestmark = pytest.mark.real_time
@@ -109,8 +111,8 @@ async def test_p10_a_worker_that_is_frozen_past_its_lease_cannot_commit(store, j
     async with crew(journal) as start:
         frozen = await start(store, lease=LEASE)
         call = await at_work(frozen, journal, "pay_slowly")
-        await freeze(frozen, journal, "before a transaction")
-        answer = await (await start(store, lease=60)).ask("call", "c", "m1: pay_slowly")
+        await freeze(frozen, journal, "a step waits")
+        answer = await (await start(store, lease=LEASE)).ask("call", "c", "m1: pay_slowly")
         steps = sql(store, "SELECT * FROM clickpen_steps ORDER BY number")
         frozen.signal(signal.SIGCONT)
         assert await call == answer  # its own caller has what was committed
@@ -125,14 +127,34 @@ async def test_a_worker_that_thaws_starts_no_tool_of_a_run_that_it_has_lost(stor
         frozen = await start(store, lease=LEASE)
         call = asyncio.create_task(frozen.ask("call", "c", "m1: look_slowly, charge"))
         await until(lambda: starts(journal, "look_slowly"))
-        await frozen.ask("trap", "after a commit", 2, signal.SIGSTOP)  # the result, then the reply
+        await frozen.ask("trap", "a step is committed", 2, signal.SIGSTOP)  # that starts `charge`
         open_the_gate(journal)
         await until(lambda: journal.lines("trap"))
         answer = await (await start(store, lease=LEASE)).ask("call", "c", "m1: look_slowly, charge")
         frozen.signal(signal.SIGCONT)
         assert await call == answer
+        await frozen.ask("call", "c", "m2: look")  # by now a thread would have started
     assert json.loads(answer)["m1-10"].startswith(UNKNOWN)
     assert not starts(journal, "charge")
+
+
+async def test_nor_does_it_start_the_tasks_of_a_first_step(store, monkeypatch):
+    started, commit = [], Connection.commit
+
+    async def body(self):
+        started.append(self)
+
+    def commit_and_lose_the_run(db):
+        commit(db)
+        if sql(store, "UPDATE clickpen_runs SET owner = 'w' WHERE owner <> 'w' RETURNING id"):
+            time.sleep(LEASE)
+
+    async with Runtime(store=store, lease=LEASE) as runtime:
+        sql(store, "INSERT INTO clickpen_workers VALUES ('w', 1e12)")
+        monkeypatch.setattr(Connection, "commit", commit_and_lose_the_run)
+        await runtime.spawn(Probe(None, lambda m: [task(m.work)], body=body))
+        await until(lambda: not runtime._runs.host.processes)
+    assert not started
 
 
 async def test_postgres_undoes_the_transaction_of_a_frozen_worker(postgres, journal):
@@ -140,7 +162,7 @@ async def test_postgres_undoes_the_transaction_of_a_frozen_worker(postgres, jour
     async with crew(journal) as start:
         frozen = await start(store, lease=LEASE)
         call = await at_work(frozen, journal, "pay_slowly")
-        await freeze(frozen, journal, "before a commit")
+        await freeze(frozen, journal, "a step is written")
         answer = await (await start(store, lease=LEASE)).ask("call", "c", "m1: pay_slowly")
         frozen.signal(signal.SIGCONT)
         assert await call == answer
@@ -153,7 +175,7 @@ async def test_a_worker_that_is_frozen_with_sqlites_lock_stalls_all_and_loses_no
         frozen = await start(store, lease=1)
         call = await at_work(frozen, journal, "pay_slowly")
         other = await start(store, lease=1)
-        await freeze(frozen, journal, "before a commit")
+        await freeze(frozen, journal, "a step is written")
         stalled = asyncio.create_task(other.ask("call", "another", "m2: look"))
         assert not (await asyncio.wait([stalled], timeout=2))[0]
         frozen.signal(signal.SIGCONT)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import time
 
 from clickpen.core.children import RetryChild
 from clickpen.core.effects import Register
@@ -54,7 +55,7 @@ class Durable:
                 minutes.errand(inbox.claim, run.id, run.name)
         minutes.record((id, Begin(input)), now, [d for d in first if not _is_register(d)])
         commit, deeds = minutes.seal(now)
-        name = worker.roster.name_of(machine)
+        name, sent = worker.roster.name_of(machine), time.monotonic()
         try:
             created = await worker.clerk.write(id, ledger.create, commit, name, family.root.name)
         except (StoreError, asyncio.CancelledError):  # it may have been committed all the same
@@ -67,7 +68,7 @@ class Durable:
         for run in family.runs.values():
             if run.name:
                 view.add(run)
-        Held(worker, view, minutes).owe(deeds)
+        Held(worker, view, minutes).begin(commit, deeds, sent)
         if ledger.reaches_others(commit):
             worker.poke()
         return Stored(self, view, id)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import heapq
+import time
 from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -166,15 +167,33 @@ class Held(Process):
         self._flight = job
         job.add_done_callback(then, context=self._variables)
 
-    def _send(self, commit: ledger.Commit, deeds: list[Deed]) -> None:
+    def begin(self, commit: ledger.Commit, deeds: list[Deed], sent: float) -> None:
+        """Go on from the commit that has created the run."""
+        if self._in_doubt(deeds, sent):
+            self._send(commit, deeds, True)
+        else:
+            self.owe(deeds)
+
+    def _send(self, commit: ledger.Commit, deeds: list[Deed], confirming: bool = False) -> None:
         if self.is_here:
+            sent = None if confirming else time.monotonic()
             job = self.worker.clerk.write(commit.run, ledger.advance, commit, self.received)
-            self._await(job, partial(self._landed, commit, deeds))
+            self._await(job, partial(self._landed, commit, deeds, sent))
+
+    def _in_doubt(self, deeds: list[Deed], sent: float | None) -> bool:
+        """Whether a commit took so long that another worker may have had its tasks since.
+
+        A process that is frozen or swapped out often stops while it waits for the disk. Sending
+        the commit again writes nothing, and shows whether the run is still ours.
+        """
+        slow = sent is not None and time.monotonic() - sent > self.worker.lease / 2
+        return slow and any(isinstance(effect, effects.StartTask) for _, effect in deeds)
 
     def _landed(
         self,
         commit: ledger.Commit,
         deeds: list[Deed],
+        sent: float | None,
         job: asyncio.Future[list[tuple[int, Message]] | None],
     ) -> None:
         error, worker = job.exception(), self.worker
@@ -189,6 +208,8 @@ class Held(Process):
             worker.shun(self, error)
         elif (mail := job.result()) is None:
             worker.drop(self)
+        elif self._in_doubt(deeds, sent):
+            self._send(commit, deeds, True)
         else:
             worker.recovered(commit.run)
             self.view.step = commit.step + len(commit.rows)

@@ -43,7 +43,7 @@ class Worker:
         self.views: WeakValueDictionary[str, View] = WeakValueDictionary()
         self.spent: list[tuple[str, int]] = []  # calls whose stored replies nobody needs
         self.closing = False
-        self._lease, self._variables = lease, contextvars.copy_context()
+        self.lease, self._variables = lease, contextvars.copy_context()
         self._pulse = Pulse(host.loop, clerk, self.id, lease, self._tick, self._recheck)
         self._followed: WeakKeyDictionary[View, float] = WeakKeyDictionary()  # when last wanted
         self._idle: dict[str, float] = {}  # since when; the oldest first
@@ -306,7 +306,7 @@ class Worker:
         if not self._failing:
             log.error("%s. Runs wait until it works again", error)
         now = self.host.loop.time()
-        if now - self._failing.setdefault(about, now) >= self._lease:
+        if now - self._failing.setdefault(about, now) >= self.lease:
             for view in views:
                 view.interrupt(error)
 
