@@ -1,0 +1,1 @@
+"""The workloads as other libraries do them. These run in an environment of their own."""
