@@ -28,7 +28,7 @@ from clickpen.core.machine import AnyMachine
 from clickpen.core.retry import Retry
 from clickpen.core.updates import Emitted, Retrying
 from clickpen.store.errors import Unreadable
-from clickpen.store.objects import build, fields_of, is_frozen
+from clickpen.store.objects import build, is_frozen, reader_of
 from clickpen.store.scalars import SCALARS
 
 _ENGINE = {
@@ -105,7 +105,7 @@ class Codec:
         if cls not in _ENGINE and not self._declared.knows(cls):
             raise unknown(cls, where, "events")
         leaf: Callable[[Any], Any] | None = None
-        parts: Callable[[Any], Any] = list if cls in CONTAINERS else fields_of
+        parts: Callable[[Any], Any] = list if cls in CONTAINERS else reader_of(cls)
         if cls in SCALARS:
             leaf = SCALARS[cls][0]
         elif issubclass(cls, Enum):
@@ -167,7 +167,8 @@ def codec_of(machine: AnyMachine) -> Codec:
 
 _CODECS: WeakKeyDictionary[Blueprint, Codec] = WeakKeyDictionary()
 
-compact = json.JSONEncoder(separators=(",", ":")).encode  # ASCII, so a NUL is safe in any database
+# ASCII, so a NUL is safe in any database. It is given only trees that were made here.
+compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 @contextmanager

@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from functools import cached_property, lru_cache
+from operator import attrgetter
 from typing import Any
 
 from clickpen.core.declared import is_model
 from clickpen.core.errors import Unstorable, put_together, take_apart
 from clickpen.store.errors import Unreadable
+
+
+def reader_of(cls: type) -> Callable[[Any], dict[str, Any]]:
+    """`fields_of` for one class. It is quicker for a dataclass that can hold nothing else."""
+    if cls.__dictoffset__ or not dataclasses.is_dataclass(cls) or len(_field_names(cls)) < 2:
+        return fields_of
+    names, values = _field_names(cls), attrgetter(*_field_names(cls))
+    return lambda value: dict(zip(names, values(value), strict=False))
 
 
 def fields_of(value: Any) -> dict[str, Any]:

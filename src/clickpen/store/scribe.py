@@ -63,17 +63,17 @@ class Scribe:
                     return None
                 body = self._body(self._tape, {"patch": patch} if patch else {}, letter, updates)
                 if self._size + len(body) > self._review_at:
-                    self._review_at *= 2
                     kept = self._runs, self._mail
                     tape, other = self._whole(letter, updates)
                     if whole := len(other) * SLACK < self._size and len(other) <= MAX_ROW:
                         self._tape, body = tape, other
                     else:
                         self._runs, self._mail = kept
+                        self._review_at = max(self._review_at * 2, _review_for(other))
         if len(body) > MAX_ROW:
             raise Unstorable(f"a step has {len(body):,} characters, and the limit is {MAX_ROW:,}")
         if whole:
-            self._size, self._review_at = 0, max(SMALL, _power_of_two_above(len(body) * SLACK))
+            self._size, self._review_at = 0, _review_for(body)
         self.step, self._size, self._follows = self.step + 1, self._size + len(body), True
         return Row(self.step, now, int(whole), body)
 
@@ -152,6 +152,11 @@ def _update(tape: Tape, update: object) -> list[Any]:
         return [tape.write(update, "the emitted value")]
     states = tape.write(update.source, "the state"), tape.write(update.target, "the state")
     return [*states, update.machine, update.path, None if update._event is None else update.event]
+
+
+def _review_for(whole: str) -> int:
+    """The size of rows below which a family of this size is not worth writing whole."""
+    return max(SMALL, _power_of_two_above(len(whole) * SLACK))
 
 
 def _power_of_two_above(size: int) -> int:

@@ -20,6 +20,7 @@ from clickpen.store.codec import REF, SEQ, Codec, Form, part_of
 
 LONG = 100  # characters or bytes
 
+_PLAIN = JSON_TYPES - {float}  # most parts are of these, so the loops below spare them a call
 _LIST = Form("", list, leaf=False, frozen=False)
 _SEQ = Form(SEQ, list, leaf=True, frozen=True)
 
@@ -71,13 +72,16 @@ class Tape:
         contents = form.contents(value)
         if form.leaf:
             return Shadow(value, form, contents, True)
-        if type(contents) is list:
-            items = [self.shade(item, where) for item in contents]
-            shadow = Shadow(value, form, items, form.frozen and all(map(_frozen, items)))
+        parts, frozen, listed = contents.copy(), form.frozen, type(contents) is list
+        for key, item in enumerate(contents) if listed else contents.items():
+            if type(item) not in _PLAIN:
+                part = parts[key] = self.shade(item, where if listed else part_of(cls, key, where))
+                if type(part) is Shadow and not part.frozen:
+                    frozen = False
+        shadow = Shadow(value, form, parts, frozen)
+        if listed:
             shadow.marks = list(value) if cls is dict else contents
-            return shadow
-        parts = {k: self.shade(v, part_of(cls, k, where)) for k, v in contents.items()}
-        return Shadow(value, form, parts, form.frozen and all(map(_frozen, parts.values())))
+        return shadow
 
     def tree(self, shadow: Any) -> Any:
         if type(shadow) is not Shadow:
@@ -89,10 +93,11 @@ class Tape:
         if form.leaf:
             long = type(shadow.value) is bytes and len(shadow.value) >= LONG
             return self._text(shadow.value, {form.tag: parts}) if long else {form.tag: parts}
-        if type(parts) is dict:
-            return {form.tag: {key: self.tree(part) for key, part in parts.items()}}
-        items = [self.tree(part) for part in parts]
-        return items if form is _LIST else {form.tag: items}
+        trees = parts.copy()
+        for key, part in parts.items() if type(parts) is dict else enumerate(parts):
+            if type(part) is Shadow or (type(part) is str and len(part) >= LONG):
+                trees[key] = self.tree(part)
+        return trees if form is _LIST else {form.tag: trees}
 
     def diff(self, old: Any, value: Any, where: str) -> tuple[Any, Any]:
         """The new shadow, and the patch that leads to it, or None if nothing has changed."""
@@ -100,6 +105,8 @@ class Tape:
             if old is value or (type(old) is type(value) and old == value and old != 0):  # -0.0
                 return old, None
         elif old.value is value and old.frozen:
+            return old, None
+        elif type(old.value) is type(value) is dict and not (value or old.parts):
             return old, None
         elif type(old.value) is type(value) and not old.form.leaf:
             contents = old.form.contents(value)
@@ -121,15 +128,17 @@ class Tape:
         before, parts, patch, frozen = old.parts, {}, {}, old.form.frozen
         for key, item in contents.items():
             part = before.get(key, _ABSENT)
-            if part is not item:
-                if not (type(part) is Shadow and part.value is item and part.frozen):
-                    part, change = self.diff(part, item, part_of(type(value), key, where))
-                    if change is not None:
-                        patch[key] = change
+            if part is not item and not (
+                type(part) is Shadow and part.value is item and part.frozen
+            ):
+                part, change = self.diff(part, item, part_of(type(value), key, where))
+                if change is not None:
+                    patch[key] = change
                 frozen = frozen and _frozen(part)
             parts[key] = part
-        for key in before.keys() - parts.keys():
-            patch[key] = []
+        if patch or len(before) != len(parts):  # else no key is new, so none has gone
+            for key in before.keys() - parts.keys():
+                patch[key] = []
         return Shadow(value, old.form, parts, frozen), {old.form.tag: patch} if patch else None
 
     def _diff_items(
@@ -212,6 +221,10 @@ def _in_order(old: dict[str, Any], new: dict[str, Any]) -> bool:
 
 def _sources(old: list[Any], new: list[Any], keyed: bool) -> list[int | None]:
     """For each new item, the old one to make it from: itself, or else one whose place it took."""
+    if not old:
+        return [None] * len(new)
+    if len(old) == len(new) == 1:
+        return [None if keyed and old != new else 0]
     if not keyed:
         old, new = list(map(id, old)), list(map(id, new))
     places = {mark: at for at, mark in enumerate(old)}
