@@ -8,12 +8,14 @@ keep their order.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import Any, TypeVar, TypeVarTuple
 
 from clickpen.store import schema
@@ -32,68 +34,78 @@ class _Job:
     work: Callable[..., Any]
     args: tuple[Any, ...]
     about: str | None  # the run that it writes, or None if it only reads
-    future: Future[Any]
+    future: asyncio.Future[Any] | Future[Any]
 
 
-class Clerk(Executor):
+class Clerk:
     def __init__(self, db: Connection) -> None:
         self.db = db
         self._jobs: deque[_Job] = deque()
-        self._bell = threading.Condition()
-        self._closing: Future[None] | None = None
+        self._lock = threading.Lock()
+        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._asleep = False
+        self._closing: _Job | None = None
         threading.Thread(target=self._serve, name="clickpen store", daemon=True).start()
 
     def read(self, work: Callable[[Connection, *Args], T], *args: *Args) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self, work, None, *args)  # type: ignore[arg-type]
+        self._add(_Job(work, args, None, future := _future()))
+        return future
 
     def write(
         self, about: str, work: Callable[[Connection, *Args], T], *args: *Args
     ) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self, work, about, *args)  # type: ignore[arg-type]
+        self._add(_Job(work, args, about, future := _future()))
+        return future
 
     def close(self) -> asyncio.Future[None]:
         """After the jobs that wait."""
-        return asyncio.get_running_loop().run_in_executor(self, self.db.close, None)  # type: ignore[arg-type]
+        return self.read(Connection.close)
 
-    def submit(  # type: ignore[override]
+    def submit(
         self, work: Callable[..., T], about: str | None, *args: Any, first: bool = False
     ) -> Future[T]:
-        future: Future[Any] = Future()
-        with self._bell:
-            if self._closing:
-                future.set_exception(StoreError(f"the store {self.db.label} is closed"))
-            elif work == self.db.close:
-                self._closing = future
-            else:
-                (self._jobs.appendleft if first else self._jobs.append)(
-                    _Job(work, args, about, future)
-                )
-            self._bell.notify()
+        """From any thread."""
+        future: Future[T] = Future()
+        self._add(_Job(work, args, about, future), first)
         return future
+
+    def _add(self, job: _Job, first: bool = False) -> None:
+        with self._lock:
+            if self._closing:
+                job.future.set_exception(StoreError(f"the store {self.db.label} is closed"))
+            elif job.work is Connection.close:
+                self._closing = job
+            else:
+                (self._jobs.appendleft if first else self._jobs.append)(job)
+            if self._asleep:
+                self._asleep = False
+                self._bell.put(None)
 
     def _serve(self) -> None:
         while batch := self._next():
             if left := self._transact(batch):
-                with self._bell:
+                with self._lock:
                     self._jobs.extendleft(reversed(left))
         self.db.close()
-        if self._closing and self._closing.set_running_or_notify_cancel():
-            self._closing.set_result(None)
+        if self._closing:
+            _hand_out([self._closing], [None])
 
     def _next(self) -> list[_Job]:
         """Jobs that all read, or all write."""
         batch: list[_Job] = []
         others: list[_Job] = []
-        with self._bell:
-            while not batch and (self._jobs or not self._closing):
-                if not self._jobs:
-                    self._bell.wait()
+        while True:
+            with self._lock:
                 while self._jobs and len(batch) + len(others) < BATCH:
                     job = self._jobs.popleft()
-                    if job.future.running() or job.future.set_running_or_notify_cancel():
+                    if not job.future.cancelled():
                         alike = not batch or (job.about is None) == (batch[0].about is None)
                         (batch if alike else others).append(job)
-            self._jobs.extendleft(reversed(others))
+                self._jobs.extendleft(reversed(others))
+                if batch or self._closing:
+                    break
+                self._asleep = True
+            self._bell.get()
         # Workers that lock rows in one order seldom deadlock.
         return sorted(batch, key=lambda job: job.about or "")
 
@@ -124,10 +136,36 @@ class Clerk(Executor):
                 else:
                     why = f"the store {db.label} {db.explain(error)}" if ours else ""
                     failed = 1 if stage == "work" else len(jobs)
-                    for job in jobs[:failed]:
-                        job.future.set_exception(StoreError(why) if ours else error)
+                    errors = [StoreError(why) if ours else error for _ in range(failed)]
+                    _hand_out(jobs, errors, failed=True)
                     return jobs[failed:]
             else:
-                for job, result in zip(jobs, results, strict=False):
-                    job.future.set_result(result)
+                _hand_out(jobs, results)
                 return jobs[len(results) :]
+
+
+def _future() -> asyncio.Future[Any]:
+    loop = asyncio.get_running_loop()
+    future = loop.create_future()
+    if expect := getattr(loop, "expect_from_thread", None):  # virtual time
+        expect(future)
+    return future
+
+
+def _hand_out(jobs: list[_Job], results: list[Any], failed: bool = False) -> None:
+    """A loop is woken once for all of its jobs, which costs far less than chained futures do."""
+    homes: dict[asyncio.AbstractEventLoop, list[Any]] = {}
+    for job, result in zip(jobs, results, strict=False):
+        if isinstance(job.future, Future):
+            _settle([(job.future, result)], failed)
+        else:
+            homes.setdefault(job.future.get_loop(), []).append((job.future, result))
+    for loop, settled in homes.items():
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(_settle, settled, failed)
+
+
+def _settle(settled: list[Any], failed: bool) -> None:
+    for future, result in settled:
+        if not future.cancelled():
+            (future.set_exception if failed else future.set_result)(result)

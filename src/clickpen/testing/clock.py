@@ -54,9 +54,13 @@ class VirtualTimeLoop(asyncio.SelectorEventLoop):
         self, executor: Any, func: Callable[[*Args], T], *args: *Args
     ) -> asyncio.Future[T]:
         future = super().run_in_executor(executor, func, *args)
+        self.expect_from_thread(future)
+        return future
+
+    def expect_from_thread(self, future: asyncio.Future[Any]) -> None:
+        """Until a thread has settled this, time passes at its real speed."""
         self._virtual.threads.add(future)
         future.add_done_callback(self._virtual.threads.discard)
-        return future
 
 
 def run_virtual(main: Coroutine[Any, Any, T]) -> T:
