@@ -53,7 +53,7 @@ class Audit:
                 self._committed.setdefault(receipt, step.time)
         replies = [each for text in accepted for each in self._record.replies[text]]
         for error in (each["error"] for each in replies if isinstance(each, dict)):
-            unsendable = error.startswith("UnsendableChain")  # the model checks each request
+            unsendable = "UnsendableChain" in error  # the model checks each request
             self._note("chain unsendable" if unsendable else "request failed", [f"{id}: {error}"])
         if id in self._record.stuck:
             return

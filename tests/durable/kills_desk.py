@@ -31,7 +31,8 @@ from clickpen import (
     tool,
 )
 
-PAUSE = 0.15  # seconds, of both kinds of timer
+DEADLINE = 0.15  # seconds: shorter than a takeover, so it comes due while nobody has the run
+PAUSE = 0.8  # and longer, so the next worker must set it again
 UNSAFE = ("charge", "refund", "pay_slowly")
 
 
@@ -151,7 +152,7 @@ class Planner(Model):
         return Reply(Assistant(answer_to(each for each in since if isinstance(each, ToolResult))))
 
 
-helper = ReAct(Planner(), tools=[look, charge, waive], approval_timeout=PAUSE)
+helper = ReAct(Planner(), tools=[look, charge, waive], approval_timeout=DEADLINE)
 flows = [FlowTool(helper, "helper", "Does a part of the job."), Remind()]
 agent = ReAct(
     Planner(), tools=[look, charge, refund, look_slowly, pay_slowly, *flows], tool_timeout=None
