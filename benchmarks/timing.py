@@ -22,12 +22,13 @@ class Timer:
         self.wall = time.perf_counter() - self._start[1]
 
 
-def summary(timers: Sequence[Timer], unit: str, scale: float) -> Figures:
-    cpu = [timer.cpu * scale for timer in timers]
+def summary(runs: Sequence[Figures], unit: str, scale: float) -> Figures:
+    """Of runs that each have `cpu` and `wall`, in seconds."""
+    cpu = [each["cpu"] * scale for each in runs]
     return {
         f"cpu_{unit}": round(statistics.median(cpu), 2),
         f"cpu_{unit}_min": round(min(cpu), 2),
         f"cpu_{unit}_max": round(max(cpu), 2),
-        f"wall_{unit}": round(statistics.median(timer.wall for timer in timers) * scale, 2),
-        "runs": len(timers),
+        f"wall_{unit}": round(statistics.median(each["wall"] for each in runs) * scale, 2),
+        "runs": len(runs),
     }

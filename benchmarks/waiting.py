@@ -1,13 +1,12 @@
 """Runs that wait for far timers: what they add to a worker's memory, and to its start."""
 
 import asyncio
-import resource
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
+from pathlib import Path
 
 from benchmarks.processes import measure
 from benchmarks.timing import Figures, Timer
@@ -27,7 +26,7 @@ class Waiter(Machine[str, str, None]):
 
     @state
     def waiting(self, event: Event, note: str) -> Next[str]:
-        return keep(reply(note)) if isinstance(event, Call) else self.stop(None)
+        return keep(reply(event.caller, note)) if isinstance(event, Call) else self.stop(None)
 
 
 def run(runs: int, peers: Sequence[str]) -> Iterator[Figures]:
@@ -84,5 +83,6 @@ def _note(number: int) -> str:
 
 
 def _peak_mb() -> float:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6, 1)
+    """From Linux. `getrusage` would count the peak of the process that started this one."""
+    kib = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    return round(int(kib) * 1024 / 1e6, 1)

@@ -1,24 +1,46 @@
 """Append a 1 KB message at each step, with a synced SQLite commit after every step."""
 
+import statistics
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
 from benchmarks.processes import measure, peers_python
-from benchmarks.timing import Figures
+from benchmarks.timing import Figures, summary
 
 SIZE = 1_000  # steps
+RUNS = 5
+BUDGET = 30  # seconds, after which a contender begins no further run
 FLOOR = "sqlite-full"
 PEERS = ("langgraph-delta", FLOOR, "langgraph", "burr")
 DEFAULT_PEERS = PEERS[:2]  # the others are slower, and write half a gigabyte in 1,000 steps
 
 
 def run(steps: int, peers: Sequence[str]) -> Iterator[Figures]:
-    trial = "benchmarks.durable.trial:figures"
-    yield measure(trial, "clickpen", "benchmarks.durable.ours:append", steps)
-    for peer in peers:
-        python = sys.executable if peer == FLOOR else peers_python()
-        function = f"benchmarks.peers.durable:{peer.replace('-', '_')}"
-        yield measure(trial, peer, function, steps, python=python)
+    """The contenders take turns, so that a change in the machine's load falls on all alike."""
+    runs: dict[str, list[Figures]] = {name: [] for name in ("clickpen", *peers)}
+    for _ in range(RUNS):
+        for name, done in runs.items():
+            if sum(each["wall"] for each in done) < BUDGET:
+                done.append(_once(name, steps))
+    for name, done in runs.items():
+        journal_mode, synchronous = done[-1]["pragmas"]
+        yield {
+            "workload": "durable",
+            "peer": name,
+            "steps": steps,
+            "steps_per_s": round(steps / statistics.median(each["wall"] for each in done)),
+            "bytes": done[-1]["bytes"],
+            "journal_mode": journal_mode,
+            "synchronous": ["OFF", "NORMAL", "FULL", "EXTRA"][synchronous],
+            **summary(done, "us", 1e6 / steps),
+        }
+
+
+def _once(name: str, steps: int) -> Figures:
+    module = "benchmarks.durable.ours" if name == "clickpen" else "benchmarks.peers.durable"
+    python = sys.executable if name in ("clickpen", FLOOR) else peers_python()
+    function = f"{module}:{name.replace('-', '_')}"
+    return measure("benchmarks.durable.trial:timed", function, steps, python=python)
 
 
 def ratios(figures: Mapping[str, Figures]) -> Iterator[str]:

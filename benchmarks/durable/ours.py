@@ -25,7 +25,7 @@ class Appender(Machine[None, Chain, None]):
         return None
 
 
-async def append(path: str, steps: int) -> Trial:
+async def clickpen(path: str, steps: int) -> Trial:
     machine = Appender(steps)
     async with Runtime(store=path, machines=[machine]) as runtime:
         with Timer() as timer:
