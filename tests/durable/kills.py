@@ -59,10 +59,13 @@ class _Storm:
             customers = [group.create_task(self._customers()) for _ in range(CUSTOMERS)]
             manager = group.create_task(self._decide())
             dice = random.Random(self._seed)
-            for _ in range(kills):
+            for _ in range(kills - 2):
                 if dice.random() < FREEZES:
                     await self._freeze(dice)
                 await self._kill(dice)
+            # Last, both at once. No later takeover can mend what this one gets wrong.
+            await self._victim(dice)
+            await asyncio.gather(self._replace(0), self._replace(1))
             self._calm = True
             await asyncio.wait(customers, timeout=PATIENCE)
             self._record.stuck = sorted(self._open)
@@ -87,6 +90,10 @@ class _Storm:
             with contextlib.suppress(Gone):
                 await worker.ask("trap", moment, count, signal.SIGKILL)
             await asyncio.wait([worker.gone], timeout=1)
+        await self._replace(place)
+
+    async def _replace(self, place):
+        worker = self._workers[place]
         self._record.kills[worker.pid] = await worker.kill()
         self._workers[place] = await self._start()
 

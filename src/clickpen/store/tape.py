@@ -73,7 +73,8 @@ class Tape:
         if form.leaf:
             return Shadow(value, form, contents, True)
         parts, frozen, listed = contents.copy(), form.frozen, type(contents) is list
-        for key, item in enumerate(contents) if listed else contents.items():
+        pairs: Any = enumerate(contents) if listed else contents.items()
+        for key, item in pairs:
             if type(item) not in _PLAIN:
                 part = parts[key] = self.shade(item, where if listed else part_of(cls, key, where))
                 if type(part) is Shadow and not part.frozen:
@@ -104,9 +105,9 @@ class Tape:
         if type(old) is not Shadow:
             if old is value or (type(old) is type(value) and old == value and old != 0):  # -0.0
                 return old, None
-        elif old.value is value and old.frozen:
-            return old, None
-        elif type(old.value) is type(value) is dict and not (value or old.parts):
+        elif (old.value is value and old.frozen) or (
+            type(old.value) is type(value) is dict and not (value or old.parts)
+        ):
             return old, None
         elif type(old.value) is type(value) and not old.form.leaf:
             contents = old.form.contents(value)
