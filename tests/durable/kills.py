@@ -19,7 +19,7 @@ from tests.durable.kills_desk import Journal
 from tests.durable.kills_worker import MOMENTS, Gone, crew
 
 LEASE = 0.2
-CUSTOMERS = 8  # at a time
+CUSTOMERS = 10  # at a time
 MESSAGES = 4  # in a conversation
 TOOLS = ["look"] * 3 + ["charge"] * 3 + ["refund", "helper", "remind"]
 FREEZES = 0.2  # for each kill: only a worker that comes back can try to write what it has lost
@@ -73,10 +73,10 @@ class _Storm:
                 task.cancel()
 
     async def _victim(self, dice):
-        """The one that next starts some work, or else either. And then a moment more."""
+        """After a while, one that is at work. If neither is for a second, then either."""
         journal, pids = self._record.journal, [worker.pid for worker in self._workers]
-        seen, either, delay = len(journal.lines()), dice.randrange(2), dice.uniform(0, 0.4)
-        await asyncio.sleep(delay)
+        await asyncio.sleep(dice.uniform(0, 0.4))
+        seen, either = len(journal.lines()), dice.randrange(2)
         for _ in range(100):
             if busy := [line["pid"] for line in journal.lines()[seen:] if line["pid"] in pids]:
                 return either if pids[either] in busy else 1 - either

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 
 from clickpen import Assistant, ToolResult, UnsendableChain, User
 from clickpen.store import Store, Unreadable
-from tests.durable.kills_desk import PAUSE, UNSAFE, answer_to, calls_for, desk
+from tests.durable.kills_desk import UNSAFE, answer_to, calls_for, desk, pause_for
 
 UNKNOWN = "The call was cut off. Its outcome is unknown"
 
@@ -97,7 +97,7 @@ class Audit:
                 self._calls(call.args["input"], json.loads(result))
             elif call.name == "remind":
                 waited = float(result.removeprefix("waited ")) if "waited" in result else 0
-                self._check(waited > PAUSE - 0.01, "timer wrong", (tag, result))
+                self._check(waited > pause_for(tag) - 0.01, "timer wrong", (tag, result))
             elif call.name == "waive":
                 self._check("in time" in result and not starts, "timer wrong", (tag, result))
             elif call.name == "refund" and not approved:

@@ -32,7 +32,6 @@ from clickpen import (
 )
 
 DEADLINE = 0.15  # seconds: shorter than a takeover, so it comes due while nobody has the run
-PAUSE = 0.8  # and longer, so the next worker must set it again
 UNSAFE = ("charge", "refund", "pay_slowly")
 
 
@@ -105,11 +104,16 @@ async def pay_slowly(tag: str, key: IdempotencyKey) -> str:
     return await work("pay_slowly", tag, key, gate())
 
 
+def pause_for(tag):
+    """Some outlast a takeover, so the next worker must set them again."""
+    return 0.2 if zlib.crc32(tag.encode()) % 3 else 2.5
+
+
 class Remind(Machine[str, float, str]):
     """Waits, and says for how long."""
 
     def init(self, input):
-        return goto(self.waiting, state_timeout(PAUSE), data=self.now)
+        return goto(self.waiting, state_timeout(pause_for(input)), data=self.now)
 
     @state
     def waiting(self, event, since):
