@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 import contextlib
 import os
 
@@ -77,13 +78,13 @@ class Durable:
             elif not started.cancelled():
                 started.set_result(held.view if held else None)
             if held:
-                held.owe(deeds)  # behind the starter, which may subscribe
+                held.begin(commit, deeds, sent)  # behind the starter, which may subscribe
                 if ledger.reaches_others(commit):
                     worker.poke()
             elif isinstance(error, StoreError):  # it may have been committed all the same
                 worker.collect(id, machine)
 
-        name = worker.roster.name_of(machine)
+        name, sent = worker.roster.name_of(machine), time.monotonic()
         job = worker.clerk.write(id, ledger.create, commit, name, family.root.name)
         job.add_done_callback(created)
         worker.starting.add(job)

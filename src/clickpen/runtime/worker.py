@@ -43,7 +43,7 @@ class Worker:
         self.starting: set[asyncio.Future[bool]] = set()  # new runs that are being committed
         self.spent: list[tuple[str, int]] = []  # calls whose stored replies nobody needs
         self.closing = False
-        self._lease, self._variables = lease, contextvars.copy_context()
+        self.lease, self._variables = lease, contextvars.copy_context()
         self._pulse = Pulse(host.loop, clerk, self.id, lease, self._tick, self._recheck)
         self._idle: dict[str, float] = {}  # since when; the oldest first
         self._collecting: dict[str, bool] = {}  # whether to do it once more
@@ -326,7 +326,7 @@ class Worker:
         if not self._failing:
             log.error("%s. Runs wait until it works again", error)
         now = self.host.loop.time()
-        if now - self._failing.setdefault(about, now) >= self._lease:
+        if now - self._failing.setdefault(about, now) >= self.lease:
             for view in views:
                 view.interrupt(error)
 
