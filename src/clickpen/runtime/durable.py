@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import time
 import contextlib
 import os
+import time
 
 from clickpen.core.children import RetryChild
 from clickpen.core.effects import Register
