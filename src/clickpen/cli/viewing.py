@@ -8,7 +8,6 @@ from typing import Any
 
 from clickpen.cli.report import Report, as_text, one_line, say, wanted
 from clickpen.cli.stores import visit
-from clickpen.cli.tagged import every, plain, spoken
 from clickpen.core.events import Event
 from clickpen.core.machine import Machine
 from clickpen.core.moves import Next
@@ -17,8 +16,9 @@ from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Assistant, Message, ToolResult, User
 from clickpen.llm.reading import harmless
 from clickpen.store import Codec, RunInfo, Step, Store
-from clickpen.store.codec import SEQ, reading
+from clickpen.store.codec import reading
 from clickpen.store.history import Status
+from clickpen.store.tagged import main_chain, plain, spoken
 
 _WIDTH = 160  # of an event in the timeline
 _DETAIL = 10_000  # of a state's data
@@ -87,11 +87,7 @@ def portrait(where: str, id: str, step: int | None, last: int) -> Report:
 
 
 def chain_in(snapshot: dict[str, Any]) -> Chain | None:
-    """A run's main chain: that of its outcome, or else the longest in the data of its flows."""
-    run = snapshot["@Snapshot"]
-    data = [frame["@Frame"]["data"] for frame in reversed(run["frames"]["tuple"])]
-    found = every("@Chain", {"": run["outcome"]}) or every("@Chain", {"": data})
-    longest = max(found, key=lambda chain: len(chain["messages"][SEQ]), default=None)
+    longest = main_chain(snapshot)
     return None if longest is None else _codec().loads(json.dumps({"@Chain": longest}))
 
 

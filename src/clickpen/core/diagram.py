@@ -94,12 +94,18 @@ class _Drawing:
         return id
 
 
-def _labels(machine: AnyMachine) -> dict[tuple[Hashable, Hashable], str]:
-    """What follows each edge of a table: the events that take it."""
+def edge_events(machine: AnyMachine) -> dict[tuple[Hashable, Hashable], list[str]]:
+    """The names of the events that take each edge of a table."""
     events: dict[tuple[Hashable, Hashable], list[str]] = {}
     if isinstance(machine, Table):
         for (source, event), target in machine.transitions.items():
             events.setdefault((source, target), []).append(event.name)
+    return events
+
+
+def _labels(machine: AnyMachine) -> dict[tuple[Hashable, Hashable], str]:
+    """What follows each edge of a table."""
+    events = edge_events(machine)
     # The space stands for the end of the line, which must not follow "direction" either.
     return {edge: f": {_escape(', '.join(names) + ' ')}".rstrip() for edge, names in events.items()}
 

@@ -13,6 +13,7 @@ from clickpen.store import inbox, ledger
 from clickpen.store.codec import compact, reading
 from clickpen.store.connection import Connection
 from clickpen.store.reel import Reel, Row
+from clickpen.store.tagged import stored_state
 
 Status = Literal["running", "idle", "waiting", "parked", "done", "failed"]
 
@@ -108,15 +109,8 @@ def steps(found: list[Row], first: int) -> list[Step]:
 def _transition(
     reel: Reel, source: Any, target: Any, machine: str, path: list[str], event: str | None
 ) -> Transition:
-    source, target = _name(reel.expand(source)), _name(reel.expand(target))
+    source, target = stored_state(reel.expand(source)), stored_state(reel.expand(target))
     return Transition(source, target, machine, tuple(path), event)
-
-
-def _name(state: Any) -> str:
-    if not isinstance(state, dict):
-        return str(state)
-    ((tag, contents),) = state.items()
-    return contents if isinstance(contents, str) else f"{tag}({compact(contents)[1:-1]})"
 
 
 def forked(reel: Reel, old: str, new: str) -> tuple[str, ledger.Summary]:
@@ -139,7 +133,7 @@ def forked(reel: Reel, old: str, new: str) -> tuple[str, ledger.Summary]:
         trees = {suffix: reel.expand(tree, edit) for suffix, tree in reel.tree["runs"].items()}
         root = trees[""]["@Snapshot"]
         whole = reel.tree | {"runs": trees, "mail": reel.expand(reel.tree["mail"], edit)}
-        state = printable(_name(root["frames"]["tuple"][0]["@Frame"]["state"]))
+        state = printable(stored_state(root["frames"]["tuple"][0]["@Frame"]["state"]))
     if root["outcome"]:
         raise ValueError(f"the run {old!r} had ended at step {reel.step}: fork an earlier one")
     note = f"Forked from {old} at step {reel.step}"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from clickpen.store.codec import SEQ, bare
+from clickpen.store.codec import SEQ, bare, compact
 
 _LISTS = ("tuple", "set", "frozenset", SEQ)
 
@@ -20,6 +20,22 @@ def every(tag: str, node: Any) -> list[Any]:
             else:
                 pending += contents.values() if isinstance(contents, dict) else [contents]
     return found
+
+
+def main_chain(snapshot: dict[str, Any]) -> dict[str, Any] | None:
+    """The fields of the chain of a run's outcome, or else of the longest in its flows' data."""
+    run = snapshot["@Snapshot"]
+    data = [frame["@Frame"]["data"] for frame in reversed(run["frames"]["tuple"])]
+    found = every("@Chain", {"": run["outcome"]}) or every("@Chain", {"": data})
+    return max(found, key=lambda chain: len(chain["messages"][SEQ]), default=None)
+
+
+def stored_state(state: Any) -> str:
+    """A state's name."""
+    if not isinstance(state, dict):
+        return str(state)
+    ((tag, contents),) = state.items()
+    return contents if isinstance(contents, str) else f"{tag}({compact(contents)[1:-1]})"
 
 
 def plain(node: Any) -> Any:
