@@ -4,7 +4,7 @@ from typing import Any
 
 from clickpen.store.codec import SEQ, bare, compact
 
-_LISTS = ("tuple", "set", "frozenset", SEQ)
+LISTS = ("tuple", "set", "frozenset", SEQ)
 
 
 def every(tag: str, node: Any) -> list[Any]:
@@ -62,8 +62,8 @@ def spoken(node: Any) -> str:
     ((tag, contents),) = node.items()
     if tag == "@Chain":
         return f"<{len(contents['messages'][SEQ])} messages>"
-    if tag in _LISTS or not isinstance(contents, dict):
-        return spoken(contents) if tag in _LISTS else f"{tag.lstrip('@')}({spoken(contents)})"
+    if tag in LISTS or not isinstance(contents, dict):
+        return spoken(contents) if tag in LISTS else f"{tag.lstrip('@')}({spoken(contents)})"
     if tag == "dict":
         return f"{{{', '.join(f'{key!r}: {spoken(item)}' for key, item in contents.items())}}}"
     unset: tuple[Any, ...] = (None, "", {"tuple": []}) if tag[0] == "@" else ()

@@ -1,0 +1,84 @@
+"""What there is to draw of each flow: what its machine declares, or else what a run has done."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from clickpen.core.blueprint import Member, blueprint, field_of
+from clickpen.core.diagram import edge_events
+from clickpen.core.events import state_name
+from clickpen.core.machine import AnyMachine
+from clickpen.store.codec import Codec, codec_of
+from clickpen.store.tagged import stored_state
+
+
+class Part(NamedTuple):
+    """A machine in a field, the state that runs it, and the states with an edge into it."""
+
+    path: str
+    flow: str
+    state: str | None
+    sources: tuple[str, ...] = ()
+
+
+@dataclass(slots=True)
+class Chart:
+    label: str
+    states: dict[str, None] = field(default_factory=dict)
+    initial: dict[str, None] = field(default_factory=dict)
+    edges: dict[tuple[str, str], str] = field(default_factory=dict)  # each with its label
+    parts: list[Part] = field(default_factory=list)
+    aliases: dict[str, str] = field(default_factory=dict)  # of states, by how they are stored
+
+    def node(self, state: Any) -> str:
+        """The node that stands for a stored state."""
+        name = stored_state(state)
+        tag = next(iter(state)) if isinstance(state, dict) else type(state).__name__
+        return self.aliases.get(name) or self.aliases.get(_bare(tag)) or kind(state)
+
+
+def kind(state: Any) -> str:
+    """A state's name; or if it is an object with fields, and so one of many, that of its class."""
+    if isinstance(state, dict) and isinstance(next(iter(state.values())), dict):
+        return _bare(next(iter(state)))
+    return stored_state(state)
+
+
+def declared(machine: AnyMachine) -> dict[str, Chart]:
+    """By the names that snapshots have for flows and modules."""
+    members = blueprint(machine).members
+    return {name: _chart(member, codec_of(machine)) for name, member in members.items()}
+
+
+def _chart(member: Member, codec: Codec) -> Chart:
+    graph, events, chart = member.graph, edge_events(member.machine), Chart(member.label)
+    for node, targets in graph.edges.items():
+        name = state_name(node)
+        chart.states[name] = None
+        chart.aliases |= dict.fromkeys(_stored_as(node, codec), name)
+        for target in (each for target in targets for each in graph.nodes(target)):
+            chart.edges[name, state_name(target)] = ", ".join(events.get((node, target), ()))
+    starts = (node for start in graph.initial for node in graph.nodes(start))
+    chart.initial = dict.fromkeys(map(state_name, starts if member.is_flow else ()))
+    for path, part in member.parts:
+        states = [name for name, each in graph.functions.items() if field_of(path) in each.runs]
+        sources = (str(source) for source, module, _ in graph.foreign() if part.is_a(module))
+        into = tuple(dict.fromkeys(sources))
+        chart.parts += [Part(path, part.name, state, into) for state in states or [None]]
+    return chart
+
+
+def _stored_as(node: Hashable, codec: Codec) -> Iterator[str]:
+    if not isinstance(node, type):
+        yield stored_state(json.loads(codec.dumps(node)))
+        return
+    yield node.__name__
+    for subclass in type.__subclasses__(node) if node is not object else ():
+        yield from _stored_as(subclass, codec)
+
+
+def _bare(tag: str) -> str:
+    return tag.rpartition(":")[2].lstrip("@")

@@ -1,0 +1,155 @@
+"""Coordinates for a tree of boxes. graphlay places each flow's states and routes its edges.
+
+Flows are laid out from the inside out, each both across and down, and the combination that best
+fills the window wins. Text is monospaced, so its width is known without a browser.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import graphlay
+from rich.cells import cell_len
+
+from clickpen.serve.inspector.scene import cut
+
+CELL, SMALL_CELL = 8.5, 7.3  # pixels across a character of a state's name, and of any other text
+STATE, CHIP, DOT, PAD = 32, 24, 10, 8  # heights, and the room around what is inside a box
+MAX_NAME = 40  # characters
+VARIANTS = 6  # that are kept of each box
+
+Shape = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Node:
+    """A state, and the flows that it runs. With no name it stands for one flow alone."""
+
+    name: str | None
+    here: int = 0  # how many flows are in it now
+    boxes: list[Box] = field(default_factory=list)
+    initial: bool = False
+
+
+@dataclass(slots=True)
+class Box:
+    """A flow. It has nodes only if it is open. An edge is two indexes, a label, and if taken."""
+
+    key: str
+    title: str
+    live: bool
+    nodes: list[Node] = field(default_factory=list)
+    edges: list[tuple[int, int, str, bool]] = field(default_factory=list)
+
+
+def laid_out(box: Box, aspect: float) -> Shape:
+    """`aspect` is the window's width over its height. Positions are relative to the parent's."""
+    return min(_variants(box), key=lambda shape: max(shape["w"] / aspect, shape["h"], 300))
+
+
+def _variants(box: Box) -> list[Shape]:
+    """From the widest to the tallest."""
+    title = cut(box.title, 2 * MAX_NAME)
+    head = {"key": box.key, "title": title, "live": box.live, "open": bool(box.nodes)}
+    least = round(cell_len(title) * SMALL_CELL) + 34
+    if not box.nodes:
+        return [head | {"w": least, "h": CHIP}]
+    inner = [[_variants(each) for each in node.boxes] for node in box.nodes]
+    found = []
+    for choice in range(max((len(each) for boxes in inner for each in boxes), default=1)):
+        nodes = [
+            _node(node, [each[min(choice, len(each) - 1)] for each in boxes])
+            for node, boxes in zip(box.nodes, inner, strict=True)
+        ]
+        found += [head | _graph(box, nodes, way, least) for way in ("leftright", "topbottom")]
+    best: list[Shape] = []
+    for shape in sorted(found, key=lambda shape: (shape["h"], shape["w"])):
+        if not best or shape["w"] < best[-1]["w"] * 0.95:
+            best.append(shape)
+    return best[:: -(-len(best) // VARIANTS)]
+
+
+def _node(node: Node, boxes: list[Shape]) -> Shape:
+    if node.name is None:
+        return {"w": boxes[0]["w"], "h": boxes[0]["h"], "boxes": [boxes[0] | {"x": 0, "y": 0}]}
+    text = cut(node.name, MAX_NAME) + f" \N{MULTIPLICATION SIGN}{node.here}" * (node.here > 1)
+    width, placed = round(cell_len(text) * CELL) + 24, []
+    room = max([width, len(boxes) * 24, *(each["w"] for each in boxes)])
+    x, y, bottom = 0, STATE - 4, STATE - PAD
+    for each in sorted(boxes, key=lambda each: not each["open"]):  # in rows
+        if x and x + each["w"] > room:
+            x, y = 0, bottom + PAD // 2
+        placed.append(each | {"x": PAD + x, "y": y})
+        x, bottom = x + each["w"] + PAD // 2, max(bottom, y + each["h"])
+        width = max(width, x + PAD + PAD // 2)
+    named = {"name": node.name, "text": text, "here": node.here}
+    return named | {"w": width, "h": bottom + PAD, "boxes": placed}
+
+
+def _graph(box: Box, nodes: list[Shape], way: str, least: int) -> Shape:
+    starts = [(len(nodes), at, "", False) for at, node in enumerate(box.nodes) if node.initial]
+    nodes = nodes + [{"w": DOT, "h": DOT, "start": True, "boxes": []}] * bool(starts)
+    edges = [(*edge[:2], cut(edge[2], MAX_NAME), edge[3]) for edge in (*starts, *box.edges)]
+    sizes = tuple((node["w"], node["h"], "start" in node) for node in nodes)
+    drawn = json.loads(_solve(sizes, tuple((a, b, cell_len(t)) for a, b, t, _ in edges), way))
+    low, high = drawn["bounds"]["min"], drawn["bounds"]["max"]
+    width = max(least, round(high["x"] - low["x"]) + 2 * PAD + 4)
+    left, top = (width - high["x"] - low["x"]) / 2, CHIP + 2 - low["y"]
+
+    def point(at: dict[str, float], dx: float = 0, dy: float = 0) -> list[float]:
+        return [round(at["x"] + left - dx, 1), round(at["y"] + top - dy, 1)]
+
+    return {
+        "w": width,
+        "h": round(high["y"] + top) + PAD + 2,
+        "nodes": [
+            node | dict(zip("xy", point(at["center"], node["w"] / 2, node["h"] / 2), strict=True))
+            for node, at in zip(nodes, drawn["nodes"], strict=True)
+        ],
+        "edges": [
+            {"points": list(map(point, route["points"])), "taken": taken, "label": label}
+            | ({"at": point(route["label_anchor"])} if label else {})
+            for (_, _, label, taken), route in zip(edges, drawn["edges"], strict=True)
+        ],
+    }
+
+
+@lru_cache(maxsize=512)
+def _solve(
+    sizes: tuple[tuple[int, int, bool], ...], edges: tuple[tuple[int, int, int], ...], way: str
+) -> str:
+    graph = graphlay.Graph()
+    for width, height, is_start in sizes:
+        graph.node(width=width, height=height, shape="ellipse" if is_start else "box")
+    order = _order(len(sizes), edges)
+    for source, target, cells in edges:
+        label = {"width": cells * SMALL_CELL + 6, "height": 16}
+        more: dict[str, Any] = {"label_size": label} if cells else {}
+        graph.edge(source, target, reverse_for_ranking=order[source] < order[target], **more)
+    gaps = {"layer_gap": 26, "node_gap": 18, "dummy_gap": 14, "isolated_gap": 12, "stub": 11}
+    spacing = gaps | {"port_gap": 11, "port_stroke_clear": 8, "edge_label_margin": 10}
+    effort = "fast" if len(edges) > 60 else "balanced"
+    options = {"direction": way, "spacing": spacing, "effort": effort}
+    return graphlay.layout(graph, options=options).to_json()
+
+
+def _order(count: int, edges: tuple[tuple[int, int, int], ...]) -> dict[int, int]:
+    """When a search from the start leaves each node. An edge to one that it leaves later goes back.
+
+    In a machine every state may be on a cycle, so the edges alone do not say where it begins.
+    """
+    targets: list[list[int]] = [[] for _ in range(count)]
+    for source, target, _ in edges:
+        targets[source].append(target)
+    seen, order = set[int](), dict[int, int]()
+    stack = [(-1, iter([*(source for source, _, _ in edges), *range(count)]))]
+    while stack:
+        if (node := next(stack[-1][1], None)) is None:
+            order[stack.pop()[0]] = len(order)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, iter(targets[node])))
+    return order

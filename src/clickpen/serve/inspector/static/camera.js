@@ -1,0 +1,87 @@
+// Which part of the diagram is in view. It keeps to the current state until a person moves it.
+
+import { $ } from "./dom.js";
+
+const MARGIN = 10;
+const [LEGIBLE, CLOSE, LARGEST] = [0.55, 0.8, 1.2]; // scales
+
+const picture = $("diagram");
+let size = null;
+let focus = null;
+let mode = "follow"; // or "whole", or "free"
+let view = { x: 0, y: 0, scale: 1 };
+
+export const aspect = () => Math.max(0.2, Math.min(5, picture.clientWidth / picture.clientHeight || 2));
+
+export function frame(nextSize = size, nextFocus = focus) {
+  if (mode === "free" && (nextSize.w !== size.w || nextSize.h !== size.h)) mode = "follow";
+  [size, focus] = [nextSize, nextFocus];
+  if (!size) return;
+  if (mode !== "free") {
+    const [width, height] = [picture.clientWidth, picture.clientHeight];
+    let scale = Math.min(LARGEST, (width - 2 * MARGIN) / size.w, (height - 2 * MARGIN) / size.h);
+    if (scale < LEGIBLE && mode === "follow" && focus) scale = CLOSE;
+    const along = (room, length, at) =>
+      length * scale <= room
+        ? (room - length * scale) / 2
+        : Math.min(MARGIN, Math.max(room - length * scale - MARGIN, room / 2 - at * scale));
+    view = { x: along(width, size.w, focus?.[0]), y: along(height, size.h, focus?.[1]), scale: Math.max(scale, 0.01) };
+  }
+  picture.firstChild?.setAttribute("transform", `translate(${view.x} ${view.y}) scale(${view.scale})`);
+}
+
+export function setMode(next) {
+  mode = next;
+  frame();
+}
+
+export const fit = () => setMode(mode === "whole" ? "follow" : "whole");
+
+function pan(dx, dy) {
+  view = { ...view, x: view.x + dx, y: view.y + dy };
+  setMode("free");
+}
+
+export function zoom(factor, x = picture.clientWidth / 2, y = picture.clientHeight / 2) {
+  const by = Math.max(0.05, Math.min(4, view.scale * factor)) / view.scale;
+  view = { x: x - (x - view.x) * by, y: y - (y - view.y) * by, scale: view.scale * by };
+  setMode("free");
+}
+
+picture.addEventListener("wheel", (event) => {
+  event.preventDefault();
+  const { left, top } = picture.getBoundingClientRect();
+  const turned = Math.max(-25, Math.min(25, event.deltaY));
+  if (event.ctrlKey || event.metaKey) zoom(Math.exp(-turned / 100), event.clientX - left, event.clientY - top);
+  else pan(-event.deltaX, -event.deltaY);
+}, { passive: false });
+
+let held = null;
+picture.addEventListener("pointerdown", (event) => (held = [event.clientX, event.clientY]));
+picture.addEventListener("pointermove", (event) => {
+  if (!held || !event.buttons) return void (held = null);
+  const [dx, dy] = [event.clientX - held[0], event.clientY - held[1]];
+  if (!picture.hasPointerCapture(event.pointerId) && Math.hypot(dx, dy) < 4) return; // still a click
+  picture.setPointerCapture(event.pointerId);
+  held = [event.clientX, event.clientY];
+  pan(dx, dy);
+});
+
+picture.addEventListener("keydown", (event) => {
+  const by = { ArrowLeft: [60, 0], ArrowRight: [-60, 0], ArrowUp: [0, 60], ArrowDown: [0, -60] }[event.key];
+  if (!by || event.altKey) return;
+  event.preventDefault();
+  pan(...by);
+});
+
+// A flow that is reached with Tab may be out of view.
+picture.addEventListener("focusin", ({ target }) => {
+  const [outer, inner] = [picture.getBoundingClientRect(), target.getBoundingClientRect()];
+  const out = inner.right < outer.left || inner.left > outer.right || inner.bottom < outer.top || inner.top > outer.bottom;
+  if (out) pan(outer.left + outer.width / 3 - inner.left, outer.top + outer.height / 3 - inner.top);
+});
+
+$("zoom-in").addEventListener("click", () => zoom(1.25));
+$("zoom-out").addEventListener("click", () => zoom(0.8));
+$("fit").addEventListener("click", fit);
+new ResizeObserver(() => frame()).observe(picture);

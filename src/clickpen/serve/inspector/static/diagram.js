@@ -1,0 +1,91 @@
+// The diagram that the server has laid out, as SVG.
+
+import { frame } from "./camera.js";
+import { $, put, stale, svg } from "./dom.js";
+
+const CORNER = 6;
+const HEAD = 7; // of an arrow
+
+// toggle(key, open) is called when a person opens or closes a flow.
+export function showDiagram(root, toggle) {
+  const picture = $("diagram");
+  if (!stale(picture, root)) return;
+  const focused = picture.contains(document.activeElement) && document.activeElement.dataset.key;
+  put(picture, svg("g.view", box(root, toggle)));
+  if (focused) picture.querySelector(`[data-key="${focused}"]`)?.focus({ preventScroll: true });
+  frame(root, centre(root)?.at);
+}
+
+const placed = ({ x = 0, y = 0 }) => ({ transform: `translate(${x} ${y})` });
+
+function box(shape, toggle) {
+  const { key, title, open, w, h } = shape;
+  const flip = () => toggle(key, !open);
+  const button = key && {
+    role: "button",
+    tabindex: 0,
+    "data-key": key,
+    "aria-expanded": open,
+    "aria-label": title,
+    click: flip,
+    keydown: (event) => (event.key === "Enter" || event.key === " ") && (event.preventDefault(), flip()),
+  };
+  return svg(
+    `g.box.${open ? "open" : "closed"}.${shape.live ? "live" : ""}.${key ? "" : "root"}`,
+    placed(shape),
+    svg("rect", { width: w, height: h, rx: 7 }),
+    svg(
+      "g.title",
+      button,
+      svg("rect", { width: w, height: 24, rx: 7 }),
+      key && svg("path", { d: open ? "M9 10.5l3.5 3.5l3.5 -3.5" : "M11 8.5l3.5 3.5l-3.5 3.5" }),
+      svg("text", { x: key ? 23 : 10, y: 16.5 }, title),
+    ),
+    (shape.edges ?? []).toSorted((a, b) => a.taken - b.taken).map(edge),
+    (shape.nodes ?? []).map((each) => node(each, toggle)),
+  );
+}
+
+function node(shape, toggle) {
+  const { name, text, here, w, h } = shape;
+  const inside = shape.boxes.map((each) => box(each, toggle));
+  if (shape.start) return svg("circle.start", placed(shape), { cx: w / 2, cy: h / 2, r: w / 2 });
+  if (name === undefined) return svg("g", placed(shape), inside);
+  return svg(
+    `g.state.${here ? "here" : ""}.${inside.length ? "outer" : "leaf"}`,
+    placed(shape),
+    { role: "group", "aria-label": name, "aria-current": here ? "true" : null },
+    svg("rect", { width: w, height: h, rx: 9 }, svg("title", name)),
+    svg("text", inside.length ? { x: 12, y: 19 } : { x: w / 2, y: 21 }, text),
+    inside,
+  );
+}
+
+function edge({ points, taken, label, at }) {
+  const [tip, before] = [points.at(-1), points.at(-2)];
+  let path = `M${points[0]}`;
+  for (let i = 1; i < points.length - 1; i++) {
+    path += `L${toward(points[i], points[i - 1], CORNER)}Q${points[i]} ${toward(points[i], points[i + 1], CORNER)}`;
+  }
+  const angle = (Math.atan2(tip[1] - before[1], tip[0] - before[0]) * 180) / Math.PI;
+  return svg(
+    `g.edge.${taken ? "taken" : ""}`,
+    svg("path.shaft", { d: `${path}L${toward(tip, before, HEAD - 2)}` }),
+    svg("path.tip", { d: `M0 0L${-HEAD} -3.6V3.6Z`, transform: `translate(${tip}) rotate(${angle})` }),
+    label && svg("text", { x: at[0], y: at[1] + 4 }, label),
+  );
+}
+
+// So far from one point toward another, and at most half of the way.
+function toward([x, y], [toX, toY], distance) {
+  const part = Math.min(0.5, distance / (Math.hypot(toX - x, toY - y) || 1));
+  return [x + (toX - x) * part, y + (toY - y) * part];
+}
+
+// The middle of the innermost state that is lit.
+function centre(shape, left = 0, top = 0, depth = 0) {
+  const [x, y] = [left + (shape.x ?? 0), top + (shape.y ?? 0)];
+  const inner = (shape.nodes ?? shape.boxes ?? []).map((each) => centre(each, x, y, depth + 1));
+  const own = shape.here ? { at: [x + shape.w / 2, y + shape.h / 2], depth } : null;
+  return inner.reduce((best, each) => (each && each.depth > (best?.depth ?? -1) ? each : best), own);
+}

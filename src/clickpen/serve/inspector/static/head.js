@@ -1,0 +1,48 @@
+// The line above a run: what it is, what it has cost, and forking and stopping it.
+
+import { complain, json, ofRun, post } from "./api.js";
+import { confirmed } from "./dialogs.js";
+import { $, el, put, stale } from "./dom.js";
+import { counted, duration, moment, number } from "./format.js";
+import { place } from "./place.js";
+
+export function showHead(run, step, about, machine, changed) {
+  const status = run.approvals.length ? "waiting" : run.status;
+  document.title = `${run.id} · clickpen`;
+  $("title").textContent = $("title").title = run.id;
+  $("badge").className = `badge ${status}`;
+  $("badge").textContent = about.traces ? "finding" : status;
+  $("failure").hidden = !run.error;
+  if (stale($("failure"), run.error)) $("failure").textContent = run.error;
+
+  const { requests, input_tokens: input, output_tokens: output, cached_tokens: cached } = step.spent;
+  const facts = [
+    ["machine", run.machine],
+    ["elapsed", duration(step.time - run.started), about.traces ? null : moment(step.time)],
+    requests > 0 && ["requests", number(requests)],
+    input + output > 0 && ["tokens", `${number(input)} in, ${number(output)} out`, `${number(cached)} cached`],
+    run.unread > 0 && !run.ended && ["inbox", counted(run.unread, "message"), "Not yet taken by a worker"],
+  ].filter(Boolean);
+  if (stale($("facts"), facts)) {
+    put($("facts"), facts.map(([name, value, title = null]) => el("div", { title }, el("dt", name), el("dd", value))));
+  }
+
+  $("fork").hidden = !about.may_decide;
+  $("fork").disabled = step.ended;
+  $("fork").onclick = () => fork(run.id, step.number).then(changed, complain);
+  $("cancel").hidden = run.ended || !machine?.served;
+  $("cancel").onclick = () => cancel(run.id).then(changed, complain);
+}
+
+async function fork(id, step) {
+  const consequence = "The copy goes on by itself, with new idempotency keys. Its tools really run, so it may repeat what this run did after that step.";
+  if (await confirmed(`Fork from step ${step}?`, consequence, "Fork")) {
+    place.go((await post(ofRun(id, "fork"), { step: json(step) })).id);
+  }
+}
+
+async function cancel(id) {
+  if (await confirmed("Stop this run?", "It ends after the messages that it has been sent, and its tasks are cancelled.", "Stop")) {
+    await post(ofRun(id, "cancel"));
+  }
+}

@@ -1,0 +1,136 @@
+// A list box of any length: only the rows in view exist, and their pages are fetched on demand.
+
+import { complain } from "./api.js";
+import { el, put, stale } from "./dom.js";
+
+const PAGE = 100;
+const MARGIN = 5; // rows beyond the edges
+const KEPT = 30; // pages
+
+export class List {
+  #pages = new Map(); // each {items, fresh}
+  #loading = false;
+  #era = 0;
+  #count = 0;
+  #cursor = -1;
+
+  // load(offset, limit) gives items; draw(item) a row's children; choose(item, index) is the action.
+  // A row is selected if isChosen(item).
+  constructor(node, { height, load, draw, choose, isChosen }) {
+    Object.assign(this, { node, height, load, draw, choose, isChosen });
+    this.rows = el("div.rows");
+    node.append(this.rows);
+    node.classList.add("list");
+    node.tabIndex = 0;
+    node.role = "listbox";
+    node.addEventListener("scroll", () => this.render());
+    node.addEventListener("keydown", (event) => this.#key(event));
+    // On the list, since a row may be drawn again between a press and its release.
+    node.addEventListener("click", (event) => {
+      const index = Math.floor((event.clientY - this.rows.getBoundingClientRect().top) / height);
+      if (this.rows.contains(event.target)) this.go(index);
+    });
+    new ResizeObserver(() => this.render()).observe(node);
+  }
+
+  clear() {
+    this.#era += 1;
+    this.#pages.clear();
+    this.#cursor = -1;
+    this.node.scrollTop = 0;
+  }
+
+  set count(count) {
+    this.#count = count;
+    this.rows.style.height = `${count * this.height}px`;
+  }
+
+  // Fetch again what is in view from this row on. The old rows stay until then.
+  refresh(from = 0) {
+    for (const [number, page] of this.#pages) if ((number + 1) * PAGE > from) page.fresh = false;
+    this.render();
+  }
+
+  // A page that its owner has fetched already.
+  give(items, number = 0) {
+    this.#pages.delete(number);
+    this.#pages.set(number, { items, fresh: true });
+    if (this.#pages.size > KEPT) this.#pages.delete(this.#pages.keys().next().value);
+  }
+
+  reveal(index) {
+    const { node, height } = this;
+    this.#cursor = index;
+    node.scrollTop = Math.min(index * height, Math.max(node.scrollTop, (index + 1) * height - node.clientHeight));
+    this.render();
+  }
+
+  move(by) {
+    this.go(this.#cursor + by);
+  }
+
+  async go(wanted) {
+    if (!this.#count) return;
+    const index = Math.max(0, Math.min(this.#count - 1, wanted));
+    this.reveal(index);
+    if (!this.#item(index)) await this.#fetch(Math.floor(index / PAGE));
+    if (index === this.#cursor && this.#item(index)) this.choose(this.#item(index), index);
+  }
+
+  render() {
+    const { node, height } = this;
+    const first = Math.max(0, Math.floor(node.scrollTop / height) - MARGIN);
+    const end = Math.min(this.#count, Math.ceil((node.scrollTop + node.clientHeight) / height) + MARGIN);
+    const shown = [];
+    for (let index = first; index < end; index++) {
+      const item = this.#item(index);
+      if (item) shown.push([index, item, this.isChosen(item)]);
+      const number = Math.floor(index / PAGE);
+      if (!this.#loading && !this.#pages.get(number)?.fresh) this.#fetch(number);
+    }
+    if (!stale(node, [shown, this.#count])) return;
+    node.removeAttribute("aria-activedescendant");
+    put(this.rows, shown.map((each) => this.#row(...each)));
+  }
+
+  #row(index, item, chosen) {
+    const id = `${this.node.id}-${index}`;
+    const place = { "aria-posinset": index + 1, "aria-setsize": this.#count };
+    const row = el("div.row", { id, role: "option", "aria-selected": chosen }, place, this.draw(item));
+    Object.assign(row.style, { top: `${index * this.height}px`, height: `${this.height}px` });
+    if (chosen) {
+      if (this.#cursor < 0 || this.#item(this.#cursor)) this.#cursor = index;
+      this.node.setAttribute("aria-activedescendant", id);
+    }
+    return row;
+  }
+
+  #item(index) {
+    return this.#pages.get(Math.floor(index / PAGE))?.items[index % PAGE];
+  }
+
+  async #fetch(number) {
+    const [era, count] = [this.#era, this.#count];
+    this.#loading = true;
+    try {
+      const items = await this.load(number * PAGE, PAGE);
+      if (era === this.#era) {
+        this.give(items, number);
+        this.#pages.get(number).fresh = count === this.#count || items.length === PAGE;
+      }
+    } catch (error) {
+      return complain(error); // the next scroll or refresh tries again
+    } finally {
+      this.#loading = false;
+    }
+    this.render();
+  }
+
+  #key(event) {
+    const page = Math.floor(this.node.clientHeight / this.height);
+    const moves = { ArrowDown: 1, ArrowUp: -1, PageDown: page, PageUp: -page, End: Infinity, Home: -Infinity };
+    if (!(event.key in moves)) return;
+    event.preventDefault();
+    this.move(moves[event.key]);
+  }
+}

@@ -1,0 +1,65 @@
+// The run's steps, and the controls that move through them.
+
+import { get } from "./api.js";
+import { $, el } from "./dom.js";
+import { duration, moment, number } from "./format.js";
+import { List } from "./list.js";
+import { place } from "./place.js";
+
+let run = null;
+let shown = null;
+
+const current = () => Math.max(run.first, Math.min(place.step ?? run.step, run.step));
+
+export function goTo(step) {
+  if (run && Number.isFinite(step)) place.go(run.id, step >= run.step ? null : Math.max(run.first, Math.round(step)));
+}
+
+export const stepBy = (by) => run && goTo(current() + by);
+
+export const follow = () => run && place.go(run.id);
+
+const list = new List($("timeline"), {
+  height: 28,
+  load: (offset, limit) => get("steps", { run: run.id, first: run.first + offset, limit }),
+  draw: (step) => [
+    el("span.number", String(step.number)),
+    el(`i.dot.${step.kind}`),
+    el("span.what", { title: `${step.title} ${step.detail}` }, el("b", step.title), " ", el("bdi", step.detail)),
+    step.state && el("span.target", step.state),
+    el("span.cost", step.tokens ? `${number(step.tokens)} tok` : ""),
+    el("time", { title: moment(step.time) }, step.after === null ? "" : `+${duration(step.after)}`),
+  ],
+  choose: (step) => goTo(step.number),
+  isChosen: (step) => step.number === current(),
+});
+
+// Gives the number of the step to show.
+export function showTimeline(next) {
+  const before = run;
+  run = next;
+  if (before?.id !== run.id || before.started !== run.started || before.first !== run.first) {
+    list.clear();
+    shown = null;
+  }
+  const step = current();
+  list.count = run.step - run.first + 1;
+  if (before?.step !== run.step) list.refresh((before?.step ?? 0) - run.first + 1);
+  for (const input of [$("slider"), $("number")]) {
+    Object.assign(input, { min: run.first, max: run.step });
+    if (step !== shown) input.value = step;
+  }
+  if (step !== shown) list.reveal(step - run.first);
+  else list.render();
+  shown = step;
+  $("last").textContent = `of ${number(run.step)}`;
+  $("live").ariaPressed = place.step === null;
+  $("live").textContent = run.ended ? "End" : "Live";
+  return step;
+}
+
+$("back").addEventListener("click", () => stepBy(-1));
+$("forward").addEventListener("click", () => stepBy(1));
+$("live").addEventListener("click", follow);
+$("slider").addEventListener("input", () => goTo($("slider").valueAsNumber));
+$("number").addEventListener("change", () => goTo($("number").valueAsNumber));

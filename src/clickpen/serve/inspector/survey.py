@@ -1,0 +1,93 @@
+"""What takes a run's whole history to know: its tokens, its flows' classes and the edges it took.
+
+A survey reads each row once, and goes on from there when the run has more.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from bisect import bisect_right
+from typing import Any
+
+from clickpen.llm.messages import Usage
+from clickpen.serve.inspector.charts import Chart, kind
+from clickpen.store import RunInfo, Store, history
+from clickpen.store.codec import reading
+from clickpen.store.reel import Reel, Row
+
+BATCH = 2_000  # rows in one read, so that no worker's commit waits long behind it
+KEPT = 64  # surveys
+
+
+class Survey:
+    def __init__(self) -> None:
+        self.step = 0
+        self.labels: dict[str, str] = {}  # the class of each flow and module
+        self.seen: dict[str, Chart] = {}  # by class
+        self._steps, self._spent = [0], [Usage()]
+        self._lock = asyncio.Lock()
+
+    def spent(self, step: int) -> Usage:
+        """By the replies up to this step."""
+        return self._spent[bisect_right(self._steps, step) - 1]
+
+    async def catch_up(self, store: Store, run: RunInfo) -> None:
+        async with self._lock:
+            while self.step < run.step:
+                first, last = self.step + 1, min(self.step + BATCH, run.step)
+                rows = await store._clerk.read(history.rows, run.id, first, last)
+                await asyncio.to_thread(self._read, rows)
+                self.step = last
+
+    def _read(self, rows: list[Row]) -> None:
+        reel = Reel()
+        for row in rows:
+            body = reel.play(row)
+            if row.number > self.step:
+                with reading():
+                    self._take(reel, body)
+
+    def _take(self, reel: Reel, body: dict[str, Any]) -> None:
+        if (usage := cost(body)) and reel.step > self._steps[-1]:
+            self._spent.append(self._spent[-1] + usage)
+            self._steps.append(reel.step)
+        last = {}
+        for run, source, target, label, path, event in (u for u in body["updates"] if len(u) > 2):
+            chart = self.seen.get(label) or self.seen.setdefault(label, Chart(label))
+            edge = kind(reel.expand(source)), kind(reel.expand(target))
+            chart.states |= dict.fromkeys(edge[event is None :])
+            if event is None:
+                chart.initial[edge[1]] = None
+            elif source != target:
+                chart.edges[edge] = ""
+            last[run, len(path)] = label
+        for run in {run for run, _ in last} & reel.tree["runs"].keys():
+            for each in reel.tree["runs"][run]["@Snapshot"]["frames"]["tuple"]:
+                depth = len(each["@Frame"]["place"]["@Place"]["path"]["tuple"])
+                if (run, depth) in last and (modules := each["@Frame"]["modules"]["tuple"]):
+                    self.labels.setdefault(reel.expand(modules[-1]), last[run, depth])
+
+
+def cost(body: dict[str, Any]) -> Usage | None:
+    """Of the `Reply` or `Outcome` that a task returned in this step."""
+    match body.get("event"):
+        case [_, {"@Finished": {"outcome": {"@Done": {"value": value}}}}]:
+            match value:
+                case {"@Reply": {"usage": usage}} | {"@Outcome": {"usage": usage}}:
+                    return Usage(**usage["@Usage"])
+    return None
+
+
+class Surveys:
+    """Those of the runs that were looked at last."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[str, float], Survey] = {}
+
+    async def of(self, store: Store, run: RunInfo) -> Survey:
+        key = run.id, run.started  # an id may be deleted, and used again
+        survey = self._kept[key] = self._kept.pop(key, None) or Survey()
+        if len(self._kept) > KEPT:
+            del self._kept[next(iter(self._kept))]
+        await survey.catch_up(store, run)
+        return survey
