@@ -9,7 +9,8 @@ import typer
 from typer.core import TyperGroup
 
 from clickpen.cli import options as o
-from clickpen.cli.report import HarmlessLog, Report, conclude, redacted
+from clickpen.cli.report import HarmlessLog, Report, conclude
+from clickpen.core.errors import redacted
 
 
 class _Commands(TyperGroup):
@@ -111,19 +112,8 @@ def chat(
 
 @app.command()
 def worker(
-    targets: Annotated[
-        list[str],
-        typer.Argument(
-            metavar=o.TARGET,
-            help="Add =STORED if the store knows one by another name than that of its class.",
-        ),
-    ],
-    grace: Annotated[
-        float,
-        typer.Option(
-            metavar="SECONDS", help="How long to wait, on stopping, for work that cannot be redone."
-        ),
-    ] = 20,
+    targets: o.Targets,
+    grace: o.Grace = 20,
     store: o.Store = o.DEFAULT_STORE,
     as_json: o.Json = False,
 ) -> None:
@@ -131,6 +121,30 @@ def worker(
     from clickpen.cli.worker import work
 
     conclude(lambda: work(targets, store, grace), None, as_json)
+
+
+@app.command()
+def serve(
+    targets: o.Targets,
+    host: o.Host = "127.0.0.1",
+    port: o.Port = 8000,
+    token: o.Token = None,
+    auth: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.py:FUNCTION", help="Your own authentication hook."),
+    ] = None,
+    allow_host: o.AllowHost = None,
+    allow_origin: o.AllowOrigin = None,
+    context: o.Context = None,
+    grace: o.Grace = 20,
+    store: o.Store = o.DEFAULT_STORE,
+    as_json: o.Json = False,
+) -> None:
+    """Serve these machines' runs over HTTP, until stopped."""
+    from clickpen.cli import serving
+
+    where = serving.Where(host, port, token, allow_host or [], allow_origin or [])
+    conclude(lambda: serving.serve(targets, store, where, auth, context, grace), None, as_json)
 
 
 @app.command()

@@ -11,7 +11,6 @@ from clickpen.cli.report import Report, WrongUsage, spelled
 from clickpen.cli.stores import refusals, visit
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.blueprint import blueprint
-from clickpen.core.hints import alternatives, spell
 from clickpen.core.machine import AnyMachine
 from clickpen.store import Store
 
@@ -64,8 +63,7 @@ def message(
 
 
 def _typed(data: str, value: Any, machine: AnyMachine, kind: str | None) -> object:
-    members = blueprint(machine).root.family()
-    accepted = {spell(h): h for each in members for h in alternatives(each.machine.accepts)}
+    accepted = blueprint(machine).root.accepted()
 
     def read(hint: Any) -> object:
         return value if hint in (Any, object) else read_json(data, hint, "--data")

@@ -76,7 +76,7 @@ def asking(question: str, agent: Agent) -> Job:
 def running(target: str, input: str | None, context: str | None) -> Job:
     name, machine = load_named(target)
     value = read_value(input, blueprint(machine).root.input_type, "the input")
-    return Job(machine, name, value, _context(machine, context))
+    return Job(machine, name, value, read_context(machine, context))
 
 
 def chatting(target: str | None, agent: Agent, context: str | None) -> Job:
@@ -86,7 +86,7 @@ def chatting(target: str | None, agent: Agent, context: str | None) -> Job:
             job = Job(Conversation(job.machine), CHAT + job.name)
         except TypeError as error:
             raise WrongUsage(str(error)) from None
-    return replace(job, context=_context(job.machine, context))
+    return replace(job, context=read_context(job.machine, context))
 
 
 def chosen(target: str | None, agent: Agent) -> Job:
@@ -125,7 +125,7 @@ def _defaults(schema: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _context(machine: AnyMachine, text: str | None) -> Any:
+def read_context(machine: AnyMachine, text: str | None) -> Any:
     members = blueprint(machine).members.values()
     wanted = [hint for each in members for hint in each.machine.context_types()]
     return read_value(text, reduce(or_, alternatives(wanted[0])), "--context") if wanted else text

@@ -59,6 +59,36 @@ def load_named(target: str, files: dict[Path, ModuleType] | None = None) -> tupl
     return named[2] if named else type(machine).__name__, machine
 
 
+def load_several(targets: list[str], files: dict[Path, ModuleType]) -> dict[str, AnyMachine]:
+    machines: dict[str, AnyMachine] = {}
+    for target in targets:
+        name, machine = load_named(target, files)
+        if name in machines:
+            raise WrongUsage(
+                f"two machines would be stored as {name}: give each the name that its runs were "
+                "started under, as FILE.py:NAME=STORED"
+            )
+        if any(machine is other for other in machines.values()):
+            raise WrongUsage(f"{target} is given twice: a machine has one stored name")
+        machines[name] = machine
+    return machines
+
+
+def load_function(target: str, files: dict[Path, ModuleType]) -> Any:
+    file, _, name = target.rpartition(":")
+    if not (file and name.isidentifier()):
+        raise WrongUsage(f"write {target}:FUNCTION")
+    if not callable(found := vars(_loaded(file, files)).get(name)):
+        raise WrongUsage(f"{file} has no function called {name}")
+    return found
+
+
+def _loaded(file: str, files: dict[Path, ModuleType]) -> ModuleType:
+    if (path := Path(file).resolve()) not in files:
+        files[path] = load_file(Path(file))
+    return files[path]
+
+
 def drawn(target: str) -> str:
     try:
         return diagram(load_named(target)[1]).removesuffix("\n")
@@ -78,9 +108,7 @@ def _load_machine(target: str, files: dict[Path, ModuleType], also: Any = ()) ->
     file, _, name = target.rpartition(":")
     if not (file and name.isidentifier()):
         file, name = target, ""
-    if (path := Path(file).resolve()) not in files:
-        files[path] = load_file(Path(file))
-    names = vars(module := files[path])
+    names = vars(module := _loaded(file, files))
     if isinstance(found := names.get(name), also):
         return found  # type: ignore[no-any-return]
     if not _is_machine(found):

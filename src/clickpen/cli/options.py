@@ -12,6 +12,13 @@ TARGET = "FILE.py:NAME"
 Target = Annotated[
     str, typer.Argument(metavar=TARGET, help="A machine, or a class that needs no arguments.")
 ]
+Targets = Annotated[
+    list[str],
+    typer.Argument(
+        metavar=TARGET,
+        help="Add =STORED if the store knows one by another name than that of its class.",
+    ),
+]
 Run = Annotated[str, typer.Argument(metavar="ID", help="The run's id.")]
 Id = Annotated[
     str | None, typer.Option("--id", metavar="ID", help="The run's id. By default a random one.")
@@ -30,6 +37,27 @@ MaybeStore = Annotated[
     ),
 ]
 Context = Annotated[str | None, typer.Option(help="The run's context, as text or JSON.")]
+Grace = Annotated[
+    float,
+    typer.Option(
+        metavar="SECONDS", help="How long to wait, on stopping, for work that cannot be redone."
+    ),
+]
+
+Host = Annotated[
+    str, typer.Option(metavar="ADDRESS", help="Where to listen. Any but loopback needs a token.")
+]
+Port = Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 picks a free one.")]
+Token = Annotated[
+    str | None,
+    typer.Option(metavar="SECRET", envvar="CLICKPEN_TOKEN", help="What every request must have."),
+]
+AllowHost = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="A name that the server is reached by.")
+]
+AllowOrigin = Annotated[
+    list[str] | None, typer.Option(metavar="URL", help="A site whose pages may use the server.")
+]
 
 Model = Annotated[
     str | None,

@@ -7,7 +7,6 @@ standard error.
 import contextlib
 import json
 import logging
-import re
 import signal
 import sys
 import traceback
@@ -16,13 +15,12 @@ from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
 from clickpen.core.approvals import Approval
-from clickpen.core.errors import Crashed, explain
+from clickpen.core.errors import Crashed, explain, redacted
 from clickpen.flows.protocol import TurnLimit
 from clickpen.llm.errors import ModelError
 from clickpen.llm.reading import harmless
 
 _EXITS = {"done": 0, "idle": 0, "failed": 1, "waiting": 3}
-_PASSWORD = re.compile(r"(:/+[^\s:/]*:)\S*(?=@)|(\bpassword=)[^\s&]*")
 
 
 class WrongUsage(Exception):
@@ -107,11 +105,6 @@ def say(text: str) -> None:
 
 def one_line(text: str) -> str:
     return harmless(" ".join(text.split()))
-
-
-def redacted(text: str) -> str:
-    """Without the password of any URL that it quotes."""
-    return _PASSWORD.sub(r"\1\2***", text)
 
 
 def spelled(approval: Approval, arguments: dict[str, Any] | None = None) -> str:

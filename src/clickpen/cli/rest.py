@@ -8,12 +8,12 @@ import time
 from typing import Any, NamedTuple
 
 from clickpen.cli.stores import refusals
-from clickpen.cli.tagged import every, plain
 from clickpen.core.approvals import Approval
 from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Runtime
 from clickpen.runtime.stored import Stored
 from clickpen.store.summary import Tally
+from clickpen.store.tagged import every, plain
 
 _PARKED = 0.5  # seconds without a step, after which a run with a parked child is at rest
 

@@ -5,16 +5,23 @@ short its wait for unsafe tasks. The third raises, in case the event loop is blo
 """
 
 import asyncio
+import math
 import signal
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from clickpen.cli.report import Interrupted, say
+from clickpen.cli.report import Interrupted, WrongUsage, say
 from clickpen.threads import DaemonThreads
 
 T = TypeVar("T")
 
 _SLOW = 0.5  # seconds, after which a stop that has not ended is explained
+
+
+def checked_grace(seconds: float) -> float:
+    if not 0 <= seconds < math.inf:
+        raise WrongUsage("--grace is a number of seconds, from 0")
+    return seconds
 
 
 def until_signal(work: Callable[[], Coroutine[Any, Any, T]], advice: str = "") -> T:

@@ -8,17 +8,16 @@ from typing import Any
 
 from clickpen.cli.report import Report, as_text, one_line, say, wanted
 from clickpen.cli.stores import visit
-from clickpen.cli.tagged import every, plain, spoken
 from clickpen.core.events import Event
 from clickpen.core.machine import Machine
 from clickpen.core.moves import Next
 from clickpen.core.states import state
 from clickpen.llm.chain import Chain
-from clickpen.llm.messages import Assistant, Message, ToolResult, User
-from clickpen.llm.reading import harmless
+from clickpen.llm.reading import harmless, records
 from clickpen.store import Codec, RunInfo, Step, Store
 from clickpen.store.codec import SEQ, reading
 from clickpen.store.history import Status
+from clickpen.store.tagged import every, plain, spoken
 
 _WIDTH = 160  # of an event in the timeline
 _DETAIL = 10_000  # of a state's data
@@ -79,8 +78,8 @@ def portrait(where: str, id: str, step: int | None, last: int) -> Report:
     details = {
         "at": steps[-1].number,
         "result": plain(result),
-        "steps": [_fields(each) for each in steps],
-        "chain": None if chain is None else _messages(chain),
+        "steps": [{k: v for k, v in _fields(each).items() if k != "updates"} for each in steps],
+        "chain": None if chain is None else records(chain.system, chain),
         "snapshots": snapshots,
     }
     return Report(_fields(run) | details, "\n".join(lines))
@@ -152,22 +151,6 @@ def _flows(snapshots: dict[str, Any], step: int) -> list[str]:
             held = "" if data is None or ours else f", with {_cut(spoken(data), _DETAIL)}"
             lines.append("  " * (depth + 1) + one_line(f"{who}: {plain(frame['state'])}") + held)
     return lines
-
-
-def _messages(chain: Chain) -> list[dict[str, Any]]:
-    system = [{"role": "system", "text": chain.system}] if chain.system else []
-    return [*system, *map(_message, chain)]
-
-
-def _message(message: Message) -> dict[str, Any]:
-    match message:
-        case User(text, attachments, note):
-            names = [each.name or each.url or each.media_type for each in attachments]
-            return {"role": "user", "text": text, "note": note, "attachments": names}
-        case Assistant(text, calls):
-            return {"role": "assistant", "text": text, "calls": [_fields(call) for call in calls]}
-        case ToolResult():
-            return {"role": "tool", **_fields(message)}
 
 
 def _is_behind(run: RunInfo) -> bool:

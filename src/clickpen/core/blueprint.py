@@ -54,6 +54,11 @@ class Member:
             seen.update(member.paths)
         return family
 
+    def accepted(self) -> dict[str, Any]:
+        """The types of the messages that this flow, or one inside it, takes, by their names."""
+        hints = (hint for each in self.family() for hint in alternatives(each.machine.accepts))
+        return {spell(hint): hint for hint in hints}
+
     def rests_in(self, state: object) -> bool:
         return any(covers(node, state) for node in self.machine.rests)
 

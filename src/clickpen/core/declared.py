@@ -84,7 +84,7 @@ class Declared:
         """The classes with this bare name that a run may hold."""
         self._take_in_subclasses()
         # dataclass(slots=True) leaves its first draft among the subclasses, so the last one wins.
-        family = [*self._known, *(sub for cls in self._open for sub in _descendants(cls))]
+        family = [*self._known, *(sub for cls in self._open for sub in descendants(cls))]
         found = (cls for cls in (*family, *self.named) if cls.__name__ == name)
         return set({(c.__module__, c.__qualname__): c for c in found if c in self._known}.values())
 
@@ -92,7 +92,7 @@ class Declared:
         """Admit all of them at once, so that no answer depends on what was asked before."""
         pending = list(self._open)
         while pending:
-            for sub in _descendants(pending.pop()):
+            for sub in descendants(pending.pop()):
                 if sub not in self._open and _concrete(sub):
                     with contextlib.suppress(Unstorable):
                         found = self._walk(sub, sub.__name__) - self._open
@@ -212,14 +212,14 @@ def _concrete(cls: type) -> bool:
 def _is_marker(cls: type) -> bool:
     """Whether this is a base class that only groups dataclasses."""
     stateless = cls.__init__ is object.__init__  # type: ignore[misc]
-    return stateless and any(map(dataclasses.is_dataclass, _descendants(cls)))
+    return stateless and any(map(dataclasses.is_dataclass, descendants(cls)))
 
 
-def _descendants(cls: type) -> Iterator[type]:
+def descendants(cls: type) -> Iterator[type]:
     subclasses: list[type] = type.__subclasses__(cls)
     for sub in subclasses:
         yield sub
-        yield from _descendants(sub)
+        yield from descendants(sub)
 
 
 def _fields(cls: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ errors are mistakes in a machine's code.
 from __future__ import annotations
 
 import builtins
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -15,6 +16,8 @@ from functools import cache
 from typing import Any, TypeVar, cast
 
 E = TypeVar("E", bound=Exception)
+
+_PASSWORD = r"(:/+[^\s:/]*:)\S*(?=@)|(\bpassword=)[^\s&]*"
 
 
 class InvalidMachine(TypeError):
@@ -129,6 +132,11 @@ def explain(error: BaseException) -> str:
     if isinstance(error, Raised | Crashed) or type(error) is Failure:
         return str(error)
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def redacted(text: str) -> str:
+    """Without the password of any URL that it quotes."""
+    return re.sub(_PASSWORD, r"\1\2***", text)
 
 
 def kinds(error: BaseException) -> tuple[str, ...]:

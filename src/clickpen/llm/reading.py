@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from typing import Any
 
 from clickpen.llm.messages import Assistant, Document, Message, ToolResult, User
 
@@ -34,6 +36,23 @@ def transcript(system: str | None, messages: Iterable[Message], opening: str = "
                 lines.append(("error" if error else "result", text))
     lines += [("assistant", f"{opening}...")] if opening else []
     return "\n".join(f"{who}: " + harmless(text).replace("\n", "\n    ") for who, text in lines)
+
+
+def records(system: str | None, messages: Iterable[Message]) -> list[dict[str, Any]]:
+    """As JSON for a program to show, with attachments only by name."""
+    first = [{"role": "system", "text": system}] if system else []
+    return [*first, *map(_record, messages)]
+
+
+def _record(message: Message) -> dict[str, Any]:
+    match message:
+        case User(text, attachments, note):
+            names = [each.name or each.url or each.media_type for each in attachments]
+            return {"role": "user", "text": text, "note": note, "attachments": names}
+        case Assistant(text, calls):
+            return {"role": "assistant", "text": text, "calls": [asdict(call) for call in calls]}
+        case ToolResult():
+            return {"role": "tool", **asdict(message)}
 
 
 def estimate(text: str) -> int:

@@ -22,21 +22,26 @@ Machines: TypeAlias = Iterable[AnyMachine] | Mapping[str, AnyMachine]
 ROUND = 500
 
 
+def by_name(machines: Machines) -> dict[str, AnyMachine]:
+    if not isinstance(machines, Iterable):
+        raise TypeError("machines is a list of machines, or a dict of them by name")
+    pairs = (
+        list(machines.items())
+        if isinstance(machines, Mapping)
+        else [(type(machine).__name__, machine) for machine in machines]
+    )
+    served: dict[str, AnyMachine] = {}
+    for name, machine in pairs:
+        checked_name(name, "a machine's name")
+        codec_of(machine)  # refuses what is no machine, or cannot be stored
+        if served.setdefault(name, machine) is not machine:
+            raise ValueError(f"two machines are called {name}: give them as a dict by name")
+    return served
+
+
 class Roster:
     def __init__(self, machines: Machines) -> None:
-        if not isinstance(machines, Iterable):
-            raise TypeError("machines is a list of machines, or a dict of them by name")
-        pairs = (
-            list(machines.items())
-            if isinstance(machines, Mapping)
-            else [(type(machine).__name__, machine) for machine in machines]
-        )
-        self._served: dict[str, AnyMachine] = {}
-        for name, machine in pairs:
-            checked_name(name, "a machine's name")
-            codec_of(machine)  # refuses what is no machine, or cannot be stored
-            if self._served.setdefault(name, machine) is not machine:
-                raise ValueError(f"two machines are called {name}: give them as a dict by name")
+        self._served = by_name(machines)
         self._names = {id(machine): name for name, machine in self._served.items()}
         self._given: dict[str, AnyMachine] = {}  # those that are not served, by the run's id
         self._round: list[str] = []

@@ -43,6 +43,7 @@ class Step:
     event: str  # its kind, such as "Cast" or "Finished"
     content: Any  # the signal as the codec's JSON, or None
     transitions: tuple[str, ...]
+    updates: tuple[Any, ...] = ()  # each a `Transition`, or another update as the codec's JSON
 
 
 def runs(db: Connection, conditions: dict[str, object], limit: int, offset: int) -> list[RunInfo]:
@@ -100,8 +101,12 @@ def steps(found: list[Row], first: int) -> list[Step]:
             with reading():
                 content = reel.expand(body["event"][1]) if "event" in body else None
                 event = next(iter(content)).lstrip("@") if content else body.get("note", "")
-                moves = [_transition(reel, *each[1:]) for each in body["updates"] if len(each) > 2]
-            told.append(Step(row.number, row.time, event, content, tuple(map(str, moves))))
+                updates = tuple(
+                    _transition(reel, *parts) if len(parts) > 1 else reel.expand(parts[0])
+                    for _, *parts in body["updates"]
+                )
+            moves = tuple(str(each) for each in updates if isinstance(each, Transition))
+            told.append(Step(row.number, row.time, event, content, moves, updates))
     return told
 
 

@@ -73,16 +73,19 @@ class Store:
         status: Status | None = None,
         state: str | None = None,
         machine: str | None = None,
+        prefix: str = "",
         limit: int = 100,
         offset: int = 0,
     ) -> list[RunInfo]:
-        """Runs, the newest first. `state` and `machine` are names."""
+        """Runs, the newest first. `state` and `machine` are names; `prefix` begins an id."""
         if status not in (None, *get_args(Status)):
             raise ValueError(f"status is one of {get_args(Status)}, not {status!r}")
         if limit < 0 or offset < 0:
             raise ValueError("limit and offset cannot be negative")
         given = {"status": status, "state": state, "machine": machine}
         wanted: dict[str, object] = {k: history.printable(v) for k, v in given.items() if v}
+        if prefix:
+            wanted[f"substr(id, 1, {len(prefix)})"] = checked_id(prefix)
         return await self._clerk.read(history.runs, wanted, limit, offset)
 
     async def run(self, id: str) -> RunInfo:

@@ -1,0 +1,109 @@
+"""`create_app`: the routes, behind the guards, over one service."""
+
+import contextlib
+import os
+import re
+from collections.abc import AsyncIterator, Iterable, Mapping
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+
+from clickpen.core.actions import Duration
+from clickpen.core.machine import AnyMachine, Machine
+from clickpen.runtime.roster import by_name
+from clickpen.serve import runs
+from clickpen.serve.access import Authenticate, Doorman
+from clickpen.serve.guards import MAX_BODY, Door, Fence, as_problem, host_name, response
+from clickpen.serve.problems import invalid
+from clickpen.serve.service import Service
+
+# Each is served behind the guards, and ahead of those after it.
+ROUTERS = [runs.router]
+
+
+class App(FastAPI):
+    @contextlib.asynccontextmanager
+    async def lifespan(self, _: object = None) -> AsyncIterator[None]:
+        """Carries on stored runs, and hands them over at the end. Give it to the outer app."""
+        async with self.state.service.running():
+            yield
+
+
+def create_app(
+    machines: AnyMachine | Iterable[AnyMachine] | Mapping[str, AnyMachine] = (),
+    *,
+    store: str | os.PathLike[str] = "runs.db",
+    token: str | None = None,
+    authenticate: Authenticate | None = None,
+    context: Any = None,
+    hosts: Iterable[str] = (),
+    origins: Iterable[str] = (),
+    max_body: int = MAX_BODY,
+    grace: Duration = 20,
+) -> App:
+    """An ASGI app that serves these machines' runs, alone or mounted in another.
+
+    Args:
+        machines: One, or several as for a `Runtime`. With none, it only shows and decides.
+        store: A SQLite file, or a `postgresql://` URL.
+        token: Whoever sends it may do everything.
+        authenticate: Gives an `Access` for a request without the token, or None to refuse it.
+        context: That of the runs that are not started under an `Access` of the hook's.
+        hosts: The names that it is reached by, beside loopback and its own address.
+        origins: The sites whose pages may use it, such as `http://localhost:3000`.
+        max_body: In bytes.
+        grace: How long stopping waits for tasks that are not safe to repeat.
+    """
+    doorman = Doorman(token, authenticate, context)
+    hosts, origins = _hosts(hosts), _origins(origins)
+    if hosts and not doorman.asks:
+        raise ValueError("a server that others can reach needs a token or an authentication hook")
+    named = by_name([machines] if isinstance(machines, Machine) else machines)
+    app = App(
+        title=", ".join(named) or "clickpen",
+        version=version("clickpen"),
+        lifespan=App.lifespan,
+        docs_url=None,  # those pages load their scripts from elsewhere
+        redoc_url=None,
+        redirect_slashes=False,
+        middleware=[
+            Middleware(Fence, hosts, origins, not doorman.asks),
+            Middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"], allow_credentials=True),
+            Middleware(Door, doorman, max_body),
+        ],
+        exception_handlers={HTTPException: _refused, RequestValidationError: _refused},
+    )
+    app.state.service = Service(named, store, grace)
+    for router in ROUTERS:
+        app.include_router(router)
+    return app
+
+
+def _hosts(given: Iterable[str]) -> list[str]:
+    hosts = [given] if isinstance(given, str) else list(given)
+    for host in hosts:
+        if not host_name(host) or ("*" in host and host != "*"):
+            raise ValueError(f"a host is a name such as agents.example.com, or *, not {host!r}")
+    return [host_name(host) for host in hosts]
+
+
+def _origins(given: Iterable[str]) -> list[str]:
+    origins = [given] if isinstance(given, str) else list(given)
+    for origin in origins:
+        if not re.fullmatch(r"[\w+.-]+://[^/*\s]+/?", origin):
+            raise ValueError(f"an origin is such as http://localhost:3000, not {origin!r}")
+    return [origin.lower().removesuffix("/") for origin in origins]
+
+
+async def _refused(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):  # which would quote the whole body
+        first = error.errors()[0]
+        error = invalid(f"{'.'.join(map(str, first['loc']))}: {first['msg']}")
+    return response(as_problem(error))

@@ -1,0 +1,165 @@
+"""Runs, steps and a machine's values, as the JSON that a client gets.
+
+What is in a store is read through its machine's classes if this server has them, so that it fits
+the OpenAPI document, and else field by field.
+"""
+
+import json
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from typing import Any, NotRequired
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+from starlette.responses import JSONResponse
+from typing_extensions import TypedDict
+
+from clickpen.core.approvals import Approval
+from clickpen.core.events import Caller, Request
+from clickpen.core.machine import AnyMachine, HasOutput
+from clickpen.core.sequence import Seq
+from clickpen.core.updates import Transition
+from clickpen.llm.chain import Chain
+from clickpen.llm.messages import ToolResult
+from clickpen.llm.reading import records
+from clickpen.serve.problems import one_line, scrubbed, told
+from clickpen.store import RunInfo, Unreadable
+from clickpen.store import Step as StoredStep
+from clickpen.store.codec import codec_of, compact
+from clickpen.store.history import Status
+from clickpen.store.tagged import plain
+
+_UPDATES = {
+    "@Emitted": "emitted",
+    "@Retrying": "retrying",
+    "@Approval": "approval",
+    "@Decision": "decision",
+    "@Done": "done",
+    "@Failed": "failed",
+}
+
+
+class Run(TypedDict):
+    """A run as of its last step. Times are seconds since the epoch."""
+
+    id: str
+    machine: str
+    name: str | None
+    status: Status
+    state: str
+    step: int
+    started: float
+    changed: float
+    unread: int
+    error: str | None
+    approvals: list[Approval]
+    output: NotRequired[Any]
+
+
+class Step(TypedDict):
+    """One committed signal, and the updates that followed from it."""
+
+    number: int
+    time: float
+    event: str
+    updates: list[dict[str, Any]]
+    content: NotRequired[Any]
+
+
+class Json(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return compact(content).encode()  # as ASCII, since text may have a lone surrogate
+
+
+def jsonable(value: Any) -> Any:
+    match value:
+        case _ if type(value) in (str, int, bool, type(None)):
+            return value
+        case Chain():
+            return records(value.system, value)
+        case BaseException():
+            return told(value)
+        case ToolResult(error=True):
+            return _fields(value) | {"text": scrubbed(value.text)}
+        case list() | tuple() | set() | frozenset() | Seq():
+            return [jsonable(item) for item in value]
+        case dict():
+            keys = (jsonable(key) for key in value)
+            names = (key if isinstance(key, str) else json.dumps(key) for key in keys)
+            return dict(zip(names, map(jsonable, value.values()), strict=True))
+        case BaseModel():
+            return jsonable(value.model_dump(mode="json", by_alias=True, fallback=jsonable))
+        case _ if is_dataclass(value):
+            return _fields(value)
+    return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null")
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    hidden = "caller" if isinstance(value, Request) else None
+    held = ((each.name, getattr(value, each.name)) for each in fields(value))
+    return {k: jsonable(v) for k, v in held if k != hidden and not isinstance(v, Caller)}
+
+
+def stored(node: Any, machine: AnyMachine | None) -> Any:
+    """The codec's JSON as a client's."""
+    if machine is not None:
+        with suppress(Unreadable):
+            return jsonable(codec_of(machine).loads(compact(node)))
+    return plain(_without_secrets(node))
+
+
+def output(node: Any, machine: AnyMachine | None) -> Any:
+    """Of a stored result, what `run` would give."""
+    if machine is not None:
+        with suppress(Unreadable):
+            result = codec_of(machine).loads(compact(node))
+            return jsonable(result.output if isinstance(result, HasOutput) else result)
+    return plain(node.get("@Outcome", {}).get("output", node) if isinstance(node, dict) else node)
+
+
+def _without_secrets(node: Any, failed: bool = False) -> Any:
+    """Without their classes, errors are known by where they stand."""
+    if isinstance(node, list):
+        return [_without_secrets(item, failed) for item in node]
+    if isinstance(node, dict):
+        failed = failed or node.get("error") is True
+        return {k: _without_secrets(v, failed or k == "error") for k, v in node.items()}
+    return scrubbed(node) if failed and isinstance(node, str) else node
+
+
+def run(info: RunInfo, *, inside: bool = False) -> dict[str, Any]:
+    """A `Run`. Its stored error may quote any exception, so only a caller let `inside` gets it."""
+    error = info.error and (one_line(info.error) if inside else f"the run is {info.status}")
+    return _fields(info) | {"error": error}
+
+
+def step(each: StoredStep, machine: AnyMachine | None, *, inside: bool = False) -> dict[str, Any]:
+    """A `Step`. Its content is what no guardrail has seen yet."""
+    updates = [_update(update, machine) for update in each.updates]
+    shown = {"number": each.number, "time": each.time, "event": each.event, "updates": updates}
+    return shown | {"content": plain(_without_secrets(each.content))} if inside else shown
+
+
+def _update(update: Any, machine: AnyMachine | None) -> dict[str, Any]:
+    if isinstance(update, Transition):
+        return {
+            "kind": "transition",
+            "machine": update.machine,
+            "source": None if update._event is None else update.source,
+            "target": update.target,
+            "event": update.event,
+            "path": list(update.path),
+        }
+    ((tag, contents),) = update.items()
+    shown = {"kind": _UPDATES.get(tag, tag), **stored(update, machine)}
+    if tag == "@Emitted":
+        shown["type"] = _class_of(contents["value"])
+    if tag in ("@Done", "@Failed"):  # of a named child, whose result is its parent's business
+        return {"kind": shown["kind"]}
+    return shown
+
+
+def _class_of(node: Any) -> str:
+    if isinstance(node, dict):
+        return str(next(iter(node))).rpartition(":")[2].lstrip("@")
+    return "None" if node is None else type(node).__name__
