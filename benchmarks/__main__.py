@@ -8,7 +8,7 @@ import argparse
 import importlib
 import json
 
-WORKLOADS = ("durable", "waiting")
+WORKLOADS = ("durable", "explore", "waiting")
 
 
 def main() -> None:

@@ -47,3 +47,9 @@ def peers_python() -> str:
             raise SystemExit("the peers could not be installed")
         stamp.write_text(contents)
     return str(python)
+
+
+def peak_mb() -> float:
+    """From Linux. `getrusage` would count the peak of the process that started this one."""
+    kib = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    return round(int(kib) * 1024 / 1e6, 1)

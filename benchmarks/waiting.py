@@ -6,9 +6,8 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
-from pathlib import Path
 
-from benchmarks.processes import measure
+from benchmarks.processes import measure, peak_mb
 from benchmarks.timing import Figures, Timer
 from clickpen import Call, Event, Machine, Next, Runtime, goto, keep, reply, state, state_timeout
 
@@ -57,7 +56,7 @@ async def fill(path: str, count: int) -> Figures:
     with Timer() as timer:
         async with Runtime(store=path, machines=[machine]) as runtime:
             await asyncio.gather(*(client() for _ in range(100)))
-    return {"fill_s": round(timer.wall, 2), "fill_rss_mb": _peak_mb()}
+    return {"fill_s": round(timer.wall, 2), "fill_rss_mb": peak_mb()}
 
 
 async def start(path: str, count: int) -> Figures:
@@ -68,7 +67,7 @@ async def start(path: str, count: int) -> Figures:
         started = time.perf_counter() - began
         with Timer() as idle:
             await asyncio.sleep(IDLE)
-        peak, found = _peak_mb(), await runtime.store.runs(status="idle", offset=count - 1)
+        peak, found = peak_mb(), await runtime.store.runs(status="idle", offset=count - 1)
     if note != _note(count // 2) or len(found) != 1:
         raise AssertionError(f"the store does not have {count:,} runs that wait")
     return {
@@ -80,9 +79,3 @@ async def start(path: str, count: int) -> Figures:
 
 def _note(number: int) -> str:
     return f"{number:08d}" * 128
-
-
-def _peak_mb() -> float:
-    """From Linux. `getrusage` would count the peak of the process that started this one."""
-    kib = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
-    return round(int(kib) * 1024 / 1e6, 1)

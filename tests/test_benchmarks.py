@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import waiting
+from benchmarks import explore, waiting
 from benchmarks.durable import ours, trial
 from benchmarks.peers.durable import sqlite_full
 from tests.stores import sql
@@ -58,3 +58,9 @@ async def test_waiting_wakes_one_of_its_runs_and_counts_them_all(tmp_path, monke
     assert sql(path, "SELECT count(*) FROM clickpen_runs WHERE due > started + 1e6") == [(150,)]
     with pytest.raises(AssertionError, match="does not have 151 runs"):
         await waiting.start(path, 151)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+async def test_explore_searches_as_far_as_it_is_asked():
+    found = await explore.search(100)
+    assert 100 <= found["situations"] < 150 < found["steps"]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import random
 import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -106,7 +108,8 @@ class Explorer:
         while True:
             try:
                 search = Search(self.judge, Moves(self.scenario, 1), world, used)
-                search.run(self._progress)
+                with _seldom_collecting():
+                    search.run(self._progress)
                 liveness = Liveness(search)
                 lasting = [] if search.cut == "findings" else list(liveness.faults())
             except Again:
@@ -229,3 +232,14 @@ def _is_like(one: Move, other: Move) -> bool:
     ids = [(run, getattr(signal, "id", 0)) for run, signal in (one.letter, other.letter)]
     values = [repr(signal) for _, signal in (one.letter, other.letter)]
     return ids[0] == ids[1] and values[0] == values[1]
+
+
+@contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """A search keeps much and makes few cycles, so looking for those took a third of its time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], 100_000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
