@@ -1,6 +1,7 @@
 """`create_app`: the routes, behind the guards, over one service."""
 
 import contextlib
+import copy
 import os
 import re
 from collections.abc import AsyncIterator, Iterable, Mapping
@@ -18,14 +19,15 @@ from starlette.responses import Response
 from clickpen.core.actions import Duration
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.runtime.roster import by_name
-from clickpen.serve import runs
+from clickpen.serve import agui, runs
 from clickpen.serve.access import Authenticate, Doorman
 from clickpen.serve.guards import MAX_BODY, Door, Fence, as_problem, host_name, response
+from clickpen.serve.openapi import describe
 from clickpen.serve.problems import invalid
 from clickpen.serve.service import Service
 
 # Each is served behind the guards, and ahead of those after it.
-ROUTERS = [runs.router]
+ROUTERS = [agui.router, runs.router]
 
 
 class App(FastAPI):
@@ -34,6 +36,10 @@ class App(FastAPI):
         """Carries on stored runs, and hands them over at the end. Give it to the outer app."""
         async with self.state.service.running():
             yield
+
+    def openapi(self) -> dict[str, Any]:
+        served = list(self.state.service.served.values())
+        return describe(copy.deepcopy(super().openapi()), served, self.state.secured)
 
 
 def create_app(
@@ -73,6 +79,7 @@ def create_app(
         docs_url=None,  # those pages load their scripts from elsewhere
         redoc_url=None,
         redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
         middleware=[
             Middleware(Fence, hosts, origins, not doorman.asks),
             Middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"], allow_credentials=True),
@@ -80,7 +87,7 @@ def create_app(
         ],
         exception_handlers={HTTPException: _refused, RequestValidationError: _refused},
     )
-    app.state.service = Service(named, store, grace)
+    app.state.service, app.state.secured = Service(named, store, grace), doorman.asks
     for router in ROUTERS:
         app.include_router(router)
     return app

@@ -30,6 +30,7 @@ RECENT = 1_000  # events that are kept for a run's clients
 PAGE = 1_000  # steps that are read at once
 POLL, WOKEN_POLL = 0.1, 1.0  # seconds between looks, without and with a stream to wake it
 PING = 15.0  # seconds of silence, after which a proxy might drop the connection
+STREAMING = {"X-Accel-Buffering": "no"}  # or nginx holds events back
 
 
 @dataclass(frozen=True)

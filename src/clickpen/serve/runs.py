@@ -15,7 +15,7 @@ from clickpen.core.approvals import Decision
 from clickpen.runtime.ref import Ref
 from clickpen.serve import wire
 from clickpen.serve.access import prefix
-from clickpen.serve.following import page
+from clickpen.serve.following import STREAMING, page
 from clickpen.serve.problems import Problem, invalid
 from clickpen.serve.visit import Visit, Visiting
 from clickpen.serve.wire import Json
@@ -26,7 +26,6 @@ from clickpen.store.inbox import ENDED
 MAX_PAGE = 1_000
 MAX_WAIT = 3_600  # seconds
 MAX_STEP = 2**53
-STREAMING = {"X-Accel-Buffering": "no"}  # or nginx holds events back
 
 Key = Annotated[
     str | None,

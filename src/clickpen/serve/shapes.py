@@ -43,6 +43,13 @@ class Shape:
             raise invalid(f"{what} cannot name a caller")
         return read
 
+    def takes(self, value: Any) -> bool:
+        try:
+            self.read(value, "")
+        except Problem:
+            return False
+        return True
+
 
 class Served:
     """A machine, under the name that the store knows it by."""
@@ -73,18 +80,13 @@ class Served:
         names = ", ".join(self.messages) or "nothing"
         if kind is not None and kind not in self.messages:
             raise invalid(f"{self.name} takes no {kind!r:.80}: it accepts {names}")
-        if kind is not None or len(self.messages) == 1:
-            return self.messages[kind or next(iter(self.messages))].read(value, "the message")
-        fitting = {}
-        for name, shape in self.messages.items():
-            try:
-                fitting[name] = shape.read(value, "the message")
-            except Problem:
-                continue
+        fitting = list(self.messages) if kind is None else [kind]
+        if len(fitting) > 1:
+            fitting = [name for name in fitting if self.messages[name].takes(value)]
         if len(fitting) != 1:
             fits = " and ".join(fitting) or f"none of what {self.name} accepts ({names})"
             raise invalid(f'the message fits {fits}: say which it is with "type"')
-        return fitting.popitem()[1]
+        return self.messages[fitting[0]].read(value, "the message")
 
 
 def _messages(machine: AnyMachine) -> Iterator[tuple[str, Any]]:

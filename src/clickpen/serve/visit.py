@@ -25,6 +25,10 @@ from clickpen.store import RunInfo, Store, StoreError, Unreadable
 T = TypeVar("T")
 
 
+class NotWaiting(Problem):
+    """An approval has been decided, or never was."""
+
+
 @dataclass(frozen=True)
 class Visit:
     access: Access
@@ -93,7 +97,7 @@ class Visit:
     async def decide(self, info: RunInfo, approval: str, decision: Decision) -> None:
         """Only by the approval's id, so that a resend cannot decide on the next one."""
         self.require(self.access.may_decide, "approve or deny")
-        late = Problem(409, "NotWaiting", f"no approval with the id {approval!r:.100} waits")
+        late = NotWaiting(409, "NotWaiting", f"no approval with the id {approval!r:.100} waits")
         if all(each.id != approval for each in info.approvals):
             raise late
         try:
