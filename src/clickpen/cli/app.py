@@ -148,6 +148,25 @@ def serve(
 
 
 @app.command()
+def inspect(
+    targets: Annotated[
+        list[str] | None,
+        typer.Argument(metavar=o.TARGET, help="The runs' machines, to draw them and send to them."),
+    ] = None,
+    host: o.Host = "127.0.0.1",
+    port: o.Port = o.INSPECTOR_PORT,
+    token: o.Token = None,
+    allow_host: o.AllowHost = None,
+    store: o.Store = o.DEFAULT_STORE,
+) -> None:
+    """Show a store's runs in a browser, without carrying them on."""
+    from clickpen.cli import inspecting, serving
+
+    where = serving.Where(host, port, token, allow_host or [], [])
+    conclude(lambda: inspecting.inspect(targets or [], store, where), None, False)
+
+
+@app.command()
 def runs(
     status: Annotated[
         Literal["running", "idle", "waiting", "parked", "done", "failed"] | None,
@@ -319,6 +338,10 @@ def check(
     complete: Annotated[
         bool, typer.Option("--complete", help="Fail also if a bound cuts the search.")
     ] = False,
+    inspect: Annotated[
+        bool, typer.Option("--inspect", help="Show what is found in a browser, until stopped.")
+    ] = False,
+    port: o.Port = o.INSPECTOR_PORT,
     as_json: o.Json = False,
 ) -> None:
     """Look for bugs in every ordering of what can happen to a machine."""
@@ -333,7 +356,8 @@ def check(
         "walks": walks,
         "seed": seed,
     }
-    conclude(lambda: checking.check(target, input, complete, bounds), None, as_json)
+    shown_at = port if inspect else None
+    conclude(lambda: checking.check(target, input, complete, bounds, shown_at), None, as_json)
 
 
 @app.command()

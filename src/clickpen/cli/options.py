@@ -7,6 +7,7 @@ import typer
 
 VARIABLE = "CLICKPEN_STORE"
 DEFAULT_STORE = "runs.db"
+INSPECTOR_PORT = 8001  # beside that of `serve`
 TARGET = "FILE.py:NAME"
 
 Target = Annotated[

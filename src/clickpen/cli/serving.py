@@ -52,7 +52,9 @@ def serve(
     return Report({"machines": list(machines)})
 
 
-def listen(machines: dict[str, Any], store: str, where: Where, **options: Any) -> None:
+def listen(
+    machines: dict[str, Any], store: str, where: Where, prepare: Any = None, **options: Any
+) -> None:
     try:
         from clickpen.serve import create_app
         from clickpen.serve.guards import is_loopback
@@ -69,6 +71,8 @@ def listen(machines: dict[str, Any], store: str, where: Where, **options: Any) -
         app = create_app(
             machines, store=store, token=where.token, hosts=hosts, origins=origins, **options
         )
+        if prepare:
+            prepare(app)
     with _bound(where.host, where.port) as listener, contextlib.suppress(Interrupted):
         url = f"http://{_in_url(where.host)}:{listener.getsockname()[1]}"
         what = f"{', '.join(machines) or 'the runs'} in {redacted(store)}"

@@ -3,6 +3,7 @@
 try:
     import ag_ui  # noqa: F401
     import fastapi  # noqa: F401
+    import graphlay  # noqa: F401
 except ImportError as error:
     raise ImportError("serving needs: pip install 'clickpen[serve]'") from error
 

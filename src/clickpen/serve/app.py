@@ -19,7 +19,7 @@ from starlette.responses import Response
 from clickpen.core.actions import Duration
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.runtime.roster import by_name
-from clickpen.serve import agui, runs
+from clickpen.serve import agui, inspector, runs
 from clickpen.serve.access import Authenticate, Doorman
 from clickpen.serve.guards import MAX_BODY, Door, Fence, as_problem, host_name, response
 from clickpen.serve.openapi import describe
@@ -27,7 +27,7 @@ from clickpen.serve.problems import invalid
 from clickpen.serve.service import Service
 
 # Each is served behind the guards, and ahead of those after it.
-ROUTERS = [agui.router, runs.router]
+ROUTERS = [inspector.router, agui.router, runs.router]
 
 
 class App(FastAPI):

@@ -64,19 +64,20 @@ def runs(db: Connection, conditions: dict[str, object], limit: int, offset: int)
 
 def rows(db: Connection, run: str, first: int | None, last: int | None) -> list[Row]:
     """What it takes to read those of these steps that are kept. None stands for the latest."""
-    low, high = _kept(db, run)
+    low, high = kept(db, run)
     first, last = (high if each is None else each for each in (first, last))
     return ledger.leading_to(db, run, first, min(last, high)) if last >= low else []
 
 
 def at(db: Connection, run: str, step: int | None) -> list[Row]:
-    low, high = _kept(db, run)
+    low, high = kept(db, run)
     if step is not None and not low <= step <= high:
         raise LookupError(f"the run {run!r} has no step {step}: it has {low} to {high}")
     return rows(db, run, step, step)
 
 
-def _kept(db: Connection, run: str) -> tuple[int, int]:
+def kept(db: Connection, run: str) -> tuple[int, int]:
+    """The first step that has not been pruned, and the last."""
     oldest = "SELECT coalesce(min(number), 1) FROM clickpen_steps WHERE run = ?"
     if found := db.row(f"SELECT ({oldest}), step FROM clickpen_runs WHERE id = ?", run, run):
         return found[0], found[1]

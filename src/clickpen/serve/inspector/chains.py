@@ -23,11 +23,11 @@ class Found(NamedTuple):
 
 def chains(flows: Scene, played: Played) -> list[Found]:
     """First is the one to show: that of a reply which has just come, or else of a request."""
-    found = []
+    found: list[Found] = []
     match played.signal, played.work:
         case {"@Finished": {"outcome": outcome}}, {"@Task": task}:
-            reply = next(iter(every("@Reply", {"": outcome})), {}).get("message")
-            found += _given(task, reply)
+            replies = every("@Reply", {"": outcome})
+            found += _given(task, replies[0]["message"] if replies else None)
     for flow in flows.values():
         for _, work in entries(flow.frame["work"]):
             if "@Task" in work:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from clickpen.core.blueprint import Member, blueprint, field_of
+from clickpen.core.declared import descendants
 from clickpen.core.diagram import edge_events
 from clickpen.core.events import state_name
 from clickpen.core.machine import AnyMachine
@@ -59,25 +60,27 @@ def _chart(member: Member, codec: Codec) -> Chart:
         name = state_name(node)
         chart.states[name] = None
         chart.aliases |= dict.fromkeys(_stored_as(node, codec), name)
-        for target in (each for target in targets for each in graph.nodes(target)):
+        for target in (each for to in targets for each in graph.nodes(to)):
             chart.edges[name, state_name(target)] = ", ".join(events.get((node, target), ()))
     starts = (node for start in graph.initial for node in graph.nodes(start))
     chart.initial = dict.fromkeys(map(state_name, starts if member.is_flow else ()))
     for path, part in member.parts:
-        states = [name for name, each in graph.functions.items() if field_of(path) in each.runs]
+        states: list[str | None] = [
+            name for name, each in graph.functions.items() if field_of(path) in each.runs
+        ]
         sources = (str(source) for source, module, _ in graph.foreign() if part.is_a(module))
         into = tuple(dict.fromkeys(sources))
         chart.parts += [Part(path, part.name, state, into) for state in states or [None]]
     return chart
 
 
-def _stored_as(node: Hashable, codec: Codec) -> Iterator[str]:
+def _stored_as(node: Any, codec: Codec) -> Iterator[str]:
     if not isinstance(node, type):
         yield stored_state(json.loads(codec.dumps(node)))
         return
     yield node.__name__
-    for subclass in type.__subclasses__(node) if node is not object else ():
-        yield from _stored_as(subclass, codec)
+    if node is not object:
+        yield from (each.__name__ for each in descendants(node))
 
 
 def _bare(tag: str) -> str:

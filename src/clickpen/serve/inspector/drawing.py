@@ -72,7 +72,7 @@ class Drawing:
 
 
 def _parts(chart: Chart, name: str, running: list[Running]) -> dict[Part, list[Running]]:
-    """Each part, with what runs in it. A flow that is no declared part goes in the current state."""
+    """Each part, with what runs in it. A flow that is no known part goes in the current state."""
     parts: dict[Part, list[Running]] = {part: [] for part in chart.parts}
     places: dict[str, list[Part]] = {}
     for part in chart.parts:

@@ -17,7 +17,8 @@ from rich.cells import cell_len
 from clickpen.serve.inspector.scene import cut
 
 CELL, SMALL_CELL = 8.5, 7.3  # pixels across a character of a state's name, and of any other text
-STATE, CHIP, DOT, PAD = 32, 24, 10, 8  # heights, and the room around what is inside a box
+STATE, CHIP, DOT = 32, 24, 10  # heights
+PAD, GAP = 8, 4  # the room around a flow's states, and around a state's flows
 MAX_NAME = 40  # characters
 VARIANTS = 6  # that are kept of each box
 
@@ -76,17 +77,27 @@ def _node(node: Node, boxes: list[Shape]) -> Shape:
     if node.name is None:
         return {"w": boxes[0]["w"], "h": boxes[0]["h"], "boxes": [boxes[0] | {"x": 0, "y": 0}]}
     text = cut(node.name, MAX_NAME) + f" \N{MULTIPLICATION SIGN}{node.here}" * (node.here > 1)
-    width, placed = round(cell_len(text) * CELL) + 24, []
-    room = max([width, len(boxes) * 24, *(each["w"] for each in boxes)])
-    x, y, bottom = 0, STATE - 4, STATE - PAD
-    for each in sorted(boxes, key=lambda each: not each["open"]):  # in rows
-        if x and x + each["w"] > room:
-            x, y = 0, bottom + PAD // 2
-        placed.append(each | {"x": PAD + x, "y": y})
-        x, bottom = x + each["w"] + PAD // 2, max(bottom, y + each["h"])
-        width = max(width, x + PAD + PAD // 2)
     named = {"name": node.name, "text": text, "here": node.here}
-    return named | {"w": width, "h": bottom + PAD, "boxes": placed}
+    x = width = round(cell_len(text) * CELL) + 24
+    if not boxes:
+        return named | {"w": width, "h": STATE, "boxes": []}
+    opened, placed, y = [each for each in boxes if each["open"]], [], GAP
+    for each in opened:  # the first has its title beside the state's name, which saves a line
+        indent = 0 if placed else x - GAP - 6
+        wide = max(each["w"], indent + each["least"])
+        placed.append(each | {"x": GAP, "y": y + GAP * bool(placed), "w": wide, "indent": indent})
+        width, y = max(width, wide + 2 * GAP), placed[-1]["y"] + each["h"]
+    bottom, y = max(y, GAP + CHIP), GAP
+    x += opened[0]["least"] if opened else 0
+    for each in boxes:  # those that are closed follow on that line, and then in rows below
+        if not each["open"]:
+            room = max(width, each["w"] + x * (len(boxes) == 1), 90 * len(boxes) ** 0.5) + GAP
+            if x > GAP and x + each["w"] > room:
+                x, y = GAP, bottom + GAP
+            placed.append(each | {"x": x, "y": y})
+            x, bottom = x + each["w"] + GAP, max(bottom, y + CHIP)
+            width = max(width, x)
+    return named | {"w": width, "h": bottom + GAP, "boxes": placed}
 
 
 def _graph(box: Box, nodes: list[Shape], way: str, least: int) -> Shape:
@@ -97,12 +108,13 @@ def _graph(box: Box, nodes: list[Shape], way: str, least: int) -> Shape:
     drawn = json.loads(_solve(sizes, tuple((a, b, cell_len(t)) for a, b, t, _ in edges), way))
     low, high = drawn["bounds"]["min"], drawn["bounds"]["max"]
     width = max(least, round(high["x"] - low["x"]) + 2 * PAD + 4)
-    left, top = (width - high["x"] - low["x"]) / 2, CHIP + 2 - low["y"]
+    left, top = (width - high["x"] - low["x"]) / 2, CHIP + PAD + 2 - low["y"]
 
     def point(at: dict[str, float], dx: float = 0, dy: float = 0) -> list[float]:
         return [round(at["x"] + left - dx, 1), round(at["y"] + top - dy, 1)]
 
     return {
+        "least": least,
         "w": width,
         "h": round(high["y"] + top) + PAD + 2,
         "nodes": [
@@ -129,7 +141,7 @@ def _solve(
         label = {"width": cells * SMALL_CELL + 6, "height": 16}
         more: dict[str, Any] = {"label_size": label} if cells else {}
         graph.edge(source, target, reverse_for_ranking=order[source] < order[target], **more)
-    gaps = {"layer_gap": 26, "node_gap": 18, "dummy_gap": 14, "isolated_gap": 12, "stub": 11}
+    gaps = {"layer_gap": 24, "node_gap": 18, "dummy_gap": 14, "isolated_gap": 12, "stub": 11}
     spacing = gaps | {"port_gap": 11, "port_stroke_clear": 8, "edge_label_margin": 10}
     effort = "fast" if len(edges) > 60 else "balanced"
     options = {"direction": way, "spacing": spacing, "effort": effort}

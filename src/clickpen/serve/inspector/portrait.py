@@ -49,15 +49,18 @@ class Portrait:
             after = scene(reel)
             found = chains.chains(after, played)
             which = wishes.chain if wishes.chain < len(found) else 0
-            emitted = (reel.expand(u[1]) for u in played.body["updates"] if len(u) == 2)
+            updates = (reel.expand(u[1]) for u in played.body["updates"] if len(u) == 2)
+            emitted = [each["@Emitted"]["value"] for each in updates if "@Emitted" in each]
             told = {
                 "event": played.signal and _said(_shown(played.signal)),
                 "moves": _some(map(_move, played.moves)),
-                "emitted": _some(_said(e["@Emitted"]["value"]) for e in emitted if "@Emitted" in e),
+                "emitted": _some(map(_said, emitted)),
                 "changes": _some(self._changes(before, after)),
                 "pending": _some(self._pending(after, rows[-1].time)),
                 "data": _some(map(self._data, after.values())),
+                "ended": after[()].snapshot["outcome"] is not None,
                 "outcome": _outcome(after[()].snapshot["outcome"]),
+                "refusal": next(filter(None, map(_refusal, emitted)), None),
                 "chains": [each.title for each in found],
                 "chain": chains.shown(found[which], wishes.messages) if found else None,
             }
@@ -68,11 +71,15 @@ class Portrait:
         return entry | told | {"spent": spent, "diagram": laid_out(box, wishes.aspect)}
 
     def chart(self, name: str) -> Chart:
-        label = self.survey.labels.get(name) or name or self.stored
-        return self.declared.get(name) or self.survey.seen.get(label) or Chart(label)
+        return self.declared.get(name) or self.survey.chart(self._label(name))
+
+    def _label(self, name: str) -> str:
+        if name in self.declared:
+            return self.declared[name].label
+        return self.survey.labels.get(name) or name or self.stored
 
     def _who(self, flow: Flow) -> str:
-        label = self.chart(flow.name).label
+        label = self._label(flow.name)
         return f"{label} ({flow.key})" if flow.key else label
 
     def _changes(self, before: Scene, after: Scene) -> Iterator[dict[str, Any]]:
@@ -160,6 +167,14 @@ def _outcome(outcome: Any) -> str | None:
     match outcome:
         case {"@Done": {"value": {"@Outcome": {"output": value}}}} | {"@Done": {"value": value}}:
             return _said(value)
+    return None
+
+
+def _refusal(emitted: Any) -> str | None:
+    """Why a conversation has no answer, which its chain does not show."""
+    match emitted:
+        case {"@Answered": {"error": error}} if error:
+            return _said(error)
     return None
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from clickpen.serve.wire import _without_secrets
 from clickpen.store.codec import REF, SEQ
 from clickpen.store.reel import Reel
 
@@ -18,12 +19,19 @@ class Player(Reel):
 
     def expand(self, node: Any, edit: Callable[[str, Any], Any] | None = None) -> Any:
         if not (isinstance(node, dict) and REF in node and type(self.defined[node[REF]]) is list):
-            return super().expand(node)
+            return super().expand(node, _cleared)
         line = self._line(node[REF])
         for number in line:
             if number not in self.values:  # which a reel empties when numbers change their meaning
                 self.values[number] = self.expand(self.defined[number][1])
         return {SEQ: [self.values[number] for number in line]}
+
+
+def _cleared(tag: str, contents: Any) -> Any:
+    """An exception may quote a key, so errors are cleared of those, as they are in the API."""
+    return (
+        _without_secrets(contents) if type(contents) is dict and contents.get("error") else contents
+    )
 
 
 @dataclass(slots=True)

@@ -23,13 +23,18 @@ class Survey:
     def __init__(self) -> None:
         self.step = 0
         self.labels: dict[str, str] = {}  # the class of each flow and module
-        self.seen: dict[str, Chart] = {}  # by class
+        self._seen: dict[str, Chart] = {}  # by class
         self._steps, self._spent = [0], [Usage()]
         self._lock = asyncio.Lock()
 
     def spent(self, step: int) -> Usage:
         """By the replies up to this step."""
         return self._spent[bisect_right(self._steps, step) - 1]
+
+    def chart(self, label: str) -> Chart:
+        """A copy, since another thread may be reading on."""
+        seen = self._seen.get(label) or Chart(label)
+        return Chart(label, seen.states.copy(), seen.initial.copy(), seen.edges.copy())
 
     async def catch_up(self, store: Store, run: RunInfo) -> None:
         async with self._lock:
@@ -53,7 +58,7 @@ class Survey:
             self._steps.append(reel.step)
         last = {}
         for run, source, target, label, path, event in (u for u in body["updates"] if len(u) > 2):
-            chart = self.seen.get(label) or self.seen.setdefault(label, Chart(label))
+            chart = self._seen.get(label) or self._seen.setdefault(label, Chart(label))
             edge = kind(reel.expand(source)), kind(reel.expand(target))
             chart.states |= dict.fromkeys(edge[event is None :])
             if event is None:
@@ -86,7 +91,7 @@ class Surveys:
 
     async def of(self, store: Store, run: RunInfo) -> Survey:
         key = run.id, run.started  # an id may be deleted, and used again
-        survey = self._kept[key] = self._kept.pop(key, None) or Survey()
+        survey = self._kept[key] = self._kept.pop(key, Survey())
         if len(self._kept) > KEPT:
             del self._kept[next(iter(self._kept))]
         await survey.catch_up(store, run)

@@ -30,6 +30,7 @@ class Move(NamedTuple):
     source: Any
     target: Any
     event: str | None
+    depth: int  # of its flow; -1 if the step has ended that
 
 
 class Played(NamedTuple):
@@ -46,11 +47,18 @@ def play(reel: Reel, row: Row) -> Played:
         # A patch changes the tree in place, so the work is looked up first.
         work = _work(reel, *event) if row.body and (event := _event(row)) else None
         body = reel.play(row)
-        moves = [
-            Move(machine, reel.expand(source), reel.expand(target), event)
-            for _, source, target, machine, _, event in (u for u in body["updates"] if len(u) > 2)
-        ]
+        moves = [_move(reel, *update) for update in body["updates"] if len(update) > 2]
         return Played(body, reel.expand(body["event"][1]) if "event" in body else None, work, moves)
+
+
+def _move(
+    reel: Reel, run: str, source: Any, target: Any, machine: str, path: list[str], event: str | None
+) -> Move:
+    frames = tree["@Snapshot"]["frames"]["tuple"] if (tree := reel.tree["runs"].get(run)) else []
+    lives = any(each["@Frame"]["place"]["@Place"]["path"]["tuple"] == path for each in frames)
+    return Move(
+        machine, reel.expand(source), reel.expand(target), event, len(path) if lives else -1
+    )
 
 
 def _event(row: Row) -> Any:
@@ -84,6 +92,7 @@ def entry(row: Row, played: Played, before: float | None) -> dict[str, Any]:
         if note := played.body.get("note"):
             title, detail = note, ""
         changes = [m for m in played.moves if m.event is None or m.source != m.target]
+        changes.sort(key=lambda move: move.depth)
         usage = cost(played.body)
     return {
         "number": row.number,

@@ -44,8 +44,6 @@ function card(run, approval, mayDecide, changed) {
       const edited = verb === "approve" && !editor.hidden ? typed(editor.value) : null;
       controls.disabled = editor.readOnly = true;
       await post(ofRun(run, verb), { approval: json(approval.id), why: json(why.value), arguments: edited });
-      const verdict = verb === "approve" ? "Approved" : "Denied";
-      controls.replaceWith(el("p.decided", `${verdict}. It takes effect when a worker carries the run on.`));
       $("talk").focus();
       changed();
     } catch (error) {

@@ -8,14 +8,15 @@ let machine = null;
 let sent = () => {};
 let sending = false;
 
-const kind = () => machine.messages.find((each) => each.type === $("type").value);
+const kind = () => machine.messages[$("type").selectedIndex];
 
 export function showComposer(next, itsMachine, whenSent) {
   const other = run?.id !== next.id;
   [run, machine, sent] = [next, itsMachine, whenSent];
   $("composer").hidden = run.ended || !machine?.messages.length;
   if (!other || !machine?.messages.length) return;
-  offer($("type"), machine.messages.map(({ type }) => [type, type === "str" ? "text" : type]), "str");
+  const text = machine.messages.findIndex(({ example }) => example === null);
+  offer($("type"), machine.messages.map(({ label }, index) => [index, label]), text);
   $("how").hidden = !machine.served; // only a process that runs the machine can wait for a reply
   reset();
 }

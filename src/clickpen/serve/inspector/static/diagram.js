@@ -19,7 +19,8 @@ export function showDiagram(root, toggle) {
 const placed = ({ x = 0, y = 0 }) => ({ transform: `translate(${x} ${y})` });
 
 function box(shape, toggle) {
-  const { key, title, open, w, h } = shape;
+  const { key, title, open, w, h, indent = 0 } = shape;
+  const top = indent && 26; // its title is in the line of its state's name
   const flip = () => toggle(key, !open);
   const button = key && {
     role: "button",
@@ -33,11 +34,12 @@ function box(shape, toggle) {
   return svg(
     `g.box.${open ? "open" : "closed"}.${shape.live ? "live" : ""}.${key ? "" : "root"}`,
     placed(shape),
-    svg("rect", { width: w, height: h, rx: 7 }),
+    svg("rect", { y: top, width: w, height: h - top, rx: 6 }),
     svg(
       "g.title",
       button,
-      svg("rect", { width: w, height: 24, rx: 7 }),
+      placed({ x: indent }),
+      svg("rect", { width: shape.least ?? w, height: 24, rx: 6 }),
       key && svg("path", { d: open ? "M9 10.5l3.5 3.5l3.5 -3.5" : "M11 8.5l3.5 3.5l-3.5 3.5" }),
       svg("text", { x: key ? 23 : 10, y: 16.5 }, title),
     ),
@@ -56,7 +58,7 @@ function node(shape, toggle) {
     placed(shape),
     { role: "group", "aria-label": name, "aria-current": here ? "true" : null },
     svg("rect", { width: w, height: h, rx: 9 }, svg("title", name)),
-    svg("text", inside.length ? { x: 12, y: 19 } : { x: w / 2, y: 21 }, text),
+    svg("text", inside.length ? { x: 12, y: 21 } : { x: w / 2, y: 21 }, text),
     inside,
   );
 }

@@ -1,0 +1,5 @@
+"""The inspector: a page, in `static`, and the routes that only it needs."""
+
+from clickpen.serve.inspector.routes import router
+
+__all__ = ["router"]
