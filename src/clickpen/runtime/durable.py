@@ -8,30 +8,30 @@ import os
 import time
 
 from clickpen.core.children import RetryChild
-from clickpen.core.effects import Register
 from clickpen.core.errors import NameTaken, NotRunning
 from clickpen.core.events import Cast
 from clickpen.core.family import Deed, Family
 from clickpen.core.machine import AnyMachine
-from clickpen.core.signals import Begin
 from clickpen.core.snapshot import root_of
 from clickpen.runtime.host import Host
 from clickpen.runtime.minutes import Minutes
 from clickpen.runtime.roster import Machines, Roster
 from clickpen.runtime.stored import Stored
 from clickpen.runtime.view import View
-from clickpen.runtime.worker import Worker, closed
+from clickpen.runtime.viewed import closed
+from clickpen.runtime.worker import Worker
 from clickpen.store import history, inbox, ledger, retrial, survey
 from clickpen.store.codec import codec_of
-from clickpen.store.errors import StoreError, Unreadable
+from clickpen.store.errors import StoreError
 from clickpen.store.reel import Reel
-from clickpen.store.revival import played, revive
+from clickpen.store.revival import check_same_start, played, revive
 from clickpen.store.store import Store
 
 
 class Durable:
     def __init__(self, store: Store, worker: Worker, grace: float) -> None:
         self.host, self.store, self.worker, self._grace = worker.host, store, worker, grace
+        self.roster = worker.roster
         store._changed = worker.poke
 
     @classmethod
@@ -44,6 +44,13 @@ class Durable:
             await (worker := Worker(Host(), store._clerk, roster, lease)).open()
             undo.pop_all()
         return cls(store, worker, grace)
+
+    @property
+    def closing(self) -> bool:
+        return self.worker.closing
+
+    def follow(self, view: View) -> None:
+        self.worker.views.follow(view)
 
     async def start(self, family: Family, first: list[Deed], input: object) -> Stored:
         """A new run; or, if its id is in the store, that run."""
@@ -62,10 +69,7 @@ class Durable:
         if worker.closing:
             raise NotRunning("this Runtime has closed")
         minutes = Minutes(family, worker.id, 0)
-        for run in family.runs.values():
-            if run.name:
-                minutes.errand(inbox.claim, run.id, run.name)
-        minutes.record((id, Begin(input)), now, [d for d in first if not _is_register(d)])
+        minutes.begin(input, now, first)
         commit, deeds = minutes.seal(now)
         started: asyncio.Future[View | None] = self.host.loop.create_future()
 
@@ -91,22 +95,10 @@ class Durable:
         return started
 
     async def _rejoin(self, family: Family, input: object) -> Stored:
-        id, codec = family.id, codec_of(family.machine)
-        self._check_name(id, (await self.store.run(id)).machine, family.machine)
+        id, roster = family.id, self.worker.roster
+        roster.check(id, (await self.store.run(id)).machine, family.machine)
         for row in await self.worker.clerk.read(ledger.steps, id, 1, 1):  # unless it is pruned
-            reel = Reel()
-            if "event" not in (body := reel.play(row)):  # a fork
-                continue
-            with contextlib.suppress(Unreadable):  # its classes have changed since
-                begun = reel.read(codec, body["event"][1])
-                context = reel.read(codec, reel.tree["runs"][""]["@Snapshot"]["context"])
-                compared = ("input", begun.input, input), ("context", context, family.root.context)
-                for what, then, now in compared:
-                    if then != now and codec.dumps(then) != codec.dumps(now):
-                        raise ValueError(
-                            f"the run {id!r} is in the store with another {what}: use a new id, "
-                            "or runtime.get(id) to go on with that run"
-                        )
+            check_same_start(row, family, input)
         return await self.get(id, family.machine)
 
     async def get(self, id: str, machine: AnyMachine | None) -> Stored:
@@ -134,9 +126,9 @@ class Durable:
             if news is None:
                 raise history.missing(worker.clerk.db, id)
             if (view := worker.views.get(id)) is None or view.over:
-                return await self._open(id, self._machine(id, news.machine, machine), news)
+                return await self._open(id, worker.roster.choose(id, news.machine, machine), news)
         if machine:
-            self._check_name(id, worker.roster.name_of(view.machine), machine)
+            worker.roster.check(id, worker.roster.name_of(view.machine), machine)
         worker.roster.give(id, view.machine)
         return view
 
@@ -154,22 +146,9 @@ class Durable:
         news = await self.worker.clerk.read(survey.news, {view.id: asked}, self.host.now())
         self.worker.learn(view, asked, news.get(view.id))
 
-    def _machine(self, id: str, name: str, given: AnyMachine | None) -> AnyMachine:
-        if (machine := given or self.worker.roster.find(id, name)) is None:
-            raise LookupError(
-                f"the run {id!r} is a {name}, and this Runtime has no machine of that name: "
-                "list it in Runtime(machines=[...])"
-            )
-        self._check_name(id, name, machine)
-        return machine
-
-    def _check_name(self, id: str, name: str, machine: AnyMachine) -> None:
-        if (ours := self.worker.roster.name_of(machine)) != name:
-            raise ValueError(f"the run {id!r} is in the store as a {name}, not a {ours}")
-
     async def retry(self, id: str, machine: AnyMachine | None, skip: bool) -> Stored:
         worker, info = self.worker, await self.store.run(id)
-        machine = self._machine(id, info.machine, machine)
+        machine = worker.roster.choose(id, info.machine, machine)
         if info.status not in ("failed", "parked"):
             raise ValueError(f"the run {id!r} is {info.status}, not failed or parked")
         if info.status == "parked":
@@ -196,7 +175,3 @@ class Durable:
             await self.worker.close(self._grace)
         finally:
             await self.store.__aexit__()
-
-
-def _is_register(deed: Deed) -> bool:
-    return isinstance(deed[1], Register)

@@ -15,20 +15,17 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from clickpen.core import effects
-from clickpen.core.blueprint import blueprint
 from clickpen.core.errors import NameTaken, Unstorable
-from clickpen.core.events import Call, Caller, Done, Failed, Info, Undelivered
+from clickpen.core.events import Caller, Done, Failed
 from clickpen.core.family import Deed, Letter
-from clickpen.core.routing import turned_away
 from clickpen.core.signals import Expired, Finished, Stop
 from clickpen.core.snapshot import SEPARATOR, Snapshot, Task, root_of
 from clickpen.runtime.host import log
-from clickpen.runtime.memory import is_told
+from clickpen.runtime.letters import opened
 from clickpen.runtime.minutes import Minutes
 from clickpen.runtime.process import SHARE, Process, Receipt, refusal_in
 from clickpen.runtime.view import View
-from clickpen.store import history, inbox, ledger
-from clickpen.store.codec import codec_of
+from clickpen.store import history, ledger
 from clickpen.store.errors import StoreError, Unreadable
 from clickpen.store.inbox import Message
 from clickpen.store.reel import Reel, Row
@@ -87,47 +84,19 @@ class Held(Process):
         for number, message in messages:
             if number <= self.received or self.unreadable or self.family.root.outcome:
                 continue
-            letter, refusal = None, None
             try:
-                letter = self._open(number, message)
-            except (Unreadable, TypeError) as error:
-                if message.sender is None:
-                    why = f"a message to the run {self.family.id!r} cannot be read here: {error}"
-                    self.unreadable = Unreadable(why)
-                    break
-                refusal = error
+                letter, refusal = opened(self.family, number, message)
+            except Unreadable as error:
+                self.unreadable = error
+                break
             self.received = number
             self.mailbox.append((letter, partial(self._taken, number, message, refusal)))
         self.schedule()
 
-    def _open(self, number: int, message: Message) -> Letter | None:
-        if message.body is None:  # it has gone back to its sender
-            return None
-        machine, target = self.family.machine, message.target
-        signal = codec_of(machine).loads(message.body)
-        if message.kind == "call":
-            return target, Call(signal.message, Caller(number, target))
-        if message.sender is not None and (run := self.family.runs.get(target)):
-            blueprint(machine).check_message(signal.message, run.frames[0].place.flow)
-        match signal:
-            case Info(Undelivered() as notice) if not is_told(self.family, target, notice):
-                return None
-        return target, signal
-
     def _taken(
         self, number: int, message: Message, misfit: Exception | None, error: Exception | None
     ) -> None:
-        minutes, error = self.minutes, misfit or error
-        minutes.commit.took = number
-        if message.kind == "receipted":
-            caller = Caller(number, message.target)
-            outcome = minutes.reply(caller, turned_away(error) if error else Done())
-            # First, since this turn may have ended the run, and that fails whoever still waits.
-            minutes.deeds.insert(0, (self.family.root, effects.Respond(caller, outcome)))
-        elif error and message.sender:
-            minutes.errand(inbox.bounce, message.sender, str(error))
-        elif error:
-            minutes.deeds.append((self.family.root, effects.Refuse(error)))
+        self.minutes.taken(number, message, misfit or error)
 
     def drain(self, share: int = SHARE) -> None:
         if self.is_here and not self._paused and len(self.minutes.commit.rows) < AHEAD:

@@ -11,8 +11,8 @@ from clickpen.core.blueprint import blueprint
 from clickpen.core.errors import Unstorable
 from clickpen.core.events import Caller, Cast, Done, Failed
 from clickpen.core.family import Deed, Family, Letter
-from clickpen.core.routing import was_turned_away
-from clickpen.core.signals import Withdrawn
+from clickpen.core.routing import turned_away, was_turned_away
+from clickpen.core.signals import Begin, Withdrawn
 from clickpen.core.snapshot import SEPARATOR, Snapshot, root_of
 from clickpen.core.updates import Transition
 from clickpen.runtime.memory import downfall
@@ -31,7 +31,15 @@ class Minutes:
         self.family, self.scribe, self._tally = family, Scribe(family, reel), Tally(family)
         self.commit = Commit(family.id, worker, self.scribe.step, taken, taken)
         self.deeds: list[Deed] = []
-        self._gates: set[str] = set()
+        self._gates = {gate.id for _, gate in gates_of(family)}
+
+    def begin(self, input: object, now: float, deeds: list[Deed]) -> None:
+        """Add a run's first turn. Unless it can have all its names, it is not to be made."""
+        for run in self.family.runs.values():
+            if run.name:
+                self.errand(inbox.claim, run.id, run.name)
+        others = [deed for deed in deeds if not isinstance(deed[1], effects.Register)]
+        self.record((self.family.id, Begin(input)), now, others)
 
     def record(self, letter: Letter | None, now: float, deeds: list[Deed]) -> None:
         """Add the latest turn. If that is `Unstorable`, nothing of it is added."""
@@ -48,6 +56,19 @@ class Minutes:
             self.commit.rows.append(row)
         self._tally.count(self.family.changed)
         self.deeds += deeds
+
+    def taken(self, number: int, message: inbox.Message, error: Exception | None) -> None:
+        """Note that a message has had its turn, and tell whoever should know of a refusal."""
+        self.commit.took = number
+        if message.kind == "receipted":
+            caller = Caller(number, message.target)
+            outcome = self.reply(caller, turned_away(error) if error else Done())
+            # First, since this turn may have ended the run, and that fails whoever still waits.
+            self.deeds.insert(0, (self.family.root, effects.Respond(caller, outcome)))
+        elif error and message.sender:
+            self.errand(inbox.bounce, message.sender, str(error))
+        elif error:
+            self.deeds.append((self.family.root, effects.Refuse(error)))
 
     def errand(self, work: Callable[..., None], *arguments: Any) -> None:
         self.commit.errands.append((work, arguments))
@@ -107,3 +128,13 @@ class Minutes:
                     self.errand(inbox.fall, run.id, down, isinstance(effect, effects.End))
                 if run.id == self.family.id:
                     self.errand(inbox.bounce_unread, run.id)
+
+
+def gates_of(family: Family) -> list[tuple[str, effects.Gate]]:
+    """What is being held or muted, with the run whose flow does that."""
+    return [
+        (run.id, effects.Gate(f"{run.id}{SEPARATOR}{id}", kind))
+        for run in family.runs.values()
+        for frame in run.frames
+        for id, (_, kind) in frame.gates.items()
+    ]

@@ -31,13 +31,13 @@ class Roster:
             if isinstance(machines, Mapping)
             else [(type(machine).__name__, machine) for machine in machines]
         )
-        self._served: dict[str, AnyMachine] = {}
+        self.served: dict[str, AnyMachine] = {}
         for name, machine in pairs:
             checked_name(name, "a machine's name")
             codec_of(machine)  # refuses what is no machine, or cannot be stored
-            if self._served.setdefault(name, machine) is not machine:
+            if self.served.setdefault(name, machine) is not machine:
                 raise ValueError(f"two machines are called {name}: give them as a dict by name")
-        self._names = {id(machine): name for name, machine in self._served.items()}
+        self._names = {id(machine): name for name, machine in self.served.items()}
         self._given: dict[str, AnyMachine] = {}  # those that are not served, by the run's id
         self._round: list[str] = []
         self._shunned: dict[str, tuple[int, Exception]] = {}  # until the run is past this step
@@ -53,11 +53,24 @@ class Roster:
     def find(self, run: str, name: str) -> AnyMachine | None:
         """The machine for a run whose row has this name."""
         given = self._given.get(run)
-        return given if given and self.name_of(given) == name else self._served.get(name)
+        return given if given and self.name_of(given) == name else self.served.get(name)
+
+    def choose(self, run: str, name: str, given: AnyMachine | None) -> AnyMachine:
+        if (machine := given or self.find(run, name)) is None:
+            raise LookupError(
+                f"the run {run!r} is a {name}, and this Runtime has no machine of that name: "
+                "list it in Runtime(machines=[...])"
+            )
+        self.check(run, name, machine)
+        return machine
+
+    def check(self, run: str, name: str, machine: AnyMachine) -> None:
+        if (ours := self.name_of(machine)) != name:
+            raise ValueError(f"the run {run!r} is in the store as a {name}, not a {ours}")
 
     def give(self, run: str, machine: AnyMachine) -> bool:
         """Gives whether it takes that to find the run again."""
-        if unserved := self._served.get(self.name_of(machine)) is not machine:
+        if unserved := self.served.get(self.name_of(machine)) is not machine:
             self._given[run] = machine
         return unserved
 
@@ -72,7 +85,7 @@ class Roster:
         return some
 
     def search(self, room: int) -> Search:
-        return Search(list(self._served), list(self._newer), room and room + len(self._shunned))
+        return Search(list(self.served), list(self._newer), room and room + len(self._shunned))
 
     def shun(self, run: str, step: int, error: Exception) -> None:
         self._shunned[run] = step, error

@@ -5,25 +5,44 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, overload
 
 from clickpen.core.actions import Duration, checked_name, seconds
 from clickpen.core.engine import checked_id, unborn
 from clickpen.core.errors import NameTaken
 from clickpen.core.events import Failed
-from clickpen.core.family import Family
+from clickpen.core.family import Deed, Family
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.signals import Begin
 from clickpen.runtime.host import Host
 from clickpen.runtime.memory import Memory
-from clickpen.runtime.ref import Ref
+from clickpen.runtime.ref import Address, Ref
 
 if TYPE_CHECKING:
-    from clickpen.runtime.durable import Durable
+    from clickpen.runtime.roster import Roster
     from clickpen.store import Store
 
 In = TypeVar("In")
 R = TypeVar("R")
+
+
+class Runs(Protocol):
+    """Where a runtime keeps its runs."""
+
+    host: Host
+
+    async def start(self, family: Family, first: list[Deed], input: object) -> Address: ...
+    async def get(self, id: str, machine: AnyMachine | None) -> Address: ...
+    async def find(self, name: str, machine: AnyMachine | None = None) -> Address | None: ...
+    async def close(self) -> None: ...
+
+
+class Lasting(Runs, Protocol):
+    roster: Roster
+
+    @property
+    def store(self) -> Store: ...
+    async def retry(self, id: str, machine: AnyMachine | None, skip: bool) -> Address: ...
 
 
 class Runtime:
@@ -53,18 +72,20 @@ class Runtime:
             raise ValueError("a lease is from 0.1 seconds to an hour")
         self._where, self._times = store, (seconds(lease), seconds(grace))
         self._machines = list(machines) if isinstance(machines, Iterator) else machines
-        self._open: Memory | Durable | None = None
+        self._open: Memory | Lasting | None = None
 
     async def __aenter__(self) -> Self:
         if self._open:
             raise RuntimeError("this Runtime is open already")
-        if self._where is None:
-            self._open = Memory(Host())
-        else:
-            from clickpen.runtime.durable import Durable  # so that others need not load it
-
-            self._open = await Durable.open(self._where, self._machines, *self._times)
+        self._open = await self._begin()
         return self
+
+    async def _begin(self) -> Memory | Lasting:
+        if self._where is None:
+            return Memory(Host())
+        from clickpen.runtime.durable import Durable  # so that others need not load it
+
+        return await Durable.open(self._where, self._machines, *self._times)
 
     async def __aexit__(self, *exception: object) -> None:
         runs, self._open = self._runs, None
@@ -74,7 +95,7 @@ class Runtime:
             await runs.host.close()
 
     @property
-    def _runs(self) -> Memory | Durable:
+    def _runs(self) -> Memory | Lasting:
         if self._open is None:
             raise RuntimeError("this Runtime is not open: write `async with Runtime() as runtime`")
         if asyncio.get_running_loop() is not self._open.host.loop:
@@ -82,7 +103,7 @@ class Runtime:
         return self._open
 
     @property
-    def _durable(self) -> Durable:
+    def _durable(self) -> Lasting:
         if isinstance(runs := self._runs, Memory):
             raise RuntimeError("this Runtime has no store: write Runtime(store='runs.db')")
         return runs
@@ -132,7 +153,7 @@ class Runtime:
         """
         runs = self._runs
         id, host = os.urandom(16).hex() if id is None else id, runs.host
-        family = Family(machine, unborn(machine, id, context, name, self._where is not None))
+        family = Family(machine, unborn(machine, id, context, name, not isinstance(runs, Memory)))
         try:
             first = family.turn((id, Begin(input)), host.now(), host.observe)
             while family.starting:

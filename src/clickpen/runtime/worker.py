@@ -14,7 +14,6 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from clickpen.core.errors import NotRunning
 from clickpen.core.events import Failed
 from clickpen.core.machine import AnyMachine
 from clickpen.runtime.held import BACKOFF, Held
@@ -23,6 +22,7 @@ from clickpen.runtime.minutes import Minutes
 from clickpen.runtime.pulse import TICK, Pulse
 from clickpen.runtime.roster import Roster
 from clickpen.runtime.view import View, Views
+from clickpen.runtime.viewed import closed
 from clickpen.store import inbox, ledger, survey
 from clickpen.store.clerk import Clerk
 from clickpen.store.errors import StoreError, Unreadable
@@ -376,7 +376,3 @@ class Worker:
                 log.error("runs could not be handed over, and wait for the lease to end: %s", error)
             finally:
                 self._pulse.stop()
-
-
-def closed(id: str) -> NotRunning:
-    return NotRunning(f"this Runtime has closed. The run {id!r} stays in the store")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from clickpen.core.blueprint import Blueprint, Member, blueprint
@@ -61,6 +61,23 @@ def revive(machine: AnyMachine, id: str, reel: Reel) -> Family:
         mail = reel.read(codec_of(machine), reel.tree["mail"])
         family.mail.extend((id + suffix, signal) for suffix, signal in mail)
     return family
+
+
+def check_same_start(first: Row, family: Family, input: object) -> None:
+    """Raise unless the run whose first row this is had the same input and context."""
+    reel, codec = Reel(), codec_of(family.machine)
+    if "event" not in (body := reel.play(first)):  # a fork
+        return
+    with suppress(Unreadable):  # its classes have changed since
+        begun = reel.read(codec, body["event"][1])
+        context = reel.read(codec, reel.tree["runs"][""]["@Snapshot"]["context"])
+        compared = ("input", begun.input, input), ("context", context, family.root.context)
+        for what, then, now in compared:
+            if then != now and codec.dumps(then) != codec.dumps(now):
+                raise ValueError(
+                    f"the run {family.id!r} is in the store with another {what}: use a new id, "
+                    "or runtime.get(id) to go on with that run"
+                )
 
 
 def _run(machine: AnyMachine, reel: Reel, tree: Any) -> Snapshot:

@@ -58,6 +58,13 @@ CREATE TABLE clickpen_watches (
     PRIMARY KEY (run, work)
 );
 CREATE INDEX clickpen_watches_name ON clickpen_watches (name);
+CREATE TABLE clickpen_values (
+    run TEXT NOT NULL,
+    digest TEXT NOT NULL,
+    time DOUBLE PRECISION NOT NULL,
+    body TEXT NOT NULL,
+    PRIMARY KEY (run, digest)
+);
 CREATE TABLE clickpen_workers (id TEXT PRIMARY KEY, lease DOUBLE PRECISION NOT NULL)
 """
 

@@ -77,6 +77,10 @@ class Scribe:
         self.step, self._size, self._follows = self.step + 1, self._size + len(body), True
         return Row(self.step, now, int(whole), body)
 
+    def start_over(self) -> None:
+        """Make the next row a whole one."""
+        self._follows = False
+
     def storable(self, signal: Signal) -> Signal:
         """A task's result as the engine would take it, should it hold what cannot be stored."""
         if not isinstance(signal, Finished):

@@ -22,7 +22,7 @@ class SQLite(Connection):
     lock = ""  # a writer has the whole file
     clock = "((julianday('now') - 2440587.5) * 86400)"
     errors = sqlite3.Error
-    synchronous = "FULL"  # only a test's store, which is thrown away, has less
+    _synchronous = "FULL"
 
     def __init__(self, path: Path) -> None:
         self.label, self._path, self._logs = str(path), path.absolute(), False
@@ -34,9 +34,13 @@ class SQLite(Connection):
             self._logs = False
         if write and not self._logs:  # not before, so that a file which is refused stays as it was
             self.rows("PRAGMA journal_mode = WAL")
-            self.rows(f"PRAGMA synchronous = {self.synchronous}")
+            self.rows(f"PRAGMA synchronous = {self._synchronous}")
             self._logs = True
         self._driver.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+
+    def stop_syncing(self) -> None:
+        """For a test's store, which is thrown away."""
+        self._synchronous, self._logs = "OFF", False
 
     def has_table(self, name: str) -> bool:
         return bool(self.rows("SELECT 1 FROM sqlite_master WHERE name = ?", name))

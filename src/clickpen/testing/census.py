@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from weakref import WeakSet
 
 from clickpen.core import transition
+from clickpen.core.blueprint import Member
 from clickpen.core.draft import Draft, Flow
 from clickpen.core.events import state_name
 from clickpen.core.machine import AnyMachine, Machine
@@ -36,13 +37,13 @@ class Census:
         """Watch every step in this process. The engine has no hook, so that others pay nothing."""
         apply, turn = transition._apply, Cursor.transition
 
-        def applied(run: Draft, flow: Flow, move: Move[Any], plan: Any) -> None:
-            machine, source = run.top(flow).machine, flow.state
-            apply(run, flow, move, plan)
+        def applied(run: Draft, flow: Flow, top: Member, move: Move[Any], plan: Any) -> Member:
+            source, after = flow.state, apply(run, flow, top, move, plan)
             if plan.event is not None and move.kind in ("goto", "repeat"):
-                self._reach(machine, source, flow.state)
+                self._reach(top.machine, source, flow.state)
             if plan.event is not None or move.kind != "end":
-                self._reach(run.top(flow).machine, flow.state)
+                self._reach(after.machine, flow.state)
+            return after
 
         def turned(cursor: Cursor[Any, Any], event: Any) -> Any:
             source, target = cursor.state, turn(cursor, event)

@@ -25,6 +25,7 @@ from clickpen.core.errors import explain
 from clickpen.core.scope import InTask
 from clickpen.core.snapshot import Task, root_of
 from clickpen.llm.reading import harmless
+from clickpen.runtime.durable import Durable
 from clickpen.runtime.roster import Machines
 from clickpen.runtime.runtime import Runtime
 from clickpen.runtime.worker import Worker
@@ -121,18 +122,21 @@ class _Loop(VirtualTimeLoop):
             self.limit.reschedule(0)
         return super().call_at(*arguments, **options)
 
-    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:  # type: ignore[override]
-        if not isinstance(executor, Clerk):
-            return super().run_in_executor(executor, func, *args)
-        if isinstance(executor.db, SQLite):
-            executor.db.synchronous = "OFF"  # no power is cut
+    def attach(self, worker: Worker) -> None:
+        self.worker, clerk = worker, worker.clerk
+        worker._pulse.stop()  # there is no other process, and it goes by real time
+        vars(clerk).update(write=partial(self._job, clerk), read=partial(self._job, clerk, None))
+        assert isinstance(clerk.db, SQLite)
+        clerk.db.stop_syncing()  # no power is cut
+
+    def _job(self, clerk: Clerk, about: str | None, func: Any, *args: Any) -> asyncio.Future[Any]:
         future, moment = self.create_future(), self._reached(func, args)
         if moment == "before" and func is ledger.advance:
             self._crash()
             return future  # nobody is left to hear of it
         if moment == "before":  # the run is let go, but without its last step
             args = *args[:3], None, 0
-        job = executor.submit(func, *args)
+        job = clerk.submit(func, about, *args)
         if moment and func is ledger.create:  # the run is loaded by then, but has done nothing
             future.add_done_callback(lambda _: self.call_soon(self._crash))
         elif moment:
@@ -167,7 +171,7 @@ class _Loop(VirtualTimeLoop):
             for held in filter(None, map(worker.held, list(worker.host.processes))):
                 worker._unload(held)
                 worker._release(held.family.id, held.family.machine)
-                worker.follow(held.view)
+                worker.views.follow(held.view)
 
     def tries(self, scope: InTask) -> Hashable:
         held = self.worker and self.worker.held(root_of(scope.run_id))
@@ -191,8 +195,9 @@ def _attempt(
         assert isinstance(loop, _Loop)
         TRIAL.set(Trial(loop.tries))
         async with Runtime(store=store, machines=machines, lease=3600) as runtime:
-            loop.worker = runtime._durable.worker
-            loop.worker._pulse.stop()  # there is no other process, and it goes by real time
+            runs = runtime._runs
+            assert isinstance(runs, Durable)
+            loop.attach(runs.worker)
             limit = asyncio.timeout(FOREVER)
             try:
                 async with limit as loop.limit:

@@ -24,7 +24,7 @@ from clickpen.core.events import Call, Done, Failed
 from clickpen.core.family import Deed, Family, Letter
 from clickpen.core.machine import AnyMachine
 from clickpen.core.signals import Begin
-from clickpen.core.snapshot import SEPARATOR, Snapshot, Task, root_of
+from clickpen.core.snapshot import Snapshot, Task, root_of
 from clickpen.core.updates import Transition
 from clickpen.llm.reading import harmless
 from clickpen.runtime.minutes import Minutes
@@ -142,9 +142,6 @@ class Rerun:
 
     def _adopt(self, family: Family) -> None:
         self._family, self._minutes = family, Minutes(family, "", 0)
-        for run in family.runs.values():
-            for id, (_, kind) in (gate for frame in run.frames for gate in frame.gates.items()):
-                self._minutes._shown(run, effects.Gate(f"{run.id}{SEPARATOR}{id}", kind))
 
     def _was_loaded(self, now: float) -> bool:
         """Tell the two kinds of row without an event apart, by trying both on copies."""
