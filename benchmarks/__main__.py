@@ -8,7 +8,7 @@ import argparse
 import importlib
 import json
 
-WORKLOADS = ("durable", "explore", "waiting")
+WORKLOADS = ("durable", "explore", "sse", "waiting")
 
 
 def main() -> None:

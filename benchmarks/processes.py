@@ -49,7 +49,7 @@ def peers_python() -> str:
     return str(python)
 
 
-def peak_mb() -> float:
+def peak_mb(pid: int | str = "self") -> float:
     """From Linux. `getrusage` would count the peak of the process that started this one."""
-    kib = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    kib = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]
     return round(int(kib) * 1024 / 1e6, 1)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import explore, waiting
+from benchmarks import explore, sse, waiting
 from benchmarks.durable import ours, trial
 from benchmarks.peers.durable import sqlite_full
 from tests.stores import sql
@@ -64,3 +64,16 @@ async def test_waiting_wakes_one_of_its_runs_and_counts_them_all(tmp_path, monke
 async def test_explore_searches_as_far_as_it_is_asked():
     found = await explore.search(100)
     assert 100 <= found["situations"] < 150 < found["steps"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+async def test_sse_has_every_client_resume_and_hear_everything(monkeypatch):
+    monkeypatch.setattr(sse, "STEPS", 10)
+    found = await sse.follow("clickpen", 20)
+    assert (found["events"], found["resumed"]) == (200, 20)
+
+
+@pytest.mark.parametrize("heard", [[0, 2], [0, 2, 1], [0, 1, 1, 2]])
+def test_sse_has_no_figures_if_an_event_is_lost_out_of_order_or_repeated(heard):
+    with pytest.raises(AssertionError, match="1 of 2 clients"):
+        sse.check([[0, 1, 2], heard], 3)

@@ -22,8 +22,8 @@ from clickpen.core.updates import Transition
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import ToolResult
 from clickpen.llm.reading import records
-from clickpen.serve.problems import one_line, scrubbed, told
-from clickpen.store import RunInfo, Unreadable
+from clickpen.serve.problems import Error, one_line, scrubbed, told
+from clickpen.store import RunInfo, Unreadable, inbox
 from clickpen.store import Step as StoredStep
 from clickpen.store.codec import codec_of, compact
 from clickpen.store.history import Status
@@ -105,7 +105,7 @@ def stored(node: Any, machine: AnyMachine | None) -> Any:
     if machine is not None:
         with suppress(Unreadable):
             return jsonable(codec_of(machine).loads(compact(node)))
-    return plain(_without_secrets(node))
+    return _plain(node)
 
 
 def output(node: Any, machine: AnyMachine | None) -> Any:
@@ -114,17 +114,31 @@ def output(node: Any, machine: AnyMachine | None) -> Any:
         with suppress(Unreadable):
             result = codec_of(machine).loads(compact(node))
             return jsonable(result.output if isinstance(result, HasOutput) else result)
-    return plain(node.get("@Outcome", {}).get("output", node) if isinstance(node, dict) else node)
+    return _plain(node.get("@Outcome", {}).get("output", node) if isinstance(node, dict) else node)
 
 
-def _without_secrets(node: Any, failed: bool = False) -> Any:
-    """Without their classes, errors are known by where they stand."""
+def _plain(node: Any, inside: bool = False) -> Any:
+    return plain(_with_errors_told(node, inside))
+
+
+def _with_errors_told(node: Any, inside: bool) -> Any:
     if isinstance(node, list):
-        return [_without_secrets(item, failed) for item in node]
-    if isinstance(node, dict):
-        failed = failed or node.get("error") is True
-        return {k: _without_secrets(v, failed or k == "error") for k, v in node.items()}
-    return scrubbed(node) if failed and isinstance(node, str) else node
+        return [_with_errors_told(item, inside) for item in node]
+    if not isinstance(node, dict):
+        return node
+    ((tag, contents),) = node.items()
+    if not isinstance(contents, dict):
+        return {tag: _with_errors_told(contents, inside)}
+    if tag == "@ToolResult" and contents["error"]:
+        return {tag: contents | {"text": scrubbed(contents["text"])}}
+    if tag == "dict" or "$args" not in contents:
+        return {tag: {key: _with_errors_told(item, inside) for key, item in contents.items()}}
+    try:
+        error = inbox.plain().loads(compact(node))
+    except Unreadable:  # its class is one of the machine's
+        said = " ".join(each for each in contents["$args"] if isinstance(each, str))
+        return {"dict": Error(type=_class_of(node), message=one_line(said))}
+    return {"dict": told(error) | ({"message": one_line(str(error))} if inside else {})}
 
 
 def run(info: RunInfo, *, inside: bool = False) -> dict[str, Any]:
@@ -137,7 +151,7 @@ def step(each: StoredStep, machine: AnyMachine | None, *, inside: bool = False) 
     """A `Step`. Its content is what no guardrail has seen yet."""
     updates = [_update(update, machine) for update in each.updates]
     shown = {"number": each.number, "time": each.time, "event": each.event, "updates": updates}
-    return shown | {"content": plain(_without_secrets(each.content))} if inside else shown
+    return shown | {"content": _plain(each.content, True)} if inside else shown
 
 
 def _update(update: Any, machine: AnyMachine | None) -> dict[str, Any]:

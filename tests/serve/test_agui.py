@@ -1,0 +1,177 @@
+"""Conversations over AG-UI. Each event is read back through that package's own types."""
+
+import asyncio
+
+import pytest
+from ag_ui import core as ag
+from pydantic import TypeAdapter
+
+from clickpen import Answer, Conversation, Image, ModelUnavailable, Retry, User
+from clickpen.serve import Access, agui
+from clickpen.testing import ScriptedModel
+from tests.serve.served import (
+    REFUND,
+    Till,
+    chat,
+    echo,
+    events_of,
+    listening,
+    ok,
+    refused,
+    serving,
+    settled,
+)
+
+pytestmark = pytest.mark.real_time
+
+EVENT = TypeAdapter(ag.Event)
+
+
+@pytest.fixture(autouse=True)
+def quick_looks(monkeypatch):
+    monkeypatch.setattr(agui, "LOOK", 0.02)
+
+
+class Thread:
+    """Keeps the messages as a front end does, and holds the server to the order of events."""
+
+    def __init__(self, client):
+        self.client, self.messages = client, []
+
+    def body(self, text=None, **more):
+        if text is not None:
+            self.messages.append(ag.UserMessage(id=f"u{len(self.messages)}", content=text))
+        asked = ag.RunAgentInput(thread_id="a", run_id="r", messages=self.messages, **more)
+        return asked.model_dump(mode="json", by_alias=True)
+
+    async def turn(self, text=None, **more):
+        response = await self.client.post("/ag-ui", json=self.body(text, **more))
+        first, *events, last = [EVENT.validate_python(e) async for _, _, e in events_of(response)]
+        assert isinstance(first, ag.RunStartedEvent)
+        open = {}
+        for event in events:
+            match event:
+                case ag.TextMessageStartEvent(message_id=id):
+                    open[id] = ag.AssistantMessage(id=id, content="")
+                    self.messages.append(open[id])
+                case ag.TextMessageContentEvent(message_id=id, delta=delta):
+                    open[id].content += delta
+                case ag.ToolCallStartEvent(tool_call_id=id, tool_call_name=name):
+                    open[id] = ag.ToolCall(id=id, function={"name": name, "arguments": ""})
+                    message = ag.AssistantMessage(id=event.parent_message_id, tool_calls=[open[id]])
+                    self.messages.append(message)
+                case ag.ToolCallArgsEvent(tool_call_id=id, delta=delta):
+                    open[id].function.arguments += delta
+                case ag.TextMessageEndEvent(message_id=id) | ag.ToolCallEndEvent(tool_call_id=id):
+                    del open[id]
+                case ag.ToolCallResultEvent(message_id=id, tool_call_id=call, content=content):
+                    self.messages.append(ag.ToolMessage(id=id, tool_call_id=call, content=content))
+                case _:
+                    self.messages = event.messages
+        assert not open
+        return last
+
+    @property
+    def shown(self):
+        return [m.content or m.tool_calls[0].function.name + "()" for m in self.messages]
+
+
+def resume(end, status="resolved", **payload):
+    (interrupt,) = end.outcome.interrupts
+    return [{"interruptId": interrupt.id, "status": status, "payload": payload}]
+
+
+async def test_a_thread_is_a_conversation_and_a_resend_joins_its_turn(file):
+    async with serving([chat("Hello, Ada.", "You are Ada."), Till()], file) as client:
+        thread = Thread(client)
+        assert (await thread.turn("I am Ada.")).outcome.type == "success"
+        await thread.turn("Who am I?")
+        thread.messages.pop()  # as if the connection had dropped
+        for _ in range(2):
+            await thread.turn()
+            assert thread.shown == ["I am Ada.", "Hello, Ada.", "Who am I?", "You are Ada."]
+        assert len(ok(await client.post("/runs/a/call", json={"type": "GetChain"}))["reply"]) == 4
+        why = refused(await client.post("/ag-ui?machine=Till", json=thread.body()), 422)
+        assert "no Conversation" in why
+
+
+async def test_an_approval_is_an_interrupt_that_another_server_can_resume(store):
+    machine = chat(REFUND, echo, REFUND, "Then not.")
+    async with serving(machine, store) as one, serving(machine, store) as two:
+        thread = Thread(one)
+        end = await thread.turn("Refund")
+        assert end.outcome.interrupts[0].tool_call_id == thread.messages[1].tool_calls[0].id
+        assert (await thread.turn()).outcome == end.outcome
+        refused(await two.post("/ag-ui", json=thread.body(resume=resume(end, approved="no"))), 422)
+        thread.client = two
+        await thread.turn(resume=resume(end, approved=True, editedArgs={"order": 2}))
+        assert thread.shown[:2] == ["Refund", "refund()"]
+        assert thread.shown[2].endswith("paid 2") and thread.shown[3:] == thread.shown[2:3]
+        end, thread.messages = await thread.turn("Again"), []
+        await thread.turn(resume=resume(end, "cancelled"))
+        assert thread.shown == ["Then not."]
+
+
+async def test_a_caller_who_may_not_decide_waits_for_someone_who_may(file):
+    def hook(request):
+        boss = "boss" in request.headers
+        return Access("boss" if boss else "ada", all_runs=boss, may_decide=boss)
+
+    async with serving(chat(REFUND, "Refunded."), file, authenticate=hook) as client:
+        thread = Thread(client)
+        turn = asyncio.create_task(thread.turn("Refund"))
+        while not (waiting := ok(await client.get("/runs?status=waiting"))):
+            await asyncio.sleep(0.01)
+        id = waiting[0]["approvals"][0]["id"]
+        own = [{"interruptId": id, "status": "resolved", "payload": {"approved": True}}]
+        refused(await client.post("/ag-ui", json=thread.body(resume=own)), 403)
+        ok(await client.post("/runs/ada:a/approve", json={"approval": id}, headers={"boss": "1"}))
+        assert (await turn).outcome.type == "success"
+        assert thread.shown == ["Refund", "refund()", "paid 1", "Refunded."]
+
+
+class Stuttering(ScriptedModel):
+    async def request(self, chain, tools, schema, on_text):
+        if not self.chains:
+            on_text("Hel")
+        return await super().request(chain, tools, schema, on_text)
+
+
+async def test_the_text_of_a_failed_attempt_is_taken_back_and_a_failed_turn_is_an_error(file):
+    model = Stuttering(ModelUnavailable("busy"), "Hello \ud800", ValueError("no more"))
+    machine = Conversation(Answer(model, retry=Retry(2, on=ModelUnavailable, backoff=0)))
+    async with serving(machine, file) as client:
+        thread = Thread(client)
+        await thread.turn("Hi")
+        assert thread.shown == ["Hi", "Hello ?"]
+        error = await thread.turn("More")
+        assert (error.code, error.message) == ("ValueError", "no more")
+
+
+async def test_tokens_come_as_they_are_made_and_leaving_does_not_end_the_turn(file):
+    go_on = asyncio.Event()
+
+    async def slowly(chain):
+        await go_on.wait()
+        return "lo"
+
+    async with listening(Conversation(Answer(Stuttering(slowly))), file) as client:
+        async with client.stream("POST", "/ag-ui", json=Thread(client).body("Hi")) as response:
+            async for _, _, event in events_of(response):
+                if event.get("delta") == "Hel":
+                    break
+        assert ok(await client.get("/runs/a"))["status"] == "running"
+        go_on.set()
+        await settled(client)
+        assert len(ok(await client.post("/runs/a/call", json={"type": "GetChain"}))["reply"]) == 2
+
+
+async def test_pictures_reach_the_model_and_sound_is_refused(file):
+    source = {"type": "data", "value": "AAE=", "mimeType": "image/png"}
+    async with serving(Conversation(Answer(model := ScriptedModel("A dot."))), file) as client:
+        await Thread(client).turn(
+            [{"type": "text", "text": "What?"}, {"type": "image", "source": source}]
+        )
+        assert list(model.chains[0]) == [User("What?", (Image(b"\0\1", "image/png"),))]
+        sound = Thread(client).body([{"type": "audio", "source": source}])
+        assert "images and documents" in refused(await client.post("/ag-ui", json=sound), 422)
