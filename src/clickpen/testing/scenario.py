@@ -100,7 +100,7 @@ def _messages(root: Member) -> tuple[list[Any], list[Any]]:
                 found = _of_types(member, alternatives(machine.accepts))
                 plain = [each for each in found if not isinstance(each, Request)]
                 calls += [each for each in found if isinstance(each, Request)]
-                names = _names_in(type(machine))
+                names = names_in(type(machine))
                 called = "Call" in names and (found == plain or "Cast" not in names)
                 calls += [each for each in plain if called and not isinstance(each, Info)]
                 casts += [m for m in plain if "Cast" in names or not called or isinstance(m, Info)]
@@ -109,7 +109,7 @@ def _messages(root: Member) -> tuple[list[Any], list[Any]]:
     return _distinct(casts), _distinct(calls)
 
 
-def _names_in(cls: type) -> set[str]:
+def names_in(cls: type) -> set[str]:
     """The names that a class's code uses. They tell whether it expects calls, casts or both."""
     members = (
         value for base in cls.__mro__ if base is not Machine for value in vars(base).values()

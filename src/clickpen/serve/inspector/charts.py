@@ -17,12 +17,13 @@ from clickpen.store.tagged import stored_state
 
 
 class Part(NamedTuple):
-    """A machine in a field, the state that runs it, and the states with an edge into it."""
+    """A machine in a field, the state that runs it, and a module's edges in and out."""
 
     path: str
     flow: str
     state: str | None
     sources: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()
 
 
 @dataclass(slots=True)
@@ -69,8 +70,9 @@ def _chart(member: Member, codec: Codec) -> Chart:
             name for name, each in graph.functions.items() if field_of(path) in each.runs
         ]
         sources = (str(source) for source, module, _ in graph.foreign() if part.is_a(module))
-        into = tuple(dict.fromkeys(sources))
-        chart.parts += [Part(path, part.name, state, into) for state in states or [None]]
+        backs = (target for _, module, target in part.graph.foreign() if member.is_a(module))
+        edges = tuple(dict.fromkeys(sources)), tuple(dict.fromkeys(backs))
+        chart.parts += [Part(path, part.name, state, *edges) for state in states or [None]]
     return chart
 
 

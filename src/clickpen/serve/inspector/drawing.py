@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ MAX_STATES, MAX_EDGES = 150, 400  # of one flow; past that, only the states near
 
 
 class Running(NamedTuple):
-    """A flow, or a module that one has pushed. It is not `now` if the step has ended it."""
+    """A flow, or a module that one has pushed. It is not `now` if it has ended or is down."""
 
     name: str
     flow: Flow
@@ -64,9 +65,9 @@ class Drawing:
             if part.state is not None and part.state in nodes:
                 nodes[part.state].boxes.append(inner)
             else:
-                box.edges += [
-                    (index[s], len(box.nodes), "", False) for s in part.sources if s in index
-                ]
+                at = len(box.nodes)
+                box.edges += [(index[s], at, "", False) for s in part.sources if s in index]
+                box.edges += [(at, index[s], "", False) for s in part.targets if s in index]
                 box.nodes.append(Node(None, boxes=[inner]))
         return box
 
@@ -78,7 +79,7 @@ def _parts(chart: Chart, name: str, running: list[Running]) -> dict[Part, list[R
     for part in chart.parts:
         places.setdefault(part.flow, []).append(part)
     for each in running:
-        inside = [Running(flow.name, flow, each.now) for flow in each.flow.inside]
+        inside = [Running(flow.name, flow, each.now and not flow.down) for flow in each.flow.inside]
         state: Any = chart.node(each.flow.frame["state"])
         if each.flow.module != name:
             inside, state = [each._replace(name=each.flow.module)], None
@@ -103,5 +104,5 @@ def _within_limits(chart: Chart, here: Counter[str]) -> dict[str, None]:
 
 def _short(path: str) -> str:
     """`routes[refunds]` as `refunds`. A list's index says nothing alone."""
-    key = path.partition("[")[2].removesuffix("]")
-    return key if path.endswith("]") and not key.isdigit() and "[" not in key else path
+    found = re.fullmatch(r"\w+\[(?!\d+\])([^\]]+)\](\.machine)?", path)
+    return found[1] if found else path

@@ -15,6 +15,7 @@ from clickpen.core.events import Request
 from clickpen.serve.shapes import Served, _messages
 from clickpen.serve.wire import jsonable
 from clickpen.testing.samples import samples
+from clickpen.testing.scenario import names_in
 
 
 def form(served: Served) -> dict[str, Any]:
@@ -28,14 +29,18 @@ def form(served: Served) -> dict[str, Any]:
 
 
 def _kinds(served: Served) -> Iterator[dict[str, Any]]:
+    """A message is called if it is a request, or if the machine has no case for a cast."""
+    names = names_in(type(served.machine))
+    only_calls = "Call" in names and "Cast" not in names
     for name, hint in dict(_messages(served.machine)).items():
-        kind = {"type": name, "call": isinstance(hint, type) and issubclass(hint, Request)}
+        is_request = isinstance(hint, type) and issubclass(hint, Request)
+        kind = {"type": name, "call": is_request or only_calls, "fixed": False}
         if hint is str:
             yield kind | {"label": "text", "example": None}
         elif get_origin(hint) is Literal or (isinstance(hint, type) and issubclass(hint, Enum)):
             for value in hint.__args__ if get_origin(hint) else hint:
                 label = value.name if isinstance(value, Enum) else str(value)
-                yield kind | {"label": label, "example": _example([value])}
+                yield kind | {"label": label, "example": _example([value]), "fixed": True}
         else:
             yield kind | {"label": name, "example": _example(samples(hint))}
 

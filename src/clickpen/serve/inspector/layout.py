@@ -141,8 +141,10 @@ def _solve(
         label = {"width": cells * SMALL_CELL + 6, "height": 16}
         more: dict[str, Any] = {"label_size": label} if cells else {}
         graph.edge(source, target, reverse_for_ranking=order[source] < order[target], **more)
-    gaps = {"layer_gap": 24, "node_gap": 18, "dummy_gap": 14, "isolated_gap": 12, "stub": 11}
+    gaps = {"layer_gap": 24, "node_gap": 18, "dummy_gap": 14, "isolated_gap": 20, "stub": 11}
     spacing = gaps | {"port_gap": 11, "port_stroke_clear": 8, "edge_label_margin": 10}
+    if any(cells for _, _, cells in edges):
+        spacing |= {"layer_gap": 48, "node_gap": 36, "dummy_gap": 30, "edge_label_margin": 28}
     effort = "fast" if len(edges) > 60 else "balanced"
     options = {"direction": way, "spacing": spacing, "effort": effort}
     return graphlay.layout(graph, options=options).to_json()

@@ -133,6 +133,8 @@ def _waits(flow: Flow) -> Iterator[tuple[str, str, str, Any]]:
         event = timer["@Timer"]["event"]["@Timeout"]
         content = "" if event["content"] is None else spoken(event["content"])
         yield "timer", event["name"] or f"{name} timeout", content, timer
+    if flow.down:
+        yield "down", flow.key, spoken(flow.down), None
     life = flow.key and flow.snapshot["life"]
     held = life["@Life"]["held"][SEQ] if life else []
     for kind, events in (("postponed", flow.frame["postponed"][SEQ]), ("held", held)):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from clickpen.serve.wire import _without_secrets
+from clickpen.serve.problems import scrubbed
 from clickpen.store.codec import REF, SEQ
 from clickpen.store.reel import Reel
 
@@ -29,9 +29,20 @@ class Player(Reel):
 
 def _cleared(tag: str, contents: Any) -> Any:
     """An exception may quote a key, so errors are cleared of those, as they are in the API."""
-    return (
-        _without_secrets(contents) if type(contents) is dict and contents.get("error") else contents
-    )
+    if tag == "@ToolResult" and contents["error"]:
+        return contents | {"text": scrubbed(contents["text"])}
+    if tag != "dict" and type(contents) is dict and "$args" in contents:
+        return _scrubbed(contents)
+    return contents
+
+
+def _scrubbed(node: Any) -> Any:
+    """All its texts, but those of a chain that an error holds."""
+    if isinstance(node, list):
+        return [_scrubbed(item) for item in node]
+    if isinstance(node, dict) and "@Chain" not in node:
+        return {key: _scrubbed(item) for key, item in node.items()}
+    return scrubbed(node) if isinstance(node, str) else node
 
 
 @dataclass(slots=True)
@@ -59,6 +70,12 @@ class Flow:
         if not self.run or self.frame is not self.snapshot["frames"]["tuple"][0]["@Frame"]:
             return ""
         return str(self.snapshot["name"] or self.frame["place"]["@Place"]["path"]["tuple"][-1])
+
+    @property
+    def down(self) -> Any:
+        """How a supervised child has ended, until it is restarted."""
+        life = self.key and self.snapshot["life"]
+        return life["@Life"]["down"] if life else None
 
 
 Scene = dict[tuple[str, ...], Flow]  # by the ids of the flows down to each; parents come first

@@ -14,6 +14,7 @@ from clickpen.serve.inspector.charts import Chart, kind
 from clickpen.store import RunInfo, Store, history
 from clickpen.store.codec import reading
 from clickpen.store.reel import Reel, Row
+from clickpen.store.tagged import every
 
 BATCH = 2_000  # rows in one read, so that no worker's commit waits long behind it
 KEPT = 64  # surveys
@@ -74,12 +75,12 @@ class Survey:
 
 
 def cost(body: dict[str, Any]) -> Usage | None:
-    """Of the `Reply` or `Outcome` that a task returned in this step."""
+    """Of the `Outcome` that a task returned in this step, or of the replies in what it returned."""
     match body.get("event"):
-        case [_, {"@Finished": {"outcome": {"@Done": {"value": value}}}}]:
-            match value:
-                case {"@Reply": {"usage": usage}} | {"@Outcome": {"usage": usage}}:
-                    return Usage(**usage["@Usage"])
+        case [_, {"@Finished": {"outcome": {"@Done": result}}}]:
+            found = every("@Outcome", result) or every("@Reply", result)
+            usages = [Usage(**each["usage"]["@Usage"]) for each in found]
+            return sum(usages, Usage()) if usages else None
     return None
 
 

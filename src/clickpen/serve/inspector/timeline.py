@@ -9,7 +9,7 @@ from clickpen.serve.inspector.scene import Player, cut, entries
 from clickpen.serve.inspector.survey import cost
 from clickpen.store.codec import reading
 from clickpen.store.reel import Reel, Row
-from clickpen.store.tagged import spoken, stored_state
+from clickpen.store.tagged import every, spoken, stored_state
 
 WIDTH = 200  # of an entry's texts
 
@@ -128,8 +128,8 @@ def _words(played: Played) -> tuple[str, str, str]:
             return "message", next(iter(played.signal))[1:].lower(), _brief(said)
         case {"@Info": {"message": said}}:
             return "message", "info", _brief(said)
-        case {"@Finished": {"outcome": {"@Done": {"value": {"@Reply": reply}}}}}:
-            said = reply["message"]["@Assistant"]
+        case {"@Finished": {"outcome": {"@Done": result}}} if replies := every("@Reply", result):
+            said = replies[-1]["message"]["@Assistant"]
             calls = ", ".join(each["@ToolCall"]["name"] for each in said["calls"]["tuple"])
             return "model", "model", f"calls {calls}" if calls else said["text"]
         case {"@Finished": {"outcome": {"@Done": {"value": {"@ToolResult": result}}}}}:

@@ -9,6 +9,7 @@ const MAX_PROGRESS = 20_000; // characters that are kept of each task's
 export function showChain({ chain, chains, which, refusal }, showEarlier) {
   offer($("chains"), chains.map((title, index) => [index, title]), which);
   $("chains").classList.toggle("none", !chains.length);
+  showTab(chosenTab ?? (chain ? "chain" : "data"));
   if (!stale($("chain"), [chain, refusal])) return;
   keepingToTheEnd(() =>
     put(
@@ -73,10 +74,12 @@ export function clearProgress(toTheEnd = false) {
   atEnd ||= toTheEnd;
 }
 
-for (const [tab, other] of [["chain", "data"], ["data", "chain"]]) {
-  $(`show-${tab}`).addEventListener("click", () => {
-    [$(`show-${tab}`).ariaPressed, $(`show-${other}`).ariaPressed] = [true, false];
-    $("talk").hidden = $("chains").hidden = tab !== "chain";
-    $("data").hidden = tab !== "data";
-  });
+let chosenTab = null; // until a person chooses, the data stands in where there is no chain
+
+function showTab(tab) {
+  [$("show-chain").ariaPressed, $("show-data").ariaPressed] = [tab === "chain", tab === "data"];
+  $("talk").hidden = $("chains").hidden = tab !== "chain";
+  $("data").hidden = tab !== "data";
 }
+
+for (const tab of ["chain", "data"]) $(`show-${tab}`).addEventListener("click", () => showTab((chosenTab = tab)));

@@ -22,7 +22,8 @@ export function showComposer(next, itsMachine, whenSent) {
 }
 
 function reset() {
-  const { example, call } = kind();
+  const { example, call, fixed } = kind();
+  $("message").hidden = fixed;
   $("message").value = example ?? "";
   $("message").placeholder = example === null ? "Write a message" : "The message, as JSON";
   $("message").classList.toggle("json", example !== null);

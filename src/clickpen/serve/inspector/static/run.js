@@ -30,13 +30,13 @@ export function showRun(about, changed) {
       if (!(await loadRun(id))) return;
     }
     const machine = about.machines.find((each) => each.name === run.machine);
+    $("undeclared").hidden = Boolean(machine);
     showApprovals(run, about.may_decide, changed);
     showComposer(run, machine, () => (follow(), changed()));
     listen();
     await loadStep(id, showTimeline(run));
     if (place.run !== id) return;
     showHead(run, step, about, machine, changed);
-    $("undeclared").hidden = Boolean(machine);
     $("run").ariaBusy = false;
   });
 
@@ -69,6 +69,7 @@ export function showRun(about, changed) {
     [step, asked] = [found, JSON.stringify(query)];
     if (!step.pending.items.some((each) => each.kind === "task") || step.chain?.reply) clearProgress();
     showDiagram(step.diagram, (key, open) => (wishes.chosen.set(key, open), load()));
+    $("diagram").setAttribute("class", step.ended ? (step.outcome === null ? "failed" : "done") : "");
     showStep(step);
     showChain({ ...step, which: chain }, () => ((wishes.messages *= 4), load()));
   }

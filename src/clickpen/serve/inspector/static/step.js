@@ -18,6 +18,7 @@ export function showStep(step) {
       moves.items.length > moved.length && el("details", el("summary", "Every event handled"), rows(moves, transition)),
     );
   }
+  $("step").dataset.number = step.number;
   if (stale($("data"), step.data)) put($("data"), rows(step.data, flow));
 }
 

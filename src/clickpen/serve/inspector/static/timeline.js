@@ -28,7 +28,7 @@ const list = new List($("timeline"), {
     el("span.what", { title: `${step.title} ${step.detail}` }, el("b", step.title), " ", el("bdi", step.detail)),
     step.tokens > 0 && el("span.cost", `${number(step.tokens)} tokens`),
     step.state && el("span.target", step.state),
-    el("time", { title: moment(step.time) }, step.after === null ? "" : `+${duration(step.after)}`),
+    el("time", { title: moment(step.time) }, step.after ? `+${duration(step.after)}` : ""),
   ],
   choose: (step) => goTo(step.number),
   isChosen: (step) => step.number === current(),

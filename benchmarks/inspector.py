@@ -1,0 +1,114 @@
+"""How long the inspector takes in Chromium, from an action until the page shows its result."""
+
+import asyncio
+import contextlib
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from playwright.sync_api import Page, sync_playwright
+
+from benchmarks.timing import Figures
+from clickpen import ReAct, Runtime
+from clickpen.testing import ScriptedModel, calls
+
+SIZE = 10_000  # runs in the store, and steps of the longest
+PEERS = DEFAULT_PEERS = ("small",)  # the same, with a hundredth of each
+REPEATS = 5
+
+# An observer, since Playwright's own waiting polls too seldom to time anything.
+_SHOWN = """(selector) => new Promise((resolve) => {
+  const look = () => document.querySelector(selector) && requestAnimationFrame(resolve);
+  new MutationObserver(look).observe(document, {subtree: true, childList: true, attributes: true});
+  look();
+})"""
+
+
+def look_up(page: int) -> str:
+    """Read a page of the manual."""
+    return f"Page {page}: " + "words " * 30
+
+
+agent = ReAct(ScriptedModel(), tools=[look_up])  # for the diagram
+
+
+def run(size: int, peers: Sequence[str]) -> Iterator[Figures]:
+    for name, count in {"clickpen": size, **dict.fromkeys(peers, size // 100)}.items():
+        with tempfile.TemporaryDirectory() as folder:
+            store, runs = f"{folder}/runs.db", max(count, 20)
+            steps = asyncio.run(_fill(store, runs))
+            with sync_playwright() as playwright:
+                browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+                visits = []
+                for _ in range(REPEATS):  # each on a new server, which has nothing cached
+                    with _server(store) as url, browser.new_page() as page:
+                        visits.append(_visit(page, url, runs, steps))
+        medians = {key: round(statistics.median(each[key] for each in visits)) for key in visits[0]}
+        yield {"workload": "inspector", "peer": name, "runs": runs, "steps": steps} | medians
+
+
+def ratios(figures: Mapping[str, Figures]) -> Iterator[str]:
+    large, small = figures["clickpen"], figures["small"]
+    for key in [key for key in large if key.endswith("_ms")]:
+        yield f"{key[:-3]} takes {large[key] / small[key]:.1f} times as long as in the small store"
+
+
+async def _fill(store: str, count: int) -> int:
+    """One agent whose chain grows by a message at each step, and many that answer at once."""
+    lines = [calls(("look_up", {"page": page})) for page in range(count // 2 - 1)]
+    long = ReAct(ScriptedModel(*lines, "Done."), tools=[look_up], max_turns=count)
+    short, numbers = ReAct(ScriptedModel(*["Hello."] * count)), iter(range(count - 1))
+
+    async def client() -> None:
+        for number in numbers:
+            await (await runtime.spawn(short, "Hi", id=f"run-{number}")).result()
+
+    async with Runtime(store=store) as runtime:
+        await (await runtime.spawn(long, "Read the manual", id="long")).result()
+        await asyncio.gather(*(client() for _ in range(50)))
+        return (await runtime.store.run("long")).step
+
+
+@contextlib.contextmanager
+def _server(store: str) -> Iterator[str]:
+    arguments = ["inspect", f"{__file__}:agent", "--store", store, "--port", "0"]
+    command = [sys.executable, "-m", "clickpen", *arguments]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stderr
+            yield re.findall(r"http://\S+", server.stderr.readline())[0]
+        finally:
+            server.terminate()
+
+
+def _visit(page: Page, url: str, runs: int, steps: int) -> Figures:
+    def timed(action: Callable[[], object], *selectors: str) -> float:
+        began = time.perf_counter()
+        action()
+        for selector in selectors:
+            page.evaluate(_SHOWN, selector)
+        return (time.perf_counter() - began) * 1000
+
+    def at(step: int) -> tuple[str, str]:
+        return f"#step[data-number='{step}']", f"#timeline [aria-posinset='{step}']"
+
+    def scroll() -> None:
+        page.evaluate("runs.scrollTop = runs.scrollHeight")
+
+    def jump() -> None:
+        page.fill("#number", str(steps // 2))
+        page.keyboard.press("Escape")
+
+    figures = {
+        "load_ms": timed(lambda: page.goto(url, wait_until="commit"), "#runs .row", ".state.here"),
+        "last_run_ms": timed(scroll, f"#runs [aria-posinset='{runs}']"),
+        "search_ms": timed(lambda: page.fill("#search", "long"), "#runs [aria-setsize='1']"),
+        "open_ms": timed(lambda: page.keyboard.press("Enter"), *at(steps)),
+    }
+    back = (timed(lambda: page.keyboard.press("k"), *at(steps - n)) for n in range(1, 6))
+    return figures | {"step_ms": statistics.median(back), "jump_ms": timed(jump, *at(steps // 2))}
