@@ -1,7 +1,7 @@
 """LLM agents as state machines, with the semantics of Erlang's gen_statem.
 
-These names, and those that `clickpen.core`, `clickpen.stateless`, `clickpen.store` and
-`clickpen.testing` list, are the public API. Everything else is private.
+These names, and those that `clickpen.core`, `clickpen.mcp`, `clickpen.otel`, `clickpen.stateless`,
+`clickpen.store` and `clickpen.testing` list, are the public API. Everything else is private.
 
 PYTEST_DONT_REWRITE: since it ships a plugin, pytest would warn if this were imported first.
 """
@@ -123,6 +123,7 @@ from clickpen.llm.names import load_model
 from clickpen.llm.output import InvalidOutput, Schema, represent
 from clickpen.llm.tools import Tool, tool, toolbox
 from clickpen.llm.workflow import NoMajority, StageFailed, parallel, stage, vote
+from clickpen.runtime.logs import RunFilter
 from clickpen.runtime.once import run, run_sync
 from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Runtime
@@ -216,6 +217,7 @@ __all__ = [
     "Rewrite",
     "Route",
     "Router",
+    "RunFilter",
     "Runtime",
     "Schema",
     "SendBack",

@@ -48,6 +48,7 @@ def ask(
     model: o.Model = None,
     base_url: o.BaseUrl = None,
     tools: o.Tools = None,
+    mcp: o.Mcp = None,
     max_turns: o.MaxTurns = None,
     tool_timeout: o.ToolTimeout = None,
     store: o.MaybeStore = None,
@@ -57,7 +58,7 @@ def ask(
     """Answer a question with an agent that can use tools."""
     from clickpen.cli import conduct, jobs
 
-    agent = jobs.Agent(model, base_url, tools, max_turns, tool_timeout)
+    agent = jobs.Agent(model, base_url, tools, max_turns, tool_timeout, mcp or None)
     sitting = conduct.Sitting(store, id, as_json)
     conclude(lambda: conduct.run(jobs.asking(question, agent), sitting), sitting.id, as_json)
 
@@ -93,6 +94,7 @@ def chat(
     model: o.Model = None,
     base_url: o.BaseUrl = None,
     tools: o.Tools = None,
+    mcp: o.Mcp = None,
     max_turns: o.MaxTurns = None,
     tool_timeout: o.ToolTimeout = None,
     context: o.Context = None,
@@ -104,7 +106,7 @@ def chat(
     from clickpen.cli import conduct, jobs
     from clickpen.cli.chat import talk
 
-    agent = jobs.Agent(model, base_url, tools, max_turns, tool_timeout)
+    agent = jobs.Agent(model, base_url, tools, max_turns, tool_timeout, mcp or None)
     sitting = conduct.Sitting(store, id, as_json)
     conclude(lambda: talk(jobs.chatting(target, agent, context), sitting), sitting.id, as_json)
 
@@ -256,6 +258,7 @@ def retry(
     model: o.Model = None,
     base_url: o.BaseUrl = None,
     tools: o.Tools = None,
+    mcp: o.Mcp = None,
     max_turns: o.MaxTurns = None,
     tool_timeout: o.ToolTimeout = None,
     store: o.Store = o.DEFAULT_STORE,
@@ -264,7 +267,7 @@ def retry(
     """Carry on a failed or parked run from the step before."""
     from clickpen.cli import conduct, jobs
 
-    agent = jobs.Agent(model, base_url, tools, max_turns, tool_timeout)
+    agent = jobs.Agent(model, base_url, tools, max_turns, tool_timeout, mcp or None)
     sitting = conduct.Sitting(store, id, as_json)
     conclude(lambda: conduct.retry(jobs.chosen(target, agent), sitting, skip), id, as_json)
 
@@ -320,6 +323,25 @@ def check(
         "seed": seed,
     }
     conclude(lambda: checking.check(target, input, complete, bounds), None, as_json)
+
+
+@app.command("mcp")
+def serve_mcp(
+    targets: Annotated[list[str], typer.Argument(metavar=o.TARGET, help="Flows, or FlowTools.")],
+    description: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="What a model is told that it is for.")
+    ] = None,
+    context: o.Context = None,
+    store: o.MaybeStore = None,
+) -> None:
+    """Serve flows as MCP tools, on standard input and output."""
+
+    def work() -> Report:
+        from clickpen.cli.mcp import serve
+
+        return serve(targets, description, context, store)
+
+    conclude(work, None, False)
 
 
 @app.command()

@@ -48,7 +48,9 @@ class Job:
             return
         kind, ours = (name.rpartition(":")[0] + ":" for name in (stored, self.name))
         if kind == ours and kind.endswith(ASK):
-            how = "with other tools: give --tools with the same names, parameters and marks"
+            how = (
+                "with other tools: give --tools and --mcp with the same names, parameters and marks"
+            )
         elif stored.startswith((ASK, CHAT)):
             how = f"by `clickpen {stored.partition(':')[0]}`, as {stored}: use that command"
         else:
@@ -65,6 +67,7 @@ class Agent:
     tools: Path | None
     max_turns: int | None
     tool_timeout: float | None
+    mcp: list[str] | None = None
 
 
 def asking(question: str, agent: Agent) -> Job:
@@ -76,7 +79,7 @@ def asking(question: str, agent: Agent) -> Job:
 def running(target: str, input: str | None, context: str | None) -> Job:
     name, machine = load_named(target)
     value = read_value(input, blueprint(machine).root.input_type, "the input")
-    return Job(machine, name, value, _context(machine, context))
+    return Job(machine, name, value, context_for([machine], context))
 
 
 def chatting(target: str | None, agent: Agent, context: str | None) -> Job:
@@ -86,7 +89,7 @@ def chatting(target: str | None, agent: Agent, context: str | None) -> Job:
             job = Job(Conversation(job.machine), CHAT + job.name)
         except TypeError as error:
             raise WrongUsage(str(error)) from None
-    return replace(job, context=_context(job.machine, context))
+    return replace(job, context=context_for([job.machine], context))
 
 
 def chosen(target: str | None, agent: Agent) -> Job:
@@ -102,13 +105,25 @@ def chosen(target: str | None, agent: Agent) -> Job:
     timeout = 60 if agent.tool_timeout is None else agent.tool_timeout
     if not timeout > 0:
         raise WrongUsage("--tool-timeout is a number of seconds above 0")
-    tools = load_tools(agent.tools) if agent.tools else list(toolbox([calculator, clock]).values())
+    tools = _tools(agent)
     try:
         model = load_model(agent.model, base_url=agent.base_url)
     except ModelError as error:
         raise WrongUsage(str(error)) from None
     turns = agent.max_turns or DEFAULT_TURNS
     return Job(ReAct(model, tools=tools, max_turns=turns, tool_timeout=timeout), _name_for(tools))
+
+
+def _tools(agent: Agent) -> list[Tool]:
+    tools = load_tools(agent.tools) if agent.tools else []
+    for server in agent.mcp or ():
+        from clickpen.cli.mcp import tools_of
+
+        tools += tools_of(server)
+    try:
+        return list(toolbox(tools if agent.tools or agent.mcp else [calculator, clock]).values())
+    except ValueError as error:
+        raise WrongUsage(f"{error}. An MCPTools goes in the file of --tools") from None
 
 
 def _name_for(tools: list[Tool]) -> str:
@@ -125,7 +140,7 @@ def _defaults(schema: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _context(machine: AnyMachine, text: str | None) -> Any:
-    members = blueprint(machine).members.values()
+def context_for(machines: list[AnyMachine], text: str | None) -> Any:
+    members = [each for machine in machines for each in blueprint(machine).members.values()]
     wanted = [hint for each in members for hint in each.machine.context_types()]
     return read_value(text, reduce(or_, alternatives(wanted[0])), "--context") if wanted else text

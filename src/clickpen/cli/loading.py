@@ -5,6 +5,7 @@ import re
 import sys
 import traceback
 from importlib.machinery import SourceFileLoader
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,6 +16,7 @@ from clickpen.core.diagram import diagram
 from clickpen.core.errors import explain
 from clickpen.core.hints import checker, spell
 from clickpen.core.machine import AnyMachine, Machine
+from clickpen.flows.flow_tool import FlowTool
 from clickpen.llm.tools import Tool, is_tool, toolbox
 
 
@@ -39,12 +41,15 @@ def load_file(path: Path) -> ModuleType:
 
 
 def load_tools(path: Path) -> list[Tool]:
-    marked = dict.fromkeys(filter(is_tool, vars(load_file(path)).values()))
-    if not marked:
+    values = vars(load_file(path)).values()
+    marked = dict.fromkeys(filter(is_tool, values))
+    kind = getattr(sys.modules.get("clickpen.mcp"), "MCPTools", ())  # slow to import for nothing
+    servers = dict.fromkeys(value for value in values if isinstance(value, kind))
+    if not (marked or servers):
         raise WrongUsage(f"{path} has no tools: mark functions with @tool, from clickpen")
     try:
-        return list(toolbox(marked).values())
-    except (TypeError, ValueError) as error:
+        return list(toolbox(chain(marked, *servers)).values())
+    except (ConnectionError, TypeError, ValueError) as error:
         raise WrongUsage(f"in {path}: {error}") from None
 
 
@@ -71,6 +76,11 @@ def load_checked(target: str) -> Any:
     from clickpen.testing import Scenario
 
     return _load_machine(target, {}, Scenario)
+
+
+def load_served(target: str, files: dict[Path, ModuleType]) -> Any:
+    """A machine, or a tool that has one."""
+    return _load_machine(target, files, FlowTool)
 
 
 def _load_machine(target: str, files: dict[Path, ModuleType], also: Any = ()) -> AnyMachine:

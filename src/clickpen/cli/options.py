@@ -42,6 +42,10 @@ Tools = Annotated[
     Path | None,
     typer.Option(metavar="FILE.py", help="Use its @tool functions, not calculator and clock."),
 ]
+Mcp = Annotated[
+    list[str] | None,
+    typer.Option(metavar="COMMAND|URL", help="Use an MCP server's tools. It may be repeated."),
+]
 MaxTurns = Annotated[
     int | None, typer.Option(min=1, help="The most replies to ask for. By default 10.")
 ]

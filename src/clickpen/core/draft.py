@@ -9,6 +9,7 @@ from typing import TypeAlias
 from clickpen.core.blueprint import Blueprint, Member
 from clickpen.core.effects import CancelTimer, Effect, StartTimer
 from clickpen.core.events import Done, Event, Failed, Timeout
+from clickpen.core.scope import InStep
 from clickpen.core.signals import Begin, Signal
 from clickpen.core.snapshot import SEPARATOR, Frame, Job, Routed, Snapshot, Task, Timer
 
@@ -61,6 +62,7 @@ class Draft:
         "observe",
         "outcome",
         "resumable",
+        "scope",
     )
 
     def __init__(
@@ -74,6 +76,7 @@ class Draft:
         self.effects: list[Effect] = []
         self.outcome: Done | Failed | None = None
         self.resumable = False  # whether a crash would only throw this step away
+        self.scope = InStep(snapshot.id, snapshot.context, now)
         self.cost = 0.0  # how many callbacks this step has made
 
     def sealed(self) -> Snapshot:

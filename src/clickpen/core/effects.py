@@ -43,6 +43,7 @@ class StartTask:
     key: str
     idempotency_key: str
     place: Place
+    at: tuple[str | None, Any] = (None, None)  # the machine and the state that start it
 
 
 @dataclass(slots=True)

@@ -17,7 +17,7 @@ from clickpen.core.effects import Effect, Respond
 from clickpen.core.errors import NameTaken, NotRunning
 from clickpen.core.events import Call, Cast, Failed, Info
 from clickpen.core.machine import AnyMachine
-from clickpen.core.scope import SCOPE, InStep
+from clickpen.core.scope import SCOPE
 from clickpen.core.signals import (
     Begin,
     Decide,
@@ -79,7 +79,7 @@ def step(
             return snapshot, [Respond(signal.caller, Failed(NotRunning("the run has ended")))]
         return snapshot, []
     run = Draft(blueprint(machine), snapshot, now, observe)
-    token = SCOPE.set(InStep(snapshot.id, snapshot.context, now))
+    token = SCOPE.set(run.scope)
     try:
         if run.life and run.life.down:
             life.while_down(run, signal)

@@ -178,6 +178,13 @@ class Machine(Generic[In, D, R, C]):
         """In a task: publish a value, such as a token. It is no step, and is never stored."""
         scope.read("progress", "a task")(value)
 
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        """A notebook shows the diagram. Front ends differ in which of these they draw."""
+        from clickpen.core.diagram import diagram  # which imports this module
+
+        source = diagram(self)
+        return {"text/vnd.mermaid": source, "text/markdown": f"```mermaid\n{source}```"}
+
 
 AnyMachine: TypeAlias = Machine[Any, Any, Any, Any]
 

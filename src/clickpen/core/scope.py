@@ -15,6 +15,7 @@ class InStep:
     run_id: str
     context: Any
     now: float
+    at: tuple[str | None, Any] = (None, None)  # the machine and the state, for the log
 
 
 @dataclass(slots=True)
@@ -23,6 +24,7 @@ class InTask:
     context: Any
     idempotency_key: str
     progress: Callable[[object], None]
+    at: tuple[str | None, Any] = (None, None)
 
 
 SCOPE: ContextVar[InStep | InTask | None] = ContextVar("clickpen", default=None)

@@ -89,9 +89,10 @@ def _attempt(run: Draft, flow: Flow, id: int, task: Task) -> None:
 
 def _start(run: Draft, flow: Flow, id: int, task: Task) -> None:
     flow.work[id] = task
-    method = getattr(run.blueprint.members[task.module].machine, task.method)
+    member = run.blueprint.members[task.module]
+    method, at = getattr(member.machine, task.method), (member.label, flow.state)
     run.effects.append(
-        StartTask(id, task.attempt, method, task.args, task.key, run.name_of(id), flow.place)
+        StartTask(id, task.attempt, method, task.args, task.key, run.name_of(id), flow.place, at)
     )
 
 

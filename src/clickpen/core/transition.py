@@ -136,6 +136,7 @@ def _callback(run: Draft, flow: Flow, top: Member, event: Event) -> Move[Any] | 
 
 
 def _count(run: Draft, member: Member, state: object) -> None:
+    run.scope.at = member.label, state
     if run.observe:
         run.observe(member.label, state)
     run.cost += 1

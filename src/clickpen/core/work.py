@@ -326,6 +326,7 @@ def _mourn(run: Draft, flow: Flow) -> None:
 
 def _last_words(run: Draft, flow: Flow, outcome: Done | Failed, inner: Any) -> Done | Failed:
     partial = None
+    run.scope.at = flow.member.label, flow.state
     if run.observe:
         run.observe(flow.member.label, "terminate")
     if isinstance(outcome, Failed):

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias, TypeVar, overload
 
 from typing_extensions import TypeForm
 
+from clickpen import tracing
 from clickpen.core.retry import Retry
 from clickpen.llm.chain import Chain, UnsendableChain
 from clickpen.llm.errors import ModelError, ModelUnavailable
@@ -91,7 +92,10 @@ class Model:
 
         try:
             async with self._limit:
-                reply = await self.request(chain, tools, schema, relay)
+                if tracing.tracer:
+                    reply: Reply = await tracing.tracer.request(self, chain, tools, schema, relay)
+                else:
+                    reply = await self.request(chain, tools, schema, relay)
         except ModelUnavailable:
             if self.fallback is None or begun:  # two models' words must not join into one text
                 raise

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar, overload
 
+from clickpen import tracing
 from clickpen.functions import (
     TOOL_MARK,
     Function,
@@ -78,6 +79,8 @@ def is_tool(value: object) -> bool:
 class Tool(Function):
     """A function as a model sees it: `name`, `description` and `parameters`, a JSON schema."""
 
+    _renaming = ""  # how one of its kind is renamed, if not as a function is
+
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         options = marks_of(function, TOOL_MARK)
@@ -131,11 +134,17 @@ class Tool(Function):
 
     async def run(self, arguments: str, *, context: object = None, key: str = "") -> str:
         """Call the function, and give its result as text: a string as it is, the rest as JSON."""
+        if tracing.tracer:
+            return await tracing.tracer.tool(self, arguments, context, key)
         return to_text(await self.call(arguments, context=context, key=key))
+
+    def _names(self) -> list[str]:
+        """Of the parameters that a model gives."""
+        return list(self._fields)
 
     def _parameters_of(self, rule: Callable[..., Any]) -> list[str]:
         """Those of this tool's parameters that an approval rule takes."""
-        known, wanted = [*self._fields, *self._contexts], inspect.signature(rule).parameters
+        known, wanted = [*self._names(), *self._contexts], inspect.signature(rule).parameters
         for name, each in wanted.items():
             by_name = each.kind not in (each.POSITIONAL_ONLY, each.VAR_POSITIONAL)
             fits = name in known or each.default is not each.empty or each.kind is each.VAR_KEYWORD
@@ -157,9 +166,10 @@ def toolbox(functions: Iterable[Callable[..., Any] | Tool]) -> dict[str, Tool]:
         raise TypeError("tools is a list: write tools=[function]")
     tools: dict[str, Tool] = {}
     for function in functions:
+        if isinstance(function, Iterable) and not (callable(function) or isinstance(function, str)):
+            raise TypeError(f"{function!r:.60} is several tools: unpack it, as in tools=[*them]")
         made = function if isinstance(function, Tool) else Tool(function)
-        if tools.setdefault(made.name, made) is not made:
-            raise ValueError(
-                f"two tools are called {made.name!r}: rename one with tool(function, name=...)"
-            )
+        if (first := tools.setdefault(made.name, made)) is not made:
+            how = made._renaming or first._renaming or "rename one with tool(function, name=...)"
+            raise ValueError(f"two tools are called {made.name!r}: {how}")
     return tools

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from clickpen.core.updates import Progress
 from clickpen.runtime.feed import Feed
 from clickpen.runtime.host import Host, outlast
 from clickpen.threads import invoke
+from clickpen.tracing import Trail
 
 
 class Crew:
@@ -43,8 +44,9 @@ class Crew:
         if timer := self.timers.pop((run, id), None):
             timer.cancel()
 
-    def start_task(self, run: Snapshot, effect: StartTask, feed: Feed) -> None:
-        work = self._work(run.id, run.context, effect, feed)
+    def start_task(self, run: Snapshot, effect: StartTask, feed: Feed, trail: Trail | None) -> None:
+        traced = trail.perform(effect) if trail else None
+        work = self._work(run.id, run.context, effect, feed, traced)
         name = f"{effect.idempotency_key} {effect.key}"
         self.running[run.id, effect.id] = self._own(work, name, run.id)
 
@@ -92,7 +94,14 @@ class Crew:
                 del self._tasks[each]
         self._host.tasks.discard(task)
 
-    async def _work(self, run: str, context: Any, effect: StartTask, feed: Feed) -> None:
+    async def _work(
+        self,
+        run: str,
+        context: Any,
+        effect: StartTask,
+        feed: Feed,
+        traced: Callable[[], Awaitable[Any]] | None,
+    ) -> None:
         task, home, key = asyncio.current_task(), threading.get_ident(), (run, effect.id)
 
         def progress(value: Any) -> None:
@@ -103,10 +112,10 @@ class Crew:
                 update = Progress(value, effect.key, effect.attempt, effect.place.path)
                 feed.publish(update, effect.place.via)
 
-        SCOPE.set(InTask(run, context, effect.idempotency_key, progress))
+        SCOPE.set(InTask(run, context, effect.idempotency_key, progress, effect.at))
         outcome: Done | Failed
         try:
-            outcome = Done(await invoke(effect.method, *effect.args))
+            outcome = Done(await (traced() if traced else invoke(effect.method, *effect.args)))
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:  # also sys.exit(), and a cancellation that was not ours

@@ -22,7 +22,7 @@ from clickpen.core.family import Deed, Letter
 from clickpen.core.routing import turned_away
 from clickpen.core.signals import Expired, Finished, Stop
 from clickpen.core.snapshot import SEPARATOR, Snapshot, Task, root_of
-from clickpen.runtime.host import log
+from clickpen.runtime.logs import about_run, log
 from clickpen.runtime.memory import is_told
 from clickpen.runtime.minutes import Minutes
 from clickpen.runtime.process import SHARE, Process, Receipt, refusal_in
@@ -43,7 +43,7 @@ BACKOFF = 0.25  # seconds between tries at a store that fails
 
 class Held(Process):
     def __init__(self, worker: Worker, view: View, minutes: Minutes) -> None:
-        super().__init__(worker.host, minutes.family, view.feeds[view.id])
+        super().__init__(worker.host, minutes.family, minutes.trail, view.feeds[view.id])
         self.worker, self.view, self.minutes, self.feeds = worker, view, minutes, view.feeds
         view.holder = weakref.ref(self)
         self.received = minutes.commit.took  # the number of the last message that it has
@@ -315,7 +315,12 @@ class Held(Process):
         try:  # a task may have changed the data in place since the last turn
             row = self.minutes.scribe.row(None, now, (), family.runs, "Handed over")
         except Unstorable as error:
-            log.error("a change to the run %r after its last step is lost: %s", family.id, error)
+            log.error(
+                "a change to the run %r after its last step is lost: %s",
+                family.id,
+                error,
+                extra=about_run(family.machine, family.root),
+            )
             row = None
         self.minutes.commit.rows += filter(None, [row])
         commit, _ = self.minutes.seal(now)
@@ -329,6 +334,8 @@ class Held(Process):
         if self._landing and not self._landing.done():
             self._landing.set_result(None)
         self.crew.dismiss()
+        if self.trail:
+            self.trail.leave()
 
 
 def _has_work(runs: Iterable[Snapshot]) -> bool:

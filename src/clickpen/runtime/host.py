@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Coroutine
@@ -13,13 +12,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from clickpen.core.approvals import Approval
 from clickpen.core.events import state_name
+from clickpen.core.scope import SCOPE
+from clickpen.core.snapshot import SEPARATOR, root_of
+from clickpen.runtime.logs import about, log
 
 if TYPE_CHECKING:
     from clickpen.runtime.process import Process
 
 T = TypeVar("T")
-
-log = logging.getLogger("clickpen")
 
 GRACE = 5.0  # seconds that a cancelled task has to clean up, before it is cancelled once more
 SLOW = 0.25  # seconds that a state function may take before it is named in a warning
@@ -35,13 +35,13 @@ class Host:
         self.asked: Callable[[Approval], object] | None = None
         self._door = threading.Lock()
         self._visits: set[Future[Any]] | None = set()  # None once it has closed
-        self._timed: tuple[str, object, float] | None = None
+        self._timed: tuple[str, object, float, Any] | None = None
         self._named: set[str] = set()
 
     def observe(self, machine: str = "", state: object = None) -> None:
         """Time a callback, until the next begins. With no arguments, only end the last."""
         now, last = time.perf_counter(), self._timed
-        self._timed = (machine, state, now) if machine else None
+        self._timed = (machine, state, now, SCOPE.get()) if machine else None
         if last is None or now - last[2] <= SLOW:
             return
         if (name := f"{last[0]}.{state_name(last[1])}") not in self._named:
@@ -51,6 +51,7 @@ class Host:
                 "Move its slow work into a task.",
                 name,
                 now - last[2],
+                extra=about(last[3].run_id, last[0], last[1]),
             )
 
     def visit(self, work: Coroutine[Any, Any, T]) -> Future[T] | None:
@@ -87,6 +88,8 @@ async def outlast(tasks: Collection[asyncio.Task[Any]]) -> None:
         for task in pending:
             task.cancel()
     for task in pending:
-        log.error("the task %s ignores cancellation, and is left running", task.get_name())
+        name = task.get_name()  # which begins with its run's id
+        extra = about(root_of(name) if SEPARATOR in name else None)
+        log.error("the task %s ignores cancellation, and is left running", name, extra=extra)
     if interrupted:
         raise interrupted

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
+from clickpen import tracing
 from clickpen.core import effects
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.blueprint import blueprint
@@ -24,7 +25,8 @@ from clickpen.core.signals import Decide, Finished, Leave, Signal, Stop, Withdra
 from clickpen.core.snapshot import Snapshot, parent_of, root_of
 from clickpen.core.supervisor import grace
 from clickpen.runtime.feed import Feed, Stream, unwrap
-from clickpen.runtime.host import Host, log, outlast
+from clickpen.runtime.host import Host, outlast
+from clickpen.runtime.logs import about, about_run, log
 from clickpen.runtime.process import Process
 
 Answer: TypeAlias = asyncio.Future[Done | Failed]
@@ -100,7 +102,7 @@ class InMemory(Process):
     __slots__ = ("memory", "seen")
 
     def __init__(self, memory: Memory, family: Family) -> None:
-        super().__init__(memory.host, family)
+        super().__init__(memory.host, family, tracing.trail_of(family))
         self.memory = memory
         # By the message's id. The key is weak, so they last while a reference to that run does.
         self.seen: WeakKeyDictionary[Feed, OrderedDict[str, Answer]] | None = None
@@ -179,7 +181,11 @@ def is_told(family: Family, sender: str, notice: Undelivered) -> bool:
     if run and not run.outcome and any(members[f.place.flow].accepts(notice) for f in run.frames):
         return True
     log.warning(
-        "what the run %r sent to %r was not delivered: %s", sender, notice.name, notice.reason
+        "what the run %r sent to %r was not delivered: %s",
+        sender,
+        notice.name,
+        notice.reason,
+        extra=about_run(family.machine, run) if run else about(sender),
     )
     return False
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from clickpen import tracing
 from clickpen.core import effects
 from clickpen.core.blueprint import blueprint
 from clickpen.core.errors import Unstorable
@@ -32,6 +33,9 @@ class Minutes:
         self.commit = Commit(family.id, worker, self.scribe.step, taken, taken)
         self.deeds: list[Deed] = []
         self._gates: set[str] = set()
+        self.trail = tracing.trail_of(family, reel.trace if reel else None)
+        if self.trail and not reel:
+            self.scribe.trace = self.trail.origin()
 
     def record(self, letter: Letter | None, now: float, deeds: list[Deed]) -> None:
         """Add the latest turn. If that is `Unstorable`, nothing of it is added."""

@@ -24,7 +24,9 @@ from clickpen.core.snapshot import Snapshot, root_of
 from clickpen.core.updates import Transition
 from clickpen.runtime.crew import Crew
 from clickpen.runtime.feed import Feed, nearest
-from clickpen.runtime.host import Host, log
+from clickpen.runtime.host import Host
+from clickpen.runtime.logs import about, about_run, log
+from clickpen.tracing import Trail
 
 Receipt: TypeAlias = Callable[[Exception | None], None]  # told when a message is taken or refused
 
@@ -46,10 +48,13 @@ class Process:
         "feeds",
         "host",
         "mailbox",
+        "trail",
     )
 
-    def __init__(self, host: Host, family: Family, feed: Feed | None = None) -> None:
-        self.host, self.family = host, family
+    def __init__(
+        self, host: Host, family: Family, trail: Trail | None, feed: Feed | None = None
+    ) -> None:
+        self.host, self.family, self.trail = host, family, trail
         self.mailbox: deque[tuple[Letter | None, Receipt | None]] = deque()
         self.feeds = {family.id: feed or Feed(family.root)}  # of the root and each named child
         self.callers: dict[int, asyncio.Future[Done | Failed]] = {}
@@ -112,7 +117,9 @@ class Process:
         return nearest(self.feeds, run)
 
     def carry_out(self, deeds: list[Deed]) -> None:
-        crew, last = self.crew, None
+        crew, last, debugging = self.crew, None, log.isEnabledFor(logging.DEBUG)
+        if self.trail:
+            self.trail.follow(deeds)
         for run, effect in deeds:
             if run is not last:
                 last, feed = run, self.feed_of(run.id)
@@ -124,6 +131,8 @@ class Process:
                         self._recent[run.id] = deque(maxlen=RECENT)
                     self._recent[run.id].append(effect)
                     feed.publish(effect)
+                    if debugging:
+                        log.debug("%s", effect, extra=about(run.id, effect.machine, effect.target))
                 case effects.Respond(caller, outcome):
                     self.respond(caller, outcome)
                 case effects.Publish(update, via):
@@ -131,7 +140,7 @@ class Process:
                     if self.host.asked and isinstance(update, Approval):
                         self.host.asked(update)
                 case effects.StartTask():
-                    crew.start_task(run, effect, feed)
+                    crew.start_task(run, effect, feed, self.trail)
                 case effects.CancelTask(id):
                     crew.cancel_task(run.id, id)
                 case effects.StartTimer(id, due):
@@ -144,9 +153,10 @@ class Process:
                     feed.change(effect)
                 case effects.Log(message, error):
                     level = logging.ERROR if error else logging.WARNING
-                    log.log(level, "%s (run %r)", message, run.id, exc_info=error)
+                    self._log(level, run, error, "%s (run %r)", message, run.id)
                 case effects.Refuse(error):
-                    log.error("a message to the run %r was dropped: %s", run.id, error)
+                    dropped = "a message to the run %r was dropped: %s"
+                    self._log(logging.ERROR, run, None, dropped, run.id, error)
                 case effects.Fall(outcome):
                     self._fall(run, outcome)
                     self.by_name(run, effect)
@@ -167,6 +177,10 @@ class Process:
         """Carry out what concerns the registry."""
         raise NotImplementedError
 
+    def _log(self, level: int, run: Snapshot, error: Exception | None, *message: object) -> None:
+        extra = about_run(self.family.machine, run)
+        log.log(level, *message, exc_info=error, extra=extra, stacklevel=2)
+
     def _error(self, run: Snapshot, outcome: Done | Failed) -> Exception | None:
         """What went wrong, if anything did, with the transitions that led there."""
         error = outcome.error if isinstance(outcome, Failed) else None
@@ -178,7 +192,9 @@ class Process:
     def _fall(self, run: Snapshot, outcome: Done | Failed) -> None:
         if error := self._error(run, outcome):
             what = explain(error).partition("\n")[0]
-            log.warning("the child %r is down: %s", run.name or run.id, what, exc_info=error)
+            self._log(
+                logging.WARNING, run, error, "the child %r is down: %s", run.name or run.id, what
+            )
 
     def _end(self, run: Snapshot, outcome: Done | Failed) -> None:
         error = self._error(run, outcome)
@@ -194,7 +210,9 @@ class Process:
                 receipt(not_running(run.name or run.id, outcome))
         feed = self.feeds[run.id]
         if error and not (feed.heard or waiting):
-            log.error("the run %r failed, and nobody waits for it", run.id, exc_info=error)
+            self._log(
+                logging.ERROR, run, error, "the run %r failed, and nobody waits for it", run.id
+            )
         feed.close(outcome)
 
     def fail_callers(self, error: Exception) -> bool:

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from clickpen.core.actions import checked_name
 from clickpen.core.machine import AnyMachine
-from clickpen.runtime.host import log
+from clickpen.runtime.logs import about, log
 from clickpen.store.codec import codec_of
 from clickpen.store.errors import Unreadable
 from clickpen.store.revival import too_new
@@ -86,6 +86,8 @@ class Roster:
         if why := too_new(machine, due.versions):
             if due.machine + due.versions not in self._newer:
                 self._newer[due.machine + due.versions] = None
-                log.warning("runs such as %r are left to newer code: %s", due.id, why)
+                log.warning(
+                    "runs such as %r are left to newer code: %s", due.id, why, extra=about(due.id)
+                )
             return Unreadable(f"cannot open the run {due.id!r}: {why}")
         return None

@@ -18,7 +18,8 @@ from clickpen.core.errors import NotRunning
 from clickpen.core.events import Failed
 from clickpen.core.machine import AnyMachine
 from clickpen.runtime.held import BACKOFF, Held
-from clickpen.runtime.host import Host, log
+from clickpen.runtime.host import Host
+from clickpen.runtime.logs import about, about_run, log
 from clickpen.runtime.minutes import Minutes
 from clickpen.runtime.pulse import TICK, Pulse
 from clickpen.runtime.roster import Roster
@@ -284,7 +285,11 @@ class Worker:
     def drop(self, held: Held) -> None:
         """Give up a run that is no longer ours, with whatever it has not committed."""
         if held.is_here:
-            log.warning("the run %r was taken over or deleted, so it stops here", held.view.id)
+            log.warning(
+                "the run %r was taken over or deleted, so it stops here",
+                held.view.id,
+                extra=about_run(held.family.machine, held.family.root),
+            )
             self._unload(held)
             self._release(held.family.id, held.family.machine)
 
@@ -295,7 +300,7 @@ class Worker:
         self._refuse(held.family.id, held.view.step, held.view, error)
 
     def _refuse(self, id: str, step: int, view: View | None, error: Any) -> None:
-        log.error("the run %r is left as it is: %s", id, error)
+        log.error("the run %r is left as it is: %s", id, error, extra=about(id))
         self.roster.shun(id, step, error)
         if view:
             view.interrupt(error)

@@ -26,6 +26,7 @@ class Reel:
     def __init__(self, rows: Iterable[Row] = ()) -> None:
         self.step = self.size = 0  # `size`: the characters from the last whole row on
         self.tree: dict[str, Any] = {}
+        self.trace = ""  # the W3C traceparent of the run's first span, if it was traced
         self.defined: dict[int, Any] = {}
         self.values: dict[int, Any] = {}  # those definitions that have been read
         for row in rows:
@@ -39,6 +40,7 @@ class Reel:
             body: dict[str, Any] = json.loads(row.body)
             if row.whole:
                 self.tree, self.defined, self.values, self.size = body["all"], {}, {}, 0
+                self.trace = body.get("trace", "")
             elif row.number != self.step + 1 or not self.tree:
                 raise Unreadable(f"the store is damaged: step {row.number - 1} is missing")
             elif "patch" in body:

@@ -44,7 +44,7 @@ def second_try(
     family.mail += [(to, s) for to, s in letters if not _is_worth_repeating(family.runs.get(to), s)]
     commit.errands += [(inbox.claim, (r.id, r.name)) for r in family.runs.values() if r.name]
     scribe = Scribe(family)
-    scribe.step = commit.step
+    scribe.step, scribe.trace = commit.step, reel.trace
     commit.rows += filter(None, [scribe.row(None, now, note="Retried")])
     commit.summary = Tally(family).summary()._replace(status="running")
     return commit

@@ -35,6 +35,7 @@ class Scribe:
         self.step = reel.step if reel else 0
         self._size = reel.size if reel else 0
         self._review_at = max(SMALL, _power_of_two_above(self._size))
+        self.trace = reel.trace if reel else ""  # which every whole row repeats
         self._note = ""  # for the history, on a row that has no signal
         self._follows = False  # whether the shadows are what the rows say
         if reel:
@@ -97,7 +98,8 @@ class Scribe:
     ) -> tuple[Tape, str]:
         tape = Tape(self._codec)
         (self._runs, self._mail), tree = self._survey(tape)
-        return tape, self._body(tape, {"all": tree}, letter, updates)
+        body = {"all": tree, "trace": self.trace} if self.trace else {"all": tree}
+        return tape, self._body(tape, body, letter, updates)
 
     def _survey(self, tape: Tape) -> tuple[tuple[dict[str, Any], Any], dict[str, Any]]:
         runs = {self._suffix(id): tape.shade(run, "") for id, run in self._family.runs.items()}

@@ -1,0 +1,107 @@
+"""Models, tools and messages in the words of OpenTelemetry's GenAI conventions."""
+
+import json
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+from clickpen.llm.chain import Chain
+from clickpen.llm.local import LocalModel
+from clickpen.llm.messages import Assistant, Message, Reply, ToolCall, ToolResult
+from clickpen.llm.model import Model
+from clickpen.llm.providers.service import Served
+from clickpen.otel.spans import encodable
+
+_OPTIONS = {
+    "frequency_penalty": ("frequency_penalty", float),
+    "max_completion_tokens": ("max_tokens", int),
+    "max_output_tokens": ("max_tokens", int),
+    "max_tokens": ("max_tokens", int),
+    "presence_penalty": ("presence_penalty", float),
+    "seed": ("seed", int),
+    "temperature": ("temperature", float),
+    "top_k": ("top_k", int),
+    "top_p": ("top_p", float),
+}
+
+
+def of_model(model: Model) -> dict[str, Any]:
+    if isinstance(model, Served):
+        provider, name, more = model.service.prefix.removesuffix("-chat"), model.name, _at(model)
+    elif isinstance(model, LocalModel):
+        provider, name, more = "llama.cpp", model.source, {}
+    else:
+        kind = type(model).__name__
+        return {"gen_ai.provider.name": kind, "gen_ai.request.model": kind}
+    for option, (key, convert) in _OPTIONS.items():
+        if isinstance(value := model._options.get(option), int | float):
+            more[f"gen_ai.request.{key}"] = convert(value)
+    named = {"gen_ai.provider.name": provider, "gen_ai.request.model": name}
+    return named | more | {"gen_ai.request.stream": True}
+
+
+def _at(model: Served) -> dict[str, Any]:
+    """Only the host and the port: the rest of a URL may hold a key."""
+    with suppress(Exception):  # the request will say what is wrong with it
+        given = getattr(model._client, "base_url", None) or model._base_url
+        url = urlsplit(str(given or model._default_url()))
+        port = url.port or (443 if url.scheme == "https" else 80)
+        return {"server.address": url.hostname, "server.port": port}
+    return {}
+
+
+def of_chain(chain: Chain) -> dict[str, str]:
+    messages = [*chain, Assistant(chain.opening)] if chain.opening else chain
+    system = {"gen_ai.system_instructions": _json(_text(chain.system))} if chain.system else {}
+    return system | {"gen_ai.input.messages": _json(list(map(_message, messages)))}
+
+
+def of_reply(reply: Reply, content: bool) -> dict[str, Any]:
+    finish = {"refusal": "content_filter", "length": "length"}.get(reply.finish)
+    finish = finish or ("tool_call" if reply.message.calls else "stop")
+    found = {
+        "gen_ai.response.finish_reasons": [finish],
+        "gen_ai.usage.input_tokens": reply.usage.input_tokens,
+        "gen_ai.usage.output_tokens": reply.usage.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": reply.usage.cached_tokens,
+    }
+    if content:
+        said = _message(reply.message) | {"finish_reason": finish}
+        found["gen_ai.output.messages"] = _json([said])
+    return found
+
+
+def of_call(call: ToolCall, content: bool) -> dict[str, Any]:
+    return {
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.name": call.name,
+        "gen_ai.tool.type": "function",
+        "gen_ai.tool.call.id": call.id or None,
+        "gen_ai.tool.call.arguments": call.arguments if content else None,
+    }
+
+
+def _message(message: Message) -> dict[str, Any]:
+    if isinstance(message, ToolResult):
+        result = {"type": "tool_call_response", "id": message.call_id, "response": message.text}
+        return {"role": "tool", "parts": [result]}
+    if isinstance(message, Assistant):
+        return {"role": "assistant", "parts": [*_text(message.text), *map(_call, message.calls)]}
+    # Only that there was one: its bytes would be in the span of every later request.
+    files = [{"type": "clickpen.file", "mime_type": f.media_type} for f in message.attachments]
+    return {"role": "user", "parts": [*_text(message.text), *files]}
+
+
+def _text(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "content": text}] if text else []
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    arguments: object = call.arguments
+    with suppress(ValueError):
+        arguments = call.args
+    return {"type": "tool_call", "id": call.id, "name": call.name, "arguments": arguments}
+
+
+def _json(value: object) -> str:
+    return str(encodable(json.dumps(value, ensure_ascii=False, separators=(",", ":"))))

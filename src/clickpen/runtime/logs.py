@@ -1,0 +1,40 @@
+"""The logger `clickpen`, whose records say which run, machine and state they come from."""
+
+import logging
+from typing import Any
+
+from clickpen.core.blueprint import blueprint
+from clickpen.core.events import state_name
+from clickpen.core.machine import AnyMachine
+from clickpen.core.scope import SCOPE
+from clickpen.core.snapshot import Snapshot
+
+
+class RunFilter(logging.Filter):
+    """Gives each record `run`, `machine` and `state`, which are None outside a run.
+
+    clickpen's own records have them. Add this to a handler, and so do all that it gets, such as
+    those of your tools, tasks and state functions. It drops none.
+    """
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        scope, fields = SCOPE.get(), vars(record)
+        # A run's callbacks see the scope of whatever started it, which may be another run's task.
+        known = about(scope.run_id, *scope.at) if scope and "run" not in fields else about(None)
+        for name, value in known.items():
+            fields.setdefault(name, value)
+        return True
+
+
+log = logging.getLogger("clickpen")
+log.addFilter(RunFilter())
+
+
+def about(run: str | None, machine: str | None = None, state: Any = None) -> dict[str, Any]:
+    """The `extra` of a record."""
+    return {"run": run, "machine": machine, "state": None if state is None else state_name(state)}
+
+
+def about_run(root: AnyMachine, run: Snapshot) -> dict[str, Any]:
+    """The same for a snapshot of the machine `root`, or of a child of that."""
+    return about(run.id, blueprint(root).members[run.frames[0].place.flow].label, run.state)
