@@ -20,8 +20,8 @@ class Trail(Protocol):
     def perform(self, effect: Any) -> Callable[[], Awaitable[Any]]:
         """What calls the method of a `StartTask` that was among the latest effects."""
 
-    def leave(self) -> None:
-        """The family goes back to its store."""
+    def leave(self, why: str) -> None:
+        """This process no longer has the family, which has not ended."""
 
 
 class Tracer(Protocol):

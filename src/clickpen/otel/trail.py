@@ -69,10 +69,9 @@ class Trail:
     def __init__(self, spans: Spans, family: Family, origin: str | None) -> None:
         self._spans, self._family = spans, family
         self._members = blueprint(family.machine).members
-        self._is_new = origin is None
         # A stored run goes on in its own trace, and not in that of whoever happened to wake it.
         carrier = {"traceparent": origin or ""}
-        self._parent = context.get_current() if self._is_new else _W3C.extract(carrier, Context())
+        self._parent = context.get_current() if origin is None else _W3C.extract(carrier, Context())
         self._runs: dict[str, list[_Flow]] = {}
         self._tasks: dict[int, tuple[Span, dict[str, Any]]] = {}  # by the id() of the effect
 
@@ -106,14 +105,14 @@ class Trail:
 
         return work
 
-    def leave(self) -> None:
+    def leave(self, why: str) -> None:
         with self._guarded():
             for run in reversed(list(self._runs)):
-                self._close(run, 0, "unloaded")
+                self._close(run, 0, why)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
-        """A span processor that raises must not leave a run hanging."""
+        """A sampler that raises must not leave a run hanging."""
         try:
             yield
         except Exception:

@@ -73,6 +73,8 @@ class Durable:
             error = job.exception() or (None if job in worker.starting else closed(id))
             worker.starting.discard(job)
             held = worker.hold(minutes, now) if not error and job.result() else None
+            if minutes.trail and not held:
+                minutes.trail.leave("not_started")
             if error and not started.cancelled():
                 started.set_exception(error)
             elif not started.cancelled():

@@ -335,7 +335,7 @@ class Held(Process):
             self._landing.set_result(None)
         self.crew.dismiss()
         if self.trail:
-            self.trail.leave()
+            self.trail.leave("unloaded")
 
 
 def _has_work(runs: Iterable[Snapshot]) -> bool:
