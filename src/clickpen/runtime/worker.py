@@ -14,7 +14,6 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from clickpen.core.errors import NotRunning
 from clickpen.core.events import Failed
 from clickpen.core.machine import AnyMachine
 from clickpen.runtime.held import BACKOFF, Held
@@ -24,11 +23,13 @@ from clickpen.runtime.minutes import Minutes
 from clickpen.runtime.pulse import TICK, Pulse
 from clickpen.runtime.roster import Roster
 from clickpen.runtime.view import View, Views
+from clickpen.runtime.viewed import closed
 from clickpen.store import inbox, ledger, survey
 from clickpen.store.clerk import Clerk
 from clickpen.store.errors import StoreError, Unreadable
 from clickpen.store.reel import Reel
 from clickpen.store.revival import played, revive
+from clickpen.tracing import Trail, trail_of
 
 LINGER = 5.0  # seconds that an idle run stays loaded
 MAX_IDLE = 1_000
@@ -221,9 +222,9 @@ class Worker:
             self._refuse(id, found.rows[-1].number, view, error)
             return
         self.roster.give(id, view.machine)
-        Held(self, view, minutes).resume(found.messages)
+        Held(self, view, minutes, trail_of(family, reel.trace)).resume(found.messages)
 
-    def hold(self, minutes: Minutes, started: float) -> Held:
+    def hold(self, minutes: Minutes, started: float, trail: Trail | None) -> Held:
         """Take up a run that this worker has just created."""
         family = minutes.family
         if deleted := self.held(family.id):
@@ -234,7 +235,7 @@ class Worker:
         for run in family.runs.values():
             if run.name:
                 view.add(run)
-        return Held(self, view, minutes)
+        return Held(self, view, minutes, trail)
 
     def note(self, held: Held) -> None:
         """A run has committed all that it had."""
@@ -381,7 +382,3 @@ class Worker:
                 log.error("runs could not be handed over, and wait for the lease to end: %s", error)
             finally:
                 self._pulse.stop()
-
-
-def closed(id: str) -> NotRunning:
-    return NotRunning(f"this Runtime has closed. The run {id!r} stays in the store")
