@@ -49,6 +49,7 @@ def ask(
     model: o.Model = None,
     base_url: o.BaseUrl = None,
     tools: o.Tools = None,
+    mcp: o.Mcp = None,
     max_turns: o.MaxTurns = None,
     tool_timeout: o.ToolTimeout = None,
     store: o.MaybeStore = None,
@@ -58,7 +59,7 @@ def ask(
     """Answer a question with an agent that can use tools."""
     from clickpen.cli import conduct, jobs
 
-    agent = jobs.Agent(model, base_url, tools, max_turns, tool_timeout)
+    agent = jobs.Agent(model, base_url, tools, max_turns, tool_timeout, mcp or None)
     sitting = conduct.Sitting(store, id, as_json)
     conclude(lambda: conduct.run(jobs.asking(question, agent), sitting), sitting.id, as_json)
 
@@ -94,6 +95,7 @@ def chat(
     model: o.Model = None,
     base_url: o.BaseUrl = None,
     tools: o.Tools = None,
+    mcp: o.Mcp = None,
     max_turns: o.MaxTurns = None,
     tool_timeout: o.ToolTimeout = None,
     context: o.Context = None,
@@ -105,7 +107,7 @@ def chat(
     from clickpen.cli import conduct, jobs
     from clickpen.cli.chat import talk
 
-    agent = jobs.Agent(model, base_url, tools, max_turns, tool_timeout)
+    agent = jobs.Agent(model, base_url, tools, max_turns, tool_timeout, mcp or None)
     sitting = conduct.Sitting(store, id, as_json)
     conclude(lambda: talk(jobs.chatting(target, agent, context), sitting), sitting.id, as_json)
 
@@ -289,6 +291,7 @@ def retry(
     model: o.Model = None,
     base_url: o.BaseUrl = None,
     tools: o.Tools = None,
+    mcp: o.Mcp = None,
     max_turns: o.MaxTurns = None,
     tool_timeout: o.ToolTimeout = None,
     store: o.Store = o.DEFAULT_STORE,
@@ -297,7 +300,7 @@ def retry(
     """Carry on a failed or parked run from the step before."""
     from clickpen.cli import conduct, jobs
 
-    agent = jobs.Agent(model, base_url, tools, max_turns, tool_timeout)
+    agent = jobs.Agent(model, base_url, tools, max_turns, tool_timeout, mcp or None)
     sitting = conduct.Sitting(store, id, as_json)
     conclude(lambda: conduct.retry(jobs.chosen(target, agent), sitting, skip), id, as_json)
 
@@ -358,6 +361,25 @@ def check(
     }
     shown_at = port if inspect else None
     conclude(lambda: checking.check(target, input, complete, bounds, shown_at), None, as_json)
+
+
+@app.command("mcp")
+def serve_mcp(
+    targets: Annotated[list[str], typer.Argument(metavar=o.TARGET, help="Flows, or FlowTools.")],
+    description: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="What a model is told that it is for.")
+    ] = None,
+    context: o.Context = None,
+    store: o.MaybeStore = None,
+) -> None:
+    """Serve flows as MCP tools, on standard input and output."""
+
+    def work() -> Report:
+        from clickpen.cli.mcp import serve
+
+        return serve(targets, description, context, store)
+
+    conclude(work, None, False)
 
 
 @app.command()

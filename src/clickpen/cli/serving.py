@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from clickpen.cli.jobs import read_context
+from clickpen.cli.jobs import context_for
 from clickpen.cli.loading import load_function, load_several
 from clickpen.cli.report import Interrupted, Report, WrongUsage, say
 from clickpen.cli.stopping import checked_grace, until_signal
@@ -43,7 +43,7 @@ def serve(
     machines, hook = load_several(targets, files), auth and load_function(auth, files)
     options: dict[str, Any] = {"authenticate": hook, "grace": checked_grace(grace)}
     if machines and (context is not None or not hook):  # else each caller has their own
-        values = [read_context(machine, context) for machine in machines.values()]
+        values = [context_for([machine], context) for machine in machines.values()]
         if any(value != values[0] for value in values):
             raise WrongUsage("these machines need contexts of different types: serve each alone")
         options["context"] = values[0]

@@ -17,7 +17,8 @@ from typing import Any
 from clickpen.core.events import Failed
 from clickpen.core.machine import AnyMachine
 from clickpen.runtime.held import BACKOFF, Held
-from clickpen.runtime.host import Host, log
+from clickpen.runtime.host import Host
+from clickpen.runtime.logs import about, about_run, log
 from clickpen.runtime.minutes import Minutes
 from clickpen.runtime.pulse import TICK, Pulse
 from clickpen.runtime.roster import Roster
@@ -28,6 +29,7 @@ from clickpen.store.clerk import Clerk
 from clickpen.store.errors import StoreError, Unreadable
 from clickpen.store.reel import Reel
 from clickpen.store.revival import played, revive
+from clickpen.tracing import Trail, trail_of
 
 LINGER = 5.0  # seconds that an idle run stays loaded
 MAX_IDLE = 1_000
@@ -220,9 +222,9 @@ class Worker:
             self._refuse(id, found.rows[-1].number, view, error)
             return
         self.roster.give(id, view.machine)
-        Held(self, view, minutes).resume(found.messages)
+        Held(self, view, minutes, trail_of(family, reel.trace)).resume(found.messages)
 
-    def hold(self, minutes: Minutes, started: float) -> Held:
+    def hold(self, minutes: Minutes, started: float, trail: Trail | None) -> Held:
         """Take up a run that this worker has just created."""
         family = minutes.family
         if deleted := self.held(family.id):
@@ -233,7 +235,7 @@ class Worker:
         for run in family.runs.values():
             if run.name:
                 view.add(run)
-        return Held(self, view, minutes)
+        return Held(self, view, minutes, trail)
 
     def note(self, held: Held) -> None:
         """A run has committed all that it had."""
@@ -284,7 +286,11 @@ class Worker:
     def drop(self, held: Held) -> None:
         """Give up a run that is no longer ours, with whatever it has not committed."""
         if held.is_here:
-            log.warning("the run %r was taken over or deleted, so it stops here", held.view.id)
+            log.warning(
+                "the run %r was taken over or deleted, so it stops here",
+                held.view.id,
+                extra=about_run(held.family.machine, held.family.root),
+            )
             self._unload(held)
             self._release(held.family.id, held.family.machine)
 
@@ -295,7 +301,7 @@ class Worker:
         self._refuse(held.family.id, held.view.step, held.view, error)
 
     def _refuse(self, id: str, step: int, view: View | None, error: Any) -> None:
-        log.error("the run %r is left as it is: %s", id, error)
+        log.error("the run %r is left as it is: %s", id, error, extra=about(id))
         self.roster.shun(id, step, error)
         if view:
             view.interrupt(error)
