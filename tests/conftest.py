@@ -9,6 +9,7 @@ from hypothesis import settings
 
 from clickpen.testing import run_virtual
 from tests import driver
+from tests.clusters import cluster  # noqa: F401
 from tests.stores import postgres, store  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -20,7 +20,7 @@ def work(targets: list[str], store: str, grace: float) -> Report:
                 runtime = Runtime(store=store, machines=machines, grace=grace)
                 await stack.enter_async_context(runtime)
             runtime._runs.host.asked = lambda each: say(f"{root_of(each.id)}: {wanted(each)}")
-            label = runtime.store._db.label
+            label = runtime.store._label
             say(f"serving {', '.join(machines)} in {label}. Ctrl-C or SIGTERM stops")
             await asyncio.Event().wait()
 

@@ -6,6 +6,7 @@ speed, but nothing changes one once `step` has returned it.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -149,3 +150,10 @@ def parent_of(id: str) -> str:
 
 def root_of(id: str) -> str:
     return id.partition(SEPARATOR)[0]
+
+
+def lineage(run: str) -> Iterator[str]:
+    """This id, and those of the runs above it."""
+    while run:
+        yield run
+        run = parent_of(run)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from clickpen.core.effects import StartTask
 from clickpen.core.events import Done, Failed
 from clickpen.core.scope import SCOPE, InTask
 from clickpen.core.signals import Expired, Finished, Signal, WoundUp
-from clickpen.core.snapshot import Snapshot, parent_of
+from clickpen.core.snapshot import Snapshot, lineage
 from clickpen.core.updates import Progress
 from clickpen.runtime.feed import Feed
 from clickpen.runtime.host import Host, outlast
@@ -81,14 +81,14 @@ class Crew:
 
     def _own(self, work: Coroutine[Any, Any, None], name: str, run: str) -> asyncio.Task[None]:
         task = self._host.loop.create_task(work, name=name)
-        for each in _lineage(run):
+        for each in lineage(run):
             self._tasks.setdefault(each, set()).add(task)
         self._host.tasks.add(task)
         task.add_done_callback(partial(self._forget, run))
         return task
 
     def _forget(self, run: str, task: asyncio.Task[None]) -> None:
-        for each in _lineage(run):
+        for each in lineage(run):
             self._tasks[each].remove(task)
             if not self._tasks[each]:
                 del self._tasks[each]
@@ -123,9 +123,3 @@ class Crew:
         if self.running.get(key) is task:
             del self.running[key]
             self._post(run, Finished(effect.id, outcome, effect.attempt))
-
-
-def _lineage(run: str) -> Iterator[str]:
-    while run:
-        yield run
-        run = parent_of(run)

@@ -30,6 +30,7 @@ from clickpen.store.errors import StoreError, Unreadable
 from clickpen.store.inbox import Message
 from clickpen.store.reel import Reel, Row
 from clickpen.store.revival import revive
+from clickpen.store.scribe import storable
 from clickpen.tracing import Trail
 
 if TYPE_CHECKING:
@@ -281,7 +282,7 @@ class Held(Process):
         self.dismiss()
         if unsure:
             return None, 0
-        family.mail.extend((id, self.minutes.scribe.storable(signal)) for id, signal in results)
+        family.mail.extend((id, storable(family.machine, signal)) for id, signal in results)
         try:  # a task may have changed the data in place since the last turn
             row = self.minutes.scribe.row(None, now, (), family.runs, "Handed over")
         except Unstorable as error:

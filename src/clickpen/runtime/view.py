@@ -48,7 +48,7 @@ class View:
         self.host, self.id, self.machine = host, family.id, family.machine
         self.started, self.step = started, step  # `started` tells it from a later run of that id
         self.feeds = {family.id: Feed(family.root)}  # of the root and each named child
-        self.callers: dict[int, list[Answer]] = {}  # by the number of their message
+        self.callers: dict[Any, list[Answer]] = {}  # by their message's number, or its key
         self.reel: Reel | None = None  # at `step`, while another process is being followed
         # What last held it here. That lasts for as long as its tasks take to wind up.
         self.holder: Callable[[], Process | None] = _nobody
@@ -65,7 +65,7 @@ class View:
         every = len(self.feeds) > 1 or self.feeds[self.id].streamed or bool(self.host.asked)
         return Interest(self.step, self.reel is not None, every, list(self.callers))
 
-    def expect(self, message: int, answer: Answer) -> None:
+    def expect(self, message: int | str, answer: Answer) -> None:
         def forget(_: object) -> None:
             waiting.remove(answer)
             if not waiting:
@@ -74,7 +74,7 @@ class View:
         (waiting := self.callers.setdefault(message, [])).append(answer)
         answer.add_done_callback(forget)
 
-    def answer(self, message: int, outcome: Done | Failed) -> None:
+    def answer(self, message: int | str, outcome: Done | Failed) -> None:
         for each in self.callers.get(message, ()):
             settle(each, outcome)
 

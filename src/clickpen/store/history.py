@@ -47,7 +47,7 @@ class Step:
     updates: tuple[Any, ...] = ()  # each a `Transition`, or another update as the codec's JSON
 
 
-def runs(db: Connection, conditions: dict[str, object], limit: int, offset: int) -> list[RunInfo]:
+def runs(db: Connection, conditions: dict[str, str], limit: int, offset: int) -> list[RunInfo]:
     """The newest first."""
     where = " AND ".join(f"{column} = ?" for column in conditions) or "1 = 1"
     found = db.rows(
@@ -71,9 +71,13 @@ def rows(db: Connection, run: str, first: int | None, last: int | None) -> list[
 
 def at(db: Connection, run: str, step: int | None) -> list[Row]:
     low, high = kept(db, run)
+    check_kept(run, step, low, high)
+    return rows(db, run, step, step)
+
+
+def check_kept(run: str, step: int | None, low: int, high: int) -> None:
     if step is not None and not low <= step <= high:
         raise LookupError(f"the run {run!r} has no step {step}: it has {low} to {high}")
-    return rows(db, run, step, step)
 
 
 def kept(db: Connection, run: str) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from clickpen.core.blueprint import blueprint
 from clickpen.core.errors import Unstorable
 from clickpen.core.events import Failed
 from clickpen.core.family import Family, Letter
+from clickpen.core.machine import AnyMachine
 from clickpen.core.signals import Finished, Signal
 from clickpen.core.updates import Transition
 from clickpen.store.codec import codec_of, compact, writing
@@ -82,21 +83,6 @@ class Scribe:
         """Make the next row a whole one."""
         self._follows = False
 
-    def storable(self, signal: Signal) -> Signal:
-        """A task's result as the engine would take it, should it hold what cannot be stored."""
-        if not isinstance(signal, Finished):
-            return signal
-        declared = blueprint(self._family.machine).declared
-        if isinstance(signal.outcome, Failed):
-            error = declared.plain(signal.outcome.error)
-            return replace(signal, outcome=replace(signal.outcome, error=error))
-        try:
-            with writing():
-                declared.require(signal.outcome.value, "a task's result")
-        except Unstorable as error:
-            return replace(signal, outcome=Failed(error))
-        return signal
-
     def _whole(
         self, letter: Letter | None, updates: Sequence[tuple[str, object]]
     ) -> tuple[Tape, str]:
@@ -137,7 +123,7 @@ class Scribe:
         updates: Sequence[tuple[str, object]],
     ) -> str:
         if letter:
-            signal = tape.write(self.storable(letter[1]), "the message")
+            signal = tape.write(storable(self._family.machine, letter[1]), "the message")
             body["event"] = [self._suffix(letter[0]), signal]
         if self._note:
             body["note"] = self._note
@@ -151,6 +137,22 @@ class Scribe:
 
     def _suffix(self, id: str) -> str:
         return id.removeprefix(self._family.id)
+
+
+def storable(machine: AnyMachine, signal: Signal) -> Signal:
+    """A task's result as the engine would take it, should it hold what cannot be stored."""
+    if not isinstance(signal, Finished):
+        return signal
+    declared = blueprint(machine).declared
+    if isinstance(signal.outcome, Failed):
+        error = declared.plain(signal.outcome.error)
+        return replace(signal, outcome=replace(signal.outcome, error=error))
+    try:
+        with writing():
+            declared.require(signal.outcome.value, "a task's result")
+    except Unstorable as error:
+        return replace(signal, outcome=Failed(error))
+    return signal
 
 
 def _update(tape: Tape, update: object) -> list[Any]:

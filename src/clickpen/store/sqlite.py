@@ -24,8 +24,9 @@ class SQLite(Connection):
     errors = sqlite3.Error
     _synchronous = "FULL"
 
-    def __init__(self, path: Path) -> None:
-        self.label, self._path, self._logs = str(path), path.absolute(), False
+    def __init__(self, path: Path | None) -> None:
+        self.label, self._logs = str(path), False
+        self._path = path.absolute() if path else ":memory:"
 
     def begin(self, write: bool) -> None:
         if self._driver is None:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, Self, TypeVar, get_args
 
 from clickpen.core.actions import checked_name, seconds
 from clickpen.core.approvals import Approval, Decision, chosen
@@ -29,6 +29,8 @@ from clickpen.store.history import RunInfo, Status, Step
 from clickpen.store.reel import Reel, Row
 from clickpen.store.revival import played, revive
 
+T = TypeVar("T")
+
 
 class Store:
     """Use as `async with Store("runs.db") as store`, or through `runtime.store`. It runs nothing.
@@ -40,6 +42,7 @@ class Store:
 
     def __init__(self, where: str | os.PathLike[str] = "runs.db", *, create: bool = False) -> None:
         self._db, self._create = _connection(where, create), create
+        self._label = self._db.label
         self._open: Clerk | None = None
         self._changed: Callable[[], None] = lambda: None  # so that a runtime can look at once
 
@@ -83,21 +86,16 @@ class Store:
         if limit < 0 or offset < 0:
             raise ValueError("limit and offset cannot be negative")
         given = {"status": status, "state": state, "machine": machine}
-        wanted: dict[str, object] = {k: history.printable(v) for k, v in given.items() if v}
-        if prefix:
-            wanted[f"substr(id, 1, {len(prefix)})"] = checked_id(prefix)
-        return await self._clerk.read(history.runs, wanted, limit, offset)
+        wanted = {column: history.printable(value) for column, value in given.items() if value}
+        return await self._list(wanted, prefix and checked_id(prefix), limit, offset)
 
     async def run(self, id: str) -> RunInfo:
         """One run. Here and below, an id that is not in the store is a `LookupError`."""
-        wanted: dict[str, object] = {"id": checked_id(id)}
-        if not (found := await self._clerk.read(history.runs, wanted, 1, 0)):
-            raise history.missing(self._db, id)
-        return found[0]
+        return await self._info(checked_id(id))
 
     async def history(self, id: str, first: int = 1, last: int | None = None) -> list[Step]:
         """The run's steps, with those of its children. They are numbered from 1."""
-        rows = await self._clerk.read(history.rows, checked_id(id), first, last)
+        rows = await self._rows(checked_id(id), first, last)
         return await asyncio.to_thread(history.steps, rows, first)
 
     async def snapshot(self, id: str, machine: AnyMachine, step: int | None = None) -> Snapshot:
@@ -124,9 +122,7 @@ class Store:
         # If it fits the run's own machine, a worker that cannot read it leaves it to newer code.
         name = (await self.run(run)).machine
         checked = machine is not None and type(machine).__name__ == name
-        letter = inbox.Message(_now(), run, "signal", id, None if checked else "", body)
-        if isinstance(posted := await self._clerk.write(run, inbox.post, letter), Exception):
-            raise posted
+        await self._post(inbox.Message(_now(), run, "signal", id, None if checked else "", body))
         self._changed()
 
     async def decide(self, id: str, decision: Decision, which: str | None = None) -> Approval:
@@ -136,10 +132,7 @@ class Store:
             which: An approval's id or key. It may be left out if only one waits.
         """
         approval = chosen(list((await self.run(id)).approvals), which)
-        signal = Decide(number(approval.id), decision)
-        posted = await self._clerk.write(id, inbox.decide, _now(), approval.id, signal)
-        if isinstance(posted, Exception):
-            raise posted
+        await self._decide(id, approval, decision)
         self._changed()
         return approval
 
@@ -147,8 +140,7 @@ class Store:
         """Copy a run as it was after a step, and give the copy's id. A worker carries it on."""
         id = os.urandom(16).hex() if id is None else checked_id(id)
         body, summary = history.forked(await self._reel(run, step), run, id)
-        commit = ledger.Commit(id, "", 0, 0, 0, _now(), summary, [Row(1, _now(), 1, body)])
-        await self._clerk.write(id, history.fork, run, commit)
+        await self._fork(run, id, Row(1, _now(), 1, body), summary)
         self._changed()
         return id
 
@@ -170,8 +162,48 @@ class Store:
         return deleted
 
     async def _reel(self, id: str, step: int | None) -> Reel:
-        rows = await self._clerk.read(history.at, checked_id(id), step)
-        return await asyncio.to_thread(played, id, rows)
+        return await asyncio.to_thread(played, id, await self._at(checked_id(id), step))
+
+    # Temporal's counterpart has its own of each of these.
+
+    async def _list(
+        self, wanted: dict[str, str], prefix: str, limit: int, offset: int
+    ) -> list[RunInfo]:
+        begins = {f"substr(id, 1, {len(prefix)})": prefix} if prefix else {}
+        return await self._clerk.read(history.runs, wanted | begins, limit, offset)
+
+    async def _survey(self, query: Callable[[Connection], T]) -> T:
+        """Read the table of runs."""
+        return await self._clerk.read(query)
+
+    async def _info(self, id: str) -> RunInfo:
+        if not (found := await self._clerk.read(history.runs, {"id": id}, 1, 0)):
+            raise history.missing(self._db, id)
+        return found[0]
+
+    async def _kept(self, id: str) -> tuple[int, int]:
+        return await self._clerk.read(history.kept, id)
+
+    async def _rows(self, id: str, first: int, last: int | None) -> list[Row]:
+        return await self._clerk.read(history.rows, id, first, last)
+
+    async def _at(self, id: str, step: int | None) -> list[Row]:
+        return await self._clerk.read(history.at, id, step)
+
+    async def _post(self, message: inbox.Message) -> None:
+        posted = await self._clerk.write(message.target, inbox.post, message)
+        if isinstance(posted, Exception):
+            raise posted
+
+    async def _decide(self, id: str, approval: Approval, decision: Decision) -> None:
+        signal = Decide(number(approval.id), decision)
+        posted = await self._clerk.write(id, inbox.decide, _now(), approval.id, signal)
+        if isinstance(posted, Exception):
+            raise posted
+
+    async def _fork(self, run: str, id: str, row: Row, summary: ledger.Summary) -> None:
+        commit = ledger.Commit(id, "", 0, 0, 0, row.time, summary, [row])
+        await self._clerk.write(id, history.fork, run, commit)
 
 
 def _now() -> float:

@@ -5,7 +5,7 @@ Each is for a caller who `may_inspect`, and reaches a run only through the `Visi
 
 import asyncio
 import json
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from functools import cache, cached_property
 from importlib.resources import files
 from typing import Annotated, Any
@@ -25,9 +25,9 @@ from clickpen.serve.inspector.survey import Surveys
 from clickpen.serve.problems import Problem, scrubbed
 from clickpen.serve.runs import MAX_STEP, Key, Send
 from clickpen.serve.shapes import Served
-from clickpen.serve.visit import Visit, Visiting
+from clickpen.serve.visit import Visiting
 from clickpen.serve.wire import Json
-from clickpen.store import Unreadable, history
+from clickpen.store import Unreadable
 from clickpen.store.inbox import ENDED
 
 PAGE = 100  # runs or steps
@@ -116,13 +116,13 @@ async def runs(
     limit: Limit = PAGE,
 ) -> Response:
     wanted = Filter(prefix(visit.access), search, status, state)
-    return Json(await visit.store._clerk.read(listing, wanted, offset, limit))
+    return Json(await visit.store._survey(lambda db: listing(db, wanted, offset, limit)))
 
 
 @router.get("/inspector/run")
 async def one_run(visit: Visiting, run: str) -> Response:
     info = await visit.run(run)
-    first, _ = await _read(visit, history.kept, info.id)
+    first, _ = await _read(visit.store._kept(info.id))
     names = "id", "machine", "status", "step", "started", "unread"
     return Json(
         {name: getattr(info, name) for name in names}
@@ -143,7 +143,7 @@ def _approval(approval: Approval) -> dict[str, Any]:
 @router.get("/inspector/steps")
 async def steps(visit: Visiting, run: str, first: Number, limit: Limit = PAGE) -> Response:
     info = await visit.run(run)
-    rows = await _read(visit, history.rows, info.id, first - 1, first + limit - 1)
+    rows = await _read(visit.store._rows(info.id, first - 1, first + limit - 1))
     return Json(await asyncio.to_thread(timeline.page, rows, first))
 
 
@@ -160,7 +160,7 @@ async def one_step(
     messages: Annotated[int, Query(ge=1, le=MAX_MESSAGES)] = PAGE,
 ) -> Response:
     info = await visit.run(run)
-    rows = await _read(visit, history.rows, info.id, step - 1, step)
+    rows = await _read(visit.store._rows(info.id, step - 1, step))
     if not rows or rows[-1].number != step:
         raise Problem(404, "NotFound", f"the run has no step {step}")
     survey = await inspector.surveys.of(visit.store, info)
@@ -184,9 +184,9 @@ async def cast(
     return Response(status_code=202)
 
 
-async def _read(visit: Visit, work: Any, *arguments: Any) -> Any:
+async def _read(reading: Awaitable[Any]) -> Any:
     try:
-        return await visit.store._clerk.read(work, *arguments)
+        return await reading
     except Unreadable:
         raise
     except LookupError:

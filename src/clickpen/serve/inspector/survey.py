@@ -11,7 +11,7 @@ from typing import Any
 
 from clickpen.llm.messages import Usage
 from clickpen.serve.inspector.charts import Chart, kind
-from clickpen.store import RunInfo, Store, history
+from clickpen.store import RunInfo, Store
 from clickpen.store.codec import reading
 from clickpen.store.reel import Reel, Row
 from clickpen.store.tagged import every
@@ -41,7 +41,7 @@ class Survey:
         async with self._lock:
             while self.step < run.step:
                 first, last = self.step + 1, min(self.step + BATCH, run.step)
-                rows = await store._clerk.read(history.rows, run.id, first, last)
+                rows = await store._rows(run.id, first, last)
                 await asyncio.to_thread(self._read, rows)
                 self.step = last
 

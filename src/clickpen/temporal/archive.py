@@ -1,0 +1,177 @@
+"""`runtime.store` on Temporal: the same reads and sends, from workflows' histories."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
+
+from clickpen.core.actions import seconds
+from clickpen.core.approvals import Approval, Decision
+from clickpen.core.errors import NotRunning
+from clickpen.store import history, inbox, schema
+from clickpen.store.codec import compact
+from clickpen.store.connection import Connection
+from clickpen.store.history import RunInfo
+from clickpen.store.ledger import Summary
+from clickpen.store.reel import Row
+from clickpen.store.sqlite import SQLite
+from clickpen.store.store import Store
+from clickpen.temporal.link import Link, key_of
+from clickpen.temporal.record import Record
+from clickpen.temporal.remote import deciding
+from clickpen.temporal.steps import shelve
+from clickpen.temporal.tail import Tail
+from clickpen.temporal.wire import RUN, Post, Start, Turned
+
+OPEN = 100  # histories that are kept, to be read on from where they were left
+SURVEYED = 1_000  # runs
+
+T = TypeVar("T")
+
+
+class Archive(Store):
+    def __init__(self, link: Link) -> None:
+        self._link, self._label = link, link.label
+        self._changed = lambda: None
+        self._tails: OrderedDict[str, Tail] = OrderedDict()
+
+    async def delete(self, id: str) -> None:
+        raise ValueError("on Temporal, a run is deleted with `temporal workflow delete`")
+
+    async def prune(self, older_than: float | timedelta) -> int:
+        """Delete the large values of runs that Temporal no longer has, and count those runs."""
+        before, link = time.time() - seconds(older_than), self._link
+        gone = [id for id in await link.shelf.runs(before) if not await link.describe(id)]
+        for id in gone:
+            await link.shelf.clear(id, before)
+        return len(gone)
+
+    async def _tail(self, id: str) -> Tail:
+        if tail := self._tails.get(id):
+            await tail.refresh()
+        if not tail or tail.closed not in ("", "has ended"):
+            self._tails.pop(id, None)  # it may have been reset
+            tail = await Tail.open(self._link, id, keep=True)
+        self._tails[id] = tail
+        self._tails.move_to_end(id)
+        if len(self._tails) > OPEN:
+            self._tails.popitem(last=False)
+        return tail
+
+    async def _info(self, id: str) -> RunInfo:
+        return (await self._tail(id)).info()
+
+    async def _list(
+        self, wanted: dict[str, str], prefix: str, limit: int, offset: int
+    ) -> list[RunInfo]:
+        status = wanted.get("status")
+        which = "= 'Running'" if status and status not in inbox.ENDED else "!= 'ContinuedAsNew'"
+        query = f"WorkflowType = '{RUN}' AND ExecutionStatus {which}"
+        found: dict[str, RunInfo] = {}
+        with self._link.asking():
+            async for each in self._link.client.list_workflows(query):
+                if len(found) >= limit + offset:
+                    break
+                ours = each.task_queue.startswith(self._link.queue(""))
+                if ours and each.id.startswith(prefix) and each.id not in found:
+                    info = await self._listed(each)
+                    if all(getattr(info, name) == value for name, value in wanted.items()):
+                        found[each.id] = info
+        return list(found.values())[offset:]
+
+    async def _listed(self, workflow: WorkflowExecution) -> RunInfo:
+        """From the memo, which is written when the state or status changes."""
+        memo: Any = await workflow.memo()
+        (machine, name, started), (step, changed, asks) = memo["clickpen"], memo["step"]
+        status, error = memo["status"], memo.get("error")
+        if workflow.status != WorkflowExecutionStatus.RUNNING and status not in inbox.ENDED:
+            status, error = "failed", "its workflow was closed from outside"
+        elif asks:
+            return await self._info(workflow.id)
+        state = memo["state"]
+        return RunInfo(
+            workflow.id, machine, name, status, state, step, started, changed, 0, error, ()
+        )
+
+    async def _survey(self, query: Callable[[Connection], T]) -> T:
+        """The latest runs, put in a table like a store's."""
+        with contextlib.closing(db := SQLite(None)):
+            db.begin(False)
+            schema.create(db)
+            for run in await self._list({}, "", SURVEYED, 0):
+                error, asked = (
+                    run.error and compact(run.error),
+                    inbox.plain().dumps([*run.approvals]),
+                )
+                db.run(
+                    "INSERT INTO clickpen_runs (id, machine, name, status, state, started, "
+                    "changed, error, approvals) VALUES (?,?,?,?,?,?,?,?,?)",
+                    *(run.id, run.machine, run.name, run.status, run.state),
+                    *(run.started, run.changed, error, asked),
+                )
+            return query(db)
+
+    async def _kept(self, id: str) -> tuple[int, int]:
+        rows = await self._back_to(id, 1)
+        return rows[0].number, rows[-1].number
+
+    async def _rows(self, id: str, first: int, last: int | None) -> list[Row]:
+        return _leading_to(await self._back_to(id, first), first, last)
+
+    async def _at(self, id: str, step: int | None) -> list[Row]:
+        rows = await self._back_to(id, step)
+        history.check_kept(id, step, rows[0].number, rows[-1].number)
+        return _leading_to(rows, step or rows[-1].number, step)
+
+    async def _back_to(self, id: str, step: int | None) -> list[Row]:
+        """The rows of as many histories as that takes, and as Temporal still has."""
+        tail = await self._tail(id)
+        assert tail.rows
+        while step is not None and tail.rows[0].number > step and (origin := tail.origin):
+            older = await Tail.of_history(self._link, id, origin)
+            if tail.origin == origin:  # else another reader has been quicker
+                tail.rows[:0], tail.origin = (older.rows or [])[:-1], older.origin or ""
+        return tail.rows
+
+    async def _post(self, message: inbox.Message) -> None:
+        time, target, kind, id, sender, body = message
+        post = Post(kind, target, body or "", key_of(target, id), time, id is not None, sender)
+        tail = await self._tail(target)
+        if post.key not in tail.book["seen"] and not (
+            tail.has(target) and await self._link.post(post)
+        ):
+            raise NotRunning(f"the run {target!r} is over")
+
+    async def _decide(self, id: str, approval: Approval, decision: Decision) -> None:
+        tail, post = await self._tail(id), deciding(approval.id, decision, time.time())
+        if await self._link.post(post):
+            await tail.until(lambda: approval.id in tail.decisions)
+        if tail.decisions.get(approval.id) != post.key:
+            raise LookupError(f"{approval.id!r} no longer waits for approval")
+
+    async def _fork(self, run: str, id: str, row: Row, summary: Summary) -> None:
+        about = (await self._tail(run)).book["about"]
+        about = about | {"started": row.time, "summary": list(summary)}
+        body = Record([row], {"about": about}, whole=True).text()
+        await self._link.shelf.put(id, body, "the fork")
+        memo = {"status": summary.status, "state": summary.state, "error": None}
+        facts = {"clickpen": [about["machine"], None, row.time], "step": [1, row.time, False]}
+        turned = await shelve(self._link, id, Turned(body, os.urandom(6).hex(), memo=memo | facts))
+        start = Start(turned, self._link.lease, [Post("restart")])
+        if not await self._link.start(id, about["machine"], start):
+            raise ValueError(f"there is a run {id!r} already")
+
+
+def _leading_to(rows: list[Row], first: int, last: int | None) -> list[Row]:
+    """These steps, from the whole one that they build on."""
+    at = min(max(0, first - rows[0].number), len(rows) - 1)
+    while not rows[at].whole:
+        at -= 1
+    return rows[at : None if last is None else max(0, last + 1 - rows[0].number)]

@@ -1,0 +1,158 @@
+"""What a batch's turns have asked for, put into the terms of a workflow."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+from typing import Any
+
+from clickpen.core import effects
+from clickpen.core.approvals import Approval
+from clickpen.core.errors import Stopped
+from clickpen.core.events import Failed
+from clickpen.core.family import Family
+from clickpen.core.snapshot import SEPARATOR, Snapshot
+from clickpen.runtime.host import Host
+from clickpen.runtime.logs import about_run, log
+from clickpen.runtime.minutes import Minutes
+from clickpen.store import inbox
+from clickpen.store.codec import codec_of, compact
+from clickpen.store.reel import Reel
+from clickpen.temporal.errands import bounced, down, told
+from clickpen.temporal.record import Book, Record
+from clickpen.temporal.shelf import weight
+from clickpen.temporal.wire import Order, Post, Turned
+
+
+class GatedMinutes(Minutes):
+    """Every subscriber is in another process, so what a gate holds must reach it too."""
+
+    def __init__(self, family: Family, reel: Reel | None) -> None:
+        super().__init__(family, "", 0, reel)
+        self.gated: list[list[Any]] = []
+
+    def _shown(self, run: Snapshot, effect: effects.Effect) -> object:
+        shown, at = super()._shown(run, effect), [self.scribe.step + 1, run.id]
+        if isinstance(effect, effects.Gate):
+            self.gated.append([*at, effect.id, effect.change])
+        elif isinstance(effect, effects.Publish) and shown is None:
+            self.gated.append([*at, codec_of(self.family.machine).dumps(effect.update), effect.via])
+        return shown
+
+
+class Draft:
+    def __init__(self, host: Host, minutes: GatedMinutes, book: Book, whole: bool) -> None:
+        self._host, self._minutes, self._book, self._id = host, minutes, book, minutes.family.id
+        self.record, self.turned = Record(whole=whole), Turned(mark=os.urandom(6).hex())
+        self.errands: list[list[Any]] = []
+        self.size = 0
+
+    def gather(self) -> None:
+        """Move the latest turn out of the minutes."""
+        minutes, commit = self._minutes, self._minutes.commit
+        self.record.rows += commit.rows
+        self.record.gated += minutes.gated
+        self.size += sum(weight(row.body) for row in commit.rows)
+        self.size += sum(weight(each[2]) for each in minutes.gated)
+        for errand, arguments in commit.errands:
+            self._errand(errand, *arguments)
+        for run, effect in minutes.deeds:
+            self._deed(run, effect)
+        commit.rows, commit.errands, minutes.deeds, minutes.gated = [], [], [], []
+
+    def seal(self, now: float) -> Turned:
+        book, turned, scribe = self._book, self.turned, self._minutes.scribe
+        summary = self._minutes.seal(now)[0].summary
+        assert summary
+        about, latest = book["about"], [*summary[:-1], 0]
+        if about.get("summary") != latest or self.record.whole:
+            book.put("about", "summary", latest)
+            turned.memo = {
+                "status": summary.status,
+                "state": summary.state,
+                "error": summary.error and json.loads(summary.error)[:500],
+                "clickpen": [about["machine"], self._minutes.family.root.name, about["started"]],
+                "step": [scribe.step, now, summary.approvals != "[]"],
+            }
+        for order in turned.orders:
+            order.step = scribe.step
+        self.record.book = book.changes(self.record.whole)
+        turned.body, turned.errands = self.record.text(), compact(self.errands) * bool(self.errands)
+        turned.over, turned.busy = summary.status in inbox.ENDED, bool(book["tasks"])
+        if not turned.over:
+            more = self._minutes.family.mail
+            turned.wake = 0 if more else min(book["timers"].values(), default=None)
+        return turned
+
+    def answer(self, number: str, reply: str, keep: bool) -> None:
+        if call := self._book.pop("calls", number):
+            self.size += weight(reply)
+            if keep and call[1]:
+                self._book.remember(call[0], reply)
+            else:
+                self._book.pop("seen", call[0])
+                self.record.answers[call[0]] = reply
+
+    def post(self, post: Post, name: str | None = None) -> None:
+        self.size += 2 * weight(post.body)
+        self.errands.append(["post", vars(post)] if name is None else ["name", name, vars(post)])
+
+    def _errand(self, errand: object, *parts: Any) -> None:
+        match errand, parts:
+            case inbox.answer, (self._id, number, reply, unread):
+                self.answer(str(number), reply, not unread)
+            case inbox.answer, (run, number, reply, unread):
+                self.post(Post("answer", run, reply, str(number), keep=not unread))
+            case inbox.tell, (target, signal):
+                self.post(told(target, signal))
+            case inbox.send, (sender, name, body):
+                self.post(Post("signal", "", body, sender=f"{sender}\n{name}"), name)
+            case inbox.bounce, (sender, reason):
+                self.post(bounced(sender, reason))
+            case inbox.watch, (work, name):
+                self.post(Post("watch", "", compact(name), work), name)
+            case inbox.register, (target, name):
+                self.errands.append(["claim", name, target])
+            case inbox.fall, (target, news, for_good):
+                if for_good:
+                    self.errands.append(["release", news.name, target])
+                for work in [
+                    w for w, watched in self._book["watches"].items() if watched == target
+                ]:
+                    self._book.pop("watches", work)
+                    self.post(down(work, news))
+
+    def _deed(self, run: Snapshot, effect: effects.Effect) -> None:
+        book, orders, ours = self._book, self.turned.orders, run.id + SEPARATOR
+        match effect:
+            case effects.StartTask(id, attempt):
+                book.put("tasks", key := f"{ours}{id}.{attempt}", self.turned.mark)
+                orders.append(Order(key, name=effect.key[:100], mark=self.turned.mark))
+                self.size += 200
+            case effects.CancelTask(id):
+                orders += [Order(k, True) for k in book["tasks"] if k.startswith(f"{ours}{id}.")]
+            case effects.StartTimer(id, due):
+                book.put("timers", f"{ours}{id}", due)
+            case effects.CancelTimer(id):
+                book.pop("timers", f"{ours}{id}")
+            case effects.WindUp():
+                book.put("winding", run.id, True)
+            case effects.Unwatch(id, name):
+                self.post(Post("unwatch", key=f"{ours}{id}"), name)
+            case effects.Publish(Approval() as approval) if self._host.asked:
+                self._host.asked(approval)
+            case effects.Log(message, error):
+                level = logging.ERROR if error else logging.WARNING
+                self._log(level, run, error, "%s (run %r)", message, run.id)
+            case effects.Refuse(error):
+                dropped = "a message to the run %r was dropped: %s"
+                self._log(logging.ERROR, run, None, dropped, run.id, error)
+            case effects.End() if run.id != self._id:
+                orders.append(Order(ours, True))
+            case effects.End(Failed(error)) | effects.Fall(Failed(error)):
+                if not isinstance(error, Stopped):  # only this process has the traceback
+                    self._log(logging.ERROR, run, error, "the run %r failed", run.name or run.id)
+
+    def _log(self, level: int, run: Snapshot, error: Exception | None, *message: object) -> None:
+        log.log(level, *message, exc_info=error, extra=about_run(self._minutes.family.machine, run))

@@ -1,0 +1,133 @@
+"""A run as a `Ref` sees it: a view that is fed from its history, and from its tasks' heartbeats."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from itertools import groupby
+
+from clickpen.core.effects import Gate
+from clickpen.core.errors import NotRunning
+from clickpen.core.events import Done, Failed
+from clickpen.core.family import Family
+from clickpen.core.snapshot import parent_of
+from clickpen.core.updates import Gap, Progress, Update
+from clickpen.runtime.feed import nearest
+from clickpen.runtime.host import Host
+from clickpen.runtime.minutes import gates_of
+from clickpen.runtime.view import View
+from clickpen.store.codec import codec_of
+from clickpen.store.errors import StoreError, Unreadable
+from clickpen.temporal.record import FORGOTTEN, TAKEN, Record
+from clickpen.temporal.sitting import task_of
+from clickpen.temporal.tail import Tail
+from clickpen.temporal.tasks import TICK
+from clickpen.temporal.wire import CHILD, RUN, Window
+
+
+class Follower(View):
+    """Its callers wait under their messages' keys."""
+
+    def __init__(self, host: Host, tail: Tail, family: Family) -> None:
+        super().__init__(host, family, 0, tail.reel.step)
+        self.tail, self.family, tail.listener = tail, family, self
+        self.broken: Unreadable | None = None
+        self._heard: dict[str, int] = {}  # how much of each task's progress
+        self._following: asyncio.Task[None] | None = None
+        for run in family.runs.values():
+            if run.name:
+                self.add(run)
+        if self.step:
+            for id, gate in gates_of(family):
+                nearest(self.feeds, id).change(gate)
+            self.show(family)
+            self._check_closed()
+
+    @property
+    def streamed(self) -> bool:
+        return any(feed.streamed for feed in self.feeds.values())
+
+    def follow(self) -> None:
+        """Read on, for as long as anyone waits."""
+        if self.broken:
+            raise self.broken
+        if not (self._following or self.over):
+            self._following = self.tail.link.poll(self._follow())
+
+    async def refresh(self) -> None:
+        if self.broken:
+            raise self.broken
+        await self.tail.refresh()
+        self._check_closed()
+
+    def reply_to(self, key: str) -> Done | Failed | None:
+        """What a message whose key is kept has come to."""
+        if (reply := self.tail.book["seen"].get(key)) == FORGOTTEN:
+            why = f"the run {self.id!r} has answered, but keeps only its latest replies"
+            return Failed(LookupError(why))
+        return Done() if reply == TAKEN else self.decode(reply) if reply else None
+
+    def recorded(self, record: Record) -> None:
+        for key in self.callers.keys() & record.answers.keys():
+            self.answer(key, self.decode(record.answers[key]))
+        for key in self.callers.keys() & record.book.get("seen", {}).keys():
+            if outcome := self.reply_to(key):
+                self.answer(key, outcome)
+        gated = {step: list(some) for step, some in groupby(record.gated, lambda each: each[0])}
+        try:
+            for rows in [[row] for row in record.rows] if gated else filter(None, [record.rows]):
+                for _, run, what, how in gated.get(rows[0].number, ()):
+                    if isinstance(how, str):
+                        nearest(self.feeds, run).change(Gate(what, how))  # type: ignore[arg-type]
+                    else:
+                        update = codec_of(self.machine).loads(what)
+                        nearest(self.feeds, run).publish(update, tuple(how))
+                self.family = self.catch_up(rows, self.tail.reel)
+        except Unreadable as error:
+            self.broken = error
+            raise
+        self._heard = {key: n for key, n in self._heard.items() if key in self.tail.book["tasks"]}
+
+    def progressed(self, task: str, window: Window) -> None:
+        if not (found := task_of(self.family.runs.get(parent_of(task)), task)):
+            return
+        work, place, (first, *texts) = found[0], found[1].place, window
+        feed, heard = nearest(self.feeds, parent_of(task)), self._heard.get(task, 0)
+        self._heard[task] = max(heard, first + len(texts))
+        if first > heard:
+            feed.publish(Gap(first - heard), place.via)
+        for text in texts[max(0, heard - first) :]:
+            update: Update = Gap(1)
+            with contextlib.suppress(Unreadable):
+                if text is not None:
+                    value = codec_of(self.machine).loads(text)
+                    update = Progress(value, work.key, work.attempt, place.path)
+            feed.publish(update, place.via)
+
+    async def _follow(self) -> None:
+        listening = self.tail.link.poll(self._listen())
+        try:
+            await self.tail.until(lambda: self.over or not self.wanted)
+            self._check_closed()
+        except Exception as error:
+            self.interrupt(error)
+        finally:
+            self._following = None
+            listening.cancel()
+
+    async def _listen(self) -> None:
+        link = self.tail.link
+        while True:
+            await asyncio.sleep(TICK)
+            runs = {parent_of(key) for key in self.tail.book["tasks"]} if self.streamed else ()
+            for run in runs:
+                with contextlib.suppress(StoreError):  # reading the history will say so
+                    found = await link.describe(run, RUN if run == self.id else CHILD)
+                    for each in found.raw_description.pending_activities if found else ():
+                        beat = await link.converter(run).decode(each.heartbeat_details.payloads)
+                        if beat and beat[0]:
+                            self.progressed(each.activity_id, beat[0])
+
+    def _check_closed(self) -> None:
+        if self.tail.closed and not self.over:
+            self.end(Failed(NotRunning(f"the workflow of the run {self.id!r} {self.tail.closed}")))

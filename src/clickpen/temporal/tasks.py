@@ -1,0 +1,179 @@
+"""The activity that runs one attempt at a task.
+
+Its order has no arguments: they are read from the run's history, so no chain is copied there.
+Progress goes out with the heartbeat, which is no event either.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections import OrderedDict, deque
+from typing import Any
+
+from temporalio import activity
+
+from clickpen.core.blueprint import blueprint
+from clickpen.core.draft import number
+from clickpen.core.effects import StartTask
+from clickpen.core.errors import Unstorable
+from clickpen.core.events import Done, Failed
+from clickpen.core.family import Family
+from clickpen.core.machine import AnyMachine
+from clickpen.core.scope import SCOPE, InTask
+from clickpen.core.signals import Finished
+from clickpen.core.snapshot import Frame, Snapshot, Task, parent_of, root_of
+from clickpen.runtime.host import outlast
+from clickpen.runtime.logs import log
+from clickpen.store.codec import Codec, codec_of
+from clickpen.store.errors import StoreError, Unreadable
+from clickpen.store.revival import revive
+from clickpen.store.scribe import storable
+from clickpen.temporal.link import Link
+from clickpen.temporal.sitting import task_of
+from clickpen.temporal.steps import LOADED
+from clickpen.temporal.tail import Tail
+from clickpen.temporal.wire import TASK, Order, Post, Window
+from clickpen.threads import invoke
+from clickpen.tracing import Trail, trail_of
+
+TICK = 0.1  # seconds between heartbeats that have progress
+BEAT = 1.0  # between others. A cancellation comes as the answer to one
+RECENT, ROOM = 3.0, 32_000  # seconds and characters of progress that a subscriber can still get
+
+
+class Recent:
+    """A task's latest progress. A value that cannot be written is None."""
+
+    def __init__(self, codec: Codec) -> None:
+        self._codec, self._lock = codec, threading.Lock()
+        self._items: deque[tuple[float, str | None]] = deque()
+        self._size = self.count = 0
+
+    def add(self, value: object) -> None:
+        text = None
+        with contextlib.suppress(Unstorable):
+            text = self._codec.dumps(value)
+        with self._lock:
+            self._items.append((now := time.monotonic(), text))
+            self._size, self.count = self._size + len(text or "") + 5, self.count + 1
+            while self._items and (self._size > ROOM or self._items[0][0] < now - RECENT):
+                self._size -= len(self._items.popleft()[1] or "") + 5
+
+    def window(self) -> Window | None:
+        with self._lock:
+            texts = [text for _, text in self._items]
+            return [self.count - len(texts), *texts] if self.count else None
+
+
+class Tasks:
+    def __init__(self, link: Link, machine: AnyMachine) -> None:
+        self._link, self._machine, self._codec = link, machine, codec_of(machine)
+        self._tails: OrderedDict[str, Tail] = OrderedDict()
+        self._repeatable: set[asyncio.Task[Any]] = set()
+        self._leaving = False
+
+    def leave(self) -> None:
+        """Give up the tasks that another worker can run again, and begin no more."""
+        self._leaving = True
+        for work in self._repeatable:
+            work.cancel()
+
+    @activity.defn(name=TASK)
+    async def run(self, order: Order) -> Post | None:
+        """None if the task was not begun, so that another worker may try."""
+        recent, beaten, last = Recent(self._codec), 0, time.monotonic()
+        work = asyncio.create_task(self._work(order, recent), name=f"{order.key} {order.name}")
+        try:
+            while not (await asyncio.wait([work], timeout=TICK))[0]:
+                if recent.count > beaten or time.monotonic() - last > min(
+                    BEAT, self._link.lease / 4
+                ):
+                    beaten, last = recent.count, time.monotonic()
+                    activity.heartbeat(recent.window())
+        except asyncio.CancelledError:
+            work.cancel()
+            await outlast([work])
+        return work.result() if work.done() and not work.cancelled() else _lost(order)
+
+    async def _work(self, order: Order, recent: Recent) -> Post | None:
+        try:
+            family, trace = await self._load(order)
+        except (StoreError, Unreadable) as error:
+            log.warning("the task %s is left to another worker: %s", order.key, error)
+            return None
+        run = family and family.runs.get(parent_of(order.key))
+        if not (family and run and (found := task_of(run, order.key))):  # it has been cancelled
+            return _lost(order)
+        if self._leaving:
+            return None
+        if found[0].idempotent and (work := asyncio.current_task()):
+            self._repeatable.add(work)
+            work.add_done_callback(self._repeatable.discard)
+        effect = self._effect(order.key.rpartition(".")[0], *found)
+        SCOPE.set(InTask(run.id, run.context, effect.idempotency_key, recent.add, effect.at))
+        outcome = await _call(run, effect, trail_of(family, trace))
+        body = await self._written(order, Finished(effect.id, outcome, effect.attempt))
+        return Post("finished", "", body, order.key, time.time(), progress=recent.window())
+
+    def _effect(self, name: str, task: Task, frame: Frame) -> StartTask:
+        member = blueprint(self._machine).members[task.module]
+        method, at = getattr(member.machine, task.method), (member.label, frame.state)
+        how = method, task.args, task.key, name, frame.place, at
+        return StartTask(number(name), task.attempt, *how)
+
+    async def _written(self, order: Order, signal: Finished) -> str:
+        run, what = root_of(order.key), f"the result of the task {order.name}"
+        while True:
+            try:
+                text = self._codec.dumps(storable(self._machine, signal))
+                return await self._link.shelf.put(run, text, what)
+            except Unstorable as error:
+                signal = Finished(signal.id, Failed(error), signal.attempt)
+            except StoreError as error:
+                log.error("%s waits for the store: %s", what, error)
+                await asyncio.sleep(BEAT)
+
+    async def _load(self, order: Order) -> tuple[Family | None, str]:
+        """The task's run with those above it, and their trace."""
+        id = root_of(order.key)
+        if tail := self._tails.get(id):
+            self._tails.move_to_end(id)
+            await tail.until(lambda: tail and tail.reel.step >= order.step)
+        # One that does not have the order may be of a history that was reset.
+        if not (tail and tail.book["tasks"].get(order.key) == order.mark):
+            try:
+                tail = self._tails[id] = await Tail.open(self._link, id)
+            except Unreadable:
+                raise
+            except LookupError:
+                return None, ""
+            if len(self._tails) > LOADED:
+                self._tails.popitem(last=False)
+        run = parent_of(order.key)
+        return revive(self._machine, id, tail.reel, run) if tail.has(run) else None, tail.reel.trace
+
+
+async def _call(run: Snapshot, effect: StartTask, trail: Trail | None) -> Done | Failed:
+    if trail:
+        trail.follow([(run, effect)])
+    try:
+        return Done(
+            await (trail.perform(effect)() if trail else invoke(effect.method, *effect.args))
+        )
+    except (KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:  # also sys.exit(), and a cancellation that was not ours
+        if (work := asyncio.current_task()) and work.cancelling():
+            raise asyncio.CancelledError from error
+        log.info("the task %s failed", effect.key, exc_info=error)  # only here is its traceback
+        return Failed(error)  # type: ignore[arg-type]
+    finally:
+        if trail:
+            trail.leave("unloaded")
+
+
+def _lost(order: Order) -> Post:
+    return Post("lost", key=order.key)

@@ -1,0 +1,31 @@
+"""One suite, for every place where a run can be."""
+
+import uuid
+
+import pytest
+
+from clickpen import Runtime
+
+
+@pytest.fixture(params=["memory", "sqlite", "postgres", "temporal"])
+def opened(request, tmp_path):
+    """Gives a runtime for some machines."""
+    if request.param == "memory":
+        return lambda *machines: Runtime()
+    if request.param == "temporal":
+        from clickpen.temporal import TemporalRuntime
+
+        address, queue = request.getfixturevalue("cluster").address, uuid.uuid4().hex
+        return lambda *machines: TemporalRuntime(
+            address, machines=machines, task_queue=queue, lease=2
+        )
+    store = tmp_path / "runs.db"
+    if request.param == "postgres":
+        store = request.getfixturevalue("postgres").new_store()
+    return lambda *machines: Runtime(store=store, machines=machines)
+
+
+@pytest.fixture
+def name():
+    """A cluster is shared by all tests."""
+    return uuid.uuid4().hex

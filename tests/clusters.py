@@ -1,0 +1,73 @@
+"""A real Temporal server, started here."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+HOME = Path(__file__).parent.parent / ".venv" / "temporal" / "bin"  # where .ci/run puts it
+
+
+def program():
+    return shutil.which("temporal") or shutil.which("temporal", path=HOME)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Cluster:
+    """With a `file`, it keeps its workflows across a restart."""
+
+    def __init__(self, file=None, **settings):
+        self.port, self._file, self._settings = free_port(), file, settings
+        self.address = f"127.0.0.1:{self.port}"
+
+    def start(self):
+        command = [program(), "server", "start-dev", "--headless", "--ip", "127.0.0.1"]
+        command += ["--port", str(self.port), *["--db-filename", self._file] * bool(self._file)]
+        for name, value in self._settings.items():
+            command += ["--dynamic-config-value", f"{name}={value}"]
+        self._process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        with self._process.stdout as banner:  # which it prints once it is up
+            if not any(self.address.encode()[-6:] in line for line in banner):
+                raise RuntimeError("the Temporal server did not start")
+        while self.run("operator", "namespace", "describe", "-n", "default").returncode:
+            time.sleep(0.1)
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def run(self, *arguments):
+        command = [program(), *arguments, "--address", self.address]
+        return subprocess.run(command, capture_output=True, text=True)
+
+
+@contextlib.contextmanager
+def running(file=None, **settings):
+    if not program():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("`temporal` is not installed")
+    server = Cluster(file, **settings)
+    try:
+        server.start()
+        yield server
+    finally:
+        server.kill()
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """Its histories are short, so that all but the shortest runs continue as new."""
+    settings = {
+        "limit.historyCount.suggestContinueAsNew": 60,
+        "history.timerProcessorMaxTimeShift": '"10ms"',  # else no timer is shorter than a second
+    }
+    with running(**settings) as server:
+        yield server
