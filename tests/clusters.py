@@ -38,7 +38,7 @@ class Cluster:
         with self._process.stdout as banner:  # which it prints once it is up
             if not any(self.address.encode()[-6:] in line for line in banner):
                 raise RuntimeError("the Temporal server did not start")
-        while self.run("operator", "namespace", "describe", "-n", "default").returncode:
+        while "not found for ID" not in self.run("workflow", "describe", "-w", "none").stderr:
             time.sleep(0.1)
 
     def kill(self):

@@ -116,13 +116,15 @@ def chat(
 def worker(
     targets: o.Targets,
     grace: o.Grace = 20,
-    store: o.Store = o.DEFAULT_STORE,
+    store: o.Shared = None,
+    temporal: o.Temporal = None,
     as_json: o.Json = False,
 ) -> None:
     """Carry on all stored runs of these machines, until stopped."""
     from clickpen.cli.worker import work
 
-    conclude(lambda: work(targets, store, grace), None, as_json)
+    at = o.place(store, temporal)
+    conclude(lambda: work(targets, at, grace), None, as_json)
 
 
 @app.command()
@@ -139,14 +141,16 @@ def serve(
     allow_origin: o.AllowOrigin = None,
     context: o.Context = None,
     grace: o.Grace = 20,
-    store: o.Store = o.DEFAULT_STORE,
+    store: o.Shared = None,
+    temporal: o.Temporal = None,
     as_json: o.Json = False,
 ) -> None:
     """Serve these machines' runs over HTTP, until stopped."""
     from clickpen.cli import serving
 
     where = serving.Where(host, port, token, allow_host or [], allow_origin or [])
-    conclude(lambda: serving.serve(targets, store, where, auth, context, grace), None, as_json)
+    at = o.place(store, temporal)
+    conclude(lambda: serving.serve(targets, at, where, auth, context, grace), None, as_json)
 
 
 @app.command()
@@ -159,13 +163,15 @@ def inspect(
     port: o.Port = o.INSPECTOR_PORT,
     token: o.Token = None,
     allow_host: o.AllowHost = None,
-    store: o.Store = o.DEFAULT_STORE,
+    store: o.Shared = None,
+    temporal: o.Temporal = None,
 ) -> None:
     """Show a store's runs in a browser, without carrying them on."""
     from clickpen.cli import inspecting, serving
 
     where = serving.Where(host, port, token, allow_host or [], [])
-    conclude(lambda: inspecting.inspect(targets or [], store, where), None, False)
+    at = o.place(store, temporal)
+    conclude(lambda: inspecting.inspect(targets or [], at, where), None, False)
 
 
 @app.command()
@@ -178,13 +184,15 @@ def runs(
     machine: Annotated[str | None, typer.Option(help="Only those with this stored name.")] = None,
     limit: Annotated[int, typer.Option(min=1, max=10**9, help="The most to list.")] = 100,
     offset: Annotated[int, typer.Option(min=0, max=10**9, help="How many to skip.")] = 0,
-    store: o.Store = o.DEFAULT_STORE,
+    store: o.Shared = None,
+    temporal: o.Temporal = None,
     as_json: o.Json = False,
 ) -> None:
     """List stored runs, the newest first."""
     from clickpen.cli.viewing import listing
 
-    conclude(lambda: listing(store, status, state, machine, limit, offset), None, as_json)
+    at = o.place(store, temporal)
+    conclude(lambda: listing(at, status, state, machine, limit, offset), None, as_json)
 
 
 @app.command()
@@ -194,13 +202,15 @@ def show(
         int | None, typer.Option(min=1, max=10**18, help="Show it as it was after this step.")
     ] = None,
     last: Annotated[int, typer.Option(min=1, help="How many steps the timeline has.")] = 50,
-    store: o.Store = o.DEFAULT_STORE,
+    store: o.Shared = None,
+    temporal: o.Temporal = None,
     as_json: o.Json = False,
 ) -> None:
     """Print a stored run's timeline and chain."""
     from clickpen.cli.viewing import portrait
 
-    conclude(lambda: portrait(store, id, step, last), id, as_json)
+    at = o.place(store, temporal)
+    conclude(lambda: portrait(at, id, step, last), id, as_json)
 
 
 @app.command()
@@ -212,13 +222,15 @@ def approve(
     ] = None,
     by: o.By = None,
     why: o.Why = "",
-    store: o.Store = o.DEFAULT_STORE,
+    store: o.Shared = None,
+    temporal: o.Temporal = None,
     as_json: o.Json = False,
 ) -> None:
     """Let a call that waits for a person go ahead."""
     from clickpen.cli.changing import decide
 
-    conclude(lambda: decide(store, id, True, call, by, why, arguments), id, as_json)
+    at = o.place(store, temporal)
+    conclude(lambda: decide(at, id, True, call, by, why, arguments), id, as_json)
 
 
 @app.command()
@@ -227,13 +239,15 @@ def deny(
     call: o.Call = None,
     by: o.By = None,
     why: o.Why = "",
-    store: o.Store = o.DEFAULT_STORE,
+    store: o.Shared = None,
+    temporal: o.Temporal = None,
     as_json: o.Json = False,
 ) -> None:
     """Refuse a call that waits for a person."""
     from clickpen.cli.changing import decide
 
-    conclude(lambda: decide(store, id, False, call, by, why, None), id, as_json)
+    at = o.place(store, temporal)
+    conclude(lambda: decide(at, id, False, call, by, why, None), id, as_json)
 
 
 @app.command()
@@ -251,13 +265,15 @@ def send(
     message_id: Annotated[
         str | None, typer.Option(metavar="ID", help="Makes sending it again harmless.")
     ] = None,
-    store: o.Store = o.DEFAULT_STORE,
+    store: o.Shared = None,
+    temporal: o.Temporal = None,
     as_json: o.Json = False,
 ) -> None:
     """Cast a message to a stored run."""
     from clickpen.cli.changing import message, post
 
-    conclude(lambda: post(store, id, *message(text, data, machine, type), message_id), id, as_json)
+    at = o.place(store, temporal)
+    conclude(lambda: post(at, id, *message(text, data, machine, type), message_id), id, as_json)
 
 
 @app.command()
@@ -269,13 +285,15 @@ def fork(
     id: Annotated[
         str | None, typer.Option(metavar="NEW", help="The copy's id. By default a random one.")
     ] = None,
-    store: o.Store = o.DEFAULT_STORE,
+    store: o.Shared = None,
+    temporal: o.Temporal = None,
     as_json: o.Json = False,
 ) -> None:
     """Copy a run as it was after a step, and print the copy's id."""
     from clickpen.cli import changing
 
-    conclude(lambda: changing.fork(store, run, step, id), id, as_json)
+    at = o.place(store, temporal)
+    conclude(lambda: changing.fork(at, run, step, id), id, as_json)
 
 
 @app.command()
@@ -316,13 +334,15 @@ def delete(id: o.Run, store: o.Store = o.DEFAULT_STORE, as_json: o.Json = False)
 @app.command()
 def prune(
     older_than: Annotated[str, typer.Option(metavar="AGE", help="Such as 30d, 12h, 5m or 0s.")],
-    store: o.Store = o.DEFAULT_STORE,
+    store: o.Shared = None,
+    temporal: o.Temporal = None,
     as_json: o.Json = False,
 ) -> None:
     """Remove runs that ended long ago, and others' old steps."""
     from clickpen.cli import changing
 
-    conclude(lambda: changing.prune(store, older_than), None, as_json)
+    at = o.place(store, temporal)
+    conclude(lambda: changing.prune(at, older_than), None, as_json)
 
 
 @app.command()

@@ -7,6 +7,7 @@ from typing import Any
 
 from clickpen.cli.keyboard import login
 from clickpen.cli.loading import load_named, read_json
+from clickpen.cli.options import Place
 from clickpen.cli.report import Report, WrongUsage, spelled
 from clickpen.cli.stores import refusals, visit
 from clickpen.core.approvals import Approval, Decision
@@ -18,7 +19,7 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def decide(
-    where: str,
+    where: Place,
     id: str,
     approved: bool,
     call: str | None,
@@ -83,13 +84,13 @@ def _typed(data: str, value: Any, machine: AnyMachine, kind: str | None) -> obje
 
 
 def post(
-    where: str, id: str, message: object, machine: AnyMachine | None, message_id: str | None
+    where: Place, id: str, message: object, machine: AnyMachine | None, message_id: str | None
 ) -> Report:
     visit(where, lambda store: store.send(id, message, id=message_id, machine=machine))
     return Report(text=f"sent to {id}")
 
 
-def fork(where: str, run: str, step: int | None, id: str | None) -> Report:
+def fork(where: Place, run: str, step: int | None, id: str | None) -> Report:
     new = visit(where, lambda store: store.fork(run, step, id=id))
     return Report(new, new, id=new)
 
@@ -99,7 +100,7 @@ def delete(where: str, id: str) -> Report:
     return Report(text=f"deleted {id}")
 
 
-def prune(where: str, age: str) -> Report:
+def prune(where: Place, age: str) -> Report:
     if not (given := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([smhd])", age)):
         raise WrongUsage(f"--older-than is a number and s, m, h or d, such as 30d, not {age!r}")
     count = visit(where, lambda store: store.prune(float(given[1]) * _UNITS[given[2]]))

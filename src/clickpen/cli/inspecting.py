@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from clickpen.cli.loading import load_several
+from clickpen.cli.options import Place
 from clickpen.cli.report import Report, WrongUsage
 from clickpen.cli.serving import Where, listen
 from clickpen.cli.stores import visit
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from clickpen.testing import Finding, Scenario
 
 
-def inspect(targets: list[str], store: str, where: Where) -> Report:
+def inspect(targets: list[str], store: Place, where: Where) -> Report:
     require_extra()
     _show(load_several(targets, {}), store, where)
     return Report()
@@ -38,7 +39,7 @@ def require_extra() -> None:
         raise WrongUsage(str(error)) from None
 
 
-def _show(machines: Mapping[str, AnyMachine], store: str, where: Where, **options: Any) -> None:
+def _show(machines: Mapping[str, AnyMachine], store: Place, where: Where, **options: Any) -> None:
     from clickpen.serve.inspector.routes import introduce
 
     listen({}, store, where, lambda app: introduce(app, machines, **options))

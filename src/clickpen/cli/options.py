@@ -1,7 +1,7 @@
 """The arguments and options that commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -36,6 +36,20 @@ MaybeStore = Annotated[
         envvar=VARIABLE,
         help="Keep the run in this SQLite file or postgresql:// URL, so that it can be continued.",
     ),
+]
+Shared = Annotated[
+    str | None,
+    typer.Option(
+        "--store",
+        metavar="FILE|URL",
+        envvar=VARIABLE,
+        help=f"A SQLite file or postgresql:// URL. By default {DEFAULT_STORE}, and with --temporal "
+        "none: there it holds only large values.",
+    ),
+]
+Temporal = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="The runs are on this cluster, such as localhost:7233."),
 ]
 Context = Annotated[str | None, typer.Option(help="The run's context, as text or JSON.")]
 Grace = Annotated[
@@ -90,3 +104,18 @@ Call = Annotated[
 By = Annotated[str | None, typer.Option(metavar="WHO", help="By default your login name.")]
 Why = Annotated[str, typer.Option(metavar="TEXT", help="The reason, which is recorded.")]
 Bound = Annotated[int | None, typer.Option(min=0, metavar="N")]
+
+
+class Cluster(NamedTuple):
+    address: str
+    store: str | None
+
+
+Place = str | Cluster
+
+
+def place(store: str | None, temporal: str | None) -> Place:
+    """Where the runs are."""
+    if temporal is None:
+        return DEFAULT_STORE if store is None else store
+    return Cluster(temporal, store)

@@ -11,9 +11,10 @@ from typing import Any
 
 from clickpen.cli.jobs import context_for
 from clickpen.cli.loading import load_function, load_several
+from clickpen.cli.options import Place
 from clickpen.cli.report import Interrupted, Report, WrongUsage, say
 from clickpen.cli.stopping import checked_grace, until_signal
-from clickpen.cli.stores import refusals
+from clickpen.cli.stores import refusals, runtime_at
 from clickpen.core.errors import Failure, redacted
 
 BACKLOG = 2_048  # connections that wait to be accepted
@@ -33,7 +34,7 @@ class Where:
 
 def serve(
     targets: list[str],
-    store: str,
+    store: Place,
     where: Where,
     auth: str | None,
     context: str | None,
@@ -53,7 +54,7 @@ def serve(
 
 
 def listen(
-    machines: dict[str, Any], store: str, where: Where, prepare: Any = None, **options: Any
+    machines: dict[str, Any], store: Place, where: Where, prepare: Any = None, **options: Any
 ) -> None:
     try:
         from clickpen.serve import create_app
@@ -68,14 +69,17 @@ def listen(
     named = [] if is_loopback(where.host) or not where.host else [_in_url(where.host)]
     with refusals():
         hosts, origins = [*where.hosts, *named], where.origins
-        app = create_app(
-            machines, store=store, token=where.token, hosts=hosts, origins=origins, **options
-        )
+        options |= {"token": where.token, "hosts": hosts, "origins": origins}
+        if isinstance(store, str):
+            app, label = create_app(machines, store=store, **options), redacted(store)
+        else:
+            runtime = runtime_at(store, machines=machines, grace=options.pop("grace", 0))
+            app, label = create_app(runtime, **options), f"Temporal at {store.address}"
         if prepare:
             prepare(app)
     with _bound(where.host, where.port) as listener, contextlib.suppress(Interrupted):
         url = f"http://{_in_url(where.host)}:{listener.getsockname()[1]}"
-        what = f"{', '.join(machines) or 'the runs'} in {redacted(store)}"
+        what = f"{', '.join(machines) or 'the runs'} in {label}"
         until_signal(lambda: _run(app, listener, f"serving {what} at {url} (Ctrl-C stops)"))
 
 

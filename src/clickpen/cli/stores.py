@@ -5,20 +5,34 @@ import contextlib
 import os
 import shlex
 from collections.abc import Awaitable, Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from clickpen.cli.options import VARIABLE
+from clickpen.cli.options import VARIABLE, Place
 from clickpen.cli.report import WrongUsage
 from clickpen.core.errors import Failure
+from clickpen.runtime.runtime import Runtime
 from clickpen.store import Store, Unreadable
 
 T = TypeVar("T")
 
 
-def visit(where: str, work: Callable[[Store], Awaitable[T]], *, create: bool = False) -> T:
+def runtime_at(where: Place, **options: Any) -> Runtime:
+    if isinstance(where, str):
+        return Runtime(store=where, **options)
+    try:
+        from clickpen.temporal import TemporalRuntime
+    except ImportError as error:
+        raise WrongUsage(str(error)) from None
+    return TemporalRuntime(where.address, store=where.store, **options)
+
+
+def visit(where: Place, work: Callable[[Store], Awaitable[T]], *, create: bool = False) -> T:
     """Do some work with a store, which runs nothing."""
 
     async def opened() -> T:
+        if not isinstance(where, str):
+            async with runtime_at(where) as runtime:
+                return await work(runtime.store)
         async with Store(where, create=create) as store:
             return await work(store)
 

@@ -6,6 +6,7 @@ from datetime import datetime
 from functools import cache
 from typing import Any
 
+from clickpen.cli.options import Place
 from clickpen.cli.report import Report, as_text, one_line, say, wanted
 from clickpen.cli.stores import visit
 from clickpen.core.events import Event
@@ -24,7 +25,7 @@ _DETAIL = 10_000  # of a state's data
 
 
 def listing(
-    where: str,
+    where: Place,
     status: Status | None,
     state: str | None,
     machine: str | None,
@@ -57,7 +58,7 @@ def listing(
     return Report([_fields(run) for run in found[:limit]], "\n".join(lines))
 
 
-def portrait(where: str, id: str, step: int | None, last: int) -> Report:
+def portrait(where: Place, id: str, step: int | None, last: int) -> Report:
     async def read(store: Store) -> tuple[RunInfo, dict[str, Any], list[Step]]:
         run = await store.run(id)
         upto = step or run.step

@@ -4,20 +4,20 @@ import asyncio
 import contextlib
 
 from clickpen.cli.loading import load_several
+from clickpen.cli.options import Place
 from clickpen.cli.report import Interrupted, Report, say, wanted
 from clickpen.cli.stopping import checked_grace, until_signal
-from clickpen.cli.stores import refusals
+from clickpen.cli.stores import refusals, runtime_at
 from clickpen.core.snapshot import root_of
-from clickpen.runtime.runtime import Runtime
 
 
-def work(targets: list[str], store: str, grace: float) -> Report:
+def work(targets: list[str], store: Place, grace: float) -> Report:
     grace, machines = checked_grace(grace), load_several(targets, {})
 
     async def serve() -> None:
         async with contextlib.AsyncExitStack() as stack:
             with refusals():
-                runtime = Runtime(store=store, machines=machines, grace=grace)
+                runtime = runtime_at(store, machines=machines, grace=grace)
                 await stack.enter_async_context(runtime)
             runtime._runs.host.asked = lambda each: say(f"{root_of(each.id)}: {wanted(each)}")
             label = runtime.store._label

@@ -19,12 +19,14 @@ from starlette.responses import Response
 from clickpen.core.actions import Duration
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.runtime.roster import by_name
+from clickpen.runtime.runtime import Runtime
 from clickpen.serve import agui, inspector, runs
 from clickpen.serve.access import Authenticate, Doorman
 from clickpen.serve.guards import MAX_BODY, Door, Fence, as_problem, host_name, response
 from clickpen.serve.openapi import describe
 from clickpen.serve.problems import invalid
 from clickpen.serve.service import Service
+from clickpen.store import Store
 
 # Each is served behind the guards, and ahead of those after it.
 ROUTERS = [inspector.router, agui.router, runs.router]
@@ -43,7 +45,7 @@ class App(FastAPI):
 
 
 def create_app(
-    machines: AnyMachine | Iterable[AnyMachine] | Mapping[str, AnyMachine] = (),
+    machines: AnyMachine | Iterable[AnyMachine] | Mapping[str, AnyMachine] | Runtime = (),
     *,
     store: str | os.PathLike[str] = "runs.db",
     token: str | None = None,
@@ -58,6 +60,8 @@ def create_app(
 
     Args:
         machines: One, or several as for a `Runtime`. With none, it only shows and decides.
+            Or a runtime that is not open, such as a `TemporalRuntime`: it brings its own machines,
+            store and grace.
         store: A SQLite file, or a `postgresql://` URL.
         token: Whoever sends it may do everything.
         authenticate: Gives an `Access` for a request without the token, or None to refuse it.
@@ -71,7 +75,12 @@ def create_app(
     hosts, origins = _hosts(hosts), _origins(origins)
     if hosts and not doorman.asks:
         raise ValueError("a server that others can reach needs a token or an authentication hook")
-    named = by_name([machines] if isinstance(machines, Machine) else machines)
+    runs_in: Runtime | Store
+    if isinstance(machines, Runtime):
+        named, runs_in = by_name(machines._machines), machines
+    else:
+        named = by_name([machines] if isinstance(machines, Machine) else machines)
+        runs_in = Runtime(store=store, machines=named, grace=grace) if named else Store(store)
     app = App(
         title=", ".join(named) or "clickpen",
         version=version("clickpen"),
@@ -87,7 +96,7 @@ def create_app(
         ],
         exception_handlers={HTTPException: _refused, RequestValidationError: _refused},
     )
-    app.state.service, app.state.secured = Service(named, store, grace), doorman.asks
+    app.state.service, app.state.secured = Service(named, runs_in), doorman.asks
     for router in ROUTERS:
         app.include_router(router)
     return app

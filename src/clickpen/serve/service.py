@@ -7,11 +7,9 @@ a task of its own holds it, since a request's task ends too soon.
 import asyncio
 import contextlib
 import contextvars
-import os
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 
-from clickpen.core.actions import Duration
 from clickpen.core.machine import AnyMachine
 from clickpen.runtime.runtime import Runtime
 from clickpen.serve.following import Followers
@@ -30,25 +28,20 @@ class Opened:
 
 
 class Service:
-    def __init__(
-        self, machines: Mapping[str, AnyMachine], store: str | os.PathLike[str], grace: Duration
-    ) -> None:
+    def __init__(self, machines: Mapping[str, AnyMachine], runs_in: Runtime | Store) -> None:
         self.served = {name: Served(name, machine) for name, machine in machines.items()}
         self.stopping = False
-        self._machines, self._where, self._grace = machines, store, grace
+        self._machines, self._runs_in = machines, runs_in
         self._keeper: asyncio.Task[None] | None = None
         self._ready: asyncio.Future[Opened] | None = None
 
     @contextlib.asynccontextmanager
     async def _open(self) -> AsyncIterator[tuple[Store, Runtime | None]]:
-        if not self._machines:
-            async with Store(self._where) as store:
-                yield store, None
-            return
-        async with Runtime(
-            store=self._where, machines=self._machines, grace=self._grace
-        ) as runtime:
-            yield runtime.store, runtime
+        async with self._runs_in as opened:
+            if isinstance(opened, Store):
+                yield opened, None
+            else:
+                yield opened.store, opened if self._machines else None
 
     async def opened(self) -> Opened:
         if self.stopping:

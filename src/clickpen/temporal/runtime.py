@@ -26,7 +26,8 @@ class TemporalRuntime(Runtime):
         machines: Whose runs this starts and carries on. Each has a task queue, which is named
             after its class, or after its key if this is a dict.
         store: A SQLite file or `postgresql://` URL for large values, the same in every process.
-        task_queue: What the names of those task queues begin with.
+        task_queue: What the names of those task queues begin with. By default
+            `$CLICKPEN_TASK_QUEUE`, or else "clickpen".
         work: False makes this a client, which leaves all steps and tasks to other processes.
         lease: How long a task's worker may be silent before the task is taken for lost.
         grace: How long leaving waits for tasks that are not safe to repeat.
@@ -38,7 +39,7 @@ class TemporalRuntime(Runtime):
         *,
         machines: Iterable[AnyMachine] | Mapping[str, AnyMachine] = (),
         store: str | os.PathLike[str] | None = None,
-        task_queue: str = "clickpen",
+        task_queue: str | None = None,
         work: bool = True,
         lease: Duration = 10,
         grace: Duration = 20,
@@ -47,6 +48,8 @@ class TemporalRuntime(Runtime):
         if seconds(lease) < 1:
             raise ValueError("on Temporal, a lease is at least a second")
         self._cluster, self._where, self._roster = cluster, store, Roster(machines)
+        self._machines = self._roster.served
+        task_queue = task_queue or os.environ.get("CLICKPEN_TASK_QUEUE") or "clickpen"
         self._queues, self._work = checked_name(task_queue, "a task queue's name"), work
 
     async def _begin(self) -> Cluster:

@@ -1,0 +1,18 @@
+"""What Temporal has recorded of a run."""
+
+
+async def histories(runtime, id):
+    """Each of its histories, the oldest first."""
+    client, found, run = runtime._durable._link.client, [], None
+    while run != "":
+        found.insert(0, await client.get_workflow_handle(id, run_id=run).fetch_history())
+        run = found[0].events[0].workflow_execution_started_event_attributes.continued_execution_run_id
+    return found
+
+
+async def events(runtime, id):
+    return [event for each in await histories(runtime, id) for event in each.events]
+
+
+async def size(runtime, id):
+    return sum(event.ByteSize() for event in await events(runtime, id))
