@@ -61,7 +61,7 @@ class Traces(SpanProcessor):
         return [span for span in self.spans if span.name == name]
 
     def lines(self, *kinds):
-        """Each span of these kinds with its ancestors. All must have ended, and have their parent."""
+        """Each span of these kinds with its ancestors. All must have ended, parents too."""
         by_id = {span.context.span_id: span for span in self.spans}
         assert len(by_id) == self.started
 
