@@ -9,6 +9,7 @@ from hypothesis import settings
 
 from clickpen.testing import run_virtual
 from tests import driver
+from tests.clusters import cluster  # noqa: F401
 from tests.stores import postgres, store  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -19,6 +20,7 @@ def pytest_addoption(parser):
     parser.addoption("--corpus", type=Path, help="replay this file of gen_statem traces instead")
     parser.addoption("--kills", type=int, default=20, help="how many workers the crash test kills")
     parser.addoption("--kill-seed", type=int, default=1, help="the crash test's seed")
+    parser.addoption("--requests", type=int, default=8, help="how many schemathesis sends a route")
     parser.addoption("--fault", help="break the crash test's workers: see kills_faults.py")
 
 

@@ -9,7 +9,8 @@ import typer
 from typer.core import TyperGroup
 
 from clickpen.cli import options as o
-from clickpen.cli.report import HarmlessLog, Report, conclude, redacted
+from clickpen.cli.report import HarmlessLog, Report, conclude
+from clickpen.core.errors import redacted
 
 
 class _Commands(TyperGroup):
@@ -113,19 +114,8 @@ def chat(
 
 @app.command()
 def worker(
-    targets: Annotated[
-        list[str],
-        typer.Argument(
-            metavar=o.TARGET,
-            help="Add =STORED if the store knows one by another name than that of its class.",
-        ),
-    ],
-    grace: Annotated[
-        float,
-        typer.Option(
-            metavar="SECONDS", help="How long to wait, on stopping, for work that cannot be redone."
-        ),
-    ] = 20,
+    targets: o.Targets,
+    grace: o.Grace = 20,
     store: o.Store = o.DEFAULT_STORE,
     as_json: o.Json = False,
 ) -> None:
@@ -133,6 +123,49 @@ def worker(
     from clickpen.cli.worker import work
 
     conclude(lambda: work(targets, store, grace), None, as_json)
+
+
+@app.command()
+def serve(
+    targets: o.Targets,
+    host: o.Host = "127.0.0.1",
+    port: o.Port = 8000,
+    token: o.Token = None,
+    auth: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.py:FUNCTION", help="Your own authentication hook."),
+    ] = None,
+    allow_host: o.AllowHost = None,
+    allow_origin: o.AllowOrigin = None,
+    context: o.Context = None,
+    grace: o.Grace = 20,
+    store: o.Store = o.DEFAULT_STORE,
+    as_json: o.Json = False,
+) -> None:
+    """Serve these machines' runs over HTTP, until stopped."""
+    from clickpen.cli import serving
+
+    where = serving.Where(host, port, token, allow_host or [], allow_origin or [])
+    conclude(lambda: serving.serve(targets, store, where, auth, context, grace), None, as_json)
+
+
+@app.command()
+def inspect(
+    targets: Annotated[
+        list[str] | None,
+        typer.Argument(metavar=o.TARGET, help="The runs' machines, to draw them and send to them."),
+    ] = None,
+    host: o.Host = "127.0.0.1",
+    port: o.Port = o.INSPECTOR_PORT,
+    token: o.Token = None,
+    allow_host: o.AllowHost = None,
+    store: o.Store = o.DEFAULT_STORE,
+) -> None:
+    """Show a store's runs in a browser, without carrying them on."""
+    from clickpen.cli import inspecting, serving
+
+    where = serving.Where(host, port, token, allow_host or [], [])
+    conclude(lambda: inspecting.inspect(targets or [], store, where), None, False)
 
 
 @app.command()
@@ -308,6 +341,10 @@ def check(
     complete: Annotated[
         bool, typer.Option("--complete", help="Fail also if a bound cuts the search.")
     ] = False,
+    inspect: Annotated[
+        bool, typer.Option("--inspect", help="Show what is found in a browser, until stopped.")
+    ] = False,
+    port: o.Port = o.INSPECTOR_PORT,
     as_json: o.Json = False,
 ) -> None:
     """Look for bugs in every ordering of what can happen to a machine."""
@@ -322,7 +359,8 @@ def check(
         "walks": walks,
         "seed": seed,
     }
-    conclude(lambda: checking.check(target, input, complete, bounds), None, as_json)
+    shown_at = port if inspect else None
+    conclude(lambda: checking.check(target, input, complete, bounds, shown_at), None, as_json)
 
 
 @app.command("mcp")

@@ -13,6 +13,7 @@ from clickpen.store import inbox, ledger
 from clickpen.store.codec import compact, reading
 from clickpen.store.connection import Connection
 from clickpen.store.reel import Reel, Row
+from clickpen.store.tagged import stored_state
 
 Status = Literal["running", "idle", "waiting", "parked", "done", "failed"]
 
@@ -43,9 +44,10 @@ class Step:
     event: str  # its kind, such as "Cast" or "Finished"
     content: Any  # the signal as the codec's JSON, or None
     transitions: tuple[str, ...]
+    updates: tuple[Any, ...] = ()  # each a `Transition`, or another update as the codec's JSON
 
 
-def runs(db: Connection, conditions: dict[str, object], limit: int, offset: int) -> list[RunInfo]:
+def runs(db: Connection, conditions: dict[str, str], limit: int, offset: int) -> list[RunInfo]:
     """The newest first."""
     where = " AND ".join(f"{column} = ?" for column in conditions) or "1 = 1"
     found = db.rows(
@@ -62,19 +64,24 @@ def runs(db: Connection, conditions: dict[str, object], limit: int, offset: int)
 
 def rows(db: Connection, run: str, first: int | None, last: int | None) -> list[Row]:
     """What it takes to read those of these steps that are kept. None stands for the latest."""
-    low, high = _kept(db, run)
+    low, high = kept(db, run)
     first, last = (high if each is None else each for each in (first, last))
     return ledger.leading_to(db, run, first, min(last, high)) if last >= low else []
 
 
 def at(db: Connection, run: str, step: int | None) -> list[Row]:
-    low, high = _kept(db, run)
-    if step is not None and not low <= step <= high:
-        raise LookupError(f"the run {run!r} has no step {step}: it has {low} to {high}")
+    low, high = kept(db, run)
+    check_kept(run, step, low, high)
     return rows(db, run, step, step)
 
 
-def _kept(db: Connection, run: str) -> tuple[int, int]:
+def check_kept(run: str, step: int | None, low: int, high: int) -> None:
+    if step is not None and not low <= step <= high:
+        raise LookupError(f"the run {run!r} has no step {step}: it has {low} to {high}")
+
+
+def kept(db: Connection, run: str) -> tuple[int, int]:
+    """The first step that has not been pruned, and the last."""
     oldest = "SELECT coalesce(min(number), 1) FROM clickpen_steps WHERE run = ?"
     if found := db.row(f"SELECT ({oldest}), step FROM clickpen_runs WHERE id = ?", run, run):
         return found[0], found[1]
@@ -100,23 +107,20 @@ def steps(found: list[Row], first: int) -> list[Step]:
             with reading():
                 content = reel.expand(body["event"][1]) if "event" in body else None
                 event = next(iter(content)).lstrip("@") if content else body.get("note", "")
-                moves = [_transition(reel, *each[1:]) for each in body["updates"] if len(each) > 2]
-            told.append(Step(row.number, row.time, event, content, tuple(map(str, moves))))
+                updates = tuple(
+                    _transition(reel, *parts) if len(parts) > 1 else reel.expand(parts[0])
+                    for _, *parts in body["updates"]
+                )
+            moves = tuple(str(each) for each in updates if isinstance(each, Transition))
+            told.append(Step(row.number, row.time, event, content, moves, updates))
     return told
 
 
 def _transition(
     reel: Reel, source: Any, target: Any, machine: str, path: list[str], event: str | None
 ) -> Transition:
-    source, target = _name(reel.expand(source)), _name(reel.expand(target))
+    source, target = stored_state(reel.expand(source)), stored_state(reel.expand(target))
     return Transition(source, target, machine, tuple(path), event)
-
-
-def _name(state: Any) -> str:
-    if not isinstance(state, dict):
-        return str(state)
-    ((tag, contents),) = state.items()
-    return contents if isinstance(contents, str) else f"{tag}({compact(contents)[1:-1]})"
 
 
 def forked(reel: Reel, old: str, new: str) -> tuple[str, ledger.Summary]:
@@ -139,7 +143,7 @@ def forked(reel: Reel, old: str, new: str) -> tuple[str, ledger.Summary]:
         trees = {suffix: reel.expand(tree, edit) for suffix, tree in reel.tree["runs"].items()}
         root = trees[""]["@Snapshot"]
         whole = reel.tree | {"runs": trees, "mail": reel.expand(reel.tree["mail"], edit)}
-        state = printable(_name(root["frames"]["tuple"][0]["@Frame"]["state"]))
+        state = printable(stored_state(root["frames"]["tuple"][0]["@Frame"]["state"]))
     if root["outcome"]:
         raise ValueError(f"the run {old!r} had ended at step {reel.step}: fork an earlier one")
     note = f"Forked from {old} at step {reel.step}"
