@@ -79,6 +79,16 @@ async def test_any_machine_is_a_tool_whose_failures_are_error_results(mode, capl
     assert crashed[0] and "secret" not in crashed[1] and "a secret" in caplog.text
 
 
+async def test_error_of_a_library_inside_the_flow_is_for_the_log_alone(caplog):
+    class DriverError(Exception):
+        pass
+
+    flow = FlowTool(Answer(ScriptedModel(DriverError("a secret"))), "atlas", "Knows.")
+    async with Client(mcp_server(flow)) as client:
+        failed, why = said(await client.call_tool("atlas", {"input": "Go"}))
+    assert failed and "secret" not in why and "a secret" in caplog.text
+
+
 async def test_approval_goes_to_the_approver_and_fails_without_one():
     async with Client(mcp_server(refunder(), context="Ada", approve=lambda _: True)) as client:
         assert said(await client.call_tool("desk", {"input": "Go"})) == (False, "paid Ada")

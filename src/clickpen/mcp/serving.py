@@ -12,7 +12,7 @@ from mcp.server import Server
 
 from clickpen.core.approvals import Approval
 from clickpen.core.blueprint import blueprint
-from clickpen.core.errors import Crashed, Failure, explain
+from clickpen.core.errors import Crashed, Failure, Raised, explain
 from clickpen.core.machine import AnyMachine, HasOutput
 from clickpen.core.table import Table
 from clickpen.flows.conversation import Conversation
@@ -74,7 +74,7 @@ def mcp_server(
             input = tool.input(arguments)
             async with Runtime(store=store) as runtime:
                 if store is not None:
-                    runtime._durable.worker.roster.call(tool.flow, STORED + tool.name)
+                    runtime._durable.roster.call(tool.flow, STORED + tool.name)
                 result = await finish(await runtime.spawn(tool.flow, input, id=id, context=context))
             text = represent(result.output if isinstance(result, HasOutput) else result)
         except Exception as error:
@@ -124,7 +124,7 @@ def _told(error: Exception, id: str) -> str:
     """A failure is a flow's own word. A crash can quote anything, and is only for the log."""
     if isinstance(error, InvalidArguments):
         return str(error)
-    if isinstance(error, Failure | ModelError) and not isinstance(error, Crashed):
+    if isinstance(error, Failure | ModelError) and not isinstance(error, Crashed | Raised):
         return explain(error)
     log.error("the run %r failed", id, exc_info=error, extra={"run": id})
     return f"The run {id} failed. The server's log says why."
