@@ -34,11 +34,11 @@ class Cluster:
         command += ["--port", str(self.port), *["--db-filename", self._file] * bool(self._file)]
         for name, value in self._settings.items():
             command += ["--dynamic-config-value", f"{name}={value}"]
-        self._process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-        with self._process.stdout as banner:  # which it prints once it is up
-            if not any(self.address.encode()[-6:] in line for line in banner):
-                raise RuntimeError("the Temporal server did not start")
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self._process = subprocess.Popen(command, **quiet)
         while "not found for ID" not in self.run("workflow", "describe", "-w", "none").stderr:
+            if self._process.poll() is not None:
+                raise RuntimeError("the Temporal server did not start")
             time.sleep(0.1)
 
     def kill(self):

@@ -15,7 +15,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from clickpen.llm.chain import Chain, UnsendableChain
-from clickpen.llm.errors import ModelError, ModelUnavailable
+from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.messages import Assistant, Document, Image, Reply, ToolCall, ToolResult, Usage
 from clickpen.llm.names import load_model
 from clickpen.llm.tools import Tool
@@ -267,7 +267,8 @@ async def test_an_error_is_classified_after_one_attempt(provider):
             server.replies.append(server.error(status, f"no\nfor {KEY}", retry_after="900"))
             failure = await failure_of(model.complete(HELLO))
             assert f"answered {status} (no for ***): " in str(failure)
-            assert type(failure) is (ModelUnavailable if status in passing else ModelError)
+            lasts = ChainTooLong if status == 413 else ModelError
+            assert type(failure) is (ModelUnavailable if status in passing else lasts)
             assert status in lasting or failure.retry_after == 900
     assert len(server.requests) == len(passing + lasting)
 

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
@@ -222,4 +223,6 @@ except KeyboardInterrupt:
     assert process.returncode == (130 if ending == "Ctrl-C" else -signal.SIGKILL)
     assert proxy.connections == 0
     with pytest.raises(ConnectionError):
-        socket.create_connection((address.hostname, address.port)).close()
+        for _ in range(100):  # a process that dies closes its sockets one by one
+            socket.create_connection((address.hostname, address.port)).close()
+            time.sleep(0.05)

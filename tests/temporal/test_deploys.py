@@ -16,6 +16,8 @@ from tests.temporal.histories import events
 
 pytestmark = [pytest.mark.real_time, pytest.mark.in_memory]
 
+FAILED = "workflow_task_failed_event_attributes"
+
 
 class Changed(Book):
     """To add an item now takes a task and a change of state, which no replay would agree with."""
@@ -49,9 +51,6 @@ async def test_a_changed_state_function_takes_over_an_open_run(on, id):
 
         await until(added)
         assert not [e for e in await events(runtime, id) if e.HasField(FAILED)]
-
-
-FAILED = "workflow_task_failed_event_attributes"
 
 
 async def test_an_old_worker_leaves_a_newer_run_whole_and_says_why(on, id):

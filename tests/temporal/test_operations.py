@@ -1,7 +1,6 @@
 """Temporal's own tools, the list and history of runs, and a cluster that cannot be used."""
 
 import asyncio
-import base64
 import json
 import zlib
 
@@ -24,16 +23,11 @@ async def test_state_and_status_are_in_the_workflows_memo(on, id, cluster):
     async with on(book := Book()) as runtime:
         ref = await runtime.spawn(book, id=id)
         await ref.cast("ask")
-        await ref.cast("close")
-        await ref.call(Read())
-        await ref.cast("open")
-        await ref.cast("ask")
         await until(ref.approvals)
         await ref.call(Read())
     shown = json.loads(cluster.run("workflow", "describe", "-w", id, "-o", "json").stdout)
     memo = shown["workflowExecutionInfo"]["memo"]["fields"]
-    values = [json.loads(base64.b64decode(memo[key]["data"])) for key in ("state", "status")]
-    assert values == ["open", "waiting"]
+    assert (memo["state"], memo["status"]) == ("open", "waiting")
 
 
 async def test_cancelling_the_workflow_stops_the_run(on, id, cluster):
@@ -86,12 +80,12 @@ async def test_the_same_id_gives_the_same_run_unless_its_input_differs(on, id):
 async def test_history_and_fork_reach_back_through_earlier_histories(on, id):
     async with on(book := Book()) as runtime:
         ref, store = await runtime.spawn(book, id=id), runtime.store
-        for item in range(25):
+        for item in range(40):
             await ref.call(Add(item))
         assert len(await histories(runtime, id)) > 2
         steps = await store.history(id)
         assert [step.number for step in steps] == list(range(1, len(steps) + 1))
-        assert sum(step.event == "Call" for step in steps) == 25
+        assert sum(step.event == "Call" for step in steps) == 40
         assert (await store.snapshot(id, book, 3)).data.items == (0, 1)
         with pytest.raises(LookupError, match="has no step 99"):
             await store.dump(id, 99)

@@ -19,7 +19,7 @@ from typing import Any
 from clickpen.core.machine import AnyMachine
 from clickpen.core.updates import Gap, Progress, Transition, Update
 from clickpen.runtime.feed import Stream
-from clickpen.runtime.host import log
+from clickpen.runtime.logs import log
 from clickpen.runtime.runtime import Runtime
 from clickpen.serve import wire
 from clickpen.store import RunInfo, Step, Store, StoreError, Unreadable

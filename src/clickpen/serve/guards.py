@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from clickpen.runtime.host import log
+from clickpen.runtime.logs import log
 from clickpen.serve.access import Doorman
 from clickpen.serve.problems import Problem, invalid
 from clickpen.serve.wire import Json
