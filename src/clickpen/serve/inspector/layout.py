@@ -81,7 +81,7 @@ def _node(node: Node, boxes: list[Shape]) -> Shape:
     x = width = round(cell_len(text) * CELL) + 24
     if not boxes:
         return named | {"w": width, "h": STATE, "boxes": []}
-    opened, placed, y = [each for each in boxes if each["open"]], [], GAP
+    opened, placed, y = [each for each in boxes if each["open"]], list[Shape](), GAP
     for each in opened:  # the first has its title beside the state's name, which saves a line
         indent = 0 if placed else x - GAP - 6
         wide = max(each["w"], indent + each["least"])

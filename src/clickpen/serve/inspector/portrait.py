@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -12,7 +12,8 @@ from clickpen.serve.inspector.changes import changes
 from clickpen.serve.inspector.charts import Chart
 from clickpen.serve.inspector.drawing import Drawing, Running
 from clickpen.serve.inspector.layout import laid_out
-from clickpen.serve.inspector.scene import Flow, Player, Scene, cut, entries, scene
+from clickpen.serve.inspector.player import Player
+from clickpen.serve.inspector.scene import Flow, Scene, cut, entries, scene
 from clickpen.serve.inspector.survey import Survey
 from clickpen.store.codec import SEQ, bare, reading
 from clickpen.store.reel import Row
@@ -34,18 +35,17 @@ class Wishes:
 
 @dataclass(frozen=True)
 class Portrait:
-    """`declared` is empty without the run's machine. `stored` is the store's name for that."""
+    """Without the run's machine, which the store calls `stored`, only `survey` has charts."""
 
     stored: str
     declared: Mapping[str, Chart]
     survey: Survey
 
-    def of(self, rows: list[Row], wishes: Wishes) -> dict[str, Any]:
-        """The last of these rows, which begin with a whole one."""
-        reel = Player(rows[:-1])
+    def of(self, reel: Player, row: Row, wishes: Wishes) -> dict[str, Any]:
+        """The row that comes next on this reel."""
         with reading():
             before = scene(reel)
-            played = timeline.play(reel, rows[-1])
+            played = timeline.play(reel, row)
             after = scene(reel)
             found = chains.chains(after, played)
             which = wishes.chain if wishes.chain < len(found) else 0
@@ -56,7 +56,7 @@ class Portrait:
                 "moves": _some(map(_move, played.moves)),
                 "emitted": _some(map(_said, emitted)),
                 "changes": _some(self._changes(before, after)),
-                "pending": _some(self._pending(after, rows[-1].time)),
+                "pending": _some(self._pending(after, row.time)),
                 "data": _some(map(self._data, after.values())),
                 "ended": after[()].snapshot["outcome"] is not None,
                 "outcome": _outcome(after[()].snapshot["outcome"]),
@@ -64,11 +64,10 @@ class Portrait:
                 "chains": [each.title for each in found],
                 "chain": chains.shown(found[which], wishes.messages) if found else None,
             }
-        entry = timeline.entry(rows[-1], played, rows[-2].time if len(rows) > 1 else None)
+        entry = timeline.entry(row, played)
         roots = [Running("", flows[()], flows is after) for flows in (after, before) if flows]
         box = Drawing(self.chart, played.moves, wishes.chosen).box("", roots)
-        spent = asdict(self.survey.spent(rows[-1].number))
-        return entry | told | {"spent": spent, "diagram": laid_out(box, wishes.aspect)}
+        return entry | told | {"diagram": laid_out(box, wishes.aspect)}
 
     def chart(self, name: str) -> Chart:
         return self.declared.get(name) or self.survey.chart(self._label(name))

@@ -6,6 +6,7 @@ Each is for a caller who `may_inspect`, and reaches a run only through the `Visi
 import asyncio
 import json
 from collections.abc import Mapping
+from dataclasses import asdict
 from functools import cache, cached_property
 from importlib.resources import files
 from typing import Annotated, Any
@@ -19,15 +20,16 @@ from clickpen.serve.access import prefix
 from clickpen.serve.inspector import charts, timeline
 from clickpen.serve.inspector.forms import form
 from clickpen.serve.inspector.listing import Filter, listing
+from clickpen.serve.inspector.player import Bookmarks
 from clickpen.serve.inspector.portrait import Portrait, Wishes
 from clickpen.serve.inspector.scene import cut
-from clickpen.serve.inspector.survey import Surveys
+from clickpen.serve.inspector.survey import Survey, Surveys
 from clickpen.serve.problems import Problem, scrubbed
 from clickpen.serve.runs import MAX_STEP, Key, Send
 from clickpen.serve.shapes import Served
-from clickpen.serve.visit import Visit, Visiting
+from clickpen.serve.visit import Visiting
 from clickpen.serve.wire import Json
-from clickpen.store import Unreadable, history
+from clickpen.store import history
 from clickpen.store.inbox import ENDED
 
 PAGE = 100  # runs or steps
@@ -52,7 +54,8 @@ class Inspector:
     """
 
     def __init__(self, known: Mapping[str, Served], traces: bool = False) -> None:
-        self.known, self.traces, self.surveys = known, traces, Surveys()
+        self.known, self.traces, self.bookmarks = known, traces, Bookmarks()
+        self.surveys = Surveys(self.bookmarks, known)
 
     @cached_property
     def charts(self) -> dict[str, dict[str, charts.Chart]]:
@@ -122,7 +125,7 @@ async def runs(
 @router.get("/inspector/run")
 async def one_run(visit: Visiting, run: str) -> Response:
     info = await visit.run(run)
-    first, _ = await _read(visit, history.kept, info.id)
+    first, _ = await visit.store._clerk.read(history.kept, info.id)
     names = "id", "machine", "status", "step", "started", "unread"
     return Json(
         {name: getattr(info, name) for name in names}
@@ -141,10 +144,19 @@ def _approval(approval: Approval) -> dict[str, Any]:
 
 
 @router.get("/inspector/steps")
-async def steps(visit: Visiting, run: str, first: Number, limit: Limit = PAGE) -> Response:
+async def steps(
+    visit: Visiting, inspector: Inspecting, run: str, first: Number, limit: Limit = PAGE
+) -> Response:
     info = await visit.run(run)
-    rows = await _read(visit, history.rows, info.id, first - 1, first + limit - 1)
-    return Json(await asyncio.to_thread(timeline.page, rows, first))
+    reel, rows = await inspector.bookmarks.read(visit.store, info, first, first + limit - 1)
+    return Json(await asyncio.to_thread(timeline.page, reel, rows))
+
+
+@router.get("/inspector/spent")
+async def spent(visit: Visiting, inspector: Inspecting, run: str, step: Number) -> Response:
+    """Apart from the step, which need not wait while a long history is read."""
+    survey = await inspector.surveys.of(visit.store, await visit.run(run))
+    return Json(asdict(survey.spent(step)))
 
 
 @router.get("/inspector/step")
@@ -160,13 +172,17 @@ async def one_step(
     messages: Annotated[int, Query(ge=1, le=MAX_MESSAGES)] = PAGE,
 ) -> Response:
     info = await visit.run(run)
-    rows = await _read(visit, history.rows, info.id, step - 1, step)
-    if not rows or rows[-1].number != step:
+    reel, rows = await inspector.bookmarks.read(visit.store, info, step, step)
+    if not rows:
         raise Problem(404, "NotFound", f"the run has no step {step}")
-    survey = await inspector.surveys.of(visit.store, info)
-    portrait = Portrait(info.machine, inspector.charts.get(info.machine, {}), survey)
+    declared = inspector.charts.get(info.machine, {})
+    survey = Survey() if declared else await inspector.surveys.of(visit.store, info)
     chosen = dict.fromkeys(open.split(","), True) | dict.fromkeys(closed.split(","), False)
-    return Json(await asyncio.to_thread(portrait.of, rows, Wishes(chosen, aspect, chain, messages)))
+    portrait, wishes = (
+        Portrait(info.machine, declared, survey),
+        Wishes(chosen, aspect, chain, messages),
+    )
+    return Json(await asyncio.to_thread(portrait.of, reel, rows[0], wishes))
 
 
 @router.post("/inspector/cast", status_code=202)
@@ -182,12 +198,3 @@ async def cast(
         visit.store.send(info.id, message, id=visit.key(key), machine=served.machine)
     )
     return Response(status_code=202)
-
-
-async def _read(visit: Visit, work: Any, *arguments: Any) -> Any:
-    try:
-        return await visit.store._clerk.read(work, *arguments)
-    except Unreadable:
-        raise
-    except LookupError:
-        raise Problem(404, "NotFound", "the run has been deleted") from None

@@ -2,47 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from clickpen.serve.problems import scrubbed
-from clickpen.store.codec import REF, SEQ
 from clickpen.store.reel import Reel
-
-
-class Player(Reel):
-    """A reel that expands each item of a sequence once, however many chains and steps share it.
-
-    So a long chain is also quick to compare with what it was a step before.
-    """
-
-    def expand(self, node: Any, edit: Callable[[str, Any], Any] | None = None) -> Any:
-        if not (isinstance(node, dict) and REF in node and type(self.defined[node[REF]]) is list):
-            return super().expand(node, _cleared)
-        line = self._line(node[REF])
-        for number in line:
-            if number not in self.values:  # which a reel empties when numbers change their meaning
-                self.values[number] = self.expand(self.defined[number][1])
-        return {SEQ: [self.values[number] for number in line]}
-
-
-def _cleared(tag: str, contents: Any) -> Any:
-    """An exception may quote a key, so errors are cleared of those, as they are in the API."""
-    if tag == "@ToolResult" and contents["error"]:
-        return contents | {"text": scrubbed(contents["text"])}
-    if tag != "dict" and type(contents) is dict and "$args" in contents:
-        return _scrubbed(contents)
-    return contents
-
-
-def _scrubbed(node: Any) -> Any:
-    """All its texts, but those of a chain that an error holds."""
-    if isinstance(node, list):
-        return [_scrubbed(item) for item in node]
-    if isinstance(node, dict) and "@Chain" not in node:
-        return {key: _scrubbed(item) for key, item in node.items()}
-    return scrubbed(node) if isinstance(node, str) else node
 
 
 @dataclass(slots=True)

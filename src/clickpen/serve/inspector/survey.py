@@ -6,12 +6,15 @@ A survey reads each row once, and goes on from there when the run has more.
 from __future__ import annotations
 
 import asyncio
+import json
 from bisect import bisect_right
+from collections.abc import Container
 from typing import Any
 
 from clickpen.llm.messages import Usage
 from clickpen.serve.inspector.charts import Chart, kind
-from clickpen.store import RunInfo, Store, history
+from clickpen.serve.inspector.player import Bookmarks
+from clickpen.store import RunInfo, Store, history, ledger
 from clickpen.store.codec import reading
 from clickpen.store.reel import Reel, Row
 from clickpen.store.tagged import every
@@ -21,8 +24,10 @@ KEPT = 64  # surveys
 
 
 class Survey:
-    def __init__(self) -> None:
-        self.step = 0
+    """Without `bookmarks` it only counts tokens, which is quicker, since no row is played."""
+
+    def __init__(self, bookmarks: Bookmarks | None = None) -> None:
+        self.step, self._bookmarks = 0, bookmarks
         self.labels: dict[str, str] = {}  # the class of each flow and module
         self._seen: dict[str, Chart] = {}  # by class
         self._steps, self._spent = [0], [Usage()]
@@ -39,34 +44,40 @@ class Survey:
 
     async def catch_up(self, store: Store, run: RunInfo) -> None:
         async with self._lock:
-            while self.step < run.step:
-                first, last = self.step + 1, min(self.step + BATCH, run.step)
-                rows = await store._clerk.read(history.rows, run.id, first, last)
-                await asyncio.to_thread(self._read, rows)
-                self.step = last
+            if self.step >= run.step:
+                return
+            first, _ = await store._clerk.read(history.kept, run.id)
+            self.step, reel = max(self.step, first - 1), None
+            if self._bookmarks:
+                reel, _ = await self._bookmarks.read(store, run, self.step + 1, self.step + 1)
+            while (upto := min(self.step + BATCH, run.step)) > self.step:
+                rows = await store._clerk.read(ledger.steps, run.id, self.step + 1, upto)
+                await asyncio.to_thread(self._read, reel, rows)
+                self.step = upto
 
-    def _read(self, rows: list[Row]) -> None:
-        reel = Reel()
-        for row in rows:
-            body = reel.play(row)
-            if row.number > self.step:
-                with reading():
-                    self._take(reel, body)
+    def _read(self, reel: Reel | None, rows: list[Row]) -> None:
+        with reading():
+            for row in rows:
+                if reel:
+                    self._note(reel, reel.play(row))
+                spends = '"@Reply"' in row.body or '"@Outcome"' in row.body
+                if spends and row.number > self._steps[-1] and (used := cost(json.loads(row.body))):
+                    self._spent.append(self._spent[-1] + used)
+                    self._steps.append(row.number)
 
-    def _take(self, reel: Reel, body: dict[str, Any]) -> None:
-        if (usage := cost(body)) and reel.step > self._steps[-1]:
-            self._spent.append(self._spent[-1] + usage)
-            self._steps.append(reel.step)
+    def _note(self, reel: Reel, body: dict[str, Any]) -> None:
         last = {}
         for run, source, target, label, path, event in (u for u in body["updates"] if len(u) > 2):
+            last[run, len(path)] = label
+            if source == target and event is not None:
+                continue
             chart = self._seen.get(label) or self._seen.setdefault(label, Chart(label))
             edge = kind(reel.expand(source)), kind(reel.expand(target))
             chart.states |= dict.fromkeys(edge[event is None :])
             if event is None:
                 chart.initial[edge[1]] = None
-            elif source != target:
+            else:
                 chart.edges[edge] = ""
-            last[run, len(path)] = label
         for run in {run for run, _ in last} & reel.tree["runs"].keys():
             for each in reel.tree["runs"][run]["@Snapshot"]["frames"]["tuple"]:
                 depth = len(each["@Frame"]["place"]["@Place"]["path"]["tuple"])
@@ -85,14 +96,16 @@ def cost(body: dict[str, Any]) -> Usage | None:
 
 
 class Surveys:
-    """Those of the runs that were looked at last."""
+    """Those of the runs that were looked at last. Edges are noted only for machines not `known`."""
 
-    def __init__(self) -> None:
+    def __init__(self, bookmarks: Bookmarks, known: Container[str]) -> None:
+        self._bookmarks, self._known = bookmarks, known
         self._kept: dict[tuple[str, float], Survey] = {}
 
     async def of(self, store: Store, run: RunInfo) -> Survey:
         key = run.id, run.started  # an id may be deleted, and used again
-        survey = self._kept[key] = self._kept.pop(key, Survey())
+        fresh = Survey(None if run.machine in self._known else self._bookmarks)
+        survey = self._kept[key] = self._kept.pop(key, fresh)
         if len(self._kept) > KEPT:
             del self._kept[next(iter(self._kept))]
         await survey.catch_up(store, run)

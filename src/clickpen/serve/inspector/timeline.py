@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any, NamedTuple
 
-from clickpen.serve.inspector.scene import Player, cut, entries
+from clickpen.serve.inspector.player import Player
+from clickpen.serve.inspector.scene import cut, entries
 from clickpen.serve.inspector.survey import cost
 from clickpen.store.codec import reading
 from clickpen.store.reel import Reel, Row
@@ -40,15 +41,19 @@ class Played(NamedTuple):
     signal: Any
     work: Any
     moves: list[Move]
+    after: float | None  # seconds since the step before
 
 
-def play(reel: Reel, row: Row) -> Played:
+def play(reel: Player, row: Row) -> Played:
     with reading():
         # A patch changes the tree in place, so the work is looked up first.
         work = _work(reel, *event) if row.body and (event := _event(row)) else None
+        after = None if reel.time is None else max(0, row.time - reel.time)
         body = reel.play(row)
         moves = [_move(reel, *update) for update in body["updates"] if len(update) > 2]
-        return Played(body, reel.expand(body["event"][1]) if "event" in body else None, work, moves)
+        return Played(
+            body, reel.expand(body["event"][1]) if "event" in body else None, work, moves, after
+        )
 
 
 def _move(
@@ -75,18 +80,11 @@ def _work(reel: Reel, run: str, signal: Any) -> Any:
     return None
 
 
-def page(rows: list[Row], first: int) -> list[dict[str, Any]]:
-    reel, told, before = Player(), [], None
-    for row in rows:
-        if row.number < first:
-            reel.play(row)
-        else:
-            told.append(entry(row, play(reel, row), before))
-        before = row.time
-    return told
+def page(reel: Player, rows: list[Row]) -> list[dict[str, Any]]:
+    return [entry(row, play(reel, row)) for row in rows]
 
 
-def entry(row: Row, played: Played, before: float | None) -> dict[str, Any]:
+def entry(row: Row, played: Played) -> dict[str, Any]:
     with reading():
         kind, title, detail = _words(played)
         if note := played.body.get("note"):
@@ -97,7 +95,7 @@ def entry(row: Row, played: Played, before: float | None) -> dict[str, Any]:
     return {
         "number": row.number,
         "time": row.time,
-        "after": None if before is None else max(0, row.time - before),
+        "after": played.after,
         "kind": kind,
         "title": cut(title, WIDTH),
         "detail": cut(detail, WIDTH),

@@ -1,6 +1,6 @@
 // The line above a run: what it is, what it has cost, and forking and stopping it.
 
-import { complain, json, ofRun, post } from "./api.js";
+import { coalesced, complain, get, json, ofRun, post } from "./api.js";
 import { confirmed } from "./dialogs.js";
 import { $, el, put, stale } from "./dom.js";
 import { counted, duration, moment, number } from "./format.js";
@@ -15,7 +15,32 @@ export function showHead(run, step, about, machine, changed) {
   $("failure").hidden = !run.error;
   if (stale($("failure"), run.error)) $("failure").textContent = run.error;
 
-  const { requests, input_tokens: input, output_tokens: output, cached_tokens: cached } = step.spent;
+  shown = { run, step, about };
+  showFacts();
+  if (spent.of !== keyOf(shown)) loadSpent();
+
+  $("fork").hidden = !about.may_decide;
+  $("fork").disabled = step.ended;
+  $("fork").onclick = () => fork(run.id, step.number).then(changed, complain);
+  $("cancel").hidden = run.ended || !machine?.served;
+  $("cancel").onclick = () => cancel(run.id).then(changed, complain);
+}
+
+const keyOf = ({ run, step }) => json([run.id, run.started, step.number]);
+
+let shown = null;
+let spent = {};
+
+const loadSpent = coalesced(async () => {
+  const [of, { run, step }] = [keyOf(shown), shown];
+  if (spent.of === of) return;
+  spent = { of, run: run.id, usage: await get("spent", { run: run.id, step: step.number }) };
+  showFacts();
+});
+
+function showFacts() {
+  const { run, step, about } = shown;
+  const { requests, input_tokens: input, output_tokens: output, cached_tokens: cached } = spent.run === run.id ? spent.usage : {};
   const facts = [
     ["machine", run.machine],
     ["elapsed", duration(step.time - run.started), about.traces ? null : moment(step.time)],
@@ -26,12 +51,6 @@ export function showHead(run, step, about, machine, changed) {
   if (stale($("facts"), facts)) {
     put($("facts"), facts.map(([name, value, title = null]) => el("div", { title }, el("dt", name), el("dd", value))));
   }
-
-  $("fork").hidden = !about.may_decide;
-  $("fork").disabled = step.ended;
-  $("fork").onclick = () => fork(run.id, step.number).then(changed, complain);
-  $("cancel").hidden = run.ended || !machine?.served;
-  $("cancel").onclick = () => cancel(run.id).then(changed, complain);
 }
 
 async function fork(id, step) {
