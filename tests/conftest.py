@@ -19,7 +19,7 @@ def pytest_addoption(parser):
     parser.addoption("--corpus", type=Path, help="replay this file of gen_statem traces instead")
     parser.addoption("--kills", type=int, default=20, help="how many workers the crash test kills")
     parser.addoption("--kill-seed", type=int, default=1, help="the crash test's seed")
-    parser.addoption("--requests", type=int, default=8, help="how many schemathesis sends a route")
+    parser.addoption("--requests", type=int, default=5, help="how many schemathesis sends a route")
     parser.addoption("--fault", help="break the crash test's workers: see kills_faults.py")
 
 

@@ -177,12 +177,13 @@ async def test_without_authentication_no_other_machine_is_served(file):
         ({"token": "short"}, "at least 16"),
         ({"hosts": ["agents.test"]}, "needs a token"),
         ({"hosts": ["https://agents.test"], "token": TOKEN}, "a host is a name"),
+        ({"context": object()}, "asks for a context"),
         ({"origins": ["*"]}, "an origin is"),
         ({"origins": ["localhost:3000"]}, "an origin is"),
     ],
 )
 def test_options_that_are_unsafe_or_of_no_use_are_refused(options, why):
-    with pytest.raises(ValueError, match=why):
+    with pytest.raises((TypeError, ValueError), match=why):
         create_app(Till(), **options)
 
 

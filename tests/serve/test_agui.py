@@ -95,9 +95,9 @@ async def test_a_thread_is_a_conversation_and_a_resend_joins_its_turn(file):
         assert "no Conversation" in why
 
 
-async def test_an_approval_is_an_interrupt_that_another_server_can_resume(store):
+async def test_an_approval_is_an_interrupt_that_another_server_can_resume(file):
     machine = chat(REFUND, echo, REFUND, "Then not.")
-    async with serving(machine, store) as one, serving(machine, store) as two:
+    async with serving(machine, file) as one, serving(machine, file) as two:
         thread = Thread(one)
         end = await thread.turn("Refund")
         assert end.outcome.interrupts[0].tool_call_id == thread.messages[1].tool_calls[0].id

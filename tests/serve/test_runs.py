@@ -1,13 +1,19 @@
 """Starting runs, talking to them and reading them."""
 
 import asyncio
+import runpy
 from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
 
 import pytest
+from pydantic import BaseModel, Field
 
 from clickpen import (
+    Answer,
     Call,
     Chain,
+    Conversation,
     Done,
     Event,
     Internal,
@@ -19,7 +25,9 @@ from clickpen import (
     reply,
     state,
 )
+from clickpen.serve.wire import jsonable
 from clickpen.store import Store
+from clickpen.testing import ScriptedModel
 from tests.serve.served import (
     REFUND,
     Opening,
@@ -41,8 +49,8 @@ from tests.serve.served import (
 pytestmark = pytest.mark.real_time
 
 
-async def test_a_run_is_started_called_cast_to_and_read_to_its_end(store):
-    async with serving(Till(), store) as client:
+async def test_a_run_is_started_called_cast_to_and_read_to_its_end(file):
+    async with serving(Till(), file) as client:
         assert (await start(client, input={"total": 5}))["state"] == "open"
         receipt = {"total": 7, "coin": "copper", "day": "2030-01-02"}
         assert ok(await client.post("/runs/a/call", json=add(2))) == {"reply": receipt}
@@ -152,13 +160,13 @@ async def test_cancelling_ends_a_run_and_can_be_repeated(file):
             assert "Stopped" in run["error"]
 
 
-async def test_a_server_with_no_machine_lists_decides_and_forks_and_runs_nothing(store):
+async def test_a_server_with_no_machine_lists_decides_and_forks_and_runs_nothing(file):
     machine = agent(REFUND, echo, echo)
-    async with serving(machine, store) as client:
+    async with serving(machine, file) as client:
         await start(client, input="Refund")
         (approval,) = (await settled(client))["approvals"]
         history = ok(await client.get("/runs/a/history"))
-    async with serving((), store) as client:
+    async with serving((), file) as client:
         assert [run["status"] for run in ok(await client.get("/runs"))] == ["waiting"]
         assert ok(await client.get("/runs/a/history")) == history
         assert ok(await client.post("/runs/a/fork", json={"id": "b"}), 201)["id"] == "b"
@@ -167,7 +175,7 @@ async def test_a_server_with_no_machine_lists_decides_and_forks_and_runs_nothing
         assert ok(await client.post("/runs/a/approve", json={"approval": approval["id"]}))["unread"]
         assert "no machine" in refused(await client.post("/runs"), 422)
         assert "ReAct" in refused(await client.post("/runs/a/cast", json={"message": 1}), 409)
-    async with serving(machine, store) as client, serving((), store) as bare:
+    async with serving(machine, file) as client, serving((), file) as bare:
         assert (await settled(bare))["output"] == "paid 1"
         assert (await settled(client, "b"))["status"] == "waiting"
 
@@ -269,3 +277,29 @@ async def test_an_error_tells_no_traceback_and_no_key(file, monkeypatch, caplog)
         monkeypatch.setattr(Store, "runs", broken)
         assert refused(await client.get("/runs"), 500) == "the server failed: its log has the cause"
         assert "KeyError: 'a bug'" in caplog.text
+
+
+async def test_a_tables_events_are_sent_by_name(file):
+    table = runpy.run_path(str(Path(__file__).parents[2] / "examples/agent_table.py"))["table"]
+    async with serving(table, file) as client:
+        await start(client, input="PROCESSING")
+        ok(await client.post("/runs/a/call", json={"message": "ERROR"}))
+        assert ok(await client.get("/runs/a"))["state"] == "ERROR"
+
+
+def test_any_value_can_be_shown():
+    class Scan(BaseModel):
+        data: bytes
+        secret: str = Field("hidden", exclude=True)
+
+    shown = jsonable({(1, 2): [Scan(data=b"\xff"), float("nan"), {Decimal("1.10")}], 3: "\ud800"})
+    assert shown == {"[1, 2]": [{"data": "_w=="}, None, ["1.10"]], "3": "\ud800"}
+
+
+async def test_history_does_not_repeat_the_chain_at_each_step(file):
+    async with serving(Conversation(Answer(ScriptedModel("One.", "Two."))), file) as client:
+        await start(client)
+        for text in ("First?", "Second?"):
+            ok(await client.post("/runs/a/call", json={"message": text}))
+        later = (await client.get("/runs/a/history?after=3")).text
+        assert "Two." in later and "One." not in later

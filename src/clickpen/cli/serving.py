@@ -84,20 +84,21 @@ async def _run(app: Any, listener: socket.socket, greeting: str) -> None:
             yield  # it would wait for streams, which end only when the app does
 
     settings: dict[str, Any] = {"log_config": None, "access_log": False, "ws": "none"}
-    server = Server(
-        uvicorn.Config(app, lifespan="off", timeout_graceful_shutdown=LINGER, **settings)
-    )
+    server = Server(uvicorn.Config(app, lifespan="off", **settings))
     serving = None
     try:
         async with contextlib.AsyncExitStack() as stack:
             with refusals():
                 await stack.enter_async_context(app.lifespan())
             serving = asyncio.create_task(server.serve([listener]))
+            stack.callback(setattr, server, "should_exit", True)  # frees the port for a successor
             say(greeting)
             await asyncio.shield(serving)
     finally:
-        server.should_exit = True
         if serving:
+            await asyncio.wait([serving], timeout=LINGER)
+            for connection in list(server.server_state.connections):  # whose clients do not read
+                connection.transport.abort()
             await serving
 
 

@@ -43,6 +43,8 @@ router = APIRouter()
 async def ag_ui(visit: Visiting, body: ag.RunAgentInput, machine: str | None = None) -> Response:
     """A turn of the conversation `threadId`, which is started if it is new, as AG-UI's events."""
     talkers = [k for k, each in visit.served.items() if isinstance(each.machine, Conversation)]
+    if not talkers:
+        raise Problem(404, "NotFound", "AG-UI needs a conversation: serve Conversation(flow)")
     served = visit.chosen(talkers[0] if machine is None and len(talkers) == 1 else machine)
     if served.name not in talkers:
         raise invalid(f"{served.name} is no Conversation: serve Conversation(flow) for AG-UI")

@@ -17,6 +17,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from clickpen.core.actions import Duration
+from clickpen.core.blueprint import blueprint
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.runtime.roster import by_name
 from clickpen.serve import agui, runs
@@ -72,6 +73,9 @@ def create_app(
     if hosts and not doorman.asks:
         raise ValueError("a server that others can reach needs a token or an authentication hook")
     named = by_name([machines] if isinstance(machines, Machine) else machines)
+    if authenticate is None:
+        for machine in named.values():
+            blueprint(machine).check_context(context)
     app = App(
         title=", ".join(named) or "clickpen",
         version=version("clickpen"),

@@ -25,6 +25,7 @@ from clickpen.serve import wire
 from clickpen.store import RunInfo, Step, Store, StoreError, Unreadable
 from clickpen.store.codec import compact
 from clickpen.store.inbox import ENDED
+from clickpen.store.reader import Reader
 
 RECENT = 1_000  # events that are kept for a run's clients
 PAGE = 1_000  # steps that are read at once
@@ -49,15 +50,6 @@ class Event:
         return f"{id}event: {self.kind}\ndata: {compact(self.data)}\n\n".encode()
 
 
-async def page(store: Store, id: str, after: int, last: int, limit: int) -> list[Step]:
-    """The next steps up to `last`. They begin later if some are pruned."""
-    upto, steps = after, list[Step]()
-    while upto < last and len(steps) < limit:
-        upto = min(upto + max(limit, upto - after), last)  # doubling, past what is pruned
-        steps = await store.history(id, after + 1, upto)
-    return steps[:limit]
-
-
 class Follower:
     """Reads one run. Its `recent` events are the last of `count`, and reach up to `step`."""
 
@@ -66,6 +58,7 @@ class Follower:
     ) -> None:
         self._store, self._machine, self._info = store, machine, info
         self.step, self.count, self.clients, self.over = info.step, 0, 0, False
+        self._reader = store._reader(info.id)
         self.recent: deque[Event] = deque(maxlen=RECENT)
         self.status: Event | None = None
         self.news, self._woken, self._ready = asyncio.Event(), asyncio.Event(), asyncio.Event()
@@ -125,7 +118,7 @@ class Follower:
         if info.started != self._info.started:
             raise LookupError(f"the run {info.id!r} was deleted")
         while self.step < info.step:
-            steps = await self._page(self.step, info.step)
+            steps = await self._page(self._reader, self.step, info.step)
             stale -= self._merge(steps)
             while steps:
                 self._release(steps.popleft())
@@ -158,7 +151,10 @@ class Follower:
 
     def _pass_on(self, update: Update) -> None:
         if isinstance(update, Progress):
-            self._publish(Event("progress", wire.jsonable(update)))
+            try:
+                self._publish(Event("progress", wire.jsonable(update)))
+            except (ValueError, RecursionError):  # it is never stored, so it can be anything
+                self._publish(_MISSED_PROGRESS)
         elif isinstance(update, Gap):
             self._publish(_MISSED_PROGRESS)
 
@@ -173,8 +169,8 @@ class Follower:
         self.news.set()
         self.news.clear()
 
-    async def _page(self, after: int, last: int) -> deque[Step]:
-        if steps := await page(self._store, self._info.id, after, last, PAGE):
+    async def _page(self, reader: Reader, after: int, last: int) -> deque[Step]:
+        if steps := await reader.read(after, min(PAGE, last - after)):
             return deque(steps)
         raise LookupError(f"the run {self._info.id!r} no longer has step {last}")
 
@@ -191,12 +187,14 @@ class Follower:
             if seen < 0 or self.count - seen > len(self.recent):
                 batch = [_MISSED_PROGRESS] * (seen >= 0)
                 seen, last, status = self.count, self.step, self.status
+                reader = self._store._reader(self._info.id)
                 while after < last:
-                    for step in await self._page(after, last):
+                    for step in await self._page(reader, after, last):
                         batch += self._events(after, step)
                         after = step.number
                     yield batch
                     batch = []
+                del reader  # which holds the whole run
                 yield [*batch, *filter(None, [status])]
             elif seen < self.count:
                 batch = list(islice(reversed(self.recent), self.count - seen))[::-1]

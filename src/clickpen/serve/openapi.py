@@ -81,6 +81,8 @@ def describe(document: Schema, served: list[Served], secured: bool) -> Schema:
     found = _schemas(served, schemas)
     id = schemas["Start"]["properties"]["id"]
     schemas["Start"] = _any_of([_start(each, found, id, len(served) > 1) for each in served])
+    needs_body = len(served) > 1 or not served[0].input.takes(None)
+    paths["/runs"]["post"]["requestBody"] = _json(_ref("Start")) | {"required": needs_body}
     sent = [_send(name, found[s]) for each in served for name, s in each.messages.items()]
     schemas["Send"] = _any_of(sent)
     schemas["Run"]["properties"]["output"] = _any_of([found[each.output] for each in served])
@@ -115,7 +117,11 @@ def _schemas(served: list[Served], components: Schema) -> dict[Shape, Schema]:
         return node | _ref(names[node["$ref"]]) if isinstance(node.get("$ref"), str) else node
 
     components |= {names[name]: linked(schema) for name, schema in classes.items()}
-    return {shape: linked(schema["prefixItems"][0]) for (shape, _), schema in found.items()}
+    described = {}
+    for (shape, mode), schema in found.items():
+        by_name = [{"enum": list(shape.members)}] if shape.members and mode == "validation" else []
+        described[shape] = _any_of([*by_name, linked(schema["prefixItems"][0])])
+    return described
 
 
 def _start(served: Served, found: dict[Shape, Schema], id: Schema, several: bool) -> Schema:
@@ -138,4 +144,8 @@ def _ref(name: str) -> Schema:
 
 
 def _response(description: str, schema: Schema) -> Schema:
-    return {"description": description, "content": {"application/json": {"schema": schema}}}
+    return {"description": description} | _json(schema)
+
+
+def _json(schema: Schema) -> Schema:
+    return {"content": {"application/json": {"schema": schema}}}

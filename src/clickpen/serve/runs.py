@@ -15,7 +15,7 @@ from clickpen.core.approvals import Decision
 from clickpen.runtime.ref import Ref
 from clickpen.serve import wire
 from clickpen.serve.access import prefix
-from clickpen.serve.following import STREAMING, page
+from clickpen.serve.following import STREAMING
 from clickpen.serve.problems import Problem, invalid
 from clickpen.serve.visit import Visit, Visiting
 from clickpen.serve.wire import Json
@@ -196,7 +196,7 @@ async def history(
     """The steps after this one, the oldest first."""
     info = await visit.run(id)
     machine, inside = visit.machine(info), visit.access.may_inspect
-    steps = await page(visit.store, info.id, after, info.step, limit)
+    steps = await visit.store._reader(info.id).read(after, limit)
     return Json([wire.step(step, machine, inside=inside) for step in steps])
 
 
@@ -212,9 +212,7 @@ async def events(
     visit: Visiting,
     id: str,
     after: Annotated[int, Query(ge=0, le=MAX_STEP, description="The last step to skip.")] = 0,
-    last: Annotated[
-        str | None, Header(alias="Last-Event-ID", pattern=r"^([0-9]{1,15}(-end)?)?$")
-    ] = None,
+    last: Annotated[str, Header(alias="Last-Event-ID", pattern=r"^([0-9]{1,15}(-end)?)?$")] = "",
 ) -> Response:
     """Server-sent events: `step`, `progress`, `gap`, `status` and `end`."""
     info = await visit.run(id)

@@ -50,15 +50,14 @@ class Service:
         ) as runtime:
             yield runtime.store, runtime
 
-    async def opened(self) -> Opened:
+    async def opened(self, context: contextvars.Context | None = None) -> Opened:
+        """Its runs inherit this context. By default it is empty, and not that of some request."""
         if self.stopping:
             raise closing()
         if self._ready is None or self._keeper is None or self._keeper.done():
             self._ready = asyncio.get_running_loop().create_future()
-            # In a context of its own, or every run would inherit that of the first request.
-            self._keeper = asyncio.create_task(
-                self._keep(self._ready), context=contextvars.Context()
-            )
+            context = contextvars.Context() if context is None else context
+            self._keeper = asyncio.create_task(self._keep(self._ready), context=context)
         return await asyncio.shield(self._ready)
 
     @contextlib.asynccontextmanager
@@ -66,7 +65,7 @@ class Service:
         """Carry on stored runs from now, and on leaving end the streams and hand the runs over."""
         self.stopping = False
         try:
-            yield await self.opened()
+            yield await self.opened(contextvars.copy_context())
         finally:
             self.stopping = True
             if keeper := self._keeper:

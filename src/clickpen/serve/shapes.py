@@ -7,6 +7,7 @@ It then travels inside a `Call` or `Cast`, so nothing that a client sends is an 
 import json
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
+from enum import EnumType
 from typing import Any, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
@@ -29,12 +30,17 @@ class Shape:
 
     def __init__(self, hint: Any) -> None:
         self.name = spell(hint)
+        # So that a table's events, which are often numbered by auto(), can be sent by name.
+        enums: list[Any] = [each for each in alternatives(hint) if isinstance(each, EnumType)]
+        self.members = {member.name: member for cls in enums for member in cls}
         self.adapter: TypeAdapter[Any] = TypeAdapter(tuple[hint], config=_CONFIG)
 
     def read(self, value: Any, what: str) -> Any:
         try:
             (read,) = self.adapter.validate_json(json.dumps([value]), strict=True, extra="forbid")
         except ValidationError as error:
+            if isinstance(value, str) and value in self.members:
+                return self.members[value]
             problem = error.errors()[0]
             where = ".".join(map(str, problem["loc"][1:]))
             why = f"{where}: {problem['msg']}" if where else problem["msg"]

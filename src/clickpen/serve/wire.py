@@ -88,10 +88,15 @@ def jsonable(value: Any) -> Any:
             names = (key if isinstance(key, str) else json.dumps(key) for key in keys)
             return dict(zip(names, map(jsonable, value.values()), strict=True))
         case BaseModel():
-            return jsonable(value.model_dump(mode="json", by_alias=True, fallback=jsonable))
+            with suppress(ValueError):  # for bytes that are no text, or a lone surrogate
+                return jsonable(value.model_dump(mode="json", by_alias=True, fallback=jsonable))
+            shown = (k for k, field in type(value).model_fields.items() if not field.exclude)
+            return {name: jsonable(getattr(value, name)) for name in shown}
         case _ if is_dataclass(value):
             return _fields(value)
-    return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null")
+    return to_jsonable_python(
+        value, bytes_mode="base64", inf_nan_mode="null", serialize_unknown=True
+    )
 
 
 def _fields(value: Any) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -63,19 +64,20 @@ def runs(db: Connection, conditions: dict[str, object], limit: int, offset: int)
 
 def rows(db: Connection, run: str, first: int | None, last: int | None) -> list[Row]:
     """What it takes to read those of these steps that are kept. None stands for the latest."""
-    low, high = _kept(db, run)
+    low, high = kept(db, run)
     first, last = (high if each is None else each for each in (first, last))
     return ledger.leading_to(db, run, first, min(last, high)) if last >= low else []
 
 
 def at(db: Connection, run: str, step: int | None) -> list[Row]:
-    low, high = _kept(db, run)
+    low, high = kept(db, run)
     if step is not None and not low <= step <= high:
         raise LookupError(f"the run {run!r} has no step {step}: it has {low} to {high}")
     return rows(db, run, step, step)
 
 
-def _kept(db: Connection, run: str) -> tuple[int, int]:
+def kept(db: Connection, run: str) -> tuple[int, int]:
+    """The first step that has not been pruned, and the last."""
     oldest = "SELECT coalesce(min(number), 1) FROM clickpen_steps WHERE run = ?"
     if found := db.row(f"SELECT ({oldest}), step FROM clickpen_runs WHERE id = ?", run, run):
         return found[0], found[1]
@@ -93,13 +95,19 @@ def missing(db: Connection, run: str) -> LookupError:
     return LookupError(f"there is no run {run!r} in the store {db.label}")
 
 
-def steps(found: list[Row], first: int) -> list[Step]:
-    reel, told = Reel(), []
+def steps(
+    found: list[Row],
+    first: int,
+    reel: Reel | None = None,
+    cut: Callable[[Reel, Any], Any] = lambda reel, content: content,
+) -> list[Step]:
+    """`reel` is at the step before these rows, and `cut` may shorten each signal."""
+    reel, told = reel or Reel(), []
     for row in found:
         body = reel.play(row)
         if row.number >= first:
             with reading():
-                content = reel.expand(body["event"][1]) if "event" in body else None
+                content = reel.expand(cut(reel, body["event"][1])) if "event" in body else None
                 event = next(iter(content)).lstrip("@") if content else body.get("note", "")
                 updates = tuple(
                     _transition(reel, *parts) if len(parts) > 1 else reel.expand(parts[0])
