@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -95,13 +96,19 @@ def missing(db: Connection, run: str) -> LookupError:
     return LookupError(f"there is no run {run!r} in the store {db.label}")
 
 
-def steps(found: list[Row], first: int) -> list[Step]:
-    reel, told = Reel(), []
+def steps(
+    found: list[Row],
+    first: int,
+    reel: Reel | None = None,
+    cut: Callable[[Reel, Any], Any] = lambda reel, content: content,
+) -> list[Step]:
+    """`reel` is at the step before these rows, and `cut` may shorten each signal."""
+    reel, told = reel or Reel(), []
     for row in found:
         body = reel.play(row)
         if row.number >= first:
             with reading():
-                content = reel.expand(body["event"][1]) if "event" in body else None
+                content = reel.expand(cut(reel, body["event"][1])) if "event" in body else None
                 event = next(iter(content)).lstrip("@") if content else body.get("note", "")
                 updates = tuple(
                     _transition(reel, *parts) if len(parts) > 1 else reel.expand(parts[0])
