@@ -15,7 +15,9 @@ from clickpen.serve.inspector.scene import Flow
 from clickpen.serve.inspector.timeline import Move
 
 MAX_OPEN = 40  # boxes
-MAX_STATES, MAX_EDGES = 150, 400  # of one flow; past that, only the states near its own are drawn
+# Of one flow. graphlay holds the interpreter's lock, and so every run: for seconds, at 400 edges.
+MAX_STATES, MAX_EDGES = 100, 120
+NEAR = 30  # states around the current one, that are drawn of a larger flow
 
 
 class Running(NamedTuple):
@@ -45,8 +47,6 @@ class Drawing:
         own = [each for each in running if each.flow.module == name]
         here = Counter(chart.node(each.flow.frame["state"]) for each in own if each.now)
         states = _within_limits(chart, here)
-        if left_out := len(chart.states.keys() - states):
-            box.title += f" ({left_out:,} more states)"
         nodes = {s: Node(s, here[s], initial=s in chart.initial) for s in states}
         box.nodes, index = list(nodes.values()), {state: at for at, state in enumerate(nodes)}
         taken = {
@@ -58,7 +58,12 @@ class Drawing:
             (index[source], index[target], label, (source, target) in taken)
             for (source, target), label in chart.edges.items()
             if source in index and target in index
-        ][:MAX_EDGES]
+        ]
+        if len(box.edges) > MAX_EDGES:
+            box.edges.sort(key=lambda edge: not (edge[3] or box.nodes[edge[0]].here))
+            del box.edges[MAX_EDGES:]
+        if len(box.edges) < len(chart.edges) or len(states) < len(chart.states):
+            box.title += f" (part of {len(chart.states):,} states and {len(chart.edges):,} edges)"
         for part, inside in _parts(chart, name, running).items():
             below = blake2s(ascii((key, part.path, part.state)).encode(), digest_size=6).hexdigest()
             inner = self.box(part.flow, inside, below, _short(part.path))
@@ -99,7 +104,7 @@ def _within_limits(chart: Chart, here: Counter[str]) -> dict[str, None]:
     near = dict.fromkeys(here or chart.initial or list(states)[:1])
     for _ in range(2):
         near |= {end: None for edge in chart.edges if near.keys() & edge for end in edge}
-    return dict.fromkeys(list(near)[: MAX_STATES // 5])
+    return dict.fromkeys(list(near)[:NEAR])
 
 
 def _short(path: str) -> str:

@@ -19,12 +19,13 @@ from clickpen.testing.scenario import names_in
 
 
 def form(served: Served) -> dict[str, Any]:
-    if served.input.takes(None):
+    hint = blueprint(served.machine).root.input_type
+    if served.input.name == "None":
         input: str | None = "null"
     elif served.input.takes("any text"):
         input = None
     else:
-        input = _example(samples(blueprint(served.machine).root.input_type))
+        input = _example([each for each in samples(hint) if each is not None])
     return {"name": served.name, "input": input, "messages": list(_kinds(served))}
 
 

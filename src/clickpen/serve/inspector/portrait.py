@@ -47,10 +47,12 @@ class Portrait:
             before = scene(reel)
             played = timeline.play(reel, row)
             after = scene(reel)
-            found = chains.chains(after, played)
-            which = wishes.chain if wishes.chain < len(found) else 0
             updates = (reel.expand(u[1]) for u in played.body["updates"] if len(u) == 2)
             emitted = [each["@Emitted"]["value"] for each in updates if "@Emitted" in each]
+            found = chains.chains(after, played)
+            if any(isinstance(each, dict) and "@Answered" in each for each in emitted):
+                found.sort(key=lambda each: each.sent)  # the last reply may have been a critic's
+            which = wishes.chain if wishes.chain < len(found) else 0
             told = {
                 "event": played.signal and _said(_shown(played.signal)),
                 "moves": _some(map(_move, played.moves)),

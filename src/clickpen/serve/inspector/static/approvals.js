@@ -26,9 +26,9 @@ function card(run, approval, mayDecide, changed) {
   const editor = el("textarea", { "aria-label": "Arguments", rows, spellcheck: false, hidden: "" }, approval.arguments);
   const why = el("input", { placeholder: "Reason (optional)", "aria-label": "Reason" });
   const problem = el("p.problem", { role: "alert" });
-  const approve = el("button.primary", { click: () => decide("approve") }, "Approve");
+  const approve = el("button.primary", { click: (event) => decide("approve", event) }, "Approve");
   const edit = el("button", { click: toggle }, "Edit");
-  const controls = el("fieldset", why, approve, edit, el("button", { click: () => decide("deny") }, "Deny"));
+  const controls = el("fieldset", why, approve, edit, el("button", { click: (event) => decide("deny", event) }, "Deny"));
 
   function toggle() {
     [editor.hidden, shown.hidden] = [shown.hidden, editor.hidden];
@@ -38,7 +38,8 @@ function card(run, approval, mayDecide, changed) {
     editor.focus();
   }
 
-  async function decide(verb) {
+  async function decide(verb, click) {
+    if (click.detail > 1) return; // by its second half, a double click may be on the next approval
     problem.textContent = "";
     try {
       const edited = verb === "approve" && !editor.hidden ? typed(editor.value) : null;

@@ -68,6 +68,15 @@ export function showProgress({ value, key, attempt, path }) {
   });
 }
 
+// What a task has published gives way to its result, when a step brings that.
+export function endProgress({ updates }) {
+  for (const { event, path } of updates.filter((each) => each.kind === "transition")) {
+    const task = JSON.stringify([path, /^(?:Done|Failed)\((.*)\)$/s.exec(event)?.[1]]);
+    writing.get(task)?.node.remove();
+    writing.delete(task);
+  }
+}
+
 export function clearProgress(toTheEnd = false) {
   writing.clear();
   put($("progress"));

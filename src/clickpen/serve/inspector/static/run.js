@@ -3,7 +3,7 @@
 import { coalesced, get, ofRun, url } from "./api.js";
 import { showApprovals } from "./approvals.js";
 import { aspect, setMode } from "./camera.js";
-import { clearProgress, showChain, showProgress } from "./chain.js";
+import { clearProgress, endProgress, showChain, showProgress } from "./chain.js";
 import { showComposer } from "./composer.js";
 import { showDiagram } from "./diagram.js";
 import { $ } from "./dom.js";
@@ -13,6 +13,8 @@ import { showStep } from "./step.js";
 import { follow, showTimeline } from "./timeline.js";
 
 const MESSAGES = 100; // of a chain, at first
+const CHOICES = 100; // flows opened or closed by hand that are remembered
+const PACE = 60; // ms between two looks at a busy run
 
 export function showRun(about, changed) {
   let run = null;
@@ -21,6 +23,7 @@ export function showRun(about, changed) {
   let wishes = null;
   let events = null;
   let behind = true;
+  let soon = null;
 
   const load = coalesced(async () => {
     const id = place.run;
@@ -37,7 +40,7 @@ export function showRun(about, changed) {
     await loadStep(id, showTimeline(run));
     if (place.run !== id) return;
     showHead(run, step, about, machine, changed);
-    $("run").ariaBusy = false;
+    $("run").ariaBusy = $("run").inert = false;
   });
 
   async function loadRun(id) {
@@ -59,7 +62,7 @@ export function showRun(about, changed) {
   }
 
   async function loadStep(id, number) {
-    const keys = (open) => [...wishes.chosen].filter(([, is]) => is === open).map(([key]) => key).join();
+    const keys = (open) => [...wishes.chosen].slice(-CHOICES).filter(([, is]) => is === open).map(([key]) => key).join();
     if (number !== step?.number) wishes.chain = 0;
     const { chain, messages } = wishes;
     const query = { run: id, step: number, open: keys(true), closed: keys(false), aspect: aspect().toFixed(1), chain, messages };
@@ -67,7 +70,8 @@ export function showRun(about, changed) {
     const found = await get("step", query);
     if (place.run !== id) return;
     [step, asked] = [found, JSON.stringify(query)];
-    if (!step.pending.items.some((each) => each.kind === "task") || step.chain?.reply) clearProgress();
+    const busy = step.pending.items.some((each) => each.kind === "task");
+    if (!busy && number >= (events?.step ?? 0)) clearProgress(); // its task was cancelled
     showDiagram(step.diagram, (key, open) => (wishes.chosen.set(key, open), load()));
     $("diagram").setAttribute("class", step.ended ? (step.outcome === null ? "failed" : "done") : "");
     showStep(step);
@@ -82,7 +86,14 @@ export function showRun(about, changed) {
     events = wanted ? new EventSource(url(ofRun(wanted, `events?after=${run.step}`))) : null;
     if (!events) return;
     events.run = wanted;
-    for (const kind of ["status", "end"]) events.addEventListener(kind, refresh);
+    for (const kind of ["status", "end"]) {
+      events.addEventListener(kind, () => (soon ??= setTimeout(() => ((soon = null), refresh()), PACE)));
+    }
+    events.addEventListener("step", ({ data, target }) => {
+      const told = JSON.parse(data);
+      target.step = told.number;
+      endProgress(told);
+    });
     events.addEventListener("progress", ({ data }) => place.step === null && showProgress(JSON.parse(data)));
   }
 
@@ -95,7 +106,7 @@ export function showRun(about, changed) {
     if (place.step !== null) clearProgress();
     if (run?.id === place.run) showTimeline(run); // at once, while the step is on its way
     else $("run").inert = true; // so that no click meant for the next run decides on this one
-    load().then(() => ($("run").inert = false));
+    load();
   });
   $("chains").addEventListener("change", () => ((wishes.chain = Number($("chains").value)), load()));
   addEventListener("resize", load);
