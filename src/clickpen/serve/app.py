@@ -17,6 +17,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from clickpen.core.actions import Duration
+from clickpen.core.blueprint import blueprint
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.runtime.roster import by_name
 from clickpen.runtime.runtime import Runtime
@@ -81,6 +82,9 @@ def create_app(
     else:
         named = by_name([machines] if isinstance(machines, Machine) else machines)
         runs_in = Runtime(store=store, machines=named, grace=grace) if named else Store(store)
+    if authenticate is None:
+        for machine in named.values():
+            blueprint(machine).check_context(context)
     app = App(
         title=", ".join(named) or "clickpen",
         version=version("clickpen"),

@@ -26,6 +26,7 @@ from clickpen.store.codec import codec_of, reading
 from clickpen.store.connection import Connection
 from clickpen.store.errors import StoreError
 from clickpen.store.history import RunInfo, Status, Step
+from clickpen.store.reader import Reader
 from clickpen.store.reel import Reel, Row
 from clickpen.store.revival import played, revive
 
@@ -161,6 +162,9 @@ class Store:
             deleted, after = deleted + sum(await asyncio.gather(*jobs)), page[-1]
         return deleted
 
+    def _reader(self, id: str) -> Reader:
+        return Reader(self._clerk, checked_id(id))
+
     async def _reel(self, id: str, step: int | None) -> Reel:
         return await asyncio.to_thread(played, id, await self._at(checked_id(id), step))
 
@@ -186,6 +190,10 @@ class Store:
 
     async def _rows(self, id: str, first: int, last: int | None) -> list[Row]:
         return await self._clerk.read(history.rows, id, first, last)
+
+    async def _steps(self, id: str, first: int, last: int) -> list[Row]:
+        """Without the earlier rows that they build on."""
+        return await self._clerk.read(ledger.steps, id, first, last)
 
     async def _at(self, id: str, step: int | None) -> list[Row]:
         return await self._clerk.read(history.at, id, step)

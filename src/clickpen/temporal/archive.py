@@ -125,6 +125,9 @@ class Archive(Store):
     async def _rows(self, id: str, first: int, last: int | None) -> list[Row]:
         return _leading_to(await self._back_to(id, first), first, last)
 
+    async def _steps(self, id: str, first: int, last: int) -> list[Row]:
+        return [row for row in await self._rows(id, first, last) if row.number >= first]
+
     async def _at(self, id: str, step: int | None) -> list[Row]:
         rows = await self._back_to(id, step)
         history.check_kept(id, step, rows[0].number, rows[-1].number)
