@@ -8,7 +8,7 @@ import argparse
 import importlib
 import json
 
-WORKLOADS = ("durable", "explore", "inspector", "sse", "waiting")
+WORKLOADS = ("durable", "explore", "inspector", "sse", "temporal", "waiting")
 
 
 def main() -> None:

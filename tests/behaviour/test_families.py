@@ -66,7 +66,9 @@ async def test_a_childs_task_ends_with_its_parent(opened):
             ended.append(True)
 
     child = Probe(first=lambda self: [task(self.work)], body=body)
-    async with opened(parent := Probe(first=lambda s: [spawn(child, None)], inner=child)) as runtime:
+    async with opened(
+        parent := Probe(first=lambda s: [spawn(child, None)], inner=child)
+    ) as runtime:
         ref = await runtime.spawn(parent)
         await began.wait()
         await ref.stop()

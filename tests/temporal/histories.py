@@ -1,12 +1,19 @@
 """What Temporal has recorded of a run."""
 
+from temporalio.client import Client
+
 
 async def histories(runtime, id):
     """Each of its histories, the oldest first."""
-    client, found, run = runtime._durable._link.client, [], None
+    client = runtime if isinstance(runtime, Client) else runtime._durable._link.client
+    found, run = [], None
     while run != "":
         found.insert(0, await client.get_workflow_handle(id, run_id=run).fetch_history())
-        run = found[0].events[0].workflow_execution_started_event_attributes.continued_execution_run_id
+        run = (
+            found[0]
+            .events[0]
+            .workflow_execution_started_event_attributes.continued_execution_run_id
+        )
     return found
 
 

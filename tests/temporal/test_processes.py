@@ -70,7 +70,9 @@ async def test_the_desk_survives_a_server_restart_and_a_worker_killed_mid_tool(i
 
             async def who_has_the_tool():
                 found = await client._durable._link.describe(id)
-                begun = [each.last_worker_identity for each in found.raw_description.pending_activities]
+                begun = [
+                    each.last_worker_identity for each in found.raw_description.pending_activities
+                ]
                 return any(begun) and int(begun[0].partition("@")[0])
 
             with connect(shop) as db:
