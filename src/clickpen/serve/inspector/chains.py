@@ -22,7 +22,7 @@ class Found(NamedTuple):
 
 
 def chains(flows: Scene, played: Played) -> list[Found]:
-    """First is the one to show: that of a reply which has just come, or else of a request."""
+    """That of a reply which has just come, then those of requests, then those that are kept."""
     found: list[Found] = []
     match played.signal, played.work:
         case {"@Finished": {"outcome": outcome}}, {"@Task": task}:

@@ -56,6 +56,7 @@ export function showRun(about, changed) {
       clearProgress(true);
       setMode("follow");
     }
+    if (run?.id === id && run.status !== found.status && found.status !== "running") changed(); // for the list
     run = found;
     [$("run").hidden, $("empty").hidden] = [false, true];
     return true;
