@@ -49,6 +49,7 @@ def ask(
     model: o.Model = None,
     base_url: o.BaseUrl = None,
     tools: o.Tools = None,
+    mcp: o.Mcp = None,
     max_turns: o.MaxTurns = None,
     tool_timeout: o.ToolTimeout = None,
     store: o.MaybeStore = None,
@@ -58,7 +59,7 @@ def ask(
     """Answer a question with an agent that can use tools."""
     from clickpen.cli import conduct, jobs
 
-    agent = jobs.Agent(model, base_url, tools, max_turns, tool_timeout)
+    agent = jobs.Agent(model, base_url, tools, max_turns, tool_timeout, mcp or None)
     sitting = conduct.Sitting(store, id, as_json)
     conclude(lambda: conduct.run(jobs.asking(question, agent), sitting), sitting.id, as_json)
 
@@ -94,6 +95,7 @@ def chat(
     model: o.Model = None,
     base_url: o.BaseUrl = None,
     tools: o.Tools = None,
+    mcp: o.Mcp = None,
     max_turns: o.MaxTurns = None,
     tool_timeout: o.ToolTimeout = None,
     context: o.Context = None,
@@ -105,7 +107,7 @@ def chat(
     from clickpen.cli import conduct, jobs
     from clickpen.cli.chat import talk
 
-    agent = jobs.Agent(model, base_url, tools, max_turns, tool_timeout)
+    agent = jobs.Agent(model, base_url, tools, max_turns, tool_timeout, mcp or None)
     sitting = conduct.Sitting(store, id, as_json)
     conclude(lambda: talk(jobs.chatting(target, agent, context), sitting), sitting.id, as_json)
 
@@ -114,13 +116,15 @@ def chat(
 def worker(
     targets: o.Targets,
     grace: o.Grace = 20,
-    store: o.Store = o.DEFAULT_STORE,
+    store: o.Shared = None,
+    temporal: o.Temporal = None,
     as_json: o.Json = False,
 ) -> None:
     """Carry on all stored runs of these machines, until stopped."""
     from clickpen.cli.worker import work
 
-    conclude(lambda: work(targets, store, grace), None, as_json)
+    at = o.place(store, temporal)
+    conclude(lambda: work(targets, at, grace), None, as_json)
 
 
 @app.command()
@@ -137,14 +141,16 @@ def serve(
     allow_origin: o.AllowOrigin = None,
     context: o.Context = None,
     grace: o.Grace = 20,
-    store: o.Store = o.DEFAULT_STORE,
+    store: o.Shared = None,
+    temporal: o.Temporal = None,
     as_json: o.Json = False,
 ) -> None:
     """Serve these machines' runs over HTTP, until stopped."""
     from clickpen.cli import serving
 
     where = serving.Where(host, port, token, allow_host or [], allow_origin or [])
-    conclude(lambda: serving.serve(targets, store, where, auth, context, grace), None, as_json)
+    at = o.place(store, temporal)
+    conclude(lambda: serving.serve(targets, at, where, auth, context, grace), None, as_json)
 
 
 @app.command()
@@ -157,13 +163,15 @@ def inspect(
     port: o.Port = o.INSPECTOR_PORT,
     token: o.Token = None,
     allow_host: o.AllowHost = None,
-    store: o.Store = o.DEFAULT_STORE,
+    store: o.Shared = None,
+    temporal: o.Temporal = None,
 ) -> None:
     """Show a store's runs in a browser, without carrying them on."""
     from clickpen.cli import inspecting, serving
 
     where = serving.Where(host, port, token, allow_host or [], [])
-    conclude(lambda: inspecting.inspect(targets or [], store, where), None, False)
+    at = o.place(store, temporal)
+    conclude(lambda: inspecting.inspect(targets or [], at, where), None, False)
 
 
 @app.command()
@@ -176,13 +184,15 @@ def runs(
     machine: Annotated[str | None, typer.Option(help="Only those with this stored name.")] = None,
     limit: Annotated[int, typer.Option(min=1, max=10**9, help="The most to list.")] = 100,
     offset: Annotated[int, typer.Option(min=0, max=10**9, help="How many to skip.")] = 0,
-    store: o.Store = o.DEFAULT_STORE,
+    store: o.Shared = None,
+    temporal: o.Temporal = None,
     as_json: o.Json = False,
 ) -> None:
     """List stored runs, the newest first."""
     from clickpen.cli.viewing import listing
 
-    conclude(lambda: listing(store, status, state, machine, limit, offset), None, as_json)
+    at = o.place(store, temporal)
+    conclude(lambda: listing(at, status, state, machine, limit, offset), None, as_json)
 
 
 @app.command()
@@ -192,13 +202,15 @@ def show(
         int | None, typer.Option(min=1, max=10**18, help="Show it as it was after this step.")
     ] = None,
     last: Annotated[int, typer.Option(min=1, help="How many steps the timeline has.")] = 50,
-    store: o.Store = o.DEFAULT_STORE,
+    store: o.Shared = None,
+    temporal: o.Temporal = None,
     as_json: o.Json = False,
 ) -> None:
     """Print a stored run's timeline and chain."""
     from clickpen.cli.viewing import portrait
 
-    conclude(lambda: portrait(store, id, step, last), id, as_json)
+    at = o.place(store, temporal)
+    conclude(lambda: portrait(at, id, step, last), id, as_json)
 
 
 @app.command()
@@ -210,13 +222,15 @@ def approve(
     ] = None,
     by: o.By = None,
     why: o.Why = "",
-    store: o.Store = o.DEFAULT_STORE,
+    store: o.Shared = None,
+    temporal: o.Temporal = None,
     as_json: o.Json = False,
 ) -> None:
     """Let a call that waits for a person go ahead."""
     from clickpen.cli.changing import decide
 
-    conclude(lambda: decide(store, id, True, call, by, why, arguments), id, as_json)
+    at = o.place(store, temporal)
+    conclude(lambda: decide(at, id, True, call, by, why, arguments), id, as_json)
 
 
 @app.command()
@@ -225,13 +239,15 @@ def deny(
     call: o.Call = None,
     by: o.By = None,
     why: o.Why = "",
-    store: o.Store = o.DEFAULT_STORE,
+    store: o.Shared = None,
+    temporal: o.Temporal = None,
     as_json: o.Json = False,
 ) -> None:
     """Refuse a call that waits for a person."""
     from clickpen.cli.changing import decide
 
-    conclude(lambda: decide(store, id, False, call, by, why, None), id, as_json)
+    at = o.place(store, temporal)
+    conclude(lambda: decide(at, id, False, call, by, why, None), id, as_json)
 
 
 @app.command()
@@ -249,13 +265,15 @@ def send(
     message_id: Annotated[
         str | None, typer.Option(metavar="ID", help="Makes sending it again harmless.")
     ] = None,
-    store: o.Store = o.DEFAULT_STORE,
+    store: o.Shared = None,
+    temporal: o.Temporal = None,
     as_json: o.Json = False,
 ) -> None:
     """Cast a message to a stored run."""
     from clickpen.cli.changing import message, post
 
-    conclude(lambda: post(store, id, *message(text, data, machine, type), message_id), id, as_json)
+    at = o.place(store, temporal)
+    conclude(lambda: post(at, id, *message(text, data, machine, type), message_id), id, as_json)
 
 
 @app.command()
@@ -267,13 +285,15 @@ def fork(
     id: Annotated[
         str | None, typer.Option(metavar="NEW", help="The copy's id. By default a random one.")
     ] = None,
-    store: o.Store = o.DEFAULT_STORE,
+    store: o.Shared = None,
+    temporal: o.Temporal = None,
     as_json: o.Json = False,
 ) -> None:
     """Copy a run as it was after a step, and print the copy's id."""
     from clickpen.cli import changing
 
-    conclude(lambda: changing.fork(store, run, step, id), id, as_json)
+    at = o.place(store, temporal)
+    conclude(lambda: changing.fork(at, run, step, id), id, as_json)
 
 
 @app.command()
@@ -289,6 +309,7 @@ def retry(
     model: o.Model = None,
     base_url: o.BaseUrl = None,
     tools: o.Tools = None,
+    mcp: o.Mcp = None,
     max_turns: o.MaxTurns = None,
     tool_timeout: o.ToolTimeout = None,
     store: o.Store = o.DEFAULT_STORE,
@@ -297,7 +318,7 @@ def retry(
     """Carry on a failed or parked run from the step before."""
     from clickpen.cli import conduct, jobs
 
-    agent = jobs.Agent(model, base_url, tools, max_turns, tool_timeout)
+    agent = jobs.Agent(model, base_url, tools, max_turns, tool_timeout, mcp or None)
     sitting = conduct.Sitting(store, id, as_json)
     conclude(lambda: conduct.retry(jobs.chosen(target, agent), sitting, skip), id, as_json)
 
@@ -313,13 +334,15 @@ def delete(id: o.Run, store: o.Store = o.DEFAULT_STORE, as_json: o.Json = False)
 @app.command()
 def prune(
     older_than: Annotated[str, typer.Option(metavar="AGE", help="Such as 30d, 12h, 5m or 0s.")],
-    store: o.Store = o.DEFAULT_STORE,
+    store: o.Shared = None,
+    temporal: o.Temporal = None,
     as_json: o.Json = False,
 ) -> None:
     """Remove runs that ended long ago, and others' old steps."""
     from clickpen.cli import changing
 
-    conclude(lambda: changing.prune(store, older_than), None, as_json)
+    at = o.place(store, temporal)
+    conclude(lambda: changing.prune(at, older_than), None, as_json)
 
 
 @app.command()
@@ -358,6 +381,25 @@ def check(
     }
     shown_at = port if inspect else None
     conclude(lambda: checking.check(target, input, complete, bounds, shown_at), None, as_json)
+
+
+@app.command("mcp")
+def serve_mcp(
+    targets: Annotated[list[str], typer.Argument(metavar=o.TARGET, help="Flows, or FlowTools.")],
+    description: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="What a model is told that it is for.")
+    ] = None,
+    context: o.Context = None,
+    store: o.MaybeStore = None,
+) -> None:
+    """Serve flows as MCP tools, on standard input and output."""
+
+    def work() -> Report:
+        from clickpen.cli.mcp import serve
+
+        return serve(targets, description, context, store)
+
+    conclude(work, None, False)
 
 
 @app.command()

@@ -26,6 +26,7 @@ from clickpen.store.errors import StoreError
 from clickpen.store.reel import Reel
 from clickpen.store.revival import check_same_start, played, revive
 from clickpen.store.store import Store
+from clickpen.tracing import trail_of
 
 
 class Durable:
@@ -69,6 +70,8 @@ class Durable:
         if worker.closing:
             raise NotRunning("this Runtime has closed")
         minutes = Minutes(family, worker.id, 0)
+        if trail := trail_of(family):
+            minutes.scribe.trace = trail.origin()
         minutes.begin(input, now, first)
         commit, deeds = minutes.seal(now)
         started: asyncio.Future[View | None] = self.host.loop.create_future()
@@ -76,7 +79,9 @@ class Durable:
         def created(job: asyncio.Future[bool]) -> None:
             error = job.exception() or (None if job in worker.starting else closed(id))
             worker.starting.discard(job)
-            held = worker.hold(minutes, now) if not error and job.result() else None
+            held = worker.hold(minutes, now, trail) if not error and job.result() else None
+            if trail and not held:
+                trail.leave("not_started")
             if error and not started.cancelled():
                 started.set_exception(error)
             elif not started.cancelled():

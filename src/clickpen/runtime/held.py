@@ -20,8 +20,8 @@ from clickpen.core.events import Caller, Done, Failed
 from clickpen.core.family import Deed, Letter
 from clickpen.core.signals import Expired, Finished, Stop
 from clickpen.core.snapshot import SEPARATOR, Snapshot, Task, root_of
-from clickpen.runtime.host import log
 from clickpen.runtime.letters import opened
+from clickpen.runtime.logs import about_run, log
 from clickpen.runtime.minutes import Minutes
 from clickpen.runtime.process import SHARE, Process, Receipt, refusal_in
 from clickpen.runtime.view import View
@@ -30,6 +30,8 @@ from clickpen.store.errors import StoreError, Unreadable
 from clickpen.store.inbox import Message
 from clickpen.store.reel import Reel, Row
 from clickpen.store.revival import revive
+from clickpen.store.scribe import storable
+from clickpen.tracing import Trail
 
 if TYPE_CHECKING:
     from clickpen.runtime.worker import Worker
@@ -39,8 +41,8 @@ BACKOFF = 0.25  # seconds between tries at a store that fails
 
 
 class Held(Process):
-    def __init__(self, worker: Worker, view: View, minutes: Minutes) -> None:
-        super().__init__(worker.host, minutes.family, view.feeds[view.id])
+    def __init__(self, worker: Worker, view: View, minutes: Minutes, trail: Trail | None) -> None:
+        super().__init__(worker.host, minutes.family, trail, view.feeds[view.id])
         self.worker, self.view, self.minutes, self.feeds = worker, view, minutes, view.feeds
         view.holder = weakref.ref(self)
         self.received = minutes.commit.took  # the number of the last message that it has
@@ -280,11 +282,16 @@ class Held(Process):
         self.dismiss()
         if unsure:
             return None, 0
-        family.mail.extend((id, self.minutes.scribe.storable(signal)) for id, signal in results)
+        family.mail.extend((id, storable(family.machine, signal)) for id, signal in results)
         try:  # a task may have changed the data in place since the last turn
             row = self.minutes.scribe.row(None, now, (), family.runs, "Handed over")
         except Unstorable as error:
-            log.error("a change to the run %r after its last step is lost: %s", family.id, error)
+            log.error(
+                "a change to the run %r after its last step is lost: %s",
+                family.id,
+                error,
+                extra=about_run(family.machine, family.root),
+            )
             row = None
         self.minutes.commit.rows += filter(None, [row])
         commit, _ = self.minutes.seal(now)
@@ -298,6 +305,8 @@ class Held(Process):
         if self._landing and not self._landing.done():
             self._landing.set_result(None)
         self.crew.dismiss()
+        if self.trail:
+            self.trail.leave("unloaded")
 
 
 def _has_work(runs: Iterable[Snapshot]) -> bool:

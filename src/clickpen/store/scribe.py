@@ -14,6 +14,7 @@ from clickpen.core.blueprint import blueprint
 from clickpen.core.errors import Unstorable
 from clickpen.core.events import Failed
 from clickpen.core.family import Family, Letter
+from clickpen.core.machine import AnyMachine
 from clickpen.core.signals import Finished, Signal
 from clickpen.core.updates import Transition
 from clickpen.store.codec import codec_of, compact, writing
@@ -35,6 +36,7 @@ class Scribe:
         self.step = reel.step if reel else 0
         self._size = reel.size if reel else 0
         self._review_at = max(SMALL, _power_of_two_above(self._size))
+        self.trace = reel.trace if reel else ""  # which every whole row repeats
         self._note = ""  # for the history, on a row that has no signal
         self._follows = False  # whether the shadows are what the rows say
         if reel:
@@ -81,27 +83,13 @@ class Scribe:
         """Make the next row a whole one."""
         self._follows = False
 
-    def storable(self, signal: Signal) -> Signal:
-        """A task's result as the engine would take it, should it hold what cannot be stored."""
-        if not isinstance(signal, Finished):
-            return signal
-        declared = blueprint(self._family.machine).declared
-        if isinstance(signal.outcome, Failed):
-            error = declared.plain(signal.outcome.error)
-            return replace(signal, outcome=replace(signal.outcome, error=error))
-        try:
-            with writing():
-                declared.require(signal.outcome.value, "a task's result")
-        except Unstorable as error:
-            return replace(signal, outcome=Failed(error))
-        return signal
-
     def _whole(
         self, letter: Letter | None, updates: Sequence[tuple[str, object]]
     ) -> tuple[Tape, str]:
         tape = Tape(self._codec)
         (self._runs, self._mail), tree = self._survey(tape)
-        return tape, self._body(tape, {"all": tree}, letter, updates)
+        body = {"all": tree, "trace": self.trace} if self.trace else {"all": tree}
+        return tape, self._body(tape, body, letter, updates)
 
     def _survey(self, tape: Tape) -> tuple[tuple[dict[str, Any], Any], dict[str, Any]]:
         runs = {self._suffix(id): tape.shade(run, "") for id, run in self._family.runs.items()}
@@ -135,7 +123,7 @@ class Scribe:
         updates: Sequence[tuple[str, object]],
     ) -> str:
         if letter:
-            signal = tape.write(self.storable(letter[1]), "the message")
+            signal = tape.write(storable(self._family.machine, letter[1]), "the message")
             body["event"] = [self._suffix(letter[0]), signal]
         if self._note:
             body["note"] = self._note
@@ -149,6 +137,22 @@ class Scribe:
 
     def _suffix(self, id: str) -> str:
         return id.removeprefix(self._family.id)
+
+
+def storable(machine: AnyMachine, signal: Signal) -> Signal:
+    """A task's result as the engine would take it, should it hold what cannot be stored."""
+    if not isinstance(signal, Finished):
+        return signal
+    declared = blueprint(machine).declared
+    if isinstance(signal.outcome, Failed):
+        error = declared.plain(signal.outcome.error)
+        return replace(signal, outcome=replace(signal.outcome, error=error))
+    try:
+        with writing():
+            declared.require(signal.outcome.value, "a task's result")
+    except Unstorable as error:
+        return replace(signal, outcome=Failed(error))
+    return signal
 
 
 def _update(tape: Tape, update: object) -> list[Any]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from clickpen.serve.problems import scrubbed
-from clickpen.store import RunInfo, Store, history, ledger
+from clickpen.store import RunInfo, Store
 from clickpen.store.codec import REF, SEQ
 from clickpen.store.reel import Reel, Row
 
@@ -82,7 +82,7 @@ class Bookmarks:
     ) -> tuple[Player, list[Row]]:
         """Those of these rows that are kept, and a player that has played all before them."""
         mark = (min(first, run.step) - 1) // EVERY * EVERY
-        rows = await store._clerk.read(ledger.steps, run.id, mark + 1, min(last, run.step))
+        rows = await store._steps(run.id, mark + 1, min(last, run.step))
         start = (
             await self._at(store, run, mark) if rows and rows[0].number == mark + 1 else Player()
         )
@@ -99,7 +99,7 @@ class Bookmarks:
     async def _at(self, store: Store, run: RunInfo, step: int) -> Player:
         async def load() -> Player:
             try:
-                rows = await store._clerk.read(history.rows, run.id, step, step)
+                rows = await store._rows(run.id, step, step)
                 return await asyncio.to_thread(Player, rows)
             except BaseException:
                 self._kept.pop(key, None)

@@ -29,7 +29,6 @@ from clickpen.serve.runs import MAX_STEP, Key, Send
 from clickpen.serve.shapes import Served
 from clickpen.serve.visit import Visiting
 from clickpen.serve.wire import Json
-from clickpen.store import history
 from clickpen.store.inbox import ENDED
 
 PAGE = 100  # runs or steps
@@ -119,13 +118,13 @@ async def runs(
     limit: Limit = PAGE,
 ) -> Response:
     wanted = Filter(prefix(visit.access), search, status, state)
-    return Json(await visit.store._clerk.read(listing, wanted, offset, limit))
+    return Json(await visit.store._survey(lambda db: listing(db, wanted, offset, limit)))
 
 
 @router.get("/inspector/run")
 async def one_run(visit: Visiting, run: str) -> Response:
     info = await visit.run(run)
-    first, _ = await visit.store._clerk.read(history.kept, info.id)
+    first, _ = await visit.store._kept(info.id)
     names = "id", "machine", "status", "step", "started", "unread"
     return Json(
         {name: getattr(info, name) for name in names}

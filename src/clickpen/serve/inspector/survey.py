@@ -14,7 +14,7 @@ from typing import Any
 from clickpen.llm.messages import Usage
 from clickpen.serve.inspector.charts import Chart, kind
 from clickpen.serve.inspector.player import Bookmarks
-from clickpen.store import RunInfo, Store, history, ledger
+from clickpen.store import RunInfo, Store
 from clickpen.store.codec import reading
 from clickpen.store.reel import Reel, Row
 from clickpen.store.tagged import every
@@ -46,12 +46,12 @@ class Survey:
         async with self._lock:
             if self.step >= run.step:
                 return
-            first, _ = await store._clerk.read(history.kept, run.id)
+            first, _ = await store._kept(run.id)
             self.step, reel = max(self.step, first - 1), None
             if self._bookmarks:
                 reel, _ = await self._bookmarks.read(store, run, self.step + 1, self.step + 1)
             while (upto := min(self.step + BATCH, run.step)) > self.step:
-                rows = await store._clerk.read(ledger.steps, run.id, self.step + 1, upto)
+                rows = await store._steps(run.id, self.step + 1, upto)
                 await asyncio.to_thread(self._read, reel, rows)
                 self.step = upto
 
