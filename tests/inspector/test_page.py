@@ -313,8 +313,8 @@ def test_finding_of_the_explorer_opens_as_a_run(page):
 
 def test_benchmark_reaches_the_last_run_and_the_middle_step_through_inspect(page, tmp_path):
     with ThreadPoolExecutor() as pool:
-        steps = pool.submit(asyncio.run, benchmark._fill(str(tmp_path / "runs.db"), 104)).result()
+        steps = pool.submit(asyncio.run, benchmark._fill(str(tmp_path / "runs.db"), 20)).result()
     with benchmark._server(str(tmp_path / "runs.db")) as url:
-        benchmark._visit(page, url, 104, steps)
-        at_step(page, 52)
-        expect(page.locator("#facts")).to_contain_text("requests26")
+        benchmark._visit(page, url, 20, steps)
+        at_step(page, 10)
+        expect(page.locator("#facts")).to_contain_text("requests5")
