@@ -229,6 +229,14 @@ def test_keys_alone_move_through_long_lists_and_send_an_event(page, serve):
     page.goto(str(client.base_url))
     at_step(page, 105)
     assert page.locator("#timeline .row").count() < 30
+    page.get_by_label("Step", exact=True).fill("4")  # a new step must not replace what is typed
+    ok(client.post("runs/long/cast", json=add(1)), 202)
+    at_step(page, 106)
+    page.keyboard.type("2")
+    page.keyboard.press("Enter")
+    at_step(page, 42)
+    for key in ("Escape", "l", "k"):
+        page.keyboard.press(key)
     page.keyboard.press("k")
     at_step(page, 104)
     expect(page.locator("#step del, #step ins")).to_have_text(["102", "103"])

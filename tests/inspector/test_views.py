@@ -32,7 +32,9 @@ from clickpen.serve import Access, create_app
 from clickpen.serve.inspector import player, router
 from clickpen.serve.inspector.changes import changes
 from clickpen.serve.inspector.routes import introduce
-from clickpen.testing import ScriptedModel, calls
+from clickpen.serve.inspector.traces import record
+from clickpen.store import Store
+from clickpen.testing import ScriptedModel, calls, explore
 from examples.weekday_weekend import Person
 from tests.cli.command import clickpen, one_line
 from tests.serve.served import (
@@ -48,6 +50,7 @@ from tests.serve.served import (
     start,
 )
 from tests.stores import sql
+from tests.testing.bugs import BUGS
 
 pytestmark = pytest.mark.real_time
 
@@ -297,6 +300,20 @@ async def test_of_a_huge_machine_only_the_states_nearby_are_drawn(file):
         step = await latest(client)
     assert states(step) == {"P998", "P999", "P0", "P1", "P2"}
     assert step["diagram"]["title"] == "Table (part of 1,000 states and 1,000 edges)"
+
+
+@pytest.mark.in_memory
+@pytest.mark.parametrize("name", {kind: name for name, (_, kind, _) in BUGS.items()}.values())
+async def test_each_kind_of_finding_has_its_trace_as_steps(file, name):
+    scenario = BUGS[name][0](False)
+    finding = explore(scenario).findings[0]
+    async with Store(file, create=True) as store:
+        await record(store, scenario, [finding])
+    async with inspecting(file, **{type(scenario.machine).__name__: scenario.machine}) as client:
+        run = await get(client, "run", run=f"1-{finding.kind}")
+        steps = [await get(client, "step", run=run["id"], step=n + 1) for n in range(run["step"])]
+    assert [each["title"] for each in steps] == [each.event for each in finding.trace]
+    assert run["error"] == finding.message
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ const KEPT = 30; // pages
 
 export class List {
   #pages = new Map(); // each {items, fresh}
-  #loading = false;
+  #loading = 0;
   #era = 0;
   #count = 0;
   #cursor = -1;
@@ -73,8 +73,12 @@ export class List {
     if (!this.#count) return;
     const index = Math.max(0, Math.min(this.#count - 1, wanted));
     this.reveal(index);
-    if (!this.#item(index)) await this.#fetch(Math.floor(index / PAGE));
+    await this.have(index);
     if (index === this.#cursor && this.#item(index)) this.choose(this.#item(index), index);
+  }
+
+  async have(index) {
+    if (!this.#item(index)) await this.#fetch(Math.floor(index / PAGE));
   }
 
   render() {
@@ -111,7 +115,7 @@ export class List {
 
   async #fetch(number) {
     const [era, count] = [this.#era, this.#count];
-    this.#loading = true;
+    this.#loading += 1;
     try {
       const items = await this.load(number * PAGE, PAGE);
       if (era === this.#era) {
@@ -121,7 +125,7 @@ export class List {
     } catch (error) {
       return complain(error); // the next scroll or refresh tries again
     } finally {
-      this.#loading = false;
+      this.#loading -= 1;
     }
     this.render();
   }

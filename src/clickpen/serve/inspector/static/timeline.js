@@ -1,6 +1,6 @@
 // The run's steps, and the controls that move through them.
 
-import { get } from "./api.js";
+import { coalesced, get } from "./api.js";
 import { $, el } from "./dom.js";
 import { duration, moment, number } from "./format.js";
 import { List } from "./list.js";
@@ -34,6 +34,13 @@ const list = new List($("timeline"), {
   isChosen: (step) => step.number === current(),
 });
 
+// The rows come first, or a busy run would keep the view ahead of them, and blank.
+const keepUp = coalesced(async () => {
+  const [{ id }, index] = [run, run.step - run.first];
+  await list.have(index);
+  if (place.step === null && run.id === id) list.reveal(index);
+});
+
 // Gives the number of the step to show.
 export function showTimeline(next) {
   const before = run;
@@ -44,13 +51,14 @@ export function showTimeline(next) {
   }
   const step = current();
   list.count = run.step - run.first + 1;
-  if (before?.step !== run.step) list.refresh((before?.step ?? 0) - run.first + 1);
+  if (step !== shown && place.step === null) keepUp();
+  else if (step !== shown) list.reveal(step - run.first);
+  list.refresh(before?.step === run.step ? Infinity : (before?.step ?? 0) - run.first + 1);
   for (const input of [$("slider"), $("number")]) {
     Object.assign(input, { min: run.first, max: run.step });
-    if (step !== shown) input.value = step;
+    const typing = input === document.activeElement && input === $("number") && place.step === null;
+    if (step !== shown && !typing) input.value = step;
   }
-  if (step !== shown) list.reveal(step - run.first);
-  else list.render();
   shown = step;
   $("last").textContent = `of ${number(run.step)}`;
   $("live").ariaPressed = place.step === null;
@@ -62,4 +70,5 @@ $("back").addEventListener("click", () => stepBy(-1));
 $("forward").addEventListener("click", () => stepBy(1));
 $("live").addEventListener("click", follow);
 $("slider").addEventListener("input", () => goTo($("slider").valueAsNumber));
+$("number").addEventListener("blur", () => run && ($("number").value = current()));
 $("number").addEventListener("change", () => goTo($("number").valueAsNumber));
