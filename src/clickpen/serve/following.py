@@ -238,6 +238,8 @@ class Followers:
                     yield batch
                     if self.closed:
                         return
+        except LookupError:  # the run was deleted while this client caught up
+            return
         finally:
             follower.clients -= 1
             if not follower.clients:
