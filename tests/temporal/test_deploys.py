@@ -9,7 +9,7 @@ from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
 from clickpen import Cast, goto, state, task
-from clickpen.temporal.crew import ChildWorkflow
+from clickpen.temporal.children import ChildWorkflow
 from clickpen.temporal.workflows import RunWorkflow
 from tests.durable.machines import Add, Book, Notes, Read, Work, noted, until
 from tests.temporal.histories import events

@@ -12,8 +12,9 @@ from temporalio.converter import DataConverter, PayloadCodec
 from clickpen import Decision, NotRunning, Stopped
 from clickpen.store import StoreError
 from clickpen.temporal import TemporalRuntime
+from clickpen.temporal.link import Link
 from tests.clusters import free_port
-from tests.durable.machines import Add, Book, Read, Work, until
+from tests.durable.machines import Add, Book, Read, Work, status_is, until
 from tests.temporal.histories import events, histories
 
 pytestmark = [pytest.mark.real_time, pytest.mark.in_memory]
@@ -138,6 +139,49 @@ async def test_a_worker_starts_only_runs_of_its_listed_machines(on):
     async with on(Book()) as runtime:
         with pytest.raises(ValueError, match="list this Book"):
             await runtime.spawn(Book())
+
+
+async def test_a_settings_file_that_is_broken_does_not_show_its_key(tmp_path, monkeypatch):
+    (path := tmp_path / "temporal.toml").write_text('[profile.default]\napi_key = "not-for-logs\n')
+    monkeypatch.setenv("TEMPORAL_CONFIG_FILE", str(path))
+    with pytest.raises(StoreError, match="line 2") as raised:
+        await TemporalRuntime(f"127.0.0.1:{free_port()}").__aenter__()
+    assert "not-for-logs" not in str(raised.value)
+
+
+async def test_a_signal_that_is_typed_by_hand_is_dropped(on, id):
+    async with on(book := Book()) as runtime:
+        ref = await runtime.spawn(book, id=id)
+        handle = runtime._durable._link.client.get_workflow_handle(id)
+        for args in [], ["hello"], [{"message": "hello"}]:
+            await handle.signal("post", args=args)
+        assert await ref.call(Add(1)) == 1
+
+
+async def test_a_spawn_that_is_cancelled_leaves_no_name_without_its_run(on, id, monkeypatch):
+    async def cancelled(*arguments):
+        spawning.cancel()
+        await asyncio.sleep(0)
+        return await start(*arguments)
+
+    start = Link.start
+    monkeypatch.setattr(Link, "start", cancelled)
+    async with on(book := Book()) as runtime:
+        await asyncio.wait([spawning := asyncio.create_task(runtime.spawn(book, name=id))])
+        assert await asyncio.wait_for(runtime.whereis(id), 10)
+
+
+async def test_a_run_that_was_done_is_read_anew_after_a_reset(on, id, cluster):
+    async with on(book := Book()) as runtime:
+        ref = await runtime.spawn(book, id=id)
+        await ref.call(Read())
+        await ref.cast("end")
+        await runtime._durable._link.client.get_workflow_handle(id).result()
+        await status_is(runtime, id, "done")
+        reset = "workflow", "reset", "-w", id, "--type", "FirstWorkflowTask", "--reason", "again"
+        done = await asyncio.to_thread(cluster.run, *reset, "--reapply-exclude", "All")
+        assert not done.returncode
+        assert (await runtime.store.run(id)).status == "idle"
 
 
 async def test_a_cluster_or_namespace_that_is_not_there_is_named(cluster, monkeypatch):

@@ -56,9 +56,10 @@ class Archive(Store):
     async def _tail(self, id: str) -> Tail:
         if tail := self._tails.get(id):
             await tail.refresh()
-        if not tail or tail.closed not in ("", "has ended"):
-            self._tails.pop(id, None)  # it may have been reset
-            tail = await Tail.open(self._link, id, keep=True)
+        if tail and tail.closed:  # it may have been reset or deleted since
+            found = await self._link.describe(id)
+            tail = tail if found and found.run_id == tail.history else None
+        tail = tail or await Tail.open(self._link, id, keep=True)
         self._tails[id] = tail
         self._tails.move_to_end(id)
         if len(self._tails) > OPEN:

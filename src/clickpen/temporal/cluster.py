@@ -18,7 +18,8 @@ from clickpen.runtime.roster import Roster
 from clickpen.store.revival import check_same_start, revive
 from clickpen.temporal import names
 from clickpen.temporal.archive import Archive
-from clickpen.temporal.crew import AT_ONCE, ChildWorkflow
+from clickpen.temporal.children import ChildWorkflow
+from clickpen.temporal.crew import AT_ONCE
 from clickpen.temporal.errands import Errands
 from clickpen.temporal.follower import Follower
 from clickpen.temporal.link import Link
@@ -28,7 +29,7 @@ from clickpen.temporal.sitting import Sitting
 from clickpen.temporal.steps import LOADED, Steps, shelve
 from clickpen.temporal.tail import Tail
 from clickpen.temporal.tasks import TICK, Tasks
-from clickpen.temporal.wire import Start
+from clickpen.temporal.wire import ASIDE, Start
 from clickpen.temporal.workflows import NameWorkflow, RunWorkflow
 
 
@@ -38,21 +39,18 @@ class Cluster:
         self._link = link
         self._latest: WeakValueDictionary[str, Follower] = WeakValueDictionary()
         self._followers: WeakSet[Follower] = WeakSet()
-        self._workers: dict[asyncio.Task[None], tuple[Worker, Tasks]] = {}
+        self._workers: dict[asyncio.Task[None], Worker] = {}
+        self._tasks: list[Tasks] = []
 
     def work(self, grace: float) -> None:
         link = self._link
         for name, machine in self.roster.served.items():
-            tasks = Tasks(link, machine)
+            self._tasks.append(tasks := Tasks(link, machine))
             worker = Worker(
                 link.client,
                 task_queue=link.queue(name),
                 workflows=[RunWorkflow, ChildWorkflow, NameWorkflow],
-                activities=[
-                    Steps(self.host, link, machine).run,
-                    tasks.run,
-                    Errands(link, name).run,
-                ],
+                activities=[Steps(self.host, link, machine).run, tasks.run],
                 workflow_runner=UnsandboxedWorkflowRunner(),  # no user's code is in a workflow
                 max_cached_workflows=LOADED,
                 max_concurrent_activities=AT_ONCE,
@@ -60,8 +58,15 @@ class Cluster:
                 sticky_queue_schedule_to_start_timeout=timedelta(seconds=max(1, link.lease / 4)),
                 graceful_shutdown_timeout=timedelta(seconds=grace),
             )
-            self._workers[running := asyncio.create_task(worker.run())] = worker, tasks
-            running.add_done_callback(self._stopped)
+            aside = Worker(
+                link.client,
+                task_queue=link.queue(name) + ASIDE,
+                activities=[Errands(link, name).run],
+                graceful_shutdown_timeout=timedelta(seconds=grace),
+            )
+            for each in worker, aside:
+                self._workers[running := asyncio.create_task(each.run())] = each
+                running.add_done_callback(self._stopped)
 
     def _stopped(self, running: asyncio.Task[None]) -> None:
         if not running.cancelled() and (error := running.exception()):
@@ -78,8 +83,9 @@ class Cluster:
         turned = await shelve(link, id, sitting.begin(machine, input, first, self.host.now()))
         named = [(run.name, run.id) for run in family.runs.values() if run.name]
         if not (named and await link.describe(id)):
-            await self._claim(named, machine)
-            if history := await link.start(id, machine, Start(turned, link.lease)):
+            # It goes on after a cancellation, which would else leave names that have no run.
+            starting = link.poll(self._start(id, machine, named, Start(turned, link.lease)))
+            if history := await link.outcome(starting, id):
                 return Remote(self, self._keep(Tail(link, id, history), family), id)
         if await link.describe(id) is None:
             raise ValueError(f"a workflow that is no run of clickpen's has the id {id!r}")
@@ -88,12 +94,15 @@ class Cluster:
             check_same_start(row, family, input)
         return found
 
-    async def _claim(self, named: list[tuple[str, str]], machine: str) -> None:
+    async def _start(
+        self, id: str, machine: str, named: list[tuple[str, str]], start: Start
+    ) -> str | None:
         for at, (name, holder) in enumerate(named):
             if not await names.claim(self._link, machine, name, holder):
                 for each in named[:at]:
                     await names.release(self._link, *each)
                 raise NameTaken(f"the name {name!r} is taken")
+        return await self._link.start(id, machine, start)
 
     async def get(self, id: str, machine: AnyMachine | None) -> Remote:
         return Remote(self, await self._view(id, machine), id)
@@ -158,7 +167,7 @@ class Cluster:
                 await store.__aexit__()
 
     async def _leave(self) -> None:
-        for _, tasks in self._workers.values():
+        for tasks in self._tasks:
             tasks.leave()
-        stops = (each[0].shutdown() for task, each in self._workers.items() if not task.done())
+        stops = (each.shutdown() for task, each in self._workers.items() if not task.done())
         await asyncio.gather(*stops, *self._workers, return_exceptions=True)

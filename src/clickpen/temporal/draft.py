@@ -19,6 +19,7 @@ from clickpen.runtime.minutes import Minutes
 from clickpen.store import inbox
 from clickpen.store.codec import codec_of, compact
 from clickpen.store.reel import Reel
+from clickpen.temporal.crew import AT_ONCE
 from clickpen.temporal.errands import bounced, down, told
 from clickpen.temporal.record import Book, Record
 from clickpen.temporal.shelf import weight
@@ -131,7 +132,8 @@ class Draft:
                 orders.append(Order(key, name=effect.key[:100], mark=self.turned.mark))
                 self.size += 200
             case effects.CancelTask(id):
-                orders += [Order(k, True) for k in book["tasks"] if k.startswith(f"{ours}{id}.")]
+                attempts = f"{ours}{id}."
+                orders += [Order(key, True) for key in book["tasks"] if key.startswith(attempts)]
             case effects.StartTimer(id, due):
                 book.put("timers", f"{ours}{id}", due)
             case effects.CancelTimer(id):
@@ -149,7 +151,8 @@ class Draft:
                 dropped = "a message to the run %r was dropped: %s"
                 self._log(logging.ERROR, run, None, dropped, run.id, error)
             case effects.End() if run.id != self._id:
-                orders.append(Order(ours, True))
+                if len(orders) < 2 * AT_ONCE:  # they must fit a payload. The rest idle out
+                    orders.append(Order(ours, True))
             case effects.End(Failed(error)) | effects.Fall(Failed(error)):
                 if not isinstance(error, Stopped):  # only this process has the traceback
                     self._log(logging.ERROR, run, error, "the run %r failed", run.name or run.id)

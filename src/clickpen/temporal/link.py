@@ -18,7 +18,7 @@ from temporalio.envconfig import ClientConfig
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from clickpen.core.errors import Overloaded
+from clickpen.core.errors import NotRunning, Overloaded
 from clickpen.core.snapshot import root_of
 from clickpen.store.connection import PATIENCE
 from clickpen.store.errors import StoreError
@@ -33,7 +33,8 @@ async def connect(address: str | None) -> Client:
     try:
         settings = ClientConfig.load_client_connect_config()
     except RuntimeError as error:
-        raise StoreError(f"Temporal's settings cannot be read: {_line(error)}") from None
+        why = str(error).partition("\n")[0]  # the rest quotes the file, which may have a key
+        raise StoreError(f"Temporal's settings cannot be read: {why}") from None
     host = address or settings.get("target_host") or "localhost:7233"
     try:
         async with asyncio.timeout(PATIENCE):
@@ -120,6 +121,13 @@ class Link:
         self._polls.add(task := asyncio.create_task(work))
         task.add_done_callback(self._polled)
         return task
+
+    async def outcome(self, task: asyncio.Task[T], run: str) -> T:
+        """Wait for what `poll` has started."""
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise NotRunning(f"this Runtime has closed. The run {run!r} stays on Temporal")
+        return task.result()
 
     def _polled(self, task: asyncio.Task[Any]) -> None:
         self._polls.discard(task)

@@ -12,6 +12,7 @@ from clickpen.store.inbox import MAX_MESSAGE
 from clickpen.store.store import Store
 
 LARGE = 64_000  # characters
+SHARED = 2_000_000  # characters, for each of many tasks to have a part of
 MAX_INLINE = 500_000  # bytes of one value with no store. A step may have twice that
 _REFERENCE = "@"  # no JSON begins so
 
@@ -32,9 +33,12 @@ class Shelf:
     def __init__(self, store: Store | None) -> None:
         self.store = store
 
-    async def put(self, run: str, text: str, what: str = "") -> str:
-        """The text, or a reference to it. If it has a `what`, its size is checked."""
-        if len(text) < LARGE:
+    async def put(self, run: str, text: str, what: str = "", tasks: int = 1) -> str:
+        """The text, or a reference to it. If it has a `what`, its size is checked.
+
+        The results of `tasks` that are under way together must all fit the present history.
+        """
+        if len(text) < min(LARGE, SHARED // max(tasks, 1)):
             return text
         if self.store is None:
             if what and (size := weight(text)) > MAX_INLINE:

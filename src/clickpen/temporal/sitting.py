@@ -12,7 +12,7 @@ from clickpen.core.events import Down
 from clickpen.core.family import Deed, Family, Letter
 from clickpen.core.machine import AnyMachine
 from clickpen.core.signals import Expired, Leave, Restarted, Stop, WoundUp
-from clickpen.core.snapshot import SEPARATOR, Frame, Snapshot, Task, parent_of
+from clickpen.core.snapshot import SEPARATOR, Frame, Snapshot, Task, lineage, parent_of
 from clickpen.core.supervisor import grace
 from clickpen.runtime.host import Host
 from clickpen.runtime.letters import opened
@@ -29,6 +29,7 @@ from clickpen.temporal.wire import MESSAGES, Batch, Post, Turned
 from clickpen.tracing import trail_of
 
 ENOUGH, LONG = 50_000, 0.1  # characters and seconds, after which a batch takes no more
+MAX_TASKS = 5_000  # so that their orders fit a payload. Fewer, if the run's id is long
 
 
 def task_of(run: Snapshot | None, key: str) -> tuple[Task, Frame] | None:
@@ -66,6 +67,10 @@ class Sitting:
             book.apply(record)
         reel = played(id, (row for record in records for row in record.rows))
         return cls(host, revive(machine, id, reel), reel, book, shelved)
+
+    @property
+    def tasks(self) -> int:
+        return len(self._book["tasks"])
 
     def begin(self, machine: str, input: object, first: list[Deed], now: float) -> Turned:
         self._draft, self._now = Draft(self._host, self._minutes, self._book, True), now
@@ -195,8 +200,15 @@ class Sitting:
         self._draft.gather()
         if (size := self._draft.size - before) > self._limit:
             raise too_large("a step, with the data that it writes,", size, int(self._limit))
+        if self.tasks > (most := min(MAX_TASKS, 1_000_000 // (len(self._family.id) + 100))):
+            raise Unstorable(
+                f"a run and its children have {self.tasks:,} tasks at once, "
+                f"and on Temporal may have {most:,}"
+            )
+        owners = set(map(parent_of, book["tasks"])) if book["winding"] else ()
+        busy = {run for owner in owners for run in lineage(owner)}
         for run in list(book["winding"]):
-            if not any(key.startswith(run + SEPARATOR) for key in book["tasks"]):
+            if run not in busy:
                 book.pop("winding", run)
                 self._turn((run, WoundUp()))
                 return

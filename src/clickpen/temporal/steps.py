@@ -18,8 +18,8 @@ from clickpen.temporal.wire import COLD, STEP, Batch, Turned
 LOADED = 1_000  # runs, as many as the SDK keeps workflows
 
 
-async def shelve(link: Link, run: str, turned: Turned) -> Turned:
-    turned.body = await link.shelf.put(run, turned.body)
+async def shelve(link: Link, run: str, turned: Turned, tasks: int = 1) -> Turned:
+    turned.body = await link.shelf.put(run, turned.body, tasks=tasks)
     turned.errands = await link.shelf.put(run, turned.errands)
     return turned
 
@@ -47,13 +47,14 @@ class Steps:
                 spoiled, sitting = (sitting.turns, error), await self._load(batch)
                 sitting.spoiled = spoiled
                 turned = sitting.take(batch, now)
+                sitting.spoiled = None  # the batch may have ended sooner this time
         except (Unreadable, Unstorable) as error:
             return Turned(problem=str(error))
         if turned.busy or not turned.over:
             self._loaded[batch.run] = turned.mark, sitting
             if len(self._loaded) > LOADED:
                 self._loaded.popitem(last=False)
-        return await shelve(self._link, batch.run, turned)
+        return await shelve(self._link, batch.run, turned, sitting.tasks)
 
     async def _load(self, batch: Batch) -> Sitting:
         shelf = self._link.shelf

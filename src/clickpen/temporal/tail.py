@@ -7,6 +7,7 @@ query would have none of those three.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import json
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -15,7 +16,6 @@ from temporalio.api.common.v1 import Payloads, WorkflowExecution
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryRequest
 
-from clickpen.core.errors import NotRunning
 from clickpen.store import inbox
 from clickpen.store.history import RunInfo
 from clickpen.store.ledger import Summary
@@ -89,10 +89,7 @@ class Tail:
         while not (enough() or self.closed):
             if self._reading is None or self._reading.done():
                 self._reading = self.link.poll(self._read())
-            await asyncio.wait([reading := self._reading])
-            if reading.cancelled():
-                raise NotRunning(f"this Runtime has closed. The run {self.id!r} stays on Temporal")
-            reading.result()
+            await self.link.outcome(self._reading, self.id)
 
     def has(self, run: str) -> bool:
         """Whether this run or child has yet to end."""
@@ -149,7 +146,8 @@ class Tail:
             case "marker_recorded" if "result" in facts.details:
                 await self._take(Turned(**await self._decode(facts.details["result"])))
             case "workflow_execution_signaled" if facts.signal_name == "post":
-                self._note([Post(**each) for each in await self._decode(facts.input)])
+                with contextlib.suppress(TypeError, IndexError):  # as the workflow drops those
+                    self._note([Post(**each) for each in await self._decode(facts.input)])
             case "activity_task_completed" if self.listener and self.listener.streamed:
                 if isinstance(result := await self._decode(facts.result), dict):
                     self._note([Post(**result)])

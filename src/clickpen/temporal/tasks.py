@@ -12,6 +12,7 @@ import threading
 import time
 from collections import OrderedDict, deque
 from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from temporalio import activity
 
@@ -72,6 +73,8 @@ class Tasks:
     def __init__(self, link: Link, machine: AnyMachine) -> None:
         self._link, self._machine, self._codec = link, machine, codec_of(machine)
         self._tails: OrderedDict[str, Tail] = OrderedDict()
+        self._reading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._families: WeakKeyDictionary[Tail, Family] = WeakKeyDictionary()
         self._repeatable: set[asyncio.Task[Any]] = set()
         self._leaving = False
 
@@ -100,22 +103,28 @@ class Tasks:
 
     async def _work(self, order: Order, recent: Recent) -> Post | None:
         try:
-            family, trace = await self._load(order)
+            if not ((tail := await self._tail(order)) and tail.has(parent_of(order.key))):
+                return _lost(order)
+            family = self._family(tail, order.key)
         except (StoreError, Unreadable) as error:
             log.warning("the task %s is left to another worker: %s", order.key, error)
             return None
-        run = family and family.runs.get(parent_of(order.key))
-        if not (family and run and (found := task_of(run, order.key))):  # it has been cancelled
+        run, work = family.runs[parent_of(order.key)], asyncio.current_task()
+        if not (work and (found := task_of(run, order.key))):  # it has been cancelled
             return _lost(order)
         if self._leaving:
             return None
-        if found[0].idempotent and (work := asyncio.current_task()):
+        if found[0].idempotent:
             self._repeatable.add(work)
             work.add_done_callback(self._repeatable.discard)
+        if run.id != tail.id:
+            watching = self._link.poll(_cancel_at_end(tail, work))
+            work.add_done_callback(lambda _: watching.cancel())
         effect = self._effect(order.key.rpartition(".")[0], *found)
         SCOPE.set(InTask(run.id, run.context, effect.idempotency_key, recent.add, effect.at))
-        outcome = await _call(run, effect, trail_of(family, trace))
-        body = await self._written(order, Finished(effect.id, outcome, effect.attempt))
+        outcome = await _call(run, effect, trail_of(family, tail.reel.trace))
+        finished = Finished(effect.id, outcome, effect.attempt)
+        body = await self._written(order, finished, len(tail.book["tasks"]))
         return Post("finished", "", body, order.key, time.time(), progress=recent.window())
 
     def _effect(self, name: str, task: Task, frame: Frame) -> StartTask:
@@ -124,36 +133,52 @@ class Tasks:
         how = method, task.args, task.key, name, frame.place, at
         return StartTask(number(name), task.attempt, *how)
 
-    async def _written(self, order: Order, signal: Finished) -> str:
+    async def _written(self, order: Order, signal: Finished, tasks: int) -> str:
         run, what = root_of(order.key), f"the result of the task {order.name}"
         while True:
             try:
                 text = self._codec.dumps(storable(self._machine, signal))
-                return await self._link.shelf.put(run, text, what)
+                return await self._link.shelf.put(run, text, what, tasks)
             except Unstorable as error:
                 signal = Finished(signal.id, Failed(error), signal.attempt)
             except StoreError as error:
                 log.error("%s waits for the store: %s", what, error)
                 await asyncio.sleep(BEAT)
 
-    async def _load(self, order: Order) -> tuple[Family | None, str]:
-        """The task's run with those above it, and their trace."""
+    async def _tail(self, order: Order) -> Tail | None:
+        """The task's run, read as far as its order."""
         id = root_of(order.key)
-        if tail := self._tails.get(id):
-            self._tails.move_to_end(id)
-            await tail.until(lambda: tail and tail.reel.step >= order.step)
-        # One that does not have the order may be of a history that was reset.
-        if not (tail and tail.book["tasks"].get(order.key) == order.mark):
-            try:
-                tail = self._tails[id] = await Tail.open(self._link, id)
-            except Unreadable:
-                raise
-            except LookupError:
-                return None, ""
-            if len(self._tails) > LOADED:
-                self._tails.popitem(last=False)
-        run = parent_of(order.key)
-        return revive(self._machine, id, tail.reel, run) if tail.has(run) else None, tail.reel.trace
+        async with self._reading.setdefault(id, asyncio.Lock()):  # once for all its tasks
+            if tail := self._tails.get(id):
+                self._tails.move_to_end(id)
+                await tail.until(lambda: tail and tail.reel.step >= order.step)
+            # One that is closed, or does not have the order, may be of a history that was reset.
+            if not tail or tail.closed or tail.book["tasks"].get(order.key) != order.mark:
+                try:
+                    tail = self._tails[id] = await Tail.open(self._link, id)
+                except Unreadable:
+                    raise
+                except LookupError:
+                    return None
+                if len(self._tails) > LOADED:
+                    self._tails.popitem(last=False)
+            return tail
+
+    def _family(self, tail: Tail, key: str) -> Family:
+        """The task's run with those above it. The tasks of one step share it."""
+        family, run = self._families.get(tail), parent_of(key)
+        if not (family and task_of(family.runs.get(run), key)):
+            family = self._families[tail] = revive(self._machine, tail.id, tail.reel, run)
+        return family
+
+
+async def _cancel_at_end(tail: Tail, work: asyncio.Task[Any]) -> None:
+    """A root that is terminated tells its children's workflows nothing."""
+    while not tail.closed:
+        await asyncio.sleep(BEAT)
+        with contextlib.suppress(StoreError):
+            await tail.until(lambda: False)
+    work.cancel()
 
 
 async def _call(run: Snapshot, effect: StartTask, trail: Trail | None) -> Done | Failed:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 RUN, CHILD, NAME = "clickpen.run", "clickpen.child", "clickpen.name"  # workflows
 STEP, TASK, ERRANDS = "clickpen.step", "clickpen.task", "clickpen.errands"  # activities
+ASIDE = "~errands"  # ends the task queue of errands, so that they never wait behind tasks
 POST, ORDERS = "post", "orders"  # signals
 
 MESSAGES = ("call", "receipted", "signal")  # the kinds of `Post` that `store.inbox` has too
@@ -81,7 +82,7 @@ class Start:
     turned: Turned
     lease: float
     mail: list[Post] = field(default_factory=list)
-    children: list[str] = field(default_factory=list)  # those that may have a workflow
+    owed: list[str] = field(default_factory=list)  # tasks that children's workflows have
 
 
 @dataclass

@@ -19,8 +19,21 @@ from temporalio.exceptions import ApplicationError
 
 from clickpen.core.snapshot import parent_of
 from clickpen.store.errors import Unreadable
-from clickpen.temporal.crew import Children, Crew, parcel
-from clickpen.temporal.wire import COLD, ERRANDS, NAME, POST, RUN, STEP, Batch, Post, Start, Turned
+from clickpen.temporal.children import Children, fitting
+from clickpen.temporal.crew import Crew
+from clickpen.temporal.wire import (
+    ASIDE,
+    COLD,
+    ERRANDS,
+    NAME,
+    POST,
+    RUN,
+    STEP,
+    Batch,
+    Post,
+    Start,
+    Turned,
+)
 
 BATCH = 100  # posts
 UNSENT = 1_000_000  # characters of records. A workflow task must end before it has 4 MB
@@ -39,7 +52,7 @@ class RunWorkflow:
     def __init__(self, start: Start) -> None:
         self._id, self._lease, self._mail = workflow.info().workflow_id, start.lease, start.mail
         self._crew = Crew(start.lease, self._mail.append)
-        self._children = Children(start.lease, start.children, self._mail.append)
+        self._children = Children(start.lease, start.owed, self._mail.append, self._is_paused)
         self._last, self._memo = start.turned, start.turned.memo or {}
         self._records: list[str] = []
         self._warm = False  # whether this process should have the run loaded
@@ -48,8 +61,13 @@ class RunWorkflow:
         self._rung: float | None = None
 
     @workflow.signal(name=POST)
-    def post(self, posts: list[Post]) -> None:
-        self._mail += posts
+    def post(self, posts: list[Post] | None = None) -> None:
+        """Without the default, an empty signal from Temporal's UI would fail every task."""
+        self._crew.signals += 1
+        for post in posts or ():
+            self._mail.append(post)
+            if post.kind in ("finished", "lost"):
+                self._children.heard(post.key)
 
     @workflow.run
     async def run(self, start: Start) -> None:
@@ -71,9 +89,8 @@ class RunWorkflow:
                 await self._step(whole=True)
                 if self._may_continue():
                     return self._carried()
-            if not (self._mail and self._mail[0].kind == "clash"):  # that child must do no work
-                self._crew.launch()
-                self._children.launch()
+            self._crew.launch()
+            self._children.launch()
             if not self._mail:
                 await self._wait()
             if self._mail or self._rung is not None:
@@ -93,17 +110,25 @@ class RunWorkflow:
             if self._mail:  # which comes only with a new workflow task
                 self._unsent = 0
 
+    def _is_paused(self) -> bool:
+        """Whether orders to children wait, so that this history can end."""
+        crew = self._crew
+        if self._mail and self._mail[0].kind == "clash":  # or so that this child does no work
+            return True
+        return not self._last.over and (crew.is_full or (crew.is_long and not crew.running))
+
     def _may_continue(self) -> bool:
         return (
-            workflow.info().is_continue_as_new_suggested()
-            and not (self._last.over or self._crew.running or self._children.sending)
-            and len(parcel(self._mail)) == len(self._mail)
+            self._crew.should_continue
+            and not (self._last.over or self._children.sending)
+            and fitting(self._mail) == len(self._mail)
         )
 
     def _carried(self) -> Start:
         theirs = [order for orders in self._children.queued.values() for order in orders]
         turned = replace(self._last, orders=[*self._crew.queued.values(), *theirs])
-        return Start(turned, self._lease, self._mail, list(self._children.alive))
+        owed = [key for keys in self._children.owed.values() for key in keys]
+        return Start(turned, self._lease, self._mail, owed)
 
     async def _step(self, whole: bool = False) -> None:
         if self._unsent > UNSENT:
@@ -136,6 +161,7 @@ class RunWorkflow:
                 ERRANDS,
                 args=[self._id, turned.errands],
                 result_type=list[Post],
+                task_queue=workflow.info().task_queue + ASIDE,
                 heartbeat_timeout=timedelta(seconds=self._lease),
                 **_PATIENT,
             )
