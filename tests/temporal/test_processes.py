@@ -16,6 +16,7 @@ from clickpen.temporal import TemporalRuntime
 from tests.clusters import free_port, running
 from tests.durable.machines import Book, Read, Work, until
 from tests.inspector.desk import desk
+from tests.serve.served import events_of
 from tests.stores import connect, sql
 
 pytestmark = [pytest.mark.real_time, pytest.mark.in_memory]
@@ -119,6 +120,18 @@ async def test_the_commands_serve_list_show_and_decide(id, shop, cluster, tmp_pa
 
             assert (await until(listed, within=30))[0]["waits"] == "refund"
             (await web.get(f"/inspector/step?run={id}&step=2")).raise_for_status()
+            steps = (await web.get(f"/runs/{id}/history?after=1&limit=2")).json()
+            assert [step["number"] for step in steps] == [2, 3]
+            heard = []
+            async with web.stream("GET", f"/runs/{id}/events?after=1") as response:
+                events = events_of(response)
+                for _ in range(3):  # what it has missed, and then two steps as they are taken
+                    async for number, kind, _ in events:
+                        heard += [int(number)] if kind == "step" else []
+                        if kind == "status":
+                            break
+                    await web.post(f"/runs/{id}/call", json={"type": "GetChain"})
+            assert heard == list(range(2, heard[-1] + 1))
         server.send_signal(signal.SIGTERM)
         assert server.wait(30) == 0
 

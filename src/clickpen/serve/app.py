@@ -27,7 +27,6 @@ from clickpen.serve.guards import MAX_BODY, Door, Fence, as_problem, host_name, 
 from clickpen.serve.openapi import describe
 from clickpen.serve.problems import invalid
 from clickpen.serve.service import Service
-from clickpen.store import Store
 
 # Each is served behind the guards, and ahead of those after it.
 ROUTERS = [inspector.router, agui.router, runs.router]
@@ -76,12 +75,12 @@ def create_app(
     hosts, origins = _hosts(hosts), _origins(origins)
     if hosts and not doorman.asks:
         raise ValueError("a server that others can reach needs a token or an authentication hook")
-    runs_in: Runtime | Store
+    runs_in: Runtime | str | os.PathLike[str]
     if isinstance(machines, Runtime):
         named, runs_in = by_name(machines._machines), machines
     else:
         named = by_name([machines] if isinstance(machines, Machine) else machines)
-        runs_in = Runtime(store=store, machines=named, grace=grace) if named else Store(store)
+        runs_in = Runtime(store=store, machines=named, grace=grace) if named else store
     if authenticate is None:
         for machine in named.values():
             blueprint(machine).check_context(context)

@@ -58,7 +58,7 @@ class Follower:
     ) -> None:
         self._store, self._machine, self._info = store, machine, info
         self.step, self.count, self.clients, self.over = info.step, 0, 0, False
-        self._reader = store._reader(info.id)
+        self._reader = Reader(store, info.id)
         self.recent: deque[Event] = deque(maxlen=RECENT)
         self.status: Event | None = None
         self.news, self._woken, self._ready = asyncio.Event(), asyncio.Event(), asyncio.Event()
@@ -187,7 +187,7 @@ class Follower:
             if seen < 0 or self.count - seen > len(self.recent):
                 batch = [_MISSED_PROGRESS] * (seen >= 0)
                 seen, last, status = self.count, self.step, self.status
-                reader = self._store._reader(self._info.id)
+                reader = Reader(self._store, self._info.id)
                 while after < last:
                     for step in await self._page(reader, after, last):
                         batch += self._events(after, step)

@@ -22,6 +22,7 @@ from clickpen.serve.wire import Json
 from clickpen.store import RunInfo, Unreadable
 from clickpen.store.history import Status
 from clickpen.store.inbox import ENDED
+from clickpen.store.reader import Reader
 
 MAX_PAGE = 1_000
 MAX_WAIT = 3_600  # seconds
@@ -196,7 +197,7 @@ async def history(
     """The steps after this one, the oldest first."""
     info = await visit.run(id)
     machine, inside = visit.machine(info), visit.access.may_inspect
-    steps = await visit.store._reader(info.id).read(after, limit)
+    steps = await Reader(visit.store, info.id).read(after, limit)
     return Json([wire.step(step, machine, inside=inside) for step in steps])
 
 

@@ -7,6 +7,7 @@ a task of its own holds it, since a request's task ends too soon.
 import asyncio
 import contextlib
 import contextvars
+import os
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 
@@ -28,7 +29,11 @@ class Opened:
 
 
 class Service:
-    def __init__(self, machines: Mapping[str, AnyMachine], runs_in: Runtime | Store) -> None:
+    """`runs_in` may be the place of a store, which need not exist until it is opened."""
+
+    def __init__(
+        self, machines: Mapping[str, AnyMachine], runs_in: Runtime | str | os.PathLike[str]
+    ) -> None:
         self.served = {name: Served(name, machine) for name, machine in machines.items()}
         self.stopping = False
         self._machines, self._runs_in = machines, runs_in
@@ -37,11 +42,12 @@ class Service:
 
     @contextlib.asynccontextmanager
     async def _open(self) -> AsyncIterator[tuple[Store, Runtime | None]]:
-        async with self._runs_in as opened:
-            if isinstance(opened, Store):
-                yield opened, None
-            else:
-                yield opened.store, opened if self._machines else None
+        if isinstance(self._runs_in, Runtime):
+            async with self._runs_in as runtime:
+                yield runtime.store, runtime if self._machines else None
+        else:
+            async with Store(self._runs_in) as store:
+                yield store, None
 
     async def opened(self, context: contextvars.Context | None = None) -> Opened:
         """Its runs inherit this context. By default it is empty, and not that of some request."""

@@ -26,7 +26,6 @@ from clickpen.store.codec import codec_of, reading
 from clickpen.store.connection import Connection
 from clickpen.store.errors import StoreError
 from clickpen.store.history import RunInfo, Status, Step
-from clickpen.store.reader import Reader
 from clickpen.store.reel import Reel, Row
 from clickpen.store.revival import played, revive
 
@@ -161,9 +160,6 @@ class Store:
             jobs = [self._clerk.write(id, history.prune, id, before) for id in page]
             deleted, after = deleted + sum(await asyncio.gather(*jobs)), page[-1]
         return deleted
-
-    def _reader(self, id: str) -> Reader:
-        return Reader(self._clerk, checked_id(id))
 
     async def _reel(self, id: str, step: int | None) -> Reel:
         return await asyncio.to_thread(played, id, await self._at(checked_id(id), step))
