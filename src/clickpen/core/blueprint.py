@@ -222,7 +222,7 @@ def blueprint(machine: AnyMachine) -> Blueprint:
         if isinstance(machine, type) and issubclass(machine, Machine):
             raise TypeError(f"expected a machine, not its class: write {machine.__name__}(...)")
         raise TypeError(f"expected a machine, not {type(machine).__name__}")
-    cached: Blueprint | None = vars(machine).get(_CACHE)
+    cached: Blueprint | None = machine.__dict__.get(_CACHE)
     if cached is None or cached.root.machine is not machine:  # a copy carries its original's
         cached = vars(machine)[_CACHE] = Blueprint(machine)
     return cached

@@ -24,8 +24,8 @@ class Flow(Frame):
     def __init__(self, frame: Frame, depth: int, blueprint: Blueprint) -> None:
         self.place, self.modules = frame.place, frame.modules
         self.state, self.data, self.postponed = frame.state, frame.data, frame.postponed
-        self.timers, self.work, self.gates = dict(frame.timers), dict(frame.work), dict(frame.gates)
-        self.owed, self.depth = dict(frame.owed), depth
+        self.timers, self.work, self.gates = {**frame.timers}, {**frame.work}, {**frame.gates}
+        self.owed, self.depth = {**frame.owed}, depth
         self.member = blueprint.members[frame.place.flow]
         self.queue: deque[Event | Routed | Begin] = deque()
         self.ready: dict[str, Timeout] = {}  # timers of length zero, in order
@@ -71,7 +71,9 @@ class Draft:
         self.blueprint, self.before, self.now, self.observe = blueprint, snapshot, now, observe
         self.life, self.deadline = snapshot.life, snapshot.deadline
         self.id, self.counter = snapshot.id, snapshot.counter
-        self.flows = [Flow(frame, depth, blueprint) for depth, frame in enumerate(snapshot.frames)]
+        self.flows: list[Flow] = []
+        for frame in snapshot.frames:
+            self.flows.append(Flow(frame, len(self.flows), blueprint))
         self.inbox: deque[Signal | Routed] = deque()
         self.effects: list[Effect] = []
         self.outcome: Done | Failed | None = None

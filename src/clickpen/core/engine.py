@@ -34,6 +34,8 @@ from clickpen.core.signals import (
 from clickpen.core.snapshot import SEPARATOR, Place, Routed, Snapshot, Task, unstarted
 from clickpen.core.updates import Transition
 
+_ROOT = Place("")
+
 
 def start(
     machine: AnyMachine, input: Any = None, *, id: str, now: float, context: Any = None
@@ -48,7 +50,7 @@ def unborn(
     """A run that waits for its `Begin`."""
     blueprint(machine).check_context(context)
     name = None if name is None else checked_name(name)
-    return Snapshot(checked_id(id), context, (), 0, (unstarted(Place("")),), None, name, durable)
+    return Snapshot(checked_id(id), context, (), 0, (unstarted(_ROOT),), None, name, durable)
 
 
 def checked_id(id: str) -> str:
@@ -84,10 +86,9 @@ def step(
         if run.life and run.life.down:
             life.while_down(run, signal)
         else:
-            run.resumable = life.resumable(snapshot, signal)
+            run.resumable = run.life is not None and life.resumable(snapshot, signal)
             _receive(run, signal)
-        while run.outcome is None and _advance(run):
-            pass
+        _advance(run)
     except transition.Endless:
         error = RecursionError(
             f"{transition.MAX_CALLBACKS:,} events in one step, with no wait between them. "
@@ -101,27 +102,29 @@ def step(
     return run.sealed(), run.effects
 
 
-def _advance(run: Draft) -> bool:
-    """Handle the next thing, if there is one."""
-    for flow in run.flows:
-        if flow.queue:
-            transition.handle(run, flow, flow.queue.popleft())
-            return True
-        if flow.ready:
-            transition.handle(run, flow, flow.ready.pop(next(iter(flow.ready))))
-            return True
-    if run.inbox:
-        _receive(run, run.inbox.popleft())
-        return True
-    return False
+def _advance(run: Draft) -> None:
+    """Handle the next thing, for as long as there is one."""
+    while run.outcome is None:
+        for flow in run.flows:
+            if flow.queue:
+                transition.handle(run, flow, flow.queue.popleft())
+                break
+            if flow.ready:
+                transition.handle(run, flow, flow.ready.pop(next(iter(flow.ready))))
+                break
+        else:
+            if not run.inbox:
+                return
+            _receive(run, run.inbox.popleft())
 
 
 def _receive(run: Draft, signal: Signal | Routed) -> None:
+    if type(signal) is Finished:  # the commonest, so ahead of the `match`
+        work.finished(run, signal)
+        return
     root = run.flows[0]
     match signal:
-        case Finished():
-            work.finished(run, signal)
-        case Call() | Cast() | Info():
+        case Cast() | Call() | Info():
             routing.route(run, Routed(signal))
         case Routed():
             routing.route(run, signal)

@@ -70,21 +70,24 @@ class Family:
         """Take a signal, behind any mail that is left, and give what is to be done."""
         deeds: list[Deed] = []
         self.changed = {}
-        if letter and letter[0] not in self.runs and isinstance(letter[1], Cast | Info):
+        mail, left = self.mail, TURN
+        if letter is None:
+            pass
+        elif letter[0] not in self.runs and isinstance(letter[1], Cast | Info):
             deeds.append((self.root, Refuse(NotRunning(f"the run {letter[0]!r} is over"))))
-        elif letter and life.is_name_clash(letter[1]):  # before it can count as started
-            self.mail.appendleft(letter)
-        elif letter:
-            self.mail.append(letter)
-        for _ in range(TURN):
-            if not self.mail:
-                break
-            self._step(*self.mail.popleft(), now, observe, deeds)
-        if len(self.mail) > MAX_MAIL:
+        elif mail and life.is_name_clash(letter[1]):  # before it can count as started
+            mail.appendleft(letter)
+        else:
+            mail.append(letter)
+        while mail and left:
+            id, signal = mail.popleft()
+            self._step(id, signal, now, observe, deeds)
+            left -= 1
+        if mail and len(mail) > MAX_MAIL:
             error = Overloaded(f"over {MAX_MAIL:,} messages wait between a run and its children")
             self._step(self.id, Stop(error), now, observe, deeds)
-        if self.root.outcome:
-            self.mail.clear()
+        if mail and self.root.outcome:
+            mail.clear()
         return deeds
 
     def restart(self, now: float, coming: Letter | None = None) -> list[Deed]:
@@ -140,7 +143,8 @@ class Family:
             elif isinstance(effect, Deliver):
                 (first if effect.run == id else self.mail).append((effect.run, effect.signal))
         # So a child's children start before its siblings, and what a run had held is not overtaken.
-        self.mail.extendleft(reversed(first))
+        if first:
+            self.mail.extendleft(reversed(first))
 
     def _cancel(self, id: str, now: float, observe: Observer | None, deeds: list[Deed]) -> None:
         if (before := self.runs.get(id)) is None:

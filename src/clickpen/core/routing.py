@@ -42,10 +42,11 @@ def _reach(run: Draft, item: Routed) -> int:
 
 
 def _willing(run: Draft, flow: Flow, event: Call | Cast | Info) -> bool:
-    if is_consultation(event):
+    if type(event) is Call and event.caller.consults:
         return flow.member.answers(event.message)
-    members = run.blueprint.members
-    return any(members[name].accepts(event.message) for name in (flow.place.flow, *flow.modules))
+    if flow.member.accepts(event.message):
+        return True
+    return any(run.blueprint.members[name].accepts(event.message) for name in flow.modules)
 
 
 def offer(run: Draft, item: Routed, below: int, last: Flow) -> None:

@@ -6,7 +6,6 @@ speed, but nothing changes one once `step` has returned it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -139,8 +138,11 @@ class Snapshot:
         return [each.approval for each in work if isinstance(each, Job) and each.approval]
 
 
+_NONE: Seq[Any] = Seq()
+
+
 def unstarted(place: Place) -> Frame:
-    return Frame(place, (), None, None, Seq(), {}, {}, {}, {})
+    return Frame(place, (), None, None, _NONE, {}, {}, {}, {})
 
 
 def parent_of(id: str) -> str:
@@ -152,8 +154,9 @@ def root_of(id: str) -> str:
     return id.partition(SEPARATOR)[0]
 
 
-def lineage(run: str) -> Iterator[str]:
+def lineage(run: str) -> list[str]:
     """This id, and those of the runs above it."""
-    while run:
-        yield run
-        run = parent_of(run)
+    ids = [run]
+    while SEPARATOR in run:
+        ids.append(run := parent_of(run))
+    return ids

@@ -58,8 +58,8 @@ class _Plan:
 
 def handle(run: Draft, flow: Flow, item: Event | Routed | Begin) -> None:
     """Give a flow the next thing in its queue. If that ends or crashes the flow, end it."""
-    event = item.event if isinstance(item, Routed) else None if isinstance(item, Begin) else item
-    if isinstance(event, Call):
+    event: Any = item.event if type(item) is Routed else None if type(item) is Begin else item
+    if type(event) is Call:
         if routing.is_abandoned(run, event):
             return
         if flow.place.via or event.caller.consults:
@@ -76,7 +76,8 @@ def handle(run: Draft, flow: Flow, item: Event | Routed | Begin) -> None:
 def _transition(
     run: Draft, flow: Flow, item: Event | Routed | Begin, plan: _Plan
 ) -> Done | Failed | None:
-    source, data, event, top = flow.state, flow.data, plan.event, run.top(flow)
+    source, data, event = flow.state, flow.data, plan.event
+    top = run.blueprint.members[flow.modules[-1]] if flow.modules else flow.member
     if event is None:
         move = _init(run, flow, item.input)  # type: ignore[union-attr]
     else:
@@ -126,7 +127,7 @@ def _callback(run: Draft, flow: Flow, top: Member, event: Event) -> Move[Any] | 
         move = top.graph.functions[flow.state].function(top.machine, event, flow.data)
     else:
         move = top.machine.handle_event(flow.state, event, flow.data)
-    if move is not None and not isinstance(move, Move):
+    if type(move) is not Move and move is not None:
         fix = "put an action inside one, as in keep(action)"
         raise InvalidTransition(
             "a state function returns goto, keep, repeat, self.stop, fail or None, not "
@@ -266,7 +267,8 @@ def _collect(run: Draft, flow: Flow, action: orders.Action, plan: _Plan) -> None
     entering, require = type(plan.event) is Enter, run.blueprint.declared.require
     if type(action) is orders.Insert and not entering:  # the commonest, so ahead of the `match`
         event = action.event
-        require(getattr(event, event.__match_args__[0]), "the event's content")
+        if (content := getattr(event, event.__match_args__[0])) is not None:
+            require(content, "the event's content")
         again = event is plan.event and isinstance(plan.item, Routed)  # it may still go outward
         plan.inserted.append(plan.item if again else event)  # type: ignore[arg-type]
         return
@@ -295,7 +297,8 @@ def _settle(run: Draft, flow: Flow, plan: _Plan, changed: bool) -> None:
     if plan.inserted:
         flow.queue.extendleft(reversed(plan.inserted))  # (7)
     if flow.timers or flow.ready:
-        _cancel_timer(run, flow, "event")  # (17)
+        if "event" in flow.timers or flow.ready:
+            _cancel_timer(run, flow, "event")  # (17)
         if changed:
             _cancel_timer(run, flow, "state")  # (18)
     if changed and flow.work:

@@ -38,12 +38,16 @@ MAX_DEPTH = 100  # flows within flows, by delegate and spawn together
 MAX_WORK = 10_000  # tasks, children and consultations of one flow at one time
 AT_ONCE = {orders.Answer, orders.Emit, orders.Release}
 _FLOWS = ("delegate", "child")
+_UNHEARD = Done()
 
 
 def announce(run: Draft, flow: Flow, action: object) -> bool:
     """Carry out an action if it is one that takes effect the moment it is reached."""
     require = run.blueprint.declared.require
     match action:
+        case orders.Emit():
+            require(action.value, "the emitted value")
+            run.effects.append(Publish(Emitted(action.value, flow.place.path), flow.place.via))
         case orders.Answer(caller, outcome, request):
             if isinstance(outcome, Done):
                 poll = flow.owed.get(caller)
@@ -52,9 +56,6 @@ def announce(run: Draft, flow: Flow, action: object) -> bool:
             else:
                 require(outcome.error, "the error", "raises")
             routing.respond(run, caller, outcome)
-        case orders.Emit(value):
-            require(value, "the emitted value")
-            run.effects.append(Publish(Emitted(value, flow.place.path), flow.place.via))
         case orders.Release(key):
             held = [id for id, gate in flow.gates.items() if gate == (key, "hold")]
             _end_gates(run, flow, held, "release")
@@ -75,17 +76,12 @@ def _check_reply(request: type, value: object) -> None:
 def perform(run: Draft, flow: Flow, action: orders.Action) -> None:
     """Carry out an action on work, once its transition has reached the state that will own it."""
     match action:
+        case orders.Consult():
+            _consult(run, flow, action)
         case orders.RunTask():
             tasks.begin(run, flow, action)
         case orders.RunFlow():
             _begin_flow(run, flow, action)
-        case orders.Consult(request, key, scope):
-            run.blueprint.declared.require(request, "the request")
-            flow.work[id := run.new_id()] = Job(key, scope, "consult")
-            if routing.is_heard(run, flow, request):
-                run.inbox.append(Call(request, Caller(id, run.id, consults=True)))
-            else:
-                run.inbox.append(Finished(id, Done()))
         case orders.Send(orders.Name(name), message):
             run.blueprint.declared.require(message, "the message")
             run.effects.append(SendTo(name, message))
@@ -108,6 +104,16 @@ def perform(run: Draft, flow: Flow, action: orders.Action) -> None:
             _end_gates(run, flow, [id for id, (k, _) in flow.gates.items() if k == key], "discard")
     if len(flow.work) > MAX_WORK:
         raise InvalidAction(f"a flow may have {MAX_WORK:,} pieces of work at once: start fewer")
+
+
+def _consult(run: Draft, flow: Flow, action: orders.Consult) -> None:
+    request = action.request
+    run.blueprint.declared.require(request, "the request")
+    flow.work[id := run.new_id()] = Job(action.key, action.scope, "consult")
+    if (flow.depth or run.before.enclosing) and routing.is_heard(run, flow, request):
+        run.inbox.append(Call(request, Caller(id, run.id, consults=True)))
+    else:
+        run.inbox.append(Finished(id, _UNHEARD))
 
 
 def _under(flow: Flow, keys: Collection[str]) -> list[int]:

@@ -59,6 +59,7 @@ from clickpen.llm.tools import Tool, toolbox
 T = TypeVar("T", covariant=True, default=str)
 
 DEFAULT_TURNS = 10
+_BEFORE_MODEL, _STEERING = consult(BeforeModel()), consult(Steering())
 
 
 class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
@@ -124,9 +125,9 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
             case Internal():
                 return self._take_turn(turn)
             case Done(budgeted, "BeforeModel"):
-                return keep(consult(Steering()), data=turn.but(budgeted=bool(budgeted)))
+                return keep(_STEERING, data=turn.but(budgeted=bool(budgeted)))
             case Done(messages, "Steering"):  # what the user has said meanwhile
-                turn = turn.but(chain=turn.chain.add(*messages or ()))
+                turn = turn.but(chain=turn.chain.add(*messages)) if messages else turn
                 # An empty reply is left out of the chain.
                 silent = turn.number and not (turn.results or messages)
                 unanswered = silent or isinstance(turn.chain[-1], Assistant)
@@ -312,7 +313,7 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
         if limit and turn.number >= limit:
             why = f"no answer within the limit of {limit} turn{'s' * (limit != 1)}"
             return fail(TurnLimit(why, turn.chain, turn.usage))
-        return keep(consult(BeforeModel()))
+        return keep(_BEFORE_MODEL)
 
     def _request(self, turn: Turn, prompt: str | None, with_tools: bool) -> Next[Turn]:
         chain = turn.chain.note(prompt) if prompt else turn.chain
@@ -387,14 +388,15 @@ class ReAct(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
 
 def _heard(turn: Turn, said: Reply) -> Next[Turn]:
     """Take in a reply, and tell the flows around this one what it cost."""
-    turn = turn.but(usage=turn.usage + said.usage, number=turn.number + 1)
+    counts = {"usage": turn.usage + said.usage, "number": turn.number + 1}
+    told = AfterModel(said.usage)
     if said.finish == "refusal":
-        return keep(consult(AfterModel(said.usage), key="refusal"), data=turn.but(reply=said))
-    return keep(consult(AfterModel(said.usage)), data=turn.but(chain=turn.chain.after(said)))
+        return keep(consult(told, key="refusal"), data=turn.but(reply=said, **counts))
+    return keep(consult(told), data=turn.but(chain=turn.chain.after(said), **counts))
 
 
 def _record(turn: Turn, after: Turn, *actions: Action) -> Next[Turn]:
     """Go on to `after`, publish its new results, and have the state see to what can now be done."""
-    ruled = after.pending.keys() <= after.held.keys() | after.edits.keys()
+    ruled = not after.pending or after.pending.keys() <= after.held.keys() | after.edits.keys()
     then = [internal()] if ruled and (after.allowed or not after.running) else []
     return keep(*map(emit, after.results[len(turn.results) :]), *actions, *then, data=after)

@@ -56,8 +56,8 @@ class Turn:
     def but(self, **changes: Any) -> Turn:
         """`dataclasses.replace`, in a tenth of the time."""
         turn = object.__new__(type(self))
-        turn.__dict__.update(self.__dict__, **changes)
-        if len(turn.__dict__) != len(self.__dict__):
+        object.__setattr__(turn, "__dict__", fields := self.__dict__ | changes)
+        if len(fields) != len(self.__dict__):
             raise TypeError(f"not all of {list(changes)} are fields of {type(self).__name__}")
         return turn
 
@@ -169,14 +169,15 @@ def doubts_in(messages: Iterable[Message], earlier: Iterable[Doubt] = ()) -> tup
     """The calls whose outcome is unknown, less those that have since been repeated with success."""
     doubts, calls = list(earlier), dict[str, ToolCall]()
     for message in messages:
-        match message:
-            case Assistant():
-                calls = {call.id: call for call in message.calls}
-            case ToolResult(id, text) if text.endswith(_UNKNOWN):
-                doubts.append(Doubt(calls[id], message))
-            case ToolResult(id, text, False) if doubts and not text.startswith(_NOT_RUN):
-                again = _as_run(calls[id], message)
-                doubts = [each for each in doubts if _as_run(each.call, each.result) != again]
+        if isinstance(message, Assistant):
+            calls = {call.id: call for call in message.calls}
+        elif not isinstance(message, ToolResult):
+            continue
+        elif message.text.endswith(_UNKNOWN):
+            doubts.append(Doubt(calls[message.call_id], message))
+        elif doubts and not (message.error or message.text.startswith(_NOT_RUN)):
+            again = _as_run(calls[message.call_id], message)
+            doubts = [each for each in doubts if _as_run(each.call, each.result) != again]
     return tuple(doubts)
 
 

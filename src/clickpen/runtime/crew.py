@@ -52,6 +52,7 @@ class Crew:
 
     def cancel_task(self, run: str, id: int) -> None:
         if task := self.running.pop((run, id), None):
+            task.add_done_callback(partial(self._forget, run))
             task.cancel()
 
     def tasks_of(self, run: str) -> list[asyncio.Task[None]]:
@@ -64,7 +65,9 @@ class Crew:
             self._post(run, WoundUp())
 
         if tasks := self.tasks_of(run):
-            self._own(wait(), f"{run} winding up", run)
+            self._own(wait(), f"{run} winding up", run).add_done_callback(
+                partial(self._forget, run)
+            )
         else:
             self._post(run, WoundUp())
 
@@ -80,11 +83,11 @@ class Crew:
         self._post(run, Expired(id))
 
     def _own(self, work: Coroutine[Any, Any, None], name: str, run: str) -> asyncio.Task[None]:
+        """Until it is forgotten: by itself at its end, or after that if it is cancelled."""
         task = self._host.loop.create_task(work, name=name)
         for each in lineage(run):
             self._tasks.setdefault(each, set()).add(task)
         self._host.tasks.add(task)
-        task.add_done_callback(partial(self._forget, run))
         return task
 
     def _forget(self, run: str, task: asyncio.Task[None]) -> None:
@@ -120,6 +123,7 @@ class Crew:
             raise
         except BaseException as error:  # also sys.exit(), and a cancellation that was not ours
             outcome = Failed(error)  # type: ignore[arg-type]
-        if self.running.get(key) is task:
+        if task and self.running.get(key) is task:
             del self.running[key]
+            self._forget(run, task)
             self._post(run, Finished(effect.id, outcome, effect.attempt))

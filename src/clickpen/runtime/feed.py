@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
 from clickpen.core.effects import Gate
@@ -20,6 +20,10 @@ from clickpen.core.updates import Gap, Update
 T = TypeVar("T")
 
 BACKLOG = 10_000
+
+# Most feeds never have a gate or a waiter, so these stand in until one does. They stay empty.
+_NO_GATES: dict[str, Any] = {}
+_NOBODY: set[asyncio.Future[None]] = set()
 
 
 class _Backlog(Generic[T]):
@@ -49,10 +53,9 @@ class Feed:
     def __init__(self, snapshot: Snapshot, parent: Feed | None = None) -> None:
         self.snapshot, self._parent = snapshot, parent
         self.outcome: Done | Failed | None = None
-        self._gates: dict[str, _Backlog[tuple[Update, tuple[str, ...]]] | None] = {}
+        self._gates: dict[str, _Backlog[tuple[Update, tuple[str, ...]]] | None] = _NO_GATES
         self._streams: WeakSet[Stream] | None = None  # weak, so an abandoned one costs nothing
-        self._readers: set[asyncio.Future[None]] = set()  # woken by any update
-        self._watchers: set[asyncio.Future[None]] = set()  # woken by the end
+        self._readers = self._watchers = _NOBODY  # woken by any update; and by the end
 
     @property
     def heard(self) -> bool:
@@ -74,7 +77,7 @@ class Feed:
         return stream
 
     def publish(self, update: Update, via: tuple[str, ...] = ()) -> None:
-        for depth in reversed(range(len(via))):
+        for depth in reversed(range(len(via))) if self._gates else ():
             if via[depth] in self._gates:
                 if (held := self._gates[via[depth]]) is not None:
                     held.add((update, via[:depth]))
@@ -88,6 +91,7 @@ class Feed:
 
     def change(self, gate: Gate) -> None:
         if gate.change in ("hold", "mute"):
+            self._gates = self._gates or {}
             held = self._gates.get(gate.id)  # a run that is loaded again says so again
             self._gates[gate.id] = (held or _Backlog(BACKLOG)) if gate.change == "hold" else None
         elif (held := self._gates.pop(gate.id, None)) and gate.change == "release":
@@ -110,8 +114,19 @@ class Feed:
     async def ended(self, *, heeding: bool = True) -> Done | Failed:
         """The outcome. A waiter that is not `heeding` it does not keep a crash out of the log."""
         while self.outcome is None:
-            await _wait(self._watchers if heeding else self._readers)
+            await self._wait(heeding)
         return self.outcome
+
+    async def _wait(self, for_the_end: bool) -> None:
+        if for_the_end:
+            waiters = self._watchers = self._watchers or set()
+        else:
+            waiters = self._readers = self._readers or set()
+        waiters.add(waiter := asyncio.get_running_loop().create_future())
+        try:
+            await waiter
+        finally:
+            waiters.discard(waiter)
 
 
 class Stream:
@@ -131,7 +146,7 @@ class Stream:
         while not backlog.items and self._feed.outcome is None:
             if self._check:
                 self._check()
-            await _wait(self._feed._readers)
+            await self._feed._wait(False)
         if backlog.missed:
             gap, backlog.missed = Gap(backlog.missed), 0
             return gap
@@ -154,14 +169,6 @@ def unwrap(outcome: Done | Failed) -> object:
     if isinstance(outcome, Failed):
         raise outcome.error
     return outcome.value
-
-
-async def _wait(waiters: set[asyncio.Future[None]]) -> None:
-    waiters.add(waiter := asyncio.get_running_loop().create_future())
-    try:
-        await waiter
-    finally:
-        waiters.discard(waiter)
 
 
 def _wake(waiters: set[asyncio.Future[None]]) -> None:

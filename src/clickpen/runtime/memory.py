@@ -24,6 +24,7 @@ from clickpen.core.routing import MAX_POSTPONED, turned_away, was_turned_away
 from clickpen.core.signals import Decide, Finished, Leave, Signal, Stop, Withdrawn
 from clickpen.core.snapshot import Snapshot, parent_of, root_of
 from clickpen.core.supervisor import grace
+from clickpen.runtime.dozing import doze, wake
 from clickpen.runtime.feed import Feed, Stream, unwrap
 from clickpen.runtime.host import Host, outlast
 from clickpen.runtime.logs import about, about_run, log
@@ -33,6 +34,7 @@ Answer: TypeAlias = asyncio.Future[Done | Failed]
 
 BUSY = 1_000  # with this many unread, a sender that can wait does so
 FULL = 10_000  # and with this many, one that cannot is refused
+AWAKE = 100  # idle runs that keep all their parts
 REMEMBERED = 10_000  # ids of messages, for each run
 
 
@@ -43,6 +45,7 @@ class Memory:
         self.host = host
         self.names: dict[str, str] = {}
         self.watches: dict[str, dict[tuple[str, int], None]] = {}
+        self.idle: OrderedDict[InMemory, None] = OrderedDict()  # and not yet dozing
 
     async def start(self, family: Family, first: list[Deed], input: object) -> Local:
         if family.id in self.host.processes:
@@ -99,13 +102,24 @@ class Memory:
 
 
 class InMemory(Process):
-    __slots__ = ("memory", "seen")
+    __slots__ = ("kept", "memory", "seen")
 
     def __init__(self, memory: Memory, family: Family) -> None:
         super().__init__(memory.host, family, tracing.trail_of(family))
         self.memory = memory
+        self.kept: Any = None  # while it dozes
         # By the message's id. The key is weak, so they last while a reference to that run does.
         self.seen: WeakKeyDictionary[Feed, OrderedDict[str, Answer]] | None = None
+
+    def rest(self) -> None:
+        idle = self.memory.idle
+        if self.family.root.outcome:
+            idle.pop(self, None)
+        elif not self.crew.running:
+            idle[self] = None
+            idle.move_to_end(self)
+            if len(idle) > AWAKE:
+                doze(idle.popitem(last=False)[0], Dozing)
 
     def recall(self, run: Feed, id: str | None) -> Answer | None:
         seen = self.seen.get(run) if self.seen else None
@@ -173,6 +187,16 @@ class InMemory(Process):
     def _bounce(self, sender: Snapshot, name: str, error: Exception | None) -> None:
         if error and is_told(self.family, sender.id, notice := Undelivered(name, str(error))):
             self.post(sender.id, Info(notice))
+
+
+class Dozing(InMemory):
+    """Most of its parts are gone. To ask for one makes it an `InMemory` again."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        wake(self, InMemory)
+        return object.__getattribute__(self, name)
 
 
 def is_told(family: Family, sender: str, notice: Undelivered) -> bool:
@@ -261,7 +285,7 @@ class Local:
     async def send(self, event: Cast | Info, id: str | None) -> None:
         """With an id or near a limit, wait until the machine has it, and so learn of a refusal."""
         process, feed = self._follow(), self._feed
-        if (taken := process.recall(feed, id)) is None:
+        if id is None or (taken := process.recall(feed, id)) is None:
             self.admit(event.message)
             if id is None and not self._is_behind():
                 process.post(feed.snapshot.id, event)
@@ -271,9 +295,10 @@ class Local:
         unwrap(await asyncio.shield(taken))
 
     def _is_behind(self) -> bool:
-        run, unread = self.process.family.runs[self.id], len(self.process.mailbox)
-        waiting = sum(len(frame.postponed) for frame in run.frames)
-        waiting += len(run.life.held) if run.life else 0
+        run, unread = self.process.family.runs[self._feed.snapshot.id], len(self.process.mailbox)
+        waiting = len(run.life.held) if run.life else 0
+        for frame in run.frames:
+            waiting += frame.postponed._length
         return unread >= BUSY or waiting + unread >= MAX_POSTPONED
 
     async def approvals(self) -> list[Approval]:

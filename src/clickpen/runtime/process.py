@@ -59,7 +59,7 @@ class Process:
         self.feeds = {family.id: feed or Feed(family.root)}  # of the root and each named child
         self.callers: dict[int, asyncio.Future[Done | Failed]] = {}
         self.crew = Crew(host, self.post)
-        self._recent: dict[str, deque[Transition]] = {}
+        self._recent: dict[str, deque[Transition | str]] = {}
         self._owed: list[Deed] = []
         self._draining = False
         self._variables = contextvars.copy_context()  # the starter's, never a later caller's
@@ -73,7 +73,8 @@ class Process:
     def post(self, run: str, signal: Signal, receipt: Receipt | None = None) -> None:
         if self.family.root.outcome is None:
             self.mailbox.append(((run, signal), receipt))
-            self.schedule()
+            if not self._draining:
+                self.schedule()
 
     def schedule(self) -> None:
         if not self._draining:
@@ -95,9 +96,14 @@ class Process:
             share -= SHARE if family.mail else 1
         if self.may_turn():
             self.schedule()
+        else:
+            self.rest()
 
     def may_turn(self) -> bool:
         return bool(self.mailbox or self.family.mail)
+
+    def rest(self) -> None:
+        """Nothing is left to take."""
 
     def took(
         self, letter: Letter | None, now: float, deeds: list[Deed], receipt: Receipt | None
@@ -125,22 +131,23 @@ class Process:
                 last, feed = run, self.feed_of(run.id)
                 if feed.snapshot.id == run.id:
                     feed.snapshot = run
+            if type(effect) is Transition:  # the commonest, so ahead of the `match`
+                if (recent := self._recent.get(run.id)) is None:
+                    recent = self._recent[run.id] = deque(maxlen=RECENT)
+                recent.append(effect)
+                feed.publish(effect)
+                if debugging:
+                    log.debug("%s", effect, extra=about(run.id, effect.machine, effect.target))
+                continue
             match effect:
-                case Transition():
-                    if run.id not in self._recent:
-                        self._recent[run.id] = deque(maxlen=RECENT)
-                    self._recent[run.id].append(effect)
-                    feed.publish(effect)
-                    if debugging:
-                        log.debug("%s", effect, extra=about(run.id, effect.machine, effect.target))
-                case effects.Respond(caller, outcome):
-                    self.respond(caller, outcome)
-                case effects.Publish(update, via):
-                    feed.publish(update, via)
-                    if self.host.asked and isinstance(update, Approval):
-                        self.host.asked(update)
                 case effects.StartTask():
                     crew.start_task(run, effect, feed, self.trail)
+                case effects.Publish():
+                    feed.publish(effect.update, effect.via)
+                    if self.host.asked and isinstance(effect.update, Approval):
+                        self.host.asked(effect.update)
+                case effects.Respond(caller, outcome):
+                    self.respond(caller, outcome)
                 case effects.CancelTask(id):
                     crew.cancel_task(run.id, id)
                 case effects.StartTimer(id, due):
