@@ -155,7 +155,8 @@ class Complaints(logging.Handler):
 
     def emit(self, record):
         text = record.getMessage()
-        if record.name == "asyncio" or "Supervisor." in text or "ignores cancellation" in text:
+        crashed = "Supervisor." in text and "blocked the event loop" not in text  # on a busy host
+        if record.name == "asyncio" or crashed or "ignores cancellation" in text:
             self.heard.append(text)
 
 

@@ -1,6 +1,7 @@
 """Bounds, fairness, threads and state functions that block."""
 
 import asyncio
+import gc
 import threading
 from types import SimpleNamespace
 
@@ -289,6 +290,23 @@ async def test_state_function_that_blocks_is_named_once(supervised, block, caplo
         await tell(runtime, "a", 9)
     (warning,) = caplog.messages
     assert warning.startswith("Probe.b blocked the event loop for 0.3 s")
+
+
+async def test_a_long_garbage_collection_is_blamed_on_no_state_function(block, caplog):
+    class Litter:
+        def __del__(self):
+            block(1)
+
+    def first(self):
+        litter = Litter()
+        litter.itself = litter
+        del litter
+        gc.collect()
+        return ()
+
+    async with Runtime() as runtime:
+        await runtime.spawn(Probe(first=first))
+    assert not caplog.messages
 
 
 async def test_init_and_terminate_that_block_are_named(block, caplog):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import itertools
 import threading
 import time
@@ -24,6 +25,21 @@ T = TypeVar("T")
 GRACE = 5.0  # seconds that a cancelled task has to clean up, before it is cancelled once more
 SLOW = 0.25  # seconds that a state function may take before it is named in a warning
 
+_sweep = {"start": 0.0, "stop": 0.0}  # of the latest full garbage collection
+
+
+def _note_sweep(phase: str, info: dict[str, int]) -> None:
+    if info["generation"] == 2:
+        _sweep[phase] = time.perf_counter()
+
+
+def _swept(since: float) -> float:
+    """The seconds that the collector has taken, which are no state function's fault."""
+    return _sweep["stop"] - _sweep["start"] if _sweep["start"] >= since else 0
+
+
+gc.callbacks.append(_note_sweep)
+
 
 class Host:
     def __init__(self) -> None:
@@ -42,7 +58,7 @@ class Host:
         """Time a callback, until the next begins. With no arguments, only end the last."""
         now, last = time.perf_counter(), self._timed
         self._timed = (machine, state, now, SCOPE.get()) if machine else None
-        if last is None or now - last[2] <= SLOW:
+        if last is None or now - last[2] <= SLOW or now - last[2] - _swept(last[2]) <= SLOW:
             return
         if (name := f"{last[0]}.{state_name(last[1])}") not in self._named:
             self._named.add(name)
