@@ -272,6 +272,7 @@ def block(monkeypatch):
     spent = []
     clock = SimpleNamespace(perf_counter=lambda: sum(spent), time=None)
     monkeypatch.setattr("clickpen.runtime.host.time", clock)
+    monkeypatch.setattr("clickpen.runtime.host._sweep", {"start": 0, "stop": 0})
     return spent.append
 
 
