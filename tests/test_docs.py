@@ -67,9 +67,11 @@ def test_machines_of_the_manual_behave(tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        text = (page.parent / file if file else page).read_text("utf-8")
-        headings = {h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.M)}
-        assert not anchor or anchor in headings
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:  # as GitHub makes one, without punctuation
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in {re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings}
 
 
 def test_readme_has_the_real_diagram_and_the_command_that_ci_runs():
