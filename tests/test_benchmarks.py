@@ -1,5 +1,6 @@
 """The benchmarks run, and do the work that they claim. How fast is not a matter for tests."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -7,18 +8,107 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import explore, sse, waiting
+from benchmarks import crowd, explore, idle, soak, sse, waiting
 from benchmarks.durable import ours, trial
 from benchmarks.peers.durable import sqlite_full
+from benchmarks.peers.react_http import sdk_post
+from benchmarks.react import ours as adder
+from benchmarks.react.trial import checked
+from benchmarks.react_http import ours as over_http
+from benchmarks.react_http.server import serving
+from benchmarks.steps import ours as counter
+from benchmarks.steps import trial as counting
+from clickpen import Runtime, Transition
 from tests.stores import sql
 
 pytestmark = [pytest.mark.real_time, pytest.mark.in_memory]
+linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 
 def figures(*arguments):
     command = [sys.executable, "-m", "benchmarks", *arguments, "--json"]
     printed = subprocess.check_output(command, cwd=Path(__file__).parent.parent)
     return json.loads(printed.splitlines()[-1])
+
+
+def test_clickpen_is_measured_alone_and_with_cached_bytecode(monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    found = figures("imports", "1", "--peer", "none")
+    assert list(found) == ["clickpen"]
+    assert list(found["clickpen"]) == ["workload", "peer", "cpu_ms", "wall_ms"]
+
+
+async def test_each_of_the_steps_is_a_message_and_a_change_of_state():
+    async with Runtime() as runtime:
+        ref = await runtime.spawn(counter.Counter(4))
+        stream = ref.stream()
+        for _ in range(4):
+            await ref.cast("step")
+        moves = [each async for each in stream if isinstance(each, Transition)]
+    assert [each.source for each in moves[1:]] == ["a", "b", "a", "b"]
+    await counting.checked(counter.clickpen(10), 10)
+    with pytest.raises(AssertionError, match="12 steps have counted to 10"):
+        await counting.checked(counter.clickpen(10), 12)
+
+
+async def test_an_agent_has_figures_only_if_it_runs_its_tools_and_quotes_the_last():
+    async def guess():
+        return "done 5"
+
+    await checked(adder.clickpen(4, 0), 4)
+    with pytest.raises(AssertionError, match="answered 'done 4'"):
+        await checked(adder.clickpen(3, 0), 4)
+    with pytest.raises(AssertionError, match="run 0 times, not 12"):
+        await checked(guess, 4)
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # the floor leaves its client open
+@pytest.mark.parametrize("contender", [over_http.clickpen, sdk_post])
+async def test_the_mock_asks_for_the_same_calls_streamed_or_whole(contender):
+    with serving(3) as url:
+        await checked(contender(url, 3), 3)
+
+
+@linux
+async def test_a_crowd_waits_for_its_replies_side_by_side(monkeypatch):
+    everyone, request = asyncio.Barrier(20), adder.Scripted.request
+    asked = []
+
+    async def meet(self, *arguments):
+        asked.append(None)
+        if len(asked) > 1 + crowd.TURNS:  # after the warm-up
+            await everyone.wait()
+        return await request(self, *arguments)
+
+    monkeypatch.setattr(crowd, "DELAY", 0)
+    monkeypatch.setattr(adder.Scripted, "request", meet)
+    await asyncio.wait_for(crowd.timed("benchmarks.react.ours:clickpen", 20), 30)
+    assert len(asked) == 21 * (1 + crowd.TURNS)
+
+
+@linux
+async def test_idle_has_no_figures_if_a_machine_forgets():
+    async def forgetful(id):
+        return 1
+
+    assert list(await idle.clickpen(50)) == ["bytes_each"]
+    with pytest.raises(AssertionError, match="lost its count"):
+        await idle._weighed(5, forgetful, forgetful)
+
+
+@linux
+async def test_soak_fails_if_ended_runs_are_kept(monkeypatch):
+    kept, spawn = [], Runtime.spawn
+
+    async def keeping(*arguments, **options):
+        kept.append(await spawn(*arguments, **options))
+        return kept[-1]
+
+    monkeypatch.setattr(soak, "CLIENTS", 5)
+    assert (await soak.soak(1_000))["steps"] >= 1_000
+    monkeypatch.setattr(Runtime, "spawn", keeping)
+    with pytest.raises(AssertionError, match="blocks of memory behind"):
+        await soak.soak(2_500)
 
 
 def test_durable_has_the_same_figures_and_sync_level_for_each_contender():
@@ -50,7 +140,7 @@ async def test_a_contender_that_loses_a_message_has_no_figures():
         await trial._once(careless, 5)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@linux
 async def test_waiting_wakes_one_of_its_runs_and_counts_them_all(tmp_path, monkeypatch):
     monkeypatch.setattr(waiting, "IDLE", 0.01)
     await waiting.fill(path := str(tmp_path / "runs.db"), 150)
@@ -60,13 +150,13 @@ async def test_waiting_wakes_one_of_its_runs_and_counts_them_all(tmp_path, monke
         await waiting.start(path, 151)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@linux
 async def test_explore_searches_as_far_as_it_is_asked():
     found = await explore.search(100)
     assert 100 <= found["situations"] < 150 < found["steps"]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@linux
 async def test_sse_has_every_client_resume_and_hear_everything(monkeypatch):
     monkeypatch.setattr(sse, "STEPS", 10)
     found = await sse.follow("clickpen", 20)

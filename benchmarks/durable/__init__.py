@@ -1,10 +1,9 @@
 """Append a 1 KB message at each step, with a synced SQLite commit after every step."""
 
 import statistics
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 
-from benchmarks.processes import measure, peers_python
+from benchmarks.processes import contender, measure
 from benchmarks.timing import Figures, summary
 
 SIZE = 1_000  # steps
@@ -37,9 +36,7 @@ def run(steps: int, peers: Sequence[str]) -> Iterator[Figures]:
 
 
 def _once(name: str, steps: int) -> Figures:
-    module = "benchmarks.durable.ours" if name == "clickpen" else "benchmarks.peers.durable"
-    python = sys.executable if name in ("clickpen", FLOOR) else peers_python()
-    function = f"{module}:{name.replace('-', '_')}"
+    function, python = contender("durable", name, [FLOOR])
     return measure("benchmarks.durable.trial:timed", function, steps, python=python)
 
 
