@@ -56,7 +56,7 @@ def _response(request: Any, turns: int) -> tuple[str, str]:
         return "application/json", json.dumps(whole)
     deltas: list[dict[str, Any]] = [{"role": "assistant", "content": text}]
     deltas += [{"tool_calls": [ask | {"index": index}]} for index, ask in enumerate(asks)]
-    choices = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
+    choices: list[Any] = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
     choices.append({"index": 0, "delta": {}, "finish_reason": reason})
     head["object"] = "chat.completion.chunk"
     chunks = [head | {"choices": [choice]} for choice in choices]
