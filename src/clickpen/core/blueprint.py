@@ -218,13 +218,14 @@ class Blueprint:
 
 def blueprint(machine: AnyMachine) -> Blueprint:
     """The blueprint of a machine, which is immutable, so that it is worked out once."""
+    cached: Blueprint | None = getattr(machine, _CACHE, None)
+    if cached is not None and cached.root.machine is machine:  # a copy carries its original's
+        return cached
+    if isinstance(machine, type) and issubclass(machine, Machine):
+        raise TypeError(f"expected a machine, not its class: write {machine.__name__}(...)")
     if not isinstance(machine, Machine):
-        if isinstance(machine, type) and issubclass(machine, Machine):
-            raise TypeError(f"expected a machine, not its class: write {machine.__name__}(...)")
         raise TypeError(f"expected a machine, not {type(machine).__name__}")
-    cached: Blueprint | None = machine.__dict__.get(_CACHE)
-    if cached is None or cached.root.machine is not machine:  # a copy carries its original's
-        cached = vars(machine)[_CACHE] = Blueprint(machine)
+    cached = vars(machine)[_CACHE] = Blueprint(machine)
     return cached
 
 

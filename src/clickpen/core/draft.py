@@ -82,7 +82,8 @@ class Draft:
         self.cost = 0.0  # how many callbacks this step has made
 
     def sealed(self) -> Snapshot:
-        frames, before = tuple(map(Flow.sealed, self.flows)), self.before
+        flows, before = self.flows, self.before
+        frames = (flows[0].sealed(),) if len(flows) == 1 else tuple(map(Flow.sealed, flows))
         return Snapshot(
             self.id,
             before.context,

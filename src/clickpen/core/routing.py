@@ -30,7 +30,8 @@ def route(run: Draft, item: Routed) -> None:
             own = event.caller.run == run.id  # else it is a child's, and the flow encloses that
             offer(run, item, asker.depth + (not own), asker)
     else:
-        offer(run, item, _reach(run, item), run.flows[item.floor])
+        reach = 1 if len(run.flows) == 1 else _reach(run, item)
+        offer(run, item, reach, run.flows[item.floor])
 
 
 def _reach(run: Draft, item: Routed) -> int:
@@ -52,8 +53,9 @@ def _willing(run: Draft, flow: Flow, event: Call | Cast | Info) -> bool:
 def offer(run: Draft, item: Routed, below: int, last: Flow) -> None:
     """Queue a message for the innermost willing flow among the first `below`."""
     event = item.event
-    for flow in reversed(run.flows[item.floor : below]):
-        if _willing(run, flow, event):
+    while below > item.floor:
+        below -= 1
+        if _willing(run, flow := run.flows[below], event):
             flow.queue.append(item)
             return
     if is_consultation(event) and _heard_beyond(run, event.message):

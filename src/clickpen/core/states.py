@@ -106,7 +106,7 @@ class Graph:
         return tuple(t for node, to in self.edges.items() if covers(node, source) for t in to)
 
     def allows(self, source: Hashable, target: Hashable) -> bool:
-        targets = self.targets(source)
+        targets = self.edges.get(source) or self.targets(source)
         if target in targets:
             return True
         if self.functions:

@@ -214,7 +214,7 @@ def _no_action(value: object) -> InvalidAction:
 def _target(run: Draft, flow: Flow, top: Member, move: Move[Any], event: Event | None) -> Any:
     """The state that a `goto` names, if it may go there."""
     target = getattr(move.target, "__func__", move.target)
-    if isinstance(target, State):
+    if type(target) is State:
         target = target.name
     elif target is not move.target:
         raise InvalidTransition(f"{top.label}.{target.__name__} is no state: mark it with @state")

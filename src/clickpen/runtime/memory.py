@@ -264,9 +264,9 @@ class Local:
         return self.feed.snapshot.outcome
 
     def admit(self, message: object) -> None:
-        run = self.feed.snapshot
-        blueprint(self.process.family.machine).check_message(message, run.frames[0].place.flow)
-        if outcome := run.outcome or self.process.family.root.outcome:
+        run, family = self._feed.snapshot, self.process.family
+        blueprint(family.machine).check_message(message, run.frames[0].place.flow)
+        if outcome := run.outcome or family.runs[family.id].outcome:
             raise not_running(run.name or run.id, outcome)
 
     async def call(self, message: object, id: str | None) -> Done | Failed:

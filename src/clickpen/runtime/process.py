@@ -71,7 +71,7 @@ class Process:
         self.schedule()
 
     def post(self, run: str, signal: Signal, receipt: Receipt | None = None) -> None:
-        if self.family.root.outcome is None:
+        if self.family.runs[self.family.id].outcome is None:
             self.mailbox.append(((run, signal), receipt))
             if not self._draining:
                 self.schedule()
@@ -83,15 +83,14 @@ class Process:
 
     def drain(self, share: int = SHARE) -> None:
         self._draining = False
-        family, host = self.family, self.host
+        family, host, observe = self.family, self.host, self.host.observe
         if self._owed:
             owed, self._owed = self._owed, []
             self.carry_out(owed)
         while share > 0 and self.may_turn():
             letter, receipt = self.mailbox.popleft() if self.mailbox else (None, None)
-            now = host.now()
-            deeds = family.turn(letter, now, host.observe)
-            host.observe()
+            deeds = family.turn(letter, now := host.now(), observe)
+            observe()
             self.took(letter, now, deeds, receipt)
             share -= SHARE if family.mail else 1
         if self.may_turn():
@@ -128,7 +127,7 @@ class Process:
             self.trail.follow(deeds)
         for run, effect in deeds:
             if run is not last:
-                last, feed = run, self.feed_of(run.id)
+                last, feed = run, self.feeds.get(run.id) or self.feed_of(run.id)
                 if feed.snapshot.id == run.id:
                     feed.snapshot = run
             if type(effect) is Transition:  # the commonest, so ahead of the `match`

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine
 from datetime import timedelta
 from typing import Any, Generic, Protocol, TypeVar, cast, overload
 
@@ -170,11 +170,11 @@ class Ref(Generic[R]):
         approval = chosen(await self.approvals(), which)
         await self._at_home(self._to.decide(approval.id, decision))
 
-    async def _at_home(self, work: Coroutine[Any, Any, T]) -> T:
+    def _at_home(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
         host = self._to.host
         if asyncio.get_running_loop() is not host.loop and (visit := host.visit(work)):
-            return await asyncio.wrap_future(visit)
-        return await work
+            return asyncio.wrap_future(visit)
+        return work
 
     def _from_thread(self, work: Coroutine[Any, Any, T], name: str) -> T:
         if asyncio._get_running_loop():
