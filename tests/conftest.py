@@ -38,3 +38,10 @@ def pytest_pyfunc_call(pyfuncitem):
 def snapshots_pass_through_json(request, monkeypatch):
     if not request.node.get_closest_marker("in_memory"):
         monkeypatch.setattr("clickpen.core.family.step", driver.stored_step)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def runs_of_mypy_share_a_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MYPY_CACHE_DIR", str(tmp_path_factory.mktemp("mypy")))
+        yield
