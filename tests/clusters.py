@@ -12,6 +12,14 @@ import pytest
 
 HOME = Path(__file__).parent.parent / ".venv" / "temporal" / "bin"  # where .ci/run puts it
 
+# The server's own pauses, which only make a test longer.
+BRISK = {
+    "history.timerProcessorMaxTimeShift": '"10ms"',  # else no timer is shorter than a second
+    "history.transferProcessorMaxPollRPS": 1_000,  # else each hop takes 50 ms
+    "history.timerProcessorMaxPollRPS": 1_000,
+    "system.enableActivityEagerExecution": "true",
+}
+
 
 def program():
     return shutil.which("temporal") or shutil.which("temporal", path=HOME)
@@ -65,9 +73,5 @@ def running(file=None, **settings):
 @pytest.fixture(scope="session")
 def cluster():
     """Its histories are short, so that all but the shortest runs continue as new."""
-    settings = {
-        "limit.historyCount.suggestContinueAsNew": 60,
-        "history.timerProcessorMaxTimeShift": '"10ms"',  # else no timer is shorter than a second
-    }
-    with running(**settings) as server:
+    with running(**BRISK, **{"limit.historyCount.suggestContinueAsNew": 60}) as server:
         yield server

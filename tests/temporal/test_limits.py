@@ -6,7 +6,9 @@ import pytest
 
 from clickpen import (
     Answer,
+    Assistant,
     Cast,
+    Chain,
     Conversation,
     Crashed,
     Done,
@@ -14,6 +16,7 @@ from clickpen import (
     ReAct,
     Timeout,
     Unstorable,
+    User,
     keep,
     spawn,
     task,
@@ -23,7 +26,7 @@ from clickpen import (
 from clickpen.store import Unreadable
 from clickpen.temporal import TemporalRuntime
 from clickpen.testing import ScriptedModel, calls
-from tests.clusters import running
+from tests.clusters import BRISK, running
 from tests.durable.machines import Add, Book, Read, Work, until
 from tests.machines import Probe
 from tests.stores import sql
@@ -76,11 +79,23 @@ async def test_a_timer_and_a_childs_task_outlast_continuing_as_new(on, id):
     assert len(starts) == 1
 
 
+async def test_a_chain_that_a_task_hands_back_is_not_written_again(on, id):
+    earlier = Chain().add(*[User("an early word " * 20), Assistant("indeed")] * 50)
+    async with on(chat := Conversation(Answer(ScriptedModel("one", "two")))) as runtime:
+        ref = await runtime.spawn(chat, earlier, id=id)
+        assert [await ref.call("Hello") for _ in range(2)] == ["one", "two"]
+        _, *later = await events(runtime, id)
+        assert not any(b"an early word" in each.SerializeToString() for each in later)
+        chain = (await runtime.store.snapshot(id, chat)).data.chain
+    assert chain.messages[:100] == earlier.messages
+    assert [each.text for each in chain[100:]] == ["Hello", "one", "Hello", "two"]
+
+
 @pytest.mark.timeout(600)
 async def test_a_conversation_of_2000_turns_costs_the_same_for_each(id):
     model = ScriptedModel(*[lambda chain: f"You said {chain[-1].text}"] * 2000)
-    chat = Conversation(Answer(model))
-    with running() as cluster:  # with Temporal's own thresholds
+    chat = Conversation(Answer(model), summarize_at=None)
+    with running(**BRISK) as cluster:  # with Temporal's own thresholds
         async with TemporalRuntime(cluster.address, machines=[chat], store=None) as runtime:
             ref = await runtime.spawn(chat, id=id)
             for first in range(0, 2000, 10):

@@ -21,6 +21,7 @@ from clickpen.store.codec import codec_of
 from clickpen.store.inbox import NOBODY, Message
 from clickpen.store.reel import Reel
 from clickpen.store.revival import opening, played, revive
+from clickpen.temporal import results
 from clickpen.temporal.draft import Draft, GatedMinutes
 from clickpen.temporal.errands import bounced, down
 from clickpen.temporal.record import TAKEN, WAITS, Book, Record
@@ -159,7 +160,8 @@ class Sitting:
         run = self._family.runs.get(parent_of(post.key))
         if run and (found := task_of(run, post.key)):
             if post.kind == "finished":
-                self._turn((run.id, codec_of(self._family.machine).loads(post.body)))
+                codec = codec_of(self._family.machine)
+                self._turn((run.id, results.read(codec, post.body, found[0].args)))
             else:  # as if the process had restarted, and all its other work had survived
                 work = (each for frame in run.frames for each in frame.work.items())
                 others = tuple(id for id, each in work if each is not found[0])

@@ -33,6 +33,7 @@ from clickpen.store.errors import StoreError, Unreadable
 from clickpen.store.revival import revive
 from clickpen.store.scribe import storable
 from clickpen.temporal.link import Link
+from clickpen.temporal.results import Writer
 from clickpen.temporal.sitting import task_of
 from clickpen.temporal.steps import LOADED
 from clickpen.temporal.tail import Tail
@@ -122,9 +123,10 @@ class Tasks:
             work.add_done_callback(lambda _: watching.cancel())
         effect = self._effect(order.key.rpartition(".")[0], *found)
         SCOPE.set(InTask(run.id, run.context, effect.idempotency_key, recent.add, effect.at))
+        writer = Writer(self._codec, effect.args)
         outcome = await _call(run, effect, trail_of(family, tail.reel.trace))
         finished = Finished(effect.id, outcome, effect.attempt)
-        body = await self._written(order, finished, len(tail.book["tasks"]))
+        body = await self._written(order, finished, writer, len(tail.book["tasks"]))
         return Post("finished", "", body, order.key, time.time(), progress=recent.window())
 
     def _effect(self, name: str, task: Task, frame: Frame) -> StartTask:
@@ -133,11 +135,11 @@ class Tasks:
         how = method, task.args, task.key, name, frame.place, at
         return StartTask(number(name), task.attempt, *how)
 
-    async def _written(self, order: Order, signal: Finished, tasks: int) -> str:
+    async def _written(self, order: Order, signal: Finished, writer: Codec, tasks: int) -> str:
         run, what = root_of(order.key), f"the result of the task {order.name}"
         while True:
             try:
-                text = self._codec.dumps(storable(self._machine, signal))
+                text = writer.dumps(storable(self._machine, signal))
                 return await self._link.shelf.put(run, text, what, tasks)
             except Unstorable as error:
                 signal = Finished(signal.id, Failed(error), signal.attempt)

@@ -37,6 +37,7 @@ from clickpen.temporal.wire import (
 
 BATCH = 100  # posts
 UNSENT = 1_000_000  # characters of records. A workflow task must end before it has 4 MB
+STEPS = 4  # in one workflow task, whose work is thrown away if 100 events come during it
 WIND_UP = 15  # seconds that a run which is over waits for each of its cancelled tasks
 YEAR = 365 * 86_400
 
@@ -107,8 +108,7 @@ class RunWorkflow:
         if not has_news():
             with contextlib.suppress(TimeoutError):
                 await workflow.wait_condition(has_news, timeout=self._last.over * WIND_UP or None)
-            if self._mail:  # which comes only with a new workflow task
-                self._unsent = 0
+            self._unsent = 0
 
     def _is_paused(self) -> bool:
         """Whether orders to children wait, so that this history can end."""
@@ -131,9 +131,8 @@ class RunWorkflow:
         return Start(turned, self._lease, self._mail, owed)
 
     async def _step(self, whole: bool = False) -> None:
-        if self._unsent > UNSENT:
-            self._unsent = 0
-            await workflow.sleep(0.001)
+        if self._unsent >= UNSENT:
+            await self._run_errands("[]")  # only to commit. The shortest timer takes a second
         rung, self._rung = self._rung or 0, None
         batch = Batch(self._id, self._mail[: BATCH * (not whole)], self._last.mark, [], rung, whole)
         while True:
@@ -147,7 +146,7 @@ class RunWorkflow:
             if turned.problem != COLD and not workflow.unsafe.is_replaying():
                 raise Unreadable(turned.problem)  # fails only this task, so another worker tries
         del self._mail[: turned.took]
-        self._unsent += 500 + len(turned.body) + 2 * len(turned.errands)
+        self._unsent += max(UNSENT // STEPS, len(turned.body) + 2 * len(turned.errands))
         if turned.memo and turned.memo != self._memo:
             self._memo = turned.memo
             workflow.upsert_memo(turned.memo)
@@ -157,17 +156,21 @@ class RunWorkflow:
         self._last = turned
         self._records.append(turned.body)
         if turned.errands:
-            self._mail[:0] = await workflow.execute_activity(
-                ERRANDS,
-                args=[self._id, turned.errands],
-                result_type=list[Post],
-                task_queue=workflow.info().task_queue + ASIDE,
-                heartbeat_timeout=timedelta(seconds=self._lease),
-                **_PATIENT,
-            )
+            await self._run_errands(turned.errands)
         for order in turned.orders:
             (self._crew if parent_of(order.key) == self._id else self._children).order(order)
         self._set_alarm()
+
+    async def _run_errands(self, errands: str) -> None:
+        self._unsent = 0
+        self._mail[:0] = await workflow.execute_activity(
+            ERRANDS,
+            args=[self._id, errands],
+            result_type=list[Post],
+            task_queue=workflow.info().task_queue + ASIDE,
+            heartbeat_timeout=timedelta(seconds=self._lease),
+            **_PATIENT,
+        )
 
     def _set_alarm(self) -> None:
         """One timer stands for all, and is not cancelled: most timeouts are then no events."""

@@ -42,8 +42,10 @@ async def main(address):
         await ref.cast("go")
         assert await ref.result() == "worked"
         await client.get_workflow_handle("sample").result()
-        ids = {each.id async for each in client.list_workflows() if each.id.startswith("sample")}
-        found = [(id, each) for id in sorted(ids) for each in await histories(runtime, id)]
+        await client.get_workflow_handle("sample~2").result()
+        found = [
+            (id, each) for id in ("sample", "sample~2") for each in await histories(runtime, id)
+        ]
     saved = [json.dumps([id, each.to_json_dict()], separators=(",", ":")) for id, each in found]
     Path(__file__).with_name(f"{FORMAT}.json").write_text("[\n" + ",\n".join(saved) + "\n]\n")
 
