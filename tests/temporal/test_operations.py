@@ -153,7 +153,7 @@ async def test_a_signal_that_is_typed_by_hand_is_dropped(on, id):
     async with on(book := Book()) as runtime:
         ref = await runtime.spawn(book, id=id)
         handle = runtime._durable._link.client.get_workflow_handle(id)
-        for args in [], ["hello"], [{"message": "hello"}]:
+        for args in [], ["hello"], [1, 2], [{"message": "hello"}]:
             await handle.signal("post", args=args)
         assert await ref.call(Add(1)) == 1
 

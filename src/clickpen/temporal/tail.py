@@ -7,7 +7,6 @@ query would have none of those three.
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import json
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -23,7 +22,7 @@ from clickpen.store.reel import Reel, Row
 from clickpen.store.revival import opening
 from clickpen.temporal.link import Link
 from clickpen.temporal.record import Book, Record
-from clickpen.temporal.wire import MESSAGES, Post, Turned, Window
+from clickpen.temporal.wire import MESSAGES, Post, Turned, Window, posts_in
 
 DECISION = "\t"  # a decision's key is this, its approval's id, this again, and a random part
 
@@ -146,8 +145,7 @@ class Tail:
             case "marker_recorded" if "result" in facts.details:
                 await self._take(Turned(**await self._decode(facts.details["result"])))
             case "workflow_execution_signaled" if facts.signal_name == "post":
-                with contextlib.suppress(TypeError, IndexError):  # as the workflow drops those
-                    self._note([Post(**each) for each in await self._decode(facts.input)])
+                self._note(posts_in(await self._converter.decode(facts.input.payloads)))
             case "activity_task_completed" if self.listener and self.listener.streamed:
                 if isinstance(result := await self._decode(facts.result), dict):
                     self._note([Post(**result)])

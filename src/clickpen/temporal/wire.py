@@ -3,6 +3,7 @@
 Each `body` is text, or else a reference to the shelf, which a workflow passes on unread.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -34,6 +35,14 @@ class Post:
     keep: bool = False
     sender: str | None = None
     progress: Window | None = None
+
+
+def posts_in(arguments: Sequence[Any]) -> list[Post]:
+    """Those of a signal. One that was typed into Temporal's tools has none."""
+    try:
+        return [Post(**each) for each in arguments[0]]
+    except (TypeError, IndexError):
+        return []
 
 
 @dataclass

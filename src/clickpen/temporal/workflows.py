@@ -33,6 +33,7 @@ from clickpen.temporal.wire import (
     Post,
     Start,
     Turned,
+    posts_in,
 )
 
 BATCH = 100  # posts
@@ -62,10 +63,10 @@ class RunWorkflow:
         self._rung: float | None = None
 
     @workflow.signal(name=POST)
-    def post(self, posts: list[Post] | None = None) -> None:
-        """Without the default, an empty signal from Temporal's UI would fail every task."""
+    def post(self, *arguments: Any) -> None:
+        """With a type to convert to, the SDK is too slow for a backlog of thousands."""
         self._crew.signals += 1
-        for post in posts or ():
+        for post in posts_in(arguments):
             self._mail.append(post)
             if post.kind in ("finished", "lost"):
                 self._children.heard(post.key)

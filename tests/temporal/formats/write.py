@@ -51,5 +51,5 @@ async def main(address):
 
 
 if __name__ == "__main__":
-    with running(**{"limit.historyCount.suggestContinueAsNew": 15}) as cluster:
+    with running(**{"limit.historyCount.suggestContinueAsNew": 10}) as cluster:
         asyncio.run(main(cluster.address))
