@@ -20,6 +20,7 @@ from clickpen.temporal.crew import AT_ONCE, PAUSE, Crew
 from clickpen.temporal.wire import CHILD, ORDERS, POST, Order, Post, Shift
 
 IDLE = 60  # seconds, after which a child's workflow ends until there is work again
+SENDING = 50  # children at once. Each answers with an event, and 100 fail a workflow task
 RARELY = 3_600  # seconds between checks on a workflow, at most
 PARCEL = 200_000  # characters of posts in one payload
 
@@ -90,8 +91,10 @@ class Children:
         if self._paused():
             return
         for run in list(self.queued):
-            load = len(self.sending) + len(self._started) * (not self._is_known(run))
-            if run not in self.sending and load < AT_ONCE:
+            if len(self.sending) >= SENDING:
+                break
+            has_room = self._is_known(run) or len(self._started) + len(self.sending) < AT_ONCE
+            if run not in self.sending and has_room:
                 self._dispatch(run, self.queued.pop(run))
         if not self._checking and self._unwatched():
             self._checking = asyncio.create_task(self._check())
