@@ -1,6 +1,7 @@
 """Messages, timers, tasks and streams."""
 
 import asyncio
+from enum import Enum
 
 import pytest
 
@@ -11,10 +12,12 @@ from clickpen import (
     Done,
     Emitted,
     Failed,
+    InvalidTransition,
     NotRunning,
     Progress,
     Retry,
     Stopped,
+    Table,
     Timeout,
     Transition,
     Unhandled,
@@ -25,6 +28,7 @@ from clickpen import (
     state_timeout,
     task,
 )
+from clickpen.stateless import Agent, Command, Server
 from tests.durable.machines import Add, Alarm, Book, Read, Work, until
 from tests.machines import OutOfStock, Probe
 
@@ -235,3 +239,25 @@ async def test_a_call_can_time_out_and_get_finds_the_run(opened, name):
         assert await (await runtime.get(name)).call("now") == "here"
         with pytest.raises(LookupError, match="no run"):
             await runtime.get(name + "-other")
+
+
+Door, Push = Enum("Door", "SHUT OPEN"), Enum("Push", "IN OUT")
+
+
+def rename(to: str) -> dict[str, str]:
+    return {"name": to}
+
+
+class Badge(Agent, actions=[rename]):
+    pass
+
+
+async def test_a_table_and_a_stateless_server_are_machines_too(opened):
+    door, server = Table({(Door.SHUT, Push.IN): Door.OPEN}, initial=Door.SHUT), Server(Badge())
+    async with opened(door, server) as runtime:
+        ref = await runtime.spawn(door)
+        with pytest.raises(InvalidTransition):
+            await ref.call(Push.OUT)
+        assert await ref.call(Push.IN) is Door.OPEN
+        agent = await (await runtime.spawn(server)).call(Command(rename, {"to": "Ada"}))
+    assert agent.state == {"name": "Ada"}

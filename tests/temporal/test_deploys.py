@@ -8,7 +8,7 @@ import pytest
 from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
-from clickpen import Cast, goto, state, task
+from clickpen import Cast, NotRunning, goto, state, task
 from clickpen.temporal.children import ChildWorkflow
 from clickpen.temporal.workflows import RunWorkflow
 from tests.durable.machines import Add, Book, Notes, Read, Work, noted, until
@@ -99,6 +99,32 @@ async def test_leaving_finishes_an_unsafe_task_and_hands_over_a_safe_one(on, id)
 
         await until(both, within=30)
     assert sorted(started) == [("safe", f"{id}~2")] * 2 + [("unsafe", f"{id}~1")]
+
+
+async def test_leaving_by_a_cancellation_sees_off_all_who_wait(on):
+    waiting, began, go, finished = [], asyncio.Event(), asyncio.Event(), []
+
+    async def body(self, name):
+        began.set()
+        await go.wait()
+        finished.append(name)
+
+    async def stay():
+        async with on(book := Book(body)) as runtime:
+            ref = await runtime.spawn(book)
+            await ref.cast(Work("unsafe"))
+            await ref.cast("close")
+            waits = ref.result(), ref.call(Add(1)), asyncio.to_thread(ref.call_sync, Add(2))
+            waiting.extend(map(asyncio.create_task, waits))
+            await asyncio.Event().wait()
+
+    staying = asyncio.create_task(stay())
+    await until(lambda: waiting and began.is_set())
+    staying.cancel()
+    asyncio.get_running_loop().call_later(0.2, go.set)
+    await asyncio.wait([staying])
+    told = await asyncio.gather(*waiting, return_exceptions=True)
+    assert (finished, list(map(type, told))) == (["unsafe"], [NotRunning] * 3)
 
 
 @pytest.mark.parametrize("path", sorted(Path(__file__).with_name("formats").glob("*.json")))

@@ -23,8 +23,9 @@ from clickpen import (
     timeout,
     tool,
 )
-from clickpen.store import Unreadable
+from clickpen.store import StoreError, Unreadable
 from clickpen.temporal import TemporalRuntime
+from clickpen.temporal.shelf import Shelf
 from clickpen.testing import ScriptedModel, calls
 from tests.clusters import BRISK, running
 from tests.durable.machines import Add, Book, Read, Work, until
@@ -53,6 +54,20 @@ async def test_200_postponed_calls_are_answered_after_continuing_as_new(on, id):
     assert [items[place - 1] for place in places] == list(range(200))
 
 
+async def test_ids_are_remembered_after_continuing_as_new_and_after_the_end(on, id):
+    async with on(book := Book()) as runtime:
+        ref = await runtime.spawn(book, id=id)
+        await ref.call(Add("called"), id="1")
+        await ref.cast(Add("cast"), id="2")
+        while len(await histories(runtime, id)) < 2:
+            await asyncio.gather(*(ref.call(Read()) for _ in range(30)))
+        await ref.cast(Add("cast"), id="2")
+        await ref.cast("end")
+        assert await ref.result() == ("called", "cast")
+    async with on() as runtime:
+        assert await (await runtime.get(id, book)).call(Add("called"), id="1") == 1
+
+
 async def test_a_timer_and_a_childs_task_outlast_continuing_as_new(on, id):
     go, starts = asyncio.Event(), []
 
@@ -68,7 +83,7 @@ async def test_a_timer_and_a_childs_task_outlast_continuing_as_new(on, id):
         return self.stop(data) if len(data) == 2 else keep(data=data)
 
     child = Probe(lambda self, s, e, d: self.stop(e.value), lambda s: [task(s.work)], body=body)
-    parent = Probe(note, lambda self: [spawn(child, None), timeout("slow", 4)], child)
+    parent = Probe(note, lambda self: [spawn(child, None), timeout("slow", 3)], child)
     async with on(parent) as runtime:
         ref = await runtime.spawn(parent, set(), id=id)
         await until(lambda: starts)
@@ -157,6 +172,27 @@ async def test_with_no_store_a_step_that_is_too_large_ends_the_run_at_the_one_be
             with pytest.raises(Crashed, match="a step, with the data that it writes, has 5,000,"):
                 await ref.result()
         assert (await client.store.snapshot(id, probe)).data == "small"
+
+
+async def test_a_result_and_its_step_wait_for_a_store_that_is_away(on, tmp_path, monkeypatch):
+    failed, put, starts = set(), Shelf.put, []
+
+    async def away_at_first(self, run, text, what="", tasks=1):
+        if len(text) > 100_000 and what not in failed:
+            failed.add(what)
+            raise StoreError("the store is away")
+        return await put(self, run, text, what, tasks)
+
+    async def body(self, name):
+        starts.append(name)
+        return BIG[:100_000]
+
+    monkeypatch.setattr(Shelf, "put", away_at_first)
+    async with on(book := Book(body), store=tmp_path / "values.db") as runtime:
+        ref = await runtime.spawn(book)
+        await ref.cast(Work("once"))
+        assert await until(lambda: ref.call(Read()), within=30) == (BIG[:100_000],)
+    assert (len(failed), starts) == (2, ["once"])
 
 
 async def test_a_backlog_larger_than_a_workflow_task_is_worked_off(on, id, tmp_path):

@@ -13,7 +13,7 @@ import httpx2
 import pytest
 
 from clickpen.temporal import TemporalRuntime
-from tests.clusters import free_port, running
+from tests.clusters import BRISK, free_port, running
 from tests.durable.machines import Book, Read, Work, until
 from tests.inspector.desk import desk
 from tests.serve.served import events_of
@@ -58,7 +58,10 @@ async def clickpen(*arguments, cwd):
 
 
 async def test_the_desk_survives_a_server_restart_and_a_worker_killed_mid_tool(id, shop, tmp_path):
-    with running(tmp_path / "temporal.db") as cluster, two_workers(cluster, tmp_path) as workers:
+    with (
+        running(tmp_path / "temporal.db", **BRISK) as cluster,
+        two_workers(cluster, tmp_path) as workers,
+    ):
         async with TemporalRuntime(cluster.address, work=False, lease=2) as client:
             ref = await client.spawn(desk, id=id)
             await ref.cast("Please refund order 1042", id="first")
