@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from benchmarks.processes import measure, peak_mb
 from benchmarks.timing import Figures, Timer
-from clickpen import CancelTurn, Conversation, ReAct, tool
+from clickpen import Conversation, ReAct, tool
+from clickpen.flows import CancelTurn
 from clickpen.testing import ScriptedModel, explore
 
 SIZE = 20_000  # situations, at which the search is cut

@@ -16,7 +16,8 @@ from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
-from clickpen import Assistant, Reply, Runtime, Usage
+from clickpen import Runtime
+from clickpen.llm import Assistant, Reply, Usage
 from clickpen.testing import ScriptedModel, calls
 
 DOCS = Path(__file__).resolve().parent

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel, Field
 
-from clickpen import Chain, Model, load_model, stage
+from clickpen import Chain, Model, load_model
+from clickpen.llm import stage
 
 
 class Outline(BaseModel):

@@ -4,7 +4,8 @@ import re
 
 from shop_tools import order_status
 
-from clickpen import Answer, Block, ByPattern, Guardrail, ReAct, Reflect, Rewrite, Router
+from clickpen import Answer, Guardrail, ReAct, Reflect, Router
+from clickpen.flows import Block, ByPattern, Rewrite
 
 
 def no_passwords(text: str) -> Block | None:

@@ -23,7 +23,6 @@ from clickpen import (
     Request,
     Runtime,
     Timeout,
-    Transition,
     goto,
     internal,
     keep,
@@ -33,6 +32,7 @@ from clickpen import (
     state_timeout,
     task,
 )
+from clickpen.runtime import Transition
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ import asyncio
 import sys
 from typing import Literal
 
-from clickpen import Chain, Model, load_model, parallel, vote
+from clickpen import Chain, Model, load_model
+from clickpen.llm import parallel, vote
 
 ANGLES = ["security", "cost", "maintenance"]
 

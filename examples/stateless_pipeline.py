@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 
 from pydantic import BaseModel, Field
 
-from clickpen import Runtime
-from clickpen.stateless import Agent, AgentError, Command, Context, Pause, Resume, Server, State
+from clickpen import Context, Runtime
+from clickpen.stateless import Agent, AgentError, Command, Pause, Resume, Server, State
 
 
 class Person(BaseModel):

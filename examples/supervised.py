@@ -19,22 +19,20 @@ from clickpen import (
     Call,
     Crashed,
     Done,
-    Emitted,
     Event,
     Failed,
     Machine,
     Next,
     NotRunning,
-    Restarting,
     Runtime,
-    Supervisor,
-    Update,
     emit,
     goto,
     keep,
     reply,
     state,
 )
+from clickpen.runtime import Emitted, Update
+from clickpen.supervision import Restarting, Supervisor
 
 
 class Service(Machine[None, int, None]):

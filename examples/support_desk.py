@@ -24,7 +24,6 @@ from clickpen import (
     Action,
     Answer,
     Budget,
-    ByPattern,
     Call,
     Chain,
     Conversation,
@@ -35,7 +34,6 @@ from clickpen import (
     Machine,
     Next,
     Outcome,
-    Paused,
     ReAct,
     Retry,
     Router,
@@ -51,6 +49,7 @@ from clickpen import (
     task,
     tool,
 )
+from clickpen.flows import ByPattern, Paused
 
 LIMIT = 100  # dollars; a manager approves a refund above this
 REMIND, ESCALATE = timedelta(days=1), timedelta(days=3)

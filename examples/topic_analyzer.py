@@ -10,7 +10,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from clickpen import Chain, Model, load_model, stage
+from clickpen import Chain, Model, load_model
+from clickpen.llm import stage
 
 Domain = Literal["entertainment", "science", "finance"]
 

@@ -2,8 +2,9 @@
 
 from weakref import WeakKeyDictionary
 
-from clickpen import Call, Caller, Cast, Done, Emitted, Failed
+from clickpen import Call, Caller, Cast, Done, Failed
 from clickpen.core import effects, signals, start, step
+from clickpen.runtime import Emitted
 from clickpen.store import Codec
 
 _codecs = WeakKeyDictionary()

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from clickpen import Blocked, ModelError, StageFailed, diagram, run
+from clickpen import diagram, run
+from clickpen.flows import Blocked
+from clickpen.llm import ModelError, StageFailed
 from clickpen.testing import ScriptedModel, calls
 
 EXAMPLES = Path(__file__).parent.parent / "examples"

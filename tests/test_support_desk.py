@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from clickpen import GetChain, ModelError, Runtime, diagram
+from clickpen import Runtime, diagram
+from clickpen.flows import GetChain
+from clickpen.llm import ModelError
 from clickpen.testing import ScriptedModel, calls
 from tests.flows.shop import results
 

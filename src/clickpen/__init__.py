@@ -1,7 +1,8 @@
 """LLM agents as state machines, with the semantics of Erlang's gen_statem.
 
-These names, and those that `clickpen.core`, `clickpen.mcp`, `clickpen.otel`, `clickpen.stateless`,
-`clickpen.store` and `clickpen.testing` list, are the public API. Everything else is private.
+Here is what it takes to write and run a machine or an agent. The rest of the public API is what
+these modules list in `__all__`: `flows`, `llm`, `llm.local`, `runtime`, `supervision`, `store`,
+`stateless`, `testing`, `serve`, `mcp`, `otel`, `temporal` and `core`. Everything else is private.
 
 PYTEST_DONT_REWRITE: since it ships a plugin, pytest would warn if this were imported first.
 """
@@ -15,7 +16,6 @@ from clickpen.core.actions import (
     emit,
     event_timeout,
     internal,
-    monitor,
     next_event,
     pop_module,
     postpone,
@@ -30,220 +30,100 @@ from clickpen.core.actions import (
     timeout,
 )
 from clickpen.core.approvals import Approval, Decision
-from clickpen.core.children import (
-    AddChild,
-    Child,
-    ListChildren,
-    RemoveChild,
-    Restarting,
-    RetryChild,
-    TooManyRestarts,
-)
 from clickpen.core.diagram import diagram
 from clickpen.core.errors import (
     Crashed,
     Failure,
-    InvalidAction,
-    InvalidMachine,
     InvalidTransition,
-    NameTaken,
     NotRunning,
     OutcomeUnknown,
-    Overloaded,
     Raised,
     Stopped,
     TimedOut,
     Unhandled,
-    Unstorable,
 )
 from clickpen.core.events import (
     Call,
     Caller,
     Cast,
     Done,
-    Down,
     Dropped,
     Enter,
     Event,
     Failed,
     Info,
     Internal,
-    Poll,
     Request,
-    Shutdown,
     Timeout,
-    Undelivered,
 )
 from clickpen.core.machine import Machine
 from clickpen.core.moves import Next, fail, goto, keep, repeat
-from clickpen.core.orders import Action, Name
+from clickpen.core.orders import Action
 from clickpen.core.retry import Retry
 from clickpen.core.states import state
-from clickpen.core.supervisor import Supervisor
-from clickpen.core.table import Cursor, Table
-from clickpen.core.updates import Emitted, Gap, Progress, Retrying, Transition, Update
+from clickpen.core.table import Table
 from clickpen.flows.answer import Answer
-from clickpen.flows.budget import Budget, BudgetExceeded
-from clickpen.flows.classifiers import ByExamples, ByLength, ByModel, ByPattern
-from clickpen.flows.conversation import Answered, CancelTurn, Conversation, GetChain
-from clickpen.flows.flow_tool import FlowTool
-from clickpen.flows.guardrail import Block, Blocked, Guardrail, Rewrite, SendBack
-from clickpen.flows.orchestrate import Orchestrate, Subtask
-from clickpen.flows.protocol import (
-    AfterModel,
-    BeforeModel,
-    BeforeTool,
-    GetAnswer,
-    Outcome,
-    Paused,
-    Steering,
-    TurnLimit,
-)
+from clickpen.flows.budget import Budget
+from clickpen.flows.conversation import Conversation
+from clickpen.flows.guardrail import Guardrail
+from clickpen.flows.orchestrate import Orchestrate
+from clickpen.flows.protocol import Outcome
 from clickpen.flows.react import ReAct
-from clickpen.flows.reflect import Critique, NotAccepted, Reflect
-from clickpen.flows.router import Chosen, Route, Router
-from clickpen.flows.turn import Turn, plain_answer
+from clickpen.flows.reflect import Reflect
+from clickpen.flows.router import Router
 from clickpen.functions import Context, IdempotencyKey
-from clickpen.llm.chain import Chain, UnsendableChain
-from clickpen.llm.errors import ChainTooLong, ModelError, ModelRefused, ModelUnavailable
-from clickpen.llm.messages import (
-    Assistant,
-    Document,
-    Image,
-    Message,
-    Native,
-    Reply,
-    ToolCall,
-    ToolResult,
-    Usage,
-    User,
-)
+from clickpen.llm.chain import Chain
 from clickpen.llm.model import Model
 from clickpen.llm.names import load_model
-from clickpen.llm.output import InvalidOutput, Schema, represent
-from clickpen.llm.tools import Tool, tool, toolbox
-from clickpen.llm.workflow import NoMajority, StageFailed, parallel, stage, vote
-from clickpen.runtime.logs import RunFilter
+from clickpen.llm.tools import tool
 from clickpen.runtime.once import run, run_sync
 from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Runtime
 
 __all__ = [
     "Action",
-    "AddChild",
-    "AfterModel",
     "Answer",
-    "Answered",
     "Approval",
-    "Assistant",
-    "BeforeModel",
-    "BeforeTool",
-    "Block",
-    "Blocked",
     "Budget",
-    "BudgetExceeded",
-    "ByExamples",
-    "ByLength",
-    "ByModel",
-    "ByPattern",
     "Call",
     "Caller",
-    "CancelTurn",
     "Cast",
     "Chain",
-    "ChainTooLong",
-    "Child",
-    "Chosen",
     "Context",
     "Conversation",
     "Crashed",
-    "Critique",
-    "Cursor",
     "Decision",
-    "Document",
     "Done",
-    "Down",
     "Dropped",
-    "Emitted",
     "Enter",
     "Event",
     "Failed",
     "Failure",
-    "FlowTool",
-    "Gap",
-    "GetAnswer",
-    "GetChain",
     "Guardrail",
     "IdempotencyKey",
-    "Image",
     "Info",
     "Internal",
-    "InvalidAction",
-    "InvalidMachine",
-    "InvalidOutput",
     "InvalidTransition",
-    "ListChildren",
     "Machine",
-    "Message",
     "Model",
-    "ModelError",
-    "ModelRefused",
-    "ModelUnavailable",
-    "Name",
-    "NameTaken",
-    "Native",
     "Next",
-    "NoMajority",
-    "NotAccepted",
     "NotRunning",
     "Orchestrate",
     "Outcome",
     "OutcomeUnknown",
-    "Overloaded",
-    "Paused",
-    "Poll",
-    "Progress",
     "Raised",
     "ReAct",
     "Ref",
     "Reflect",
-    "RemoveChild",
-    "Reply",
     "Request",
-    "Restarting",
     "Retry",
-    "RetryChild",
-    "Retrying",
-    "Rewrite",
-    "Route",
     "Router",
-    "RunFilter",
     "Runtime",
-    "Schema",
-    "SendBack",
-    "Shutdown",
-    "StageFailed",
-    "Steering",
     "Stopped",
-    "Subtask",
-    "Supervisor",
     "Table",
     "TimedOut",
     "Timeout",
-    "TooManyRestarts",
-    "Tool",
-    "ToolCall",
-    "ToolResult",
-    "Transition",
-    "Turn",
-    "TurnLimit",
-    "Undelivered",
     "Unhandled",
-    "UnsendableChain",
-    "Unstorable",
-    "Update",
-    "Usage",
-    "User",
     "approval",
     "cancel",
     "change_module",
@@ -257,10 +137,7 @@ __all__ = [
     "internal",
     "keep",
     "load_model",
-    "monitor",
     "next_event",
-    "parallel",
-    "plain_answer",
     "pop_module",
     "postpone",
     "push_module",
@@ -268,17 +145,13 @@ __all__ = [
     "release",
     "repeat",
     "reply",
-    "represent",
     "run",
     "run_sync",
     "send",
     "spawn",
-    "stage",
     "state",
     "state_timeout",
     "task",
     "timeout",
     "tool",
-    "toolbox",
-    "vote",
 ]

@@ -5,18 +5,9 @@ import contextlib
 
 import pytest
 
-from clickpen import (
-    Answer,
-    Block,
-    Blocked,
-    Budget,
-    Conversation,
-    FlowTool,
-    Guardrail,
-    Progress,
-    ReAct,
-    tool,
-)
+from clickpen import Answer, Budget, Conversation, Guardrail, ReAct, tool
+from clickpen.flows import Block, Blocked, FlowTool
+from clickpen.runtime import Progress
 from clickpen.testing import ScriptedModel, calls
 from tests.durable.machines import until
 

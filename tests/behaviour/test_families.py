@@ -4,25 +4,8 @@ import asyncio
 
 import pytest
 
-from clickpen import (
-    Call,
-    Cast,
-    Child,
-    Done,
-    Down,
-    Info,
-    Name,
-    NameTaken,
-    NotRunning,
-    Supervisor,
-    Undelivered,
-    keep,
-    monitor,
-    reply,
-    send,
-    spawn,
-    task,
-)
+from clickpen import Call, Cast, Done, Info, NotRunning, keep, reply, send, spawn, task
+from clickpen.supervision import Child, Down, Name, NameTaken, Supervisor, Undelivered, monitor
 from tests.durable.machines import Add, Book, Read, until
 from tests.machines import Probe, Question
 

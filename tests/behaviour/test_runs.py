@@ -9,22 +9,20 @@ from clickpen import (
     Cast,
     Crashed,
     Done,
-    Emitted,
     Failed,
     NotRunning,
-    Progress,
     Retry,
     Stopped,
     Timeout,
-    Transition,
     Unhandled,
-    Unstorable,
     goto,
     keep,
     reply,
     state_timeout,
     task,
 )
+from clickpen.core import Unstorable
+from clickpen.runtime import Emitted, Progress, Transition
 from tests.durable.machines import Add, Alarm, Book, Read, Work, until
 from tests.machines import OutOfStock, Probe
 

@@ -7,15 +7,11 @@ from pathlib import Path
 
 from clickpen import (
     Cast,
-    Child,
     Conversation,
     Done,
     Machine,
-    ModelError,
     ReAct,
-    Supervisor,
     Timeout,
-    ToolResult,
     approval,
     goto,
     keep,
@@ -24,6 +20,8 @@ from clickpen import (
     task,
     tool,
 )
+from clickpen.llm import ModelError, ToolResult
+from clickpen.supervision import Child, Supervisor
 from clickpen.testing import ScriptedModel, calls
 
 

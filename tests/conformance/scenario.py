@@ -16,7 +16,6 @@ from clickpen import (
     Enter,
     Info,
     Internal,
-    InvalidAction,
     InvalidTransition,
     Machine,
     Timeout,
@@ -36,6 +35,7 @@ from clickpen import (
     state_timeout,
     timeout,
 )
+from clickpen.core import InvalidAction
 
 EVENTS = {"cast": Cast, "info": Info, "internal": Internal}
 TIMERS = {"timeout": "event", "state_timeout": "state"}

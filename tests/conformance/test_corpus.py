@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from clickpen import Cast, Emitted, Failure, Info, Runtime, Transition
+from clickpen import Cast, Failure, Info, Runtime
 from clickpen.core import effects
+from clickpen.runtime import Emitted, Transition
 from clickpen.testing import run_virtual
 from tests.conformance.scenario import Scenario
 from tests.driver import Driver

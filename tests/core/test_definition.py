@@ -7,7 +7,6 @@ import pytest
 from clickpen import (
     Cast,
     Crashed,
-    InvalidMachine,
     InvalidTransition,
     Machine,
     goto,
@@ -18,6 +17,7 @@ from clickpen import (
     run,
     state,
 )
+from clickpen.core import InvalidMachine
 from tests.driver import Driver
 
 

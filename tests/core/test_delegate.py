@@ -8,7 +8,6 @@ from clickpen import (
     Dropped,
     Failed,
     Internal,
-    InvalidMachine,
     NotRunning,
     Stopped,
     Timeout,
@@ -31,7 +30,7 @@ from clickpen import (
     task,
     timeout,
 )
-from clickpen.core import effects, signals
+from clickpen.core import InvalidMachine, effects, signals
 from tests.driver import Driver
 from tests.machines import Deaf, Listener, Permit, Probe, Question
 

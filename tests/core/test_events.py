@@ -12,12 +12,10 @@ from clickpen import (
     Failed,
     Info,
     Internal,
-    InvalidAction,
     Machine,
     NotRunning,
     Stopped,
     Timeout,
-    Transition,
     Unhandled,
     delegate,
     emit,
@@ -34,7 +32,8 @@ from clickpen import (
     task,
     timeout,
 )
-from clickpen.core import effects, signals, transition
+from clickpen.core import InvalidAction, effects, signals, transition
+from clickpen.runtime import Transition
 from tests.driver import Driver
 from tests.machines import OutOfStock, Probe, Question
 

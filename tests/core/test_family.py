@@ -4,27 +4,13 @@ from collections import Counter, deque
 
 import pytest
 
-from clickpen import (
-    AddChild,
-    Call,
-    Caller,
-    Cast,
-    Child,
-    Done,
-    Failed,
-    RemoveChild,
-    RetryChild,
-    Supervisor,
-    goto,
-    keep,
-    state_timeout,
-    task,
-)
+from clickpen import Call, Caller, Cast, Done, Failed, goto, keep, state_timeout, task
 from clickpen.core import effects
 from clickpen.core.engine import unborn
 from clickpen.core.family import Family
 from clickpen.core.signals import Begin, Expired, Finished, Leave, WoundUp
 from clickpen.store import Codec
+from clickpen.supervision import AddChild, Child, RemoveChild, RetryChild, Supervisor
 from tests.machines import Probe
 from tests.runtime.workers import Notes, Tidy
 

@@ -15,12 +15,10 @@ from hypothesis import strategies as st
 from clickpen import (
     Cast,
     Dropped,
-    InvalidMachine,
     InvalidTransition,
     Machine,
     Runtime,
     Table,
-    Transition,
     delegate,
     diagram,
     emit,
@@ -32,6 +30,8 @@ from clickpen import (
     spawn,
     state,
 )
+from clickpen.core import InvalidMachine
+from clickpen.runtime import Transition
 from clickpen.store import Codec
 from tests.cli.command import clickpen
 from tests.driver import Driver

@@ -6,11 +6,9 @@ from clickpen import (
     Cast,
     Done,
     Failed,
-    InvalidAction,
     OutcomeUnknown,
     Raised,
     Retry,
-    Retrying,
     TimedOut,
     cancel,
     emit,
@@ -19,7 +17,8 @@ from clickpen import (
     postpone,
     task,
 )
-from clickpen.core import effects, signals
+from clickpen.core import InvalidAction, effects, signals
+from clickpen.runtime import Retrying
 from tests.driver import Driver
 from tests.machines import OutOfStock, Probe
 

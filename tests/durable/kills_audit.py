@@ -5,7 +5,7 @@ import re
 import signal
 from collections import Counter, defaultdict
 
-from clickpen import Assistant, ToolResult, UnsendableChain, User
+from clickpen.llm import Assistant, ToolResult, UnsendableChain, User
 from clickpen.store import Store, Unreadable
 from tests.durable.kills_desk import UNSAFE, answer_to, calls_for, desk, pause_for
 

@@ -13,23 +13,19 @@ import zlib
 from pathlib import Path
 
 from clickpen import (
-    Assistant,
     Conversation,
-    FlowTool,
     IdempotencyKey,
     Machine,
     Model,
     ReAct,
-    Reply,
     Timeout,
-    ToolCall,
-    ToolResult,
-    User,
     goto,
     state,
     state_timeout,
     tool,
 )
+from clickpen.flows import FlowTool
+from clickpen.llm import Assistant, Reply, ToolCall, ToolResult, User
 
 DEADLINE = 0.15  # seconds: shorter than a takeover, so it comes due while nobody has the run
 UNSAFE = ("charge", "refund", "pay_slowly")

@@ -5,15 +5,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 
-from clickpen import (
-    Answer,
-    Budget,
-    BudgetExceeded,
-    Conversation,
-    GetChain,
-    Overloaded,
-    Runtime,
-)
+from clickpen import Answer, Budget, Conversation, Runtime
+from clickpen.flows import BudgetExceeded, GetChain
+from clickpen.runtime import Overloaded
 from tests.durable.machines import doomed, status_is, until
 from tests.flows.shop import Obedient, Shop, World, results
 from tests.flows.test_pitfalls import (  # noqa: F401

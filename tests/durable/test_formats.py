@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from clickpen import GetChain, Runtime
+from clickpen import Runtime
+from clickpen.flows import GetChain
 from clickpen.stateless import Command, Resume
 from clickpen.store.schema import VERSION
 from tests.durable.formats.write import Light, machines

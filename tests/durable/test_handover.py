@@ -6,8 +6,9 @@ import threading
 
 import pytest
 
-from clickpen import NotRunning, Runtime, Supervisor, goto, task
+from clickpen import NotRunning, Runtime, goto, task
 from clickpen.store import Store
+from clickpen.supervision import Supervisor
 from tests.durable.machines import Add, Alarm, Book, Notes, Read, Work, status_is, until
 from tests.stores import sql
 

@@ -12,7 +12,8 @@ import time
 
 import pytest
 
-from clickpen import Assistant, Runtime, User, task
+from clickpen import Runtime, task
+from clickpen.llm import Assistant, User
 from clickpen.store import Store
 from clickpen.store.connection import Connection
 from tests.durable.kills import LEASE, storm

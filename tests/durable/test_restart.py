@@ -4,20 +4,9 @@ import asyncio
 
 import pytest
 
-from clickpen import (
-    Cast,
-    Crashed,
-    Done,
-    Emitted,
-    NotRunning,
-    Runtime,
-    Stopped,
-    Transition,
-    Unstorable,
-    keep,
-    run,
-    task,
-)
+from clickpen import Cast, Crashed, Done, NotRunning, Runtime, Stopped, keep, run, task
+from clickpen.core import Unstorable
+from clickpen.runtime import Emitted, Transition
 from clickpen.store import Store
 from tests.durable.machines import Add, Alarm, Book, Read, Work, doomed, status_is, until
 from tests.machines import Probe

@@ -4,24 +4,17 @@ import asyncio
 
 import pytest
 
-from clickpen import (
+from clickpen import Crashed, Done, Info, NotRunning, Runtime, keep, send, task
+from clickpen.supervision import (
     AddChild,
     Child,
-    Crashed,
-    Done,
     Down,
-    Info,
     ListChildren,
     Name,
     NameTaken,
-    NotRunning,
-    Runtime,
     Supervisor,
     Undelivered,
-    keep,
     monitor,
-    send,
-    task,
 )
 from tests.durable.machines import Add, Book, Read, Work, status_is, until
 from tests.machines import Probe

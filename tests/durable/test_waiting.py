@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from clickpen import Overloaded, Runtime, approval, keep, run
+from clickpen import Runtime, approval, keep, run
+from clickpen.runtime import Overloaded
 from clickpen.store import Store
 from tests.durable.machines import Add, Book, Read, Work, until
 from tests.machines import Probe

@@ -5,7 +5,8 @@ import threading
 
 import pytest
 
-from clickpen import Approval, Decision, Done, Emitted, NotRunning, Overloaded, Runtime, run
+from clickpen import Approval, Decision, Done, NotRunning, Runtime, run
+from clickpen.runtime import Emitted, Overloaded
 from clickpen.store import Store
 from tests.durable.machines import Add, Book, Read, Work, doomed, status_is, until
 from tests.stores import sql

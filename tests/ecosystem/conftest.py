@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from clickpen import ReAct, ToolResult, run
+from clickpen import ReAct, run
+from clickpen.llm import ToolResult
 from clickpen.testing import ScriptedModel, calls
 
 

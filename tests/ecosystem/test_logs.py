@@ -2,7 +2,8 @@ import logging
 
 import pytest
 
-from clickpen import Done, Machine, ReAct, RunFilter, Runtime, goto, run, state, task
+from clickpen import Done, Machine, ReAct, Runtime, goto, run, state, task
+from clickpen.runtime import RunFilter
 from clickpen.testing import ScriptedModel, calls
 
 log = logging.getLogger("shop")

@@ -13,7 +13,6 @@ from clickpen import (
     Context,
     Conversation,
     Decision,
-    FlowTool,
     Machine,
     ReAct,
     fail,
@@ -22,6 +21,7 @@ from clickpen import (
     state,
     tool,
 )
+from clickpen.flows import FlowTool
 from clickpen.mcp import MCPTools, mcp_server
 from clickpen.store import Store
 from clickpen.testing import ScriptedModel, calls

@@ -13,18 +13,13 @@ from opentelemetry.trace import SpanKind, StatusCode
 from clickpen import (
     Answer,
     Cast,
-    Child,
     Conversation,
     Crashed,
     Done,
     Failed,
-    FlowTool,
     Machine,
-    ModelError,
-    ModelUnavailable,
     ReAct,
     Runtime,
-    Supervisor,
     Timeout,
     delegate,
     goto,
@@ -36,7 +31,10 @@ from clickpen import (
     task,
     tool,
 )
+from clickpen.flows import FlowTool
+from clickpen.llm import ModelError, ModelUnavailable
 from clickpen.otel import instrument, uninstrument
+from clickpen.supervision import Child, Supervisor
 from clickpen.testing import ScriptedModel, calls
 from tests.fake_openai import FakeOpenAI
 

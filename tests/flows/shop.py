@@ -9,22 +9,17 @@ import json
 from contextlib import asynccontextmanager
 from itertools import takewhile
 
-from clickpen import (
+from clickpen import Model, ReAct, Retry, Runtime, tool
+from clickpen.flows import FlowTool, GetChain
+from clickpen.llm import (
     Assistant,
-    FlowTool,
-    GetChain,
-    Model,
     ModelError,
     ModelUnavailable,
-    ReAct,
     Reply,
-    Retry,
-    Runtime,
     ToolCall,
     ToolResult,
     Usage,
     User,
-    tool,
 )
 from clickpen.store import Codec
 

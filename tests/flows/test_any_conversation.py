@@ -8,17 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clickpen import (
-    Budget,
-    CancelTurn,
-    Conversation,
-    Guardrail,
-    ModelError,
-    Overloaded,
-    Router,
-    Stopped,
-    User,
-)
+from clickpen import Budget, Conversation, Guardrail, Router, Stopped
+from clickpen.flows import CancelTurn
+from clickpen.llm import ModelError, User
+from clickpen.runtime import Overloaded
 from clickpen.testing import run_virtual
 from tests.flows.shop import Obedient, Restarting, Shop, results
 

@@ -9,24 +9,19 @@ import pytest
 
 from clickpen import (
     Answer,
-    Block,
-    Blocked,
     Budget,
-    BudgetExceeded,
     Chain,
     Context,
     Decision,
-    FlowTool,
     Guardrail,
     Orchestrate,
     OutcomeUnknown,
     ReAct,
-    Rewrite,
-    SendBack,
-    Tool,
     run,
     tool,
 )
+from clickpen.flows import Block, Blocked, BudgetExceeded, FlowTool, Rewrite, SendBack
+from clickpen.llm import Tool
 from clickpen.testing import ScriptedModel, calls
 from tests.flows.shop import Obedient, Shop, now, results
 

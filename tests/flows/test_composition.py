@@ -8,34 +8,32 @@ import pytest
 
 from clickpen import (
     Answer,
-    Assistant,
     Budget,
-    BudgetExceeded,
     Chain,
-    Critique,
-    FlowTool,
-    GetAnswer,
     Guardrail,
-    InvalidOutput,
     Machine,
     Model,
-    ModelError,
-    ModelRefused,
     Orchestrate,
     ReAct,
     Reflect,
-    Reply,
     Router,
     Runtime,
-    ToolCall,
-    ToolResult,
-    TurnLimit,
-    Usage,
     delegate,
     diagram,
     goto,
     run,
     state,
+)
+from clickpen.flows import BudgetExceeded, Critique, FlowTool, GetAnswer, TurnLimit
+from clickpen.llm import (
+    Assistant,
+    InvalidOutput,
+    ModelError,
+    ModelRefused,
+    Reply,
+    ToolCall,
+    ToolResult,
+    Usage,
 )
 from clickpen.testing import ScriptedModel, calls
 from tests.flows.watching import Shout

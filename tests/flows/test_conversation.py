@@ -4,37 +4,25 @@ import pytest
 
 from clickpen import (
     Answer,
-    Answered,
-    Block,
-    Blocked,
     Budget,
-    ByPattern,
-    CancelTurn,
     Chain,
-    ChainTooLong,
     Conversation,
     Crashed,
-    Critique,
-    Emitted,
     Guardrail,
-    Image,
     Machine,
-    ModelError,
-    ModelUnavailable,
     Orchestrate,
     Outcome,
-    Overloaded,
     ReAct,
     Reflect,
-    Rewrite,
     Router,
     Stopped,
-    Usage,
-    User,
     delegate,
     goto,
     state,
 )
+from clickpen.flows import Answered, Block, Blocked, ByPattern, CancelTurn, Critique, Rewrite
+from clickpen.llm import ChainTooLong, Image, ModelError, ModelUnavailable, Usage, User
+from clickpen.runtime import Emitted, Overloaded
 from clickpen.testing import ScriptedModel
 from tests.flows.shop import Obedient, Shop, World, now, results, texts
 from tests.flows.watching import Shout

@@ -4,28 +4,28 @@ import pytest
 
 from clickpen import (
     Answer,
-    Assistant,
-    Block,
-    Blocked,
     Budget,
-    BudgetExceeded,
     Chain,
     Context,
-    FlowTool,
-    GetAnswer,
     Guardrail,
     ReAct,
     Reflect,
-    Reply,
-    Rewrite,
     Runtime,
-    SendBack,
-    ToolCall,
-    TurnLimit,
     keep,
     reply,
     run,
 )
+from clickpen.flows import (
+    Block,
+    Blocked,
+    BudgetExceeded,
+    FlowTool,
+    GetAnswer,
+    Rewrite,
+    SendBack,
+    TurnLimit,
+)
+from clickpen.llm import Assistant, Reply, ToolCall
 from clickpen.testing import ScriptedModel, calls
 from tests.flows.test_react import supervised
 from tests.flows.watching import watch

@@ -3,7 +3,9 @@ import json
 
 import pytest
 
-from clickpen import Answer, Budget, Chain, Image, ModelError, Orchestrate, Subtask, run
+from clickpen import Answer, Budget, Chain, Orchestrate, run
+from clickpen.flows import Subtask
+from clickpen.llm import Image, ModelError
 from clickpen.testing import ScriptedModel
 from tests.flows.watching import Shout, watch
 

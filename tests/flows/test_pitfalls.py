@@ -4,7 +4,10 @@ import asyncio
 
 import pytest
 
-from clickpen import CancelTurn, Conversation, Overloaded, User
+from clickpen import Conversation
+from clickpen.flows import CancelTurn
+from clickpen.llm import User
+from clickpen.runtime import Overloaded
 from tests.flows.shop import Restarting, Shop, World, results, texts
 
 UNKNOWN = "Its outcome is unknown: it may or may not have taken effect."

@@ -5,11 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-import clickpen
 from clickpen import (
-    Assistant,
-    BeforeModel,
-    BeforeTool,
     Call,
     Cast,
     Chain,
@@ -19,24 +15,10 @@ from clickpen import (
     Dropped,
     Failed,
     Failure,
-    GetAnswer,
     IdempotencyKey,
-    ModelError,
-    ModelRefused,
-    ModelUnavailable,
-    Progress,
     ReAct,
-    Reply,
-    Retrying,
     Runtime,
     Timeout,
-    ToolCall,
-    ToolResult,
-    Transition,
-    TurnLimit,
-    UnsendableChain,
-    Usage,
-    User,
     delegate,
     fail,
     goto,
@@ -48,9 +30,24 @@ from clickpen import (
     timeout,
     tool,
 )
+from clickpen.flows import BeforeModel, BeforeTool, GetAnswer, TurnLimit
+from clickpen.llm import (
+    Assistant,
+    ModelError,
+    ModelRefused,
+    ModelUnavailable,
+    Reply,
+    ToolCall,
+    ToolResult,
+    UnsendableChain,
+    Usage,
+    User,
+)
+from clickpen.runtime import Progress, Retrying, Transition
 from clickpen.testing import ScriptedModel, calls
 from tests.driver import Driver
 from tests.machines import Probe
+from tests.test_api import exported
 
 
 def add(a: int, b: int) -> int:
@@ -414,7 +411,9 @@ async def test_unsendable_input_is_refused_before_any_request():
 def test_uses_public_names_only():
     tree = ast.parse(inspect.getsource(inspect.getmodule(ReAct)))
     ours = [n for n in ast.walk(tree) if isinstance(n, ast.ImportFrom) and "clickpen" in n.module]
-    assert {name.name for node in ours for name in node.names} <= set(clickpen.__all__)
+    assert {name.name for node in ours for name in node.names} <= {
+        name for _, name, _ in exported()
+    }
 
 
 @pytest.mark.parametrize("answer", [lambda r: reply(r, False), lambda r: reply(r.caller, False)])

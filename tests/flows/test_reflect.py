@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from clickpen import Answer, Critique, NotAccepted, Reflect, run
+from clickpen import Answer, Reflect, run
+from clickpen.flows import Critique, NotAccepted
 from clickpen.testing import ScriptedModel
 from tests.flows.watching import Shout, watch
 

@@ -5,23 +5,9 @@ from typing import Literal
 
 import pytest
 
-from clickpen import (
-    Answer,
-    ByExamples,
-    ByLength,
-    ByModel,
-    ByPattern,
-    Chain,
-    Chosen,
-    Context,
-    Machine,
-    ModelError,
-    ReAct,
-    Route,
-    Router,
-    run,
-    state,
-)
+from clickpen import Answer, Chain, Context, Machine, ReAct, Router, run, state
+from clickpen.flows import ByExamples, ByLength, ByModel, ByPattern, Chosen, Route
+from clickpen.llm import ModelError
 from clickpen.testing import ScriptedModel
 from tests.flows.watching import Shout, watch
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from clickpen import Emitted, Machine, Progress, Runtime, goto, state, state_timeout
+from clickpen import Machine, Runtime, goto, state, state_timeout
+from clickpen.runtime import Emitted, Progress
 
 
 @dataclass

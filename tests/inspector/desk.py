@@ -4,7 +4,7 @@ import runpy
 from pathlib import Path
 from unittest.mock import patch
 
-from clickpen import ToolResult
+from clickpen.llm import ToolResult
 from clickpen.testing import ScriptedModel, calls
 
 

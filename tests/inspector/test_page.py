@@ -19,7 +19,8 @@ from fastapi import FastAPI
 from playwright.sync_api import expect, sync_playwright
 
 from benchmarks import inspector as benchmark
-from clickpen import Assistant, Conversation, ReAct, Reply, Table, ToolResult, Usage, tool
+from clickpen import Conversation, ReAct, Table, tool
+from clickpen.llm import Assistant, Reply, ToolResult, Usage
 from clickpen.serve import create_app
 from clickpen.testing import ScriptedModel, calls
 from tests.cli.command import posix, started

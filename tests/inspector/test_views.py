@@ -11,29 +11,15 @@ from pathlib import Path
 
 import pytest
 
-from clickpen import (
-    Answer,
-    Assistant,
-    Cast,
-    Conversation,
-    Event,
-    Machine,
-    ModelError,
-    Next,
-    ReAct,
-    Reply,
-    Runtime,
-    Supervisor,
-    Table,
-    Usage,
-    goto,
-)
+from clickpen import Answer, Cast, Conversation, Event, Machine, Next, ReAct, Runtime, Table, goto
+from clickpen.llm import Assistant, ModelError, Reply, Usage
 from clickpen.serve import Access, create_app
 from clickpen.serve.inspector import player, router
 from clickpen.serve.inspector.changes import changes
 from clickpen.serve.inspector.routes import introduce
 from clickpen.serve.inspector.traces import record
 from clickpen.store import Store
+from clickpen.supervision import Supervisor
 from clickpen.testing import ScriptedModel, calls, explore
 from examples.weekday_weekend import Person
 from tests.cli.command import clickpen, one_line

@@ -7,9 +7,9 @@ import pytest
 from pydantic import BaseModel, field_validator
 from typing_extensions import TypeAliasType
 
-from clickpen import (
+from clickpen import Chain
+from clickpen.llm import (
     Assistant,
-    Chain,
     InvalidOutput,
     ModelError,
     ModelRefused,

@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clickpen import Assistant, Chain, ToolCall, ToolResult, UnsendableChain, User
+from clickpen import Chain
+from clickpen.llm import Assistant, ToolCall, ToolResult, UnsendableChain, User
 
 ASKED = Chain().user("go").add(Assistant(calls=(ToolCall("1", "f"), ToolCall("2", "g"))))
 

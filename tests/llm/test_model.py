@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from clickpen import Assistant, Chain, Model, ModelError, ModelUnavailable, Reply, ToolCall
+from clickpen import Chain, Model
+from clickpen.llm import Assistant, ModelError, ModelUnavailable, Reply, ToolCall
 from clickpen.testing import ScriptedModel
 
 HI = Chain().user("Hi")

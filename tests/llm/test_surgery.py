@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openai.types.chat import ChatCompletionMessage
 
-from clickpen import Assistant, Chain, Document, Image, Native, ToolCall, ToolResult, User
+from clickpen import Chain
+from clickpen.llm import Assistant, Document, Image, Native, ToolCall, ToolResult, User
 from clickpen.testing import ScriptedModel, run_virtual
 
 CALL = Assistant(calls=(ToolCall("1", "add", '{"a": 1}'),))

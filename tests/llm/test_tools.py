@@ -9,8 +9,9 @@ import pytest
 from pydantic import BaseModel, Field
 from typing_extensions import TypeAliasType
 
-from clickpen import Context, IdempotencyKey, Tool, tool, toolbox
+from clickpen import Context, IdempotencyKey, tool
 from clickpen.functions import InvalidArguments
+from clickpen.llm import Tool, toolbox
 
 
 def google(city: str, days: int = 3):

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from clickpen import NoMajority, StageFailed, parallel, stage, vote
+from clickpen.llm import NoMajority, StageFailed, parallel, stage, vote
 
 
 async def nap(seconds):

@@ -11,15 +11,13 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from clickpen import (
+from clickpen import Failure, Runtime, Stopped
+from clickpen.supervision import (
     AddChild,
     Child,
-    Failure,
     ListChildren,
     RemoveChild,
     RetryChild,
-    Runtime,
-    Stopped,
     Supervisor,
     TooManyRestarts,
 )

@@ -7,19 +7,12 @@ from types import SimpleNamespace
 import pytest
 
 from clickpen import (
-    AddChild,
     Call,
     Cast,
-    Child,
     Crashed,
     Info,
-    Name,
-    NameTaken,
     NotRunning,
-    Overloaded,
     Runtime,
-    Supervisor,
-    Undelivered,
     goto,
     internal,
     keep,
@@ -30,8 +23,10 @@ from clickpen import (
     state_timeout,
 )
 from clickpen.core.family import TURN
+from clickpen.runtime import Overloaded
 from clickpen.runtime.memory import BUSY, FULL
 from clickpen.runtime.process import SHARE
+from clickpen.supervision import AddChild, Child, Name, NameTaken, Supervisor, Undelivered
 from tests.machines import Probe
 from tests.runtime.workers import Worker, quiet, tell, total
 

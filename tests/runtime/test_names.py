@@ -5,25 +5,19 @@ import pytest
 from clickpen import (
     Call,
     Cast,
-    Child,
     Done,
-    Down,
     Failed,
     Info,
-    Name,
-    NameTaken,
     NotRunning,
     Runtime,
     Stopped,
-    Supervisor,
-    Undelivered,
     cancel,
     keep,
-    monitor,
     reply,
     send,
     spawn,
 )
+from clickpen.supervision import Child, Down, Name, NameTaken, Supervisor, Undelivered, monitor
 from tests.machines import Probe, Question
 from tests.runtime.workers import Notes, Worker, quiet, tell, total
 

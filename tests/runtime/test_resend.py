@@ -6,12 +6,8 @@ import pytest
 
 from clickpen import (
     Call,
-    Child,
     NotRunning,
-    Overloaded,
-    RetryChild,
     Runtime,
-    Supervisor,
     Timeout,
     Unhandled,
     goto,
@@ -20,6 +16,8 @@ from clickpen import (
     reply,
     state_timeout,
 )
+from clickpen.runtime import Overloaded
+from clickpen.supervision import Child, RetryChild, Supervisor
 from tests.machines import Probe
 from tests.runtime.workers import Worker, tell
 

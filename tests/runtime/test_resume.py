@@ -8,15 +8,11 @@ import pytest
 from clickpen import (
     Call,
     Cast,
-    Child,
     Done,
     Failed,
     NotRunning,
-    RemoveChild,
     Retry,
-    RetryChild,
     Runtime,
-    Supervisor,
     Table,
     consult,
     keep,
@@ -25,6 +21,7 @@ from clickpen import (
     task,
 )
 from clickpen.stateless import Agent, Command, GetAgent, Server, Stop
+from clickpen.supervision import Child, RemoveChild, RetryChild, Supervisor
 from tests.machines import Deaf, Listener, Permit, Probe
 from tests.runtime.workers import Notes, Worker, now, quiet, statuses, tell, total
 

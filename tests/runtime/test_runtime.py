@@ -15,7 +15,6 @@ from clickpen import (
     Cast,
     Crashed,
     Done,
-    Emitted,
     Failed,
     NotRunning,
     OutcomeUnknown,
@@ -36,6 +35,7 @@ from clickpen import (
     state_timeout,
     task,
 )
+from clickpen.runtime import Emitted
 from clickpen.runtime.process import Process
 from tests.machines import OutOfStock, Probe, Question
 

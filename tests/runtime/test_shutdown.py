@@ -2,17 +2,8 @@ import asyncio
 
 import pytest
 
-from clickpen import (
-    AddChild,
-    Child,
-    NotRunning,
-    RemoveChild,
-    Runtime,
-    Shutdown,
-    Stopped,
-    Supervisor,
-    run,
-)
+from clickpen import NotRunning, Runtime, Stopped, run
+from clickpen.supervision import AddChild, Child, RemoveChild, Shutdown, Supervisor
 from tests.machines import Probe
 from tests.runtime.workers import Notes, Tidy, Worker, now, quiet, statuses, tell
 

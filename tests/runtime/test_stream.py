@@ -6,12 +6,8 @@ from clickpen import (
     Cast,
     Crashed,
     Done,
-    Emitted,
-    Gap,
     OutcomeUnknown,
-    Progress,
     Runtime,
-    Transition,
     cancel,
     delegate,
     emit,
@@ -22,6 +18,7 @@ from clickpen import (
     state_timeout,
     task,
 )
+from clickpen.runtime import Emitted, Gap, Progress, Transition
 from tests.machines import Deaf, Probe
 from tests.runtime.test_runtime import working
 

@@ -2,25 +2,19 @@ import asyncio
 
 import pytest
 
-from clickpen import (
+from clickpen import Crashed, Failure, NotRunning, Runtime, diagram, send
+from clickpen.core import Unstorable
+from clickpen.runtime import Emitted, Overloaded
+from clickpen.supervision import (
     AddChild,
     Child,
-    Crashed,
-    Emitted,
-    Failure,
     Name,
     NameTaken,
-    NotRunning,
-    Overloaded,
     RemoveChild,
     Restarting,
     RetryChild,
-    Runtime,
     Supervisor,
     TooManyRestarts,
-    Unstorable,
-    diagram,
-    send,
 )
 from tests.machines import Probe
 from tests.runtime.workers import Notes, Tidy, Worker, now, quiet, statuses, tell, total

@@ -8,9 +8,7 @@ from clickpen import (
     Cast,
     Done,
     Info,
-    ListChildren,
     Machine,
-    Shutdown,
     Timeout,
     fail,
     goto,
@@ -21,6 +19,7 @@ from clickpen import (
     state_timeout,
     task,
 )
+from clickpen.supervision import ListChildren, Shutdown
 from tests.machines import nothing
 
 

@@ -6,7 +6,8 @@ import pytest
 from ag_ui import core as ag
 from pydantic import TypeAdapter
 
-from clickpen import Answer, Conversation, Image, ModelUnavailable, Retry, User
+from clickpen import Answer, Conversation, Retry
+from clickpen.llm import Image, ModelUnavailable, User
 from clickpen.serve import Access, agui
 from clickpen.testing import ScriptedModel
 from tests.serve.served import (

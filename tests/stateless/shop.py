@@ -5,7 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from clickpen.stateless import Agent, Context, State
+from clickpen import Context
+from clickpen.stateless import Agent, State
 
 
 class Address(BaseModel):

@@ -8,12 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, model_validator
 
-from clickpen import Runtime
+from clickpen import Context, Runtime
 from clickpen.stateless import (
     Agent,
     AgentError,
     Command,
-    Context,
     Enqueue,
     Instruction,
     Server,

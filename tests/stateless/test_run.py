@@ -5,14 +5,13 @@ from dataclasses import dataclass
 import pytest
 from pydantic import BaseModel, Field
 
-from clickpen import OutcomeUnknown, ReAct, Retry, Tool, run, tool
+from clickpen import Context, IdempotencyKey, OutcomeUnknown, ReAct, Retry, run, tool
+from clickpen.llm import Tool
 from clickpen.stateless import (
     Agent,
     AgentError,
-    Context,
     Deregister,
     Enqueue,
-    IdempotencyKey,
     Register,
     Spawn,
     State,

@@ -9,8 +9,8 @@ import pytest
 from pydantic import BaseModel
 
 from clickpen import (
+    Context,
     Done,
-    Emitted,
     Failed,
     Machine,
     NotRunning,
@@ -25,11 +25,11 @@ from clickpen import (
     state_timeout,
 )
 from clickpen.core import effects
+from clickpen.runtime import Emitted
 from clickpen.stateless import (
     Agent,
     AgentError,
     Command,
-    Context,
     Deregister,
     Enqueue,
     GetAgent,

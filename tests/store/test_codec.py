@@ -15,7 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel, ConfigDict, Field, HttpUrl, PrivateAttr, SecretStr, field_validator
 
-from clickpen import Crashed, Raised, Unstorable, emit, fail, internal, keep, task
+from clickpen import Crashed, Raised, emit, fail, internal, keep, task
+from clickpen.core import Unstorable
 from clickpen.store import Codec, Unreadable
 from tests.driver import Driver
 from tests.machines import OutOfStock, Probe

@@ -10,16 +10,16 @@ from clickpen import (
     Conversation,
     Crashed,
     Done,
-    Progress,
     ReAct,
     Timeout,
-    Unstorable,
     keep,
     spawn,
     task,
     timeout,
     tool,
 )
+from clickpen.core import Unstorable
+from clickpen.runtime import Progress
 from clickpen.store import Unreadable
 from clickpen.temporal import TemporalRuntime
 from clickpen.testing import ScriptedModel, calls

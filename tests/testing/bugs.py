@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from clickpen import (
-    Assistant,
     Call,
     Cast,
     Chain,
@@ -13,10 +12,8 @@ from clickpen import (
     Failed,
     Machine,
     OutcomeUnknown,
-    Reply,
     Request,
     Timeout,
-    ToolResult,
     approval,
     fail,
     goto,
@@ -28,6 +25,7 @@ from clickpen import (
     task,
     timeout,
 )
+from clickpen.llm import Assistant, Reply, ToolResult
 from clickpen.testing import Scenario, calls
 
 

@@ -9,30 +9,26 @@ from pydantic import BaseModel
 
 from clickpen import (
     Answer,
-    Answered,
     Budget,
-    ByModel,
     Call,
-    CancelTurn,
     Cast,
-    Child,
     Conversation,
-    FlowTool,
     Guardrail,
     Orchestrate,
     ReAct,
     Reflect,
     Router,
     Runtime,
-    Supervisor,
-    Transition,
     tool,
 )
 from clickpen.cli.loading import load_file
 from clickpen.core import signals
 from clickpen.core.scope import SCOPE
+from clickpen.flows import Answered, ByModel, CancelTurn, FlowTool
+from clickpen.runtime import Transition
 from clickpen.runtime.feed import unwrap
 from clickpen.stateless import Agent, Server
+from clickpen.supervision import Child, Supervisor
 from clickpen.testing import Scenario, ScriptedModel, explore
 from clickpen.testing.explorer import Explorer
 from clickpen.testing.moves import make

@@ -8,11 +8,9 @@ from clickpen import (
     Done,
     Failed,
     Machine,
-    ModelUnavailable,
     OutcomeUnknown,
     ReAct,
     Retry,
-    Supervisor,
     Timeout,
     goto,
     keep,
@@ -21,6 +19,8 @@ from clickpen import (
     task,
     tool,
 )
+from clickpen.llm import ModelUnavailable
+from clickpen.supervision import Supervisor
 from clickpen.testing import ScriptedModel, calls, crash_test, crashes
 from tests.durable.machines import Add, Book, Read
 

@@ -2,20 +2,10 @@ from datetime import timedelta
 
 import pytest
 
-from clickpen import (
-    Assistant,
-    Call,
-    Conversation,
-    NotRunning,
-    ReAct,
-    Reply,
-    Stopped,
-    Supervisor,
-    ToolCall,
-    ToolResult,
-    tool,
-)
+from clickpen import Call, Conversation, NotRunning, ReAct, Stopped, tool
 from clickpen.core import effects
+from clickpen.llm import Assistant, Reply, ToolCall, ToolResult
+from clickpen.supervision import Supervisor
 from clickpen.testing import Driver, ScriptedModel
 from tests.runtime.workers import Worker
 from tests.testing.bugs import Billing, Cache, Get, Poller, Upload

@@ -12,16 +12,12 @@ from clickpen import (
     Cast,
     Done,
     Failed,
-    InvalidMachine,
     Machine,
-    Name,
     Retry,
-    Supervisor,
     Timeout,
     delegate,
     goto,
     keep,
-    monitor,
     postpone,
     reply,
     send,
@@ -29,6 +25,8 @@ from clickpen import (
     state_timeout,
     task,
 )
+from clickpen.core import InvalidMachine
+from clickpen.supervision import Name, Supervisor, monitor
 from clickpen.testing import Scenario, explore
 from clickpen.testing.samples import samples
 from tests.machines import OutOfStock, Probe, Question

@@ -3,7 +3,8 @@ import time
 
 import pytest
 
-from clickpen import Chain, UnsendableChain
+from clickpen import Chain
+from clickpen.llm import UnsendableChain
 from clickpen.testing import ScriptedModel, calls, run_virtual
 
 

@@ -4,22 +4,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from clickpen import (
-    Assistant,
-    Chain,
-    ChainTooLong,
-    Image,
-    Model,
-    ModelError,
-    ModelUnavailable,
-    ReAct,
-    Reply,
-    Tool,
-    load_model,
-    run,
-    run_sync,
-    tool,
-)
+from clickpen import Chain, Model, ReAct, load_model, run, run_sync, tool
+from clickpen.llm import Assistant, ChainTooLong, Image, ModelError, ModelUnavailable, Reply, Tool
 from clickpen.testing import crash_test, recorded, run_virtual
 from tests.fake_openai import HANG, FakeOpenAI, error
 from tests.fake_server import Say

@@ -11,13 +11,10 @@ from clickpen import (
     Cast,
     Crashed,
     Done,
-    FlowTool,
     Guardrail,
     Machine,
-    Name,
     ReAct,
     Runtime,
-    Supervisor,
     emit,
     goto,
     keep,
@@ -29,6 +26,8 @@ from clickpen import (
     task,
     tool,
 )
+from clickpen.flows import FlowTool
+from clickpen.supervision import Name, Supervisor
 from clickpen.testing import ScriptedModel, calls, crash_test, replay_run, save_run
 from tests.durable.machines import Add, Alarm, Book, Read, Work, doomed, status_is
 

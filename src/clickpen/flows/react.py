@@ -1,6 +1,6 @@
 """ReAct: reasoning -> calling_tools (-> approving) -> waiting -> observing -> reasoning or done.
 
-To make it your own, copy this file, import these names from `clickpen`, and add a state. However
+To make it your own, copy this file and add a state: each name that it imports is public. However
 a run ends, each tool call gets exactly one result, so the chain stays sendable.
 """
 

@@ -57,7 +57,7 @@ def load_model(
         model: Model = served(rest, base_url=base_url, api_key=api_key, client=client, **options)
         return model
     if name == "local" or (provider == "local" and rest.strip()):
-        from clickpen.llm.local import DEFAULT, LocalModel
+        from clickpen.llm.local.model import DEFAULT, LocalModel
 
         if (base_url, api_key, client) != (None, None, None):
             raise ModelError(

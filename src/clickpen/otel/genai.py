@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from clickpen.llm.chain import Chain
-from clickpen.llm.local import LocalModel
+from clickpen.llm.local.model import LocalModel
 from clickpen.llm.messages import Assistant, Message, Reply, ToolCall, ToolResult
 from clickpen.llm.model import Model
 from clickpen.llm.providers.service import Served

@@ -3,7 +3,7 @@
 No runtime is needed. `Server` is the machine that gives such an agent a life in one.
 """
 
-from clickpen.functions import Context, IdempotencyKey, State
+from clickpen.functions import State
 from clickpen.stateless.actions import Instruction, action
 from clickpen.stateless.agent import Agent
 from clickpen.stateless.directives import Deregister, Directive, Enqueue, Register, Spawn, Stop
@@ -16,12 +16,10 @@ __all__ = [
     "Agent",
     "AgentError",
     "Command",
-    "Context",
     "Deregister",
     "Directive",
     "Enqueue",
     "GetAgent",
-    "IdempotencyKey",
     "Instruction",
     "Pause",
     "Register",

@@ -14,20 +14,19 @@ from pydantic import BaseModel
 from clickpen import (
     Answer,
     Budget,
-    ByPattern,
     Conversation,
     Guardrail,
     Orchestrate,
     Reflect,
     Router,
     Runtime,
-    Supervisor,
     Table,
     keep,
-    monitor,
 )
+from clickpen.flows import ByPattern
 from clickpen.stateless import Agent, Command, Pause, Server
 from clickpen.store.schema import VERSION
+from clickpen.supervision import Supervisor, monitor
 from clickpen.testing import ScriptedModel, run_virtual
 from tests.durable.machines import Add, Alarm, Book, Work
 from tests.flows.shop import Obedient, Shop

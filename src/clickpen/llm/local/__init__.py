@@ -1,6 +1,5 @@
 """The embedded model: llama.cpp on this computer, with no key and no compiler."""
 
-from clickpen.llm.local.model import DEFAULT, LocalModel
 from clickpen.llm.local.prompt import PROMPT, Prompt
 
-__all__ = ["DEFAULT", "PROMPT", "LocalModel", "Prompt"]
+__all__ = ["PROMPT", "Prompt"]

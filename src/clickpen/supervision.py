@@ -1,0 +1,33 @@
+"""Names, monitors, restarts and ordered shutdown."""
+
+from clickpen.core.actions import monitor
+from clickpen.core.children import (
+    AddChild,
+    Child,
+    ListChildren,
+    RemoveChild,
+    Restarting,
+    RetryChild,
+    TooManyRestarts,
+)
+from clickpen.core.errors import NameTaken
+from clickpen.core.events import Down, Shutdown, Undelivered
+from clickpen.core.orders import Name
+from clickpen.core.supervisor import Supervisor
+
+__all__ = [
+    "AddChild",
+    "Child",
+    "Down",
+    "ListChildren",
+    "Name",
+    "NameTaken",
+    "RemoveChild",
+    "Restarting",
+    "RetryChild",
+    "Shutdown",
+    "Supervisor",
+    "TooManyRestarts",
+    "Undelivered",
+    "monitor",
+]
