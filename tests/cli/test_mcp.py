@@ -57,7 +57,7 @@ def test_missing_extra_is_named(cli, monkeypatch):
     monkeypatch.delitem(sys.modules, "clickpen.mcp")
     monkeypatch.delitem(sys.modules, "clickpen.cli.mcp", raising=False)
     monkeypatch.setitem(sys.modules, "mcp", None)
-    assert 'pip install ".[mcp]"' in one_line(cli("ask", "?", "--mcp", "server"), 2)
+    assert 'pip install "clickpen[mcp]"' in one_line(cli("ask", "?", "--mcp", "server"), 2)
 
 
 def test_built_in_flow_is_served_only_with_a_description(cli, tmp_path):

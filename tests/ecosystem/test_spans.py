@@ -340,4 +340,4 @@ sys.modules["opentelemetry"] = None
 import clickpen.otel
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.stdout == "set()\n" and 'pip install ".[otel]"' in done.stderr
+    assert done.stdout == "set()\n" and 'pip install "clickpen[otel]"' in done.stderr

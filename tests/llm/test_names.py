@@ -97,7 +97,7 @@ for model in map(load_model, ["openai:m", "openai-chat:m", "ollama:m", "anthropi
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stderr == ""
-    extras = re.findall(r'pip install "\.\[(\w+)\]"', done.stdout)
+    extras = re.findall(r'pip install "clickpen\[(\w+)\]"', done.stdout)
     assert extras == ["openai", "openai", "openai", "anthropic", "local"]
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from clickpen.cli.loading import load_several
 from clickpen.cli.options import Place
-from clickpen.cli.report import Report, WrongUsage
+from clickpen.cli.report import Report
 from clickpen.cli.serving import Where, listen
 from clickpen.cli.stores import visit
 from clickpen.core.machine import AnyMachine
@@ -33,10 +33,7 @@ def show_findings(scenario: "Scenario", findings: Sequence["Finding"], port: int
 
 
 def require_extra() -> None:
-    try:
-        import clickpen.serve  # noqa: F401
-    except ImportError as error:
-        raise WrongUsage(str(error)) from None
+    import clickpen.serve  # noqa: F401
 
 
 def _show(machines: Mapping[str, AnyMachine], store: Place, where: Where, **options: Any) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 
 from clickpen.cli.builtin import calculator, clock
 from clickpen.cli.loading import load_named, load_tools, read_value
-from clickpen.cli.report import WrongUsage
+from clickpen.cli.report import WrongUsage, wrong_usage
 from clickpen.core.blueprint import blueprint
 from clickpen.core.hints import alternatives
 from clickpen.core.machine import AnyMachine
@@ -85,10 +85,8 @@ def running(target: str, input: str | None, context: str | None) -> Job:
 def chatting(target: str | None, agent: Agent, context: str | None) -> Job:
     job = chosen(target, agent)
     if not isinstance(job.machine, Conversation):
-        try:
+        with wrong_usage(TypeError):
             job = Job(Conversation(job.machine), CHAT + job.name)
-        except TypeError as error:
-            raise WrongUsage(str(error)) from None
     return replace(job, context=context_for([job.machine], context))
 
 
@@ -106,10 +104,8 @@ def chosen(target: str | None, agent: Agent) -> Job:
     if not timeout > 0:
         raise WrongUsage("--tool-timeout is a number of seconds above 0")
     tools = _tools(agent)
-    try:
+    with wrong_usage(ModelError):
         model = load_model(agent.model, base_url=agent.base_url)
-    except ModelError as error:
-        raise WrongUsage(str(error)) from None
     turns = agent.max_turns or DEFAULT_TURNS
     return Job(ReAct(model, tools=tools, max_turns=turns, tool_timeout=timeout), _name_for(tools))
 

@@ -95,6 +95,6 @@ class Keyboard:
 
 
 def login() -> str:
-    with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
+    with contextlib.suppress(ImportError, KeyError, OSError):  # a container's user may have no name
         return getpass.getuser()
     return ""

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from clickpen.cli.report import WrongUsage
+from clickpen.cli.report import WrongUsage, wrong_usage
 from clickpen.core.blueprint import blueprint
 from clickpen.core.diagram import diagram
 from clickpen.core.errors import explain
@@ -23,7 +23,9 @@ from clickpen.llm.tools import Tool, is_tool, toolbox
 def load_file(path: Path) -> ModuleType:
     """Import a file much as `python FILE` would run it: it can import its neighbours."""
     if not path.is_file():
-        raise WrongUsage(f"there is no file {path}: check the path")
+        meant = Path(str(path).replace(".", "/") + ".py")  # if it is a module
+        advice = f"give its path, {meant}" if meant.is_file() else "check the path"
+        raise WrongUsage(f"there is no file {path}: {advice}")
     name = path.stem if path.stem not in sys.modules else f"{path.stem}_from_file"
     loader = SourceFileLoader(name, str(path.resolve()))
     spec = importlib.util.spec_from_file_location(name, loader.path, loader=loader)
@@ -95,10 +97,8 @@ def _loaded(file: str, files: dict[Path, ModuleType]) -> ModuleType:
 
 
 def drawn(target: str) -> str:
-    try:
+    with wrong_usage(ValueError):
         return diagram(load_named(target)[1]).removesuffix("\n")
-    except ValueError as error:
-        raise WrongUsage(str(error)) from None
 
 
 def load_checked(target: str) -> Any:
@@ -137,10 +137,8 @@ def _load_machine(target: str, files: dict[Path, ModuleType], also: Any = ()) ->
             f"cannot make a {name} without arguments ({explain(error)}): "
             f"write `machine = {name}(...)` in the file, and use {file}:machine"
         ) from None
-    try:
+    with wrong_usage(TypeError):
         blueprint(machine)
-    except TypeError as error:
-        raise WrongUsage(str(error)) from None
     return machine  # type: ignore[no-any-return]
 
 

@@ -10,23 +10,17 @@ from typing import Any
 
 from clickpen.cli.jobs import context_for
 from clickpen.cli.loading import load_served
-from clickpen.cli.report import Report, WrongUsage, say
+from clickpen.cli.report import Report, WrongUsage, say, wrong_usage
 from clickpen.cli.stores import visit
 from clickpen.flows.flow_tool import FlowTool
 from clickpen.llm.tools import Tool
-
-try:
-    from clickpen.mcp import MCPTools, mcp_server
-except ModuleNotFoundError as missing:
-    raise WrongUsage(str(missing)) from None
+from clickpen.mcp import MCPTools, mcp_server
 
 
 def tools_of(server: str) -> list[Tool]:
     """The server stays up until the command exits."""
-    try:
+    with wrong_usage(ConnectionError, ValueError):
         return list(MCPTools(server))
-    except (ConnectionError, ValueError) as error:
-        raise WrongUsage(str(error)) from None
 
 
 def serve(
@@ -37,12 +31,10 @@ def serve(
     if description is not None and len(targets) > 1:
         raise WrongUsage("--description is for one flow: make each of several a FlowTool")
     files: dict[Path, ModuleType] = {}
-    try:
+    with wrong_usage(TypeError, ValueError):
         tools = [_tool(target, load_served(target, files), description) for target in targets]
         value = context_for([tool.flow for tool in tools], context)
         server = mcp_server(*tools, context=value, store=store)
-    except (TypeError, ValueError) as error:
-        raise WrongUsage(str(error)) from None
     if store is not None:  # so that a bad one is reported now, and not at each call
         visit(store, lambda opened: opened.runs(limit=1), create=True)
 

@@ -10,12 +10,13 @@ import logging
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
 from clickpen.core.approvals import Approval
 from clickpen.core.errors import Crashed, explain, redacted
+from clickpen.extras import MissingExtra
 from clickpen.flows.protocol import TurnLimit
 from clickpen.llm.errors import ModelError
 from clickpen.llm.reading import harmless
@@ -25,6 +26,15 @@ _EXITS = {"done": 0, "idle": 0, "failed": 1, "waiting": 3}
 
 class WrongUsage(Exception):
     """The command cannot start. The message says what to do."""
+
+
+@contextlib.contextmanager
+def wrong_usage(*kinds: type[Exception]) -> Iterator[None]:
+    """In this block, errors of these kinds are about what the user typed."""
+    try:
+        yield
+    except kinds as error:
+        raise WrongUsage(str(error)) from None
 
 
 class Interrupted(Exception):
@@ -74,7 +84,7 @@ def _diagnose(error: BaseException) -> tuple[int, str]:
             return 128 + signal.SIGINT, "interrupted"
         case Interrupted():
             return 128 + error.number, str(error)
-        case WrongUsage():
+        case WrongUsage() | MissingExtra():
             return 2, str(error)
     return 1, trouble(error)
 

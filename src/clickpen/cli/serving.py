@@ -56,11 +56,9 @@ def serve(
 def listen(
     machines: dict[str, Any], store: Place, where: Where, prepare: Any = None, **options: Any
 ) -> None:
-    try:
-        from clickpen.serve import create_app
-        from clickpen.serve.guards import is_loopback
-    except ImportError as error:
-        raise WrongUsage(str(error)) from None
+    from clickpen.serve import create_app
+    from clickpen.serve.guards import is_loopback
+
     if not (is_loopback(where.host) or where.token or options.get("authenticate")):
         raise WrongUsage(
             f"anyone who reaches {where.host!r} could drive these runs: set CLICKPEN_TOKEN"

@@ -19,10 +19,8 @@ T = TypeVar("T")
 def runtime_at(where: Place, **options: Any) -> Runtime:
     if isinstance(where, str):
         return Runtime(store=where, **options)
-    try:
-        from clickpen.temporal import TemporalRuntime
-    except ImportError as error:
-        raise WrongUsage(str(error)) from None
+    from clickpen.temporal import TemporalRuntime
+
     return TemporalRuntime(where.address, store=where.store, **options)
 
 

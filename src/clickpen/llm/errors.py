@@ -1,5 +1,7 @@
 """How a request to a model fails. A message is one line, says what to do, and holds no key."""
 
+from clickpen.extras import advice
+
 
 class ModelError(Exception):
     """A request failed, and would fail again."""
@@ -23,7 +25,5 @@ class ModelRefused(ModelError):
 
 def missing_extra(extra: str, error: ModuleNotFoundError) -> ModelError:
     """The error for a model whose extra is not installed."""
-    return ModelError(
-        f"this model needs the {extra!r} extra ({error.name} is not installed): "
-        f'run pip install ".[{extra}]" in your clone of clickpen'
-    )
+    other = ", or name another model, such as openai:NAME" * (extra == "local")
+    return ModelError(advice("this model", extra, error) + other)

@@ -1,12 +1,9 @@
 """The Model Context Protocol, through its official SDK: a server's tools, and flows as a server."""
 
-from importlib.util import find_spec
+from clickpen.extras import needing
 
-if find_spec("mcp") is None:
-    raise ModuleNotFoundError(
-        "MCP needs the 'mcp' extra: run pip install \".[mcp]\" in your clone of clickpen",
-        name="mcp",
-    )
+with needing("mcp", "MCP"):
+    import mcp  # noqa: F401
 
 from clickpen.mcp.serving import mcp_server
 from clickpen.mcp.tools import MCPTools

@@ -23,6 +23,7 @@ import httpx2
 from mcp import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
+from clickpen.llm.providers.service import is_http_url
 from clickpen.runtime.logs import RunFilter
 
 log = logging.getLogger("clickpen.mcp")
@@ -95,14 +96,9 @@ class Url:
     last_words: Sequence[str] = ()
 
     def __init__(self, url: str, headers: Mapping[str, str] | None) -> None:
-        try:
-            parts = urlsplit(url)
-            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            valid = False
-        if not valid or not url.isprintable():
+        if not is_http_url(url):
             raise ValueError("an MCP server's URL is written like http://localhost:8000/mcp")
-        self.label = parts.netloc.rpartition("@")[2]
+        self.label = urlsplit(url).netloc.rpartition("@")[2]
         self._url = url
         self._headers = {name: value.strip() for name, value in (headers or {}).items()}
         for name, value in self._headers.items():

@@ -2,16 +2,13 @@
 
 import os
 
-try:
-    from opentelemetry.trace import TracerProvider
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "tracing needs the 'otel' extra: run pip install \".[otel]\" in your clone of clickpen",
-        name=error.name,
-    ) from None
-
 from clickpen import tracing
-from clickpen.otel.tracer import Tracer
+from clickpen.extras import needing
+
+with needing("otel", "tracing"):
+    from opentelemetry.trace import TracerProvider
+
+    from clickpen.otel.tracer import Tracer
 
 __all__ = ["instrument", "uninstrument"]
 

@@ -1,11 +1,11 @@
 """Machines over HTTP, as an ASGI app. docs/serving.md has the routes."""
 
-try:
+from clickpen.extras import needing
+
+with needing("serve", "serving"):
     import ag_ui  # noqa: F401
     import fastapi  # noqa: F401
     import graphlay  # noqa: F401
-except ImportError as error:
-    raise ImportError("serving needs: pip install 'clickpen[serve]'") from error
 
 from clickpen.serve.access import Access
 from clickpen.serve.app import create_app

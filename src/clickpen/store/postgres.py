@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from clickpen.extras import needing
 from clickpen.store.connection import PATIENCE, Connection
 
-try:
+with needing("postgres", "a PostgreSQL store"):
     import psycopg
     from psycopg.conninfo import conninfo_to_dict
-except ImportError as error:
-    raise ImportError("a PostgreSQL store needs: pip install 'clickpen[postgres]'") from error
 
 _MILLISECONDS = int(PATIENCE * 1000)
 _DEFAULTS = {

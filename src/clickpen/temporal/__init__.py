@@ -1,9 +1,9 @@
 """The same machines on a Temporal cluster. docs/temporal.md says how they are laid out there."""
 
-try:
+from clickpen.extras import needing
+
+with needing("temporal", "Temporal"):
     import temporalio  # noqa: F401
-except ImportError as error:
-    raise ImportError("Temporal needs: pip install 'clickpen[temporal]'") from error
 
 from clickpen.temporal.runtime import TemporalRuntime
 

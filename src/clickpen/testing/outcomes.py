@@ -39,13 +39,17 @@ class Ending(NamedTuple):
     fault: bool = False  # whether it counts as a failure
 
 
+def printable(line: str) -> str:
+    return line if line.isprintable() else ascii(line)[1:-1]
+
+
 def show(value: object) -> str:
     text = repr(value)
     if is_dataclass(value) and not isinstance(value, type) and len(text) > MAX_SHOWN:
         shown = [(each, getattr(value, each.name)) for each in fields(value) if each.repr]
         telling = [(f.name, v) for f, v in shown if v not in (f.default, None, (), [], {})]
         text = f"{type(value).__name__}({', '.join(f'{n}={show(v)}' for n, v in telling)})"
-    text = text if text.isprintable() else ascii(text)[1:-1]
+    text = printable(text)
     return text if len(text) <= MAX_SHOWN else text[: MAX_SHOWN - 3] + "..."
 
 

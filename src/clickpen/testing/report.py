@@ -12,7 +12,7 @@ from clickpen.core.events import Done, Failed, state_name
 from clickpen.core.family import Deed
 from clickpen.core.updates import Transition
 from clickpen.testing.driver import Situation
-from clickpen.testing.outcomes import show
+from clickpen.testing.outcomes import printable, show
 from clickpen.testing.scenario import Kind, Scenario
 from clickpen.testing.world import ROOT, World
 
@@ -49,7 +49,7 @@ class Finding:
             last = each.time
         if not self.shortest:
             lines.append("A random walk found this, so there may be a shorter trace.")
-        return "\n".join(map(_printable, lines))
+        return "\n".join(map(printable, lines))
 
     def as_test(self, arguments: str = "...") -> str:
         """A test that fails for as long as the fault is there."""
@@ -79,7 +79,7 @@ class Report:
         """The whole report. `arguments` are those of `explore` in the tests that it offers."""
         parts = [f"{each}\n\nAs a test:\n\n{each.as_test(arguments)}" for each in self.findings]
         if self.untaken:
-            edges = "".join(f"\n  {_printable(edge)}" for edge in self.untaken)
+            edges = "".join(f"\n  {printable(edge)}" for edge in self.untaken)
             parts.append(f"Declared edges that were never taken:{edges}")
         return "\n\n".join([*parts, self.summary])
 
@@ -145,7 +145,3 @@ def _told(before: World, after: World, deeds: list[Deed]) -> Iterator[str]:
 
 def _brief(error: Exception) -> str:
     return explain(error).partition("\n")[0][:120]
-
-
-def _printable(line: str) -> str:
-    return line if line.isprintable() else ascii(line)[1:-1]

@@ -190,12 +190,16 @@ def request_body(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in body.items() if value is not None and name not in unsent}
 
 
-def checked_url(url: str) -> str:
+def is_http_url(url: str) -> bool:
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
-        valid = False
-    if not valid or not url.isprintable():  # not quoted, because it may hold a password
+        return False
+    return bool(valid) and url.isprintable()
+
+
+def checked_url(url: str) -> str:
+    if not is_http_url(url):  # not quoted, because it may hold a password
         raise ModelError("the base URL is not valid: write it like http://localhost:8000/v1")
     return url.rstrip("/")
