@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, TypeVarTuple, overload
 
 from clickpen.core.approvals import plain_arguments
@@ -286,7 +286,11 @@ def _finite(duration: object) -> float | None:
 def seconds(duration: object) -> float:
     length = duration.total_seconds() if isinstance(duration, timedelta) else duration
     if not isinstance(length, int | float) or not length >= 0:
-        raise InvalidAction(f"a time is seconds or a timedelta, and not negative: got {duration!r}")
+        hint = ". To wait until then, give max(0, deadline.timestamp() - self.now)"
+        raise InvalidAction(
+            f"a time is seconds or a timedelta, and not negative: got {duration!r}"
+            + hint * isinstance(duration, datetime)
+        )
     return length
 
 

@@ -229,6 +229,8 @@ def blueprint(machine: AnyMachine) -> Blueprint:
 
 
 def not_accepted(member: Member, message: object) -> str:
+    if isinstance(message, type):
+        return f"{member.label} was sent the class {message.__name__}: send an instance of it"
     kind = type(message).__name__
     what = repr(message) if isinstance(message, str) and len(message) < 40 else kind
     fix = f"Add to its `accepts`, as in accepts = {kind}."

@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import Field, FrozenInstanceError, dataclass, field
+from dataclasses import Field, FrozenInstanceError, dataclass, field, fields
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -104,6 +104,14 @@ class Machine(Generic[In, D, R, C]):
             warn_of_unreachable(cls, ())
 
     if not TYPE_CHECKING:  # for mypy, a __setattr__ would make any attribute assignable
+
+        def __new__(cls, /, *_, **given):
+            for name in given:
+                if name not in cls.__dataclass_fields__:
+                    known = [each.name for each in fields(cls) if each.init]
+                    hint = suggest(name, known).replace("states", "fields")
+                    raise TypeError(f"{cls.__name__} has no field {name!r}. {hint}")
+            return super().__new__(cls)
 
         def __setattr__(self, name, value=None):
             raise FrozenInstanceError(
@@ -226,8 +234,8 @@ def _check_names(cls: type[AnyMachine]) -> None:
         plain_field = taken in declared and "ClassVar" not in str(declared[taken])
         if plain_field or isinstance(vars(cls).get(taken), State):
             raise InvalidMachine(
-                f"{name}.{taken} hides Machine.{taken}: rename it, or drop the annotation "
-                "if it is meant as that declaration"
+                f"{name}.{taken} hides Machine.{taken}: rename it"
+                + ", or drop the annotation if it is meant as that declaration" * plain_field
             )
     for inherited in getattr(cls, "__dataclass_fields__", {}).values():
         is_field = "ClassVar" not in str(inherited.type)
@@ -255,7 +263,9 @@ def _check(cls: type[AnyMachine]) -> None:
             hint = suggest(rest, graph.edges)
             raise InvalidMachine(f"{name}.rests has {rest!r}, which is no state. {hint}")
     for state in graph.functions.values():
-        if list(inspect.signature(state.function).parameters)[2:3] == ["event"]:
+        taken = inspect.signature(state.function).parameters
+        too_few = len(taken) < 3 and all(p.kind is not p.VAR_POSITIONAL for p in taken.values())
+        if too_few or list(taken)[2:3] == ["event"]:
             raise InvalidMachine(
                 f"{name}.{state.name} must take (self, event, data), in that order"
             )

@@ -13,7 +13,18 @@ from collections.abc import Callable
 from clickpen.core.draft import Draft, Flow
 from clickpen.core.effects import Deliver, Log, Refuse, Respond
 from clickpen.core.errors import NotRunning, Overloaded, Unhandled
-from clickpen.core.events import Call, Caller, Cast, Done, Event, Failed, Info, describe, state_name
+from clickpen.core.events import (
+    Call,
+    Caller,
+    Cast,
+    Done,
+    Event,
+    Failed,
+    Info,
+    Request,
+    describe,
+    state_name,
+)
 from clickpen.core.sequence import Seq
 from clickpen.core.signals import Finished, Withdrawn
 from clickpen.core.snapshot import SEPARATOR, Routed, parent_of
@@ -128,7 +139,8 @@ def give_up(run: Draft, flow: Flow, event: Call | Cast | Info) -> None:
     if isinstance(event, Call):
         respond(run, event.caller, Failed(Unhandled(message)))
     else:
-        run.effects.append(Log(message))
+        hint = ": a Request is sent with call" * isinstance(event.message, Request)
+        run.effects.append(Log(message + hint))
 
 
 def respond(run: Draft, caller: Caller, outcome: Done | Failed) -> None:

@@ -127,12 +127,19 @@ def _callback(run: Draft, flow: Flow, top: Member, event: Event) -> Move[Any] | 
     else:
         move = top.machine.handle_event(flow.state, event, flow.data)
     if move is not None and not isinstance(move, Move):
-        fix = "put an action inside one, as in keep(action)"
         raise InvalidTransition(
-            "a state function returns goto, keep, repeat, self.stop, fail or None, not "
-            + (f"an action: {fix}" if isinstance(move, orders.Action) else type(move).__name__)
+            "a state function returns goto, keep, repeat, self.stop, fail or None, "
+            + _no_move(move)
         )
     return move
+
+
+def _no_move(value: object) -> str:
+    if isinstance(value, orders.Action):
+        return "not an action: put an action inside one, as in keep(action)"
+    if isinstance(named := getattr(value, "__func__", None), State):
+        return f"not a state: write goto(self.{named.name})"
+    return f"not {type(value).__name__}: to end with a result, return self.stop(result)"
 
 
 def _count(run: Draft, member: Member, state: object) -> None:

@@ -24,7 +24,7 @@ from clickpen.llm.limit import Limit
 from clickpen.llm.messages import Assistant, Reply
 from clickpen.llm.output import CORRECTION, Schema, shape
 from clickpen.llm.reading import fill, transcript
-from clickpen.llm.tools import Tool
+from clickpen.llm.tools import Tool, toolbox
 
 T = TypeVar("T")
 
@@ -66,14 +66,16 @@ class Model:
     async def complete(
         self,
         chain: Chain,
-        tools: Sequence[Tool] = (),
+        tools: Sequence[Tool | Callable[..., Any]] = (),
         *,
         schema: Schema | None = None,
         on_text: OnText = None,
     ) -> Reply:
         """One attempt at the next message. `on_text` gets each piece of its text as it arrives."""
         if not isinstance(chain, Chain):
-            raise TypeError(f"a model takes a Chain, as in Chain().user(text), not {chain!r:.60}")
+            how = "Chain.from_openai(messages)" if isinstance(chain, list) else "Chain().user(text)"
+            raise TypeError(f"a model takes a Chain, as in {how}, not {chain!r:.60}")
+        tools = _as_tools(tools)
         chain.check()
         if isinstance(chain[-1], Assistant):
             raise UnsendableChain(
@@ -190,3 +192,12 @@ class Model:
                 if (wait := retry.wait(error, next(failures), os.urandom(4).hex())) is None:
                     raise
             await asyncio.sleep(wait)
+
+
+def _as_tools(tools: Sequence[Any]) -> Sequence[Tool]:
+    """The same sequence if it has only `Tool`s, as a flow's has."""
+    if isinstance(tools, dict):  # a toolbox
+        return list(tools.values())
+    if not callable(tools) and all(isinstance(each, Tool) for each in tools):
+        return tools
+    return list(toolbox(tools).values())

@@ -46,7 +46,13 @@ def load_model(
     if name is None:
         name = os.environ.get("CLICKPEN_MODEL") or "local"
     if not isinstance(name, str):
-        raise TypeError(f"a model's name is a string, not {type(name).__name__}")
+        fix = "tools=[...]" if isinstance(name, list) else "load_model(name, client=...)"
+        raise TypeError(
+            f"a model's name is a string such as 'openai:NAME', not {type(name).__name__}"
+            + f": pass that as {fix}" * (isinstance(name, list) or hasattr(name, "base_url"))
+        )
+    if "model" in options:
+        raise ModelError("the model's name comes first, as in load_model('openai:NAME', ...)")
     if not isinstance(fallback, Model | None):
         fallback = load_model(fallback)
     options |= {"max_concurrent": max_concurrent, "fallback": fallback}

@@ -6,7 +6,7 @@ import inspect
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar, overload
 
@@ -166,6 +166,11 @@ def toolbox(functions: Iterable[Callable[..., Any] | Tool]) -> dict[str, Tool]:
         raise TypeError("tools is a list: write tools=[function]")
     tools: dict[str, Tool] = {}
     for function in functions:
+        if isinstance(function, Mapping):
+            raise TypeError(
+                "a tool is a function, not its JSON schema: pass the function itself, "
+                "and the schema is made from its annotations and docstring"
+            )
         if isinstance(function, Iterable) and not (callable(function) or isinstance(function, str)):
             raise TypeError(f"{function!r:.60} is several tools: unpack it, as in tools=[*them]")
         made = function if isinstance(function, Tool) else Tool(function)

@@ -22,8 +22,8 @@ Line: TypeAlias = Said | Callable[[Chain], Said | Awaitable[Said]]
 
 def calls(*wanted: tuple[str, Mapping[str, Any] | str]) -> Assistant:
     """A reply that calls tools: `calls(("add", {"a": 1, "b": 2}))`. Text is sent as it is."""
-    if not all(isinstance(each, tuple) for each in wanted):
-        raise TypeError('each call is a pair: calls(("add", {"a": 1, "b": 2}))')
+    if not all(isinstance(c, tuple) and len(c) == 2 and isinstance(c[0], str) for c in wanted):
+        raise TypeError('each call is a pair of a name and arguments: calls(("add", {"a": 1}))')
     return Assistant(
         calls=tuple(
             ToolCall("", name, arguments if isinstance(arguments, str) else json.dumps(arguments))
@@ -54,6 +54,12 @@ class ScriptedModel(Model):
         """Add lines to the script."""
         if any(isinstance(line, list | tuple) for line in lines):
             raise TypeError("give the lines one by one: ScriptedModel(*lines)")
+        for line in lines:
+            if not (isinstance(line, Said) or callable(line)):
+                raise TypeError(
+                    "a line is text, calls(...), a Reply, an exception or a function, not "
+                    f"{type(line).__name__}: give a typed answer as its JSON text"
+                )
         self._lines += lines
 
     def standing_in(self) -> AbstractContextManager[None]:
