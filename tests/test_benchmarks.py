@@ -18,7 +18,8 @@ from benchmarks.react_http import ours as over_http
 from benchmarks.react_http.server import serving
 from benchmarks.steps import ours as counter
 from benchmarks.steps import trial as counting
-from clickpen import Runtime, Transition
+from clickpen import Runtime
+from clickpen.runtime import Transition
 from tests.stores import sql
 
 pytestmark = [pytest.mark.real_time, pytest.mark.in_memory]

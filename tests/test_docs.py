@@ -1,15 +1,20 @@
 """The docs' Python runs, prints what its comments say, and passes mypy."""
 
 import inspect
+import json
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+from openai import AsyncOpenAI
 
-from clickpen import ReAct, diagram
+from clickpen import ReAct, diagram, load_model
 from clickpen.testing import ScriptedModel, calls
 from tests.driver import Driver
+from tests.fake_openai import FakeOpenAI
+from tests.fake_server import Response
+from tests.test_api import PUBLIC
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -74,8 +79,40 @@ def test_links_lead_somewhere(page):
             assert anchor in {re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings}
 
 
-def test_readme_has_the_real_diagram_and_the_command_that_ci_runs():
+def whole(**message):
+    """A reply that is not streamed."""
+    choice = {"message": {"role": "assistant"} | message, "finish_reason": "stop"}
+    return Response(json.dumps({"choices": [choice]}))
+
+
+@pytest.mark.real_time
+@pytest.mark.parametrize("stage", ["own_client", "own_loop", "no_loop"])
+async def test_tool_loop_sends_the_same_at_each_stage_of_its_move(stage, tmp_path):
+    loop = execute(ROOT / "docs/adopting.md", tmp_path)[stage]
+    function = {"name": "weather", "arguments": '{"city": "Oslo"}'}
+    call = {"id": "fake_0", "type": "function", "function": function}
+    with FakeOpenAI(whole(tool_calls=[call]), whole(content="Take a coat.")) as server:
+        async with AsyncOpenAI(base_url=server.url, api_key="none") as client:
+            model = load_model("openai-chat:gpt-5", client=client)
+            asked = [{"role": "user", "content": "Oslo?"}]
+            answer = await loop(client if stage == "own_client" else model, asked)
+    assert (answer if stage == "own_client" else answer[-1]["content"]) == "Take a coat."
+    result = {"role": "tool", "tool_call_id": "fake_0", "content": "Rain in Oslo."}
+    assert server.requests[1]["messages"][2:] == [result]
+
+
+def test_reference_has_every_public_module():
+    page = (ROOT / "docs/reference.md").read_text("utf-8")
+    assert set(re.findall(r"^::: (.*)", page, re.M)) == set(PUBLIC)
+
+
+def test_diagrams_are_the_real_ones(default_model, tmp_path):
+    order = execute(PAGES[0], tmp_path)["Order"]()
+    for page, machine in {PAGES[0]: order, ROOT / "docs/react.md": ReAct(ScriptedModel())}.items():
+        assert f"```mermaid\n{diagram(machine)}```" in page.read_text("utf-8")
+
+
+def test_readme_has_the_command_that_ci_runs():
     readme = PAGES[0].read_text("utf-8")
-    assert f"```mermaid\n{diagram(ReAct(ScriptedModel()))}```" in readme
     (command,) = re.findall(r"^.* pytest .*$", readme, re.M)
     assert command in (ROOT / ".ci/run").read_text("utf-8").splitlines()

@@ -5,7 +5,8 @@ import json
 from collections.abc import Sequence
 
 from benchmarks.react.trial import PROMPT, WIDTH, Run, add, calls
-from clickpen import Assistant, Chain, Model, ReAct, Reply, Tool, ToolCall, Usage, run
+from clickpen import Chain, Model, ReAct, run
+from clickpen.llm import Assistant, Reply, Tool, ToolCall, Usage
 
 
 class Scripted(Model):

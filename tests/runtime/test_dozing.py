@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from clickpen import Crashed, Emitted, Runtime
+from clickpen import Crashed, Runtime
+from clickpen.runtime import Emitted
 from clickpen.runtime.memory import AWAKE, Dozing
 from tests.durable.machines import Add, Alarm, Book, Read, Work
 

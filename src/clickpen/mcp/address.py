@@ -71,7 +71,7 @@ class Command:
         reader = threading.Thread(target=self._listen, args=[ours], name="clickpen", daemon=True)
         reader.start()
         try:
-            with os.fdopen(theirs, "w") as errors:
+            with os.fdopen(theirs, "w", encoding="utf-8") as errors:
                 async with stdio_client(self._parameters, errors) as streams:
                     yield streams
         finally:

@@ -11,7 +11,7 @@ import sys
 
 def main() -> None:
     settings = json.loads(sys.stdin.readline())
-    report = os.fdopen(os.dup(1), "w")
+    report = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)  # whatever llama.cpp prints belongs in the log
 
     import xllamacpp
