@@ -35,6 +35,8 @@ plugins:
             heading_level: 2
             show_root_heading: true
             show_source: false
+            show_labels: false
+            inherited_members: [read]
             show_if_no_docstring: true
             show_signature_annotations: true
             separate_signature: true

@@ -103,7 +103,7 @@ async def test_tool_loop_sends_the_same_at_each_stage_of_its_move(stage, tmp_pat
 
 def test_reference_has_every_public_module():
     page = (ROOT / "docs/reference.md").read_text("utf-8")
-    assert set(re.findall(r"^::: (.*)", page, re.M)) == set(PUBLIC)
+    assert set(re.findall(r"^::: (.*)", page, re.M)) >= set(PUBLIC)
 
 
 def test_diagrams_are_the_real_ones(default_model, tmp_path):

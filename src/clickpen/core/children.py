@@ -38,7 +38,7 @@ class Child:
         if self.shutdown is not None:
             seconds(self.shutdown)  # and a bad time
 
-    def misfit(self, input: object) -> str | None:
+    def _misfit(self, input: object) -> str | None:
         """Why the machine cannot start with this input."""
         root = blueprint(self.machine).root
         if root.fits_input(input):

@@ -90,7 +90,7 @@ class Supervisor(Machine[None, Tree, None, Any]):
             object.__setattr__(self, name, specs)
         for name in self.children:
             spec = self._spec(name, Kept(0))
-            if why := spec.misfit(spec.input):
+            if why := spec._misfit(spec.input):
                 raise TypeError(f"{why}: give the child {name!r} as Child(machine, input)")
         if self.strategy not in get_args(Strategy):
             raise ValueError(f"strategy is one of {get_args(Strategy)}, not {self.strategy!r}")
@@ -281,7 +281,7 @@ class Supervisor(Machine[None, Tree, None, Any]):
 
     def _check_input(self, name: str, kept: Kept) -> None:
         input = self._input(name, kept)
-        if why := self._spec(name, kept).misfit(input):
+        if why := self._spec(name, kept)._misfit(input):
             raise TypeError(why)
         blueprint(self).declared.require(input, f"the input of {name!r}")
 

@@ -105,7 +105,9 @@ def default_threads() -> int:
     llama.cpp's threads wait for each other at every layer, so one that loses its processor to
     another program stalls them all.
     """
-    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    usable = os.cpu_count() or 1
+    if sys.platform == "linux":
+        usable = len(os.sched_getaffinity(0))
     return min(8, max(1, usable // 2))
 
 
