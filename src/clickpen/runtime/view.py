@@ -13,7 +13,6 @@ from clickpen.core.events import Done, Failed
 from clickpen.core.family import Family
 from clickpen.core.life import not_running
 from clickpen.core.snapshot import Snapshot
-from clickpen.core.updates import Transition
 from clickpen.runtime.feed import Feed, nearest
 from clickpen.runtime.host import Host
 from clickpen.runtime.process import Process
@@ -104,10 +103,7 @@ class View:
         return family
 
     def _publish(self, run: str, reel: Reel, parts: list[Any]) -> None:
-        update, *more = reel.read(codec_of(self.machine), parts, lenient=True)
-        if more:
-            target, machine, path, event = more
-            update = Transition(update, target, machine, tuple(path), event)
+        update = reel.update(codec_of(self.machine), parts)
         if not isinstance(update, Done | Failed):
             nearest(self.feeds, run).publish(update)
             if self.host.asked and isinstance(update, Approval):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from clickpen.core.sequence import Seq
+from clickpen.core.updates import Transition
 from clickpen.store.codec import REF, SEQ, Codec, reading
 from clickpen.store.errors import Unreadable
 
@@ -67,6 +68,14 @@ class Reel:
 
         with reading():
             return codec._read(node, refer, lenient)
+
+    def update(self, codec: Codec, parts: Iterable[Any]) -> Any:
+        """An update of the latest row. A transition is stored as its fields, any other whole."""
+        first, *more = self.read(codec, list(parts), lenient=True)
+        if not more:
+            return first
+        target, machine, path, event = more
+        return Transition(first, target, machine, tuple(path), event)
 
     def expand(self, node: Any, edit: Callable[[str, Any], Any] | None = None) -> Any:
         """A part as the codec would write it. `edit` may change the contents under each tag."""

@@ -185,11 +185,7 @@ class Rerun:
         return lines + report(found, "stored", "today")
 
     def _update(self, suffix: str, *parts: Any) -> tuple[str, object]:
-        update, *more = self._stored.read(self._codec, list(parts), lenient=True)
-        if more:
-            target, machine, path, event = more
-            update = Transition(update, target, machine, tuple(path), event)
-        return self._id + suffix, update
+        return self._id + suffix, self._stored.update(self._codec, parts)
 
     def _sorted(self, updates: list[tuple[str, object]]) -> tuple[list[str], list[object]]:
         """Transitions as text, and the other updates."""
