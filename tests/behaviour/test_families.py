@@ -4,25 +4,9 @@ import asyncio
 
 import pytest
 
-from clickpen import (
-    Call,
-    Cast,
-    Child,
-    Done,
-    Down,
-    Info,
-    Name,
-    NameTaken,
-    NotRunning,
-    Supervisor,
-    Undelivered,
-    keep,
-    monitor,
-    reply,
-    send,
-    spawn,
-    task,
-)
+from clickpen import Call, Cast, Done, Info, NotRunning, keep, reply, send, spawn, task
+from clickpen.runtime import Progress
+from clickpen.supervision import Child, Down, Name, NameTaken, Supervisor, Undelivered, monitor
 from tests.durable.machines import Add, Book, Read, until
 from tests.machines import Probe, Question
 
@@ -53,6 +37,29 @@ async def test_children_work_side_by_side(opened):
     async with opened(parent) as runtime:
         ref = await runtime.spawn(parent, ())
         assert await ref.result() == [f"{ref.id}~{number}" for number in (1, 2, 3)]
+
+
+async def test_a_stream_has_the_progress_of_a_childs_task(opened):
+    heard = asyncio.Event()
+
+    async def body(self):
+        self.progress("one")
+        await heard.wait()
+        self.progress("two")
+
+    def on(self, state, event, data):
+        return keep(spawn(child, None, key="c")) if isinstance(event, Cast) else self.stop()
+
+    child = Probe(lambda self, s, e, d: self.stop(), lambda s: [task(s.work)], body=body)
+    async with opened(parent := Probe(on, inner=child)) as runtime:
+        ref, seen = await runtime.spawn(parent), []
+        stream = ref.stream()
+        await ref.cast("go")
+        async for update in stream:
+            if isinstance(update, Progress):
+                seen.append((update.value, update.path))
+                heard.set()
+    assert seen == [("one", ("c",)), ("two", ("c",))]
 
 
 async def test_a_childs_task_ends_with_its_parent(opened):

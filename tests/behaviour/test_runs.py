@@ -10,24 +10,22 @@ from clickpen import (
     Cast,
     Crashed,
     Done,
-    Emitted,
     Failed,
     InvalidTransition,
     NotRunning,
-    Progress,
     Retry,
     Stopped,
     Table,
     Timeout,
-    Transition,
     Unhandled,
-    Unstorable,
     goto,
     keep,
     reply,
     state_timeout,
     task,
 )
+from clickpen.core import Unstorable
+from clickpen.runtime import Emitted, Progress, Transition
 from clickpen.stateless import Agent, Command, Server
 from tests.durable.machines import Add, Alarm, Book, Read, Work, until
 from tests.machines import OutOfStock, Probe

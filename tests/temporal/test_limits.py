@@ -6,23 +6,22 @@ import pytest
 
 from clickpen import (
     Answer,
-    Assistant,
     Cast,
     Chain,
     Conversation,
     Crashed,
     Done,
-    Progress,
     ReAct,
     Timeout,
-    Unstorable,
-    User,
     keep,
     spawn,
     task,
     timeout,
     tool,
 )
+from clickpen.core import Unstorable
+from clickpen.llm import Assistant, User
+from clickpen.runtime import Progress
 from clickpen.store import StoreError, Unreadable
 from clickpen.temporal import TemporalRuntime
 from clickpen.temporal.shelf import Shelf

@@ -8,18 +8,16 @@ import pytest
 from clickpen import (
     Call,
     Cast,
-    Child,
     Crashed,
     Done,
     Failed,
-    Name,
-    Supervisor,
     keep,
     reply,
     send,
     spawn,
     task,
 )
+from clickpen.supervision import Child, Name, Supervisor
 from clickpen.temporal import cluster as clusters
 from clickpen.temporal import crew
 from clickpen.temporal.tail import Tail

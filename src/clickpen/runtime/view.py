@@ -13,7 +13,6 @@ from clickpen.core.events import Done, Failed
 from clickpen.core.family import Family
 from clickpen.core.life import not_running
 from clickpen.core.snapshot import Snapshot
-from clickpen.core.updates import Transition
 from clickpen.runtime.feed import Feed, nearest
 from clickpen.runtime.host import Host
 from clickpen.runtime.process import Process
@@ -99,15 +98,14 @@ class View:
                     self.step = row.number
                     for suffix, *parts in body["updates"]:
                         self._publish(self.id + suffix, reel, parts)
-        family = revive(self.machine, self.id, reel)
-        self.show(family)
+        self.show(family := self._revive(reel))
         return family
 
+    def _revive(self, reel: Reel) -> Family:
+        return revive(self.machine, self.id, reel)
+
     def _publish(self, run: str, reel: Reel, parts: list[Any]) -> None:
-        update, *more = reel.read(codec_of(self.machine), parts, lenient=True)
-        if more:
-            target, machine, path, event = more
-            update = Transition(update, target, machine, tuple(path), event)
+        update = reel.update(codec_of(self.machine), parts)
         if not isinstance(update, Done | Failed):
             nearest(self.feeds, run).publish(update)
             if self.host.asked and isinstance(update, Approval):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 from itertools import groupby
 
 from clickpen.core.effects import Gate
@@ -18,6 +19,8 @@ from clickpen.runtime.minutes import gates_of
 from clickpen.runtime.view import View
 from clickpen.store.codec import codec_of
 from clickpen.store.errors import StoreError, Unreadable
+from clickpen.store.reel import Reel
+from clickpen.store.revival import revive
 from clickpen.temporal.record import FORGOTTEN, TAKEN, Record
 from clickpen.temporal.sitting import task_of
 from clickpen.temporal.tail import Tail
@@ -88,11 +91,21 @@ class Follower(View):
             raise
         self._heard = {key: n for key, n in self._heard.items() if key in self.tail.book["tasks"]}
 
+    def _revive(self, reel: Reel) -> Family:
+        """Only the root and named children, since this is done for each record."""
+        runs, part = reel.tree["runs"].items(), copy.copy(reel)
+        shown = {suffix: run for suffix, run in runs if not suffix or run["@Snapshot"]["name"]}
+        part.tree = reel.tree | {"runs": shown, "mail": []}
+        return revive(self.machine, self.id, part)
+
     def progressed(self, task: str, window: Window) -> None:
-        if not (found := task_of(self.family.runs.get(parent_of(task)), task)):
+        run = parent_of(task)
+        if run not in self.family.runs and self.streamed and self.tail.has(run):
+            self.family.runs |= revive(self.machine, self.id, self.tail.reel, run).runs
+        if not (found := task_of(self.family.runs.get(run), task)):
             return
         work, place, (first, *texts) = found[0], found[1].place, window
-        feed, heard = nearest(self.feeds, parent_of(task)), self._heard.get(task, 0)
+        feed, heard = nearest(self.feeds, run), self._heard.get(task, 0)
         self._heard[task] = max(heard, first + len(texts))
         if first > heard:
             feed.publish(Gap(first - heard), place.via)
