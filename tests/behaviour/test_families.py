@@ -48,9 +48,9 @@ async def test_a_stream_has_the_progress_of_a_childs_task(opened):
         self.progress("two")
 
     def on(self, state, event, data):
-        return keep(spawn(child, None, key="c")) if isinstance(event, Cast) else self.stop()
+        return keep(spawn(child, None, key="c")) if isinstance(event, Cast) else self.stop(0)
 
-    child = Probe(lambda self, s, e, d: self.stop(), lambda s: [task(s.work)], body=body)
+    child = Probe(lambda self, s, e, d: self.stop(0), lambda s: [task(s.work)], body=body)
     async with opened(parent := Probe(on, inner=child)) as runtime:
         ref, seen = await runtime.spawn(parent), []
         stream = ref.stream()

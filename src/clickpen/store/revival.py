@@ -13,7 +13,7 @@ from clickpen.core.events import state_name
 from clickpen.core.family import Family
 from clickpen.core.hints import spell
 from clickpen.core.machine import AnyMachine
-from clickpen.core.snapshot import Frame, Snapshot, Task, lineage
+from clickpen.core.snapshot import Frame, Snapshot, Task
 from clickpen.store.codec import bare, codec_of, reading
 from clickpen.store.errors import Unreadable
 from clickpen.store.reel import Reel, Row
@@ -51,14 +51,11 @@ def played(id: str, rows: Iterable[Row]) -> Reel:
         return Reel(rows)
 
 
-def revive(machine: AnyMachine, id: str, reel: Reel, only: str | None = None) -> Family:
-    """With `only`, it has just that run and those above it."""
+def revive(machine: AnyMachine, id: str, reel: Reel) -> Family:
     with opening(id):
         if why := too_new(machine, reel.tree["versions"]):
             raise Unreadable(why)
-        trees = reel.tree["runs"]
-        suffixes = trees if only is None else [each[len(id) :] for each in lineage(only)][::-1]
-        root, *children = [_run(machine, reel, trees[each]) for each in suffixes if each in trees]
+        root, *children = [_run(machine, reel, tree) for tree in reel.tree["runs"].values()]
         family = Family(machine, root)
         family.runs |= {child.id: child for child in children}
         mail = reel.read(codec_of(machine), reel.tree["mail"])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import copy
 from itertools import groupby
 
 from clickpen.core.effects import Gate
@@ -20,7 +19,6 @@ from clickpen.runtime.view import View
 from clickpen.store.codec import codec_of
 from clickpen.store.errors import StoreError, Unreadable
 from clickpen.store.reel import Reel
-from clickpen.store.revival import revive
 from clickpen.temporal.record import FORGOTTEN, TAKEN, Record
 from clickpen.temporal.sitting import task_of
 from clickpen.temporal.tail import Tail
@@ -93,15 +91,14 @@ class Follower(View):
 
     def _revive(self, reel: Reel) -> Family:
         """Only the root and named children, since this is done for each record."""
-        runs, part = reel.tree["runs"].items(), copy.copy(reel)
-        shown = {suffix: run for suffix, run in runs if not suffix or run["@Snapshot"]["name"]}
-        part.tree = reel.tree | {"runs": shown, "mail": []}
-        return revive(self.machine, self.id, part)
+        trees = reel.tree["runs"].items()
+        named = (self.id + suffix for suffix, run in trees if suffix and run["@Snapshot"]["name"])
+        return self.tail.some(self.machine, [self.id, *named])
 
     def progressed(self, task: str, window: Window) -> None:
         run = parent_of(task)
         if run not in self.family.runs and self.streamed and self.tail.has(run):
-            self.family.runs |= revive(self.machine, self.id, self.tail.reel, run).runs
+            self.family.runs |= self.tail.some(self.machine, [run]).runs
         if not (found := task_of(self.family.runs.get(run), task)):
             return
         work, place, (first, *texts) = found[0], found[1].place, window

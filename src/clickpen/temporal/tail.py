@@ -7,19 +7,22 @@ query would have none of those three.
 from __future__ import annotations
 
 import asyncio
+import copy
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from temporalio.api.common.v1 import Payloads, WorkflowExecution
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryRequest
 
+from clickpen.core.family import Family
+from clickpen.core.machine import AnyMachine
 from clickpen.store import inbox
 from clickpen.store.history import RunInfo
 from clickpen.store.ledger import Summary
 from clickpen.store.reel import Reel, Row
-from clickpen.store.revival import opening
+from clickpen.store.revival import opening, revive
 from clickpen.temporal.link import Link
 from clickpen.temporal.record import Book, Record
 from clickpen.temporal.wire import MESSAGES, Post, Turned, Window, posts_in
@@ -95,6 +98,13 @@ class Tail:
         runs = self.reel.tree["runs"]
         over = self.closed or runs[""]["@Snapshot"]["outcome"]
         return not over and run.removeprefix(self.id) in runs
+
+    def some(self, machine: AnyMachine, runs: Iterable[str]) -> Family:
+        """Only these runs, since a family may have thousands. The first stands as its root."""
+        part, trees = copy.copy(self.reel), self.reel.tree["runs"]
+        suffixes = (run.removeprefix(self.id) for run in runs)
+        part.tree = part.tree | {"runs": {each: trees[each] for each in suffixes}, "mail": []}
+        return revive(machine, self.id, part)
 
     def info(self) -> RunInfo:
         about = self.book["about"]

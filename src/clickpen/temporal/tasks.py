@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from temporalio import activity
 
+from clickpen import tracing
 from clickpen.core.blueprint import blueprint
 from clickpen.core.draft import number
 from clickpen.core.effects import StartTask
@@ -25,12 +26,11 @@ from clickpen.core.family import Family
 from clickpen.core.machine import AnyMachine
 from clickpen.core.scope import SCOPE, InTask
 from clickpen.core.signals import Finished
-from clickpen.core.snapshot import Frame, Snapshot, Task, parent_of, root_of
+from clickpen.core.snapshot import Frame, Snapshot, Task, lineage, parent_of, root_of
 from clickpen.runtime.host import outlast
 from clickpen.runtime.logs import log
 from clickpen.store.codec import Codec, codec_of
 from clickpen.store.errors import StoreError, Unreadable
-from clickpen.store.revival import revive
 from clickpen.store.scribe import storable
 from clickpen.temporal.link import Link
 from clickpen.temporal.results import Writer
@@ -167,10 +167,11 @@ class Tasks:
             return tail
 
     def _family(self, tail: Tail, key: str) -> Family:
-        """The task's run with those above it. The tasks of one step share it."""
+        """The task's run, and for its spans those above it. The tasks of one step share it."""
         family, run = self._families.get(tail), parent_of(key)
         if not (family and task_of(family.runs.get(run), key)):
-            family = self._families[tail] = revive(self._machine, tail.id, tail.reel, run)
+            runs = [*lineage(run)][::-1] if tracing.tracer else [run]
+            family = self._families[tail] = tail.some(self._machine, runs)
         return family
 
 
