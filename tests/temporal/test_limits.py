@@ -1,6 +1,7 @@
 """Temporal's limits on updates, payloads and histories do not reach a machine."""
 
 import asyncio
+from itertools import groupby
 
 import pytest
 
@@ -120,7 +121,16 @@ async def test_a_conversation_of_2000_turns_costs_the_same_for_each(id):
             assert len((await runtime.store.snapshot(id, chat)).data.chain) == 4000
     assert len(model.chains[-1]) == 3999
     assert max(len(each.events) for each in parts) < 5_000
-    assert sum(event.ByteSize() for each in parts for event in each.events) < 2000 * 10_000
+    costs = [cost_of_a_turn(each.events) for each in parts[:-1]]
+    assert sum(costs) / len(costs) < 10_000
+    assert max(costs) < 1.25 * costs[0]
+
+
+def cost_of_a_turn(events):
+    """Less the run's data, which a history is given and, in its last step, hands on."""
+    last = [each for each in events if each.HasField("marker_recorded_event_attributes")][-1]
+    turns = sum(each.HasField("activity_task_completed_event_attributes") for each in events)
+    return (sum(each.ByteSize() for each in events[1:]) - last.ByteSize()) / turns
 
 
 def reader():
@@ -205,6 +215,18 @@ async def test_a_backlog_larger_than_a_workflow_task_is_worked_off(on, id, tmp_p
             assert await ref.call(Read()) == tuple(items)
             assert await client.store.prune(0) == 0
     assert sql(str(tmp_path / "values.db"), "SELECT count(*) FROM clickpen_values") != [(0,)]
+
+
+async def test_a_long_mailbox_is_committed_every_few_steps(on, id, monkeypatch):
+    monkeypatch.setattr("clickpen.temporal.workflows.BATCH", 1)
+    async with on(book := Book(), work=False) as client:
+        ref = await client.spawn(book, id=id)
+        for item in range(12):
+            await ref.cast(Add(item))
+        async with on(book):
+            assert await ref.call(Read()) == tuple(range(12))
+        kinds = [each.WhichOneof("attributes") for each in await events(client, id)]
+    assert max(len(list(run)) for kind, run in groupby(kinds) if "marker" in kind) <= 5
 
 
 async def test_streamed_text_adds_no_events(on, id):

@@ -8,6 +8,7 @@ import hashlib
 import os
 from collections.abc import Coroutine, Iterator
 from dataclasses import replace
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
@@ -106,6 +107,7 @@ class Link:
                 task_queue=self.queue(machine),
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                 memo=start.turned.memo,
+                task_timeout=timedelta(seconds=min(max(self.lease, 4), 10)),  # for a dead worker
             )
             return handle.result_run_id
         return None
