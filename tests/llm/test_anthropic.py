@@ -74,13 +74,12 @@ async def test_the_fake_refuses_thinking_that_is_sent_regardless(monkeypatch):
         await think(server, (await think(server, HELLO, "one")).with_system("New"), "two")
 
 
-async def test_a_request_fingerprints_each_block_once(monkeypatch):
+async def test_a_loop_of_calls_fingerprints_each_block_once(monkeypatch):
     add, added = history.Fingerprint.add, []
     monkeypatch.setattr(history.Fingerprint, "add", lambda s, *v: (added.extend(v), add(s, *v)))
     with FakeAnthropic() as server:
         chain = Chain().user("A rare question")
         for turn in range(10):
-            added.clear()
             chain = await think(server, chain, f"thought {turn}")
     assert len(thoughts(server)) == 9
     assert json.dumps(added).count("A rare question") == 1

@@ -47,6 +47,7 @@ class Conversation:
         self.chain, self.tools = Chain("Be brief.").user("Hello"), (ADD, NOW)
         self.untouched = []  # each thought since the last edit, and whose it is
         self.numbers = count()
+        self.calling = None  # whose last reply had calls
 
     def ready(self, provider):
         chain = self.chain.user("And?") if isinstance(self.chain[-1], Assistant) else self.chain
@@ -55,9 +56,16 @@ class Conversation:
     async def send(self, provider, say):
         """The fake answers 400, and this raises, if the request breaks one of its rules."""
         server, chain = self.servers[provider], self.ready(provider)
+        resumed = self.calling is provider
+        if resumed:  # a copy shares no manuscript
+            server.replies.append(Say("Fine"))
+            copy = Chain(chain.system).add(*chain).prefill(chain.opening)
+            await self.models[provider].complete(copy, self.tools)
         server.replies.append(say)
         reply = await self.models[provider].complete(chain, self.tools)
         sent = json.dumps(server.requests[-1])
+        assert not resumed or sent == json.dumps(server.requests[-2])
+        self.calling = provider if reply.message.calls else None
         assert all(json.dumps(message.text.strip())[1:-1] in sent for message in chain)
         for whose, thought in self.untouched:
             assert (thought in sent) == (whose is provider)

@@ -8,6 +8,7 @@ Nothing here recurses, so length is bounded by memory alone.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeVar, overload
 
@@ -17,10 +18,11 @@ T = TypeVar("T")
 class Seq(Sequence[T]):
     """An immutable sequence whose `append` returns a longer one."""
 
-    __slots__ = ("_before", "_last", "_length", "sound")
+    __slots__ = ("_before", "_last", "_length", "_memo", "sound")
     _before: Seq[T]
     _last: T
     _length: int
+    _memo: list[object] | None  # a list, because only one thread can pop its item
     sound: bool  # for its user to note that it has checked these items, and need not again
 
     def __new__(cls, items: Iterable[T] = ()) -> Seq[T]:
@@ -30,7 +32,7 @@ class Seq(Sequence[T]):
         """This sequence and one more item."""
         longer: Seq[T] = object.__new__(Seq)
         longer._before, longer._last, longer._length = self, item, self._length + 1
-        longer.sound = False
+        longer.sound, longer._memo = False, None
         return longer
 
     def extend(self, items: Iterable[T]) -> Seq[T]:
@@ -38,6 +40,20 @@ class Seq(Sequence[T]):
         for item in items:
             self = self.append(item)
         return self
+
+    def leave_memo(self, memo: object) -> None:
+        """Leave what was worked out from these items, for a longer sequence to go on from."""
+        self._memo = [memo]
+
+    def take_memo(self) -> tuple[object, list[T]]:
+        """Remove the latest memo, if there is one, and give it with the items after it."""
+        later = []
+        while self._length and not self._memo:
+            later.append(self._last)
+            self = self._before
+        with suppress(IndexError):  # there is none, or another thread was quicker
+            return (self._memo or []).pop(), later[::-1]
+        return None, []
 
     def __len__(self) -> int:
         return self._length
@@ -96,4 +112,4 @@ class Seq(Sequence[T]):
 
 
 _EMPTY: Seq[Any] = object.__new__(Seq)
-_EMPTY._length, _EMPTY.sound = 0, True
+_EMPTY._length, _EMPTY.sound, _EMPTY._memo = 0, True, None

@@ -86,7 +86,7 @@ class Chain:
 
     def prefill(self, opening: str) -> Chain:
         """This chain, with the words that the model's next reply must begin with."""
-        return replace(self, opening=opening)
+        return Chain(self.system, self.messages, opening, self.usage)
 
     def fork(self, length: int) -> Chain:
         """The chain as it was at this length, or as much earlier as keeps calls with results."""

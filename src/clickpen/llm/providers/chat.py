@@ -13,7 +13,8 @@ from clickpen.llm.model import OnText
 from clickpen.llm.output import Schema
 from clickpen.llm.providers import schemas
 from clickpen.llm.providers.chat_reply import PROVIDER, ChatAssembly
-from clickpen.llm.providers.history import PDF, Fingerprint, Media, call_ids, native_of, portable
+from clickpen.llm.providers.history import PDF, Fingerprint, Media, native_of
+from clickpen.llm.providers.manuscript import Manuscript, array, encoded
 from clickpen.llm.providers.service import Served, Service, request_body
 from clickpen.llm.tools import Tool
 
@@ -90,20 +91,21 @@ async def converse(
         kept = native_of(message, PROVIDER)
         return kept if kept.get("origin") == origin else {}
 
-    messages = [{"role": "system", "content": chain.system}] if chain.system else []
-    before = Fingerprint(chain.system or "", sorted(tools, key=lambda t: t["function"]["name"]))
-    for message in portable(chain, media, label, own):
+    start = Fingerprint(chain.system or "", sorted(tools, key=lambda t: t["function"]["name"]))
+    written, lacking = Manuscript.of(chain, media, label, start, origin, own)
+    for message in lacking:
         entry = dicts.write(message)
         if isinstance(message, Assistant):
-            _restore(entry, message, own(message), str(before))
+            _restore(entry, message, own(message), str(written.before))
             _stand_in(entry, name)
-        before.add(entry)
-        messages.append(entry)
-    if chain.opening:
-        messages.append({"role": "assistant", "content": chain.opening})
-    ours = {"model": name, "messages": messages, "tools": tools}
+        written.before.add(entry)
+        written.items.append(encoded(entry))
+    system = [encoded({"role": "system", "content": chain.system})] if chain.system else []
+    opening = [encoded({"role": "assistant", "content": chain.opening})] if chain.opening else []
+    ours = {"model": name, "messages": array(system + written.items + opening), "tools": tools}
     body = request_body(ours, {"stream_options": {"include_usage": True}}, options)
-    return await endpoint.send(body, ChatAssembly(call_ids(chain), origin, str(before)), on_text)
+    assembly = ChatAssembly(written.taken, origin, str(written.before))
+    return written.answered(chain, await endpoint.send(body, assembly, on_text))
 
 
 def _restore(entry: dict[str, Any], message: Assistant, kept: dict[str, Any], before: str) -> None:

@@ -1,7 +1,8 @@
 """One attempt at a request, through either SDK, on connections that an event loop's models share.
 
-The request is the client's own `post` of a dictionary, as in the SDKs' `create` methods. That is
-what the clients for Azure, Bedrock and Vertex route and sign, and it lets any option through.
+The request is the client's own `post`, as in the SDKs' `create` methods, which lets any option
+through. A user's client gets it as a dictionary, since those for Azure, Bedrock and Vertex route by
+its fields. Ours get bytes, and so do not walk through the whole history.
 """
 
 import asyncio
@@ -20,6 +21,7 @@ from clickpen.llm.messages import Reply
 from clickpen.llm.model import OnText
 from clickpen.llm.providers.assembly import Assembly, Incomplete, Reported, Unreadable
 from clickpen.llm.providers.failures import Failures
+from clickpen.llm.providers.manuscript import content
 from clickpen.llm.providers.service import Service
 
 _CLIENTS = {"openai": "AsyncOpenAI", "anthropic": "AsyncAnthropic"}
@@ -64,8 +66,8 @@ class Endpoint:
     async def _chunks(
         self, body: Mapping[str, Any], assembly: Assembly, failures: Failures
     ) -> AsyncGenerator[object]:
-        # Text from a file name or a terminal can hold lone surrogates, which UTF-8 cannot.
-        body = json.loads(json.dumps(body, ensure_ascii=False).encode(errors="replace"))
+        written = content(body)
+        payload = {"body": json.loads(written)} if self._given else {"content": written}
         try:
             client = self._given or await self._client()
             options: dict[str, Any] = {"max_retries": 0, "headers": self._headers(client)}
@@ -73,7 +75,7 @@ class Endpoint:
                 options["security"] = {"bearer_auth": True}  # or it may send OPENAI_ADMIN_KEY
             stream = await client.post(
                 self._service.path,
-                body=body,
+                **payload,
                 options=options,
                 cast_to=object,
                 stream=True,

@@ -34,6 +34,8 @@ PDF = ("application/pdf",)
 PICTURES = ("image/gif", "image/jpeg", "image/png", "image/webp")
 
 _LEGAL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")  # the strictest of the providers' rules
+_ILLEGAL = re.compile(r"[^A-Za-z0-9_-]")
+_FINITE = json.JSONEncoder(allow_nan=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,15 +61,20 @@ class Media:
 
 
 def portable(
-    chain: Chain, media: Media, who: str, own: Callable[[Assistant], object] = lambda _: False
+    chain: Iterable[Message],
+    media: Media,
+    who: str,
+    own: Callable[[Assistant], object] = lambda _: False,
+    used: set[str] | None = None,
 ) -> list[Message]:
     """The chain's messages in a form that every server takes, or a `ModelError` that names `who`.
 
     Calls get unique, legal ids and names, and arguments that are an object. The ids of a reply
-    that is the server's `own` are legal by that fact.
+    that is the server's `own` are legal by that fact. `used` has the ids that are sent before these
+    messages, and gets theirs.
     """
     messages: list[Message] = []
-    used: set[str] = set()
+    used = set() if used is None else used
     ids: dict[str, str] = {}
     for message in chain:
         match message:
@@ -85,8 +92,9 @@ def portable(
                     legal = call.id not in used and (trusted or _LEGAL_ID.fullmatch(call.id))
                     ids[call.id] = call.id if legal else fresh_id(used)
                     used.add(ids[call.id])
-                message = replace(message, calls=tuple(_replayed(c, ids[c.id]) for c in calls))
-            case ToolResult(call_id):
+                sent = tuple(_replayed(call, ids[call.id]) for call in calls)
+                message = Assistant(message.text, sent, message.native)
+            case ToolResult(call_id) if ids[call_id] != call_id:
                 message = replace(message, call_id=ids[call_id])
         messages.append(message)
     return messages
@@ -113,8 +121,12 @@ def _inlined(message: User, media: Media, who: str) -> User:
 
 
 def _replayed(call: ToolCall, id: str) -> ToolCall:
-    name = re.sub(r"[^A-Za-z0-9_-]", "_", call.name)[:64] or "_"  # a model may have made it up
-    return ToolCall(id, name, replayed_arguments(call))
+    return ToolCall(id, replayed_name(call), replayed_arguments(call))
+
+
+def replayed_name(call: ToolCall) -> str:
+    """The call's name, made legal: a model may have made it up."""
+    return _ILLEGAL.sub("_", call.name)[:64] or "_"
 
 
 def replayed_arguments(call: ToolCall) -> str:
@@ -124,7 +136,7 @@ def replayed_arguments(call: ToolCall) -> str:
     """
     try:
         value = json.loads(call.arguments)
-        json.dumps(value, allow_nan=False)
+        _FINITE.encode(value)
     except (ValueError, RecursionError):
         return "{}"
     return call.arguments if isinstance(value, dict) else "{}"
@@ -197,7 +209,7 @@ class Seam:
 
     def closed(self, reply: Reply) -> Reply:
         text = _trimmed(reply.message.text, self._gap)
-        return replace(reply, message=replace(reply.message, text=text))
+        return replace(reply, message=replace(reply.message, text=text)) if self._gap else reply
 
 
 def _trimmed(text: str, most: int) -> str:

@@ -34,11 +34,11 @@ from clickpen.llm.providers.history import (
     PICTURES,
     Fingerprint,
     Media,
-    call_ids,
     native_of,
-    portable,
+    replayed_name,
     seal,
 )
+from clickpen.llm.providers.manuscript import Manuscript, array, encoded
 from clickpen.llm.providers.messages_reply import PROVIDER, THINKING, MessagesAssembly
 from clickpen.llm.providers.service import Served, Service, request_body
 from clickpen.llm.tools import Tool
@@ -83,42 +83,51 @@ class Anthropic(Served):
             if form:
                 wanted = {"format": {"type": "json_schema", "schema": form}}
                 options["output_config"] = (options.get("output_config") or {}) | wanted
-        history = portable(chain, _MEDIA, self.label)
         described = [*map(_tool, tools)]
         if not tools:  # some platforms refuse earlier calls unless tools are defined
-            called = {c.name for m in history if isinstance(m, Assistant) for c in m.calls}
+            called = {replayed_name(c) for m in chain if isinstance(m, Assistant) for c in m.calls}
             described = [{"name": n, "input_schema": {"type": "object"}} for n in sorted(called)]
             options["tool_choice"] = {"type": "none"}
 
         system = _text(chain.system or "")
         signer = "claude" if "claude" in self.name else self.name  # Claudes take each other's
-        before = Fingerprint(signer, system, sorted(described, key=lambda tool: tool["name"]))
-        turns = _turns(history, before)
+        start = Fingerprint(signer, system, sorted(described, key=lambda tool: tool["name"]))
+        written, lacking = Manuscript.of(chain, _MEDIA, self.label, start)
+        if not (written.items or isinstance(lacking[0], User)):
+            lacking.insert(0, User(EMPTY))
+        written.items += map(encoded, _turns(lacking, written.before))
+        turns = written.items.copy()
         # Marks on blocks, since Bedrock and Vertex have refused the request's own cache_control.
-        # The last turn but one is where the previous request ended, and wrote its entry.
+        # The user's last turn but one is where the previous request ended, and wrote its entry.
         if mark := options.pop("cache_control"):
-            asked = [turn["content"] for turn in turns if turn["role"] == "user"]
-            for blocks in filter(None, [system or described, *asked[-2:]]):
+            asked = {place: json.loads(turns[place]) for place in range(0, len(turns), 2)[-2:]}
+            for blocks in filter(
+                None, [system or described, *(t["content"] for t in asked.values())]
+            ):
                 blocks[-1] = blocks[-1] | {"cache_control": mark}
+            for place, turn in asked.items():
+                turns[place] = encoded(turn)
 
         endpoint, opening = self._connect(), _text(chain.opening)
         # Thinking that follows a prefill could not be put back where it was.
-        assembly = MessagesAssembly(call_ids(chain), None if opening else str(before))
+        assembly = MessagesAssembly(written.taken, None if opening else str(written.before))
         for _ in range(MAX_PAUSES + 1):
             begun = [*opening, *assembly.resumed()]
-            messages = [*turns, {"role": "assistant", "content": begun}] if begun else turns
-            ours = {"model": self.name, "system": system or None, "messages": messages}
+            messages = (
+                [*turns, encoded({"role": "assistant", "content": begun})] if begun else turns
+            )
+            ours = {"model": self.name, "system": system or None, "messages": array(messages)}
             body = request_body(ours, {"tools": described}, options)
             reply = await endpoint.send(body, assembly, on_text)
             if not assembly.paused:
-                return reply
+                return written.answered(chain, reply)
         raise ModelError(f"{self.label} paused one reply over {MAX_PAUSES} times: ask for less")
 
 
 def _turns(history: Sequence[Message], before: Fingerprint) -> list[dict[str, Any]]:
-    """The messages as turns of alternating roles, the user's first. Adds them to `before`."""
+    """The messages as turns of alternating roles. Adds them to `before`."""
     turns: list[dict[str, Any]] = []
-    for message in history if isinstance(history[0], User) else [User(EMPTY), *history]:
+    for message in history:
         match message:
             case User(text, attachments):
                 role, blocks = "user", [*map(_attachment, attachments), *_text(text)]

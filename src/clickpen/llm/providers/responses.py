@@ -21,15 +21,8 @@ from clickpen.llm.model import OnText
 from clickpen.llm.output import Schema
 from clickpen.llm.providers import schemas
 from clickpen.llm.providers.chat import CHAT, function
-from clickpen.llm.providers.history import (
-    PICTURES,
-    Fingerprint,
-    Media,
-    call_ids,
-    native_of,
-    portable,
-    seal,
-)
+from clickpen.llm.providers.history import PICTURES, Fingerprint, Media, native_of, seal
+from clickpen.llm.providers.manuscript import Manuscript, array, encoded
 from clickpen.llm.providers.responses_reply import PROVIDER, ResponsesAssembly
 from clickpen.llm.providers.service import Served, request_body
 from clickpen.llm.tools import Tool
@@ -72,11 +65,13 @@ class OpenAIResponses(Served):
             options = options | {"text": text}
         endpoint = self._connect()
         origin = str(Fingerprint(endpoint.host, self.name))  # who can decrypt its reasoning
-        messages = portable(chain, _MEDIA, self.label)
+        written, lacking = Manuscript.of(chain, _MEDIA, self.label, Fingerprint(), origin)
+        for message in lacking:
+            written.items += map(encoded, _items(message, origin))
         ours = {
             "model": self.name,
             "instructions": chain.system or None,
-            "input": [item for message in messages for item in _items(message, origin)],
+            "input": array(written.items),
             # Left unsaid, strict is on, and makes every optional parameter a required one.
             "tools": [
                 {"type": "function", **function(t)["function"], "strict": False} for t in tools
@@ -84,8 +79,9 @@ class OpenAIResponses(Served):
             "store": False,
         }
         limit = options.get("max_output_tokens")
-        assembly = ResponsesAssembly(call_ids(chain), origin, limit, answer_only=bool(schema))
-        return await endpoint.send(request_body(ours, options), assembly, on_text)
+        assembly = ResponsesAssembly(written.taken, origin, limit, answer_only=bool(schema))
+        reply = await endpoint.send(request_body(ours, options), assembly, on_text)
+        return written.answered(chain, reply)
 
 
 def _items(message: Message, origin: str) -> Iterator[dict[str, Any]]:

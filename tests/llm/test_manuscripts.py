@@ -1,0 +1,64 @@
+"""A loop of tool calls writes each message once, and sends what a first request would."""
+
+import asyncio
+import gc
+import math
+
+import pytest
+
+from clickpen import ReAct, run
+from clickpen.llm.chain import Chain
+from clickpen.llm.messages import ToolResult
+from clickpen.llm.providers import manuscript
+from clickpen.llm.tools import Tool
+from tests.fake_server import Say
+from tests.llm.providers import ADD, CHAT, HELLO, SERVED, add, each, failure_of
+
+pytestmark = pytest.mark.real_time
+
+CALLING = Say("", (("add", {"a": 1}, "call_1"),), thinking="Hm")
+
+
+def manuscripts():
+    gc.collect()
+    return sum(type(each) is manuscript.Manuscript for each in gc.get_objects())
+
+
+@each(*SERVED)
+async def test_an_agent_writes_each_message_once_and_its_answer_holds_no_manuscript(
+    provider, monkeypatch
+):
+    portable, written, before = manuscript.portable, [], manuscripts()
+
+    def counting(messages, *settings):
+        written.extend(messages)
+        return portable(messages, *settings)
+
+    monkeypatch.setattr(manuscript, "portable", counting)
+    with provider.fake(*[CALLING] * 4, "Two") as server:
+        outcome = await run(ReAct(provider.model(server), tools=[add]), "1 + 1?", full=True)
+    assert written == outcome.chain[:-1]
+    assert manuscripts() <= before
+
+
+@each(*SERVED)
+@pytest.mark.parametrize("first", range(4))
+async def test_forks_of_a_chain_with_a_manuscript_are_sent_as_their_copies_are(provider, first):
+    with provider.fake(CALLING, *["ok"] * 8) as server:
+        model, asked = provider.model(server), Chain().user("1 + 1?")
+        called = asked.after(await model.complete(asked, [ADD]))
+        forks = [called.add(ToolResult("call_1", text)) for text in ("2", "3")]
+        forks += asked, asked.user("Or else")
+        forks.insert(0, forks.pop(first))  # which finds the manuscript
+        await asyncio.gather(*(model.complete(fork, [ADD]) for fork in forks))
+        for fork in forks:
+            await model.complete(Chain().add(*fork), [ADD])
+    assert sorted(server.requests[1:5], key=str) == sorted(server.requests[5:], key=str)
+
+
+async def test_a_request_that_json_cannot_hold_is_not_sent():
+    odd = Tool(add)
+    odd.parameters["properties"]["b"]["default"] = math.inf
+    with CHAT.fake("ok") as server:
+        failure = await failure_of(CHAT.model(server).complete(HELLO, [odd]))
+    assert "the request is not JSON" in str(failure) and not server.requests
