@@ -25,6 +25,7 @@ def manuscripts():
 
 
 @each(*SERVED)
+@pytest.mark.in_memory
 async def test_an_agent_writes_each_message_once_and_its_answer_holds_no_manuscript(
     provider, monkeypatch
 ):
