@@ -2,7 +2,8 @@
 
 Parameters marked `Context[...]`, `State[...]` or `IdempotencyKey` are supplied by the run. They are
 absent from the schema, and arguments that name them are refused. pydantic and griffe are imported
-on use, because they cost more to import than the rest of clickpen.
+on use, because they cost more to import than the rest of clickpen. Where each call passes, that is
+a plain `import`, which takes a third of the time of `from ... import`.
 """
 
 import inspect
@@ -112,14 +113,15 @@ class Function:
 
     def validate(self, arguments: str | Mapping[str, Any]) -> dict[str, Any]:
         """Python values for a JSON object or a mapping of arguments, or `InvalidArguments`."""
-        from pydantic import ValidationError
+        import pydantic_core
 
+        validator = self._model.__pydantic_validator__
         try:
             if isinstance(arguments, str):
-                values = self._model.model_validate_json(arguments)
+                values = validator.validate_json(arguments)
             else:
-                values = self._model.model_validate(arguments)
-        except ValidationError as error:
+                values = validator.validate_python(arguments)
+        except pydantic_core.ValidationError as error:
             why = problems(error, "arguments")
             raise InvalidArguments(f"{self.name} did not run. {why}") from None
         return {name: getattr(values, field) for name, field in self._fields.items()}
@@ -140,7 +142,9 @@ class Function:
         state: Mapping[str, Any] | None = None,
     ) -> Callable[[], Any]:
         """The function with all that it takes, validated and ready to call."""
-        values = self.validate(arguments) | {n: self._state(n, state) for n in self._states}
+        values = self.validate(arguments)
+        for name in self._states:
+            values[name] = self._state(name, state)
         for name, supplied in self._supplied.items():
             values[name] = context if supplied is _Supplied.CONTEXT else key
         positional = [values.pop(name) for name in self._positional]
@@ -266,10 +270,10 @@ def to_text(value: object) -> str:
     """A string as it is, and anything else as JSON."""
     if isinstance(value, str):
         return value
-    from pydantic_core import to_json
+    import pydantic_core
 
     try:
-        return to_json(value, fallback=str).decode()
+        return pydantic_core.to_json(value, fallback=str).decode()
     except ValueError:  # the work is done, so an awkward value must not read as its failure
         return repr(value)
 

@@ -48,7 +48,10 @@ class Chain:
     usage: Usage = field(default=Usage(), compare=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.system, str | None) or type(self.messages) is not Seq:
+        if (
+            not (self.system is None or isinstance(self.system, str))
+            or type(self.messages) is not Seq
+        ):
             raise TypeError(
                 "Chain takes a system prompt: add messages with Chain().add(*messages), "
                 "or convert dictionaries with Chain.from_openai(messages)"
@@ -68,7 +71,7 @@ class Chain:
 
     def add(self, *messages: Message) -> Chain:
         """This chain and more messages. Raises `UnsendableChain` for one that is out of place."""
-        waiting, opening = {call.id: call for call in self.open_calls}, self.opening
+        waiting, opening = self._waiting(), self.opening
         for message in messages:
             _follow(waiting, message)
             opening = "" if isinstance(message, Assistant) else opening
@@ -153,13 +156,16 @@ class Chain:
     @property
     def open_calls(self) -> tuple[ToolCall, ...]:
         """The calls of the last reply that have no result yet."""
+        return tuple(self._waiting().values())
+
+    def _waiting(self) -> dict[str, ToolCall]:
         answered = set()
         for message in reversed(self.messages):
             if not isinstance(message, ToolResult):
                 calls = message.calls if isinstance(message, Assistant) else ()
-                return tuple(call for call in calls if call.id not in answered)
+                return {call.id: call for call in calls if call.id not in answered}
             answered.add(message.call_id)
-        return ()
+        return {}
 
     def check(self) -> None:
         """Raise `UnsendableChain` unless each call has its one result."""
@@ -221,7 +227,8 @@ def _follow(waiting: dict[str, ToolCall], message: Message) -> None:
         return
     _refuse_open(waiting)
     if isinstance(message, Assistant):
-        waiting.update((call.id, call) for call in message.calls)
+        for call in message.calls:
+            waiting[call.id] = call
         if len(waiting) != len(message.calls):
             raise UnsendableChain("two calls of one reply have the same id")
     elif not all(isinstance(each, Image | Document) for each in message.attachments):

@@ -82,9 +82,11 @@ class ToolCall:
     @property
     def args(self) -> dict[str, Any]:
         """The arguments, parsed. Raises `ValueError` unless they are a JSON object."""
-        from pydantic_core import from_json
+        import pydantic_core
 
-        parsed = from_json(self.arguments.encode(errors="replace"), allow_inf_nan=False)
+        parsed = pydantic_core.from_json(
+            self.arguments.encode(errors="replace"), allow_inf_nan=False
+        )
         if not isinstance(parsed, dict):
             raise ValueError("expected an object")
         return parsed
