@@ -7,6 +7,8 @@ these modules list in `__all__`: `flows`, `llm`, `llm.local`, `runtime`, `superv
 PYTEST_DONT_REWRITE: since it ships a plugin, pytest would warn if this were imported first.
 """
 
+from typing import TYPE_CHECKING
+
 from clickpen.core.actions import (
     approval,
     cancel,
@@ -30,7 +32,6 @@ from clickpen.core.actions import (
     timeout,
 )
 from clickpen.core.approvals import Approval, Decision
-from clickpen.core.diagram import diagram
 from clickpen.core.errors import (
     Crashed,
     Failure,
@@ -62,23 +63,49 @@ from clickpen.core.orders import Action
 from clickpen.core.retry import Retry
 from clickpen.core.states import state
 from clickpen.core.table import Table
-from clickpen.flows.answer import Answer
-from clickpen.flows.budget import Budget
-from clickpen.flows.conversation import Conversation
-from clickpen.flows.guardrail import Guardrail
-from clickpen.flows.orchestrate import Orchestrate
-from clickpen.flows.protocol import Outcome
-from clickpen.flows.react import ReAct
-from clickpen.flows.reflect import Reflect
-from clickpen.flows.router import Router
-from clickpen.functions import Context, IdempotencyKey
-from clickpen.llm.chain import Chain
-from clickpen.llm.model import Model
-from clickpen.llm.names import load_model
-from clickpen.llm.tools import tool
-from clickpen.runtime.once import run, run_sync
-from clickpen.runtime.ref import Ref
-from clickpen.runtime.runtime import Runtime
+from clickpen.lazy import found_in
+
+if TYPE_CHECKING:
+    from clickpen.core.diagram import diagram
+    from clickpen.flows.answer import Answer
+    from clickpen.flows.budget import Budget
+    from clickpen.flows.conversation import Conversation
+    from clickpen.flows.guardrail import Guardrail
+    from clickpen.flows.orchestrate import Orchestrate
+    from clickpen.flows.protocol import Outcome
+    from clickpen.flows.react import ReAct
+    from clickpen.flows.reflect import Reflect
+    from clickpen.flows.router import Router
+    from clickpen.functions import Context, IdempotencyKey
+    from clickpen.llm.chain import Chain
+    from clickpen.llm.model import Model
+    from clickpen.llm.names import load_model
+    from clickpen.llm.tools import tool
+    from clickpen.runtime.once import run, run_sync
+    from clickpen.runtime.ref import Ref
+    from clickpen.runtime.runtime import Runtime
+else:  # a name that no module is called after loads those before its own, so light ones lead
+    __getattr__ = found_in(
+        __name__,
+        ".functions",
+        ".llm.tools",
+        ".runtime.once",
+        ".llm.names",
+        ".flows.protocol",
+        ".core.diagram",
+        ".flows.answer",
+        ".flows.budget",
+        ".flows.conversation",
+        ".flows.guardrail",
+        ".flows.orchestrate",
+        ".flows.react",
+        ".flows.reflect",
+        ".flows.router",
+        ".llm.chain",
+        ".llm.model",
+        ".runtime.ref",
+        ".runtime.runtime",
+    )
 
 __all__ = [
     "Action",
@@ -155,3 +182,7 @@ __all__ = [
     "timeout",
     "tool",
 ]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

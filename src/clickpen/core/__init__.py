@@ -3,11 +3,20 @@
 Everything for writing a machine is imported from `clickpen`.
 """
 
-from clickpen.core import effects, signals
-from clickpen.core.engine import start, step
-from clickpen.core.errors import InvalidAction, InvalidMachine, Unstorable
-from clickpen.core.snapshot import Snapshot
-from clickpen.core.table import Cursor
+from typing import TYPE_CHECKING
+
+from clickpen.lazy import found_in
+
+if TYPE_CHECKING:
+    from clickpen.core import effects, signals
+    from clickpen.core.engine import start, step
+    from clickpen.core.errors import InvalidAction, InvalidMachine, Unstorable
+    from clickpen.core.snapshot import Snapshot
+    from clickpen.core.table import Cursor
+else:
+    __getattr__ = found_in(
+        __name__, ".errors", ".table", ".engine", ".effects", ".signals", ".snapshot"
+    )
 
 __all__ = [
     "Cursor",
