@@ -158,6 +158,16 @@ async def test_a_signal_that_is_typed_by_hand_is_dropped(on, id):
         assert await ref.call(Add(1)) == 1
 
 
+async def test_a_history_is_read_on_though_the_server_refuses_its_page_token(on, id):
+    async with on(book := Book()) as runtime:
+        ref = await runtime.spawn(book, id=id)
+        await ref.call(Add("before"))
+        steps = len(await runtime.store.history(id))
+        runtime.store._tails[id]._token = b"disowned"
+        await ref.call(Add("after"))
+        assert len(await runtime.store.history(id)) == steps + 1
+
+
 async def test_a_spawn_that_is_cancelled_leaves_no_name_without_its_run(on, id, monkeypatch):
     async def cancelled(*arguments):
         spawning.cancel()

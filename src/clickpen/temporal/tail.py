@@ -14,7 +14,11 @@ from typing import Any, Protocol
 
 from temporalio.api.common.v1 import Payloads, WorkflowExecution
 from temporalio.api.history.v1 import HistoryEvent
-from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryRequest
+from temporalio.api.workflowservice.v1 import (
+    GetWorkflowExecutionHistoryRequest,
+    GetWorkflowExecutionHistoryResponse,
+)
+from temporalio.service import RPCError, RPCStatusCode
 
 from clickpen.core.family import Family
 from clickpen.core.machine import AnyMachine
@@ -121,16 +125,7 @@ class Tail:
         return RunInfo(*head, *times, self.unread, error, waiting)  # type: ignore[call-arg]
 
     async def _read(self) -> None:
-        """The next page. If there is none, the server waits for twenty seconds."""
-        client, history = self.link.client, self.history
-        request = GetWorkflowExecutionHistoryRequest(
-            namespace=client.namespace,
-            execution=WorkflowExecution(workflow_id=self.id, run_id=history),
-            next_page_token=self._token,
-            wait_new_event=True,
-        )
-        ask = client.workflow_service.get_workflow_execution_history
-        if not (pages := await self.link.found(ask(request, retry=True))):
+        if not (pages := await self.link.found(self._page(self._token))):
             self.closed = "was deleted"
             return
         for event in pages[0].history.events:
@@ -138,6 +133,23 @@ class Tail:
                 return
             self._event = max(self._event, event.event_id)
         self._token = pages[0].next_page_token
+
+    async def _page(self, token: bytes) -> GetWorkflowExecutionHistoryResponse:
+        """The next. If there is none, the server waits for twenty seconds."""
+        client = self.link.client
+        request = GetWorkflowExecutionHistoryRequest(
+            namespace=client.namespace,
+            execution=WorkflowExecution(workflow_id=self.id, run_id=self.history),
+            next_page_token=token,
+            wait_new_event=True,
+        )
+        try:
+            return await client.workflow_service.get_workflow_execution_history(request, retry=True)
+        except RPCError as error:
+            stale = error.status == RPCStatusCode.INVALID_ARGUMENT or "branch" in error.message
+            if not (token and stale):
+                raise
+        return await self._page(b"")  # the server disowns a token now and then
 
     async def _see(self, event: HistoryEvent) -> bool:
         """False if the run goes on in another history."""
