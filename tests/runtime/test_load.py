@@ -22,6 +22,7 @@ from clickpen import (
     send,
     spawn,
     state_timeout,
+    task,
 )
 from clickpen.core.family import TURN
 from clickpen.runtime import Overloaded
@@ -310,3 +311,19 @@ async def test_init_and_terminate_that_block_are_named(block, caplog):
     async with Runtime() as runtime:
         await runtime.spawn(Supervisor({"a": Child(slow)}))
     assert [each.split()[0] for each in caplog.messages] == ["Probe.init", "Probe.terminate"]
+
+
+@pytest.mark.in_memory
+async def test_a_run_that_has_ended_leaves_nothing_for_the_collector():
+    async def body(self):
+        self.progress("half")
+
+    def on(self, state, event, data):
+        return self.stop(None)
+
+    probe = Probe(on, lambda self: [task(self.work)], body=body)
+    async with Runtime() as runtime:
+        await (await runtime.spawn(probe)).result()
+        gc.collect()
+        await (await runtime.spawn(probe)).result()
+        assert gc.collect() == 0

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any
+from weakref import ref
 
 from clickpen.core.effects import StartTask
 from clickpen.core.events import Done, Failed
@@ -78,6 +79,10 @@ class Crew:
         for key in list(self.running):
             self.cancel_task(*key)
 
+    def disband(self) -> None:
+        """The family has ended. Let go of its process, so that both are freed at once."""
+        self._post = lambda run, signal: None
+
     def _expire(self, run: str, id: int) -> None:
         del self.timers[run, id]
         self._post(run, Expired(id))
@@ -105,16 +110,9 @@ class Crew:
         feed: Feed,
         traced: Callable[[], Awaitable[Any]] | None,
     ) -> None:
-        task, home, key = asyncio.current_task(), threading.get_ident(), (run, effect.id)
-
-        def progress(value: Any) -> None:
-            if threading.get_ident() != home:
-                with contextlib.suppress(RuntimeError):  # the thread has outlived the loop
-                    self._host.loop.call_soon_threadsafe(progress, value)
-            elif self.running.get(key) is task:
-                update = Progress(value, effect.key, effect.attempt, effect.place.path)
-                feed.publish(update, effect.place.via)
-
+        task, key = asyncio.current_task(), (run, effect.id)
+        assert task
+        progress = partial(self._progress, threading.get_ident(), key, ref(task), effect, feed)
         SCOPE.set(InTask(run, context, effect.idempotency_key, progress, effect.at))
         outcome: Done | Failed
         try:
@@ -123,7 +121,25 @@ class Crew:
             raise
         except BaseException as error:  # also sys.exit(), and a cancellation that was not ours
             outcome = Failed(error)  # type: ignore[arg-type]
-        if task and self.running.get(key) is task:
+        if self.running.get(key) is task:
             del self.running[key]
             self._forget(run, task)
             self._post(run, Finished(effect.id, outcome, effect.attempt))
+
+    def _progress(
+        self,
+        home: int,
+        key: tuple[str, int],
+        task: ref[Any],
+        effect: StartTask,
+        feed: Feed,
+        value: Any,
+    ) -> None:
+        """`task` is weak, since its own context holds this."""
+        if threading.get_ident() != home:
+            with contextlib.suppress(RuntimeError):  # the thread has outlived the loop
+                again = partial(self._progress, home, key, task, effect, feed, value)
+                self._host.loop.call_soon_threadsafe(again)
+        elif key in self.running and self.running[key] is task():
+            update = Progress(value, effect.key, effect.attempt, effect.place.path)
+            feed.publish(update, effect.place.via)

@@ -115,6 +115,7 @@ class InMemory(Process):
         idle = self.memory.idle
         if self.family.root.outcome:
             idle.pop(self, None)
+            self.crew.disband()
         elif not self.crew.running:
             idle[self] = None
             idle.move_to_end(self)
