@@ -59,7 +59,7 @@ async def clickpen(address: str, turns: int) -> Figures:
     lines = [(calls(("look_up", {"turn": n})), text("answer", n, 500)) for n in range(turns + 1)]
     model = ScriptedModel(*(line for pair in lines for line in pair))
     chat, client, id = (
-        Conversation(ReAct(model, tools=[look_up])),
+        Conversation(ReAct(model, tools=[look_up]), summarize_at=None),
         await Client.connect(address),
         _id(),
     )

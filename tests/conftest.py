@@ -1,6 +1,7 @@
 """Async tests run on virtual time, and every step that a runtime takes goes through JSON."""
 
 import asyncio
+import gc
 import inspect
 from pathlib import Path
 
@@ -22,6 +23,10 @@ def pytest_addoption(parser):
     parser.addoption("--kill-seed", type=int, default=1, help="the crash test's seed")
     parser.addoption("--requests", type=int, default=5, help="how many schemathesis sends a route")
     parser.addoption("--fault", help="break the crash test's workers: see kills_faults.py")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # all the libraries that the tests import, which each collection would go through
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -2,9 +2,10 @@ import asyncio
 
 import pytest
 
-from clickpen import Crashed, Failure, NotRunning, Runtime, diagram, send
+from clickpen import Crashed, Failure, Machine, NotRunning, Runtime, diagram, send
 from clickpen.core import Unstorable
 from clickpen.runtime import Emitted, Overloaded
+from clickpen.store import Codec
 from clickpen.supervision import (
     AddChild,
     Child,
@@ -309,3 +310,12 @@ def test_machine_in_place_of_a_kind_is_refused_without_showing_its_fields():
     with pytest.raises(TypeError, match="name of a kind, not a Worker") as caught:
         AddChild("a", Worker("secret"))
     assert "secret" not in str(caught.value)
+
+
+def test_a_supervisor_makes_no_machine_a_value_that_a_store_could_hold():
+    class Keyed(Machine[None, None, None]):
+        key: str
+
+    codec = Codec(Supervisor({"a": Probe()}))
+    with pytest.raises(Unstorable, match="Keyed, which cannot be stored"):
+        codec.dumps(Keyed("a secret"))

@@ -25,6 +25,7 @@ from clickpen.core import errors, events
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.errors import Unstorable, put_together, stand_in, take_apart
 from clickpen.core.hints import alternatives, reply_type
+from clickpen.core.machine import Machine
 from clickpen.core.sequence import Seq
 
 JSON_TYPES = frozenset({type(None), bool, int, float, str})
@@ -164,7 +165,7 @@ class Declared:
             found.add(cls)  # known already, but now its subclasses are too
         if cls in _ALWAYS or cls in _ABSTRACT or cls in _VAGUE or cls in self.named:
             return inside
-        if not isinstance(cls, type):
+        if not isinstance(cls, type) or issubclass(cls, Machine):  # which may hold a key
             raise _impossible(hint, where)
         if cls.__module__.startswith("pydantic.") and not is_text(cls):
             if cls.__name__.startswith("Secret"):
@@ -227,6 +228,8 @@ def _fields(cls: Any) -> dict[str, Any]:
         return {name: field.annotation for name, field in cls.model_fields.items()}
     if issubclass(cls, Enum) or is_text(cls):
         return {}
+    if not (dataclasses.is_dataclass(cls) or is_typeddict(cls) or issubclass(cls, tuple)):
+        return {}  # such as an exception, of which a large program has thousands
     try:
         hints = get_type_hints(cls, localns={cls.__name__: cls})
     except NameError as error:
@@ -236,4 +239,4 @@ def _fields(cls: Any) -> dict[str, Any]:
         ) from None
     if dataclasses.is_dataclass(cls):
         return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
-    return hints if is_typeddict(cls) or issubclass(cls, tuple) else {}
+    return hints
