@@ -165,7 +165,7 @@ class Declared:
             found.add(cls)  # known already, but now its subclasses are too
         if cls in _ALWAYS or cls in _ABSTRACT or cls in _VAGUE or cls in self.named:
             return inside
-        if not isinstance(cls, type) or issubclass(cls, Machine):  # which may hold a key
+        if not isinstance(cls, type) or Machine in cls.__mro__:  # which may hold a key
             raise _impossible(hint, where)
         if cls.__module__.startswith("pydantic.") and not is_text(cls):
             if cls.__name__.startswith("Secret"):
