@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from clickpen.core.blueprint import Blueprint
 from clickpen.core.draft import Draft, Flow
 from clickpen.core.effects import CancelTask, Publish, StartTask, StartTimer
 from clickpen.core.errors import OutcomeUnknown, TimedOut
@@ -15,7 +16,7 @@ from clickpen.core.events import Done, Failed
 from clickpen.core.hints import spell
 from clickpen.core.orders import RunTask
 from clickpen.core.signals import Finished
-from clickpen.core.snapshot import Task
+from clickpen.core.snapshot import Frame, Task
 from clickpen.core.updates import Retrying
 
 
@@ -89,11 +90,14 @@ def _attempt(run: Draft, flow: Flow, id: int, task: Task) -> None:
 
 def _start(run: Draft, flow: Flow, id: int, task: Task) -> None:
     flow.work[id] = task
-    member = run.blueprint.members[task.module]
-    method, at = getattr(member.machine, task.method), (member.label, flow.state)
-    run.effects.append(
-        StartTask(id, task.attempt, method, task.args, task.key, run.name_of(id), flow.place, at)
-    )
+    run.effects.append(starting(run.blueprint, flow, id, run.name_of(id), task))
+
+
+def starting(plan: Blueprint, frame: Frame, id: int, name: str, task: Task) -> StartTask:
+    """The effect that starts a task's present attempt. `name` is its idempotency key."""
+    member = plan.members[task.module]
+    method, at = getattr(member.machine, task.method), (member.label, frame.state)
+    return StartTask(id, task.attempt, method, task.args, task.key, name, frame.place, at)
 
 
 def _failed(run: Draft, flow: Flow, id: int, task: Task, error: Exception) -> None:

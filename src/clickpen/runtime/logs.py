@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from clickpen.core.blueprint import blueprint
+from clickpen.core.effects import Log, Refuse
 from clickpen.core.events import state_name
 from clickpen.core.machine import AnyMachine
 from clickpen.core.scope import SCOPE
@@ -38,3 +39,19 @@ def about(run: str | None, machine: str | None = None, state: Any = None) -> dic
 def about_run(root: AnyMachine, run: Snapshot) -> dict[str, Any]:
     """The same for a snapshot of the machine `root`, or of a child of that."""
     return about(run.id, blueprint(root).members[run.frames[0].place.flow].label, run.state)
+
+
+def log_run(
+    level: int, root: AnyMachine, run: Snapshot, error: Exception | None, *message: object
+) -> None:
+    log.log(level, *message, exc_info=error, extra=about_run(root, run), stacklevel=2)
+
+
+def log_effect(root: AnyMachine, run: Snapshot, effect: Log | Refuse) -> None:
+    """What a step has nobody else to tell."""
+    if isinstance(effect, Refuse):
+        dropped = "a message to the run %r was dropped: %s"
+        log_run(logging.ERROR, root, run, None, dropped, run.id, effect.error)
+    else:
+        level = logging.ERROR if effect.error else logging.WARNING
+        log_run(level, root, run, effect.error, "%s (run %r)", effect.message, run.id)

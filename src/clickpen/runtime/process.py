@@ -25,7 +25,7 @@ from clickpen.core.updates import Transition
 from clickpen.runtime.crew import Crew
 from clickpen.runtime.feed import Feed, nearest
 from clickpen.runtime.host import Host
-from clickpen.runtime.logs import about, about_run, log
+from clickpen.runtime.logs import about, log, log_effect, log_run
 from clickpen.tracing import Trail
 
 Receipt: TypeAlias = Callable[[Exception | None], None]  # told when a message is taken or refused
@@ -157,12 +157,8 @@ class Process:
                     crew.wind_up(run.id)
                 case effects.Gate():
                     feed.change(effect)
-                case effects.Log(message, error):
-                    level = logging.ERROR if error else logging.WARNING
-                    self._log(level, run, error, "%s (run %r)", message, run.id)
-                case effects.Refuse(error):
-                    dropped = "a message to the run %r was dropped: %s"
-                    self._log(logging.ERROR, run, None, dropped, run.id, error)
+                case effects.Log() | effects.Refuse():
+                    log_effect(self.family.machine, run, effect)
                 case effects.Fall(outcome):
                     self._fall(run, outcome)
                     self.by_name(run, effect)
@@ -183,10 +179,6 @@ class Process:
         """Carry out what concerns the registry."""
         raise NotImplementedError
 
-    def _log(self, level: int, run: Snapshot, error: Exception | None, *message: object) -> None:
-        extra = about_run(self.family.machine, run)
-        log.log(level, *message, exc_info=error, extra=extra, stacklevel=2)
-
     def _error(self, run: Snapshot, outcome: Done | Failed) -> Exception | None:
         """What went wrong, if anything did, with the transitions that led there."""
         error = outcome.error if isinstance(outcome, Failed) else None
@@ -198,8 +190,14 @@ class Process:
     def _fall(self, run: Snapshot, outcome: Done | Failed) -> None:
         if error := self._error(run, outcome):
             what = explain(error).partition("\n")[0]
-            self._log(
-                logging.WARNING, run, error, "the child %r is down: %s", run.name or run.id, what
+            log_run(
+                logging.WARNING,
+                self.family.machine,
+                run,
+                error,
+                "the child %r is down: %s",
+                run.name or run.id,
+                what,
             )
 
     def _end(self, run: Snapshot, outcome: Done | Failed) -> None:
@@ -216,8 +214,13 @@ class Process:
                 receipt(not_running(run.name or run.id, outcome))
         feed = self.feeds[run.id]
         if error and not (feed.heard or waiting):
-            self._log(
-                logging.ERROR, run, error, "the run %r failed, and nobody waits for it", run.id
+            log_run(
+                logging.ERROR,
+                self.family.machine,
+                run,
+                error,
+                "the run %r failed, and nobody waits for it",
+                run.id,
             )
         feed.close(outcome)
 

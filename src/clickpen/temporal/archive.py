@@ -23,10 +23,9 @@ from clickpen.store.ledger import Summary
 from clickpen.store.reel import Row
 from clickpen.store.sqlite import SQLite
 from clickpen.store.store import Store
-from clickpen.temporal.link import Link, key_of
-from clickpen.temporal.record import Record
-from clickpen.temporal.remote import deciding
-from clickpen.temporal.steps import shelve
+from clickpen.temporal.link import Link
+from clickpen.temporal.record import Record, memo_of
+from clickpen.temporal.remote import deciding, posting
 from clickpen.temporal.tail import Tail
 from clickpen.temporal.wire import RUN, Post, Start, Turned
 
@@ -145,8 +144,7 @@ class Archive(Store):
         return tail.rows
 
     async def _post(self, message: inbox.Message) -> None:
-        time, target, kind, id, sender, body = message
-        post = Post(kind, target, body or "", key_of(target, id), time, id is not None, sender)
+        post, target = posting(message), message.target
         tail = await self._tail(target)
         if post.key not in tail.book["seen"] and not (
             tail.has(target) and await self._link.post(post)
@@ -164,10 +162,8 @@ class Archive(Store):
         about = (await self._tail(run)).book["about"]
         about = about | {"started": row.time, "summary": list(summary)}
         body = Record([row], {"about": about}, whole=True).text()
-        await self._link.shelf.put(id, body, "the fork")
-        memo = {"status": summary.status, "state": summary.state, "error": None}
-        facts = {"clickpen": [about["machine"], None, row.time], "step": [1, row.time, False]}
-        turned = await shelve(self._link, id, Turned(body, os.urandom(6).hex(), memo=memo | facts))
+        body = await self._link.shelf.put(id, body, "the fork")
+        turned = Turned(body, os.urandom(6).hex(), memo=memo_of(about, None, 1, row.time))
         start = Start(turned, self._link.lease, [Post("restart")])
         if not await self._link.start(id, about["machine"], start):
             raise ValueError(f"there is a run {id!r} already")

@@ -8,7 +8,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from clickpen.core.errors import NameTaken, NotRunning
+from clickpen.core.errors import NameTaken
 from clickpen.core.family import Deed, Family
 from clickpen.core.machine import AnyMachine
 from clickpen.core.snapshot import root_of
@@ -22,7 +22,7 @@ from clickpen.temporal.children import ChildWorkflow
 from clickpen.temporal.crew import AT_ONCE
 from clickpen.temporal.errands import Errands
 from clickpen.temporal.follower import Follower
-from clickpen.temporal.link import Link
+from clickpen.temporal.link import Link, closed
 from clickpen.temporal.record import Book
 from clickpen.temporal.remote import Remote
 from clickpen.temporal.sitting import Sitting
@@ -160,8 +160,7 @@ class Cluster:
         finally:
             await leaving  # even after a cancellation, for tasks that are not safe to repeat
             for view in list(self._followers):
-                why = f"this Runtime has closed. The run {view.id!r} stays on Temporal"
-                view.interrupt(NotRunning(why))
+                view.interrupt(closed(view.id))
             await self._link.close()
             if store := self._link.shelf.store:
                 await store.__aexit__()

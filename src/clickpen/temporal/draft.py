@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 from typing import Any
@@ -14,14 +13,14 @@ from clickpen.core.events import Failed
 from clickpen.core.family import Family
 from clickpen.core.snapshot import SEPARATOR, Snapshot
 from clickpen.runtime.host import Host
-from clickpen.runtime.logs import about_run, log
+from clickpen.runtime.logs import log_effect, log_run
 from clickpen.runtime.minutes import Minutes
 from clickpen.store import inbox
 from clickpen.store.codec import codec_of, compact
 from clickpen.store.reel import Reel
 from clickpen.temporal.crew import AT_ONCE
 from clickpen.temporal.errands import bounced, down, told
-from clickpen.temporal.record import Book, Record
+from clickpen.temporal.record import Book, Record, memo_of
 from clickpen.temporal.shelf import weight
 from clickpen.temporal.wire import Order, Post, Turned
 
@@ -69,13 +68,7 @@ class Draft:
         about, latest = book["about"], [*summary[:-1], 0]
         if about.get("summary") != latest or self.record.whole:
             book.put("about", "summary", latest)
-            turned.memo = {
-                "status": summary.status,
-                "state": summary.state,
-                "error": summary.error and json.loads(summary.error)[:500],
-                "clickpen": [about["machine"], self._minutes.family.root.name, about["started"]],
-                "step": [scribe.step, now, summary.approvals != "[]"],
-            }
+            turned.memo = memo_of(about, self._minutes.family.root.name, scribe.step, now)
         for order in turned.orders:
             order.step = scribe.step
         self.record.book = book.changes(self.record.whole)
@@ -144,18 +137,12 @@ class Draft:
                 self.post(Post("unwatch", key=f"{ours}{id}"), name)
             case effects.Publish(Approval() as approval) if self._host.asked:
                 self._host.asked(approval)
-            case effects.Log(message, error):
-                level = logging.ERROR if error else logging.WARNING
-                self._log(level, run, error, "%s (run %r)", message, run.id)
-            case effects.Refuse(error):
-                dropped = "a message to the run %r was dropped: %s"
-                self._log(logging.ERROR, run, None, dropped, run.id, error)
+            case effects.Log() | effects.Refuse():
+                log_effect(self._minutes.family.machine, run, effect)
             case effects.End() if run.id != self._id:
                 if len(orders) < 2 * AT_ONCE:  # they must fit a payload. The rest idle out
                     orders.append(Order(ours, True))
             case effects.End(Failed(error)) | effects.Fall(Failed(error)):
                 if not isinstance(error, Stopped):  # only this process has the traceback
-                    self._log(logging.ERROR, run, error, "the run %r failed", run.name or run.id)
-
-    def _log(self, level: int, run: Snapshot, error: Exception | None, *message: object) -> None:
-        log.log(level, *message, exc_info=error, extra=about_run(self._minutes.family.machine, run))
+                    root, who = self._minutes.family.machine, run.name or run.id
+                    log_run(logging.ERROR, root, run, error, "the run %r failed", who)

@@ -45,6 +45,10 @@ async def connect(address: str | None) -> Client:
         raise StoreError(f"cannot reach Temporal at {host}: {why}") from None
 
 
+def closed(run: str) -> NotRunning:
+    return NotRunning(f"this Runtime has closed. The run {run!r} stays on Temporal")
+
+
 def key_of(target: str, id: str | None) -> str:
     """What a message is known by."""
     if id is None:
@@ -128,7 +132,7 @@ class Link:
         """Wait for what `poll` has started."""
         await asyncio.wait([task])
         if task.cancelled():
-            raise NotRunning(f"this Runtime has closed. The run {run!r} stays on Temporal")
+            raise closed(run)
         return task.result()
 
     def _polled(self, task: asyncio.Task[Any]) -> None:

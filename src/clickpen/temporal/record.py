@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from clickpen.store.codec import compact, reading
 from clickpen.store.errors import Unreadable
+from clickpen.store.ledger import Summary
 from clickpen.store.reel import Row
 
 Tables: TypeAlias = dict[str, dict[str, Any]]
@@ -68,6 +69,18 @@ class Book:
                     table.pop(key, None)
                 else:
                     table[key] = value
+
+
+def memo_of(about: dict[str, Any], name: str | None, step: int, now: float) -> dict[str, Any]:
+    """What Temporal's tools and the list of runs show of a run, from its book's `about`."""
+    summary = Summary(*about["summary"])
+    return {
+        "status": summary.status,
+        "state": summary.state,
+        "error": summary.error and json.loads(summary.error)[:500],
+        "clickpen": [about["machine"], name, about["started"]],
+        "step": [step, now, summary.approvals != "[]"],
+    }
 
 
 @dataclass

@@ -25,6 +25,11 @@ if TYPE_CHECKING:
     from clickpen.temporal.cluster import Cluster  # noqa: F401
 
 
+def posting(message: Message) -> Post:
+    time, target, kind, id, sender, body = message
+    return Post(kind, target, body or "", key_of(target, id), time, id is not None, sender)
+
+
 def deciding(approval: str, decision: Decision, now: float) -> Post:
     body = plain().dumps(Decide(number(approval), decision))
     key = DECISION.join(["", approval, key_of(approval, None)])
@@ -51,8 +56,7 @@ class Remote(Viewed["Cluster", Follower]):
 
     async def _send(self, message: Message) -> Done | Failed:
         self._check_open()
-        time, target, kind, id, _, body = message
-        post = Post(kind, target, body or "", key_of(target, id), time, id is not None)
+        post, kind = posting(message), message.kind
         if post.keep and (kind != "signal" or self._feed.outcome):
             await self._view.refresh()  # so that no earlier refusal is taken for this one's
             if outcome := self._view.reply_to(post.key):

@@ -26,7 +26,8 @@ from clickpen.core.family import Family
 from clickpen.core.machine import AnyMachine
 from clickpen.core.scope import SCOPE, InTask
 from clickpen.core.signals import Finished
-from clickpen.core.snapshot import Frame, Snapshot, Task, lineage, parent_of, root_of
+from clickpen.core.snapshot import Snapshot, lineage, parent_of, root_of
+from clickpen.core.tasks import starting
 from clickpen.runtime.host import outlast
 from clickpen.runtime.logs import log
 from clickpen.store.codec import Codec, codec_of
@@ -121,19 +122,14 @@ class Tasks:
         if run.id != tail.id:
             watching = self._link.poll(_cancel_at_end(tail, work))
             work.add_done_callback(lambda _: watching.cancel())
-        effect = self._effect(order.key.rpartition(".")[0], *found)
+        name, (task, frame) = order.key.rpartition(".")[0], found
+        effect = starting(blueprint(self._machine), frame, number(name), name, task)
         SCOPE.set(InTask(run.id, run.context, effect.idempotency_key, recent.add, effect.at))
         writer = Writer(self._codec, effect.args)
         outcome = await _call(run, effect, trail_of(family, tail.reel.trace))
         finished = Finished(effect.id, outcome, effect.attempt)
         body = await self._written(order, finished, writer, len(tail.book["tasks"]))
         return Post("finished", "", body, order.key, time.time(), progress=recent.window())
-
-    def _effect(self, name: str, task: Task, frame: Frame) -> StartTask:
-        member = blueprint(self._machine).members[task.module]
-        method, at = getattr(member.machine, task.method), (member.label, frame.state)
-        how = method, task.args, task.key, name, frame.place, at
-        return StartTask(number(name), task.attempt, *how)
 
     async def _written(self, order: Order, signal: Finished, writer: Codec, tasks: int) -> str:
         run, what = root_of(order.key), f"the result of the task {order.name}"
