@@ -81,13 +81,13 @@ class Declared:
         """Whether `require` passes every value of this class, as far as has been seen."""
         return cls in self._simple
 
-    def candidates(self, name: str) -> set[type]:
-        """The classes with this bare name that a run may hold."""
+    def classes(self) -> set[type]:
+        """Return every class that a run may hold."""
         self._take_in_subclasses()
         # dataclass(slots=True) leaves its first draft among the subclasses, so the last one wins.
         family = [*self._known, *(sub for cls in self._open for sub in descendants(cls))]
-        found = (cls for cls in (*family, *self.named) if cls.__name__ == name)
-        return set({(c.__module__, c.__qualname__): c for c in found if c in self._known}.values())
+        found = (cls for cls in (*family, *self.named) if cls in self._known)
+        return set({(c.__module__, c.__qualname__, c.__name__): c for c in found}.values())
 
     def _take_in_subclasses(self) -> None:
         """Admit all of them at once, so that no answer depends on what was asked before."""

@@ -30,6 +30,7 @@ from clickpen.core.updates import Emitted, Retrying
 from clickpen.store.errors import Unreadable
 from clickpen.store.objects import build, is_frozen, reader_of
 from clickpen.store.scalars import SCALARS
+from clickpen.store.tags import class_name, is_library_class, qualified_tag, short_tag
 
 _ENGINE = {
     *get_args(signals.Signal),
@@ -61,11 +62,11 @@ class Codec:
         self._declared = Declared() if machine is None else blueprint(machine).declared
         standard = {*SCALARS, *CONTAINERS, *_ENGINE}
         classes = {*standard, *self._declared.named}
-        uses = Counter(map(_short_name, classes))
+        uses = Counter(map(short_tag, classes))
         self._names = {
-            cls: _short_name(cls)
-            if uses[_short_name(cls)] == 1 or cls in standard
-            else _full_name(cls)
+            cls: short_tag(cls)
+            if uses[short_tag(cls)] == 1 or cls in standard
+            else qualified_tag(cls)
             for cls in classes
         }
         self._classes = {name: cls for cls, name in self._names.items()}
@@ -143,14 +144,15 @@ class Codec:
     def _name(self, cls: type) -> str:
         """A class that no annotation names gets a name that no later declaration can take."""
         if cls not in self._names:
-            self._names[cls] = _short_name(cls) if _is_ours(cls) else _full_name(cls)
+            self._names[cls] = short_tag(cls) if is_library_class(cls) else qualified_tag(cls)
         return self._names[cls]
 
     def _find(self, name: str) -> type:
         """The class for a name that is not in the table: a subclass, or one that has moved."""
-        ours, bare = name.startswith("@"), name.rpartition(":")[2].lstrip("@")
-        found = {cls for cls in self._declared.candidates(bare) if _is_ours(cls) == ours}
-        found = {cls for cls in found if _full_name(cls) == name} or found
+        bare = class_name(name)
+        wanted = f"@{bare}" if name.startswith("@") else bare
+        found = {cls for cls in self._declared.classes() if short_tag(cls) == wanted}
+        found = {cls for cls in found if qualified_tag(cls) == name} or found
         if len(found) != 1:
             why = f"{len(found)} classes of that name" if found else "no such class"
             raise Unreadable(f"a {bare} is stored, but the machine declares {why}")
@@ -218,18 +220,3 @@ def _make(cls: Any, contents: Any) -> Any:
             raise Unreadable(f"{cls.__name__}.{contents} is stored, but no longer exists")
         return cls[contents]
     return build(cls, dict(contents))
-
-
-def _is_ours(cls: type) -> bool:
-    return cls.__module__.startswith("clickpen.")
-
-
-def _short_name(cls: type) -> str:
-    return f"@{cls.__name__}" if _is_ours(cls) else cls.__name__
-
-
-def _full_name(cls: type) -> str:
-    owner = cls.__qualname__.removesuffix(cls.__name__)
-    return (
-        f"{cls.__module__}:{owner}:{cls.__name__}" if owner else f"{cls.__module__}:{cls.__name__}"
-    )

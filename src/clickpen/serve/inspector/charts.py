@@ -14,6 +14,7 @@ from clickpen.core.events import state_name
 from clickpen.core.machine import AnyMachine
 from clickpen.store.codec import Codec, codec_of
 from clickpen.store.tagged import stored_state
+from clickpen.store.tags import class_name, short_tag
 
 
 class Part(NamedTuple):
@@ -39,13 +40,13 @@ class Chart:
         """The node that stands for a stored state."""
         name = stored_state(state)
         tag = next(iter(state)) if isinstance(state, dict) else type(state).__name__
-        return self.aliases.get(name) or self.aliases.get(_bare(tag)) or kind(state)
+        return self.aliases.get(name) or self.aliases.get(class_name(tag)) or kind(state)
 
 
 def kind(state: Any) -> str:
     """A state's name; or if it is an object with fields, and so one of many, that of its class."""
     if isinstance(state, dict) and isinstance(next(iter(state.values())), dict):
-        return _bare(next(iter(state)))
+        return class_name(next(iter(state)))
     return stored_state(state)
 
 
@@ -80,10 +81,6 @@ def _stored_as(node: Any, codec: Codec) -> Iterator[str]:
     if not isinstance(node, type):
         yield stored_state(json.loads(codec.dumps(node)))
         return
-    yield node.__name__
+    yield class_name(short_tag(node))
     if node is not object:
-        yield from (each.__name__ for each in descendants(node))
-
-
-def _bare(tag: str) -> str:
-    return tag.rpartition(":")[2].lstrip("@")
+        yield from (class_name(short_tag(each)) for each in descendants(node))
