@@ -17,7 +17,7 @@ from clickpen.core.events import Call, Caller, Done, Dropped, Event, Internal, T
 from clickpen.core.machine import AnyMachine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.orders import Action
-from clickpen.core.snapshot import SEPARATOR
+from clickpen.core.snapshot import SEPARATOR, root_of
 from clickpen.core.states import state
 from clickpen.flows.agent import Agent, as_chain, check_flow, input_for
 from clickpen.flows.protocol import AfterModel, BeforeModel, LimitReached, Outcome, Paused
@@ -68,6 +68,8 @@ class Budget(Agent[str | Chain, Meter, Any]):
 
     @state(to=["stopping", "done"], runs=["flow"])
     def spending(self, event: Event, data: Meter) -> Next[Meter]:
+        if data.paused:
+            data = replace(data, paused=_under_root(data.paused, root_of(self.run_id)))
         match event:
             case Call(BeforeModel() as request, caller):
                 if self.requests is not None and data.usage.requests >= self.requests:
@@ -114,6 +116,11 @@ class Budget(Agent[str | Chain, Meter, Any]):
         left = max(0, data.left - max(0, spent))
         clock = state_timeout(None if paused and left else left)
         return keep(answer, clock, data=replace(data, left=left, since=self.now, paused=paused))
+
+
+def _under_root(runs: frozenset[str], root: str) -> frozenset[str]:
+    """Return these ids under the current root id, because a fork copies the original's ids."""
+    return frozenset(root + run.removeprefix(root_of(run)) for run in runs)
 
 
 def _others(runs: frozenset[str], caller: Caller) -> frozenset[str]:
