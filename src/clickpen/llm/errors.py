@@ -1,14 +1,23 @@
-"""How a request to a model fails. A message is one line, says what to do, and holds no key."""
+"""The errors of a model request. Each message is one line, says what to do, and holds no key."""
+
+from typing import Any
 
 from clickpen.extras import advice
+
+
+def reduce_error(error: BaseException) -> tuple[Any, ...]:
+    """Pickle or copy an error without calling `__init__`, whose parameters are not its `args`."""
+    return type(error).__new__, (type(error), *error.args), vars(error)
 
 
 class ModelError(Exception):
     """A request failed, and would fail again."""
 
+    __reduce__ = reduce_error
+
 
 class ModelUnavailable(ModelError):
-    """A request failed in a way that may pass: a lost connection, a rate limit, an overload."""
+    """A request failed but may succeed later: a lost connection, a rate limit, an overload."""
 
     def __init__(self, message: str, retry_after: float | None = None) -> None:
         super().__init__(message)
@@ -16,7 +25,7 @@ class ModelUnavailable(ModelError):
 
 
 class ChainTooLong(ModelError):
-    """The request is more than the model's context, or its server, takes."""
+    """The request exceeds the model's context window or the server's size limit."""
 
 
 class ModelRefused(ModelError):
@@ -24,6 +33,6 @@ class ModelRefused(ModelError):
 
 
 def missing_extra(extra: str, error: ModuleNotFoundError) -> ModelError:
-    """The error for a model whose extra is not installed."""
-    other = ", or name another model, such as openai:NAME" * (extra == "local")
-    return ModelError(advice("this model", extra, error) + other)
+    """Return the error for a model whose extra is not installed."""
+    alternative = ", or name another model, such as openai:NAME" if extra == "local" else ""
+    return ModelError(advice("this model", extra, error) + alternative)

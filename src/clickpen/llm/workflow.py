@@ -5,12 +5,16 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, overload
 
+from clickpen.llm.errors import reduce_error
+
 T = TypeVar("T")
 R = TypeVar("R")
 
 
 class StageFailed(Exception):
-    """Something went wrong in the named `stage`. `error` is what."""
+    """A stage raised an error. `stage` is its name, and `error` is the error."""
+
+    __reduce__ = reduce_error
 
     def __init__(self, stage: str, error: Exception) -> None:
         super().__init__(f"the stage {stage!r} failed: {type(error).__name__}: {error}")
@@ -18,7 +22,9 @@ class StageFailed(Exception):
 
 
 class NoMajority(Exception):
-    """No answer had more than half of the votes. `votes` has each, and `errors` abstained."""
+    """No answer won over half of the votes. `votes` has the answers, and `errors` the failures."""
+
+    __reduce__ = reduce_error
 
     def __init__(self, votes: list[Any], errors: list[Exception]) -> None:
         failed = f", and {len(errors)} failed ({errors[0]})" if errors else ""
@@ -28,7 +34,7 @@ class NoMajority(Exception):
 
 @contextmanager
 def stage(name: str) -> Iterator[None]:
-    """Make any error in this block a `StageFailed` that names it."""
+    """Wrap any error raised in this block in a `StageFailed` that names the stage."""
     try:
         yield
     except StageFailed as inner:
@@ -48,10 +54,10 @@ async def parallel(
 async def parallel(
     function: Callable[[T], Awaitable[R]], items: Iterable[T], *, limit: int = 8, may_fail: int = 0
 ) -> list[Any]:
-    """The function's result for each item, in order, with at most `limit` running at once.
+    """Return the function's result for each item, in order, with at most `limit` running at once.
 
-    Up to `may_fail` errors stand in the list in place of their results. One more cancels the rest
-    and is raised.
+    Up to `may_fail` errors are returned in place of their results. The next error cancels the
+    remaining calls and is raised.
     """
     if not (limit >= 1 and may_fail >= 0):
         raise ValueError("limit is at least 1, and may_fail is not negative")
@@ -75,24 +81,25 @@ async def parallel(
     try:
         await asyncio.gather(*workers)
     finally:
-        for each in workers:
-            each.cancel()
+        for task in workers:
+            task.cancel()
         await asyncio.gather(*workers, return_exceptions=True)
     return results
 
 
 async def vote(ballot: Callable[[], Awaitable[R]], times: int = 3, *, limit: int = 8) -> R:
-    """The answer that more than half of `times` calls give, or else `NoMajority`.
+    """Return the answer that more than half of `times` calls give, or raise `NoMajority`.
 
-    A call that fails abstains. Once so many have failed that no majority is possible, that error
-    is raised.
+    A call that fails abstains. Once so many have failed that no majority is possible, the last
+    error is raised.
     """
     if times < 1:
         raise ValueError("a vote needs at least one ballot")
-    cast = await parallel(lambda _: ballot(), range(times), limit=limit, may_fail=(times - 1) // 2)
-    errors = [each for each in cast if isinstance(each, Exception)]
-    votes = [each for each in cast if not isinstance(each, Exception)]
-    winner = max(votes, key=votes.count)  # by equality, since a model's answer need not be hashable
+    may_fail = (times - 1) // 2
+    results = await parallel(lambda _: ballot(), range(times), limit=limit, may_fail=may_fail)
+    errors = [result for result in results if isinstance(result, Exception)]
+    votes = [result for result in results if not isinstance(result, Exception)]
+    winner = max(votes, key=votes.count)  # An answer need not be hashable, so this uses equality.
     if votes.count(winner) * 2 <= times:
         raise NoMajority(votes, errors)
     return winner
