@@ -40,7 +40,7 @@ class FakeResponses(FakeServer):
 
     def __init__(self, *replies: Any, **settings: Any) -> None:
         super().__init__(*replies, **settings)
-        self._before: dict[str, str] = {}  # for the id of each item after reasoning, the latter's
+        self._before: dict[str, str] = {}  # This maps an item's id to its reasoning's id.
         self._encrypted: dict[str, tuple[str, str]] = {}
 
     def error(self, status: int, message: str = "no", **headers: str) -> Response:

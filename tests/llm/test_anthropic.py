@@ -9,7 +9,7 @@ from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.messages import Assistant, ToolCall, ToolResult, Usage
 from clickpen.llm.names import load_model
-from clickpen.llm.providers import history
+from clickpen.llm.providers import encoding
 from tests.fake_anthropic import START, USAGE, FakeAnthropic, block, ending, text
 from tests.fake_server import Response, Say, events
 from tests.llm.providers import ADD, CLAUDE, HELLO, NOW, failure_of
@@ -69,14 +69,14 @@ async def test_a_replaced_text_is_what_is_sent_after_the_thinking_that_came_firs
 
 
 async def test_the_fake_refuses_thinking_that_is_sent_regardless(monkeypatch):
-    monkeypatch.setattr(history.Fingerprint, "__str__", lambda self: "always the same")
+    monkeypatch.setattr(encoding.Fingerprint, "__str__", lambda self: "always the same")
     with FakeAnthropic() as server, pytest.raises(ModelError, match="invalid signature"):
         await think(server, (await think(server, HELLO, "one")).with_system("New"), "two")
 
 
 async def test_a_loop_of_calls_fingerprints_each_block_once(monkeypatch):
-    add, added = history.Fingerprint.add, []
-    monkeypatch.setattr(history.Fingerprint, "add", lambda s, *v: (added.extend(v), add(s, *v)))
+    add, added = encoding.Fingerprint.add, []
+    monkeypatch.setattr(encoding.Fingerprint, "add", lambda s, *v: (added.extend(v), add(s, *v)))
     with FakeAnthropic() as server:
         chain = Chain().user("A rare question")
         for turn in range(10):

@@ -57,7 +57,7 @@ class Conversation:
         """The fake answers 400, and this raises, if the request breaks one of its rules."""
         server, chain = self.servers[provider], self.ready(provider)
         resumed = self.calling is provider
-        if resumed:  # a copy shares no manuscript
+        if resumed:  # A copy shares no cached encoding.
             server.replies.append(Say("Fine"))
             copy = Chain(chain.system).add(*chain).prefill(chain.opening)
             await self.models[provider].complete(copy, self.tools)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError
 from clickpen.llm.local import PROMPT, Prompt
-from clickpen.llm.local.prompt import Reading
+from clickpen.llm.local.prompt import JsonReplyParser
 from clickpen.llm.messages import Assistant, Reply, ToolCall, ToolResult, User
 from clickpen.llm.tools import Tool
 
@@ -84,9 +84,9 @@ def test_an_example_gives_way_to_a_real_tool_of_its_name():
 
 
 def read(text, size=1, finish="stop"):
-    reading = Reading()
-    pieces = [reading.add(text[start : start + size]) for start in range(0, len(text), size)]
-    return "".join(pieces), reading.reply(Reply(Assistant(text), finish=finish), {"call_1"})
+    parser = JsonReplyParser()
+    pieces = [parser.add(text[start : start + size]) for start in range(0, len(text), size)]
+    return "".join(pieces), parser.reply(Reply(Assistant(text), finish=finish), {"call_1"})
 
 
 @given(st.text(), st.booleans(), st.sampled_from([None, 2]), st.integers(1, 9))

@@ -9,7 +9,7 @@ from uuid import UUID, uuid4
 import pytest
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
-from clickpen.llm.local.sketch import sketch
+from clickpen.llm.local.prompt import outline_schema
 from clickpen.llm.output import shape
 from clickpen.llm.providers.schemas import ANTHROPIC, OPENAI, strict
 
@@ -105,5 +105,5 @@ def test_a_schema_that_would_lose_values_or_pass_a_limit_has_no_strict_form(case
         (dict[str, tuple[int, Any]], '{"value": {string: [integer, any], ...}}'),
     ],
 )
-def test_a_sketch_shows_a_small_model_the_shape_and_the_descriptions(hint, shown):
-    assert sketch(shape(hint).schema.json) == shown
+def test_an_outline_shows_a_small_model_the_shape_and_the_descriptions(hint, shown):
+    assert outline_schema(shape(hint).schema.json) == shown

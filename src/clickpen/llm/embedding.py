@@ -1,4 +1,4 @@
-"""Sentence embeddings from an ONNX model on this computer: the mean of the tokens, at length 1."""
+"""Sentence embeddings from a local ONNX model, mean-pooled and normalized to unit length."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -9,13 +9,13 @@ from typing import Any
 from clickpen.llm.errors import ModelError, missing_extra
 
 DEFAULT = "Xenova/all-MiniLM-L6-v2"
-_MAX_TOKENS = 256  # what that model was tuned to read; the rest of a text is ignored
-_loading = threading.Lock()
+_MAX_TOKENS = 256  # The default model was tuned for this length. The rest of a text is ignored.
+_load_lock = threading.Lock()
 
 
 def embedder(source: str) -> Callable[[Sequence[str]], Any]:
-    """A function from texts to a matrix with a row for each. The first use may download."""
-    with _loading:
+    """Return a function from texts to a matrix with a row per text. The first use may download."""
+    with _load_lock:
         return _load(source)
 
 
@@ -30,25 +30,25 @@ def _load(source: str) -> Callable[[Sequence[str]], Any]:
         raise missing_extra("embeddings", error) from None
 
     try:
-        settings = Tokenizer.from_file(_locate(source, "tokenizer.json"))
-        settings.truncation, settings.padding = Truncation(_MAX_TOKENS), None
-        tokenizer = settings.compile()
+        builder = Tokenizer.from_file(_locate(source, "tokenizer.json"))
+        builder.truncation, builder.padding = Truncation(_MAX_TOKENS), None
+        tokenizer = builder.compile()
         session = onnxruntime.InferenceSession(_locate(source, "onnx/model.onnx"))
     except Exception as error:  # these libraries' errors share no narrower base
         raise ModelError(
             f"cannot load the embedding model {source} ({str(error).strip().splitlines()[0]}): "
             "check the name and the connection, and that it has onnx/model.onnx and tokenizer.json"
         ) from None
-    wanted = {each.name for each in session.get_inputs()}
+    input_names = {node.name for node in session.get_inputs()}
 
     def embed(text: str) -> Any:
         tokens = tokenizer.encode(text.encode(errors="replace").decode())
-        given = {
+        features = {
             "input_ids": tokens.ids,
             "attention_mask": tokens.attention_mask,
             "token_type_ids": tokens.type_ids,
         }
-        inputs = {name: np.array([given[name]], dtype=np.int64) for name in wanted}
+        inputs = {name: np.array([features[name]], dtype=np.int64) for name in input_names}
         mean = session.run(None, inputs)[0][0].mean(axis=0)
         return mean / np.linalg.norm(mean)
 

@@ -1,4 +1,4 @@
-"""The messages of a chain, and what a model's reply adds to one. All are immutable plain data."""
+"""The messages of a chain, and a model's reply. All of them are immutable plain data."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from typing import Any, Literal, Self, TypeAlias
 
 from clickpen.core.values import quick
 
-MAX_ATTACHMENT = 50_000_000  # bytes; no provider takes more
+MAX_ATTACHMENT = 50_000_000  # No provider accepts more bytes than this.
+# `mimetypes` does not know these on every system.
+_MEDIA_TYPES = {".md": "text/markdown", ".webp": "image/webp", ".csv": "text/csv"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,18 +34,17 @@ class _Attachment:
 
     @classmethod
     def read(cls, path: str | PathLike[str], media_type: str | None = None) -> Self:
-        """From a file, whose name gives the media type unless you do."""
+        """Read a file. Without `media_type`, the type is guessed from the file's name."""
         path = Path(path)
         _check_size(path.stat().st_size, path.name)
-        media_type = media_type or _TYPES.get(path.suffix.lower()) or mimetypes.guess_type(path)[0]
+        media_type = (
+            media_type or _MEDIA_TYPES.get(path.suffix.lower()) or mimetypes.guess_type(path)[0]
+        )
         if not media_type:
             raise ValueError(f"the name {path.name} does not tell its type: give media_type=")
         if not (data := path.read_bytes()):
             raise ValueError(f"{path} is empty")
         return cls(data, media_type, path.name)
-
-
-_TYPES = {".md": "text/markdown", ".webp": "image/webp", ".csv": "text/csv"}  # not on every system
 
 
 def _check_size(size: int, name: str) -> None:
@@ -63,7 +64,7 @@ class Document(_Attachment):
 
 @dataclass(frozen=True, slots=True)
 class User:
-    """What the user said, and showed. A `note` goes the same way, but a flow or program said it."""
+    """A user's message. A `note` is sent the same way, but a flow or program wrote it."""
 
     text: str
     attachments: tuple[Image | Document, ...] = ()
@@ -81,7 +82,7 @@ class ToolCall:
 
     @property
     def args(self) -> dict[str, Any]:
-        """The arguments, parsed. Raises `ValueError` unless they are a JSON object."""
+        """The parsed arguments. Raises `ValueError` unless they are a JSON object."""
         import pydantic_core
 
         parsed = pydantic_core.from_json(
@@ -96,8 +97,8 @@ class ToolCall:
 class Native:
     """The parts of a reply that only its provider understands, such as signed thinking.
 
-    No operation on a chain touches them. Each provider replays its own, for as long as they are
-    still valid for what precedes them, and leaves out everyone else's.
+    No chain operation changes them. A provider sends its own parts back while they are still valid
+    for the messages before them, and leaves out the parts of other providers.
     """
 
     provider: str
@@ -107,7 +108,7 @@ class Native:
 @quick
 @dataclass(frozen=True, slots=True)
 class Assistant:
-    """What the model said, and the tools that it asked for."""
+    """A model's message: its text and its tool calls."""
 
     text: str = ""
     calls: tuple[ToolCall, ...] = ()
@@ -117,7 +118,7 @@ class Assistant:
 @quick
 @dataclass(frozen=True, slots=True)
 class ToolResult:
-    """What came of one tool call."""
+    """The result or error of one tool call."""
 
     call_id: str
     text: str
@@ -130,7 +131,7 @@ Message: TypeAlias = User | Assistant | ToolResult
 @quick
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """What was spent. `input_tokens` includes `cached_tokens`. Usages add up with `+`."""
+    """Request and token counts, which add up with `+`. `input_tokens` includes `cached_tokens`."""
 
     requests: int = 0
     input_tokens: int = 0
@@ -153,10 +154,10 @@ class Usage:
 @quick
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """A model's message, what it cost, and how it ended.
+    """A model's message, with its usage and finish reason.
 
-    After `"length"` the message is cut off, and its calls must not run. After `"refusal"` the model
-    or a content filter declined, and the text says why if the provider did.
+    With `"length"` the message is cut off, and its calls must not run. With `"refusal"` the model
+    or a content filter declined, and the text has the provider's reason, if it gave one.
     """
 
     message: Assistant

@@ -1,14 +1,17 @@
-"""What every model is: `request`, which a provider writes, and all that is built on it.
+"""The base class of models. A provider implements `request`, and the rest is built on it.
 
-`complete` makes one attempt. Retrying belongs to whoever calls it, a flow's task or `ask`, so that
-it happens in one layer.
+`complete` makes one attempt. Its caller, a flow's task or `ask`, does the retrying, so that retries
+happen in one layer only.
 """
 
 from __future__ import annotations
 
 import asyncio
 import os
+import threading
+from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from itertools import count
@@ -20,7 +23,6 @@ from clickpen import tracing
 from clickpen.core.retry import Retry
 from clickpen.llm.chain import Chain, UnsendableChain
 from clickpen.llm.errors import ModelError, ModelUnavailable
-from clickpen.llm.limit import Limit
 from clickpen.llm.messages import Assistant, Reply
 from clickpen.llm.output import CORRECTION, Schema, shape
 from clickpen.llm.reading import fill, transcript
@@ -39,11 +41,11 @@ SUMMARY_LEAD = "A summary of the conversation so far:\n{summary}"
 
 
 class Model:
-    """Continues a chain. `load_model` makes one; to write your own, override `request`.
+    """A language model. `load_model` makes one; to write your own, override `request`.
 
     Args:
-        max_concurrent: The most requests at once, among all who share this object.
-        fallback: Asked in this one's place when it is unavailable and has said nothing yet.
+        max_concurrent: The most requests in flight at once, across all users of this object.
+        fallback: The model to ask when this one is unavailable and has not streamed any text.
     """
 
     fallback: Model | None = None
@@ -52,14 +54,14 @@ class Model:
     def __init__(self, *, max_concurrent: int | None = None, fallback: Model | None = None) -> None:
         self.fallback = fallback
         if max_concurrent is not None:
-            self._limit = Limit(max_concurrent)
+            self._limit = _ConcurrencyLimit(max_concurrent)
 
     async def request(
         self, chain: Chain, tools: Sequence[Tool], schema: Schema | None, on_text: OnText
     ) -> Reply:
-        """Send a chain that has been checked, once, and raise `ModelError` if that fails.
+        """Send a checked chain once, and raise `ModelError` if that fails.
 
-        If the chain has an `opening`, give only what follows it, or refuse.
+        If the chain has an `opening`, return only the text that follows it, or raise.
         """
         raise ModelError(f"{type(self).__name__} must override request()")
 
@@ -71,10 +73,10 @@ class Model:
         schema: Schema | None = None,
         on_text: OnText = None,
     ) -> Reply:
-        """One attempt at the next message. `on_text` gets each piece of its text as it arrives."""
+        """Make one attempt at the next message. `on_text` gets its text as it streams in."""
         if not isinstance(chain, Chain):
-            how = "Chain.from_openai(messages)" if isinstance(chain, list) else "Chain().user(text)"
-            raise TypeError(f"a model takes a Chain, as in {how}, not {chain!r:.60}")
+            fix = "Chain.from_openai(messages)" if isinstance(chain, list) else "Chain().user(text)"
+            raise TypeError(f"a model takes a Chain, as in {fix}, not {chain!r:.60}")
         tools = _as_tools(tools)
         chain.check()
         if isinstance(chain[-1], Assistant):
@@ -84,13 +86,13 @@ class Model:
             )
         if chain.opening and schema:
             raise ModelError("a reply cannot have both a prefill and a type: drop one")
-        begun = False
+        streamed = False
 
         def relay(text: str) -> None:
-            nonlocal begun
+            nonlocal streamed
             if on_text:
-                on_text(text if begun else chain.opening + text)
-                begun = True
+                on_text(text if streamed else chain.opening + text)
+                streamed = True
 
         try:
             async with self._limit:
@@ -99,18 +101,17 @@ class Model:
                 else:
                     reply = await self.request(chain, tools, schema, relay)
         except ModelUnavailable:
-            if self.fallback is None or begun:  # two models' words must not join into one text
+            if self.fallback is None or streamed:  # Never join two models' output in one stream.
                 raise
             return await self.fallback.complete(chain, tools, schema=schema, on_text=on_text)
-        said = reply.message
+        message = reply.message
         if chain.opening and reply.finish != "refusal":
-            said = replace(said, text=chain.opening + said.text)
-        if len({call.id for call in said.calls if call.id}) < len(
-            said.calls
-        ):  # from your own model
-            calls = (replace(c, id=f"call_{len(chain)}_{n}") for n, c in enumerate(said.calls))
-            said = replace(said, calls=tuple(calls))
-        return reply if said is reply.message else replace(reply, message=said)
+            message = replace(message, text=chain.opening + message.text)
+        # A user's own model may leave call ids empty, or repeat them.
+        if len({call.id for call in message.calls if call.id}) < len(message.calls):
+            calls = (replace(c, id=f"call_{len(chain)}_{n}") for n, c in enumerate(message.calls))
+            message = replace(message, calls=tuple(calls))
+        return reply if message is reply.message else replace(reply, message=message)
 
     @overload
     async def ask(
@@ -143,18 +144,21 @@ class Model:
         retry: Retry = RETRY,
         on_text: OnText = None,
     ) -> tuple[Any, Chain]:
-        """The model's answer as a value of this type, and the chain that ends with it.
+        """Return the model's answer as a value of type `output`, and the chain that ends with it.
 
         Args:
-            corrections: How often a reply that is invalid, empty or cut off is sent back. After
-                that, this raises `InvalidOutput`.
-            correction: What the model is told then.
-            retry: For requests that fail in a way that may pass.
-            on_text: Gets the text of every reply as it arrives, of those that fail too.
+            corrections: How many times an invalid, empty or cut-off reply is sent back before
+                `InvalidOutput` is raised.
+            correction: The prompt that sends such a reply back.
+            retry: The retry policy for failed requests.
+            on_text: Receives the text of every reply as it streams in, including invalid replies.
         """
-        chain, wanted = Chain().user(chain) if isinstance(chain, str) else chain, shape(output)
+        if isinstance(chain, str):
+            chain = Chain().user(chain)
+        parser = shape(output)
         while True:
-            attempt = wanted.judge(chain, await self._retried(chain, wanted.schema, retry, on_text))
+            reply = await self._complete_with_retry(chain, parser.schema, retry, on_text)
+            attempt = parser.judge(chain, reply)
             if attempt.problem is None:
                 return attempt.value, attempt.chain
             if error := attempt.final(corrections):
@@ -169,19 +173,20 @@ class Model:
         prompt: str = SUMMARY,
         lead: str = SUMMARY_LEAD,
     ) -> Chain:
-        """The chain's `last(keep)` messages, after a summary of the rest as a note."""
+        """Return `chain.last(keep)`, preceded by a note that summarises the other messages."""
         kept = chain.last(keep)
         if len(kept) == len(chain):
             return chain
-        # The first that is kept may be a question from further back, so it is summarised too.
+        # The first kept message may be a question from further back, so it is summarised too.
         older = chain[: len(chain) - len(kept) + 1]
-        older = older[:-1] if older[-1] is kept[0] else older
-        summary, asked = await self.ask(fill(prompt, conversation=transcript(None, older)))
-        start = Chain(chain.system, usage=chain.usage + asked.usage)
+        if older[-1] is kept[0]:
+            older.pop()
+        summary, summary_chain = await self.ask(fill(prompt, conversation=transcript(None, older)))
+        start = Chain(chain.system, usage=chain.usage + summary_chain.usage)
         summarised = start.note(fill(lead, summary=summary)).add(*kept)
         return summarised.prefill(chain.opening)
 
-    async def _retried(
+    async def _complete_with_retry(
         self, chain: Chain, schema: Schema | None, retry: Retry, on_text: OnText
     ) -> Reply:
         failures = count(1)
@@ -195,9 +200,47 @@ class Model:
 
 
 def _as_tools(tools: Sequence[Any]) -> Sequence[Tool]:
-    """The same sequence if it has only `Tool`s, as a flow's has."""
+    """Convert functions to `Tool`s. A sequence of `Tool`s, as flows pass, is returned as it is."""
     if isinstance(tools, dict):  # a toolbox
         return list(tools.values())
-    if not callable(tools) and all(isinstance(each, Tool) for each in tools):
+    if not callable(tools) and all(isinstance(item, Tool) for item in tools):
         return tools
     return list(toolbox(tools).values())
+
+
+class _ConcurrencyLimit:
+    """A first-in, first-out semaphore that works across event loops and threads.
+
+    `asyncio.Semaphore` belongs to one loop, and `run_sync` makes a loop for each call.
+    """
+
+    def __init__(self, limit: int) -> None:
+        if not isinstance(limit, int) or limit < 1:
+            raise ValueError(f"max_concurrent is a whole number from 1, not {limit!r}")
+        self._free = limit
+        self._waiters: deque[Future[None]] = deque()
+        self._lock = threading.Lock()
+
+    async def __aenter__(self) -> None:
+        with self._lock:
+            if self._free:
+                self._free -= 1
+                return
+            self._waiters.append(waiter := Future[None]())
+        try:
+            await asyncio.wrap_future(waiter)
+        except BaseException:
+            if not waiter.cancel():  # The slot had just been granted, so pass it on.
+                self._release()
+            raise
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._release()
+
+    def _release(self) -> None:
+        with self._lock:
+            while self._waiters:
+                if (waiter := self._waiters.popleft()).set_running_or_notify_cancel():
+                    waiter.set_result(None)
+                    return
+            self._free += 1

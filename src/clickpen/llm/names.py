@@ -1,4 +1,4 @@
-"""From a model's name to a model. Nothing here does I/O or imports a provider's SDK."""
+"""Resolves a model's name to a model. Nothing here does I/O or imports a provider's SDK."""
 
 import os
 from importlib import import_module
@@ -7,13 +7,13 @@ from typing import Any
 from clickpen.llm.errors import ModelError
 from clickpen.llm.model import Model
 
-_SERVED = {
-    "openai": ("responses", "OpenAIResponses"),
-    "openai-chat": ("chat", "OpenAIChat"),
-    "anthropic": ("messages", "Anthropic"),
+_PROVIDERS = {
+    "openai": ("openai_responses", "OpenAIResponses"),
+    "openai-chat": ("openai_chat", "OpenAIChat"),
+    "anthropic": ("anthropic", "Anthropic"),
     "ollama": ("ollama", "Ollama"),
 }
-_FORMS = ", ".join(f"{prefix}:NAME" for prefix in _SERVED) + (
+_FORMS = ", ".join(f"{prefix}:NAME" for prefix in _PROVIDERS) + (
     ", local, local:OWNER/REPO, local:OWNER/REPO/FILE.gguf or local:FILE.gguf"
 )
 
@@ -28,7 +28,7 @@ def load_model(
     fallback: Model | str | None = None,
     **options: Any,
 ) -> Model:
-    """The model of this name. A missing extra, key or file is reported at its first use.
+    """Return the model with this name. A missing extra, key or file is reported at first use.
 
     Args:
         name: `openai:NAME`, `openai-chat:NAME`, `anthropic:NAME`, `ollama:NAME`, `local`,
@@ -36,31 +36,32 @@ def load_model(
             `CLICKPEN_MODEL`, else `local`.
         base_url: The server to use in place of the provider's, such as `http://localhost:8000/v1`.
         api_key: The key to use in place of the provider's variable, such as `OPENAI_API_KEY`.
-        client: Your own async client of the provider's SDK, in place of those two.
-        max_concurrent: The most requests at once, among all who share the model.
-        fallback: A model, or the name of one, to ask when this one is unavailable.
-        **options: More fields for each request, such as `temperature`; `None` removes one. A model
-            behind a server also takes `prefill` and `schema_prompt`, and a local one `prompt`,
-            `context_size` and `threads`.
+        client: Your own async client of the provider's SDK, in place of `base_url` and `api_key`.
+        max_concurrent: The most requests in flight at once, across all users of the model.
+        fallback: A model, or a model's name, to ask when this one is unavailable.
+        **options: More fields for each request, such as `temperature`; `None` removes a field. A
+            model behind a server also takes `prefill` and `schema_prompt`, and a local model takes
+            `prompt`, `context_size` and `threads`.
     """
     if name is None:
         name = os.environ.get("CLICKPEN_MODEL") or "local"
     if not isinstance(name, str):
-        fix = "tools=[...]" if isinstance(name, list) else "load_model(name, client=...)"
-        raise TypeError(
-            f"a model's name is a string such as 'openai:NAME', not {type(name).__name__}"
-            + f": pass that as {fix}" * (isinstance(name, list) or hasattr(name, "base_url"))
-        )
+        problem = f"a model's name is a string such as 'openai:NAME', not {type(name).__name__}"
+        if isinstance(name, list):
+            problem += ": pass that as tools=[...]"
+        elif hasattr(name, "base_url"):
+            problem += ": pass that as load_model(name, client=...)"
+        raise TypeError(problem)
     if "model" in options:
         raise ModelError("the model's name comes first, as in load_model('openai:NAME', ...)")
     if not isinstance(fallback, Model | None):
         fallback = load_model(fallback)
     options |= {"max_concurrent": max_concurrent, "fallback": fallback}
     provider, _, rest = name.partition(":")
-    if provider in _SERVED and rest.strip():
-        module, kind = _SERVED[provider]
-        served = getattr(import_module(f"clickpen.llm.providers.{module}"), kind)
-        model: Model = served(rest, base_url=base_url, api_key=api_key, client=client, **options)
+    if provider in _PROVIDERS and rest.strip():
+        module, class_name = _PROVIDERS[provider]
+        cls = getattr(import_module(f"clickpen.llm.providers.{module}"), class_name)
+        model: Model = cls(rest, base_url=base_url, api_key=api_key, client=client, **options)
         return model
     if name == "local" or (provider == "local" and rest.strip()):
         from clickpen.llm.local.model import DEFAULT, LocalModel

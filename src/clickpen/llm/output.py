@@ -1,7 +1,7 @@
-"""Structured output: the JSON schema for a type, and the way from a reply to a value of it.
+"""Structured output: builds the JSON schema for a type, and parses a reply into a value of it.
 
-Providers want an object at the root, so any other type is asked for as `{"value": ...}`. A union of
-classes is asked for by name, `{"value": {"Approve": {...}}}`, since two classes can have one shape.
+Providers need an object at the root, so any other type is wrapped as `{"value": ...}`. A union of
+classes is tagged by name, `{"value": {"Approve": {...}}}`, since two classes can have equal fields.
 """
 
 from __future__ import annotations
@@ -23,21 +23,21 @@ from clickpen.llm.messages import Assistant, Reply
 from clickpen.llm.reading import fill
 
 CORRECTION = "That reply cannot be used: {problem}. Give the whole reply again, corrected."
-"""What a model is told when its reply is not valid."""
+"""The prompt that sends an invalid reply back to the model."""
 
 _FENCED = re.compile(r"\s*```(?:json)?\n(.*)```\s*", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Schema:
-    """What a reply's text must be: `json` is a JSON schema whose root is an object."""
+    """The required form of a reply's text. `json` is a JSON schema whose root is an object."""
 
     name: str
     json: dict[str, Any]
 
 
 class InvalidOutput(ModelError):
-    """The model gave no valid reply, though it was told what was wrong. `chain` has each try."""
+    """The model gave no valid reply, even after corrections. `chain` has every attempt."""
 
     def __init__(self, problem: str, chain: Chain) -> None:
         super().__init__(f"the model gave no valid reply: {problem}")
@@ -46,7 +46,7 @@ class InvalidOutput(ModelError):
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    """One reply, judged. `chain` ends with it, and `problem` is None if `value` is good."""
+    """A parsed reply. `chain` ends with the reply, and `problem` is None if `value` is valid."""
 
     chain: Chain
     reply: Reply
@@ -54,18 +54,18 @@ class Attempt:
     problem: str | None = None
 
     def final(self, corrections: int) -> ModelError | None:
-        """The error to end with, unless the problem is worth one of the corrections left."""
+        """Return the error to raise, or None if one of the remaining corrections should be used."""
         if self.reply.finish == "refusal":
-            return refusal(self.reply)
+            return ModelRefused(f"the model refused to answer. {self.reply.message.text}".strip())
         return InvalidOutput(self.problem or "", self.chain) if corrections <= 0 else None
 
     def corrected(self, correction: str) -> Chain:
-        """The chain on which to ask again."""
+        """Return the chain with the correction added, ready to send again."""
         return self.chain.note(fill(correction, problem=self.problem))
 
 
-class Shape:
-    """How to ask for one type. Plain text has no schema."""
+class OutputParser:
+    """The schema for one output type, and the parser of its replies. `str` has no schema."""
 
     def __init__(self, hint: Any) -> None:
         self.schema: Schema | None = None
@@ -76,11 +76,11 @@ class Shape:
         hint = getattr(hint, "__value__", hint)  # `type Verdict = Approve | Reject`
         members = get_args(hint) if get_origin(hint) in (Union, types.UnionType) else ()
         tagged = [member for member in members if _is_record(member)]
-        closed = ConfigDict(extra="forbid")
+        forbid_extra = ConfigDict(extra="forbid")
         try:
             self._tags: tuple[Any, ...] = tuple(
                 create_model(
-                    f"As{m.__name__}", __config__=closed, value=(m, Field(alias=m.__name__))
+                    f"As{m.__name__}", __config__=forbid_extra, value=(m, Field(alias=m.__name__))
                 )
                 for m in (tagged if len(tagged) > 1 else ())
             )
@@ -97,80 +97,76 @@ class Shape:
         name = "reply" if self._wrapped else re.sub(r"[^A-Za-z0-9_-]", "_", hint.__name__)[:64]
         self.schema = Schema(name, schema)
         _refuse_ambiguity(schema)
-        # Where fields have defaults, an answer under the wrong keys would read as those defaults.
-        self._takes_extras = any(
-            part.get("additionalProperties") and "properties" in part for part in _parts(schema)
+        # Unless the type allows extra keys, refuse them: wrong keys would parse as the defaults.
+        self._allows_extra = any(
+            part.get("additionalProperties") and "properties" in part for part in _walk(schema)
         )
 
     def judge(self, chain: Chain, reply: Reply) -> Attempt:
-        """The value in a reply to this chain, or what is wrong with it."""
-        if reply.message.calls:  # it was offered no tools, so these could never get results
+        """Parse a reply to this chain into its value, or the problem with it."""
+        if reply.message.calls:  # No tools were offered, so these calls could never get results.
             reply = dataclasses.replace(reply, message=Assistant(reply.message.text))
         try:
-            value = self._read(reply)
-        except _Problem as problem:
+            value = self._parse(reply)
+        except _InvalidReply as problem:
             return Attempt(chain.after(reply), reply, problem=str(problem))
         if hasattr(value, "represent"):
             reply = dataclasses.replace(reply, message=Assistant(represent(value)))
         return Attempt(chain.after(reply), reply, value)
 
-    def _read(self, reply: Reply) -> Any:
+    def _parse(self, reply: Reply) -> Any:
         text = reply.message.text
         if reply.finish == "refusal":
-            raise _Problem("it was a refusal")
+            raise _InvalidReply("it was a refusal")
         if reply.finish == "length":
-            raise _Problem("it was cut off, so it must be shorter")
+            raise _InvalidReply("it was cut off, so it must be shorter")
         if not text.strip():
-            raise _Problem("it was empty")
+            raise _InvalidReply("it was empty")
         if self.schema is None:
             return text
         from pydantic import ValidationError
 
-        fenced = _FENCED.fullmatch(text)  # from a server that took the schema as a mere hint
+        fenced = _FENCED.fullmatch(text)  # Some servers take the schema only as a hint.
         try:
             value = self._adapter.validate_json(
-                fenced[1] if fenced else text, extra=None if self._takes_extras else "forbid"
+                fenced[1] if fenced else text, extra=None if self._allows_extra else "forbid"
             )
         except ValidationError as error:
-            raise _Problem(problems(error, "the reply")) from None
+            raise _InvalidReply(problems(error, "the reply")) from None
         value = value.value if self._wrapped else value
         return value.value if isinstance(value, self._tags) else value
 
 
-class _Problem(Exception):
-    pass
+class _InvalidReply(Exception):
+    """The message is the problem that the model is told about."""
 
 
-def refusal(reply: Reply) -> ModelRefused:
-    return ModelRefused(f"the model refused to answer. {reply.message.text}".strip())
-
-
-def _parts(schema: Any) -> Iterator[dict[str, Any]]:
+def _walk(schema: Any) -> Iterator[dict[str, Any]]:
     if isinstance(schema, dict):
         yield schema
     for part in schema.values() if isinstance(schema, dict) else schema:
         if isinstance(part, dict | list):
-            yield from _parts(part)
+            yield from _walk(part)
 
 
 def _refuse_ambiguity(schema: dict[str, Any]) -> None:
-    """Raise if some union has two classes of one shape, of which the first would always win."""
-    for part in _parts(schema):
+    """Raise if a union has two classes with the same fields, since the first would always win."""
+    for part in _walk(schema):
         options = part.get("anyOf")
         refs = [o["$ref"] for o in options if "$ref" in o] if isinstance(options, list) else []
         shapes = {n: schema["$defs"][n] for n in (ref.rpartition("/")[2] for ref in refs)}
-        records = {n: _outline(s["properties"]) for n, s in shapes.items() if "properties" in s}
-        for one, other in itertools.combinations(records, 2):
-            if records[one] == records[other]:
+        records = {n: _field_types(s["properties"]) for n, s in shapes.items() if "properties" in s}
+        for first, second in itertools.combinations(records, 2):
+            if records[first] == records[second]:
                 raise TypeError(
-                    f"{one} and {other} have the same fields, so a reply could not tell them "
-                    f"apart here: give each a field such as `kind: Literal[{one.lower()!r}]`"
+                    f"{first} and {second} have the same fields, so a reply could not tell them "
+                    f"apart here: give each a field such as `kind: Literal[{first.lower()!r}]`"
                 )
 
 
-def _outline(fields: dict[str, Any]) -> dict[str, Any]:
-    said = ("description", "default", "examples")
-    return {name: {k: v for k, v in f.items() if k not in said} for name, f in fields.items()}
+def _field_types(fields: dict[str, Any]) -> dict[str, Any]:
+    ignored = ("description", "default", "examples")
+    return {name: {k: v for k, v in f.items() if k not in ignored} for name, f in fields.items()}
 
 
 def _is_record(hint: Any) -> bool:
@@ -179,22 +175,23 @@ def _is_record(hint: Any) -> bool:
     return dataclasses.is_dataclass(cls) or hasattr(cls, "model_fields") or typed_dict
 
 
-def shape(hint: Any) -> Shape:
-    """The shape of a type, which is costly to work out and so is remembered."""
+def shape(hint: Any) -> OutputParser:
+    """Return the parser for a type. Parsers are slow to build, so they are cached."""
     try:
         hash(hint)
     except TypeError:
-        return Shape(hint)
-    return _remembered(hint, repr(hint))
+        return OutputParser(hint)
+    return _cached_parser(hint, repr(hint))
 
 
 @lru_cache(maxsize=256)
-def _remembered(hint: Any, spelling: str) -> Shape:  # A | B equals B | A, but asks differently
-    return Shape(hint)
+def _cached_parser(hint: Any, spelling: str) -> OutputParser:
+    # `spelling` is in the key because `A | B` equals `B | A` but has another schema.
+    return OutputParser(hint)
 
 
 def represent(value: object) -> str:
-    """A value as it is written into a chain: by its own `represent()`, else as text or JSON."""
+    """Return a value as text for a chain: from its own `represent()`, or else as text or JSON."""
     if not hasattr(value, "represent"):
         return to_text(value.value if isinstance(value, Enum) else value)
     text = value.represent()

@@ -26,7 +26,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 Rule: TypeAlias = bool | Callable[..., Any]
 
-_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # the strictest of the providers' rules
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # This is the strictest provider's rule.
 
 
 @overload
@@ -53,12 +53,12 @@ def tool(
     """Mark a function or method as a tool. It can still be called as before.
 
     Args:
-        name: What the model calls it, if not the function's own name.
-        idempotent: Whether running it twice is harmless. If not, a call that is cut off is
-            reported to the model as having an unknown outcome.
-        approval: Whether a person must approve each call: True, or a function of some of the
-            tool's parameters, by name, as in `lambda amount: amount > 100`. If that returns
-            text, the person is shown it. Marking a tool again keeps its rule, unless this is given.
+        name: The name that the model sees, if not the function's own.
+        idempotent: True if running the tool twice is harmless. Otherwise a call that is cut off
+            is reported to the model as having an unknown outcome.
+        approval: True if a person must approve each call, or a function that decides from some
+            of the tool's parameters, by name, as in `lambda amount: amount > 100`. If the function
+            returns text, the person sees it. By default, a tool marked again keeps its rule.
     """
     if function is None:
         return lambda function: tool(function, name=name, idempotent=idempotent, approval=approval)
@@ -72,14 +72,14 @@ def tool(
 
 
 def is_tool(value: object) -> bool:
-    """Whether `@tool` marked this value."""
+    """Return True if `@tool` marked this value."""
     return inspect.isroutine(value) and hasattr(value, TOOL_MARK)
 
 
 class Tool(Function):
     """A function as a model sees it: `name`, `description` and `parameters`, a JSON schema."""
 
-    _renaming = ""  # how one of its kind is renamed, if not as a function is
+    _renaming = ""  # A subclass's advice for a name clash, if `tool(name=...)` does not apply.
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
@@ -93,75 +93,75 @@ class Tool(Function):
             )
         self.approval: Rule = options.get("approval", False)
         if callable(self.approval):
-            own = context_of(self.approval)
-            self.context_types += tuple(own.values())
-            self._contexts = [*context_of(function), *own]
-            self._ruled_on = self._parameters_of(self.approval)
+            rule_contexts = context_of(self.approval)
+            self.context_types += tuple(rule_contexts.values())
+            self._context_names = [*context_of(function), *rule_contexts]
+            self._rule_params = self._check_rule(self.approval)
 
     async def why_ask(
         self, arguments: str, *, context: object = None, in_doubt: Sequence[str] = ()
     ) -> str | None:
-        """Why a person must approve this call, if one must. Raises `InvalidArguments`.
+        """Return why a person must approve this call, or None if no approval is needed.
 
-        Args:
-            in_doubt: The arguments of earlier calls whose outcome is unknown.
+        `in_doubt` has the arguments of earlier calls whose outcome is unknown. Raises
+        `InvalidArguments` if `arguments` do not fit the tool.
         """
         values, reasons = self.validate(arguments), []
         for earlier in () if self.idempotent else in_doubt:
             with suppress(InvalidArguments):
                 if earlier == arguments or self.validate(earlier) == values:
                     reasons = ["it repeats a call that may already have taken effect"]
-        said: object = self.approval
+        verdict: object = self.approval
         if callable(self.approval):
-            values |= dict.fromkeys(self._contexts, context)
+            values |= dict.fromkeys(self._context_names, context)
             try:
-                said = await invoke(self.approval, **{n: values[n] for n in self._ruled_on})
+                verdict = await invoke(self.approval, **{n: values[n] for n in self._rule_params})
             except Exception as error:
                 logging.getLogger("clickpen").exception("%s's approval rule failed", self.name)
-                said = f"its approval rule failed: {type(error).__name__}: {error}"
-        if said:
-            reasons.append(said if isinstance(said, str) else "")
+                verdict = f"its approval rule failed: {type(error).__name__}: {error}"
+        if verdict:
+            reasons.append(verdict if isinstance(verdict, str) else "")
         return "; ".join(filter(None, reasons)) if reasons else None
 
     def shown(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """A call's arguments as a person should see them: with the defaults that it leaves out."""
+        """Return a call's arguments for display, with the defaults that it leaves out."""
         from pydantic_core import to_json
 
         properties = self.parameters.get("properties", {})
-        implied = {name: each["default"] for name, each in properties.items() if "default" in each}
-        rest = {name: value for name, value in implied.items() if name not in arguments}
+        defaults = {name: prop["default"] for name, prop in properties.items() if "default" in prop}
+        rest = {name: value for name, value in defaults.items() if name not in arguments}
         return dict(json.loads(to_json(arguments | rest, inf_nan_mode="strings")))
 
     async def run(self, arguments: str, *, context: object = None, key: str = "") -> str:
-        """Call the function, and give its result as text: a string as it is, the rest as JSON."""
+        """Call the function and return its result as text: a string as it is, the rest as JSON."""
         if tracing.tracer:
             return await tracing.tracer.tool(self, arguments, context, key)
         return to_text(await self.call(arguments, context=context, key=key))
 
     def _names(self) -> list[str]:
-        """Of the parameters that a model gives."""
+        """Return the names of the parameters that the model supplies."""
         return list(self._fields)
 
-    def _parameters_of(self, rule: Callable[..., Any]) -> list[str]:
-        """Those of this tool's parameters that an approval rule takes."""
-        known, wanted = [*self._names(), *self._contexts], inspect.signature(rule).parameters
-        for name, each in wanted.items():
-            by_name = each.kind not in (each.POSITIONAL_ONLY, each.VAR_POSITIONAL)
-            fits = name in known or each.default is not each.empty or each.kind is each.VAR_KEYWORD
-            if not (by_name and fits):
+    def _check_rule(self, rule: Callable[..., Any]) -> list[str]:
+        """Check an approval rule's signature, and return the names of the parameters it takes."""
+        known, params = [*self._names(), *self._context_names], inspect.signature(rule).parameters
+        for name, param in params.items():
+            by_name = param.kind not in (param.POSITIONAL_ONLY, param.VAR_POSITIONAL)
+            optional = param.default is not param.empty or param.kind is param.VAR_KEYWORD
+            if not (by_name and (name in known or optional)):
                 raise TypeError(
                     f"the approval rule of {self.name} takes {name!r}, but it gets the tool's "
                     f"parameters, by name: {', '.join(known) or 'there are none'}"
                 )
-        takes_all = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
-        return [name for name in known if takes_all or name in wanted]
+        takes_all = any(param.kind is param.VAR_KEYWORD for param in params.values())
+        return [name for name in known if takes_all or name in params]
 
     def __repr__(self) -> str:
         return f"Tool({self.name})"
 
 
 def toolbox(functions: Iterable[Callable[..., Any] | Tool]) -> dict[str, Tool]:
-    """Tools by name. Two of one name are refused."""
+    """Return the tools by name. Raises `ValueError` if two have the same name."""
     if callable(functions):
         raise TypeError("tools is a list: write tools=[function]")
     tools: dict[str, Tool] = {}
@@ -173,8 +173,8 @@ def toolbox(functions: Iterable[Callable[..., Any] | Tool]) -> dict[str, Tool]:
             )
         if isinstance(function, Iterable) and not (callable(function) or isinstance(function, str)):
             raise TypeError(f"{function!r:.60} is several tools: unpack it, as in tools=[*them]")
-        made = function if isinstance(function, Tool) else Tool(function)
-        if (first := tools.setdefault(made.name, made)) is not made:
-            how = made._renaming or first._renaming or "rename one with tool(function, name=...)"
-            raise ValueError(f"two tools are called {made.name!r}: {how}")
+        new = function if isinstance(function, Tool) else Tool(function)
+        if (first := tools.setdefault(new.name, new)) is not new:
+            advice = new._renaming or first._renaming or "rename one with tool(function, name=...)"
+            raise ValueError(f"two tools are called {new.name!r}: {advice}")
     return tools

@@ -1,4 +1,4 @@
-"""A model that runs on this computer. Making one does no I/O; `prepare` does all that is slow."""
+"""A model that runs on this computer. Creating one does no I/O; `prepare` does the slow work."""
 
 from __future__ import annotations
 
@@ -10,24 +10,25 @@ from typing import TYPE_CHECKING, Any
 
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError, ModelUnavailable, missing_extra
-from clickpen.llm.local.prompt import PROMPT, Prompt, Reading, reply_schema
+from clickpen.llm.local.prompt import PROMPT, JsonReplyParser, Prompt, reply_schema
 from clickpen.llm.messages import Reply
 from clickpen.llm.model import Model, OnText
 from clickpen.llm.output import Schema
-from clickpen.llm.providers.chat import CHAT, converse, function, response_format
-from clickpen.llm.providers.history import Media, Seam, call_ids, portable
+from clickpen.llm.providers.encoding import MediaSupport, PrefillJoiner, call_ids, normalize
+from clickpen.llm.providers.openai_chat import CHAT, response_format, send_chat, tool_definition
 from clickpen.llm.providers.service import checked_options
 from clickpen.llm.tools import Tool
 from clickpen.threads import invoke
 
 if TYPE_CHECKING:
-    from clickpen.llm.local.server import Server
+    from clickpen.llm.local.server import LlamaServer
 
 DEFAULT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 """The model that the name `local` stands for."""
 
-_OPTIONS = {"temperature": 0, "max_tokens": 1024}
-_TEXT_ONLY = Media()
+_DEFAULT_OPTIONS = {"temperature": 0, "max_tokens": 1024}
+_TEXT_ONLY = MediaSupport()
+_source_locks: dict[str, threading.Lock] = {}
 
 
 class LocalModel(Model):
@@ -35,9 +36,10 @@ class LocalModel(Model):
 
     Args:
         source: The path of a GGUF file, or `OWNER/REPO` or `OWNER/REPO/FILE.gguf` on the hub.
-        prompt: What describes a type, and teaches tool calls if the chat template has none.
+        prompt: The text that describes an output type, and that teaches tool calls if the chat
+            template has none.
         context_size: The most tokens that a chain and its reply may take together.
-        threads: How many threads compute. The default is half of the processors, and at most 8.
+        threads: The number of compute threads. The default is half of the processors, at most 8.
         **options: More fields for each request. `temperature` is 0 and `max_tokens` 1024 if unset.
     """
 
@@ -65,23 +67,20 @@ class LocalModel(Model):
         self.prompt = prompt
         self._context_size = context_size
         self._threads = threads
-        self._options = _OPTIONS | checked_options(options, CHAT.reserved)
-        self._server: Server | None = None
+        self._options = _DEFAULT_OPTIONS | checked_options(options, CHAT.reserved)
+        self._server: LlamaServer | None = None
 
     def prepare(self) -> None:
-        """Download and convert the model and start its server, unless that is done. Blocks."""
-        self._prepared()
+        """Download and convert the model and start its server, if not yet done. This blocks."""
+        self._ensure_server()
 
-    def _prepared(self) -> Server:
+    def _ensure_server(self) -> LlamaServer:
         if self._server and self._server.running:
             return self._server
-        with _preparing(self.source):
+        with _source_locks.setdefault(self.source, threading.Lock()):
             try:
-                for module in (
-                    "xllamacpp",
-                    "gguf",
-                    "openai",
-                ):  # imported only after a long download
+                # These are imported only after a long download, so check for them first.
+                for module in ("xllamacpp", "gguf", "openai"):
                     if find_spec(module) is None:
                         raise ModuleNotFoundError(name=module)
                 from clickpen.llm.local.files import locate
@@ -95,61 +94,54 @@ class LocalModel(Model):
     async def request(
         self, chain: Chain, tools: Sequence[Tool], schema: Schema | None, on_text: OnText
     ) -> Reply:
-        # First, so that an image is refused before a download, and the prompt gets only text.
-        messages = portable(chain, _TEXT_ONLY, "the embedded model")
-        seam = Seam(Chain(chain.system).add(*messages).prefill(chain.opening), on_text)
+        # Normalize first, so that an image is refused before a download and the prompt gets text.
+        messages = normalize(chain, _TEXT_ONLY, "the embedded model")
+        joiner = PrefillJoiner(Chain(chain.system).add(*messages).prefill(chain.opening), on_text)
         server = self._server
         if server is None or not server.running:
-            server = await invoke(self._prepared)
+            server = await invoke(self._ensure_server)
         try:
-            return seam.closed(await self._ask(server, seam.chain, tools, schema, seam.relay))
+            return joiner.trim(await self._send(server, joiner.chain, tools, schema, joiner.relay))
         except ModelUnavailable:
-            if not await invoke(server.is_dying):
+            if not await invoke(server.is_exiting):
                 raise
         raise ModelUnavailable(
-            f"the server of {self.source} stopped ({server.last_words()}): "
+            f"the server of {self.source} stopped ({server.exit_reason()}): "
             "check that there is enough free memory, and try again"
         )
 
-    async def _ask(
+    async def _send(
         self,
-        server: Server,
+        server: LlamaServer,
         chain: Chain,
         tools: Sequence[Tool],
         schema: Schema | None,
         on_text: OnText,
     ) -> Reply:
-        send = partial(converse, server.endpoint, "local:model", _TEXT_ONLY)
+        send = partial(send_chat, server.endpoint, "local:model", _TEXT_ONLY)
         options = self._options
         if schema:
             chain = self.prompt.asking(chain, schema)
-            options = options | response_format(schema.name, schema.json)
+            options = options | response_format(schema)
         if server.native_tools:
-            return await send(chain, [*map(function, tools)], options, on_text)
-        shown = self.prompt.render(chain, tools).prefill(chain.opening)
+            return await send(chain, [*map(tool_definition, tools)], options, on_text)
+        rendered = self.prompt.render(chain, tools).prefill(chain.opening)
         if not tools:
-            return await send(shown, (), options, on_text)
+            return await send(rendered, (), options, on_text)
         if chain.opening:
             raise ModelError(
                 f"{self.source} writes JSON when it has tools, so it cannot continue a prefill: "
                 "drop one or the other"
             )
 
-        reading = Reading()
+        parser = JsonReplyParser()
 
         def on_json(piece: str) -> None:
-            if (text := reading.add(piece)) and on_text:
+            if (text := parser.add(piece)) and on_text:
                 on_text(text)
 
-        options = options | response_format("reply", reply_schema(tools))
-        return reading.reply(await send(shown, (), options, on_json), call_ids(chain))
+        options = options | response_format(Schema("reply", reply_schema(tools)))
+        return parser.reply(await send(rendered, (), options, on_json), call_ids(chain))
 
     def __repr__(self) -> str:
         return f"LocalModel({self.source!r})"
-
-
-_locks: dict[str, threading.Lock] = {}
-
-
-def _preparing(source: str) -> threading.Lock:
-    return _locks.setdefault(source, threading.Lock())

@@ -1,9 +1,9 @@
-"""Tool calls for a model whose chat template has none: what it is told, and how it is read.
+"""Prompts for the embedded model: output types, and tool calls when its chat template has none.
 
-The chain is rewritten as plain turns, and a JSON schema holds each reply to one call or an answer:
-`{"tool": NAME, "arguments": {...}}` or `{"tool": "none", "answer": TEXT}`. Both open alike, so that
-the model chooses among names: asked to choose between two keys, a small one answers by guessing.
-Worked examples teach the pattern.
+For tool calls, the chain is rewritten as plain turns, and a JSON schema limits each reply to
+`{"tool": NAME, "arguments": {...}}` or `{"tool": "none", "answer": TEXT}`. Both start with the same
+key so that the model chooses among names: given a choice of two keys, a small model answers by
+guessing. Worked examples teach the pattern.
 """
 
 from __future__ import annotations
@@ -16,25 +16,37 @@ from typing import Any
 
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError
-from clickpen.llm.local.sketch import sketch
 from clickpen.llm.messages import Assistant, Message, Reply, ToolCall, ToolResult, User
 from clickpen.llm.output import Schema
-from clickpen.llm.providers.history import fresh_id, replayed_arguments, with_note
+from clickpen.llm.providers.encoding import unused_id, valid_arguments, with_note
+from clickpen.llm.providers.schemas import inlined
 from clickpen.llm.tools import Tool
+
+_BOUNDS = {
+    "minItems": "at least {} items",
+    "maxItems": "at most {} items",
+    "minimum": "at least {}",
+    "maximum": "at most {}",
+    "exclusiveMinimum": "over {}",
+    "exclusiveMaximum": "under {}",
+    "maxLength": "at most {} characters",
+    "format": "as {}",
+    "pattern": "matching {}",
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """All that is added to a chain. Change it with `dataclasses.replace(PROMPT, ...)`.
+    """All the text that is added to a chain. Change it with `dataclasses.replace(PROMPT, ...)`.
 
     Attributes:
-        instructions: Follows the chain's own system prompt, and precedes the list of tools.
-        example_tools: Lines for the tools of the examples, which are listed but cannot be called.
+        instructions: The text between the chain's own system prompt and the list of tools.
+        example_tools: Lines for the examples' tools, which are listed but cannot be called.
         examples: Messages that precede the chain's own.
-        result: How a tool's result is reported, with `{}` for its text.
-        error: The same for a call that failed.
-        output: Follows the chain when a type is asked for, with `{schema}` for a sketch of it.
-            A grammar holds the reply to the type, but the model cannot see a grammar.
+        result: The template for a tool's result, with `{}` for its text.
+        error: The template for a call that failed.
+        output: The text after the chain when a type is asked for, with `{schema}` for an outline
+            of the type. A grammar enforces the type, but the model cannot see a grammar.
     """
 
     instructions: str
@@ -45,51 +57,56 @@ class Prompt:
     output: str = "Reply in JSON of this form:\n{schema}"
 
     def asking(self, chain: Chain, schema: Schema) -> Chain:
-        """The chain, and the form that its reply must take."""
-        return with_note(chain, self.output.replace("{schema}", sketch(schema.json)))
+        """Return the chain with a note that describes the form of the reply."""
+        return with_note(chain, self.output.replace("{schema}", outline_schema(schema.json)))
 
     def render(self, chain: Chain, tools: Sequence[Tool]) -> Chain:
-        """The chain as the model sees it, with no calls or results left in it."""
+        """Return the chain as the model sees it, with calls and results rewritten as text."""
         if not tools:
             return Chain(chain.system).add(*self._turns(chain, as_json=False))
         names = {tool.name for tool in tools}
-        # One list for examples and question: given a list each, a small model picks the first tool.
-        listed = [line for line in self.example_tools if line.partition("(")[0] not in names]
-        system = "\n".join([self.instructions, *listed, *map(_signature, tools)])
-        messages = [*_without(self.examples, names), *chain]
-        system = f"{chain.system}\n\n{system}" if chain.system else system
+        # Example and real tools share a list. With two lists, a small model picks the first tool.
+        example_lines = [line for line in self.example_tools if line.partition("(")[0] not in names]
+        system = "\n".join([self.instructions, *example_lines, *map(_signature, tools)])
+        messages = [*_drop_clashing(self.examples, names), *chain]
+        if chain.system:
+            system = f"{chain.system}\n\n{system}"
         return Chain(system).add(*self._turns(messages, as_json=True))
 
     def _turns(self, messages: Iterable[Message], *, as_json: bool) -> Iterator[Message]:
-        """Each call becomes a turn, followed at once by its result. The roles alternate."""
+        """Yield alternating turns, in which each call is a turn followed at once by its result."""
         calls: dict[str, ToolCall] = {}
-        heard: list[str] = []
+        user_texts: list[str] = []
         for message in messages:
-            said = None
+            reply_text = None
             match message:
                 case User(text):
-                    heard.append(text)
+                    user_texts.append(text)
                 case Assistant(text, ()):
-                    said = _json({"tool": "none", "answer": text}) if as_json else text
+                    reply_text = _json({"tool": "none", "answer": text}) if as_json else text
                 case Assistant():
                     calls = {call.id: call for call in message.calls}
                 case ToolResult(id):
-                    arguments = json.loads(replayed_arguments(calls[id]))
-                    said = _json({"tool": calls[id].name, "arguments": arguments})
-            if said is not None:
-                yield from [User("\n\n".join(heard))] if heard else []
-                yield Assistant(said)
-                heard = []
+                    arguments = json.loads(valid_arguments(calls[id]))
+                    reply_text = _json({"tool": calls[id].name, "arguments": arguments})
+            if reply_text is not None:
+                if user_texts:
+                    yield User("\n\n".join(user_texts))
+                yield Assistant(reply_text)
+                user_texts = []
             if isinstance(message, ToolResult):
-                heard.append((self.error if message.error else self.result).format(message.text))
-        yield from [User("\n\n".join(heard))] if heard else []
+                template = self.error if message.error else self.result
+                user_texts.append(template.format(message.text))
+        if user_texts:
+            yield User("\n\n".join(user_texts))
 
 
-def _without(examples: Sequence[Message], names: Set[str]) -> list[Message]:
-    """The examples, less those whose tool has a real one's name and would teach its wrong use."""
+def _drop_clashing(examples: Sequence[Message], names: Set[str]) -> list[Message]:
+    """Drop the examples whose tool has a real tool's name, since they would teach its wrong use."""
     exchanges: list[list[Message]] = [[]]
     for message in examples:
-        exchanges += [[]] if isinstance(message, User) else []
+        if isinstance(message, User):
+            exchanges.append([])
         exchanges[-1].append(message)
     return [
         message
@@ -112,71 +129,71 @@ def _signature(tool: Tool) -> str:
 
 
 def reply_schema(tools: Sequence[Tool]) -> dict[str, Any]:
-    """The JSON schema of a call to one of the tools, or an answer."""
+    """Return the JSON schema of a reply: a call to one of the tools, or an answer."""
     definitions: dict[str, Any] = {}
     choices = []
     for number, tool in enumerate(tools):
-        # References start at the root, where the definitions of two tools could share a name.
-        arguments = _rerooted(tool.parameters, f"tool{number}-")
+        # References resolve from the root, where two tools' definitions could share a name.
+        arguments = _prefix_refs(tool.parameters, f"tool{number}-")
         definitions |= {f"tool{number}-{k}": v for k, v in arguments.pop("$defs", {}).items()}
-        choices.append(_exactly(tool={"const": tool.name}, arguments=arguments))
-    choices.append(_exactly(tool={"const": "none"}, answer={"type": "string"}))
+        choices.append(_closed_object(tool={"const": tool.name}, arguments=arguments))
+    choices.append(_closed_object(tool={"const": "none"}, answer={"type": "string"}))
     return {"anyOf": choices, "$defs": definitions}
 
 
-def _exactly(**properties: Any) -> dict[str, Any]:
+def _closed_object(**properties: Any) -> dict[str, Any]:
     closed = {"required": list(properties), "additionalProperties": False}
     return {"type": "object", "properties": properties, **closed}
 
 
-def _rerooted(schema: Any, prefix: str) -> Any:
+def _prefix_refs(schema: Any, prefix: str) -> Any:
     if isinstance(schema, list):
-        return [_rerooted(item, prefix) for item in schema]
+        return [_prefix_refs(item, prefix) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    copy = {name: _rerooted(value, prefix) for name, value in schema.items()}
+    copy = {name: _prefix_refs(value, prefix) for name, value in schema.items()}
     if isinstance(copy.get("$ref"), str):
         copy["$ref"] = copy["$ref"].replace("#/$defs/", f"#/$defs/{prefix}")
     return copy
 
 
-_ANSWER = re.compile(r'\s*\{\s*"tool"\s*:\s*"none"\s*,\s*"answer"\s*:\s*"')
-# Whole characters of a JSON string. The first half of a surrogate pair waits for what follows.
+_ANSWER_START = re.compile(r'\s*\{\s*"tool"\s*:\s*"none"\s*,\s*"answer"\s*:\s*"')
+# This matches the complete characters of a JSON string. A high surrogate waits for what follows.
 _CHARACTERS = re.compile(
     r'(?:[^"\\]|\\[^u]|\\u(?!d[89ab])\w{4}|\\ud[89ab]\w\w(?:\\u\w{4}|(?=[^\\]|\\[^u])))*+',
     re.IGNORECASE,
 )
 
 
-class Reading:
-    """A reply in the schema's form, as it arrives."""
+class JsonReplyParser:
+    """Parses a streamed reply that follows `reply_schema`."""
 
     def __init__(self) -> None:
-        self._unread = ""
+        self._buffer = ""
         self._answering = False
         self._answer = ""
 
     def add(self, piece: str) -> str:
-        """Take in a piece of JSON, and give what it adds to the answer."""
-        self._unread += piece
+        """Consume a piece of JSON, and return the text that it adds to the answer."""
+        self._buffer += piece
         if not self._answering:
-            if not (opening := _ANSWER.match(self._unread)):
+            if not (opening := _ANSWER_START.match(self._buffer)):
                 return ""
-            self._answering, self._unread = True, self._unread[opening.end() :]
-        whole = _CHARACTERS.match(self._unread)
-        assert whole
-        self._unread = self._unread[whole.end() :]
-        text: str = json.loads(f'"{whole[0]}"', strict=False).encode(errors="replace").decode()
+            self._answering, self._buffer = True, self._buffer[opening.end() :]
+        complete = _CHARACTERS.match(self._buffer)
+        assert complete
+        self._buffer = self._buffer[complete.end() :]
+        text: str = json.loads(f'"{complete[0]}"', strict=False).encode(errors="replace").decode()
         self._answer += text
         return text
 
-    def reply(self, raw: Reply, taken: Set[str]) -> Reply:
-        """The reply that the JSON stands for. A call that was cut off is left out."""
+    def reply(self, raw: Reply, used_ids: Set[str]) -> Reply:
+        """Return the reply that the JSON encodes. A call that was cut off is left out."""
         if self._answering or raw.finish != "stop":
             return replace(raw, message=Assistant(self._answer))
         try:
             step = json.loads(raw.message.text, strict=False)
-            call = ToolCall(fresh_id(taken), step["tool"], _json(step["arguments"]))
+            call = ToolCall(unused_id(used_ids), step["tool"], _json(step["arguments"]))
         except (ValueError, KeyError, TypeError):
             raise ModelError(
                 "the local model wrote neither a tool call nor an answer: "
@@ -185,9 +202,9 @@ class Reading:
         return replace(raw, message=Assistant(calls=(call,)))
 
 
-def _use(tool: str, result: str, *, error: bool = False, **arguments: Any) -> tuple[Message, ...]:
+def _example(tool: str, result: str, *, error: bool = False, **arguments: Any) -> list[Message]:
     call = ToolCall("example", tool, _json(arguments))
-    return Assistant(calls=(call,)), ToolResult(call.id, result, error)
+    return [Assistant(calls=(call,)), ToolResult(call.id, result, error)]
 
 
 PROMPT = Prompt(
@@ -205,19 +222,54 @@ PROMPT = Prompt(
         User("Good morning."),
         Assistant("Good morning! How can I help?"),
         User("How is the weather in Oslo?"),
-        *_use("forecast", "snowy", city="Oslo"),
+        *_example("forecast", "snowy", city="Oslo"),
         Assistant("It is snowy."),
         User("Who wrote Hamlet?"),
         Assistant("William Shakespeare wrote Hamlet."),
         User("Track parcel KX-93-07."),
-        *_use("parcel", "the tracking service is down", error=True, code="KX-93-07"),
+        *_example("parcel", "the tracking service is down", error=True, code="KX-93-07"),
         Assistant("I could not find out: the tracking service is down."),
         User("How many bolts do we have?"),
-        *_use("inventory", "80417", item="bolts"),
+        *_example("inventory", "80417", item="bolts"),
         Assistant("We have 80417."),
         User("What is Ada Wong's extension?"),
-        *_use("extension", "6052", name="Ada Wong"),
+        *_example("extension", "6052", name="Ada Wong"),
         Assistant("It is 6052."),
     ),
 )
 """The default prompt."""
+
+
+def outline_schema(schema: dict[str, Any]) -> str:
+    """Outline a schema for a small model, such as `{"title": string, "tags": [string, ...]}`.
+
+    A line for each field's description and bounds follows the outline.
+    """
+    notes: list[str] = []
+    return "\n".join([_outline(inlined(schema), "", notes), *dict.fromkeys(notes)])
+
+
+def _outline(node: Any, name: str, notes: list[str]) -> str:
+    if not isinstance(node, dict):
+        return "any"
+    bounds = [template.format(node[key]) for key, template in _BOUNDS.items() if key in node]
+    limits = [f"({', '.join(bounds)})"] if bounds and "prefixItems" not in node else []
+    if note := " ".join([*node.get("description", "").split(), *limits]):
+        notes.append(f"{name}: {note}" if name else note)
+    match node:
+        case {"$ref": str(target)}:  # Only recursive references remain.
+            return f"another {target.rpartition('/')[2]}"
+        case {"enum": list(values)}:
+            return " | ".join(json.dumps(value, ensure_ascii=False) for value in values)
+        case {"anyOf": list(choices)}:
+            return " | ".join(_outline(choice, name, notes) for choice in choices)
+        case {"properties": dict(fields)}:
+            pairs = (f'"{key}": {_outline(field, key, notes)}' for key, field in fields.items())
+            return f"{{{', '.join(pairs)}}}"
+        case {"type": "object"}:
+            return f"{{string: {_outline(node.get('additionalProperties'), name, notes)}, ...}}"
+        case {"prefixItems": list(items)}:
+            return f"[{', '.join(_outline(item, name, notes) for item in items)}]"
+        case {"type": "array"}:
+            return f"[{_outline(node.get('items'), name, notes)}, ...]"
+    return str(node.get("type", "any"))

@@ -1,6 +1,6 @@
-"""Starting llama.cpp's server, once for each file, and stopping it when we exit.
+"""Starts one llama.cpp server for each model file and settings, and stops them all at exit.
 
-It has a process of its own because llama.cpp aborts on some bad files, writes to the terminal,
+A server runs in its own process because llama.cpp aborts on some bad files, writes to the terminal,
 handles signals and cannot be interrupted while it loads.
 """
 
@@ -20,16 +20,16 @@ from pathlib import Path
 import httpx2
 
 from clickpen.llm.errors import ModelError
-from clickpen.llm.providers.chat import CHAT
-from clickpen.llm.providers.endpoint import Endpoint
+from clickpen.llm.providers.openai_chat import CHAT
+from clickpen.llm.providers.transport import Endpoint
 
 _WORKER = Path(__file__).with_name("worker.py")
 # The server drops idle connections, which would fail the next request.
 _SERVICE = replace(CHAT, borrows_sdk=True, headers={"Connection": "close"})
 
 
-class Server:
-    """A running model. `native_tools` says whether its chat template can express tool calls."""
+class LlamaServer:
+    """A server process. `native_tools` is True if its chat template can express tool calls."""
 
     def __init__(self, path: Path, context_size: int, threads: int) -> None:
         key = secrets.token_urlsafe(32)
@@ -42,7 +42,7 @@ class Server:
                 stdout=subprocess.PIPE,
                 stderr=self._log,
                 bufsize=0,
-                start_new_session=True,  # a Ctrl-C is for the program, which may carry on
+                start_new_session=True,  # The program may handle a Ctrl-C and carry on.
             )
             cleanup.enter_context(process)
             cleanup.callback(process.kill)
@@ -52,15 +52,15 @@ class Server:
             self.address = process.stdout.readline().decode().strip()
             if not self.address:
                 raise ModelError(
-                    f"cannot load {path} ({self.last_words()}): "
+                    f"cannot load {path} ({self.exit_reason()}): "
                     "check that it is a whole GGUF file of a chat model, and that it fits in memory"
                 )
             headers = {"Authorization": f"Bearer {key}"}
             props = httpx2.get(
                 f"{self.address}/props", headers=headers, trust_env=False, timeout=60
             )
-            can = props.json()["chat_template_caps"]
-            self.native_tools: bool = can["supports_tools"] and can["supports_tool_calls"]
+            caps = props.json()["chat_template_caps"]
+            self.native_tools: bool = caps["supports_tools"] and caps["supports_tool_calls"]
             self.endpoint = Endpoint(_SERVICE, f"{self.address}/v1", key)
             self.stop = cleanup.pop_all().close
 
@@ -68,39 +68,39 @@ class Server:
     def running(self) -> bool:
         return self.process.poll() is None
 
-    def is_dying(self) -> bool:
-        """Whether the process ends within a second. Its sockets close a moment before it does."""
+    def is_exiting(self) -> bool:
+        """Return True if the process ends within a second. Its sockets close just before that."""
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(1)
         return not self.running
 
-    def last_words(self) -> str:
-        """Why the process ended: the first error that it logged, or else its exit status."""
+    def exit_reason(self) -> str:
+        """Return the first error that the ended process logged, or else its exit status."""
         status = self.process.wait()
         self._log.seek(0)
         log = self._log.read().decode(errors="replace")
-        found = re.search(r"^(?:[\d.]+ E |\w+Error: |.*GGML_ASSERT)(.+)", log, re.MULTILINE)
-        said = " ".join(found[1].split())[:200] if found else f"exit status {status}"
-        return f"llama.cpp: {said}"
+        match = re.search(r"^(?:[\d.]+ E |\w+Error: |.*GGML_ASSERT)(.+)", log, re.MULTILINE)
+        reason = " ".join(match[1].split())[:200] if match else f"exit status {status}"
+        return f"llama.cpp: {reason}"
 
 
-_servers: dict[tuple[Path, int, int], Server] = {}
-_starting = threading.Lock()
+_servers: dict[tuple[Path, int, int], LlamaServer] = {}
+_servers_lock = threading.Lock()
 
 
-def serve(path: Path, context_size: int, threads: int) -> Server:
-    """The server for this file and these settings, which is started unless it is running."""
+def serve(path: Path, context_size: int, threads: int) -> LlamaServer:
+    """Return the server for this file and these settings, starting it unless it is running."""
     settings = path, context_size, threads
-    with _starting:
+    with _servers_lock:
         if (server := _servers.get(settings)) and not server.running:
             _servers.pop(settings).stop()
         if settings not in _servers:
-            _servers[settings] = Server(*settings)
+            _servers[settings] = LlamaServer(*settings)
         return _servers[settings]
 
 
 def default_threads() -> int:
-    """Half of the processors that we may use, and at most 8.
+    """Return half of the usable processors, and at most 8.
 
     llama.cpp's threads wait for each other at every layer, so one that loses its processor to
     another program stalls them all.

@@ -1,6 +1,6 @@
-"""The process that holds a model: llama.cpp's server, for as long as standard input is open.
+"""The server process: it runs llama.cpp's server for as long as standard input is open.
 
-It is run as a script and imports nothing of clickpen. It reads its settings as one line of JSON,
+It runs as a script and imports nothing from clickpen. It reads its settings as one line of JSON,
 which keeps the key out of the process list, and writes its address as one line.
 """
 
@@ -12,7 +12,7 @@ import sys
 def main() -> None:
     settings = json.loads(sys.stdin.readline())
     report = os.fdopen(os.dup(1), "w", encoding="utf-8")
-    os.dup2(2, 1)  # whatever llama.cpp prints belongs in the log
+    os.dup2(2, 1)  # llama.cpp's own output goes to the log.
 
     import xllamacpp
 
@@ -33,9 +33,9 @@ def main() -> None:
     server = xllamacpp.Server(params)
     try:
         print(server.listening_address, file=report, flush=True)
-        sys.stdin.read()  # ends when the parent does, however it ends
+        sys.stdin.read()  # This returns when the parent exits, even if it is killed.
     finally:
-        os._exit(0)  # an orderly stop would wait for the reply being written
+        os._exit(0)  # A clean shutdown would wait for the reply in progress.
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""Models behind a server. Only `endpoint` touches an SDK, and it is imported at first use."""
+"""Models behind a server. Only `transport` uses an SDK, and it is imported at the first request."""

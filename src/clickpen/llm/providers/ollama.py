@@ -1,7 +1,6 @@
-"""`ollama:NAME`: Ollama's Chat Completions, and what it would ignore there without a word."""
+"""`ollama:NAME`: Ollama's Chat Completions. Options that Ollama silently ignores are refused."""
 
 import os
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from ipaddress import ip_address
@@ -10,27 +9,27 @@ from urllib.parse import urlsplit
 
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError
-from clickpen.llm.messages import Reply
-from clickpen.llm.model import OnText
 from clickpen.llm.output import Schema
-from clickpen.llm.providers.chat import CHAT, converse, function, response_format
-from clickpen.llm.providers.history import Media
-from clickpen.llm.providers.service import Served
-from clickpen.llm.tools import Tool
+from clickpen.llm.providers.encoding import MediaSupport
+from clickpen.llm.providers.openai_chat import (
+    CHAT,
+    OpenAIChat,
+    response_format,
+)
+from clickpen.llm.providers.schemas import Json
 
-_MEDIA = Media(images=("image/jpeg", "image/png", "image/webp"))
-_ON_THE_SERVER = "start it with OLLAMA_CONTEXT_LENGTH, or set the parameter in a Modelfile"
-_IGNORED = {
+_SERVER_SETTING = "start it with OLLAMA_CONTEXT_LENGTH, or set the parameter in a Modelfile"
+_IGNORED_OPTIONS = {
     "max_completion_tokens": "use max_tokens",
-    "num_ctx": _ON_THE_SERVER,
+    "num_ctx": _SERVER_SETTING,
     "num_predict": "use max_tokens",
-    "options": _ON_THE_SERVER,
+    "options": _SERVER_SETTING,
     "think": "use reasoning_effort",
     "tool_choice": "offer only the tools that it may call",
 }
 
 
-class Ollama(Served):
+class Ollama(OpenAIChat):
     service = replace(
         CHAT,
         prefix="ollama",
@@ -40,10 +39,11 @@ class Ollama(Served):
         if_unreachable="start it with `ollama serve`, or set OLLAMA_HOST",
         if_not_found="run `ollama pull {model}`, or check the model's name",
     )
+    _media = MediaSupport(images=("image/jpeg", "image/png", "image/webp"))
 
     def __init__(self, name: str, **settings: Any) -> None:
         super().__init__(name, **settings)
-        for option, advice in _IGNORED.items():
+        for option, advice in _IGNORED_OPTIONS.items():
             if option in self._options:
                 raise ModelError(f"Ollama would ignore the option {option!r}: {advice}")
         if self._base_url and not (parts := urlsplit(self._base_url)).path:
@@ -52,36 +52,32 @@ class Ollama(Served):
     def _default_url(self) -> str:
         return url_of_host(os.environ.get("OLLAMA_HOST", ""))
 
-    async def _send(
-        self,
-        chain: Chain,
-        tools: Sequence[Tool],
-        schema: Schema | None,
-        options: dict[str, Any],
-        on_text: OnText,
-    ) -> Reply:
-        if schema:  # it becomes a grammar, which the model does not see
-            chain = self._told(chain, schema, needed=True)
-            options = response_format(schema.name, schema.json) | options
-        described = [function(tool, plain=True) for tool in tools]
-        return await converse(
-            self._connect(), self.label, _MEDIA, chain, described, options, on_text
-        )
+    def _ask_for_schema(self, chain: Chain, schema: Schema, options: Json) -> tuple[Chain, Json]:
+        # Ollama turns the schema into a grammar, which the model does not see.
+        chain = self._with_schema_prompt(chain, schema, needed=True)
+        return chain, response_format(schema) | options
+
+    def _ignores_refs(self) -> bool:
+        return True
 
 
 def url_of_host(setting: str) -> str:
-    """The base URL for a value of OLLAMA_HOST, any part of which may be left out."""
+    """Return the base URL for a value of OLLAMA_HOST, any part of which may be left out."""
     setting = setting.strip().strip("\"'").strip()
-    scheme, named, rest = ("https://" * (setting == "ollama.com") + setting).rpartition("://")
+    if setting == "ollama.com":
+        setting = "https://ollama.com"
+    scheme, _, rest = setting.rpartition("://")
     port = {"http": "80", "https": "443"}.get(scheme, "11434")
     host, _, path = rest.partition("/")
     if host.count(":") == 1 or "]:" in host:
         host, _, port = host.rpartition(":")
     host = host.strip("[]") or "127.0.0.1"
     with suppress(ValueError):
-        if (address := ip_address(host)).is_unspecified:  # where it listens, not where it is
+        if (address := ip_address(host)).is_unspecified:  # It is only an address to listen on.
             host = "127.0.0.1" if address.version == 4 else "::1"
     if not (port.isdecimal() and 0 < int(port) < 65536) or scheme not in ("", "http", "https"):
         raise ModelError("OLLAMA_HOST is not valid: write it like 127.0.0.1:11434")
-    root = f"{scheme if named else 'http'}://{f'[{host}]' if ':' in host else host}:{port}/{path}"
+    if ":" in host:
+        host = f"[{host}]"
+    root = f"{scheme if '://' in setting else 'http'}://{host}:{port}/{path}"
     return root.rstrip("/").removesuffix("/v1") + "/v1"

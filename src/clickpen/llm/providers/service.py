@@ -1,6 +1,6 @@
-"""What every model behind a server shares: its settings, and the way from them to an endpoint.
+"""The base class of models behind an HTTP API: it checks their settings and makes their endpoint.
 
-The SDK is imported, and the environment read, when a request is made and not before.
+The SDK is imported, and the environment is read, only when a request is made.
 """
 
 from __future__ import annotations
@@ -19,40 +19,41 @@ from clickpen.llm.errors import ModelError, missing_extra
 from clickpen.llm.messages import Reply
 from clickpen.llm.model import Model, OnText
 from clickpen.llm.output import Schema
-from clickpen.llm.providers.history import Seam, with_note
+from clickpen.llm.providers.encoding import PrefillJoiner, with_note
+from clickpen.llm.providers.schemas import Json
 from clickpen.llm.tools import Tool
 
 if TYPE_CHECKING:
-    from clickpen.llm.providers.endpoint import Endpoint
+    from clickpen.llm.providers.transport import Endpoint
 
 SCHEMA_PROMPT = "Reply with nothing but JSON that fits this schema:\n{schema}"
-"""Follows the chain when the server would not show the model a schema."""
+"""The prompt that follows the chain when the server would not show the schema to the model."""
 
 _ONLY_WITH_TOOLS = ("parallel_tool_calls", "tool_choice")
-_OF_A_CLIENT = ("default_headers", "extra_headers", "extra_query", "max_retries", "timeout")
+_CLIENT_OPTIONS = ("default_headers", "extra_headers", "extra_query", "max_retries", "timeout")
 
 
 @dataclass(frozen=True)
-class Service:
-    """A kind of server: how it is reached, and what to advise when that fails."""
+class ServiceConfig:
+    """A kind of server: how to reach it, and what to advise when that fails."""
 
     prefix: str
     sdk: Literal["openai", "anthropic"]
     path: str
-    reserved: tuple[str, ...]  # the fields of a request that no option may set
+    reserved: tuple[str, ...]  # No option may set these request fields.
     key_variable: str
     url_variable: str = ""
-    url: str = ""  # the vendor's own, which needs a key
-    borrows_sdk: bool = False  # so none of the SDK's settings in the environment are meant for it
+    url: str = ""  # The vendor's own URL, which needs a key.
+    borrows_sdk: bool = False  # The SDK is another vendor's, so ignore its environment settings.
     headers: Mapping[str, str] = field(default_factory=dict)
     if_unreachable: str = "check that the server is running and the base URL is right"
     if_not_found: str = "check the model's name, and check the base URL, which usually ends in /v1"
 
 
 class Served(Model):
-    """A model behind a server. `load_model` describes the arguments."""
+    """A model behind an HTTP API. `load_model` describes the arguments."""
 
-    service: ClassVar[Service]
+    service: ClassVar[ServiceConfig]
 
     def __init__(
         self,
@@ -77,13 +78,13 @@ class Served(Model):
         self.name = name
         self._base_url = None if base_url is None else checked_url(base_url)
         self._api_key, self._client = api_key, client
-        self._prefill = self._known_to_continue() if prefill is None else prefill is not False
+        self._prefill = self._supports_prefill() if prefill is None else prefill is not False
         self._prefill_options = checked_options(
             prefill if isinstance(prefill, Mapping) else {}, self.service.reserved
         )
         self._schema_prompt = schema_prompt
         self._options = checked_options(options, self.service.reserved)
-        self._latest: tuple[tuple[str, str], Endpoint] | None = None
+        self._cached_endpoint: tuple[tuple[str, str], Endpoint] | None = None
 
     async def request(
         self, chain: Chain, tools: Sequence[Tool], schema: Schema | None, on_text: OnText
@@ -94,40 +95,40 @@ class Served(Model):
                 "or load the model with prefill=True if its server does"
             )
         options = self._options | (self._prefill_options if chain.opening else {})
-        seam = Seam(chain, on_text)
-        return seam.closed(await self._send(seam.chain, tools, schema, options, seam.relay))
+        joiner = PrefillJoiner(chain, on_text)
+        return joiner.trim(await self._send(joiner.chain, tools, schema, options, joiner.relay))
 
     async def _send(
         self,
         chain: Chain,
         tools: Sequence[Tool],
         schema: Schema | None,
-        options: dict[str, Any],
+        options: Json,
         on_text: OnText,
     ) -> Reply:
-        """Speak the protocol. The chain's opening, if any, ends in no whitespace."""
+        """Make the request in the provider's protocol. A prefill has no trailing whitespace."""
         raise NotImplementedError
 
-    def _known_to_continue(self) -> bool:
+    def _supports_prefill(self) -> bool:
         return False
 
-    def _told(self, chain: Chain, schema: Schema, *, needed: bool) -> Chain:
-        """The chain, and the schema in words if that is needed or was asked for."""
+    def _with_schema_prompt(self, chain: Chain, schema: Schema, *, needed: bool) -> Chain:
+        """Add the schema to the chain as text, if it is `needed` or `schema_prompt` was given."""
         if not (needed or self._schema_prompt):
             return chain
-        written = json.dumps(schema.json, ensure_ascii=False, separators=(",", ":"))
-        return with_note(chain, (self._schema_prompt or SCHEMA_PROMPT).replace("{schema}", written))
+        text = json.dumps(schema.json, ensure_ascii=False, separators=(",", ":"))
+        return with_note(chain, (self._schema_prompt or SCHEMA_PROMPT).replace("{schema}", text))
 
     def _check_client(self, client: object, *, alone: bool) -> None:
-        sdk, kind = self.service.sdk, type(client)
-        if not any(base.__module__.partition(".")[0] == sdk for base in kind.__mro__):
+        sdk, cls = self.service.sdk, type(client)
+        if not any(base.__module__.partition(".")[0] == sdk for base in cls.__mro__):
             raise ModelError(
                 f"{self.service.prefix}: takes an async client of the {sdk} package, "
-                f"not {kind.__name__}"
+                f"not {cls.__name__}"
             )
         if not inspect.iscoroutinefunction(getattr(client, "post", None)):
             raise ModelError(
-                f"{kind.__name__} is not an async client: use the {sdk} package's Async... class"
+                f"{cls.__name__} is not an async client: use the {sdk} package's Async... class"
             )
         if not alone:
             raise ModelError("a client has its own base URL and key: give them to it, not to both")
@@ -139,7 +140,7 @@ class Served(Model):
         service = self.service
         try:
             import_module(service.sdk)
-            from clickpen.llm.providers.endpoint import Endpoint
+            from clickpen.llm.providers.transport import Endpoint
         except ModuleNotFoundError as error:
             raise missing_extra(service.sdk, error) from None
         if self._client is not None:
@@ -155,10 +156,10 @@ class Served(Model):
             )
         if not (key.isascii() and key.isprintable()):
             raise ModelError("the API key has a line break or a non-ASCII character: copy it again")
-        latest = self._latest
-        if latest is None or latest[0] != (url, key):
-            latest = self._latest = (url, key), Endpoint(service, url, key)
-        return latest[1]
+        cached = self._cached_endpoint
+        if cached is None or cached[0] != (url, key):
+            cached = self._cached_endpoint = (url, key), Endpoint(service, url, key)
+        return cached[1]
 
     @property
     def label(self) -> str:
@@ -169,12 +170,12 @@ class Served(Model):
         return f"{type(self).__name__}({self.name!r})"
 
 
-def checked_options(options: Mapping[str, Any], reserved: Collection[str]) -> dict[str, Any]:
-    """A copy of a model's options, which must be JSON and leave our own fields alone."""
+def checked_options(options: Mapping[str, Any], reserved: Collection[str]) -> Json:
+    """Return a copy of a model's options, which must be JSON and must not set a reserved field."""
     for name, value in options.items():
         if name in reserved:
             raise ModelError(f"{name!r} cannot be an option of a model: clickpen decides it")
-        if name in _OF_A_CLIENT:
+        if name in _CLIENT_OPTIONS:
             raise ModelError(f"{name!r} is no field of a request: set it on your own client=")
         try:
             json.dumps(value, allow_nan=False)
@@ -183,11 +184,11 @@ def checked_options(options: Mapping[str, Any], reserved: Collection[str]) -> di
     return dict(options)
 
 
-def request_body(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """A streamed request, whose later layers win. Unset fields, and an empty `tools`, stay out."""
+def request_body(*layers: Mapping[str, Any]) -> Json:
+    """Merge fields into a streaming request; later layers win. Drop None and an empty `tools`."""
     body = {name: value for layer in layers for name, value in layer.items()} | {"stream": True}
-    unsent = () if body.get("tools") else ("tools", *_ONLY_WITH_TOOLS)
-    return {name: value for name, value in body.items() if value is not None and name not in unsent}
+    omitted = () if body.get("tools") else ("tools", *_ONLY_WITH_TOOLS)
+    return {key: value for key, value in body.items() if value is not None and key not in omitted}
 
 
 def is_http_url(url: str) -> bool:
@@ -200,6 +201,6 @@ def is_http_url(url: str) -> bool:
 
 
 def checked_url(url: str) -> str:
-    if not is_http_url(url):  # not quoted, because it may hold a password
+    if not is_http_url(url):  # The error does not quote the URL, which may hold a password.
         raise ModelError("the base URL is not valid: write it like http://localhost:8000/v1")
     return url.rstrip("/")

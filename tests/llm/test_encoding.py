@@ -1,4 +1,4 @@
-"""A loop of tool calls writes each message once, and sends what a first request would."""
+"""A loop of tool calls encodes each message once, and sends what a first request would."""
 
 import asyncio
 import gc
@@ -9,7 +9,7 @@ import pytest
 from clickpen import ReAct, run
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import ToolResult
-from clickpen.llm.providers import manuscript
+from clickpen.llm.providers import encoding
 from clickpen.llm.tools import Tool
 from tests.fake_server import Say
 from tests.llm.providers import ADD, CHAT, HELLO, SERVED, add, each, failure_of
@@ -19,38 +19,40 @@ pytestmark = pytest.mark.real_time
 CALLING = Say("", (("add", {"a": 1}, "call_1"),), thinking="Hm")
 
 
-def manuscripts():
+def cached_encodings():
     gc.collect()
-    return sum(type(each) is manuscript.Manuscript for each in gc.get_objects())
+    return sum(type(item) is encoding.EncodedMessages for item in gc.get_objects())
 
 
 @each(*SERVED)
 @pytest.mark.in_memory
-async def test_an_agent_writes_each_message_once_and_its_answer_holds_no_manuscript(
+async def test_an_agent_encodes_each_message_once_and_its_answer_holds_no_encoding(
     provider, monkeypatch
 ):
-    portable, written, before = manuscript.portable, [], manuscripts()
+    normalize, written, before = encoding.normalize, [], cached_encodings()
 
     def counting(messages, *settings):
         written.extend(messages)
-        return portable(messages, *settings)
+        return normalize(messages, *settings)
 
-    monkeypatch.setattr(manuscript, "portable", counting)
+    monkeypatch.setattr(encoding, "normalize", counting)
     with provider.fake(*[CALLING] * 4, "Two") as server:
         outcome = await run(ReAct(provider.model(server), tools=[add]), "1 + 1?", full=True)
     assert written == outcome.chain[:-1]
-    assert manuscripts() <= before
+    assert cached_encodings() <= before
 
 
 @each(*SERVED)
 @pytest.mark.parametrize("first", range(4))
-async def test_forks_of_a_chain_with_a_manuscript_are_sent_as_their_copies_are(provider, first):
+async def test_forks_of_a_chain_with_a_cached_encoding_are_sent_as_their_copies_are(
+    provider, first
+):
     with provider.fake(CALLING, *["ok"] * 8) as server:
         model, asked = provider.model(server), Chain().user("1 + 1?")
         called = asked.after(await model.complete(asked, [ADD]))
         forks = [called.add(ToolResult("call_1", text)) for text in ("2", "3")]
         forks += asked, asked.user("Or else")
-        forks.insert(0, forks.pop(first))  # which finds the manuscript
+        forks.insert(0, forks.pop(first))  # The first fork takes the cached encoding.
         await asyncio.gather(*(model.complete(fork, [ADD]) for fork in forks))
         for fork in forks:
             await model.complete(Chain().add(*fork), [ADD])

@@ -1,4 +1,4 @@
-"""Messages to and from the dictionaries of Chat Completions. What cannot be held is refused."""
+"""Converts messages to and from Chat Completions dictionaries, refusing what it would lose."""
 
 import base64
 import json
@@ -8,13 +8,13 @@ from typing import Any
 from clickpen.llm.messages import Assistant, Document, Image, Message, ToolCall, ToolResult, User
 
 
-def write(message: Message) -> dict[str, Any]:
+def to_dict(message: Message) -> dict[str, Any]:
     match message:
         case User(text, ()):
             return {"role": "user", "content": text}
         case User(text, attachments):
-            said = [{"type": "text", "text": text}] if text else []
-            return {"role": "user", "content": [*said, *map(_write_part, attachments)]}
+            parts = [{"type": "text", "text": text}] if text else []
+            return {"role": "user", "content": [*parts, *map(_write_part, attachments)]}
         case Assistant(text, ()):
             return {"role": "assistant", "content": text}
         case Assistant(text, calls):
@@ -28,7 +28,7 @@ def write(message: Message) -> dict[str, Any]:
 
 
 def url_of(attachment: Image | Document) -> str:
-    """Its URL, or its bytes as a data URL."""
+    """Return the attachment's URL, or its bytes as a data URL."""
     encoded = base64.b64encode(attachment.data).decode()
     return attachment.url or f"data:{attachment.media_type};base64,{encoded}"
 
@@ -47,8 +47,8 @@ def _write_call(call: ToolCall) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def read_all(entries: Iterable[Any]) -> tuple[str | None, list[tuple[int, Message]]]:
-    """The system prompt, and the messages after it with their places."""
+def from_dicts(entries: Iterable[Any]) -> tuple[str | None, list[tuple[int, Message]]]:
+    """Return the system prompt, and the other messages with their indexes in `entries`."""
     system: list[str] = []
     messages: list[tuple[int, Message]] = []
     for index, entry in enumerate(entries):
@@ -57,7 +57,7 @@ def read_all(entries: Iterable[Any]) -> tuple[str | None, list[tuple[int, Messag
             if not isinstance(entry, Mapping):
                 raise ValueError(f"it is a {type(entry).__name__}, not a dictionary")
             if entry["role"] not in ("system", "developer"):
-                messages.append((index, _read(entry)))
+                messages.append((index, _from_dict(entry)))
             elif messages:
                 raise ValueError(
                     "a chain's system prompt comes first: move it, or make it a user's"
@@ -71,11 +71,11 @@ def read_all(entries: Iterable[Any]) -> tuple[str | None, list[tuple[int, Messag
     return "\n\n".join(system) or None, messages
 
 
-def _read(entry: Mapping[str, Any]) -> Message:
+def _from_dict(entry: Mapping[str, Any]) -> Message:
     match entry["role"], entry.get("content"):
         case "user", list(parts):
-            shown = tuple(_read_part(part) for part in parts if part["type"] != "text")
-            return User(_text([part for part in parts if part["type"] == "text"]), shown)
+            attachments = tuple(_read_part(part) for part in parts if part["type"] != "text")
+            return User(_text([part for part in parts if part["type"] == "text"]), attachments)
         case "user", _:
             return User(_text(entry["content"]))
         case "assistant", content:

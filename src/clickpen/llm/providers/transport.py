@@ -1,0 +1,333 @@
+"""Makes one attempt at a request through an SDK, and translates its failure into a `ModelError`.
+
+The request uses the client's own `post`, as the SDKs' `create` methods do, so any option passes
+through. A user's client gets the body as a dictionary, because the Azure, Bedrock and Vertex
+clients route by its fields. Our own clients get bytes, so they do not walk the whole history.
+
+An SDK's exception quotes the server, which may quote the key. So all outside text in an error
+message passes through `ErrorTranslator.redact`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import math
+import re
+import time
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing, suppress
+from email.utils import parsedate_to_datetime
+from http.cookiejar import CookieJar, DefaultCookiePolicy
+from importlib import import_module
+from typing import Any
+from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
+
+import httpx2
+
+from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
+from clickpen.llm.messages import Reply
+from clickpen.llm.model import OnText
+from clickpen.llm.providers.decoding import (
+    InBandError,
+    IncompleteReply,
+    MalformedReply,
+    ReplyBuilder,
+)
+from clickpen.llm.providers.encoding import json_object
+from clickpen.llm.providers.service import ServiceConfig
+
+_CLIENTS = {"openai": "AsyncOpenAI", "anthropic": "AsyncAnthropic"}
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_STANDARD_HEADERS = ("accept", "authorization", "content-type", "user-agent")
+
+_QUOTE_LIMIT = 300
+_SHORTEN = "shorten the chain, or use a larger context size"
+_CREDENTIALS = ("api_key", "auth_token", "access_token", "aws_secret_key", "aws_session_token")
+# The openai SDK strips credentials from its errors, so a token that it fetched is found by pattern.
+_TOKEN = re.compile(r"\beyJ[\w-]+\.[\w.-]+|(?<=Bearer )[\w.~+/=-]{16,}")
+_SECRET_HEADER = re.compile("auth|key|token|secret", re.IGNORECASE)
+
+# These match an error's type and code, because an error in mid-stream has no HTTP status.
+_NO_QUOTA = re.compile("insufficient_quota|enforced_spend_limit_reached|billing_error")
+_BAD_KEY = re.compile("invalid_api_key|authentication_error")
+_PERMANENT = re.compile(
+    "invalid|permission|not_found|policy|image|mismatch|validation|denied|badrequest", re.IGNORECASE
+)
+# These also match the message, because most servers have no code for these errors.
+_TOO_LONG = re.compile(
+    "context_length_exceeded|exceed_context_size|maximum context length|prompt is too long"
+)
+_NO_IMAGES = re.compile("image input is not supported|not support multimodal")  # Its status is 500.
+
+
+class Endpoint:
+    """A server's URL and key, or else a user's own client, which is never changed or closed."""
+
+    def __init__(
+        self, service: ServiceConfig, url: str = "", key: str = "", *, client: Any = None
+    ) -> None:
+        self._service, self._key, self._user_client = service, key, client
+        self._sdk = import_module(service.sdk)
+        self._url = urlsplit(url or str(client.base_url))
+        self.host = self._url.hostname or ""
+        self._cached_client: tuple[httpx2.AsyncClient, Any] | None = None
+
+    async def send(self, body: Mapping[str, Any], builder: ReplyBuilder, on_text: OnText) -> Reply:
+        """Make the request. Errors are raised outside `except`, so no SDK error is chained."""
+        errors = ErrorTranslator(
+            self._service, self._url, self._key, self._user_client, body["model"]
+        )
+        try:
+            async with aclosing(self._chunks(body, builder, errors)) as chunks:
+                async for chunk in chunks:
+                    if (text := builder.add(chunk)) and on_text:
+                        on_text(text)
+            return builder.reply()
+        except _RequestFailed as failed:
+            if isinstance(failed.error, self._sdk.APIConnectionError):
+                # If the reply had finished, a lost connection costs only the usage counts.
+                with suppress(IncompleteReply, MalformedReply):
+                    return builder.reply()
+            failure = errors.from_exception(failed.error, self._sdk)
+        except InBandError as error:
+            failure = errors.from_response(None, error.body, {})
+        except IncompleteReply as error:
+            failure = ModelUnavailable(f"{errors.where} {errors.redact(error)}: try again")
+        except MalformedReply as error:
+            failure = ModelError(f"{errors.where} sent {errors.redact(error)}")
+        raise failure
+
+    async def _chunks(
+        self, body: Mapping[str, Any], builder: ReplyBuilder, errors: ErrorTranslator
+    ) -> AsyncGenerator[object]:
+        encoded = json_object(body)
+        payload = {"body": json.loads(encoded)} if self._user_client else {"content": encoded}
+        try:
+            client = self._user_client or await self._client()
+            options: dict[str, Any] = {"max_retries": 0, "headers": self._headers(client)}
+            if self._service.sdk == "openai":
+                # Without this, the SDK may send OPENAI_ADMIN_KEY.
+                options["security"] = {"bearer_auth": True}
+            stream = await client.post(
+                self._service.path,
+                **payload,
+                options=options,
+                cast_to=object,
+                stream=True,
+                stream_cls=self._sdk.AsyncStream[object],
+            )
+            async with stream:
+                errors.add_secrets(stream.response.request.headers)
+                content_type = stream.response.headers.get("content-type", "").lower()
+                if "event-stream" not in content_type and "eventstream" not in content_type:
+                    text = (await stream.response.aread()).lstrip()
+                    if not text.startswith((b"data:", b"event:", b":")):
+                        yield _unstreamed_reply(stream.response, builder)
+                        return
+                async for chunk in stream:
+                    yield chunk
+        except (json.JSONDecodeError, UnicodeDecodeError, RecursionError):
+            raise MalformedReply("a stream with a chunk that is not JSON") from None
+        except (InBandError, MalformedReply):
+            raise
+        except Exception as error:  # A client's credential provider may raise anything.
+            raise _RequestFailed(error) from None
+
+    def _headers(self, client: Any) -> dict[str, Any]:
+        if self._user_client:
+            return {}
+        names = client.default_headers if self._service.borrows_sdk else ()
+        unwanted = (name for name in names if name.lower() not in _STANDARD_HEADERS)
+        headers = dict.fromkeys(unwanted, self._sdk.omit) | dict(self._service.headers)
+        if not self._key or self._service.borrows_sdk:
+            headers["Authorization"] = f"Bearer {self._key}" if self._key else self._sdk.omit
+        return headers
+
+    async def _client(self) -> Any:
+        direct = self._service.borrows_sdk and self.host in _LOOPBACK
+        pool, cached = await _pool(self._sdk, direct), self._cached_client
+        if cached is None or cached[0] is not pool:
+            client = getattr(self._sdk, _CLIENTS[self._service.sdk])(
+                base_url=self._url._replace(query="", fragment="").geturl(),
+                default_query=dict(parse_qsl(self._url.query)),
+                api_key=self._key or "unsent",  # Without a key, the SDK looks for one.
+                http_client=pool,
+            )
+            cached = self._cached_client = pool, client
+        return cached[1]
+
+
+class _RequestFailed(Exception):
+    """Wraps a request's error, to tell it from an error in `on_text`, which passes unchanged."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+def _unstreamed_reply(response: httpx2.Response, builder: ReplyBuilder) -> object:
+    """Return the body from a server that ignored `stream`."""
+    try:
+        data = response.json()
+    except ValueError:
+        data = None
+    if isinstance(data, dict) and data.get("error"):
+        raise InBandError(data["error"])
+    if not isinstance(data, dict) or data.get(builder.required_field) is None:
+        content_type = response.headers.get("content-type", "no content type")
+        raise MalformedReply(
+            f"something other than {builder.description} ({content_type}): check the base URL"
+        )
+    return data
+
+
+# Connections belong to an event loop, and asyncio's only shutdown hook is that it closes open async
+# generators. So a generator owns each loop's connection pool, which all of its models share.
+_PoolKey = tuple[asyncio.AbstractEventLoop, object, bool]
+_pools: dict[_PoolKey, tuple[httpx2.AsyncClient, AsyncGenerator[None]]] = {}
+
+
+async def _pool(sdk: Any, direct: bool) -> httpx2.AsyncClient:
+    """Return this loop's connection pool. A `direct` pool never uses a proxy."""
+    key = asyncio.get_running_loop(), sdk, direct
+    if key not in _pools:
+        no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))  # Many keys share a pool.
+        pool = sdk.DefaultAsyncHttpxClient(trust_env=not direct, cookies=no_cookies)
+        closer = _close_at_shutdown(key, pool)
+        _pools[key] = pool, closer
+        await anext(closer)
+    return _pools[key][0]
+
+
+async def _close_at_shutdown(key: _PoolKey, pool: httpx2.AsyncClient) -> AsyncGenerator[None]:
+    try:
+        yield
+    finally:
+        del _pools[key]
+        await pool.aclose()
+
+
+class ErrorTranslator:
+    """Turns one request's failure into a `ModelError` whose type says if a retry may succeed."""
+
+    def __init__(
+        self, service: ServiceConfig, url: SplitResult, key: str, client: object, model: str
+    ) -> None:
+        self._service, self._key, self._client, self._model = service, key, client, model
+        self.where = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}".rstrip("/")
+        password = url.password or url.username or ""
+        self._secrets = {key, password, unquote(password), *dict(parse_qsl(url.query)).values()}
+
+    def add_secrets(self, headers: Mapping[str, str]) -> None:
+        """Remember the secrets in a request's headers, such as a token that a client fetched."""
+        for name, value in headers.items():
+            if _SECRET_HEADER.search(name):
+                self._secrets.add(value.removeprefix("Bearer "))
+
+    def from_exception(self, error: Exception, sdk: Any) -> ModelError:
+        """Translate an exception that the SDK raised."""
+        if isinstance(error, sdk.APIError):
+            self.add_secrets(error.request.headers)
+        if isinstance(error, sdk.APITimeoutError | httpx2.TimeoutException):
+            return ModelUnavailable(f"{self.where} did not answer in time: check it and try again")
+        if isinstance(error, httpx2.InvalidURL):
+            return ModelError(f"{self.where} is not a valid URL: check the base URL")
+        if isinstance(error, sdk.APIConnectionError | httpx2.HTTPError | ConnectionError):
+            cause = error.__cause__ or error
+            return ModelUnavailable(
+                f"cannot reach {self.where} ({self.redact(str(cause) or type(cause).__name__)}): "
+                + self._service.if_unreachable
+            )
+        if isinstance(error, sdk.APIStatusError) and error.status_code != 200:
+            return self.from_response(error.status_code, error.body, error.response.headers)
+        if isinstance(error, sdk.APIError):
+            return self.from_response(None, error.body, {})
+        return ModelError(
+            f"the client for {self.where} failed ({type(error).__name__}: {self.redact(error)}): "
+            "check its settings and credentials"
+        )
+
+    def from_response(
+        self, status: int | None, body: object, headers: Mapping[str, str]
+    ) -> ModelError:
+        """Translate an error that the server sent."""
+        code, labels, message = _parse_error_body(body)
+        status = status or (int(code) if re.fullmatch(r"[45]\d\d", code) else None)
+        detail = f" ({self.redact(message)})" if message else ""
+        summary = f"{self.where} answered {status or 'with an error'}{detail}"
+        if advice := self._advice(status, labels, message):
+            error_type = ChainTooLong if advice == _SHORTEN else ModelError
+            return error_type(f"{summary}: {advice}")
+        if (should_retry := headers.get("x-should-retry")) in ("true", "false"):
+            retryable = should_retry == "true"
+        elif status:
+            retryable = status in (408, 409, 429) or status >= 500
+        else:
+            retryable = not _PERMANENT.search(labels)
+        if retryable:
+            return ModelUnavailable(f"{summary}: try again later", _retry_after(headers))
+        return ModelError(f"{summary}: check the model's options, the tools and the chain")
+
+    def _advice(self, status: int | None, labels: str, message: str) -> str | None:
+        """Return advice if the error is known to be permanent."""
+        if status == 402 or _NO_QUOTA.search(labels):
+            return "check the account's plan and billing"
+        if status == 413 or _TOO_LONG.search(f"{labels} {message}"):
+            return _SHORTEN
+        if _NO_IMAGES.search(message):
+            return "use a model that takes images"
+        if status == 401 or _BAD_KEY.search(labels):
+            if self._client:
+                return "check the client's credentials"
+            verb = "check the key in" if self._key else "it needs a key, so set"
+            return f"{verb} {self._service.key_variable} or api_key"
+        if status == 403:
+            return "check that the key may use this model"
+        if "/v1/responses" in message and self._service.path == "/chat/completions":
+            return f"name the model openai:{self._model}"
+        if status in (404, 405):
+            return self._service.if_not_found.replace("{model}", self._model)
+        return None
+
+    def redact(self, value: object) -> str:
+        """Return text from a server or library as one short line, with secrets masked."""
+        text = _TOKEN.sub("***", str(value))
+        credentials = (getattr(self._client, name, None) for name in _CREDENTIALS)
+        secrets = {s for s in (*self._secrets, *credentials) if isinstance(s, str) and s}
+        for secret in sorted(secrets, key=len, reverse=True):
+            # A short placeholder key such as "x" is masked only as a whole word.
+            pattern = re.escape(secret) if len(secret) > 7 else rf"(?<!\w){re.escape(secret)}(?!\w)"
+            text = re.sub(pattern, "***", text)
+        text = " ".join("".join(c if c.isprintable() else " " for c in text).split())
+        return text if len(text) <= _QUOTE_LIMIT else f"{text[:_QUOTE_LIMIT]}..."
+
+
+def _parse_error_body(body: object) -> tuple[str, str, str]:
+    """Return an error's code, its code and type as one string to match, and its message."""
+    if isinstance(body, list) and body:  # Gemini wraps its error in a list.
+        body = body[0]
+    if isinstance(body, dict) and body.get("error"):
+        body = body["error"]
+    if not isinstance(body, dict):
+        text = str(body or "")
+        return "", "", "" if text.startswith("<") else text  # An HTML page is not quoted.
+    code, message = str(body.get("code") or ""), body.get("message") or body.get("detail") or body
+    match body:
+        case {"metadata": {"raw": str(upstream)}}:  # OpenRouter's own message says little.
+            message = f"{message}: {upstream}"
+        case {"details": {"error_code": str(cause)}}:
+            code = cause
+    return code, f"{code} {body.get('type')}", str(message or "")
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    parsers: list[Callable[[], float]] = [
+        lambda: float(headers["retry-after-ms"]) / 1000,
+        lambda: float(headers["retry-after"]),
+        lambda: max(0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()),
+    ]
+    for parse in parsers:
+        with suppress(KeyError, ValueError, OverflowError):
+            if 0 <= (seconds := parse()) < math.inf:
+                return seconds
+    return None
