@@ -463,6 +463,7 @@ SAVED_RUNS = [
     "conversation-steered",
     "conversation-summarizing",
     "supervisor-restarting",
+    "server-running",
     "server-paused",
     "table",
 ]
