@@ -1,4 +1,4 @@
-"""`python -m clickpen`."""
+"""The entry point of `python -m clickpen`."""
 
 from clickpen.cli import main
 

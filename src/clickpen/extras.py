@@ -1,4 +1,4 @@
-"""What a user is told when an optional dependency is not installed."""
+"""The error for an optional dependency that is not installed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ class MissingExtra(ModuleNotFoundError):
 
 
 def advice(what: str, extra: str, error: ModuleNotFoundError) -> str:
-    """The command works however clickpen was installed, since pip reads that copy's extras."""
+    """Return the message. Its command suits any install, as pip reads the installed extras."""
     return (
         f"{what} needs the {extra!r} extra ({error.name} is not installed): "
         f'run pip install "clickpen[{extra}]"'
@@ -18,7 +18,7 @@ def advice(what: str, extra: str, error: ModuleNotFoundError) -> str:
 
 @contextmanager
 def needing(extra: str, what: str) -> Iterator[None]:
-    """Around the imports of an extra's packages."""
+    """Turn a `ModuleNotFoundError` in the block into a `MissingExtra` that names the extra."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""Lets a package list public names without importing them, so that its modules load one by one."""
+"""Lazy exports: a package lists its public names, and imports each module on first use."""
 
 import sys
 from collections.abc import Callable
@@ -6,18 +6,18 @@ from importlib import import_module
 
 
 def found_in(package: str, *modules: str) -> Callable[[str], object]:
-    """A package's `__getattr__`, which takes each name in its `__all__` from one of these.
+    """Return a `__getattr__` that finds each name of the package's `__all__` in these modules.
 
-    They are imported in order until one has the name, but one that is called like it goes first.
+    The modules are imported in order until one has the name. A module of the same name goes first.
     """
 
     def __getattr__(name: str) -> object:
-        own = vars(sys.modules[package])
-        likeliest = sorted(modules, key=lambda module: not module.endswith(f".{name.lower()}"))
-        for module in likeliest if name in own["__all__"] else ():
-            # The name may be that of the module itself, which importing it adds to the package.
-            if name in (names := vars(import_module(module, package)) | own):
-                return own.setdefault(name, names[name])
+        namespace = vars(sys.modules[package])
+        if name in namespace["__all__"]:
+            for module in sorted(modules, key=lambda path: not path.endswith(f".{name.lower()}")):
+                # The name may be the module's own, which the import adds to the package.
+                if name in (names := vars(import_module(module, package)) | namespace):
+                    return namespace.setdefault(name, names[name])
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return __getattr__

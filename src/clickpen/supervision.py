@@ -1,4 +1,4 @@
-"""Names, monitors, restarts and ordered shutdown."""
+"""The public API of supervision: names, monitors, restarts and ordered shutdown."""
 
 from clickpen.core.actions import monitor
 from clickpen.core.children import (

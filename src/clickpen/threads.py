@@ -1,7 +1,7 @@
 """Calling a user's function, sync or async, without blocking the event loop.
 
-A plain function gets a daemon thread of its own. A thread cannot be cancelled, so in a pool one
-that hangs would take a place for ever and keep the process from exiting.
+Each sync call gets its own daemon thread. A thread cannot be cancelled, so in a pool a call that
+hangs would occupy a worker for ever and keep the process from exiting.
 """
 
 import asyncio
@@ -17,33 +17,34 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class DaemonThreads(ThreadPoolExecutor):  # a loop takes no other kind as its default
+class DaemonThreads(ThreadPoolExecutor):  # A loop's default executor must have this base class.
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
 
-        def work() -> None:
+        def run() -> None:
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(fn(*args, **kwargs))
-                except StopIteration as error:  # asyncio's futures refuse this one, and would hang
+                except StopIteration as error:  # asyncio's futures reject it, and would hang.
                     failure = RuntimeError("function raised StopIteration")
                     failure.__cause__ = error
                     future.set_exception(failure)
                 except BaseException as error:
                     future.set_exception(error)
 
-        threading.Thread(target=work, name="clickpen", daemon=True).start()
+        threading.Thread(target=run, name="clickpen", daemon=True).start()
         return future
 
 
-_THREADS = DaemonThreads()
+_EXECUTOR = DaemonThreads()
 
 
 async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Await an async function, or run a plain one on a thread that sees our context variables."""
-    code = getattr(getattr(function, "func", function), "__code__", None)  # quicker than inspect
+    """Await an async function, or run a sync one on a thread in a copy of the caller's context."""
+    # Reading the flag is faster than `inspect`, which is the fallback for other callables.
+    code = getattr(getattr(function, "func", function), "__code__", None)
     if (code and code.co_flags & inspect.CO_COROUTINE) or inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
-    work = partial(contextvars.copy_context().run, function, *args, **kwargs)
-    result = await asyncio.get_running_loop().run_in_executor(_THREADS, work)
+    call = partial(contextvars.copy_context().run, function, *args, **kwargs)
+    result = await asyncio.get_running_loop().run_in_executor(_EXECUTOR, call)
     return await result if inspect.isawaitable(result) else result

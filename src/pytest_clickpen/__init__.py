@@ -1,7 +1,7 @@
 """clickpen's pytest plugin. docs/testing.md describes it.
 
-pytest loads this in every project that has clickpen installed. So it is a package of its own, which
-imports clickpen only for a test or an option that asks for it, and leaves all other tests alone.
+pytest loads the plugin in every project that has clickpen installed. It is therefore a separate
+package, which imports clickpen only for a test or option that needs it and leaves the rest alone.
 """
 
 from __future__ import annotations
@@ -26,8 +26,8 @@ _MARKERS = {
     "real_model": ": let this test reach a real model",
 }
 _RUNTIME = pytest.StashKey["Runtime"]()
-_SCRIPT = pytest.StashKey["ScriptedModel"]()
-_TEST = pytest.StashKey[Any]()  # the async function, before another plugin wraps it
+_SCRIPTED_MODEL = pytest.StashKey["ScriptedModel"]()
+_ASYNC_TEST = pytest.StashKey[Any]()  # the test function, before another plugin wraps it
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -81,10 +81,10 @@ def virtual_runtime(request: pytest.FixtureRequest) -> Runtime:
 
 @pytest.fixture
 def scripted_model(request: pytest.FixtureRequest) -> Iterator[ScriptedModel]:
-    """A `ScriptedModel` that answers for every named model. Give it lines with `say`."""
+    """A `ScriptedModel` that answers for every named model. Add its replies with `say`."""
     from clickpen.testing import ScriptedModel
 
-    model = request.node.stash[_SCRIPT] = ScriptedModel()
+    model = request.node.stash[_SCRIPTED_MODEL] = ScriptedModel()
     with model.standing_in():
         yield model
 
@@ -92,13 +92,13 @@ def scripted_model(request: pytest.FixtureRequest) -> Iterator[ScriptedModel]:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
     __tracebackhide__ = True
-    return (yield from _watched(item, nullcontext()))
+    return (yield from _run_phase(item, nullcontext()))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(item: pytest.Item) -> Generator[None]:
     __tracebackhide__ = True
-    return (yield from _watched(item, nullcontext()))
+    return (yield from _run_phase(item, nullcontext()))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -106,14 +106,14 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     __tracebackhide__ = True
     virtual = _RUNTIME in item.stash or item.get_closest_marker("virtual_time")
     if virtual and isinstance(item, pytest.Function) and inspect.iscoroutinefunction(item.obj):
-        item.stash[_TEST] = item.obj
-    return (yield from _watched(item, _recording(item), item.stash.get(_SCRIPT, None)))
+        item.stash[_ASYNC_TEST] = item.obj
+    return (yield from _run_phase(item, _recording(item), item.stash.get(_SCRIPTED_MODEL, None)))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
-    """Make the test a plain function, so that no plugin for async tests runs it on its own loop."""
-    if (test := pyfuncitem.stash.get(_TEST, None)) is None:
+    """Wrap the test in a sync function, so that no async plugin runs it on another loop."""
+    if (test := pyfuncitem.stash.get(_ASYNC_TEST, None)) is None:
         return (yield)
     from clickpen.testing import run_virtual
 
@@ -121,51 +121,51 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
         async with pyfuncitem.stash.get(_RUNTIME, None) or nullcontext():
             return await test(**arguments)
 
-    theirs, pyfuncitem.obj = pyfuncitem.obj, lambda **arguments: run_virtual(main(arguments))
+    original, pyfuncitem.obj = pyfuncitem.obj, lambda **arguments: run_virtual(main(arguments))
     try:
         return (yield)
     finally:
-        pyfuncitem.obj = theirs
+        pyfuncitem.obj = original
 
 
-def _watched(
+def _run_phase(
     item: pytest.Item, recording: AbstractContextManager[None], script: ScriptedModel | None = None
 ) -> Generator[None]:
-    """One phase of a test. What an agent may have swallowed fails it at its end."""
+    """Run one phase of a test. Fail it afterwards for any error that an agent swallowed."""
     __tracebackhide__ = True
     marked = {name for name in _MARKERS if item.get_closest_marker(name)}
-    asks = marked or _RUNTIME in item.stash or _SCRIPT in item.stash
-    if not (asks or item.config.getini("clickpen_guard")):
+    opted_in = marked or _RUNTIME in item.stash or _SCRIPTED_MODEL in item.stash
+    if not (opted_in or item.config.getini("clickpen_guard")):
         return (yield)
     from clickpen.testing.interception import Asking, Complaint, Guard, intercepted
 
-    # Even a request that is let through is caught, so that virtual time waits for it.
+    # A request to a real model is intercepted too, so that virtual time waits for it.
     guard = intercepted(Asking.send, last_resort=True) if "real_model" in marked else Guard()
     try:
         with guard, recording:
             yield
             if script and script._overrun:
                 raise Complaint(script._overrun)
-    except Complaint as complaint:
-        raise pytest.fail.Exception(str(complaint), pytrace=False) from None
+    except Complaint as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
 
 
 def _recording(item: pytest.Item) -> AbstractContextManager[None]:
     if (marker := item.get_closest_marker("recorded")) is None:
         return nullcontext()
-    if _SCRIPT in item.stash:
+    if _SCRIPTED_MODEL in item.stash:
         pytest.fail("a test is either `recorded` or uses scripted_model, not both", pytrace=False)
     from clickpen.testing import recorded
 
-    def opened(path: str | None = None, *, models: Any = ()) -> AbstractContextManager[None]:
-        file = item.path.parent / (path or _file_of(item))
+    def from_marker(path: str | None = None, *, models: Any = ()) -> AbstractContextManager[None]:
+        file = item.path.parent / (path or _recording_path(item))
         return recorded(file, record=item.config.option.clickpen_record, models=models)
 
-    return opened(*marker.args, **marker.kwargs)
+    return from_marker(*marker.args, **marker.kwargs)
 
 
-def _file_of(item: pytest.Item) -> Path:
-    """Its own, even where a file system ignores case or refuses a parameter's characters."""
+def _recording_path(item: pytest.Item) -> Path:
+    """Return a path that is unique even if the file system ignores case or limits characters."""
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     name = ".".join([*classes, item.name])
     safe = re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip("-")[:100]

@@ -114,7 +114,7 @@ async def test_server_that_died_between_calls_costs_no_call(depot):
     async with MCPTools(depot.command) as tools:
         pay = next(iter(tools))
         os.kill(depot.pids[0], signal.SIGKILL)
-        await until(lambda: not tools._link._sessions)
+        await until(lambda: not tools._connection._sessions)
         await asyncio.gather(*(pay.run(f'{{"amount": {n}}}') for n in range(5)))
     assert (len(depot.calls), len(depot.pids)) == (5, 2)
 

@@ -83,7 +83,7 @@ async def test_commands_are_postponed_while_it_runs_and_answered_in_order():
 
 
 async def test_line_of_many_batches_keeps_its_order_through_pauses_and_latecomers(monkeypatch):
-    monkeypatch.setattr("clickpen.stateless.server.BATCH", 3)
+    monkeypatch.setattr("clickpen.stateless.server.BATCH_SIZE", 3)
     async with Runtime() as runtime:
         ref, replies = await runtime.spawn(Server(Clerk())), []
         for order in (Pause(), Resume()) * 3:

@@ -1,46 +1,58 @@
-"""A server's tools, as an agent takes them.
+"""An MCP server's tools, adapted for an agent.
 
-An agent's tools are part of its configuration, which a step reads and which never changes. So a
-server's list is read once, before the agent is made.
+An agent's tools are part of its configuration, which steps read and which never changes. The
+server's tool list is therefore read once, before the agent is created.
 """
 
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import math
 import os
+import re
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice
 from typing import Any, Self, TypeVar
 
+from jsonschema import Draft202012Validator, SchemaError, validators
 from mcp import types
+from referencing import Registry
+from referencing.exceptions import Unresolvable
 
 from clickpen.core.actions import Duration, seconds
-from clickpen.llm.tools import Rule, Tool
-from clickpen.mcp.address import address_of
-from clickpen.mcp.link import Link, closed
-from clickpen.mcp.remote import RemoteTool, names_for
+from clickpen.functions import InvalidArguments, problems, to_text
+from clickpen.llm.messages import ToolCall
+from clickpen.llm.tools import Rule, Tool, tool
+from clickpen.mcp.connection import MCPConnection, ToolError, closed_error
+from clickpen.mcp.transports import make_transport
 
 T = TypeVar("T")
+
+MAX_NAME_LENGTH = 64
 
 
 class MCPTools:
     """The tools of one MCP server: `ReAct(tools=[*MCPTools("mcp-server-time")])`.
 
     It connects when it is entered or first iterated over, and raises `ConnectionError` if it
-    cannot. The server's process is gone after `with` or `async with`, or else when Python exits.
+    cannot. The server's process ends with the `with` or `async with` block, or when Python exits.
 
     Args:
-        server: A command, as one string or as its words; or a streamable HTTP server's URL.
-        prefix: Goes before each name, to tell two servers' tools apart.
-        only: The tools to take. Here and below, a tool has the name that the server gives it.
-        approval: Which tools a person must approve: all, those named, or by each one's rule.
-        idempotent: Which are harmless to run twice. By default, those that the server marks so.
-        env: A command's variables, beside the few that it inherits, such as PATH and HOME.
-        cwd: A command's folder.
-        headers: For each request to a URL, such as Authorization.
-        timeout: How long connecting may take, and listing the tools. A call's limit is the agent's.
+        server: A command, as one string or a list of words, or a streamable HTTP server's URL.
+        prefix: Text to put before each tool's name, to tell two servers' tools apart.
+        only: The tools to use. This and the next two options take the server's own names.
+        approval: The tools that a person must approve: True for all, names, or a rule per name.
+        idempotent: The tools that are harmless to run twice. The server's hints are the default.
+        env: A command's variables, besides the few that it inherits, such as PATH and HOME.
+        cwd: A command's working directory.
+        headers: Headers for every request to a URL, such as Authorization.
+        timeout: The limit for connecting and for listing the tools. The agent limits each call.
     """
 
     def __init__(
@@ -56,17 +68,17 @@ class MCPTools:
         headers: Mapping[str, str] | None = None,
         timeout: Duration = 60,
     ) -> None:
-        self._choices = {"only": only, "approval": approval, "idempotent": idempotent}
-        for option, chosen in self._choices.items():
-            if isinstance(chosen, str) or not isinstance(chosen, Collection | bool | None):
+        self._tool_options = {"only": only, "approval": approval, "idempotent": idempotent}
+        for option, value in self._tool_options.items():
+            if isinstance(value, str) or not isinstance(value, Collection | bool | None):
                 raise TypeError(f'{option} takes the names of tools, as in {option}=["NAME"]')
         if not 0 < seconds(timeout) < math.inf:
             raise ValueError("timeout is a number of seconds above 0")
-        self._address, self._timeout = address_of(server, env, cwd, headers), seconds(timeout)
-        self._prefix = prefix
+        self._transport = make_transport(server, env, cwd, headers)
+        self._prefix, self._timeout = prefix, seconds(timeout)
         self._tools: list[Tool] | None = None
         self._lock, self._is_closed = threading.Lock(), False
-        self._link: Link | None = None
+        self._connection: MCPConnection | None = None
 
     def __iter__(self) -> Iterator[Tool]:
         if self._tools is None:
@@ -75,7 +87,7 @@ class MCPTools:
 
     def __enter__(self) -> Self:
         try:
-            self._take(self._list().result())
+            self._load_tools(self._list_tools().result())
         except BaseException:
             self.close()
             raise
@@ -86,95 +98,204 @@ class MCPTools:
 
     async def __aenter__(self) -> Self:
         try:
-            self._take(await _heard(self._list()))
+            self._load_tools(await _wrap_future(self._list_tools()))
         except BaseException:
             await self.__aexit__()
             raise
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        gone = _heard(self._close())
+        closed = _wrap_future(self._start_closing())
         interrupted: asyncio.CancelledError | None = None
-        while not gone.done():  # the wait has a bound, and no cancellation may leave a process
+        while not closed.done():  # Cancellation must not orphan the process. The wait is bounded.
             try:
-                await asyncio.wait([gone])
+                await asyncio.wait([closed])
             except asyncio.CancelledError as error:
                 interrupted = error
         if interrupted:
             raise interrupted
 
     def close(self) -> None:
-        """End the connection, and wait until the server's process is gone. Later calls fail."""
-        self._close().result()
+        """Close the connection, and wait for the server's process to exit. Later calls fail."""
+        self._start_closing().result()
 
     def __repr__(self) -> str:
-        return f"MCPTools({self._address.label})"
+        return f"MCPTools({self._transport.label})"
 
-    def _close(self) -> Future[None]:
+    def _start_closing(self) -> Future[None]:
         with self._lock:
             self._is_closed = True
-            if self._link and self._link.pid == os.getpid():
-                return self._link.close()
-        (nothing := Future[None]()).set_result(None)
-        return nothing
+            if self._connection and self._connection.pid == os.getpid():
+                return self._connection.close()
+        done = Future[None]()
+        done.set_result(None)
+        return done
 
-    def _linked(self, reopen: bool = False) -> Link:
+    def _get_connection(self, reopen: bool = False) -> MCPConnection:
         with self._lock:
             if self._is_closed and not reopen:
-                raise closed(self._address)
-            if self._is_closed or self._link is None or self._link.pid != os.getpid():
-                self._link, self._is_closed = Link(self._address, self._timeout), False
-            return self._link
+                raise closed_error(self._transport)
+            if self._is_closed or self._connection is None or self._connection.pid != os.getpid():
+                self._connection = MCPConnection(self._transport, self._timeout)
+                self._is_closed = False
+            return self._connection
 
-    def _list(self) -> Future[list[types.Tool]]:
-        link = self._linked(reopen=True)
-        return link.submit(link.tools())
+    def _list_tools(self) -> Future[list[types.Tool]]:
+        connection = self._get_connection(reopen=True)
+        return connection.submit(connection.list_tools())
 
-    async def _call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
-        link = self._linked()
-        return await _heard(link.submit(link.call(name, arguments)))
+    async def _call_tool(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+        connection = self._get_connection()
+        return await _wrap_future(connection.submit(connection.call_tool(name, arguments)))
 
-    def _take(self, listed: list[types.Tool]) -> None:
-        known = [each.name for each in listed]
-        for option, chosen in self._choices.items():
+    def _load_tools(self, definitions: list[types.Tool]) -> None:
+        known = [definition.name for definition in definitions]
+        for option, value in self._tool_options.items():
             # A misspelt name must not leave a tool without its approval.
-            if isinstance(chosen, Collection) and (
-                lacking := [n for n in chosen if n not in known]
-            ):
-                raise ValueError(
-                    f"{option} names {lacking[0]!r}, which the MCP server {self._address.label} "
-                    f"does not have. Its tools are: {', '.join(known) or 'none'}"
-                )
-        names = names_for(known, self._prefix)
+            for name in value if isinstance(value, Collection) else ():
+                if name not in known:
+                    raise ValueError(
+                        f"{option} names {name!r}, which the MCP server {self._transport.label} "
+                        f"does not have. Its tools are: {', '.join(known) or 'none'}"
+                    )
+        names = _provider_safe_names(known, self._prefix)
         self._tools = [
             RemoteTool(
-                each,
-                names[each.name],
-                self._call,
-                self._chosen("idempotent", each.name, _is_marked_safe(each)),
-                self._chosen("approval", each.name, False),
+                definition,
+                names[definition.name],
+                self._call_tool,
+                self._option_for("idempotent", definition.name, _is_marked_safe(definition)),
+                self._option_for("approval", definition.name, False),
             )
-            for each in listed
-            if self._chosen("only", each.name, True)
+            for definition in definitions
+            if self._option_for("only", definition.name, True)
         ]
 
-    def _chosen(self, option: str, name: str, default: bool) -> Any:
-        chosen = self._choices[option]
-        if isinstance(chosen, Mapping):
-            return chosen.get(name, False)
-        if isinstance(chosen, Collection):
-            return name in chosen
-        return default if chosen is None else chosen
+    def _option_for(self, option: str, name: str, default: bool) -> Any:
+        value = self._tool_options[option]
+        if isinstance(value, Mapping):
+            return value.get(name, False)
+        if isinstance(value, Collection):
+            return name in value
+        return default if value is None else value
 
 
-def _heard(future: Future[T]) -> asyncio.Future[T]:
-    """From the link's thread. A test's virtual time must not jump ahead while that works."""
+def _wrap_future(future: Future[T]) -> asyncio.Future[T]:
+    """Wrap a future of the connection's thread, and hold a test's virtual time until it is done."""
     loop, wrapped = asyncio.get_running_loop(), asyncio.wrap_future(future)
     if expect := getattr(loop, "expect_from_thread", None):
         expect(wrapped)
     return wrapped
 
 
-def _is_marked_safe(tool: types.Tool) -> bool:
-    hints = tool.annotations
+def _is_marked_safe(definition: types.Tool) -> bool:
+    hints = definition.annotations
     return bool(hints and (hints.read_only_hint or hints.idempotent_hint))
+
+
+class RemoteTool(Tool):
+    """One tool of an MCP server. Its arguments are checked against the server's JSON schema."""
+
+    _renaming = "give one's MCPTools a prefix=..., or leave it out with only=[...]"
+
+    def __init__(
+        self,
+        definition: types.Tool,
+        name: str,
+        send: Callable[[str, dict[str, Any]], Awaitable[types.CallToolResult]],
+        idempotent: bool,
+        approval: Rule,
+    ) -> None:
+        self._definition, self._send = definition, send
+        properties = {
+            name: _object_schema(schema)
+            for name, schema in (definition.input_schema.get("properties") or {}).items()
+        }
+        self._argument_defaults = {
+            name: schema.get("default") for name, schema in properties.items()
+        }
+        super().__init__(tool(lambda: None, name=name, idempotent=idempotent, approval=approval))
+        self.description = definition.description or definition.title or ""
+        # OpenAI requires `properties`, even if it is empty.
+        self.parameters = definition.input_schema | {"type": "object", "properties": properties}
+
+    def validate(self, arguments: str | Mapping[str, Any]) -> dict[str, Any]:
+        """Return the checked arguments. An omitted argument gets its default, or else None."""
+        return self._argument_defaults | self._check_arguments(arguments)
+
+    async def call(self, arguments: str, *, context: object = None, key: str = "") -> str:
+        result = await self._send(self._definition.name, self._check_arguments(arguments))
+        text = _result_text(result)
+        if result.is_error:
+            raise ToolError(text or "the server gave no reason")
+        return text
+
+    def _names(self) -> list[str]:
+        return list(self._argument_defaults)
+
+    def _check_arguments(self, arguments: str | Mapping[str, Any]) -> dict[str, Any]:
+        """Validate locally too, so that nobody is asked to approve a call that cannot run."""
+        try:
+            values = ToolCall("", "", arguments).args if isinstance(arguments, str) else arguments
+        except ValueError as error:
+            reason = f"arguments: Invalid JSON: {error}"
+            raise InvalidArguments(f"{self.name} did not run. {reason}") from None
+        with suppress(SchemaError, Unresolvable, re.error):  # A bad schema is left to the server.
+            errors = islice(self._validator.iter_errors(values), 20)
+            if invalid := [{"loc": item.absolute_path, "msg": item.message} for item in errors]:
+                raise InvalidArguments(f"{self.name} did not run. {problems(invalid, 'arguments')}")
+        return dict(values)
+
+    @cached_property
+    def _validator(self) -> Any:
+        schema = self._definition.input_schema
+        cls = validators.validator_for(schema, default=Draft202012Validator)
+        cls.check_schema(schema)
+        return cls(schema, registry=Registry())  # An empty registry fetches no remote $ref.
+
+
+def _object_schema(schema: object) -> dict[str, Any]:
+    """JSON Schema allows `true` and `false` as schemas. Return the equivalent object."""
+    if isinstance(schema, dict):
+        return schema
+    return {} if schema else {"not": {}}
+
+
+def _provider_safe_names(server_names: Sequence[str], prefix: str) -> dict[str, str]:
+    """Map each name to one that all providers accept. MCP allows longer names, and dots in them."""
+    names = {name: re.sub(r"[^A-Za-z0-9_-]", "_", prefix + name) for name in server_names}
+    uses = Counter(names.values())
+    for name, safe in names.items():
+        if not 0 < len(safe) <= MAX_NAME_LENGTH or (uses[safe] > 1 and safe != prefix + name):
+            digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
+            names[name] = f"{safe[: MAX_NAME_LENGTH - 9]}_{digest}"
+    return names
+
+
+def _result_text(result: types.CallToolResult) -> str:
+    """Return a result as text, with a one-line description in place of each binary block."""
+    parts = list(map(_block_text, result.content))
+    has_text = any(isinstance(block, types.TextContent) for block in result.content)
+    if result.structured_content is not None and not has_text:  # Any text would duplicate it.
+        parts.append(to_text(result.structured_content))
+    return "\n".join(parts)
+
+
+def _block_text(block: types.ContentBlock) -> str:
+    match block:
+        case types.TextContent(text=text):
+            return text
+        case types.ResourceLink(uri=uri, name=name, description=description):
+            link = f"[a link to {name}: {uri}]"
+            return f"{link} {description}" if description else link
+        case types.EmbeddedResource(resource=types.TextResourceContents(uri=uri, text=text)):
+            return f"[{uri}]\n{text}"
+        case types.EmbeddedResource(resource=types.BlobResourceContents() as file):
+            return _describe_binary(f"{file.uri}, {file.mime_type or 'a file'}", file.blob)
+        case types.ImageContent() | types.AudioContent():
+            return _describe_binary(block.mime_type, block.data)
+    return f"[{block.type}: not shown]"
+
+
+def _describe_binary(label: str, base64: str) -> str:
+    return f"[{label}, {len(base64.rstrip('=')) * 3 // 4:,} bytes: not shown, as it is not text]"

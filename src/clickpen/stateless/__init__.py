@@ -1,16 +1,14 @@
-"""Agents as immutable values: `set`, `plan`, `run` and `cmd` each return a new one.
+"""Agents as immutable values: `set`, `plan`, `run` and `cmd` each return a new agent.
 
-No runtime is needed. `Server` is the machine that gives such an agent a life in one.
+An agent needs no runtime. To keep an agent running in one, wrap it in the `Server` machine.
 """
 
 from clickpen.functions import State
 from clickpen.stateless.actions import Instruction, action
-from clickpen.stateless.agent import Agent
+from clickpen.stateless.agent import Agent, Run, chain, one
 from clickpen.stateless.directives import Deregister, Directive, Enqueue, Register, Spawn, Stop
 from clickpen.stateless.errors import AgentError
-from clickpen.stateless.messages import Command, GetAgent, Pause, Resume
-from clickpen.stateless.runners import Run, chain, one
-from clickpen.stateless.server import Server
+from clickpen.stateless.server import Command, GetAgent, Pause, Resume, Server
 
 __all__ = [
     "Agent",

@@ -1,25 +1,33 @@
-"""Actions, which are typed functions, and instructions, which name one with its parameters."""
+"""Declaring, planning and calling actions.
+
+An action is a typed function. An instruction is plain data that names an action and its
+parameters. Every attempt at a call gets fresh copies, so no attempt sees an earlier one's changes.
+"""
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, TypeAlias, TypeVar, overload
 
-from clickpen.functions import TOOL_MARK, Function, layers, mark, marks_of
-from clickpen.stateless.errors import AgentError
-from clickpen.stateless.values import copied, named
+from clickpen.core.errors import OutcomeUnknown, TimedOut, explain
+from clickpen.core.hints import checker, spell
+from clickpen.core.retry import Retry
+from clickpen.functions import TOOL_MARK, Function, InvalidArguments, mark, marks_of, unwrap
+from clickpen.stateless.errors import AgentError, ErrorKind
+from clickpen.stateless.values import deep_copy, require_fields
+from clickpen.threads import invoke
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-Named: TypeAlias = Callable[..., Any] | str
+ActionRef: TypeAlias = Callable[..., Any] | str  # an action's function or its name
 Params: TypeAlias = Mapping[str, Any]
-Step: TypeAlias = "Named | tuple[Named, Params] | Instruction"
-Plan: TypeAlias = "Step | Sequence[Step]"
 
 MAX_INSTRUCTIONS = 10_000  # in a queue, and in one run
 
-_MARK = "_clickpen_action"
+_ACTION_MARK = "_clickpen_action"
 
 
 @overload
@@ -46,114 +54,182 @@ def action(
     compensate: Callable[..., Any] | None = None,
     idempotent: bool | None = None,
 ) -> F | Callable[[F], F]:
-    """Give an action options. Any typed function is an action without this.
+    """Set an action's options. Any typed function is an action, even without this decorator.
 
     Args:
-        name: By default its name as a tool, or else the function's.
-        compensate: Undoes it, if it has finished and the run then fails.
-        idempotent: Whether running it twice is harmless, so that a timeout may be retried. By
-            default, what `@tool` says.
+        name: The action's name. It defaults to the `@tool` name, or else the function's name.
+        compensate: A function that undoes the action, if it finished and the run then fails.
+        idempotent: True if running the action twice is harmless, so a timeout may be retried.
+            It defaults to the `@tool` setting.
     """
     if not (function is None or callable(function)):
         raise TypeError(f"@action takes its options by name, as in @action(name={function!r})")
-    given = {"name": name, "compensate": compensate, "idempotent": idempotent}
+    options = {"name": name, "compensate": compensate, "idempotent": idempotent}
+    overrides = {key: value for key, value in options.items() if value is not None}
 
     def decorate(function: F) -> F:
-        options = {key: value for key, value in given.items() if value is not None}
-        return mark(function, _MARK, marks_of(function, _MARK) | options)
+        return mark(function, _ACTION_MARK, marks_of(function, _ACTION_MARK) | overrides)
 
     return decorate if function is None else decorate(function)
 
 
-class Action(Function):
-    """A function as an agent sees it."""
+class ActionFunction(Function):
+    """A function together with its `@action` options."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        options = _options(function)
+        options = _options_of(function)
         self.function, self.name = function, name_of(function)
         self.idempotent: bool = options.get("idempotent", False)
-        self.compensation = Action(options["compensate"]) if "compensate" in options else None
+        compensate = options.get("compensate")
+        self.compensation = None if compensate is None else ActionFunction(compensate)
 
-    def wanted(self, offered: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of these values for which it has a parameter."""
-        return {name: offered[name] for name in self.parameters["properties"] if name in offered}
+    def select_params(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the values that the action has a parameter for."""
+        return {name: values[name] for name in self.parameters["properties"] if name in values}
 
-    def answers_to(self, given: Named) -> bool:
-        """Whether something of its name means it, decorators and partials aside."""
-        return isinstance(given, str) or layers(given)[-1] == layers(self.function)[-1]
-
-
-def _options(function: Callable[..., Any]) -> dict[str, Any]:
-    return marks_of(function, TOOL_MARK) | marks_of(function, _MARK)
+    def matches(self, ref: ActionRef) -> bool:
+        """Return True if `ref` is a name, or this function under any decorators and partials."""
+        return isinstance(ref, str) or unwrap(ref) == unwrap(self.function)
 
 
-def name_of(given: Named) -> str:
-    if isinstance(given, str):
-        return given
-    if not callable(given):
-        kind = type(given).__name__
+def _options_of(function: Callable[..., Any]) -> dict[str, Any]:
+    return marks_of(function, TOOL_MARK) | marks_of(function, _ACTION_MARK)
+
+
+def name_of(ref: ActionRef) -> str:
+    if isinstance(ref, str):
+        return ref
+    if not callable(ref):
+        kind = type(ref).__name__
         raise AgentError("planning", f"an action is a function or its name, not {kind}")
-    source = layers(given)[-1]
-    return _options(given).get("name") or getattr(source, "__name__", type(source).__name__)
+    source = unwrap(ref)
+    return _options_of(ref).get("name") or getattr(source, "__name__", type(source).__name__)
 
 
-def catalogue(
-    functions: Iterable[Callable[..., Any]], known: Mapping[str, Action]
-) -> dict[str, Action]:
-    """Those that are known and these too, by name. One name cannot mean two functions."""
+def index_actions(
+    functions: Iterable[Callable[..., Any]], known: Mapping[str, ActionFunction]
+) -> dict[str, ActionFunction]:
+    """Return `known` plus these functions, by name. Two functions cannot share a name."""
     if callable(functions) or isinstance(functions, str):
         raise TypeError("actions is a list: write actions=[function]")
-    found = dict(known)
+    actions = dict(known)
     for function in functions:
-        if (name := name_of(function)) not in found:
-            found[name] = Action(function)
-        elif found[name].function != function:
-            why = "two functions have this name: rename one with action(function, name=...)"
-            raise AgentError("planning", why, action=name)
-    return found
+        if (name := name_of(function)) not in actions:
+            actions[name] = ActionFunction(function)
+        elif actions[name].function != function:
+            reason = "two functions have this name: rename one with action(function, name=...)"
+            raise AgentError("planning", reason, action=name)
+    return actions
 
 
 @dataclass(frozen=True, slots=True)
 class Instruction:
-    """An action that waits in an agent's queue."""
+    """An entry in an agent's queue: the name of an action, with its parameters and context."""
 
     action: str
     params: Mapping[str, Any] = field(default_factory=dict)
     context: Any = None
 
 
-def instructions(
+PlanItem: TypeAlias = ActionRef | tuple[ActionRef, Params] | Instruction
+Plan: TypeAlias = PlanItem | Sequence[PlanItem]
+
+
+def parse_plan(
     plan: Plan, params: Params | None, context: object
-) -> list[tuple[Named, Instruction]]:
-    """Any form of plan as instructions, each beside the function or name that was given for it."""
-    steps: Sequence[Any]
+) -> list[tuple[ActionRef, Instruction]]:
+    """Return each instruction of a plan, paired with the function or name that the caller gave."""
+    items: list[Any]
     if params is not None:
         if not (callable(plan) or isinstance(plan, str)):
-            why = "parameters go with one action: in a list, write [(action, {...}), ...]"
-            raise AgentError("planning", why)
-        steps = [(plan, params)]
+            reason = "parameters go with one action: in a list, write [(action, {...}), ...]"
+            raise AgentError("planning", reason)
+        items = [(plan, params)]
+    elif isinstance(plan, Sequence) and not isinstance(plan, str) and not _is_pair(plan):
+        items = list(plan)
     else:
-        many = isinstance(plan, Sequence) and not isinstance(plan, str) and not _is_pair(plan)
-        steps = plan if many else [plan]  # type: ignore[assignment]
-    check_length(len(steps))
-    shared = copied(context, "the context")
-    found = []
-    for step in steps:
-        own = None
-        if isinstance(step, Instruction):
-            own, step = copied(step.context, "the context"), (step.action, step.params)
-        given, values = step if _is_pair(step) else (step, None)
-        name, values = name_of(given), named(values, "the parameters")
-        found.append((given, Instruction(name, values, shared if own is None else own)))
-    return found
+        items = [plan]
+    check_queue_length(len(items))
+    context = deep_copy(context, "the context")
+    parsed = []
+    for item in items:
+        own = None  # An instruction's own context overrides the plan's.
+        if isinstance(item, Instruction):
+            own, item = deep_copy(item.context, "the context"), (item.action, item.params)
+        ref, values = item if _is_pair(item) else (item, None)
+        name, values = name_of(ref), require_fields(values, "the parameters")
+        parsed.append((ref, Instruction(name, values, context if own is None else own)))
+    return parsed
 
 
-def check_length(length: int) -> None:
+def _is_pair(item: object) -> bool:
+    return isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], Mapping)
+
+
+def check_queue_length(length: int) -> None:
     if length > MAX_INSTRUCTIONS:
-        why = f"a queue holds up to {MAX_INSTRUCTIONS:,} instructions: run some before the rest"
-        raise AgentError("planning", why)
+        reason = f"a queue holds up to {MAX_INSTRUCTIONS:,} instructions: run some before the rest"
+        raise AgentError("planning", reason)
 
 
-def _is_pair(step: object) -> bool:
-    return isinstance(step, tuple) and len(step) == 2 and isinstance(step[1], Mapping)
+@dataclass(frozen=True, slots=True)
+class ActionCall:
+    """One call of an action, with everything that the function can receive."""
+
+    action: ActionFunction
+    params: dict[str, Any]
+    state: dict[str, Any]
+    context: Any
+    key: str  # the idempotency key
+
+    async def run(self, timeout: float | None, retry: Retry | None) -> tuple[Any, int]:
+        """Return the action's return value and the number of attempts, or raise `AgentError`."""
+        for attempts in count(1):
+            bound = self._bind()
+            try:
+                async with asyncio.timeout(timeout) as deadline:
+                    return await invoke(bound), attempts
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise  # Any other CancelledError came from the action, and is its failure.
+                cause = error
+            kind: ErrorKind = "execution"
+            reason = explain(cause)
+            if deadline.expired():
+                kind, reason = "timeout", f"it did not finish in {timeout:g} s"
+                if not self.action.idempotent:
+                    reason += ", and may or may not have taken effect"
+                    if retry:
+                        reason += ". To retry that, mark it @action(idempotent=True)"
+                    cause = OutcomeUnknown(reason)
+                    break
+                cause = TimedOut(reason)
+            if not (retry and isinstance(cause, Exception)):
+                break
+            if (delay := retry.wait(cause, attempts, self.key)) is None:
+                break
+            await asyncio.sleep(delay)
+        raise AgentError(kind, reason, attempts=attempts) from cause
+
+    def _bind(self) -> Callable[[], Any]:
+        action = self.action
+        for hint in action.context_types:
+            if not checker(hint)(self.context):
+                raise AgentError(
+                    "validation",
+                    f"it needs a context of type {spell(hint)}, but got "
+                    f"{spell(type(self.context))}: plan it with context=...",
+                )
+        state = deep_copy(self.state) if action.takes_state else None
+        context = deep_copy(self.context) if action.context_types else None
+        try:
+            return action.bind(deep_copy(self.params), context=context, key=self.key, state=state)
+        except InvalidArguments as error:
+            reason = str(error)
+            for name in ("state", "context"):
+                if name in action.parameters.get("required", ()) and name not in self.params:
+                    reason += f". To receive the {name}, annotate that as {name.title()}[...]"
+            raise AgentError("validation", reason) from None
+        except Exception as error:
+            raise AgentError("validation", f"a validator raised {explain(error)}") from error

@@ -1,19 +1,19 @@
-"""Directives: what an action asks for, by returning them beside its result."""
+"""Directives: the effects that an action requests by returning them with its result."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from clickpen.stateless.actions import Named
+from clickpen.stateless.actions import ActionRef
 from clickpen.stateless.errors import AgentError
-from clickpen.stateless.values import copied, named, plain
+from clickpen.stateless.values import deep_copy, plain_copy, require_fields
 
 
 @dataclass(frozen=True, slots=True)
 class Enqueue:
-    """Add an instruction to the end of the queue. It has the context of the action that asks."""
+    """Append an instruction to the queue, with the context of the action that returned this."""
 
-    action: Named
+    action: ActionRef
     params: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -21,14 +21,14 @@ class Enqueue:
 class Register:
     """Allow an action."""
 
-    action: Named
+    action: ActionRef
 
 
 @dataclass(frozen=True, slots=True)
 class Deregister:
-    """Allow an action no longer."""
+    """Stop allowing an action."""
 
-    action: Named
+    action: ActionRef
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,7 @@ class Spawn:
 
 @dataclass(frozen=True, slots=True)
 class Stop:
-    """End the run here, and the server if there is one."""
+    """End the run after this step, and also its server if it has one."""
 
     reason: str = ""
 
@@ -50,28 +50,25 @@ Directive: TypeAlias = Enqueue | Register | Deregister | Spawn | Stop
 
 
 def split(returned: Any) -> tuple[Any, list[Directive]]:
-    """Copies of the result and the directives in what an action returned."""
+    """Split an action's return value into copies of its result and its directives."""
     items = returned if type(returned) in (tuple, list) else [returned]
-    directives = [_owned(item) for item in items if isinstance(item, Directive)]
-    if directives:
-        results = [item for item in items if not isinstance(item, Directive)]
-        returned = results[0] if results else None
-    else:
-        results = [returned]
-    inside = [item for each in items if type(each) in (tuple, list) for item in each]
-    if len(results) > 1 or any(isinstance(item, Directive) for item in inside):
-        why = "return one result and then the directives, as in `return result, *directives`"
-        raise AgentError("validation", why)
-    return plain(returned, "the result", models=True), directives
+    directives = [_copy_directive(item) for item in items if isinstance(item, Directive)]
+    others = [item for item in items if not isinstance(item, Directive)]
+    results = others if directives else [returned]
+    nested = [inner for item in items if type(item) in (tuple, list) for inner in item]
+    if len(results) > 1 or any(isinstance(inner, Directive) for inner in nested):
+        reason = "return one result and then the directives, as in `return result, *directives`"
+        raise AgentError("validation", reason)
+    return plain_copy(results[0] if results else None, "the result", keep_models=True), directives
 
 
-def _owned(directive: Directive) -> Directive:
+def _copy_directive(directive: Directive) -> Directive:
     match directive:
         case Enqueue(_, params):
-            return replace(directive, params=named(params, "the parameters"))
+            return replace(directive, params=require_fields(params, "the parameters"))
         case Spawn(child, input):
             if not isinstance(child, str):
-                why = "Spawn takes the name that a machine has among the server's `children`"
-                raise AgentError("planning", why)
-            return Spawn(child, copied(input, "the input of a child"))
+                reason = "Spawn takes the name that a machine has among the server's `children`"
+                raise AgentError("planning", reason)
+            return Spawn(child, deep_copy(input, "the input of a child"))
     return directive

@@ -1,4 +1,4 @@
-"""The one error of a stateless operation. It is plain data, so a server can store and send it."""
+"""The error of every stateless operation. It is plain data, so a server can store and send it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,39 +7,46 @@ from typing import Any, Literal, TypeAlias
 
 from clickpen.core.errors import Failure
 
-Kind: TypeAlias = Literal["validation", "planning", "execution", "timeout"]
+ErrorKind: TypeAlias = Literal["validation", "planning", "execution", "timeout"]
 
 
 @dataclass(eq=False)
 class AgentError(Failure):
-    """An operation failed, and its agent is as it was. `__cause__` is what an action raised."""
+    """An operation failed and left the agent unchanged. `__cause__` is the action's exception."""
 
-    kind: Kind
+    kind: ErrorKind
     reason: str
     agent: str = ""
     action: str | None = None
     attempts: int = 0  # how many times the action was called
-    results: tuple[tuple[str, Any], ...] = ()  # each finished action and its result, in order
+    results: tuple[tuple[str, Any], ...] = ()  # (name, result) of each finished action, in order
     compensated: tuple[str, ...] = ()  # the actions that were undone, in the order of undoing
-    uncompensated: tuple[tuple[str, str], ...] = ()  # those whose undoing failed, and why
+    uncompensated: tuple[tuple[str, str], ...] = ()  # (name, reason) of each failed compensation
 
     def __str__(self) -> str:
-        where = ".".join(filter(None, (self.agent, self.action)))
-        tries = f" after {self.attempts} attempt{'s' * (self.attempts > 1)}" * bool(self.attempts)
-        lines = [f"{self.kind} error{f' in {where}' * bool(where)}{tries}: {self.reason}"]
+        heading = f"{self.kind} error"
+        if location := ".".join(filter(None, (self.agent, self.action))):
+            heading += f" in {location}"
+        if self.attempts:
+            heading += f" after {self.attempts} {'attempts' if self.attempts > 1 else 'attempt'}"
+        lines = [f"{heading}: {self.reason}"]
         if self.compensated:
             lines.append(f"Compensated: {', '.join(self.compensated)}")
-        lines += [f"Could not compensate {name}: {why}" for name, why in self.uncompensated]
+        lines += [f"Could not compensate {name}: {reason}" for name, reason in self.uncompensated]
         return "\n".join(lines)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default calls __init__(*self.args), and `args` lacks the fields passed by keyword.
+        return type(self).__new__, (type(self), *self.args), vars(self)
 
 
 @contextmanager
-def blaming(agent: str, action: str | None = None, attempts: int = 0) -> Iterator[None]:
-    """Say where an `AgentError` happened, for the code inside that cannot know."""
+def error_location(agent: str, action: str | None = None, attempts: int = 0) -> Iterator[None]:
+    """Record the agent, action and attempt count on any `AgentError` that the block raises."""
     try:
         yield
     except AgentError as error:
-        if action and error.action not in (None, action):  # it is about one that a directive names
+        if action and error.action not in (None, action):  # A directive named that other action.
             error.reason = f"its directive for {error.action!r} was refused: {error.reason}"
         error.agent, error.action = agent, action or error.action
         error.attempts = attempts or error.attempts

@@ -1,7 +1,8 @@
-"""Server: idle -> running -> idle, and paused from either.
+"""`Server`, the machine that keeps an agent: idle -> running -> idle, and paused from either.
 
-Each run of the agent's queue is one task that is not safe to repeat, so a run that is cut off ends
-as `OutcomeUnknown` and is never started again. Its data holds names, and no functions.
+Each run of the agent's queue is one non-idempotent task, so an interrupted run fails with
+`OutcomeUnknown` and is never repeated. The server's messages and data hold the names of functions,
+never the functions, so they can be stored.
 """
 
 from __future__ import annotations
@@ -9,28 +10,94 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeVar, Unpack, cast, get_args
 
 from clickpen.core.actions import emit, postpone, refuse, reply, spawn, task
-from clickpen.core.errors import NotRunning, OutcomeUnknown, explain
+from clickpen.core.blueprint import blueprint
+from clickpen.core.declared import Declared
+from clickpen.core.errors import NotRunning, OutcomeUnknown, Unstorable, explain
 from clickpen.core.events import Call, Cast, Done, Event, Failed, Request
+from clickpen.core.hints import spell
 from clickpen.core.machine import Machine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.orders import Action
 from clickpen.core.states import state
-from clickpen.stateless.agent import Agent
-from clickpen.stateless.directives import Spawn, Stop
-from clickpen.stateless.errors import AgentError
-from clickpen.stateless.hosting import Host, Ran
-from clickpen.stateless.messages import Command, GetAgent, Pause, Resume
-from clickpen.stateless.runners import Runner
+from clickpen.functions import hints_of
+from clickpen.stateless.actions import (
+    ActionFunction,
+    Instruction,
+    Params,
+    Plan,
+    index_actions,
+    name_of,
+    parse_plan,
+)
+from clickpen.stateless.agent import (
+    Agent,
+    Changes,
+    CommandOptions,
+    Run,
+    Runner,
+    Settings,
+    chain,
+    check_runner,
+    one,
+    parse_options,
+)
+from clickpen.stateless.directives import Directive, Spawn, Stop
+from clickpen.stateless.errors import AgentError, error_location
+from clickpen.stateless.values import require_fields
 
 A = TypeVar("A", bound=Agent[Any])
 
 MAX_RUNS = 10_000  # for one command
-# Each change of state brings back all that is postponed. So that a long line is not gone through
-# for each command, this many at its head wait in the data, and run with no change in between.
-BATCH = 200
+# Every state change replays all postponed events. To avoid replaying a long backlog once per
+# command, this many commands wait in the data instead, and run with no state change between them.
+BATCH_SIZE = 200
+
+
+@dataclass(frozen=True, init=False)
+class Command(Request[Agent[Any]]):
+    """`Agent.cmd` as a message, with the same arguments. The reply is the resulting agent."""
+
+    instructions: tuple[Instruction, ...]
+    state: dict[str, Any]
+    runner: str | None
+    settings: Settings
+
+    def __init__(
+        self,
+        actions: Plan = (),
+        params: Params | None = None,
+        *,
+        state: Changes | None = None,
+        context: object = None,
+        runner: Runner | None = None,
+        **options: Unpack[CommandOptions],
+    ) -> None:
+        if runner is not None:
+            check_runner(runner)
+        vars(self).update(
+            instructions=tuple(item for _, item in parse_plan(actions, params, context)),
+            state=require_fields(state, "the state"),
+            runner=runner and name_of(runner),
+            settings=parse_options(options),
+        )
+
+
+@dataclass(frozen=True)
+class GetAgent(Request[Agent[Any]]):
+    """Ask for the agent as the last finished run left it. The server replies at once."""
+
+
+@dataclass(frozen=True)
+class Pause(Request[None]):
+    """Start no more runs until `Resume`. A run in progress still finishes."""
+
+
+@dataclass(frozen=True)
+class Resume(Request[None]):
+    """Continue after a `Pause`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,11 +105,20 @@ class Life:
     """The server's data."""
 
     agent: Agent[Any]
-    command: Command | None = None  # the one in hand
-    runs: int = 0  # that it has had
+    command: Command | None = None  # the current command
+    runs: int = 0  # how many runs the current command has finished
     pausing: bool = False
-    batch: tuple[Command, ...] = ()  # the next ones
-    behind: bool = False  # whether more are postponed, which no later one may overtake
+    batch: tuple[Command, ...] = ()  # the next commands
+    behind: bool = False  # True once the batch has filled: new commands are postponed, in order
+
+
+@dataclass(frozen=True, slots=True)
+class Ran:
+    """The result of one run, with the directives that only the server can carry out."""
+
+    agent: Agent[Any]
+    directives: tuple[Spawn | Stop, ...]
+    unfinished: bool  # True if another run would have work to do
 
 
 class Server(Machine[A | None, Life, A, Any], Generic[A]):
@@ -59,14 +135,14 @@ class Server(Machine[A | None, Life, A, Any], Generic[A]):
     agent: A
     _: KW_ONLY
     actions: Sequence[Callable[..., Any]] = ()
-    """Functions that a `Register` directive may name, beside those that the agent has."""
+    """The functions that a `Register` directive may name, besides the agent's own actions."""
     runners: Sequence[Runner] = ()
-    """Runners of your own that a command may name, beside the class's."""
+    """The custom runners that a command may name, besides the agent class's runner."""
     children: Mapping[str, Machine[Any, Any, Any, Any]] = field(default_factory=dict)
     """The machines that a `Spawn` directive may name."""
     types: Sequence[Any] = ()
-    """Classes that the agent may hold, beside those in its schema and its actions' annotations."""
-    _host: Host = field(init=False, repr=False)
+    """The classes that the agent may hold, besides those in its schema and action annotations."""
+    _host: _AgentHost = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.agent, Agent):
@@ -79,120 +155,128 @@ class Server(Machine[A | None, Life, A, Any], Generic[A]):
                 raise TypeError(f"the child {name!r} must be a machine's instance, not {child!r}")
             if name in ("perform", "report"):
                 raise ValueError(f"{name!r} is the key of a task of the server: rename that child")
-        host = Host(self, self.agent, self.actions, self.runners, self.children)
-        object.__setattr__(self, "_host", host)
+        object.__setattr__(self, "_host", _AgentHost(self))
 
     def init(self, input: A | None) -> Next[Life]:
         try:
-            life = Life(self._host.admit(self.agent if input is None else input))
+            data = Life(self._host.admit(self.agent if input is None else input))
         except (AgentError, TypeError) as error:
             return fail(error)
-        if life.agent.pending:
-            return self._proceed(replace(life, command=Command()))
-        return goto(self.idle, data=life)
+        if data.agent.pending:
+            return self._advance(replace(data, command=Command()))
+        return goto(self.idle, data=data)
 
     @state(to=["running", "paused"])
-    def idle(self, event: Event, life: Life) -> Next[Life]:
+    def idle(self, event: Event, data: Life) -> Next[Life]:
         """Wait for a command."""
         match event:
             case Call(Command() as command) | Cast(Command() as command):
-                return self._refusal(command) or self._proceed(replace(life, command=command))
-        return self._otherwise(event, life, self._proceed)
+                return self._check_command(command) or self._advance(replace(data, command=command))
+        return self._handle_common(event, data, self._advance)
 
     @state(to=["idle", "paused"])
-    def running(self, event: Event, life: Life) -> Next[Life]:
+    def running(self, event: Event, data: Life) -> Next[Life]:
         """Run the agent's queue until it is empty, and then answer."""
         match event:
             case Done(Ran() as ran, "perform"):
-                return self._after(ran, replace(life, agent=ran.agent, runs=life.runs + 1))
+                return self._after_run(ran, replace(data, agent=ran.agent, runs=data.runs + 1))
             case Failed(error, "perform"):
-                return self._abandon(life, error)
-        return self._otherwise(event, life, lambda life, *actions: keep(*actions, data=life))
+                return self._fail_command(data, error)
+        return self._handle_common(event, data, lambda data, *actions: keep(*actions, data=data))
 
     @state(to=["idle", "running"])
-    def paused(self, event: Event, life: Life) -> Next[Life]:
+    def paused(self, event: Event, data: Life) -> Next[Life]:
         """Start nothing until `Resume`."""
-        return self._otherwise(event, life, self._proceed)
+        return self._handle_common(event, data, self._advance)
 
-    def settle(self, state: str, life: Life, inner: Any) -> Agent[Any]:
-        # A run that is cut off may have done some of the queue, so nobody may run that again.
-        return life.agent.clear_pending() if state == "running" else life.agent
+    def settle(self, state: str, data: Life, inner: Any) -> Agent[Any]:
+        # An interrupted run may have executed part of the queue, so the queue must not run again.
+        return data.agent.clear_pending() if state == "running" else data.agent
 
-    def terminate(self, outcome: Done | Failed, state: str, life: Life) -> list[Action]:
-        """Tell those whose commands wait that these never ran."""
+    def terminate(self, outcome: Done | Failed, state: str, data: Life) -> list[Action]:
+        """Fail the batched commands, which never started."""
         error = NotRunning("the server ended before this command began")
-        told = [emit(Failed(error, "perform")) for command in life.batch if not command.caller]
-        return [*told, *(refuse(command, error) for command in life.batch if command.caller)]
+        casts = [emit(Failed(error, "perform")) for command in data.batch if not command.caller]
+        return [*casts, *(refuse(command, error) for command in data.batch if command.caller)]
 
     def extra_types(self) -> Iterable[Any]:
         return [*self._host.types, *self.types]
 
     async def perform(self, agent: Agent[Any], command: Command, fresh: bool) -> Ran:
+        """Run the queue once. `fresh` is True for the first run of a command."""
         return await self._host.run(agent, command, fresh, self.idempotency_key, self.context)
 
     async def report(self, what: str) -> None:
+        """Log an error. This is a task, because a state function does no I/O."""
         logging.getLogger("clickpen").error("%s (run %r)", what, self.run_id)
 
-    def _proceed(self, life: Life, *actions: Action) -> Next[Life]:
-        """With no run under way: go to the state that the data calls for."""
-        if life.pausing:
-            return goto(self.paused, *actions, data=life)
-        if life.command is None and life.batch:
-            life = replace(life, command=life.batch[0], batch=life.batch[1:])
-        if life.command is None:
-            return goto(self.idle, *actions, data=replace(life, behind=False))
-        run = task(self.perform, life.agent, life.command, life.runs == 0)
-        return goto(self.running, *actions, run, data=life)
+    def _advance(self, data: Life, *actions: Action) -> Next[Life]:
+        """Pause, start the next run or go idle. No run may be in progress."""
+        if data.pausing:
+            return goto(self.paused, *actions, data=data)
+        if data.command is None and data.batch:
+            data = replace(data, command=data.batch[0], batch=data.batch[1:])
+        if data.command is None:
+            return goto(self.idle, *actions, data=replace(data, behind=False))
+        run = task(self.perform, data.agent, data.command, data.runs == 0)
+        return goto(self.running, *actions, run, data=data)
 
-    def _after(self, ran: Ran, life: Life) -> Next[Life]:
-        """Carry out a run's directives. Then: another run, or the answer?"""
-        assert life.command
-        answer = _answer(life.command, life.agent)
-        if stops := [emit(each) for each in ran.directives if isinstance(each, Stop)]:
-            return self.stop(cast(A, life.agent), *answer, *stops, data=life)
-        started = [
-            spawn(self.children[each.child], each.input, key=each.child, scope="machine")
-            for each in ran.directives
-            if isinstance(each, Spawn)
+    def _after_run(self, ran: Ran, data: Life) -> Next[Life]:
+        """Carry out a run's directives, and then reply or run the queue again."""
+        assert data.command
+        replies = _reply_if_call(data.command, data.agent)
+        if stops := [emit(item) for item in ran.directives if isinstance(item, Stop)]:
+            return self.stop(cast(A, data.agent), *replies, *stops, data=data)
+        spawns = [
+            spawn(self.children[item.child], item.input, key=item.child, scope="machine")
+            for item in ran.directives
+            if isinstance(item, Spawn)
         ]
         if not ran.unfinished:
-            return self._proceed(replace(life, command=None, runs=0), *started, *answer)
-        if life.runs >= MAX_RUNS:
-            why = f"a command gets up to {MAX_RUNS:,} runs. Does an action enqueue for ever?"
-            return self._abandon(life, AgentError("planning", why, life.agent.name), *started)
-        return self._proceed(life, *started)
+            return self._advance(replace(data, command=None, runs=0), *spawns, *replies)
+        if data.runs >= MAX_RUNS:
+            reason = f"a command gets up to {MAX_RUNS:,} runs. Does an action enqueue for ever?"
+            error = AgentError("planning", reason, data.agent.name)
+            return self._fail_command(data, error, *spawns)
+        return self._advance(data, *spawns)
 
-    def _abandon(self, life: Life, error: Exception, *actions: Action) -> Next[Life]:
-        """Fail the command in hand, and drop what it left, so that the next does not run that."""
-        assert life.command
-        told = self._tell(life.command, error)
-        life = replace(life, agent=life.agent.clear_pending(), command=None, runs=0)
-        return self._proceed(life, *actions, *told)
+    def _fail_command(self, data: Life, error: Exception, *actions: Action) -> Next[Life]:
+        """Fail the current command. Empty its queue, which the next command would otherwise run."""
+        assert data.command
+        notices = self._notify_failure(data.command, error)
+        data = replace(data, agent=data.agent.clear_pending(), command=None, runs=0)
+        return self._advance(data, *actions, *notices)
 
-    def _refusal(self, command: Command) -> Next[Life]:
-        error = self._host.fault(command)
-        return keep(*self._tell(command, error)) if error else None
+    def _check_command(self, command: Command) -> Next[Life]:
+        """Return the move that fails an invalid command, or None if the command is valid."""
+        try:
+            self._host.check_command(command)
+        except AgentError as error:
+            return keep(*self._notify_failure(command, error))
+        return None
 
-    def _tell(self, command: Command, error: Exception) -> list[Action]:
-        told = [emit(Failed(error, "perform"))]
+    def _notify_failure(self, command: Command, error: Exception) -> list[Action]:
+        actions = [emit(Failed(error, "perform"))]
         if command.caller:
-            told.append(refuse(command, error))
-        if not command.caller or isinstance(error, OutcomeUnknown):  # its caller may be gone too
-            told.append(self._log(f"a command failed: {explain(error)}"))
-        return told
+            actions.append(refuse(command, error))
+        # Whatever interrupted the run may have ended its caller too.
+        if not command.caller or isinstance(error, OutcomeUnknown):
+            actions.append(self._log(f"a command failed: {explain(error)}"))
+        return actions
 
-    def _log(self, what: str) -> Action:
-        return task(self.report, what, idempotent=True, scope="machine")
+    def _log(self, message: str) -> Action:
+        return task(self.report, message, idempotent=True, scope="machine")
 
-    def _otherwise(self, event: Event, life: Life, then: Callable[..., Next[Life]]) -> Next[Life]:
-        """What every state does alike. `then` takes it from a `Pause` or `Resume`."""
+    def _handle_common(self, event: Event, data: Life, go: Callable[..., Next[Life]]) -> Next[Life]:
+        """Handle events that all states treat alike. `go` makes the move after Pause or Resume."""
         match event:
             case Call(Command() as command) | Cast(Command() as command):
-                return self._refusal(command) or _line_up(command, life)
-            case Call(Pause() | Resume() as order) | Cast(Pause() | Resume() as order):
-                return then(replace(life, pausing=isinstance(order, Pause)), *_answer(order, None))
+                return self._check_command(command) or _queue_command(command, data)
+            case Call(Pause() | Resume() as message) | Cast(Pause() | Resume() as message):
+                data = replace(data, pausing=isinstance(message, Pause))
+                return go(data, *_reply_if_call(message, None))
             case Call(GetAgent() as request):
-                return keep(reply(request, life.agent))
+                return keep(reply(request, data.agent))
             case Done(key="report") | Failed(key="report"):
                 return keep()
             case Done():
@@ -202,13 +286,134 @@ class Server(Machine[A | None, Life, A, Any], Generic[A]):
         return None
 
 
-def _line_up(command: Command, life: Life) -> Next[Life]:
-    if life.behind:
+def _queue_command(command: Command, data: Life) -> Next[Life]:
+    if data.behind:
         return keep(postpone())
-    batch = (*life.batch, command)
-    return keep(data=replace(life, batch=batch, behind=len(batch) == BATCH))
+    batch = (*data.batch, command)
+    return keep(data=replace(data, batch=batch, behind=len(batch) == BATCH_SIZE))
 
 
-def _answer(request: Request[Any], value: object) -> list[Action]:
-    """A reply, unless the request came as a cast."""
+def _reply_if_call(request: Request[Any], value: object) -> list[Action]:
     return [reply(request, value)] if request.caller else []
+
+
+class _AgentHost:
+    """A server's `RunHost`: it finds functions by name, and checks that values can be stored."""
+
+    def __init__(self, server: Server[Any]) -> None:
+        agent: Agent[Any] = server.agent
+        self._server, self._agent_class = server, type(agent)
+        with error_location(agent.name):
+            self._actions = index_actions(server.actions, agent._known)
+        self._runners: dict[str | None, Runner] = {None: agent._runner}
+        for runner in (one, chain, agent._runner, *server.runners):
+            check_runner(runner)
+            if self._runners.setdefault(name_of(runner), runner) != runner:
+                raise ValueError(f"two runners are called {name_of(runner)!r}: rename one")
+        self.types = [self._agent_class, agent.schema, *_storable_types(self._actions.values())]
+
+    def admit(self, agent: Agent[Any]) -> Agent[Any]:
+        """Check that the server can run this agent, and return it as plain data."""
+        if type(agent) is not self._agent_class:
+            raise TypeError(
+                f"this server runs a {self._agent_class.__name__}, not {type(agent).__name__}"
+            )
+        with error_location(agent.name):
+            self.check_actions(agent)
+            self.check_step(agent, ())
+            self.check_storable(agent._result, "the result")
+        return _detach_actions(agent)
+
+    async def run(
+        self, agent: Agent[Any], command: Command, fresh: bool, key: str, context: object
+    ) -> Ran:
+        agent = self.attach_actions(agent)
+        if fresh:
+            agent = agent.set(command.state, strict=command.settings.strict)
+            agent = agent.plan(command.instructions)
+            with error_location(agent.name):
+                self.check_storable(agent._state, "the state")
+        run = Run(agent, command.settings, key, self, context)
+        agent, directives = await run._execute(self._runners[command.runner])
+        for_server: list[Spawn | Stop] = []
+        for directive in directives:
+            match directive:
+                case Spawn(child, Agent() as input):  # The child server declares the functions.
+                    for_server.append(Spawn(child, _detach_actions(input)))
+                case Spawn() | Stop():
+                    for_server.append(directive)
+        return Ran(_detach_actions(agent), tuple(for_server), bool(agent._pending and run._steps))
+
+    def attach_actions(self, agent: Agent[Any]) -> Agent[Any]:
+        """Give the agent every function that the server declares, so that names resolve."""
+        return agent._replace(_registered=self._actions)
+
+    def check_storable(self, value: object, label: str) -> None:
+        try:
+            blueprint(self._server).declared.require(value, f"a value in {label}", "types")
+        except Unstorable as error:
+            raise AgentError("validation", str(error)) from None
+
+    def check_command(self, command: Command) -> None:
+        with error_location(self._agent_class.name):
+            self.check_storable(command.state, "the state")
+            self._check_instructions(command.instructions)
+            if command.runner not in self._runners:
+                reason = f"the server has no runner {command.runner!r}: add it to its `runners`"
+                raise AgentError("planning", reason)
+
+    def check_actions(self, agent: Agent[Any]) -> None:
+        known = agent._known
+        for name in agent.actions:
+            declared = self._actions.get(name)
+            if declared is None or not declared.matches(known.get(name, declared).function):
+                raise AgentError(
+                    "planning",
+                    f"the server does not declare {name}: add it, as in Server(actions=[{name}])",
+                )
+
+    def check_step(self, agent: Agent[Any], directives: Iterable[Directive]) -> None:
+        self.check_storable(agent._state, "the state")
+        self._check_instructions(agent._pending)
+        for directive in directives:
+            if isinstance(directive, Spawn):
+                self._check_spawn(directive)
+            elif isinstance(directive, Stop):
+                self.check_storable(directive.reason, "the reason to stop")
+
+    def _check_instructions(self, instructions: Iterable[Instruction]) -> None:
+        for instruction in instructions:
+            self.check_storable(instruction.params, f"the parameters of {instruction.action}")
+            self.check_storable(instruction.context, "the context")
+
+    def _check_spawn(self, directive: Spawn) -> None:
+        name, children = directive.child, self._server.children
+        if name not in children:
+            reason = f"the server has no child {name!r}. Its `children` are: "
+            raise AgentError("planning", reason + (", ".join(children) or "none"))
+        child = blueprint(self._server).member(children[name], "Spawn")
+        if not child.fits_input(directive.input):
+            raise AgentError(
+                "validation",
+                f"the child {name!r} takes {spell(child.input_type)} as input, "
+                f"not {spell(type(directive.input))}",
+            )
+        self.check_storable(directive.input, f"the input of {name!r}")
+
+
+def _detach_actions(agent: Agent[Any]) -> Agent[Any]:
+    return agent._replace(_registered={})
+
+
+def _storable_types(actions: Iterable[ActionFunction]) -> list[Any]:
+    """Return the storable types in the actions' annotations. Other types fail when they appear."""
+    types = []
+    for action in actions:
+        hints = list(hints_of(action.function).values())
+        for hint in hints:
+            try:
+                Declared().add(hint, action.name)
+                types.append(hint)
+            except Unstorable:  # The hint may be a bound client, or a result with a directive.
+                hints += get_args(hint)
+    return types

@@ -1,4 +1,4 @@
-"""Flows as the tools of an MCP server. Each call is a run, which lasts as long as the call."""
+"""Serves flows as the tools of an MCP server. Each call is one run, which ends with the call."""
 
 from __future__ import annotations
 
@@ -21,12 +21,13 @@ from clickpen.functions import InvalidArguments
 from clickpen.llm.errors import ModelError
 from clickpen.llm.output import represent
 from clickpen.llm.tools import toolbox
-from clickpen.mcp.address import log
+from clickpen.mcp.transports import log
 from clickpen.runtime.approver import Approver, attended
 from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Runtime
 
-STORED = "mcp:"  # before a tool's name, so that no worker takes its runs for those of its own
+# The prefix keeps a worker with a machine of the same name from claiming these runs.
+MACHINE_PREFIX = "mcp:"
 
 
 def mcp_server(
@@ -36,31 +37,31 @@ def mcp_server(
     approve: Approver | None = None,
     store: str | os.PathLike[str] | None = None,
 ) -> Server[Any]:
-    """The SDK's own `Server`, with a tool for each flow. `FlowTool` names and describes one.
+    """Return the SDK's `Server`, with a tool for each flow. Use `FlowTool` to name or describe one.
 
     Args:
-        name: What the server calls itself.
-        context: That of every run. No client can see or set it.
-        approve: Decides whatever needs a person's approval. Without it, that is an error, or with
-            a store a wait for another process to decide.
-        store: Keeps each run, for its history and its approvals.
+        name: The name that the server reports to clients.
+        context: The context of every run. No client can see or set it.
+        approve: Decides each approval. Without it, an approval is an error, unless there is a
+            store: then the call waits for another process to decide.
+        store: The store that keeps each run, for its history and its approvals.
     """
-    given = [flow if isinstance(flow, FlowTool) else FlowTool(flow) for flow in flows]
-    if not given:
+    tools = [flow if isinstance(flow, FlowTool) else FlowTool(flow) for flow in flows]
+    if not tools:
         raise TypeError("mcp_server needs a flow to serve")
-    toolbox(given)  # refuses two of one name
-    for tool in given:
-        _check(tool, context)
-    tools = {tool.name: tool for tool in given}
+    toolbox(tools)  # This raises if two tools share a name.
+    for tool in tools:
+        _check_servable(tool, context)
+    by_name = {tool.name: tool for tool in tools}
 
     async def list_tools(_: object, params: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=list(map(_listed, given)))
+        return types.ListToolsResult(tools=list(map(_tool_definition, tools)))
 
     async def call_tool(_: object, params: types.CallToolRequestParams) -> types.CallToolResult:
-        if (tool := tools.get(params.name)) is None:
+        if (tool := by_name.get(params.name)) is None:
             raise MCPError(types.INVALID_PARAMS, f"There is no tool called {params.name!r}")
-        # A task of its own, since the SDK would cancel each wait of a run that is being stopped.
-        task = asyncio.create_task(answer(tool, represent(params.arguments or {})))
+        # The run gets its own task, or the SDK would cancel every await of the run's cleanup.
+        task = asyncio.create_task(run_flow(tool, represent(params.arguments or {})))
         try:
             return await asyncio.shield(task)
         finally:
@@ -68,34 +69,35 @@ def mcp_server(
                 with anyio.CancelScope(shield=True):
                     await asyncio.wait([task])
 
-    async def answer(tool: FlowTool, arguments: str) -> types.CallToolResult:
+    async def run_flow(tool: FlowTool, arguments: str) -> types.CallToolResult:
         id = os.urandom(16).hex()
         try:
             input = tool.input(arguments)
             async with Runtime(store=store) as runtime:
                 if store is not None:
-                    runtime._durable.roster.call(tool.flow, STORED + tool.name)
-                result = await finish(await runtime.spawn(tool.flow, input, id=id, context=context))
+                    runtime._durable.roster.call(tool.flow, MACHINE_PREFIX + tool.name)
+                ref = await runtime.spawn(tool.flow, input, id=id, context=context)
+                result = await wait_for_result(ref)
             text = represent(result.output if isinstance(result, HasOutput) else result)
         except Exception as error:
-            return _result(_told(error, id), is_error=True)
-        return _result(text, is_error=False)
+            return _text_result(_error_for_client(error, id), is_error=True)
+        return _text_result(text, is_error=False)
 
-    async def finish(ref: Ref[Any]) -> Any:
+    async def wait_for_result(ref: Ref[Any]) -> Any:
         try:
             if store is not None and approve is None:
                 return await ref.result()
-            return await attended(ref, approve or _nobody)
+            return await attended(ref, approve or _no_approver)
         except BaseException:
-            await ref.stop()  # a stored run would be left to wait, with nobody to get its result
+            await ref.stop()  # A stored run would otherwise go on with no caller for its result.
             raise
 
     return Server(name, on_list_tools=list_tools, on_call_tool=call_tool)
 
 
-def _check(tool: FlowTool, context: Any) -> None:
+def _check_servable(tool: FlowTool, context: Any) -> None:
     if isinstance(tool.flow, Conversation | Table):
-        advice = ": serve the flow inside it" * isinstance(tool.flow, Conversation)
+        advice = ": serve the flow inside it" if isinstance(tool.flow, Conversation) else ""
         raise TypeError(f"a {type(tool.flow).__name__} never ends, so it is no tool{advice}")
     if tool.approval:
         raise TypeError(
@@ -104,7 +106,7 @@ def _check(tool: FlowTool, context: Any) -> None:
     blueprint(tool.flow).check_context(context)
 
 
-def _listed(tool: FlowTool) -> types.Tool:
+def _tool_definition(tool: FlowTool) -> types.Tool:
     return types.Tool(
         name=tool.name,
         description=tool.description,
@@ -113,15 +115,15 @@ def _listed(tool: FlowTool) -> types.Tool:
     )
 
 
-async def _nobody(approval: Approval) -> bool:
+async def _no_approver(approval: Approval) -> bool:
     raise Failure(
         f"{approval.name} needs approval, and this server has nobody to ask: "
         "serve it with a store, or with approve=..."
     )
 
 
-def _told(error: Exception, id: str) -> str:
-    """A failure is a flow's own word. A crash can quote anything, and is only for the log."""
+def _error_for_client(error: Exception, id: str) -> str:
+    """Return a flow's deliberate failure as text. Only log a crash, which may quote anything."""
     if isinstance(error, InvalidArguments):
         return str(error)
     if isinstance(error, Failure | ModelError) and not isinstance(error, Crashed | Raised):
@@ -130,6 +132,6 @@ def _told(error: Exception, id: str) -> str:
     return f"The run {id} failed. The server's log says why."
 
 
-def _result(text: str, *, is_error: bool) -> types.CallToolResult:
-    content = types.TextContent(text=text.encode(errors="replace").decode())  # a lone surrogate
-    return types.CallToolResult(content=[content], is_error=is_error)
+def _text_result(text: str, *, is_error: bool) -> types.CallToolResult:
+    text = text.encode(errors="replace").decode()  # A lone surrogate cannot be sent as UTF-8.
+    return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_error)

@@ -1,6 +1,6 @@
-"""Where a server is: a command or a URL, and the SDK's transport to it.
+"""The two ways to reach an MCP server: a command's standard streams, and a URL.
 
-Arguments, paths and headers can hold keys, so a server is only ever named by its `label`.
+Arguments, paths and headers can contain secrets, so logs and errors name a server by `label` only.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
 import httpx2
@@ -29,16 +29,16 @@ from clickpen.runtime.logs import RunFilter
 log = logging.getLogger("clickpen.mcp")
 log.addFilter(RunFilter())
 
-MAX_EVENT = 50_000_000  # bytes of one streamed message; the SDK's own limit cuts off a screenshot
+MAX_EVENT_BYTES = 50_000_000  # The SDK's default limit is too small for a screenshot.
 
-STATUSES: ContextVar[list[int]] = ContextVar("statuses")
-"""Gets the HTTP status of each request that is sent from here. The SDK's errors leave it out."""
+HTTP_STATUSES: ContextVar[list[int]] = ContextVar("statuses")
+"""Collects the status of each POST in the current context, because the SDK's errors omit it."""
 
 _LAUNCHER = re.compile(r"(python[\d.]*|node|npx|bunx|uvx|pipx)(\.exe|\.cmd)?")
 
 
-class Command:
-    """A program that speaks on its standard input and output."""
+class StdioTransport:
+    """Runs a server as a subprocess, and talks to it over its standard input and output."""
 
     def __init__(
         self,
@@ -58,42 +58,42 @@ class Command:
         program = next((word for word in words[1:] if not word.startswith("-")), "")
         if _LAUNCHER.fullmatch(self.label) and re.fullmatch(r"[\w@./\\ -]+", program):
             self.label += f" {Path(program).name}"
-        self.last_words: deque[str] = deque(maxlen=3)  # on its standard error
+        self.stderr_tail: deque[str] = deque(maxlen=3)
         self._parameters = StdioServerParameters(
             command=words[0], args=words[1:], env=dict(env or {}), cwd=Path(cwd) if cwd else None
         )
 
     @asynccontextmanager
-    async def transport(self) -> AsyncIterator[Any]:
-        """Its standard error goes to the log: ours may be no file, as in a notebook."""
-        self.last_words.clear()
-        ours, theirs = os.pipe()
-        reader = threading.Thread(target=self._listen, args=[ours], name="clickpen", daemon=True)
+    async def open(self) -> AsyncIterator[Any]:
+        # The server's stderr goes to the log, because ours may not be a file, as in a notebook.
+        self.stderr_tail.clear()
+        read_fd, write_fd = os.pipe()
+        reader = threading.Thread(target=self._log, args=[read_fd], name="clickpen", daemon=True)
         reader.start()
         try:
-            with os.fdopen(theirs, "w", encoding="utf-8") as errors:
-                async with stdio_client(self._parameters, errors) as streams:
+            with os.fdopen(write_fd, "w", encoding="utf-8") as stderr:
+                async with stdio_client(self._parameters, stderr) as streams:
                     yield streams
         finally:
-            for _ in range(50):  # not for ever: a process that it started may hold the pipe
+            for _ in range(50):  # The wait is bounded: the server's children may hold the pipe.
                 if reader.is_alive():
                     await asyncio.sleep(0.01)
 
-    def _listen(self, pipe: int) -> None:
+    def _log(self, stderr_fd: int) -> None:
         secrets = [value for value in (self._parameters.env or {}).values() if len(value) >= 8]
-        with os.fdopen(pipe, encoding="utf-8", errors="replace") as errors:
-            while line := errors.readline(10_000):
+        with os.fdopen(stderr_fd, encoding="utf-8", errors="replace") as stderr:
+            while line := stderr.readline(10_000):
                 for secret in secrets:
                     line = line.replace(secret, "***")
                 if line := line.strip():
-                    self.last_words.append(line[:300])
+                    self.stderr_tail.append(line[:300])
                     log.info("%s: %s", self.label, line)
 
 
-class Url:
-    """A streamable HTTP endpoint."""
+class StreamableHttpTransport:
+    """Talks to a server at a URL."""
 
-    last_words: Sequence[str] = ()
+    stderr_tail: Sequence[str] = ()
 
     def __init__(self, url: str, headers: Mapping[str, str] | None) -> None:
         if not is_http_url(url):
@@ -106,40 +106,43 @@ class Url:
                 raise ValueError(f"the header {name} has a line break or a non-ASCII character")
 
     @asynccontextmanager
-    async def transport(self) -> AsyncIterator[Any]:
-        async def note(response: httpx2.Response) -> None:
+    async def open(self) -> AsyncIterator[Any]:
+        async def record_status(response: httpx2.Response) -> None:
             if response.request.method == "POST":
-                STATUSES.get([]).append(response.status_code)
+                HTTP_STATUSES.get([]).append(response.status_code)
 
         async with (
             httpx2.AsyncClient(
                 headers=self._headers,
-                timeout=httpx2.Timeout(30, read=None),  # how long a tool may take is the agent's
-                event_hooks={"response": [note]},
+                timeout=httpx2.Timeout(30, read=None),  # The agent limits how long a call takes.
+                event_hooks={"response": [record_status]},
             ) as http,
             streamable_http_client(
                 self._url,
                 http_client=http,
-                max_sse_event_size=MAX_EVENT,
+                max_sse_event_size=MAX_EVENT_BYTES,
                 keep_open_on_network_error=True,
             ) as streams,
         ):
             yield streams
 
 
-def address_of(
+MCPTransport: TypeAlias = StdioTransport | StreamableHttpTransport
+
+
+def make_transport(
     server: str | Sequence[str | os.PathLike[str]],
     env: Mapping[str, str] | None,
     cwd: str | os.PathLike[str] | None,
     headers: Mapping[str, str] | None,
-) -> Command | Url:
+) -> MCPTransport:
     if isinstance(server, str) and re.match(r"\s*\w+://", server):
         if env or cwd:
             raise ValueError("env and cwd are for a command, and this MCP server is a URL")
-        return Url(server.strip(), headers)
+        return StreamableHttpTransport(server.strip(), headers)
     if headers:
         raise ValueError("headers are for a URL, and this MCP server is a command")
-    return Command(server, env, cwd)
+    return StdioTransport(server, env, cwd)
 
 
 def _split(command: str) -> list[str]:
