@@ -1,6 +1,6 @@
 """The public API is what api.txt lists, and all of it is promised for ever.
 
-After a change that is meant, write the list again: `python -m tests.test_api > tests/api.txt`.
+After a change that is meant, write the list again: `python -m tests.test_api`.
 """
 
 import inspect
@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 
 import clickpen
+from clickpen.flows import ToolLoop, Wrapper
 
+LIST = Path(__file__).with_name("api.txt")
 PUBLIC = ["clickpen"] + [
     f"clickpen.{name}" for name in re.findall(r"`([a-z.]+)`", clickpen.__doc__)
 ]
@@ -49,7 +51,11 @@ def describe(name, value):
     elif inspect.isclass(value):
         made = inspect.isfunction(value.__init__) and not issubclass(value, tuple)
         yield name + (parameters(value.__init__) if made else "")
-        if not (issubclass(value, clickpen.Machine) and value is not clickpen.Machine):
+        if value in (ToolLoop, Wrapper):  # Their own methods are public, for subclasses.
+            for member, each in sorted(vars(value).items()):
+                if not member.startswith("_") and inspect.isfunction(each):
+                    yield f"{name}.{member}{parameters(each)}"
+        elif not (issubclass(value, clickpen.Machine) and value is not clickpen.Machine):
             for member, each in inspect.getmembers(value):
                 if not member.startswith("_") and is_ours(getattr(each, "fget", each)):
                     yield f"{name}.{member}" + (parameters(each) if inspect.isroutine(each) else "")
@@ -61,11 +67,18 @@ def listing():
     lines = (
         line for module, name, value in exported() for line in describe(f"{module}.{name}", value)
     )
-    return "\n".join(lines)
+    listed = {unordered(line): line for line in LIST.read_text("utf-8").splitlines()}
+    return "\n".join(listed.get(unordered(line), line) for line in lines)
+
+
+def unordered(line):
+    """No caller depends on the order of keyword-only parameters, so a listed line keeps its own."""
+    start, _, keywords = line.removesuffix(")").partition("*, ")
+    return start, frozenset(keywords.split(", "))
 
 
 def test_api_is_the_one_that_is_listed():
-    listed = Path(__file__).with_name("api.txt").read_text("utf-8")
+    listed = LIST.read_text("utf-8")
     assert listing().splitlines() == listed.splitlines()
 
 
@@ -87,4 +100,4 @@ def test_lazy_package_has_no_names_but_its_own():
 
 
 if __name__ == "__main__":
-    print(listing())
+    LIST.write_text(listing() + "\n", "utf-8")

@@ -28,7 +28,7 @@ def code_of(page):
 def default_model(monkeypatch):
     """Stands in for the embedded model, and repeats what the tool said."""
     model = ScriptedModel(calls(("order_status", {"order": 1042})), lambda chain: chain[-1].text)
-    monkeypatch.setattr("clickpen.flows.react.load_model", lambda name: model)
+    monkeypatch.setattr("clickpen.flows.wrapper.load_model", lambda name: model)
 
 
 def execute(page, folder):

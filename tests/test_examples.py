@@ -24,7 +24,7 @@ def echo(chain):
 def example(monkeypatch):
     def load(name, *lines, main=False):
         load.model = ScriptedModel(*(json.dumps(x) if isinstance(x, dict) else x for x in lines))
-        for module in ("clickpen", "clickpen.flows.agent", "clickpen.flows.react"):
+        for module in ("clickpen", "clickpen.flows.wrapper"):
             monkeypatch.setattr(f"{module}.load_model", lambda *_, **__: load.model)
         monkeypatch.syspath_prepend(EXAMPLES)
         monkeypatch.setattr(sys, "argv", [name])

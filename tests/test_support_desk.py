@@ -29,8 +29,7 @@ def refund(order, amount):
 def load(monkeypatch, tmp_path):
     def load(*lines):
         model = ScriptedModel(*lines)
-        for module in ("clickpen.flows.agent", "clickpen.flows.react"):
-            monkeypatch.setattr(f"{module}.load_model", lambda name: model)
+        monkeypatch.setattr("clickpen.flows.wrapper.load_model", lambda name: model)
         names = runpy.run_path(str(Path(__file__).parent.parent / "examples/support_desk.py"))
         with names["shop"]():  # makes the tables
             return names

@@ -1,10 +1,10 @@
 """LLM agents as state machines, with the semantics of Erlang's gen_statem.
 
-Here is what it takes to write and run a machine or an agent. The rest of the public API is what
-these modules list in `__all__`: `flows`, `llm`, `llm.local`, `runtime`, `supervision`, `store`,
+This module has what you need to write and run a machine or an agent. The rest of the public API is
+the `__all__` of: `flows`, `llm`, `llm.local`, `runtime`, `supervision`, `store`,
 `stateless`, `testing`, `serve`, `mcp`, `otel`, `temporal` and `core`. Everything else is private.
 
-PYTEST_DONT_REWRITE: since it ships a plugin, pytest would warn if this were imported first.
+PYTEST_DONT_REWRITE: the package has a pytest plugin, so pytest would warn if it is imported first.
 """
 
 from typing import TYPE_CHECKING
@@ -84,14 +84,14 @@ if TYPE_CHECKING:
     from clickpen.runtime.once import run, run_sync
     from clickpen.runtime.ref import Ref
     from clickpen.runtime.runtime import Runtime
-else:  # a name that no module is called after loads those before its own, so light ones lead
+else:  # Modules are imported in order until one has the name, so the light ones are first.
     __getattr__ = found_in(
         __name__,
         ".functions",
         ".llm.tools",
+        ".flows.protocol",
         ".runtime.once",
         ".llm.names",
-        ".flows.protocol",
         ".core.diagram",
         ".flows.answer",
         ".flows.budget",

@@ -1,7 +1,7 @@
-"""The one place where a tracer is plugged in. `clickpen.otel` does that; until then it is None.
+"""The tracer's interface and its one global slot, which is None until `clickpen.otel` sets it.
 
-There are four hooks: a family's effects and its tasks, in the runtime; `Model.complete`; and
-`Tool.run`. The last two need no runtime, and take their parent from the current context.
+There are four hooks: the runtime reports effects and tasks, and `Model.complete` and `Tool.run`
+report their calls. Those two need no runtime, and take their parent span from the current context.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
@@ -9,19 +9,19 @@ from typing import Any, Protocol
 
 
 class Trail(Protocol):
-    """Follows one family for as long as this process has it. It never raises."""
+    """Traces one run and its children while this process has them loaded. It never raises."""
 
     def origin(self) -> str:
-        """Begin, and give what a store must keep for another process to go on with the trace."""
+        """Start the trace, and return the context to store so that another process can join it."""
 
-    def follow(self, deeds: Sequence[Any]) -> None:
-        """Take in effects that are about to be carried out."""
+    def follow(self, effects: Sequence[Any]) -> None:
+        """Record effects that are about to be carried out."""
 
     def perform(self, effect: Any) -> Callable[[], Awaitable[Any]]:
-        """What calls the method of a `StartTask` that was among the latest effects."""
+        """Return a traced call of the method of a `StartTask` that `follow` has just seen."""
 
     def leave(self, why: str) -> None:
-        """This process no longer has the family, which has not ended."""
+        """End the open spans, because this process has unloaded a run that has not ended."""
 
 
 class Tracer(Protocol):
@@ -32,7 +32,7 @@ class Tracer(Protocol):
         """Call `model.request`."""
 
     async def tool(self, tool: Any, arguments: str, context: object, key: str) -> str:
-        """Call `tool.call`, and give its result as text."""
+        """Call `tool.call`, and return its result as text."""
 
 
 tracer: Tracer | None = None

@@ -17,7 +17,7 @@ DESK = f"""
 import sys
 sys.path.append({str(EXAMPLES)!r})
 
-import clickpen.flows.agent, clickpen.flows.react
+import clickpen.flows.wrapper
 from clickpen.serve import Access
 from clickpen.testing import ScriptedModel, calls
 
@@ -25,7 +25,7 @@ def line(chain):
     asked = chain[-1].text == "Refund 1042"
     return calls(("refund", {{"order": 1042, "amount": 249}})) if asked else chain[-1].text
 
-clickpen.flows.agent.load_model = clickpen.flows.react.load_model = lambda _: ScriptedModel(line)
+clickpen.flows.wrapper.load_model = lambda _: ScriptedModel(line)
 from support_desk import desk
 
 def hook(request):

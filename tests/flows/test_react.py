@@ -410,10 +410,14 @@ async def test_unsendable_input_is_refused_before_any_request():
 
 def test_uses_public_names_only():
     tree = ast.parse(inspect.getsource(inspect.getmodule(ReAct)))
-    ours = [n for n in ast.walk(tree) if isinstance(n, ast.ImportFrom) and "clickpen" in n.module]
-    assert {name.name for node in ours for name in node.names} <= {
-        name for _, name, _ in exported()
-    }
+    nodes = list(ast.walk(tree))
+    assert not any(isinstance(node, ast.Import) for node in nodes)
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom)]
+    ours = [node for node in imports if node.level or "clickpen" in node.module]
+    imported = {(node.module, name.name) for node in ours for name in node.names}
+    assert imported and imported <= {(module, name) for module, name, _ in exported()}
+    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    assert {name for name in attributes if name.startswith("_")} <= set(vars(ReAct))
 
 
 @pytest.mark.parametrize("answer", [lambda r: reply(r, False), lambda r: reply(r.caller, False)])

@@ -1,4 +1,4 @@
-"""The engine, for those who drive it themselves: `start`, `step`, and what goes in and out.
+"""The engine, for writing a driver of your own: `start`, `step`, signals and effects.
 
 Everything for writing a machine is imported from `clickpen`.
 """

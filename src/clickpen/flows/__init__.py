@@ -1,6 +1,7 @@
-"""What the agents take, say and raise. The agents themselves are imported from `clickpen`.
+"""The agents' options, messages and errors, and the base classes for agents of your own.
 
-Each agent is a machine in one file, which can be copied and changed.
+The built-in agents are imported from `clickpen`. react.py imports from public modules only, so it
+can be copied. The other agents use private helpers, so write your own on `Wrapper` instead.
 """
 
 from typing import TYPE_CHECKING
@@ -26,20 +27,26 @@ if TYPE_CHECKING:
     )
     from clickpen.flows.reflect import Critique, NotAccepted
     from clickpen.flows.router import Chosen, Route
+    from clickpen.flows.task_kinds import task_kind
+    from clickpen.flows.tool_loop import ToolLoop
     from clickpen.flows.turn import Turn, plain_answer
-else:
+    from clickpen.flows.wrapper import Wrapper, as_chain, input_for
+else:  # Modules are imported in order until one has the name, so those that ReAct needs are first.
     __getattr__ = found_in(
         __name__,
         ".protocol",
+        ".task_kinds",
+        ".turn",
+        ".wrapper",
+        ".flow_tool",
+        ".tool_loop",
         ".budget",
         ".classifiers",
         ".conversation",
-        ".flow_tool",
         ".guardrail",
         ".orchestrate",
         ".reflect",
         ".router",
-        ".turn",
         "clickpen.core.events",
     )
 
@@ -69,7 +76,12 @@ __all__ = [
     "SendBack",
     "Steering",
     "Subtask",
+    "ToolLoop",
     "Turn",
     "TurnLimit",
+    "Wrapper",
+    "as_chain",
+    "input_for",
     "plain_answer",
+    "task_kind",
 ]

@@ -13,8 +13,9 @@ from clickpen.core.events import Done, Event
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.retry import Retry
 from clickpen.core.states import state
-from clickpen.flows.agent import Agent, as_chain, as_model
 from clickpen.flows.protocol import AfterModel, BeforeModel, Outcome
+from clickpen.flows.task_kinds import builtin_task
+from clickpen.flows.wrapper import Wrapper, as_chain, as_model
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Usage
 from clickpen.llm.model import RETRY, Model
@@ -29,7 +30,7 @@ class Asking(Outcome[Any]):
     corrected: int = 0
 
 
-class Answer(Agent[str | Chain, Asking, T], Generic[T]):
+class Answer(Wrapper[str | Chain, Asking, T], Generic[T]):
     """`model.ask` as a flow, so that it can be routed to, guarded, budgeted and streamed."""
 
     initial = ("asking",)
@@ -44,7 +45,7 @@ class Answer(Agent[str | Chain, Asking, T], Generic[T]):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "model", as_model(self.model))
-        shape(self.output)  # refuses a type that no model can be asked for
+        shape(self.output)  # This rejects a type that no model can be asked for.
 
     def init(self, input: str | Chain) -> Next[Asking]:
         data = Asking(None, as_chain(input, self.system), Usage())
@@ -55,9 +56,10 @@ class Answer(Agent[str | Chain, Asking, T], Generic[T]):
         match event, data.attempt:
             case Done(key="BeforeModel"), _:
                 return keep(task(self.ask_model, data.chain, retry=self.retry, idempotent=True))
-            case Done(Attempt(chain, said) as attempt), _:
-                data = replace(data, chain=chain, usage=data.usage + said.usage, attempt=attempt)
-                return keep(consult(AfterModel(said.usage)), data=data)
+            case Done(Attempt(chain, response) as attempt), _:
+                usage = data.usage + response.usage
+                data = replace(data, chain=chain, usage=usage, attempt=attempt)
+                return keep(consult(AfterModel(response.usage)), data=data)
             case Done(key="AfterModel"), Attempt(value=value, problem=None):
                 return self.finish(replace(data, output=value))
             case Done(key="AfterModel"), Attempt() as attempt:
@@ -69,10 +71,11 @@ class Answer(Agent[str | Chain, Asking, T], Generic[T]):
                 )
         return self.otherwise("asking", event, data)
 
+    @builtin_task
     async def ask_model(self, chain: Chain) -> Attempt:
-        wanted, model = shape(self.output), as_model(self.model)
-        said = await model.complete(chain, schema=wanted.schema, on_text=self.progress)
-        return wanted.judge(chain, said)  # here, since the user's validators need not be pure
+        expected, model = shape(self.output), as_model(self.model)
+        response = await model.complete(chain, schema=expected.schema, on_text=self.progress)
+        return expected.judge(chain, response)  # Validators may be impure, so they run here.
 
     def extra_types(self) -> Iterable[Any]:
         return [self.output]

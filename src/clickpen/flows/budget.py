@@ -19,8 +19,8 @@ from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.orders import Action
 from clickpen.core.snapshot import SEPARATOR, root_of
 from clickpen.core.states import state
-from clickpen.flows.agent import Agent, as_chain, check_flow, input_for
 from clickpen.flows.protocol import AfterModel, BeforeModel, LimitReached, Outcome, Paused
+from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError
 from clickpen.llm.messages import Usage
@@ -38,11 +38,11 @@ class Meter(Outcome[Any]):
     paused: frozenset[str] = frozenset()  # the runs that wait for a person
 
 
-class Budget(Agent[str | Chain, Meter, Any]):
+class Budget(Wrapper[str | Chain, Meter, Any]):
     """Runs a flow until it ends or one of these is used up."""
 
     initial = ("spending",)
-    leading = "spending"
+    main_state = "spending"
     answers = BeforeModel | AfterModel | Paused
 
     flow: AnyMachine
@@ -92,14 +92,14 @@ class Budget(Agent[str | Chain, Meter, Any]):
             case Timeout():
                 return goto(self.stopping, internal(f"{seconds(self.seconds):g} seconds"))
             case Done(result):
-                return self.finish(self.received(data, result))
+                return self.finish(self.merge_result(data, result))
         return self.otherwise("spending", event, data)
 
     @state
     def stopping(self, event: Event, data: Meter) -> Next[Meter]:
         match event:
             case Dropped(partial):
-                return keep(data=self.absorb("spending", data, partial))
+                return keep(data=self.merge_chain("spending", data, partial))
             case Internal(limit):
                 return fail(
                     BudgetExceeded(f"the budget of {limit} is spent", data.chain, data.usage)

@@ -1,4 +1,4 @@
-"""Ready-made ways for a Router to choose. Each has `routes`, which the Router checks at once."""
+"""Built-in classifiers for a Router. Each has `routes`, which the Router checks when built."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from clickpen.llm.reading import fill
 
 @dataclass(frozen=True)
 class ByPattern:
-    """The first route whose regular expression is found in the question, in any case."""
+    """Choose the first route whose regular expression is found in the question, ignoring case."""
 
     routes: Mapping[str, str | re.Pattern[str]]
 
@@ -33,18 +33,18 @@ class ByPattern:
 
 @dataclass(frozen=True)
 class ByLength:
-    """The route with the smallest number of characters that the question is within."""
+    """Choose the route with the lowest limit, in characters, that the question fits."""
 
     routes: Mapping[str, int]
 
     def __call__(self, question: str) -> str | None:
-        fitting = (name for name, most in self.routes.items() if len(question.strip()) <= most)
+        fitting = (name for name, limit in self.routes.items() if len(question.strip()) <= limit)
         return min(fitting, key=self.routes.__getitem__, default=None)
 
 
 @dataclass(frozen=True)
 class ByExamples:
-    """The route with the example closest in meaning, by a local embedding model.
+    """Choose the route whose example is closest in meaning, using a local embedding model.
 
     Args:
         threshold: The cosine similarity below which nothing is close enough.
@@ -65,16 +65,16 @@ class ByExamples:
         embed = embedder(self.model)
         if not self._vectors:
             self._vectors.update({name: embed(texts) for name, texts in self.routes.items()})
-        (asked,) = embed([question])
-        scores = {name: float((vectors @ asked).max()) for name, vectors in self._vectors.items()}
+        (query,) = embed([question])
+        scores = {name: float((vectors @ query).max()) for name, vectors in self._vectors.items()}
         best = max(scores, key=scores.__getitem__)
         return best if scores[best] >= self.threshold else None
 
 
 class ByModel(Answer[Any]):
-    """A model chooses among `routes`, which describes each.
+    """Have a model choose among `routes`, which maps each route to its description.
 
-    `output` may be a class with a `route` field and others, which then reach the route.
+    `output` may be a class with a `route` field. Its other fields are passed to the route.
     """
 
     model: Model | str | None = None
@@ -95,12 +95,12 @@ class ByModel(Answer[Any]):
         super().__post_init__()
 
     def _check_output(self) -> None:
-        """Free text would let a near miss take the fallback, where it should be corrected."""
+        """Require a closed set of routes, so a near miss is corrected and takes no fallback."""
         schema = shape(self.output).schema
-        whole = schema.json if schema else {}
-        fields = whole.get("properties", {})
+        root = schema.json if schema else {}
+        fields = root.get("properties", {})
         route = fields.get("route") or fields.get("value") or {}
-        route = whole.get("$defs", {}).get(route.get("$ref", "").rpartition("/")[2], route)
+        route = root.get("$defs", {}).get(route.get("$ref", "").rpartition("/")[2], route)
         offered = route.get("enum") or [route.get("const")]
         if set(offered) != set(self.routes):
             raise TypeError(

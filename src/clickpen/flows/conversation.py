@@ -1,8 +1,8 @@
-"""Conversation: idle -> working -> (summarizing) -> idle, for as long as someone talks.
+"""Conversation: idle -> working -> (summarizing) -> idle, once for each message.
 
-A message that must wait is a postponed event, never a list in the data, so the engine keeps it in
-order and hands it back. Each message that a turn takes is answered once, when that turn ends. The
-chain in the data is that of the last turn that ended: sendable, and past any guardrail.
+A waiting message is a postponed event, so the engine keeps the order and the data needs no queue.
+Each message that a turn takes is answered once, when that turn ends. The chain in the data comes
+from the last finished turn, so it is sendable and has passed any guardrail.
 """
 
 from __future__ import annotations
@@ -42,9 +42,10 @@ from clickpen.core.moves import Next, goto, keep
 from clickpen.core.orders import Action, Answer
 from clickpen.core.routing import turned_away
 from clickpen.core.states import state
-from clickpen.flows.agent import as_model, check_flow, gets_text, input_for
 from clickpen.flows.protocol import AfterModel, Outcome, Steering
+from clickpen.flows.task_kinds import builtin_task
 from clickpen.flows.turn import doubts_in
+from clickpen.flows.wrapper import as_model, check_flow, gets_text, input_for
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.messages import Assistant, Reply, Usage, User
@@ -54,23 +55,23 @@ from clickpen.llm.reading import estimate, tokens
 
 MidTurn = Literal["queue", "steer", "interrupt", "refuse"]
 
-SUMMARY_SECONDS = 300  # messages wait for a summary, so it cannot take for ever
-MAX_DOUBTS = 20  # calls of unknown outcome that are kept through a summary
+SUMMARY_SECONDS = 300  # Messages wait while a summary is written, so it needs a timeout.
+MAX_DOUBTS = 20  # A summary keeps at most this many calls of unknown outcome.
 
 
 @dataclass(frozen=True)
 class CancelTurn(Request[bool]):
-    """Ends the running turn, and replies whether there was one. Messages that wait go on."""
+    """End the running turn. The reply is False if no turn runs. Waiting messages still run."""
 
 
 @dataclass(frozen=True)
 class GetChain(Request[Chain]):
-    """Replies at once, with the chain as the last turn that ended has left it."""
+    """Ask for the chain as of the last finished turn. The reply comes at once."""
 
 
 @dataclass(frozen=True)
 class Answered:
-    """What a Conversation emits for these messages: the output, or else why there is none."""
+    """The event that a Conversation emits for these messages, with the output or the error."""
 
     messages: tuple[str, ...]
     output: Any = None
@@ -80,20 +81,20 @@ class Answered:
 @dataclass(frozen=True)
 class Said:
     message: User
-    caller: Caller | None  # None if it was cast
+    caller: Caller | None  # A cast has no caller.
 
 
 @dataclass(frozen=True)
 class Talk:
     chain: Chain
-    asked: Chain  # that chain, and the messages that it has not yet taken in
+    asked: Chain  # This is `chain` plus the user's messages that no turn has added to it yet.
     usage: Usage = field(default_factory=Usage)
-    output: Any = None  # of the last turn that had one
-    taken: tuple[Said, ...] = ()  # by the running turn
+    output: Any = None  # This is the output of the last successful turn.
+    taken: tuple[Said, ...] = ()  # The running turn answers these messages.
 
 
 class Conversation(Machine[Chain | None, Talk, Outcome[Any], Any]):
-    """Gives each message, with the chain so far, to a new run of `flow`.
+    """Pass each message, with the chain so far, to a new run of `flow`.
 
     Call it with text for the answer, or cast. docs/conversation.md explains each field.
     """
@@ -122,7 +123,7 @@ class Conversation(Machine[Chain | None, Talk, Outcome[Any], Any]):
         for name, value in (("summarize_at", self.summarize_at), ("keep", self.keep)):
             if value is not None and not value >= 1:
                 raise ValueError(f"{name} is at least 1, not {value}")
-        state_timeout(self.idle_timeout)  # refuses a bad time now
+        state_timeout(self.idle_timeout)  # This rejects a bad duration before any run starts.
         model = _first_model(self.flow) if self.model is None else as_model(self.model)
         object.__setattr__(self, "model", model)
 
@@ -130,94 +131,99 @@ class Conversation(Machine[Chain | None, Talk, Outcome[Any], Any]):
         chain = Chain() if input is None else input
         if len(chain):
             chain.check()
-        return self._rest(Talk(chain, chain))
+        return self._go_idle(Talk(chain, chain))
 
     @state(to=["working"])
-    def idle(self, event: Event, talk: Talk) -> Next[Talk]:
+    def idle(self, event: Event, data: Talk) -> Next[Talk]:
         match event:
             case Timeout():
-                return self.stop(Outcome(talk.output, talk.chain, talk.usage))
-            case _ if said := _said(event):
-                talk = replace(talk, asked=talk.asked.add(said.message), taken=(said,))
-                input = input_for(self.flow, talk.asked)
-                begin = delegate(self.flow, input, key="turn", scope="machine")
-                return goto(self.working, begin, data=talk)
+                return self.stop(Outcome(data.output, data.chain, data.usage))
+            case _ if incoming := _user_message(event):
+                data = replace(data, asked=data.asked.add(incoming.message), taken=(incoming,))
+                input = input_for(self.flow, data.asked)
+                start = delegate(self.flow, input, key="turn", scope="machine")
+                return goto(self.working, start, data=data)
             case Call(CancelTurn() as request):
                 return keep(reply(request, False))
             case Cast(CancelTurn()):
                 return keep()
-        return self._otherwise(event, talk)
+        return self._otherwise(event, data)
 
     @state(to=["steering", "stopping", "summarizing", "idle"], runs=["flow"])
-    def working(self, event: Event, talk: Talk) -> Next[Talk]:
+    def working(self, event: Event, data: Talk) -> Next[Talk]:
         match event:
             case Done(Outcome(output) as outcome):
-                return self._end_turn(replace(talk, output=output), self._chain(talk, outcome))
+                chain = self._chain_after(data, outcome)
+                return self._end_turn(replace(data, output=output), chain)
             case Done(output):
-                chain = talk.asked.add(*(said.message for said in talk.taken[1:]))
+                chain = data.asked.add(*(item.message for item in data.taken[1:]))
                 chain = chain.after(Reply(Assistant(represent(output)), Usage()))
-                return self._end_turn(replace(talk, output=output), chain)
+                return self._end_turn(replace(data, output=output), chain)
             case Failed(error, _, partial):
-                chain = self._chain(talk, partial)
-                if _would_fail_again(error):
-                    chain = _replied(chain)  # what no model takes must not spoil later turns
-                return self._end_turn(talk, chain, error)
+                chain = self._chain_after(data, partial)
+                if _would_fail_again(error):  # A rejected question would fail later turns too.
+                    chain = _drop_unanswered(chain)
+                return self._end_turn(data, chain, error)
             case Call(Steering() as request) if self.mid_turn == "steer":
                 if request.is_open(self.run_id):
-                    return goto(self.steering, state_timeout(0, (request, len(talk.taken))))
+                    return goto(self.steering, state_timeout(0, (request, len(data.taken))))
             case Call(CancelTurn() as request):
                 stop = cancel("turn"), internal("cancelled")
                 return goto(self.stopping, reply(request, True), *stop)
             case Cast(CancelTurn()):
                 return goto(self.stopping, cancel("turn"), internal("cancelled"))
-            case _ if (said := _said(event)) and self.mid_turn == "refuse":
+            case _ if (incoming := _user_message(event)) and self.mid_turn == "refuse":
                 busy = Overloaded("a turn is running: send this again when it has ended")
-                # Turned away, and so not remembered by its id, which the resend may have too.
-                unread = [Answer(said.caller, turned_away(busy))] if said.caller else []
-                return keep(emit(Answered((said.message.text,), None, busy)), *unread)
-            case _ if said and self.mid_turn == "interrupt":
+                # A message that is turned away is not deduplicated, so a resend may reuse its id.
+                refusal = [Answer(incoming.caller, turned_away(busy))] if incoming.caller else []
+                return keep(emit(Answered((incoming.message.text,), None, busy)), *refusal)
+            case _ if incoming and self.mid_turn == "interrupt":
                 return goto(self.stopping, cancel("turn"), internal("interrupted"), postpone())
-        return self._otherwise(event, talk)
+        return self._otherwise(event, data)
 
     @state(to=["working"])
-    def steering(self, event: Event, talk: Talk) -> Next[Talk]:
-        """Hand over the postponed messages, which come back before the zero timeout does."""
+    def steering(self, event: Event, data: Talk) -> Next[Talk]:
+        """Collect the postponed messages, which are retried before the zero timeout fires."""
         match event:
-            case Timeout((request, known)):
-                messages = tuple(said.message for said in talk.taken[known:])
+            case Timeout((request, delivered)):
+                messages = tuple(item.message for item in data.taken[delivered:])
                 return goto(self.working, reply(request, messages))
-            case _ if said := _said(event):
-                return keep(data=replace(talk, taken=(*talk.taken, said)))
-        return self._otherwise(event, talk)
+            case _ if incoming := _user_message(event):
+                return keep(data=replace(data, taken=(*data.taken, incoming)))
+        return self._otherwise(event, data)
 
     @state(to=["summarizing", "idle"])
-    def stopping(self, event: Event, talk: Talk) -> Next[Talk]:
-        """Keep what the turn had. After an interruption, that includes an unanswered question."""
+    def stopping(self, event: Event, data: Talk) -> Next[Talk]:
+        """Keep the turn's partial chain. An interruption also keeps an unanswered question."""
         match event:
-            case Dropped(partial) if not _adds_nothing(self._chain(talk, partial), talk.chain):
-                chain = self._chain(talk, partial)
-                return keep(data=replace(talk, chain=chain, asked=chain))
+            case Dropped(partial):
+                chain = self._chain_after(data, partial)
+                if not _adds_nothing(chain, data.chain):
+                    return keep(data=replace(data, chain=chain, asked=chain))
             case Internal("interrupted"):
-                answers = _answer(talk.taken, None, Stopped("a later message interrupted the turn"))
-                return self._rest(replace(talk, taken=()), *answers)
-            case Internal():  # the next turn must not carry out a request that was taken back
-                return self._end_turn(talk, _replied(talk.chain), Stopped("the turn was cancelled"))
-        return self._otherwise(event, talk)
+                error = Stopped("a later message interrupted the turn")
+                return self._go_idle(replace(data, taken=()), *_answer_all(data.taken, None, error))
+            case Internal():  # The next turn must not act on a question that was cancelled.
+                error = Stopped("the turn was cancelled")
+                return self._end_turn(data, _drop_unanswered(data.chain), error)
+        return self._otherwise(event, data)
 
     @state(to=["idle"])
-    def summarizing(self, event: Event, talk: Talk) -> Next[Talk]:
+    def summarizing(self, event: Event, data: Talk) -> Next[Talk]:
         match event:
             case Done(Outcome(_, chain, cost)):
-                return self._rest(replace(talk, chain=chain, asked=chain, usage=talk.usage + cost))
+                data = replace(data, chain=chain, asked=chain, usage=data.usage + cost)
+                return self._go_idle(data)
             case Failed(error):
                 why = Failure(f"the summary failed, so the chain stays whole: {explain(error)}")
-                return self._rest(talk, emit(why))
-            case Call(CancelTurn()) | Cast(CancelTurn()):  # it may be for a message that waits
-                return self._rest(talk, postpone())
-        return self._otherwise(event, talk)
+                return self._go_idle(data, emit(why))
+            case Call(CancelTurn()) | Cast(CancelTurn()):  # It may target a waiting message.
+                return self._go_idle(data, postpone())
+        return self._otherwise(event, data)
 
+    @builtin_task
     async def summarize(self, chain: Chain, count: int) -> Outcome[None]:
-        """The shorter chain. Calls of unknown outcome stay, so that a repeat is still noticed."""
+        """Shorten the chain. Calls of unknown outcome stay, so that a repeat is still noticed."""
         assert isinstance(self.model, Model)
         short = await self.model.summarize(
             replace(chain, usage=Usage()),
@@ -225,7 +231,7 @@ class Conversation(Machine[Chain | None, Talk, Outcome[Any], Any]):
             prompt=self.summary_prompt,
             lead=self.summary_lead,
         )
-        if not short.usage.requests:  # there was nothing to leave out
+        if not short.usage.requests:  # The chain was already short enough.
             return Outcome(None, chain, Usage())
         kept = doubts_in(short)
         left_out = [doubt for doubt in doubts_in(chain) if doubt not in kept]
@@ -234,50 +240,50 @@ class Conversation(Machine[Chain | None, Talk, Outcome[Any], Any]):
             start = start.add(Assistant(calls=(doubt.call,)), doubt.result)
         return Outcome(None, start.add(*short[1:]), short.usage)
 
-    def settle(self, state: str, talk: Talk, inner: Any) -> Outcome[None]:
-        chain = self._chain(talk, inner)
-        return Outcome(None, talk.chain if _adds_nothing(chain, talk.chain) else chain, talk.usage)
+    def settle(self, state: str, data: Talk, inner: Any) -> Outcome[None]:
+        chain = self._chain_after(data, inner)
+        return Outcome(None, data.chain if _adds_nothing(chain, data.chain) else chain, data.usage)
 
-    def _chain(self, talk: Talk, left: object) -> Chain:
-        """The chain as a turn has left it. A flow that shows none has added nothing."""
-        if not isinstance(left, Outcome):
-            return talk.chain
-        chain = left.chain
+    def _chain_after(self, data: Talk, outcome: object) -> Chain:
+        """Return the chain after a turn. It is unchanged unless the flow left an `Outcome`."""
+        if not isinstance(outcome, Outcome):
+            return data.chain
+        chain = outcome.chain
         if gets_text(self.flow):
-            chain = talk.asked.add(*chain[1:]) if len(chain) else talk.chain
-        return chain.fork(len(chain))  # less any call that a machine of the user's has left open
+            chain = data.asked.add(*chain[1:]) if len(chain) else data.chain
+        return chain.fork(len(chain))  # This drops any call that a user's machine left open.
 
-    def _otherwise(self, event: Event, talk: Talk) -> Next[Talk]:
+    def _otherwise(self, event: Event, data: Talk) -> Next[Talk]:
         match event:
             case Call(GetChain() as request):
-                return keep(reply(request, talk.chain))
+                return keep(reply(request, data.chain))
             case Call(AfterModel(cost) as request):
-                return keep(reply(request, None), data=replace(talk, usage=talk.usage + cost))
+                return keep(reply(request, None), data=replace(data, usage=data.usage + cost))
             case Call(Steering() as request):
                 return keep(reply(request, ()))
-            case Call(str() | User()) | Cast(str() | User()) if not _said(event):
+            case Call(str() | User()) | Cast(str() | User()) if not _user_message(event):
                 blank = Said(User(""), event.caller if isinstance(event, Call) else None)
-                return keep(*_answer([blank], None, ValueError("the message is empty")))
+                return keep(*_answer_all([blank], None, ValueError("the message is empty")))
             case Call(str() | User() | CancelTurn()) | Cast(str() | User() | CancelTurn()):
                 return keep(postpone())
         return None
 
-    def _end_turn(self, talk: Talk, chain: Chain, error: Exception | None = None) -> Next[Talk]:
-        answers = _answer(talk.taken, None if error else talk.output, error)
-        talk = replace(talk, chain=chain, asked=chain, taken=())
-        full = isinstance(error, ChainTooLong)  # or else every later turn would fail too
-        if self.model and self.summarize_at and (full or _size(chain) > self.summarize_at):
-            count = 1 if full else self.keep
+    def _end_turn(self, data: Talk, chain: Chain, error: Exception | None = None) -> Next[Talk]:
+        answers = _answer_all(data.taken, None if error else data.output, error)
+        data = replace(data, chain=chain, asked=chain, taken=())
+        too_long = isinstance(error, ChainTooLong)  # Without a summary, later turns would fail too.
+        if self.model and self.summarize_at and (too_long or _tokens(chain) > self.summarize_at):
+            count = 1 if too_long else self.keep
             shorten = task(self.summarize, chain, count, timeout=SUMMARY_SECONDS, idempotent=True)
-            return goto(self.summarizing, *answers, shorten, data=talk)
-        return self._rest(talk, *answers)
+            return goto(self.summarizing, *answers, shorten, data=data)
+        return self._go_idle(data, *answers)
 
-    def _rest(self, talk: Talk, *actions: Action) -> Next[Talk]:
-        return goto(self.idle, *actions, state_timeout(self.idle_timeout), data=talk)
+    def _go_idle(self, data: Talk, *actions: Action) -> Next[Talk]:
+        return goto(self.idle, *actions, state_timeout(self.idle_timeout), data=data)
 
 
-def _said(event: Event) -> Said | None:
-    """The user's message in an event, unless it is empty."""
+def _user_message(event: Event) -> Said | None:
+    """Return the user's message in an event, unless it is empty."""
     if not (isinstance(event, Call | Cast) and isinstance(event.message, str | User)):
         return None
     message = User(event.message) if isinstance(event.message, str) else event.message
@@ -286,19 +292,19 @@ def _said(event: Event) -> Said | None:
     return Said(message, event.caller if isinstance(event, Call) else None)
 
 
-def _answer(taken: Sequence[Said], output: Any, error: Exception | None) -> list[Action]:
-    """Reply to those who called, and emit for all: a caller may have gone with its process."""
-    told = emit(Answered(tuple(said.message.text for said in taken), output, error))
-    callers = [said.caller for said in taken if said.caller]
-    return [told, *(refuse(to, error) if error else reply(to, output) for to in callers)]
+def _answer_all(taken: Sequence[Said], output: Any, error: Exception | None) -> list[Action]:
+    """Reply to each caller. Emit the answer too, because a caller's process may have died."""
+    event = emit(Answered(tuple(item.message.text for item in taken), output, error))
+    callers = [item.caller for item in taken if item.caller]
+    return [event, *(refuse(to, error) if error else reply(to, output) for to in callers)]
 
 
 def _adds_nothing(chain: Chain, before: Chain) -> bool:
     return chain.messages == before.messages[: len(chain)]
 
 
-def _replied(chain: Chain) -> Chain:
-    """A chain up to the first question that the model has not replied to. Earlier notes stay."""
+def _drop_unanswered(chain: Chain) -> Chain:
+    """Cut the chain at the first question that the model has not replied to. Earlier notes stay."""
     length = len(chain)
     for back, message in enumerate(reversed(chain.messages), 1):
         if not isinstance(message, User):
@@ -312,10 +318,10 @@ def _would_fail_again(error: Exception) -> bool:
     return isinstance(error, ModelError) and not isinstance(error, ModelUnavailable)
 
 
-def _size(chain: Chain) -> int:
+def _tokens(chain: Chain) -> int:
     return sum(tokens(message, estimate) for message in chain)
 
 
 def _first_model(flow: AnyMachine) -> Model | None:
-    models = (getattr(each.machine, "model", None) for each in blueprint(flow).root.family())
+    models = (getattr(member.machine, "model", None) for member in blueprint(flow).root.family())
     return next((model for model in models if isinstance(model, Model)), None)

@@ -1,23 +1,23 @@
-"""A flow as a tool. The agent that has it runs it as a child, never as a task."""
+"""`FlowTool`: a flow as a tool. An agent runs it as a child, never as a task."""
 
 import inspect
 import re
 from typing import Any
 
 from clickpen.core.machine import AnyMachine, Machine
-from clickpen.flows.agent import as_chain, input_for, takes
+from clickpen.flows.wrapper import as_chain, input_for, takes
 from clickpen.llm.chain import Chain
 from clickpen.llm.tools import Rule, Tool, tool
 
 
 class FlowTool(Tool):
-    """Any machine, for a model to call. Its one parameter, `input`, is the machine's input.
+    """A tool that runs any machine. Its one parameter, `input`, is the machine's input.
 
     Args:
         name: By default the class's name, as in `order_desk` for `OrderDesk`.
         description: By default the class's docstring. A built-in flow needs one of yours.
-        idempotent: Whether running it twice is harmless.
-        approval: Whether a person must approve each call: True, or a function of `input`.
+        idempotent: True if running the flow twice is harmless.
+        approval: True if a person must approve each call, or a function of `input` that decides.
     """
 
     def __init__(
@@ -46,10 +46,11 @@ class FlowTool(Tool):
         stub = without_input if takes(flow, None) and not self._takes_text else with_input
         stub.__name__ = name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
         super().__init__(tool(stub, idempotent=idempotent, approval=approval))
-        own = cls.__doc__ if not (cls.__doc__ or "").startswith(f"{cls.__name__}(") else ""
-        self.description = inspect.cleandoc(description or own or "")
+        doc = cls.__doc__ or ""
+        generated = doc.startswith(f"{cls.__name__}(")  # A dataclass defaults to its signature.
+        self.description = inspect.cleandoc(description or ("" if generated else doc))
 
     def input(self, arguments: str) -> Any:
-        """The machine's input for a call, or `InvalidArguments`."""
+        """Return the machine's input for a call, or raise `InvalidArguments`."""
         value: Any = self.validate(arguments).get("input")
         return input_for(self.flow, as_chain(value)) if self._takes_text else value

@@ -1,9 +1,8 @@
 """Guardrail: checking_input -> working -> checking_output, and back to working to correct.
 
-Nothing goes ahead of its check. The flow gets input only after it has passed, be it at the start or
-mid-turn, and a tool starts only after its call has. With output checks the flow is muted, since a
-draft or a tool's result has not been checked, and the text is published once it has passed. A check
-that raises fails the run.
+Checks come first. The flow gets only input that has passed, at the start or mid-turn, and a tool
+starts only after its call has passed. With output checks the flow is muted, because drafts and tool
+results are unchecked, and the text is published after it passes. A check that raises fails the run.
 """
 
 from __future__ import annotations
@@ -23,8 +22,9 @@ from clickpen.core.machine import AnyMachine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.snapshot import SEPARATOR
 from clickpen.core.states import state
-from clickpen.flows.agent import Agent, as_chain, check_flow, input_for
 from clickpen.flows.protocol import AfterModel, BeforeTool, Outcome, Steering
+from clickpen.flows.task_kinds import builtin_task
+from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for
 from clickpen.functions import apply, context_of
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelRefused
@@ -35,7 +35,7 @@ from clickpen.llm.reading import fill
 
 @dataclass(frozen=True)
 class Rewrite:
-    """A check's verdict: go on with this instead. For a tool call, it is the new arguments."""
+    """A check's verdict: continue with this value. For a tool call, it is the new arguments."""
 
     value: Any
 
@@ -65,21 +65,24 @@ class Blocked(Failure):
         super().__init__(f"the {'tool call' if stage == 'tool' else stage} was blocked: {reason}")
         self.stage, self.reason = stage, reason
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.stage, self.reason), vars(self)
+
 
 @dataclass(frozen=True)
 class Guarding(Outcome[Any]):
-    asked: Chain | None = None  # the input, once it has passed
+    asked: Chain | None = None  # The input is set here once it has passed.
     corrected: int = 0
     waiting: dict[str, BeforeTool | Steering] = field(default_factory=dict)
 
 
-class Guardrail(Agent[str | Chain, Guarding, Any]):
-    """Runs a flow between checks: functions that give None to pass, or a verdict."""
+class Guardrail(Wrapper[str | Chain, Guarding, Any]):
+    """Run a flow between checks. A check is a function that returns a verdict, or None to pass."""
 
     initial = ("checking_input",)
-    leading = "working"
+    main_state = "working"
     answers = BeforeTool | AfterModel | Steering
-    raises = Agent.raises | Blocked
+    raises = Wrapper.raises | Blocked
 
     flow: AnyMachine
     _: KW_ONLY
@@ -107,8 +110,8 @@ class Guardrail(Agent[str | Chain, Guarding, Any]):
     def checking_input(self, event: Event, data: Guarding) -> Next[Guarding]:
         match event:
             case Done(Chain() as chain):
-                return self._work(replace(data, chain=chain, asked=chain))
-            case Done(Block(reason) | SendBack(reason)):  # there is no work to send back yet
+                return self._start_flow(replace(data, chain=chain, asked=chain))
+            case Done(Block(reason) | SendBack(reason)):  # Input cannot be sent back to a model.
                 return fail(Blocked("input", reason))
         return self.otherwise("checking_input", event, data)
 
@@ -118,11 +121,11 @@ class Guardrail(Agent[str | Chain, Guarding, Any]):
             case Call(BeforeTool() as request) if not self.tools:
                 return keep(reply(request, None))
             case Call(BeforeTool(call) as request):
-                key = _key(request)
+                key = _request_key(request)
                 check = task(self.check_call, call, key=key, idempotent=True)
                 return keep(check, data=replace(data, waiting=data.waiting | {key: request}))
             case Call(Steering() as request) if self.input and request.is_open(self.run_id):
-                key = _key(request)  # fetch the messages here, so as to check them first
+                key = _request_key(request)  # Fetch the messages here, so that they can be checked.
                 fetch = consult(Steering(), key=key)
                 return keep(fetch, data=replace(data, waiting=data.waiting | {key: request}))
             case Done((User(), *_) as messages, key) if key in data.waiting:
@@ -131,18 +134,18 @@ class Guardrail(Agent[str | Chain, Guarding, Any]):
                 return fail(blocked)
             case Done(Block(reason), key) if key in data.waiting:
                 return fail(Blocked("tool", reason))
-            case Done(ruling, key) if key in data.waiting:
+            case Done(verdict, key) if key in data.waiting:
                 waiting = dict(data.waiting)
                 request = waiting.pop(key)
-                if isinstance(ruling, SendBack):
-                    answer = refuse(request, ruling.feedback)
+                if isinstance(verdict, SendBack):
+                    answer = refuse(request, verdict.feedback)
                 elif isinstance(request, Steering):
-                    answer = reply(request, tuple(ruling or ()))
+                    answer = reply(request, tuple(verdict or ()))
                 else:
-                    answer = reply(request, ruling)
+                    answer = reply(request, verdict)
                 return keep(answer, data=replace(data, waiting=waiting))
             case Done(result):
-                data = self.received(data, result)
+                data = self.merge_result(data, result)
                 if not self.output:
                     return self.finish(data)
                 check = task(self.check_output, data.output, idempotent=True)
@@ -153,22 +156,22 @@ class Guardrail(Agent[str | Chain, Guarding, Any]):
     def checking_output(self, event: Event, data: Guarding) -> Next[Guarding]:
         match event:
             case Done(Rewrite(output)):
-                chain = self._checked(data).assistant(represent(output))
+                chain = self._redacted_chain(data).assistant(represent(output))
                 return self.finish(replace(data, output=output, chain=chain))
             case Done(SendBack(feedback)) if data.corrected < self.corrections:
                 chain = data.chain.note(fill(self.correction, feedback=feedback))
-                return self._work(replace(data, chain=chain, corrected=data.corrected + 1))
+                return self._start_flow(replace(data, chain=chain, corrected=data.corrected + 1))
             case Done(Block(reason) | SendBack(reason)):
                 return fail(Blocked("output", reason))
         return self.otherwise("checking_output", event, data)
 
-    def _work(self, data: Guarding) -> Next[Guarding]:
+    def _start_flow(self, data: Guarding) -> Next[Guarding]:
         input = input_for(self.flow, data.chain)
-        begin = delegate(self.flow, input, progress="mute" if self.output else "live")
-        return goto(self.working, begin, data=data)
+        start = delegate(self.flow, input, progress="mute" if self.output else "live")
+        return goto(self.working, start, data=data)
 
-    def _checked(self, data: Guarding) -> Chain:
-        """The chain without what the model has said in this run, but for its tool calls."""
+    def _redacted_chain(self, data: Guarding) -> Chain:
+        """Return the chain without the model's unchecked text of this run. Tool calls stay."""
         trusted = Counter(data.asked or ())
         kept: list[Message] = []
         for message in data.chain:
@@ -178,39 +181,41 @@ class Guardrail(Agent[str | Chain, Guarding, Any]):
                 message = replace(message, text="")
                 if not message.calls:
                     continue
-            elif isinstance(message, User) and message.note:  # feedback may quote a draft
+            elif isinstance(message, User) and message.note:  # Feedback may quote a draft.
                 continue
             kept.append(message)
-        # What comes before the first change stays shared, so that a store does not write it again.
-        same = sum(1 for _ in takewhile(bool, map(is_, data.chain, kept)))
-        start = data.chain.fork(same)
+        # The unchanged prefix stays shared, so that a store does not write it again.
+        shared = sum(1 for _ in takewhile(bool, map(is_, data.chain, kept)))
+        start = data.chain.fork(shared)
         return start.add(*kept[len(start) :])
 
     def give_up(self, state: str, error: Exception, data: Guarding) -> Next[Guarding]:
         if self.output and isinstance(error, ModelRefused):
-            error = ModelRefused("the model refused to answer")  # less what it had said
+            error = ModelRefused("the model refused to answer")  # The refusal's text is unchecked.
         if self.output and isinstance(error, InvalidOutput):
-            error = altered(error, chain=self._checked(data))
+            error = altered(error, chain=self._redacted_chain(data))
         return super().give_up(state, error, data)
 
     def settle(self, state: str, data: Guarding, inner: Any) -> Outcome[None]:
-        data = self.absorb(state, data, inner)
-        if data.asked is None:  # input that has not passed must not reach a later chain
+        data = self.merge_chain(state, data, inner)
+        if data.asked is None:  # Input that has not passed must not reach a later chain.
             return Outcome(None, data.chain.fork(_start_of_question(data.chain)), data.usage)
-        return Outcome(None, self._checked(data) if self.output else data.chain, data.usage)
+        return Outcome(None, self._redacted_chain(data) if self.output else data.chain, data.usage)
 
+    @builtin_task
     async def check_input(self, chain: Chain) -> Chain | Block | SendBack:
         """Check the user's last question, which may be several messages in a row."""
         start = _start_of_question(chain)
         passed = chain[start:]
         for index, message in enumerate(passed):
             if isinstance(message, User) and not message.note:
-                verdict = await self._judge(self.input, message.text, _as_text)
+                verdict = await self._run_checks(self.input, message.text, _as_text)
                 if not isinstance(verdict, Rewrite):
                     return verdict
                 passed[index] = replace(message, text=verdict.value)
         return chain.fork(start).add(*passed).prefill(chain.opening)
 
+    @builtin_task
     async def check_steering(self, messages: tuple[User, ...]) -> Chain | Blocked:
         passed = await self.check_input(Chain().add(*messages))
         match passed:
@@ -218,25 +223,27 @@ class Guardrail(Agent[str | Chain, Guarding, Any]):
                 return Blocked("input", reason)
         return passed
 
+    @builtin_task
     async def check_call(self, call: ToolCall) -> ToolCall | Block | SendBack:
         def as_call(arguments: object) -> ToolCall:
             if not isinstance(arguments, dict):
                 raise TypeError("a tool call is rewritten as a dict: Rewrite(call.args | {...})")
             return replace(call, arguments=json.dumps(arguments, ensure_ascii=False))
 
-        verdict = await self._judge(self.tools, call, as_call)
+        verdict = await self._run_checks(self.tools, call, as_call)
         return verdict.value if isinstance(verdict, Rewrite) else verdict
 
+    @builtin_task
     async def check_output(self, output: Any) -> Rewrite | Block | SendBack:
-        verdict = await self._judge(self.output, output, lambda value: value)
+        verdict = await self._run_checks(self.output, output, lambda value: value)
         if isinstance(verdict, Rewrite) and isinstance(verdict.value, str):
             self.progress(verdict.value)
         return verdict
 
-    async def _judge(
+    async def _run_checks(
         self, checks: Sequence[Callable[..., Any]], value: Any, convert: Callable[[Any], Any]
     ) -> Rewrite | Block | SendBack:
-        """The first verdict against the value, or else the value as the checks have left it."""
+        """Return the first `Block` or `SendBack`, or else the value after all rewrites."""
         for check in checks:
             match verdict := await apply(check, value, self.context):
                 case Rewrite(new):
@@ -257,13 +264,13 @@ class Guardrail(Agent[str | Chain, Guarding, Any]):
         return [hint for check in checks for hint in context_of(check).values()]
 
 
-def _key(request: BeforeTool | Steering) -> str:
+def _request_key(request: BeforeTool | Steering) -> str:
     assert request.caller
     return f"{request.caller.run}{SEPARATOR}{request.caller.id}"
 
 
 def _start_of_question(chain: Chain) -> int:
-    """Where the user's last messages in a row begin. A summary before them is left out."""
+    """Return the index of the user's last consecutive messages, after any summary before them."""
     start = len(chain)
     for index, message in zip(reversed(range(start)), reversed(chain.messages), strict=True):
         if isinstance(message, User):

@@ -1,4 +1,4 @@
-"""Orchestrate: planning -> working, side by side as children -> merging.
+"""Orchestrate: planning -> working (as concurrent children) -> merging.
 
 Above the last level a subtask goes to this same flow, which makes it recursive. A task that the
 plan does not split goes straight to the worker, so the recursion also ends by itself.
@@ -16,21 +16,21 @@ from clickpen.core.machine import AnyMachine
 from clickpen.core.moves import Next, goto, keep
 from clickpen.core.orders import Action
 from clickpen.core.states import state
-from clickpen.flows.agent import Agent, as_chain, as_model, check_flow, input_for
 from clickpen.flows.answer import Answer
 from clickpen.flows.protocol import Outcome
+from clickpen.flows.wrapper import Wrapper, as_chain, as_model, check_flow, input_for
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Usage, User
 from clickpen.llm.model import Model
 from clickpen.llm.output import represent
 from clickpen.llm.reading import fill
 
-MAX_WORKERS = 1_000  # at the last level, if every plan is as wide as it may be
+MAX_WORKERS = 1_000  # This bounds the last level when every plan has `max_subtasks` parts.
 
 
 @dataclass(frozen=True)
 class Subtask:
-    """A part of a task, as it is emitted. The parts of the whole task have the depth 1."""
+    """A part of a task, emitted when it starts. The top-level parts have the depth 1."""
 
     text: str
     depth: int
@@ -49,15 +49,15 @@ class Parts(Outcome[Any]):
     ended: dict[int, str | Exception] = field(default_factory=dict)
 
 
-class Orchestrate(Agent[str | Chain | Deeper, Parts, str]):
+class Orchestrate(Wrapper[str | Chain | Deeper, Parts, str]):
     """A model splits the task, workers do the parts side by side, and the model merges them.
 
     A part that fails is shown to the merging model as failed. If all fail, so does this flow.
     """
 
     initial = ("planning",)
-    leading = "merging"
-    events = Agent.events | Subtask
+    main_state = "merging"
+    events = Wrapper.events | Subtask
 
     model: Model | str | None = None
     worker: AnyMachine | None = None
@@ -84,15 +84,16 @@ class Orchestrate(Agent[str | Chain | Deeper, Parts, str]):
         plan: Any = Annotated[list[str], Field(max_length=self.max_subtasks)]
         worker = Answer(model) if self.worker is None else self.worker
         check_flow(worker, "a worker")
-        made = {"planner": Answer(model, output=plan), "merger": Answer(model)}
-        for name, value in (made | {"model": model, "worker": worker}).items():
-            object.__setattr__(self, name, value)
+        object.__setattr__(self, "model", model)
+        object.__setattr__(self, "worker", worker)
+        object.__setattr__(self, "planner", Answer(model, output=plan))
+        object.__setattr__(self, "merger", Answer(model))
 
     def init(self, input: str | Chain | Deeper) -> Next[Parts]:
         chain = as_chain(input.chain if isinstance(input, Deeper) else input)
         data = Parts(None, chain, Usage(), input.depth if isinstance(input, Deeper) else 0)
-        asked = chain.prefill("").note(fill(self.plan, limit=self.max_subtasks))
-        return goto(self.planning, delegate(self.planner, asked, progress="mute"), data=data)
+        prompt = chain.prefill("").note(fill(self.plan, limit=self.max_subtasks))
+        return goto(self.planning, delegate(self.planner, prompt, progress="mute"), data=data)
 
     @state(to=["working"], runs=["planner"])
     def planning(self, event: Event, data: Parts) -> Next[Parts]:
@@ -101,16 +102,16 @@ class Orchestrate(Agent[str | Chain | Deeper, Parts, str]):
         assert self.worker
         texts = tuple(dict.fromkeys(filter(None, map(str.strip, event.value.output))))
         if len(texts) < 2:
-            whole = delegate(self.worker, input_for(self.worker, data.chain), key="whole")
-            return goto(self.working, whole, data=data)
+            unsplit = delegate(self.worker, input_for(self.worker, data.chain), key="whole")
+            return goto(self.working, unsplit, data=data)
         actions: list[Action] = []
         depth, deeper = data.depth + 1, data.depth + 1 < self.max_depth
-        shown = [each for said in data.chain if isinstance(said, User) for each in said.attachments]
+        files = [file for m in data.chain if isinstance(m, User) for file in m.attachments]
         for number, text in enumerate(texts):
-            chain = Chain(data.chain.system).user(text, *shown)
+            chain = Chain(data.chain.system).user(text, *files)
             input = Deeper(chain, depth) if deeper else input_for(self.worker, chain)
-            begin = spawn(self if deeper else self.worker, input, key=str(number))
-            actions += [emit(Subtask(text, depth)), begin]
+            start = spawn(self if deeper else self.worker, input, key=str(number))
+            actions += [emit(Subtask(text, depth)), start]
         return goto(self.working, *actions, data=replace(data, subtasks=texts))
 
     @state(to=["merging", "done"], runs=["worker"])
@@ -118,7 +119,7 @@ class Orchestrate(Agent[str | Chain | Deeper, Parts, str]):
         ended: str | Exception
         match event:
             case Done(result, "whole"):
-                return self._end(data, result)
+                return self._finish_as_text(data, result)
             case Done(Outcome(output) | output, key):
                 ended = represent(output)
             case Failed(error, key) if key != "whole":
@@ -128,39 +129,37 @@ class Orchestrate(Agent[str | Chain | Deeper, Parts, str]):
         data = replace(data, ended=data.ended | {int(key): ended})
         if len(data.ended) < len(data.subtasks):
             return keep(data=data)
-        first = data.ended[0]
-        if isinstance(first, Exception) and not any(
-            isinstance(r, str) for r in data.ended.values()
-        ):
+        first, all_failed = data.ended[0], not any(isinstance(r, str) for r in data.ended.values())
+        if all_failed and isinstance(first, Exception):
             return self.give_up("working", first, replace(data, ended={}))
-        asked = fill(self.merge, results=_report(data), question=data.chain.question)
-        data = replace(data, chain=data.chain.note(asked))
+        prompt = fill(self.merge, results=_format_results(data), question=data.chain.question)
+        data = replace(data, chain=data.chain.note(prompt))
         return goto(self.merging, delegate(self.merger, data.chain), data=data)
 
     @state(to=["done"], runs=["merger"])
     def merging(self, event: Event, data: Parts) -> Next[Parts]:
         if isinstance(event, Done):
-            return self._end(data, event.value)
+            return self._finish_as_text(data, event.value)
         return self.otherwise("merging", event, data)
 
-    def leader(self, data: Parts) -> Any:
+    def main_flow(self, data: Parts) -> Any:
         return self.merger if data.subtasks else self.worker
 
-    def absorb(self, state: str, data: Parts, inner: object) -> Parts:
-        whole = state == "working" and not data.subtasks
-        return super().absorb(self.leading if whole else state, data, inner)
+    def merge_chain(self, state: str, data: Parts, inner: object) -> Parts:
+        unsplit = state == "working" and not data.subtasks
+        return super().merge_chain(self.main_state if unsplit else state, data, inner)
 
     def settle(self, state: str, data: Parts, inner: Any) -> Outcome[None]:
-        if state == "working" and data.ended:  # finished parts are not forgotten
-            data = replace(data, chain=data.chain.note(_report(data)))
+        if state == "working" and data.ended:  # Keep the results of the finished parts.
+            data = replace(data, chain=data.chain.note(_format_results(data)))
         return super().settle(state, data, inner)
 
-    def _end(self, data: Parts, result: object) -> Next[Parts]:
-        data = self.received(data, result)
+    def _finish_as_text(self, data: Parts, result: object) -> Next[Parts]:
+        data = self.merge_result(data, result)
         return self.finish(replace(data, output=represent(data.output)))
 
 
-def _report(data: Parts) -> str:
+def _format_results(data: Parts) -> str:
     return "\n\n".join(
         f"Subtask: {data.subtasks[number]}\n{'Result' if isinstance(end, str) else 'Failed'}: {end}"
         for number, end in sorted(data.ended.items())

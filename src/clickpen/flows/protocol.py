@@ -1,4 +1,4 @@
-"""How agent flows end, and what they ask of the flows around them."""
+"""The outcome and errors of agent flows, and the polls that they send to enclosing flows."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
@@ -16,7 +16,7 @@ T = TypeVar("T", covariant=True)
 class Outcome(HasOutput[T]):
     """An agent's output, the sendable chain that led to it, and what this run of it cost.
 
-    The output is None in what an agent leaves behind when it is stopped or fails.
+    The output is None in the partial outcome of an agent that is stopped or fails.
     """
 
     chain: Chain
@@ -24,11 +24,14 @@ class Outcome(HasOutput[T]):
 
 
 class LimitReached(Failure):
-    """A limit ended the run. `chain` and `usage` are what the outermost flow had by then."""
+    """A limit ended the run. `chain` and `usage` are those of the outermost flow."""
 
     def __init__(self, message: str, chain: Chain, usage: Usage) -> None:
         super().__init__(message)
         self.chain, self.usage = chain, usage
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.chain, self.usage), vars(self)
 
 
 class TurnLimit(LimitReached):
@@ -37,14 +40,14 @@ class TurnLimit(LimitReached):
 
 @dataclass(frozen=True)
 class GetAnswer(Request[Any]):
-    """A call that a running agent answers with its output, once it has that."""
+    """A call that a running agent answers with its output, once it has an output."""
 
 
 @dataclass(frozen=True)
 class BeforeModel(Poll[bool | None]):
-    """Asked before each request. A refusal ends the flow that asks.
+    """A poll before each model request. A refusal ends the flow that sent it.
 
-    `True` says that a budget bounds this work, so that the flow's default limits need not.
+    The reply `True` means that a budget bounds this work, so the flow's default limits are lifted.
     """
 
     budgeted: bool = False
@@ -56,14 +59,14 @@ class BeforeModel(Poll[bool | None]):
 
 @dataclass(frozen=True)
 class AfterModel(Poll[None]):
-    """Tells what one reply cost. The usage of every enclosing flow is the sum of these."""
+    """A report of one reply's cost. The usage of every enclosing flow is the sum of these."""
 
     usage: Usage
 
 
 @dataclass(frozen=True)
 class BeforeTool(Poll[ToolCall | None]):
-    """Asked before each tool call. Reply with None to let it run, or with a changed call.
+    """A poll before each tool call. Reply with None to let it run, or with a changed call.
 
     A refusal goes to the model as that call's result.
     """
@@ -77,17 +80,17 @@ class BeforeTool(Poll[ToolCall | None]):
 
 @dataclass(frozen=True)
 class Paused(Poll[None]):
-    """Tells that these calls wait for a person; or, with no calls, that the wait is over."""
+    """A report that these calls wait for a person. With no calls, the wait is over."""
 
     calls: tuple[ToolCall, ...] = ()
 
 
 @dataclass(frozen=True)
 class Steering(Poll[tuple[User, ...] | None]):
-    """Asks what the user has said since the turn began. The asker must add that to its chain.
+    """A poll for the user's messages since the turn began. The sender must add them to its chain.
 
-    Reply with None to pass it on. The first other reply is the answer, so `()` keeps the user's
-    words from a flow that only works on the side.
+    Reply with None to pass it on. The first other reply is the answer, so `()` withholds the
+    messages from a helper flow such as a critic.
     """
 
     messages: tuple[User, ...] | None = None
@@ -97,5 +100,5 @@ class Steering(Poll[tuple[User, ...] | None]):
         return replace(self, messages=messages), messages
 
     def is_open(self, run: str) -> bool:
-        """Whether it has no answer yet and comes from this run. A child works on the side."""
+        """Return True if the poll is unanswered and from this run. Children are not steered."""
         return self.messages is None and self.caller is not None and self.caller.run == run

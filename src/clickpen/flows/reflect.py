@@ -11,9 +11,10 @@ from clickpen.core.events import Done, Event, Internal
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.states import state
-from clickpen.flows.agent import Agent, as_chain, check_flow, input_for
 from clickpen.flows.answer import Answer
 from clickpen.flows.protocol import AfterModel, LimitReached, Outcome, Steering
+from clickpen.flows.task_kinds import builtin_task
+from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for
 from clickpen.functions import apply, context_of
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Usage
@@ -22,6 +23,7 @@ from clickpen.llm.output import represent
 from clickpen.llm.reading import fill
 
 
+# A model that acts as the critic reads this docstring, in the schema of its reply.
 @dataclass(frozen=True)
 class Critique:
     """What is wrong with a draft, if anything, and whether it is good enough."""
@@ -39,15 +41,15 @@ class Drafts(Outcome[Any]):
     count: int = 0
 
 
-class Reflect(Agent[str | Chain, Drafts, Any]):
-    """Has a flow revise its output until a critic accepts it, and emits each `Critique`.
+class Reflect(Wrapper[str | Chain, Drafts, Any]):
+    """Have a flow revise its output until a critic accepts it, and emit each `Critique`.
 
-    The critic is a model, a flow that ends with a `Critique`, or a function from the output to one.
-    By default it is the flow's own model.
+    The critic is a model, a flow that ends with a `Critique`, or a function of the output that
+    returns a `Critique`. The default critic is the flow's own model.
     """
 
     initial = ("drafting",)
-    leading = "drafting"
+    main_state = "drafting"
     answers = AfterModel | Steering
 
     flow: AnyMachine
@@ -74,17 +76,17 @@ class Reflect(Agent[str | Chain, Drafts, Any]):
             check_flow(critic, "a critic, unless it is a model or a function,")
 
     def init(self, input: str | Chain) -> Next[Drafts]:
-        return self._draft(Drafts(None, as_chain(input), Usage()))
+        return self._start_draft(Drafts(None, as_chain(input), Usage()))
 
     @state(to=["critiquing"], runs=["flow"])
     def drafting(self, event: Event, data: Drafts) -> Next[Drafts]:
         if not isinstance(event, Done):
             return self.otherwise("drafting", event, data)
-        data = self.received(data, event.value)
-        asked = fill(self.review, question=data.chain.question, draft=represent(data.output))
+        data = self.merge_result(data, event.value)
+        prompt = fill(self.review, question=data.chain.question, draft=represent(data.output))
         if isinstance(self.critic, Machine):
             review = delegate(
-                self.critic, input_for(self.critic, as_chain(asked)), key="critic", progress="mute"
+                self.critic, input_for(self.critic, as_chain(prompt)), key="critic", progress="mute"
             )
         else:
             review = task(self.criticise, data.output, idempotent=True)
@@ -100,13 +102,14 @@ class Reflect(Agent[str | Chain, Drafts, Any]):
             case Internal(Critique(feedback, accepted)):
                 if not accepted and data.count < self.max_drafts:
                     chain = data.chain.note(fill(self.revise, feedback=feedback))
-                    return self._draft(replace(data, chain=chain))
+                    return self._start_draft(replace(data, chain=chain))
                 if not accepted and self.must_accept:
                     why = f"draft {data.count} of {self.max_drafts} was not accepted: {feedback}"
                     return fail(NotAccepted(why, data.chain, data.usage))
                 return self.finish(data)
         return self.otherwise("critiquing", event, data)
 
+    @builtin_task
     async def criticise(self, output: Any) -> Critique:
         assert callable(self.critic)
         critique: Critique = await apply(self.critic, output, self.context)
@@ -115,6 +118,6 @@ class Reflect(Agent[str | Chain, Drafts, Any]):
     def context_types(self) -> Iterable[Any]:
         return context_of(self.critic).values() if callable(self.critic) else ()
 
-    def _draft(self, data: Drafts) -> Next[Drafts]:
-        begin = delegate(self.flow, input_for(self.flow, data.chain), key="flow")
-        return goto(self.drafting, begin, data=replace(data, count=data.count + 1))
+    def _start_draft(self, data: Drafts) -> Next[Drafts]:
+        start = delegate(self.flow, input_for(self.flow, data.chain), key="flow")
+        return goto(self.drafting, start, data=replace(data, count=data.count + 1))

@@ -13,8 +13,9 @@ from clickpen.core.events import Done, Event, Failed
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import Next, fail, goto
 from clickpen.core.states import state
-from clickpen.flows.agent import Agent, as_chain, check_flow, input_for, takes
 from clickpen.flows.protocol import AfterModel, Outcome, Steering
+from clickpen.flows.task_kinds import builtin_task
+from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for, takes
 from clickpen.functions import apply, context_of, hints_of, to_text
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Usage
@@ -35,30 +36,30 @@ class Chosen(Generic[C]):
 
 @dataclass(frozen=True)
 class Route:
-    """What a Router emits when it has chosen."""
+    """The event that a Router emits when it has chosen a route."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class Routing(Outcome[Any]):
-    system: str | None = None  # the chain's own, which a route may replace for its turn alone
+    system: str | None = None  # The input's system prompt is restored after the route has run.
     route: str = ""
 
 
-class Router(Agent[str | Chain, Routing, Any]):
-    """Gives the chain to one of several flows.
+class Router(Wrapper[str | Chain, Routing, Any]):
+    """Pass the chain to one of several flows.
 
-    `classify` is a function of the question, or a flow. It gives a route's name, an enum member, a
-    value with a `route` field, or None for the fallback.
+    `classify` is a function of the question, or a flow. It returns a route's name, an enum member,
+    a value with a `route` field, or None for the fallback.
     """
 
     initial = ("classifying",)
-    leading = "answering"
+    main_state = "answering"
     answers = AfterModel | Steering
-    events = Agent.events | Route | Chosen
+    events = Wrapper.events | Route | Chosen
 
-    routes: Mapping[str, Any]  # machines, though mypy takes a dict of unlike ones for objects
+    routes: Mapping[str, Any]  # The values are machines, but mypy infers `object` for a mix.
     classify: Callable[..., Any] | AnyMachine
     _: KW_ONLY
     fallback: str
@@ -76,40 +77,42 @@ class Router(Agent[str | Chain, Routing, Any]):
                 raise ValueError(f"there is no route {name!r}: the routes are {list(self.routes)}")
 
     def init(self, input: str | Chain) -> Next[Routing]:
-        chain, by = as_chain(input), self.classify
-        if isinstance(by, Machine):
-            begin = delegate(by, input_for(by, chain.prefill("")), key="classify", progress="mute")
+        chain, classify = as_chain(input), self.classify
+        if isinstance(classify, Machine):
+            question = input_for(classify, chain.prefill(""))
+            start = delegate(classify, question, key="classify", progress="mute")
         else:
-            begin = task(self.choose, chain.question, idempotent=True)
-        return goto(self.classifying, begin, data=Routing(None, chain, Usage(), chain.system))
+            start = task(self.choose, chain.question, idempotent=True)
+        return goto(self.classifying, start, data=Routing(None, chain, Usage(), chain.system))
 
     @state(to=["answering"], runs=["classify"])
     def classifying(self, event: Event, data: Routing) -> Next[Routing]:
         match event:
             case Done(Outcome(choice) | choice):
-                return self._route(choice, data)
+                return self._start_route(choice, data)
             case Failed(InvalidOutput()):
-                return self._route(None, data)
+                return self._start_route(None, data)
         return self.otherwise("classifying", event, data)
 
     @state(to=["done"], runs=["routes"])
     def answering(self, event: Event, data: Routing) -> Next[Routing]:
         match event:
             case Done(result):
-                return self.finish(self.received(data, result))
+                return self.finish(self.merge_result(data, result))
         return self.otherwise("answering", event, data)
 
-    def leader(self, data: Routing) -> Any:
+    def main_flow(self, data: Routing) -> Any:
         return self.routes[data.route]
 
-    def absorb(self, state: str, data: Routing, inner: object) -> Routing:
-        data = super().absorb(state, data, inner)
+    def merge_chain(self, state: str, data: Routing, inner: object) -> Routing:
+        data = super().merge_chain(state, data, inner)
         return replace(data, chain=data.chain.with_system(data.system))
 
+    @builtin_task
     async def choose(self, question: str) -> Any:
         assert callable(self.classify)
         choice = await apply(self.classify, question, self.context)
-        return self._name(choice) if isinstance(choice, Enum) else choice
+        return self._route_name(choice) if isinstance(choice, Enum) else choice
 
     def extra_types(self) -> Iterable[Any]:
         hints = {} if isinstance(self.classify, Machine) else hints_of(self.classify)
@@ -118,16 +121,17 @@ class Router(Agent[str | Chain, Routing, Any]):
     def context_types(self) -> Iterable[Any]:
         return () if isinstance(self.classify, Machine) else context_of(self.classify).values()
 
-    def _name(self, choice: object) -> Any:
+    def _route_name(self, choice: object) -> Any:
         name = getattr(choice, "route", choice)
         if isinstance(name, Enum):
             return name.value if name.value in self.routes else name.name
         return name
 
-    def _route(self, choice: object, data: Routing) -> Next[Routing]:
-        name = self._name(choice)
+    def _start_route(self, choice: object, data: Routing) -> Next[Routing]:
+        name = self._route_name(choice)
         if not (isinstance(name, str) and name in self.routes):
-            if name is not None and not isinstance(self.classify, Machine):  # a bug, not a guess
+            # A model may guess wrong, but a function that names no route has a bug.
+            if name is not None and not isinstance(self.classify, Machine):
                 return fail(
                     ValueError(f"classify gave {name!r}: the routes are {list(self.routes)}")
                 )
@@ -139,7 +143,6 @@ class Router(Agent[str | Chain, Routing, Any]):
             if fields := {key: value for key, value in fields.items() if key != "route"}:
                 chain = chain.note(fill(self.note, fields=json.dumps(fields, ensure_ascii=False)))
             input = input_for(flow, chain)
-        begin = delegate(flow, input, key=name)
-        return goto(
-            self.answering, emit(Route(name)), begin, data=replace(data, chain=chain, route=name)
-        )
+        start = delegate(flow, input, key=name)
+        data = replace(data, chain=chain, route=name)
+        return goto(self.answering, emit(Route(name)), start, data=data)

@@ -1,8 +1,8 @@
-"""`Turn`, ReAct's data: where each call of the latest reply stands, and what the model is told.
+"""`Turn`, the data of a `ToolLoop`: the chain, and the status of each call of the latest reply.
 
-A call is `pending`, then `allowed`, then `running`, and can get its one result at any of these.
-Which calls have an unknown outcome is read from the results in the chain, so it is known to any
-later run that gets the chain, and is exactly what the model was told.
+A call is `pending`, then `allowed`, then `running`, and can get its one result at any stage.
+Calls of unknown outcome are read from the results in the chain. So any later run that gets the
+chain knows them, and knows exactly what the model was told.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from clickpen.core.approvals import Decision
 from clickpen.llm.chain import Chain
@@ -31,81 +31,83 @@ class Doubt:
 
 @dataclass(frozen=True)
 class Turn:
-    """ReAct's data, and what a stop condition looks at."""
+    """The data of `ReAct` and any other `ToolLoop`. A stop condition gets it as its argument."""
 
     chain: Chain
     usage: Usage = field(default_factory=Usage)
-    number: int = 0  # of the model's replies so far
-    reply: Reply = field(default_factory=lambda: Reply(Assistant()))  # the latest from reasoning
-    results: tuple[ToolResult, ...] = ()  # of that reply's calls
-    observation: str | None = None  # what the model said to the observing prompt
-    pending: dict[str, ToolCall] = field(default_factory=dict)  # not yet allowed, by id
-    held: dict[str, str] = field(default_factory=dict)  # why some of those wait for a person
-    edits: dict[str, Decision] = field(default_factory=dict)  # that approved other arguments
-    allowed: tuple[ToolCall, ...] = ()  # calls that may run, and have not started
+    number: int = 0  # This counts the model's replies.
+    reply: Reply = field(default_factory=lambda: Reply(Assistant()))  # It is the latest.
+    results: tuple[ToolResult, ...] = ()  # These answer the calls of `reply`.
+    observation: str | None = None  # A request without tools sets this, and not `reply`.
+    pending: dict[str, ToolCall] = field(default_factory=dict)  # These are not yet allowed.
+    held: dict[str, str] = field(default_factory=dict)  # It says why a pending call needs approval.
+    edits: dict[str, Decision] = field(default_factory=dict)  # These changed a call's arguments.
+    allowed: tuple[ToolCall, ...] = ()  # These may run, and have not started.
     running: tuple[ToolCall, ...] = ()
-    doubts: tuple[Doubt, ...] = ()  # of the whole chain
+    doubts: tuple[Doubt, ...] = ()  # These come from the whole chain.
     budgeted: bool = False
     answer: Any = None
 
-    @staticmethod
-    def on(chain: Chain) -> Turn:
-        """The first turn of a run."""
-        return Turn(chain, doubts=doubts_in(chain))
+    @classmethod
+    def on(cls, chain: Chain) -> Self:
+        """Return the first turn of a run."""
+        return cls(chain, doubts=doubts_in(chain))
 
-    def but(self, **changes: Any) -> Turn:
-        """`dataclasses.replace`, in a tenth of the time."""
+    def but(self, **changes: Any) -> Self:
+        """Return a copy with these fields changed."""
+        # Setting `__dict__` takes 1.3 µs and `dataclasses.replace` 8.9 µs, and most steps copy.
         turn = object.__new__(type(self))
         object.__setattr__(turn, "__dict__", fields := self.__dict__ | changes)
         if len(fields) != len(self.__dict__):
             raise TypeError(f"not all of {list(changes)} are fields of {type(self).__name__}")
         return turn
 
-    def replied(self, said: Reply) -> Turn:
-        """With a new reply from reasoning, all of whose calls are pending."""
+    def replied(self, said: Reply) -> Self:
+        """Record a new reply, with all its calls pending."""
         pending = {call.id: call for call in said.message.calls}
         return self.but(reply=said, results=(), observation=None, pending=pending, edits={})
 
     def in_doubt(self, tool: str) -> tuple[str, ...]:
-        """The arguments, as written and as run, of this tool's calls whose outcome is unknown."""
+        """Return the arguments, as written and as run, of a tool's calls of unknown outcome."""
         if not (doubts := self.doubts and [d for d in self.doubts if d.call.name == tool]):
             return ()
-        ran = (json.dumps(_as_run(each.call, each.result)[1]) for each in doubts)
-        return tuple(dict.fromkeys([*(each.call.arguments for each in doubts), *ran]))
+        ran = (json.dumps(_as_run(doubt.call, doubt.result)[1]) for doubt in doubts)
+        return tuple(dict.fromkeys([*(doubt.call.arguments for doubt in doubts), *ran]))
 
-    def changing(self, id: str, arguments: str) -> Turn:
-        """With other arguments for a pending call."""
+    def changing(self, id: str, arguments: str) -> Self:
+        """Replace the arguments of a pending call."""
         call = replace(self.pending[id], arguments=arguments)
         return self.but(pending=self.pending | {id: call})
 
-    def allowing(self, id: str) -> Turn:
-        """With this pending call allowed. Calls start in the order in which they were made."""
+    def allowing(self, id: str) -> Self:
+        """Allow a pending call. Calls start in the order in which the model made them."""
         cleared = {call.id: call for call in (*self.allowed, self.pending[id])}
         allowed = tuple(cleared[c.id] for c in self.reply.message.calls if c.id in cleared)
         pending, held = _without(self.pending, [id]), _without(self.held, [id])
         return self.but(allowed=allowed, pending=pending, held=held)
 
-    def starting(self, calls: Sequence[ToolCall]) -> Turn:
+    def starting(self, calls: Sequence[ToolCall]) -> Self:
         ids = {call.id for call in calls}
         allowed = tuple([call for call in self.allowed if call.id not in ids])
         return self.but(allowed=allowed, running=(*self.running, *calls))
 
-    def decided(self, id: str, decision: Decision, shown: dict[str, Any]) -> Turn:
-        """With a person's decision on a held call. One that they edited is pending again."""
+    def decided(self, id: str, decision: Decision, shown: dict[str, Any]) -> Self:
+        """Apply a person's decision to a held call. An edited call is pending again."""
         if not decision.approved:
-            return self.not_run({id: _signed("denied", decision)})
+            return self.not_run({id: _describe_decision("denied", decision)})
         earlier = self.edits[id].arguments if id in self.edits else None
-        if decision.arguments in (None, shown, earlier):  # or a bad edit could loop for ever
+        # Repeating an edit counts as plain approval, so an invalid edit cannot loop for ever.
+        if decision.arguments in (None, shown, earlier):
             return self.allowing(id)
         turn = self.changing(id, json.dumps(decision.arguments, ensure_ascii=False))
         return turn.but(held=_without(self.held, [id]), edits=self.edits | {id: decision})
 
-    def not_run(self, reasons: Mapping[str, str]) -> Turn:
-        """With the reason why each of these calls does not run as its result."""
+    def not_run(self, reasons: Mapping[str, str]) -> Self:
+        """Give each of these calls, by id, a result that says why it did not run."""
         return self.having([ToolResult(id, _NOT_RUN + why, True) for id, why in reasons.items()])
 
-    def cut_off(self, ids: Iterable[str], how: str, safe: Container[str] = ()) -> Turn:
-        """With a truthful result for each of these calls. `safe` names the idempotent tools."""
+    def cut_off(self, ids: Iterable[str], how: str, safe: Container[str] = ()) -> Self:
+        """Give each call a result that says if it may have run. `safe` names idempotent tools."""
         started = {call.id: call.name for call in self.running}
 
         def explain(id: str) -> str:
@@ -116,17 +118,17 @@ class Turn:
 
         return self.having([ToolResult(id, explain(id), error=True) for id in ids])
 
-    def having(self, results: Sequence[ToolResult]) -> Turn:
-        """With these results, whose calls no longer wait or run."""
+    def having(self, results: Sequence[ToolResult]) -> Self:
+        """Record these results. Their calls no longer wait or run."""
         if not results:
             return self
-        over = {result.call_id for result in results}
+        ended = {result.call_id for result in results}
         return self.but(
-            results=(*self.results, *map(self._noted, results)),
-            pending=_without(self.pending, over),
-            held=_without(self.held, over),
-            allowed=self.allowed and tuple([c for c in self.allowed if c.id not in over]),
-            running=self.running and tuple([c for c in self.running if c.id not in over]),
+            results=(*self.results, *map(self._note_changes, results)),
+            pending=_without(self.pending, ended),
+            held=_without(self.held, ended),
+            allowed=self.allowed and tuple([c for c in self.allowed if c.id not in ended]),
+            running=self.running and tuple([c for c in self.running if c.id not in ended]),
         )
 
     @property
@@ -135,21 +137,21 @@ class Turn:
         calls = {call.id: call for call in self.chain.open_calls}
         return _without(calls, {result.call_id for result in self.results})
 
-    def closed(self) -> Turn:
-        """With the results in the chain, in the order of their calls."""
+    def closed(self) -> Self:
+        """Add the results to the chain, in the order of their calls."""
         found = {result.call_id: result for result in self.results}
         results = tuple([found[call.id] for call in self.chain.open_calls])
         doubts = doubts_in((self.reply.message, *results), self.doubts)
         return self.but(chain=self.chain.add(*results), results=results, doubts=doubts)
 
-    def _noted(self, result: ToolResult) -> ToolResult:
-        """The model must not believe that a call which was changed ran as it was written."""
-        id, lines, asked = result.call_id, [], self.reply.message.calls
+    def _note_changes(self, result: ToolResult) -> ToolResult:
+        """Tell the model, in the result, if the call ran with other arguments than it wrote."""
+        id, lines, written = result.call_id, [], self.reply.message.calls
         for call in self.running:
-            if call.id == id and call not in asked:
+            if call.id == id and call not in written:
                 lines.append(f"{_RAN_WITH}{call.arguments}]")
         if id in self.edits:
-            lines.append(f"[{_signed('the arguments were edited', self.edits[id])}]")
+            lines.append(f"[{_describe_decision('the arguments were edited', self.edits[id])}]")
         if not lines and result.text.isascii():
             return result
         # A file name can hold a lone surrogate, which no request could be encoded with.
@@ -158,7 +160,7 @@ class Turn:
 
 
 def plain_answer(turn: Turn) -> str | None:
-    """The default stop condition: a whole reply with text and no calls is the answer."""
+    """Return the text of a complete reply with no calls. This is the default stop condition."""
     message = turn.reply.message
     if message.calls or turn.reply.finish != "stop":
         return None
@@ -166,7 +168,7 @@ def plain_answer(turn: Turn) -> str | None:
 
 
 def doubts_in(messages: Iterable[Message], earlier: Iterable[Doubt] = ()) -> tuple[Doubt, ...]:
-    """The calls whose outcome is unknown, less those that have since been repeated with success."""
+    """Return the calls of unknown outcome that have not since been repeated with success."""
     doubts, calls = list(earlier), dict[str, ToolCall]()
     for message in messages:
         if isinstance(message, Assistant):
@@ -176,18 +178,18 @@ def doubts_in(messages: Iterable[Message], earlier: Iterable[Doubt] = ()) -> tup
         elif message.text.endswith(_UNKNOWN):
             doubts.append(Doubt(calls[message.call_id], message))
         elif doubts and not (message.error or message.text.startswith(_NOT_RUN)):
-            again = _as_run(calls[message.call_id], message)
-            doubts = [each for each in doubts if _as_run(each.call, each.result) != again]
+            repeated = _as_run(calls[message.call_id], message)
+            doubts = [doubt for doubt in doubts if _as_run(doubt.call, doubt.result) != repeated]
     return tuple(doubts)
 
 
 def _as_run(call: ToolCall, result: ToolResult) -> tuple[str, Any]:
-    """A call's tool and parsed arguments: those that its result names, if they were changed."""
+    """Return a call's tool and the parsed arguments that it ran with, even if they were changed."""
     changed = result.text.startswith(_RAN_WITH)
     text = result.text.removeprefix(_RAN_WITH) if changed else call.arguments
     try:
         return call.name, json.JSONDecoder().raw_decode(text.lstrip())[0]
-    except ValueError:  # a chain from elsewhere may hold anything
+    except ValueError:  # An imported chain may hold any text.
         return call.name, text
 
 
@@ -195,5 +197,6 @@ def _without(items: dict[str, Any], ids: Container[str]) -> dict[str, Any]:
     return items and {id: item for id, item in items.items() if id not in ids}
 
 
-def _signed(what: str, decision: Decision) -> str:
-    return f"{what} by {decision.by or 'a person'}" + f": {decision.why}" * bool(decision.why)
+def _describe_decision(what: str, decision: Decision) -> str:
+    text = f"{what} by {decision.by or 'a person'}"
+    return f"{text}: {decision.why}" if decision.why else text

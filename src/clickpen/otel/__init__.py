@@ -8,7 +8,7 @@ from clickpen.extras import needing
 with needing("otel", "tracing"):
     from opentelemetry.trace import TracerProvider
 
-    from clickpen.otel.tracer import Tracer
+    from clickpen.otel.tracer import OtelTracer
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -22,14 +22,14 @@ def instrument(
 
     Args:
         tracer_provider: By default the global one, which may be set later.
-        content: Whether spans have messages, tools' arguments and results, and errors' text. By
-            default only if OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT asks for that.
+        content: If True, spans have messages, tools' arguments and results, and errors' text. The
+            default comes from OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT.
     """
     if content is None:
         content = os.environ.get(_CONTENT, "").lower() in ("true", "span_only", "span_and_event")
-    if not isinstance(content, bool):  # the text "false" must not turn it on
+    if not isinstance(content, bool):  # The string "false" must not turn content on.
         raise TypeError(f"content is True or False, not {content!r}")
-    tracing.tracer = Tracer(tracer_provider, content)
+    tracing.tracer = OtelTracer(tracer_provider, content)
 
 
 def uninstrument() -> None:

@@ -1,4 +1,4 @@
-"""Models, tools and messages in the words of OpenTelemetry's GenAI conventions."""
+"""Span attributes for models, tools and messages, by OpenTelemetry's GenAI conventions."""
 
 import json
 from contextlib import suppress
@@ -10,7 +10,6 @@ from clickpen.llm.local.model import LocalModel
 from clickpen.llm.messages import Assistant, Message, Reply, ToolCall, ToolResult
 from clickpen.llm.model import Model
 from clickpen.llm.providers.service import Served
-from clickpen.otel.spans import encodable
 
 _OPTIONS = {
     "frequency_penalty": ("frequency_penalty", float),
@@ -25,24 +24,25 @@ _OPTIONS = {
 }
 
 
-def of_model(model: Model) -> dict[str, Any]:
+def model_attributes(model: Model) -> dict[str, Any]:
     if isinstance(model, Served):
-        provider, name, more = model.service.prefix.removesuffix("-chat"), model.name, _at(model)
+        provider, name = model.service.prefix.removesuffix("-chat"), model.name
+        extra = _server_address(model)
     elif isinstance(model, LocalModel):
-        provider, name, more = "llama.cpp", model.source, {}
+        provider, name, extra = "llama.cpp", model.source, {}
     else:
         kind = type(model).__name__
         return {"gen_ai.provider.name": kind, "gen_ai.request.model": kind}
     for option, (key, convert) in _OPTIONS.items():
         if isinstance(value := model._options.get(option), int | float):
-            more[f"gen_ai.request.{key}"] = convert(value)
+            extra[f"gen_ai.request.{key}"] = convert(value)
     named = {"gen_ai.provider.name": provider, "gen_ai.request.model": name}
-    return named | more | {"gen_ai.request.stream": True}
+    return named | extra | {"gen_ai.request.stream": True}
 
 
-def _at(model: Served) -> dict[str, Any]:
-    """Only the host and the port: the rest of a URL may hold a key."""
-    with suppress(Exception):  # the request will say what is wrong with it
+def _server_address(model: Served) -> dict[str, Any]:
+    """Return only the host and port, because the rest of a URL may hold a key."""
+    with suppress(Exception):  # The request itself reports a bad URL.
         given = getattr(model._client, "base_url", None) or model._base_url
         url = urlsplit(str(given or model._default_url()))
         port = url.port or (443 if url.scheme == "https" else 80)
@@ -50,28 +50,28 @@ def _at(model: Served) -> dict[str, Any]:
     return {}
 
 
-def of_chain(chain: Chain) -> dict[str, str]:
+def chain_attributes(chain: Chain) -> dict[str, str]:
     messages = [*chain, Assistant(chain.opening)] if chain.opening else chain
     system = {"gen_ai.system_instructions": _json(_text(chain.system))} if chain.system else {}
     return system | {"gen_ai.input.messages": _json(list(map(_message, messages)))}
 
 
-def of_reply(reply: Reply, content: bool) -> dict[str, Any]:
+def reply_attributes(reply: Reply, content: bool) -> dict[str, Any]:
     finish = {"refusal": "content_filter", "length": "length"}.get(reply.finish)
     finish = finish or ("tool_call" if reply.message.calls else "stop")
-    found = {
+    attributes = {
         "gen_ai.response.finish_reasons": [finish],
         "gen_ai.usage.input_tokens": reply.usage.input_tokens,
         "gen_ai.usage.output_tokens": reply.usage.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": reply.usage.cached_tokens,
     }
     if content:
-        said = _message(reply.message) | {"finish_reason": finish}
-        found["gen_ai.output.messages"] = _json([said])
-    return found
+        message = _message(reply.message) | {"finish_reason": finish}
+        attributes["gen_ai.output.messages"] = _json([message])
+    return attributes
 
 
-def of_call(call: ToolCall, content: bool) -> dict[str, Any]:
+def call_attributes(call: ToolCall, content: bool) -> dict[str, Any]:
     return {
         "gen_ai.operation.name": "execute_tool",
         "gen_ai.tool.name": call.name,
@@ -81,13 +81,18 @@ def of_call(call: ToolCall, content: bool) -> dict[str, Any]:
     }
 
 
+def encodable(value: Any) -> Any:
+    """Replace lone surrogates, as in a file name, which would cost an exporter its whole batch."""
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value
+
+
 def _message(message: Message) -> dict[str, Any]:
     if isinstance(message, ToolResult):
         result = {"type": "tool_call_response", "id": message.call_id, "response": message.text}
         return {"role": "tool", "parts": [result]}
     if isinstance(message, Assistant):
         return {"role": "assistant", "parts": [*_text(message.text), *map(_call, message.calls)]}
-    # Only that there was one: its bytes would be in the span of every later request.
+    # A file's bytes are left out, because they would repeat in the span of every later request.
     files = [{"type": "clickpen.file", "mime_type": f.media_type} for f in message.attachments]
     return {"role": "user", "parts": [*_text(message.text), *files]}
 

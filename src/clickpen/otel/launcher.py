@@ -1,4 +1,4 @@
-"""What `opentelemetry-instrument` finds through the package's entry point."""
+"""The entry point that `opentelemetry-instrument` loads."""
 
 from clickpen.otel import instrument
 

@@ -1,4 +1,4 @@
-"""Looking at a run, and driving one by hand, with no event loop and no task really running."""
+"""`Situation` inspects a run, and `Driver` steps it by hand. No event loop or real task runs."""
 
 from __future__ import annotations
 
@@ -17,16 +17,17 @@ from clickpen.core.snapshot import Routed, Snapshot, parent_of
 from clickpen.core.states import suggest
 from clickpen.core.supervisor import grace
 from clickpen.core.updates import Transition
+from clickpen.testing.task_kinds import tools_of
 from clickpen.testing.world import ROOT, Running, World, genesis
 
-MAX_TIMERS = 1_000_000  # that one `advance` fires
+MAX_TIMERS = 1_000_000  # One `advance` fires at most this many timers.
 
 
 class Situation:
-    """A run between two steps. An invariant gets one, and a `Driver` is one."""
+    """A run between two steps. It is the argument of an invariant, and the base of `Driver`."""
 
-    def __init__(self, world: World, asked: list[tuple[str, Any]] | None = None) -> None:
-        self._world, self._asked = world, asked
+    def __init__(self, world: World, queries: list[tuple[str, Any]] | None = None) -> None:
+        self._world, self._queries = world, queries
 
     @property
     def state(self) -> Any:
@@ -38,23 +39,23 @@ class Situation:
 
     @property
     def outcome(self) -> Done | Failed | None:
-        """None until the run ends."""
+        """The run's outcome, or None until it ends."""
         return self._world.root.outcome
 
     @property
     def snapshots(self) -> list[Snapshot]:
-        """The run, and then each child. A snapshot's `frames` has its delegates."""
+        """The snapshots of the run and each child. A snapshot's `frames` has its delegates."""
         return list(self._world.runs.values())
 
     @property
     def tasks(self) -> list[Running]:
-        """What is under way at any depth, each with its `name` and `args`."""
+        """The running tasks at any depth, each with its `name` and `args`."""
         return list(self._world.tasks())
 
     @property
     def timers(self) -> list[float]:
         """The seconds until each timer is due, the soonest first."""
-        return sorted(each.due - self._world.now for each in self._world.timers())
+        return sorted(timer.due - self._world.now for timer in self._world.timers())
 
     @property
     def approvals(self) -> list[Approval]:
@@ -67,59 +68,59 @@ class Situation:
         return [item.event if isinstance(item, Routed) else item for item in items]
 
     def started(self, name: str) -> int:
-        """How often a task or tool has been started. Repeats of an idempotent one count once."""
-        return self._count("started", self._known(name))
+        """Count the starts of a task or tool. Repeats of an idempotent task count once."""
+        return self._count("started", self._checked_name(name))
 
     def finished(self, name: str) -> int:
-        """How often a task or tool has succeeded."""
-        return self._count("finished", self._known(name))
+        """Count the successes of a task or tool."""
+        return self._count("finished", self._checked_name(name))
 
     def approved(self, name: str) -> int:
-        """How many approvals of this name have been given."""
+        """Count the granted approvals of this name."""
         return self._count("approved", name)
 
     def sent(self, message: object) -> int:
-        """How many messages have arrived that equal this, or are of this class."""
+        """Count the received messages that equal this value, or are of this class."""
         return self._count("sent", message)
 
     def emitted(self, value: object) -> int:
-        """How many emitted values equal this, or are of this class."""
+        """Count the emitted values that equal this value, or are of this class."""
         return self._count("emitted", value)
 
-    def _known(self, name: str) -> str:
-        """A misspelt name would count as zero, and so make a check that cannot fail."""
-        if not (self._asked and any(name == known for _, known in self._asked)):
+    def _checked_name(self, name: str) -> str:
+        """Reject an unknown name, which would count as zero and make a check that cannot fail."""
+        if not (self._queries and any(name == known for _, known in self._queries)):
             check_name(self._world, name)
         return name
 
     def _count(self, kind: str, what: object) -> int:
-        if self._asked is not None and (kind, what) not in self._asked:
-            self._asked.append((kind, what))
+        if self._queries is not None and (kind, what) not in self._queries:
+            self._queries.append((kind, what))
         return count(self._world, kind, what)
 
 
 def count(world: World, kind: str, what: object) -> int:
-    values = (value for each, value in reversed(world.history) if each == kind)
+    values = (value for entry, value in reversed(world.history) if entry == kind)
     return sum(isinstance(v, what) if isinstance(what, type) else v == what for v in values)
 
 
 def check_name(world: World, name: str) -> None:
     members = world.plan.members.values()
     names = {method for member in members for method in member.tasks if method[0] != "_"}
-    names |= {tool for member in members for tool in getattr(member.machine, "_tools", ())}
+    names |= {tool for member in members for tool in tools_of(member)}
     if name not in names and not any(name in member.tasks for member in members):
         hint = suggest(name, sorted(names)).replace("Its states", "They")
         raise LookupError(f"no task or tool is called {name!r}. {hint}")
 
 
-class Reply:
-    """What has come of a call so far."""
+class PendingReply:
+    """The reply to `Driver.call`. Its `outcome` is None until the call is answered."""
 
     outcome: Done | Failed | None = None
 
     @property
     def value(self) -> Any:
-        """The reply. Raises what the call failed with, or `AssertionError` if it still waits."""
+        """The reply. It raises the call's error, or `AssertionError` if the call still waits."""
         if self.outcome is None:
             raise AssertionError("the call has not been answered")
         if isinstance(self.outcome, Failed):
@@ -130,7 +131,7 @@ class Reply:
 class Driver(Situation):
     """A run that takes one event at a time, from you. Its clock starts at 0.
 
-    `effects` has what the latest event asked for, and `transitions` all that there have been.
+    `effects` has the effects of the latest event, and `transitions` has every transition so far.
     """
 
     def __init__(self, machine: AnyMachine, input: Any = None, *, context: Any = None) -> None:
@@ -138,8 +139,8 @@ class Driver(Situation):
         super().__init__(world)
         self.effects: list[effects.Effect] = []
         self.transitions: list[str] = []
-        self._replies: dict[int, Reply] = {}
-        self._act(first)
+        self._replies: dict[int, PendingReply] = {}
+        self._apply(first)
 
     @property
     def now(self) -> float:
@@ -147,7 +148,7 @@ class Driver(Situation):
 
     @property
     def result(self) -> Any:
-        """The run's result. Raises what it failed with, or `AssertionError` if it goes on."""
+        """The run's result. It raises the run's error, or `AssertionError` before the end."""
         if self.outcome is None:
             raise AssertionError(f"the run has not ended: it is in {self.state!r}")
         if isinstance(self.outcome, Failed):
@@ -156,90 +157,91 @@ class Driver(Situation):
 
     def cast(self, message: object, *, to: str | None = None) -> None:
         """Send a message to the run, or `to` the child that has this name."""
-        self._act((self._admit(message, to), Cast(message)))
+        self._apply((self._recipient(message, to), Cast(message)))
 
     def info(self, message: object, *, to: str | None = None) -> None:
-        self._act((self._admit(message, to), Info(message)))
+        self._apply((self._recipient(message, to), Info(message)))
 
-    def call(self, message: object, *, to: str | None = None) -> Reply:
-        caller = Caller(self._world.callers + 1, self._admit(message, to))
-        reply = self._replies[caller.id] = Reply()
-        self._act((caller.run, Call(message, caller)))
+    def call(self, message: object, *, to: str | None = None) -> PendingReply:
+        caller = Caller(self._world.callers + 1, self._recipient(message, to))
+        reply = self._replies[caller.id] = PendingReply()
+        self._apply((caller.run, Call(message, caller)))
         return reply
 
     def finish(self, task: str | Running, value: object = None) -> None:
         """End a task with a result. Give its name or key, or one of `tasks`."""
-        self._end(task, Done(value))
+        self._end_task(task, Done(value))
 
     def fail(self, task: str | Running, error: Exception) -> None:
         """End a task with an error, which its retry policy then sees."""
-        self._end(task, Failed(error))
+        self._end_task(task, Failed(error))
 
     def decide(self, decision: Decision | bool, which: str | None = None) -> None:
         """Approve or deny. `which` is an approval's id or key, if several wait."""
         id = chosen(self.approvals, which).id
-        said = decision if isinstance(decision, Decision) else Decision(decision)
-        self._act((parent_of(id), Decide(number(id), said)))
+        if not isinstance(decision, Decision):
+            decision = Decision(decision)
+        self._apply((parent_of(id), Decide(number(id), decision)))
 
     def advance(self, time: Duration) -> None:
         """Let time pass, and fire each timer that comes due."""
         until, self.effects = self.now + seconds(time), []
         for _ in range(MAX_TIMERS):
-            timer = min(self._world.timers(), key=lambda each: each.due, default=None)
+            timer = min(self._world.timers(), key=lambda timer: timer.due, default=None)
             if timer is None or timer.due > until:
                 self._world.now = until
                 return
-            self._take((timer.run, Expired(timer.timer.id)), max(self.now, timer.due))
+            self._deliver((timer.run, Expired(timer.timer.id)), max(self.now, timer.due))
         raise RuntimeError(f"{MAX_TIMERS:,} timers have fired: advance by less")
 
     def restart(self) -> None:
-        """Lose the process with its tasks, and go on from the last step, as with a store."""
-        self._act(None)
+        """Simulate a crash: lose the tasks, and resume from the last step as with a store."""
+        self._apply(None)
 
     def stop(self) -> None:
-        self._act((ROOT, Leave(grace(self._world.plan.root.machine, None))))
+        self._apply((ROOT, Leave(grace(self._world.plan.root.machine, None))))
 
-    def _admit(self, message: object, to: str | None) -> str:
+    def _recipient(self, message: object, to: str | None) -> str:
         if (run := self._world.root if to is None else self._world.named(to)) is None:
             raise LookupError(f"no child has the name {to!r}")
         self._world.plan.check_message(message, run.frames[0].place.flow)
         return run.id
 
-    def _end(self, task: str | Running, outcome: Done | Failed) -> None:
+    def _end_task(self, task: str | Running, outcome: Done | Failed) -> None:
         tasks = self.tasks
-        found = [each for each in tasks if task in (each, each.name, each.task.key)]
+        found = [running for running in tasks if task in (running, running.name, running.task.key)]
         if len(found) != 1:
-            listed = ", ".join(each.name for each in tasks) or "none"
+            listed = ", ".join(running.name for running in tasks) or "none"
             problem = "several tasks are" if found else "no task is"
             name = task if isinstance(task, str) else task.name
             raise LookupError(f"{problem} {name!r}. Those under way, in `tasks`, are: {listed}")
-        self._act((found[0].run, Finished(found[0].id, outcome, found[0].task.attempt)))
+        self._apply((found[0].run, Finished(found[0].id, outcome, found[0].task.attempt)))
 
-    def _act(self, letter: Letter | None) -> None:
+    def _apply(self, letter: Letter | None) -> None:
         if self.outcome:
             raise not_running(ROOT, self.outcome)
         self.effects = []
-        self._take(letter, self.now)
+        self._deliver(letter, self.now)
 
-    def _take(self, letter: Letter | None, now: float) -> None:
-        """One event, and all that follows from it at once."""
-        winding: list[Letter] = []
+    def _deliver(self, letter: Letter | None, now: float) -> None:
+        """Deliver one signal, and then every message and zero timer that results from it."""
+        wind_ups: list[Letter] = []
         for _ in range(MAX_TIMERS):
-            self._world, deeds = self._world.after(letter, now)
-            for run, effect in deeds:
-                self._see(effect)
+            self._world, run_effects = self._world.after(letter, now)
+            for run, effect in run_effects:
+                self._record(effect)
                 if isinstance(effect, effects.WindUp):
-                    winding.append((run.id, WoundUp()))
-            soon = [each for each in self._world.timers() if each.due - now < 1e-9]
-            if self._world.post or winding:
-                letter = self._world.post[0] if self._world.post else winding.pop(0)
-            elif soon:
-                letter = soon[0].run, Expired(soon[0].timer.id)
+                    wind_ups.append((run.id, WoundUp()))
+            due = [timer for timer in self._world.timers() if timer.due - now < 1e-9]
+            if self._world.post or wind_ups:
+                letter = self._world.post[0] if self._world.post else wind_ups.pop(0)
+            elif due:
+                letter = due[0].run, Expired(due[0].timer.id)
             else:
                 return
         raise RuntimeError("the run and its children send to each other without end")
 
-    def _see(self, effect: effects.Effect) -> None:
+    def _record(self, effect: effects.Effect) -> None:
         self.effects.append(effect)
         if isinstance(effect, Transition):
             self.transitions.append(str(effect))

@@ -1,4 +1,4 @@
-"""How a task may end, since none really runs: as the user says, or else by its kind or type."""
+"""The outcomes that the explorer tries for a task: the user's, or samples by kind or type."""
 
 from __future__ import annotations
 
@@ -25,18 +25,19 @@ from clickpen.llm.tools import Tool
 from clickpen.stateless import AgentError, Server, Spawn, Stop
 from clickpen.stateless.hosting import Ran
 from clickpen.testing.samples import input_of, samples
+from clickpen.testing.task_kinds import first_of, kind_of, task_name, tools_of
 from clickpen.testing.world import Running
 
 Given = Mapping[str, Sequence[Any] | Callable[..., Sequence[Any]]]
 
 COST = Usage(1, 100, 10)
-MAX_SHOWN = 70  # characters of a value
+MAX_SHOWN = 70  # A trace shows at most this many characters of a value.
 
 
 class Ending(NamedTuple):
-    words: str  # for a trace
+    words: str  # A trace shows this description.
     outcome: Done | Failed
-    fault: bool = False  # whether it counts as a failure
+    fault: bool = False  # A fault counts against `max_failures`.
 
 
 def printable(line: str) -> str:
@@ -46,36 +47,35 @@ def printable(line: str) -> str:
 def show(value: object) -> str:
     text = repr(value)
     if is_dataclass(value) and not isinstance(value, type) and len(text) > MAX_SHOWN:
-        shown = [(each, getattr(value, each.name)) for each in fields(value) if each.repr]
-        telling = [(f.name, v) for f, v in shown if v not in (f.default, None, (), [], {})]
-        text = f"{type(value).__name__}({', '.join(f'{n}={show(v)}' for n, v in telling)})"
+        shown = [(f, getattr(value, f.name)) for f in fields(value) if f.repr]
+        non_default = [(f.name, v) for f, v in shown if v not in (f.default, None, (), [], {})]
+        text = f"{type(value).__name__}({', '.join(f'{n}={show(v)}' for n, v in non_default)})"
     text = printable(text)
     return text if len(text) <= MAX_SHOWN else text[: MAX_SHOWN - 3] + "..."
 
 
 class Outcomes:
-    """`rounds` is how many replies to one question may call tools."""
+    """Lists each task's endings. At most `rounds` replies to one question call tools."""
 
     def __init__(self, given: Given, rounds: int) -> None:
         self._given, self._rounds = given, rounds
-        self._typed: dict[object, Any] = {}
+        self._cache: dict[object, Any] = {}
 
     def of(self, member: Member, running: Running) -> list[Ending]:
         machine, method, args = member.machine, running.task.method, running.args
-        returns = member.tasks[method][0]
-        call = next((each for each in args if isinstance(each, ToolCall)), None)
-        chain = next((each for each in args if isinstance(each, Chain)), None)
-        given = self._given.get(f"{member.label}.{running.name}", self._given.get(running.name))
+        kind, chain = kind_of(member, method, args), first_of(Chain, args)
+        name = task_name(member, method, args)
+        given = self._given.get(f"{member.label}.{name}", self._given.get(name))
         if given is not None:
-            return _given(running, returns, given(*args) if callable(given) else given, call, chain)
-        if returns is Reply and chain is not None:
-            tools = {} if args[-1] is False else getattr(machine, "_tools", {})
+            return _endings(name, given(*args) if callable(given) else given, kind, args)
+        if kind == "model":
+            tools = {} if args[-1] is False else self._tools(member)
             return self._replies(chain, list(tools.values()))
-        if returns is ToolResult and call:
-            return _given(running, returns, ["ok", RuntimeError("a sample failure")], call, chain)
+        if kind == "tool":
+            return _endings(name, ["ok", RuntimeError("a sample failure")], kind, args)
+        if kind == "screen":
+            return _screenings(self._tools(member)[first_of(ToolCall, args).name], *args)
         match method, machine:
-            case "screen", object(_tools=tools) if call:
-                return _screenings(tools[call.name], *args)
             case "ask_model", Answer(output=output) if chain is not None:
                 return _attempts(chain, self._samples(output, "an Answer's output"))
             case "check_input" | "check_steering" | "check_call" | "check_output", Guardrail():
@@ -85,17 +85,24 @@ class Outcomes:
             case "summarize", Conversation() if chain is not None:
                 return _summaries(chain, args[1])
             case "perform", Server():
-                return _performances(machine, *args)
-        if (member, method, running.task.retry) not in self._typed:
-            values = [*self._samples(returns, f"the task {method}"), *_errors(member, running)]
-            self._typed[member, method, running.task.retry] = _given(running, returns, values)
-        endings: list[Ending] = self._typed[member, method, running.task.retry]
+                return _server_runs(machine, *args)
+        key = member, method, running.task.retry
+        if key not in self._cache:
+            values = self._samples(member.tasks[method][0], f"the task {method}")
+            self._cache[key] = _endings(name, [*values, *_errors(member, running)], kind, args)
+        endings: list[Ending] = self._cache[key]
         return endings
 
+    def _tools(self, member: Member) -> Mapping[str, Tool]:
+        if member not in self._cache:
+            self._cache[member] = tools_of(member)
+        tools: Mapping[str, Tool] = self._cache[member]
+        return tools
+
     def _samples(self, hint: Any, what: str) -> list[Any]:
-        if id(hint) not in self._typed:
-            self._typed[id(hint)] = hint, samples(hint)
-        found: list[Any] = self._typed[id(hint)][1]
+        if id(hint) not in self._cache:
+            self._cache[id(hint)] = hint, samples(hint)
+        found: list[Any] = self._cache[id(hint)][1]
         if not found:
             raise TypeError(
                 f"there are no samples of {spell(hint)}, the type of {what}: give it a more exact "
@@ -105,9 +112,9 @@ class Outcomes:
 
     def _replies(self, chain: Chain, tools: list[Tool]) -> list[Ending]:
         def calling(*wanted: tuple[str, str]) -> Ending:
-            calls = (ToolCall(f"call_{len(chain)}_{n}", *each) for n, each in enumerate(wanted))
-            said = Done(Reply(Assistant(calls=tuple(calls)), COST))
-            return Ending(f"the model calls {' and '.join(name for name, _ in wanted)}", said)
+            calls = (ToolCall(f"call_{len(chain)}_{n}", *call) for n, call in enumerate(wanted))
+            reply = Done(Reply(Assistant(calls=tuple(calls)), COST))
+            return Ending(f"the model calls {' and '.join(name for name, _ in wanted)}", reply)
 
         endings = [Ending("the model answers", Done(Reply(Assistant("An answer."), COST)))]
         if tools and _rounds_in(chain) < self._rounds:
@@ -115,74 +122,70 @@ class Outcomes:
             pairs = zip(calls, calls[1:] or calls, strict=False)
             endings += [*map(calling, calls), *(calling(*pair) for pair in pairs)]
             endings.append(calling(("no_such_tool", "{}")))
-        odd = {
+        unusable = {
             "the model refuses": Reply(Assistant("No."), COST, "refusal"),
             "the model is cut off": Reply(Assistant("An ans"), COST, "length"),
         }
-        return endings + [Ending(k, Done(reply), True) for k, reply in odd.items()] + _MODEL_FAILS
+        endings += [Ending(words, Done(reply), True) for words, reply in unusable.items()]
+        return endings + _MODEL_ERRORS
 
     def _arguments(self, tool: Tool) -> str:
-        if tool not in self._typed:
+        if tool not in self._cache:
             found = samples(tool._model)
-            self._typed[tool] = found[0].model_dump_json(by_alias=True) if found else "{}"
-        return str(self._typed[tool])
+            self._cache[tool] = found[0].model_dump_json(by_alias=True) if found else "{}"
+        return str(self._cache[tool])
 
     def _routes(self, router: Router) -> list[Ending]:
         assert callable(router.classify)
         typed = samples(hints_of(router.classify).get("return", Any))
-        records = [c for c in typed if hasattr(c, "route") and router._name(c) in router.routes]
+        name_of = router._route_name
+        records = [c for c in typed if hasattr(c, "route") and name_of(c) in router.routes]
         choices = records or list(router.routes)
-        chosen = [Ending(f"the router chooses {router._name(c)}", Done(c)) for c in choices]
+        chosen = [Ending(f"the router chooses {name_of(c)}", Done(c)) for c in choices]
         return [*chosen, Ending("the classifier fails", Failed(_FAILURE), True)]
 
 
 _FAILURE = RuntimeError("a sample failure")
-_MODEL_FAILS = [
+_MODEL_ERRORS = [
     Ending("the model is unavailable", Failed(ModelUnavailable("overloaded")), True),
     Ending("the model rejects the request", Failed(ModelError("bad request")), True),
     Ending("the model finds the chain too long", Failed(ChainTooLong("too long")), True),
 ]
 
 
-def _given(
-    running: Running,
-    returns: Any,
-    values: Sequence[Any],
-    call: ToolCall | None = None,
-    chain: Chain | None = None,
+def _endings(
+    name: str, values: Sequence[Any], kind: str | None, args: tuple[Any, ...]
 ) -> list[Ending]:
-    """A tool's values and errors become its result, and text or `calls` a model's reply."""
+    """Make an ending of each value, wrapped as a `ToolResult` or `Reply` if the kind needs that."""
     if isinstance(values, str | bytes) or not isinstance(values, Sequence) or not values:
-        raise TypeError(f"the outcomes of {running.name} are a list of values and exceptions")
-    endings, who = [], f"the task {running.name}"
+        raise TypeError(f"the outcomes of {name} are a list of values and exceptions")
+    endings, who = [], f"the task {name}"
     for value in values:
         if isinstance(value, type) and issubclass(value, Exception):
             value = value()
         failed = isinstance(value, Exception)
         words, outcome = f"{'raises' if failed else 'returns'} {show(value)}", value
-        if returns is ToolResult and call and not isinstance(value, ToolResult):
+        if kind == "tool" and not isinstance(value, ToolResult):
             text = f"{type(value).__name__}: {value}" if failed else to_text(value)
-            who, outcome = f"the tool {running.name}", ToolResult(call.id, text, failed)
-        elif returns is Reply and chain is not None and isinstance(value, str | Assistant):
-            said = Assistant(value) if isinstance(value, str) else value
-            named = [replace(c, id=f"call_{len(chain)}_{n}") for n, c in enumerate(said.calls)]
-            outcome = Reply(replace(said, calls=tuple(named)), COST)
-            asked = " and ".join(f"{c.name}({c.arguments})" for c in named)
-            who, words = (
-                "the model",
-                f"calls {show(asked)[1:-1]}" if named else f"says {show(value)}",
-            )
+            who, outcome = f"the tool {name}", ToolResult(first_of(ToolCall, args).id, text, failed)
+        elif kind == "model" and isinstance(value, str | Assistant):
+            message = Assistant(value) if isinstance(value, str) else value
+            length = len(first_of(Chain, args))
+            calls = [replace(c, id=f"call_{length}_{n}") for n, c in enumerate(message.calls)]
+            who, outcome = "the model", Reply(replace(message, calls=tuple(calls)), COST)
+            listed = " and ".join(f"{call.name}({call.arguments})" for call in calls)
+            words = f"calls {show(listed)[1:-1]}" if calls else f"says {show(value)}"
         ending = Failed(outcome) if isinstance(outcome, Exception) else Done(outcome)
         endings.append(Ending(f"{who} {words}", ending, failed))
     return endings
 
 
 def _errors(member: Member, running: Running) -> list[Exception]:
-    """Any error at all, those that the machine declares, and those that the task retries."""
+    """Return a generic error, the errors that the machine declares, and those that are retried."""
     retried = running.task.retry.on if running.task.retry else ()
-    ours = type(member.machine).__module__.startswith("clickpen.")
+    builtin = type(member.machine).__module__.startswith("clickpen.")
     classes = [
-        *(() if ours else alternatives(member.machine.raises)),
+        *(() if builtin else alternatives(member.machine.raises)),
         *(getattr(builtins, name) for name in retried if name in vars(builtins)),
     ]
     kinds = dict.fromkeys(cls for cls in classes if cls is not Exception)
@@ -198,10 +201,10 @@ def _rounds_in(chain: Chain) -> int:
     return rounds
 
 
-def _screenings(tool: Tool, call: ToolCall, in_doubt: tuple[str, ...], ok: bool) -> list[Ending]:
+def _screenings(tool: Tool, call: ToolCall, in_doubt: Sequence[str], edited: bool) -> list[Ending]:
     needs = Ending(f"the call of {call.name} needs approval", Done("a sample reason"))
     free = Ending(f"the call of {call.name} needs no approval", Done(False))
-    if ok:
+    if edited:
         return [free]
     if tool.approval is True or (call.arguments in in_doubt and not tool.idempotent):
         return [needs]
@@ -214,13 +217,14 @@ def _attempts(chain: Chain, values: list[Any]) -> list[Ending]:
 
     endings = []
     for value in ["An answer."] if values == ["text", ""] else values:
-        words = "the model answers" + f" {show(value)}" * (value != "An answer.")
+        words = "the model answers" if value == "An answer." else f"the model answers {show(value)}"
         text = represent(value).strip() or json.dumps("")
         endings.append(Ending(words, attempt(Reply(Assistant(text), COST), value)))
-    bad, no = Reply(Assistant("Not valid."), COST), Reply(Assistant("No."), COST, "refusal")
-    endings.append(Ending("the model's reply is not valid", attempt(bad, None, "a sample"), True))
-    endings.append(Ending("the model refuses", attempt(no, None, "it was a refusal"), True))
-    return endings + _MODEL_FAILS
+    invalid = attempt(Reply(Assistant("Not valid."), COST), None, "a sample")
+    refusal = attempt(Reply(Assistant("No."), COST, "refusal"), None, "it was a refusal")
+    endings.append(Ending("the model's reply is not valid", invalid, True))
+    endings.append(Ending("the model refuses", refusal, True))
+    return endings + _MODEL_ERRORS
 
 
 def _verdicts(guard: Guardrail, method: str, checked: Any) -> list[Ending]:
@@ -241,10 +245,10 @@ def _verdicts(guard: Guardrail, method: str, checked: Any) -> list[Ending]:
 
 def _summaries(chain: Chain, keep: int) -> list[Ending]:
     short = Chain(chain.system).note("A summary.").add(*chain.last(keep)) if chain else chain
-    return [Ending("the model summarises", Done(Outcome(None, short, COST))), _MODEL_FAILS[0]]
+    return [Ending("the model summarises", Done(Outcome(None, short, COST))), _MODEL_ERRORS[0]]
 
 
-def _performances(server: Server[Any], agent: Any, command: object, fresh: bool) -> list[Ending]:
+def _server_runs(server: Server[Any], agent: Any, command: object, fresh: bool) -> list[Ending]:
     agent = agent.clear_pending()
     runs = {"ends": Ran(agent, (), False), "asks to stop": Ran(agent, (Stop(),), False)}
     if fresh:

@@ -1,4 +1,4 @@
-"""A few values of a type: one for each case that a `match` could tell apart."""
+"""Sample values of a type, with one value for each case that a `match` could tell apart."""
 
 from __future__ import annotations
 
@@ -39,14 +39,14 @@ _PLAIN: dict[Any, list[Any]] = {
     timedelta: [timedelta(minutes=1)],
     Chain: [Chain().user("hello")],
 }
-_OTHER = {str: "other", int: 2, float: 2.0}
+_SECOND_VALUE = {str: "other", int: 2, float: 2.0}
 
 
 def samples(hint: Any, depth: int = 0) -> list[Any]:
-    """Empty if the type says too little. Only at the top are zero and the empty text among them."""
+    """Return samples, or none if the type is too vague. Zero and "" appear only at depth 0."""
     if get_origin(hint) is Annotated:
         return _constrained(hint, depth)
-    found = [value for each in alternatives(hint) for value in _of_one(each, depth)]
+    found = [value for option in alternatives(hint) for value in _samples_of_type(option, depth)]
     return found[:MAX_SAMPLES]
 
 
@@ -58,7 +58,7 @@ def input_of(machine: AnyMachine) -> Any:
     raise TypeError(f"there is no sample of {spell(root.input_type)}: give {root.label} an input")
 
 
-def _of_one(hint: Any, depth: int) -> list[Any]:
+def _samples_of_type(hint: Any, depth: int) -> list[Any]:
     cls, args = get_origin(hint) or hint, get_args(hint)
     if cls is Literal:
         return list(args)
@@ -85,11 +85,13 @@ def _of_one(hint: Any, depth: int) -> list[Any]:
 def _collections(cls: Any, args: tuple[Any, ...], depth: int) -> list[Any]:
     inner = [samples(arg, depth) for arg in args or (Any,) if arg is not ...]
     if cls is tuple and args and args[-1] is not ...:
-        return [tuple(each.values()) for each in _varied(dict(enumerate(inner)))]
+        return [tuple(items.values()) for items in _vary_fields(dict(enumerate(inner)))]
     if issubclass(cls, Mapping):
         return [*({key: value} for key in inner[0][:1] for value in inner[-1]), {}]
     make = cls if cls in (tuple, set, frozenset) else list
-    items = [*inner[0], *(_OTHER[type(item)] for item in inner[0][:1] if type(item) in _OTHER)]
+    items = list(inner[0])
+    if items and type(items[0]) in _SECOND_VALUE:
+        items.append(_SECOND_VALUE[type(items[0])])
     several = [make(items)] if len(items) > 1 else []
     return [*several, *([make(items[:1])] if items else []), make()]
 
@@ -107,15 +109,15 @@ def _records(cls: Any, depth: int) -> list[Any]:
     if issubclass(cls, Request):
         del hints["caller"]
     choices = {name: found for name, hint in hints.items() if (found := samples(hint, depth))}
-    made = []
-    for fields in _varied(choices):
-        with suppress(Exception):  # the class refuses these values, or lacks one
-            made.append(cls(**fields))
-    return made
+    records = []
+    for fields in _vary_fields(choices):
+        with suppress(Exception):  # The class may reject these values, or need another.
+            records.append(cls(**fields))
+    return records
 
 
-def _varied(choices: dict[Any, list[Any]]) -> list[dict[Any, Any]]:
-    """The first choice of each, and then each other choice in turn."""
+def _vary_fields(choices: dict[Any, list[Any]]) -> list[dict[Any, Any]]:
+    """Return the first choice for every field, and then vary one field at a time."""
     if not all(choices.values()):
         return []
     first = {name: values[0] for name, values in choices.items()}
@@ -124,7 +126,7 @@ def _varied(choices: dict[Any, list[Any]]) -> list[dict[Any, Any]]:
 
 def _constrained(hint: Any, depth: int) -> list[Any]:
     inner, *notes = get_args(hint)
-    notes = [each for note in notes for each in getattr(note, "metadata", [note]) if each]
+    notes = [item for note in notes for item in getattr(note, "metadata", [note]) if item]
     found = samples(inner, depth)
     if not notes:
         return found
@@ -138,7 +140,7 @@ def _constrained(hint: Any, depth: int) -> list[Any]:
         return kept
 
     bounds = [getattr(note, name) for note in notes for name in _BOUNDS if hasattr(note, name)]
-    near = [bound + by for bound in bounds if isinstance(bound, int | float) for by in (0, 1, -1)]
+    near = [bound + d for bound in bounds if isinstance(bound, int | float) for d in (0, 1, -1)]
     near += ["x" * note.min_length for note in notes if hasattr(note, "min_length")]
     return valid(found) or valid(near)[:1]
 
@@ -150,8 +152,8 @@ def _errors(cls: type[BaseException]) -> list[Any]:
     arguments: list[Any] = ["a sample failure"]
     with suppress(Exception):
         if inspect.isfunction(cls.__init__):
-            hints, wanted = get_type_hints(cls.__init__), inspect.signature(cls).parameters
-            needed = [name for name, each in wanted.items() if each.default is each.empty]
+            hints, parameters = get_type_hints(cls.__init__), inspect.signature(cls).parameters
+            needed = [name for name, p in parameters.items() if p.default is p.empty]
             arguments = [samples(hints.get(name, Any), 1)[0] for name in needed]
         return [cls(*arguments)]
     return []

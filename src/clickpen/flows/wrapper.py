@@ -1,8 +1,8 @@
-"""What the flows around other flows have in common, and how any machine fits inside one.
+"""`Wrapper`, the base of flows that run other flows, and the rules for nesting any machine.
 
-A flow that takes a chain gets the chain, and one that takes only text gets the question. A flow
-that ends with an `Outcome` carries the chain on, and any other result is written into it as a
-reply. Usage is counted from `AfterModel`, so it adds up through any machine and any ending.
+An inner flow gets the chain, or only the question if it takes only text. If it ends with an
+`Outcome`, that outcome's chain is kept. Any other result is added to the chain as a reply. Usage is
+summed from `AfterModel` reports, so it is right for any inner machine, however that ends.
 """
 
 from __future__ import annotations
@@ -41,8 +41,12 @@ D = TypeVar("D", covariant=True, bound=Outcome[Any])
 T = TypeVar("T", covariant=True, default=Any)
 
 
-class Agent(Machine[In, D, Outcome[T], Any], Generic[In, D, T]):
-    """A flow whose data is its outcome so far, and which answers `GetAnswer` itself, at its end."""
+class Wrapper(Machine[In, D, Outcome[T], Any], Generic[In, D, T]):
+    """The base of a flow around other flows: `Wrapper[Input, Data, Output]`.
+
+    Its data is an `Outcome`, or a subclass, with the chain and usage so far. It replies to
+    `GetAnswer` at its end, with its own output. docs/flows.md has an example.
+    """
 
     accepts: ClassVar[Any] = GetAnswer
     intercepts: ClassVar[Any] = GetAnswer
@@ -50,15 +54,17 @@ class Agent(Machine[In, D, Outcome[T], Any], Generic[In, D, T]):
     events: ClassVar[Any] = BeforeModel | AfterModel | BeforeTool
     raises: ClassVar[Any] = LimitReached | ModelError | UnsendableChain
 
-    leading: ClassVar[str] = ""
-    """The state whose delegate carries this flow's own chain on. Others are side conversations."""
+    main_state: ClassVar[str] = ""
+    """The state whose delegate extends this flow's chain. Other delegates' chains are dropped."""
 
     def finish(self, data: D) -> Next[D]:  # type: ignore[misc]
-        # Postponed calls come back before a zero timeout does, so each gets its reply first.
+        """Go to `done`, and end the run with this data as its outcome."""
+        # Postponed calls are retried before a zero timeout fires, so they all get their replies.
         return goto("done", state_timeout(0), data=data)
 
     @state
     def done(self, event: Event, data: D) -> Next[D]:  # type: ignore[misc]
+        """Reply to the postponed `GetAnswer` calls, then stop."""
         match event:
             case Call(GetAnswer() as request):
                 return keep(reply(request, data.output))
@@ -67,51 +73,51 @@ class Agent(Machine[In, D, Outcome[T], Any], Generic[In, D, T]):
         return None
 
     def otherwise(self, state: str, event: Event, data: D) -> Next[D]:  # type: ignore[misc]
-        """What every state before `done` does with the events that it has no case for."""
+        """Handle the events that are common to all states before `done`."""
         match event:
             case Call(GetAnswer()):
                 return keep(postpone())
             case Call(AfterModel(usage) as request):
                 return keep(reply(request, None), data=replace(data, usage=data.usage + usage))
-            case Call(Steering() as request):  # no classifier or critic takes the user's words
-                return keep(reply(request, None if state == self.leading else ()))
+            case Call(Steering() as request):  # Only the main flow gets the user's new messages.
+                return keep(reply(request, None if state == self.main_state else ()))
             case Failed(error, _, partial):
-                return self.give_up(state, error, self.absorb(state, data, partial))
+                return self.give_up(state, error, self.merge_chain(state, data, partial))
         return None
 
     def give_up(self, state: str, error: Exception, data: D) -> Next[D]:  # type: ignore[misc]
-        """Fail with an error from inside, which now tells how far this flow had come."""
+        """Fail with an inner flow's error. A limit's error gets this flow's chain and usage."""
         if isinstance(error, LimitReached):
-            so_far = self.settle(state, data, None)
-            error = altered(error, chain=so_far.chain, usage=so_far.usage)
+            partial = self.settle(state, data, None)
+            error = altered(error, chain=partial.chain, usage=partial.usage)
         return fail(error, data=data)
 
-    def leader(self, data: D) -> AnyMachine:  # type: ignore[misc]
-        """The flow that runs in the leading state."""
+    def main_flow(self, data: D) -> AnyMachine:  # type: ignore[misc]
+        """Return the flow that runs in `main_state`. By default it is the field `flow`."""
         flow: AnyMachine = vars(self)["flow"]
         return flow
 
-    def absorb(self, state: str, data: D, inner: object) -> D:  # type: ignore[misc]
-        """The data, with the chain as the leading flow has left it."""
-        if state != self.leading or not isinstance(inner, Outcome):
+    def merge_chain(self, state: str, data: D, inner: object) -> D:  # type: ignore[misc]
+        """Return the data with the main flow's chain, from its full or partial outcome."""
+        if state != self.main_state or not isinstance(inner, Outcome):
             return data
-        if gets_text(self.leader(data)):  # its chain began afresh, with our question
+        if gets_text(self.main_flow(data)):  # Its chain starts with a copy of the question.
             return replace(data, chain=data.chain.add(*inner.chain[1:]))
         return replace(data, chain=inner.chain)
 
-    def received(self, data: D, result: object) -> D:  # type: ignore[misc]
-        """The data, with the leading flow's result as its output."""
+    def merge_result(self, data: D, result: object) -> D:  # type: ignore[misc]
+        """Return the data with the main flow's result as its output, and in its chain."""
         if isinstance(result, Outcome):
-            return replace(self.absorb(self.leading, data, result), output=result.output)
+            return replace(self.merge_chain(self.main_state, data, result), output=result.output)
         return replace(data, output=result, chain=data.chain.assistant(represent(result)))
 
     def settle(self, state: str, data: D, inner: Any) -> Outcome[None]:  # type: ignore[misc]
-        data = self.absorb(state, data, inner)
+        data = self.merge_chain(state, data, inner)
         return Outcome(None, data.chain, data.usage)
 
 
 def as_chain(input: str | Chain, system: str | None = None) -> Chain:
-    """A flow's input as a sendable chain, under the flow's system prompt if it has one."""
+    """Return a flow's input as a chain, or raise `UnsendableChain`. `system` replaces its own."""
     chain = Chain().user(input) if isinstance(input, str) else input
     chain.check()
     return chain if system is None else chain.with_system(system)
@@ -122,7 +128,7 @@ def as_model(model: Model | str | None) -> Model:
 
 
 def takes(flow: AnyMachine, value: object) -> bool:
-    """Whether a value is of the flow's input type."""
+    """Return True if the value fits the flow's input type."""
     return _checker_of(flow._types[0])(value)
 
 
@@ -132,7 +138,7 @@ def _checker_of(hint: Any) -> Check:
     return _CHECKERS[id(hint)][1]
 
 
-_CHECKERS: dict[int, tuple[Any, Check]] = {}  # one for each class's input type
+_CHECKERS: dict[int, tuple[Any, Check]] = {}  # Each entry keeps its hint alive, so no id is reused.
 
 
 def check_flow(flow: object, role: str, *, also: object = "") -> None:
@@ -148,14 +154,14 @@ def check_flow(flow: object, role: str, *, also: object = "") -> None:
 
 
 def input_for(flow: AnyMachine, chain: Chain) -> str | Chain:
-    """The chain if the flow asks for one; else the question, and the notes that follow it."""
+    """Return the chain, or for a flow that takes only text, the question and any later notes."""
     if not gets_text(flow):
         return chain
-    said = (message for message in reversed(chain.messages) if isinstance(message, User))
-    notes = [message.text for message in takewhile(lambda message: message.note, said)]
+    from_user = (message for message in reversed(chain.messages) if isinstance(message, User))
+    notes = [message.text for message in takewhile(lambda message: message.note, from_user)]
     return "\n\n".join([chain.question, *reversed(notes)]).strip()
 
 
 def gets_text(flow: AnyMachine) -> bool:
-    """Whether a flow is given the question alone, so that its own chain begins with that."""
+    """Return True if `input_for` gives this flow the question in place of the chain."""
     return takes(flow, "") and (not takes(flow, Chain()) or takes(flow, object()))
