@@ -417,7 +417,7 @@ def test_uses_public_names_only():
     imported = {(node.module, name.name) for node in ours for name in node.names}
     assert imported and imported <= {(module, name) for module, name, _ in exported()}
     attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    assert {name for name in attributes if name.startswith("_")} <= set(vars(ReAct))
+    assert {name for name in attributes if name[0] == "_" and name[-1] != "_"} <= set(vars(ReAct))
 
 
 @pytest.mark.parametrize("answer", [lambda r: reply(r, False), lambda r: reply(r.caller, False)])

@@ -1,8 +1,8 @@
 """Budget: one limit on requests, tokens and time, for a flow and all that it starts.
 
-A request is counted when it is allowed, so flows that run side by side cannot overshoot together.
-The budget ends the run itself, so no flow inside it can take its refusal for a passing failure.
-Its clock stands still while a person is asked, but for the requests that others make meanwhile.
+A request is counted when it is allowed, so concurrent flows cannot overshoot the limit together.
+The budget ends the run itself, so no inner flow can mistake a refusal for a transient failure.
+The clock stops during a wait for approval, except for the time of other flows' model requests.
 """
 
 from __future__ import annotations
@@ -32,14 +32,14 @@ class BudgetExceeded(LimitReached):
 
 @dataclass(frozen=True)
 class Meter(Outcome[Any]):
-    replies: int = 0  # its usage counts requests from when they are allowed
-    left: float = math.inf  # seconds, as of `since`
+    replies: int = 0  # `usage.requests` differs, because it counts a request when it is allowed.
+    left: float = math.inf  # This many seconds were left at the time `since`.
     since: float = 0
-    paused: frozenset[str] = frozenset()  # the runs that wait for a person
+    paused: frozenset[str] = frozenset()  # These runs wait for a person.
 
 
 class Budget(Wrapper[str | Chain, Meter, Any]):
-    """Runs a flow until it ends or one of these is used up."""
+    """Run a flow until it ends, or has used up its `requests`, `tokens` or `seconds`."""
 
     initial = ("spending",)
     main_state = "spending"
@@ -57,14 +57,14 @@ class Budget(Wrapper[str | Chain, Meter, Any]):
             raise ValueError("a Budget needs a limit: give requests=, tokens= or seconds=")
         if not all(limit is None or limit >= 0 for limit in (self.requests, self.tokens)):
             raise ValueError("a Budget's limits cannot be negative")
-        state_timeout(self.seconds)  # refuses a bad time now
+        state_timeout(self.seconds)  # This rejects a bad duration before any run starts.
 
     def init(self, input: str | Chain) -> Next[Meter]:
         chain = as_chain(input)
-        begin = delegate(self.flow, input_for(self.flow, chain))
+        start = delegate(self.flow, input_for(self.flow, chain))
         left = math.inf if self.seconds is None else seconds(self.seconds)
         data = Meter(None, chain, Usage(), left=left, since=self.now)
-        return goto(self.spending, begin, state_timeout(left), data=data)
+        return goto(self.spending, start, state_timeout(left), data=data)
 
     @state(to=["stopping", "done"], runs=["flow"])
     def spending(self, event: Event, data: Meter) -> Next[Meter]:
@@ -79,16 +79,17 @@ class Budget(Wrapper[str | Chain, Meter, Any]):
                 if self.tokens is not None and data.replies and not data.usage.tokens:
                     return fail(ModelError("the model reports no tokens: budget requests= instead"))
                 usage = data.usage + Usage(requests=1)
-                # A flow that is dropped while it waits cannot say so, but its parent goes on.
-                paused = _others(data.paused, caller)
-                return self._clock(replace(data, usage=usage), reply(request, True), paused)
+                # A flow that is dropped while paused never reports the end of its wait. Its
+                # parent's next request shows that the wait is over.
+                paused = _without_caller(data.paused, caller)
+                return self._update_clock(replace(data, usage=usage), reply(request, True), paused)
             case Call(AfterModel(cost) as request):
                 usage = data.usage + replace(cost, requests=0)
                 data = replace(data, usage=usage, replies=data.replies + 1)
-                return self._clock(data, reply(request, None), data.paused, worked=True)
+                return self._update_clock(data, reply(request, None), data.paused, worked=True)
             case Call(Paused(calls) as request, caller):
                 paused = data.paused | {caller.run} if calls else data.paused - {caller.run}
-                return self._clock(data, reply(request, None), paused)
+                return self._update_clock(data, reply(request, None), paused)
             case Timeout():
                 return goto(self.stopping, internal(f"{seconds(self.seconds):g} seconds"))
             case Done(result):
@@ -101,15 +102,14 @@ class Budget(Wrapper[str | Chain, Meter, Any]):
             case Dropped(partial):
                 return keep(data=self.merge_chain("spending", data, partial))
             case Internal(limit):
-                return fail(
-                    BudgetExceeded(f"the budget of {limit} is spent", data.chain, data.usage)
-                )
+                why = f"the budget of {limit} is spent"
+                return fail(BudgetExceeded(why, data.chain, data.usage))
         return self.otherwise("stopping", event, data)
 
-    def _clock(
+    def _update_clock(
         self, data: Meter, answer: Action, paused: frozenset[str], *, worked: bool = False
     ) -> Next[Meter]:
-        """Answer a flow, and stop or start the clock as these runs wait for a person."""
+        """Reply to a flow. Stop the clock if any run is paused, and else restart it."""
         if not (paused or data.paused):
             return keep(answer, data=data)
         spent = self.now - data.since if worked or not data.paused else 0
@@ -123,6 +123,6 @@ def _under_root(runs: frozenset[str], root: str) -> frozenset[str]:
     return frozenset(root + run.removeprefix(root_of(run)) for run in runs)
 
 
-def _others(runs: frozenset[str], caller: Caller) -> frozenset[str]:
-    """These runs, less the caller's own and its children."""
+def _without_caller(runs: frozenset[str], caller: Caller) -> frozenset[str]:
+    """Return these runs without the caller's run and its descendants."""
     return frozenset(r for r in runs if not (r + SEPARATOR).startswith(caller.run + SEPARATOR))

@@ -26,8 +26,8 @@ MAX_TIMERS = 1_000_000  # One `advance` fires at most this many timers.
 class Situation:
     """A run between two steps. It is the argument of an invariant, and the base of `Driver`."""
 
-    def __init__(self, world: World, queries: list[tuple[str, Any]] | None = None) -> None:
-        self._world, self._queries = world, queries
+    def __init__(self, world: World, asked: list[tuple[str, Any]] | None = None) -> None:
+        self._world, self._queries = world, asked
 
     @property
     def state(self) -> Any:
