@@ -19,7 +19,6 @@ from clickpen import (
     Event,
     Internal,
     Next,
-    Outcome,
     delegate,
     fail,
     goto,
@@ -98,8 +97,8 @@ class ReAct(ToolLoop[T], Generic[T]):
     def formatting(self, event: Event, turn: Turn) -> Next[Turn]:
         """Ask for the typed output last, because many servers allow no tools beside a schema."""
         match event:
-            case Done(Outcome(output, chain)):
-                return self.end_with(output, turn.but(chain=chain))
+            case Done(outcome, "formatter"):
+                return self.end_with(outcome.output, turn.but(chain=outcome.chain))
         return self.otherwise(event, turn)
 
     def _turn_limit(self, turn: Turn) -> TurnLimit | None:
