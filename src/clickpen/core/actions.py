@@ -1,7 +1,7 @@
-"""Actions: what a transition asks for beside its new state and data.
+"""Transition actions: what a state callback asks for, besides its new state and data.
 
-Each function only builds a value. Nothing happens until a state function returns it inside `goto`,
-`keep`, `repeat`, `self.stop` or `fail`.
+Each function only checks its arguments and builds a value from `orders`. Nothing happens until a
+callback returns that value inside `goto`, `keep`, `repeat`, `self.stop` or `fail`.
 """
 
 from __future__ import annotations
@@ -26,20 +26,20 @@ from clickpen.core.events import (
 from clickpen.core.orders import (
     Action,
     Answer,
-    AskPerson,
     Cancel,
     Consult,
     EditModules,
     Emit,
-    Insert,
+    InsertEvent,
     Monitor,
     Name,
     Postpone,
     Release,
+    RequestApproval,
     RunFlow,
     RunTask,
     Scope,
-    Send,
+    SendMessage,
     SetTimer,
     Visibility,
 )
@@ -54,11 +54,11 @@ Args = TypeVarTuple("Args")
 Duration: TypeAlias = float | timedelta
 When: TypeAlias = Duration | Literal["update"] | None
 
-MAX_NAME = 500  # also of an id; PostgreSQL indexes up to 2,704 bytes
+MAX_NAME = 500  # characters in a name or id; PostgreSQL indexes up to 2,704 bytes
 
 
 def postpone(yes: bool = True) -> Action:
-    """Set this event aside, and have it again after the next change of state."""
+    """Set this event aside, and retry it after the next state change."""
     return Postpone(yes)
 
 
@@ -68,53 +68,55 @@ def reply(to: Request[T], value: T) -> Action: ...
 def reply(to: Caller, value: object) -> Action: ...
 def reply(to: Request[Any] | Caller, value: object) -> Action:
     """Answer a call: the current one, or one whose request or caller was kept in data."""
-    return Answer(_caller(to), Done(value), type(to))
+    return Answer(_caller_of(to), Done(value), type(to))
 
 
 def refuse(to: Request[Any] | Caller, error: Exception | str) -> Action:
     """Answer a call with an error, which its caller raises. The machine carries on."""
-    return Answer(_caller(to), Failed(as_error(error)))
+    return Answer(_caller_of(to), Failed(as_error(error)))
 
 
 def internal(content: object = None) -> Action:
     """Handle `Internal(content)` next, ahead of postponed events and anything from outside."""
-    return _NEXT if content is None else Insert(Internal(content))
+    return _EMPTY_INTERNAL if content is None else InsertEvent(Internal(content))
 
 
-_NEXT = Insert(Internal())
+_EMPTY_INTERNAL = InsertEvent(Internal())
 
 
 def next_event(event: Event) -> Action:
     """Handle any event but an `Enter` next."""
     if isinstance(event, Enter) or not isinstance(event, Event):
         raise InvalidAction(f"next_event takes an event other than Enter, not {event!r}")
-    return Insert(event)
+    return InsertEvent(event)
 
 
 def state_timeout(after: When, content: object = None) -> Action:
-    """A `Timeout` after this long, unless the state has changed by then.
+    """Get a `Timeout` after this long, unless the state changes first.
 
-    For every kind of timer, `None` cancels it and `"update"` changes its content alone.
+    For every kind of timer, `None` cancels it and `"update"` changes only its content.
     """
-    return SetTimer(_when(after), Timeout(content, "state"))
+    return SetTimer(_timer_delay(after), Timeout(content, "state"))
 
 
 def event_timeout(after: When, content: object = None) -> Action:
-    """A `Timeout` after this long, unless any other event comes first."""
-    return SetTimer(_when(after), Timeout(content, "event"))
+    """Get a `Timeout` after this long, unless any other event comes first."""
+    return SetTimer(_timer_delay(after), Timeout(content, "event"))
 
 
 def timeout(name: str, after: When, content: object = None) -> Action:
-    """A `Timeout` after this long, whatever happens meanwhile. Its content defaults to its name."""
+    """Get a `Timeout` after this long, in any state. Its content defaults to its name."""
     if not isinstance(name, str):
         raise InvalidAction(f"timeout takes a name first, as in timeout('reminder', {name!r})")
-    return SetTimer(_when(after), Timeout(name if content is None else content, "named", name))
+    return SetTimer(
+        _timer_delay(after), Timeout(name if content is None else content, "named", name)
+    )
 
 
 def push_module(module: AnyMachine | type[AnyMachine]) -> Action:
-    """Have another module's state functions handle events. State, data and timers are shared.
+    """Make another callback module handle events. State, data and timers are shared.
 
-    The module is a field of the machine, given as itself or by its class.
+    The module is a field of the machine. Pass the module itself, or its class.
     """
     return EditModules(pop=False, push=module)
 
@@ -125,7 +127,7 @@ def pop_module() -> Action:
 
 
 def change_module(module: AnyMachine | type[AnyMachine]) -> Action:
-    """Replace the module on top."""
+    """Replace the callback module on top of the stack."""
     return EditModules(pop=True, push=module)
 
 
@@ -146,12 +148,13 @@ def task(
     """Run a method of the machine, async or on a thread. It ends as one `Done` or `Failed`.
 
     Args:
-        key: Tells its `Done` from others. By default the method's name.
-        timeout: For each attempt. It ends as `TimedOut` if idempotent, else as `OutcomeUnknown`.
-        retry: Only for an idempotent task.
-        idempotent: Whether running it twice is harmless.
-        scope: `"state"` cancels it when the state in which this transition ends is left;
-            `"machine"` lets it run until the machine ends.
+        key: Identifies its `Done` or `Failed`. The default is the method's name.
+        timeout: The limit for each attempt. An idempotent task then fails with `TimedOut`, and
+            any other with `OutcomeUnknown`.
+        retry: The retry policy. Only an idempotent task may have one.
+        idempotent: True if running the task twice is harmless.
+        scope: `"state"` cancels the task when the machine leaves the state that this transition
+            ends in. `"machine"` lets it run until the machine ends.
     """
     if not callable(method):
         raise InvalidAction("task takes the method, not a call of it: task(self.fetch, url)")
@@ -159,8 +162,8 @@ def task(
         raise InvalidAction(f"retry is a policy, as in retry=Retry({retry!r})")
     if retry is not None and not idempotent:
         raise InvalidAction("a task that is retried must be safe to repeat: add idempotent=True")
-    limit = None if timeout is None else _finite(timeout)
-    return RunTask(method, args, _key(key), _scope(scope), limit, retry, idempotent)
+    limit = None if timeout is None else _finite_seconds(timeout)
+    return RunTask(method, args, _checked_key(key), _checked_scope(scope), limit, retry, idempotent)
 
 
 def delegate(
@@ -174,12 +177,17 @@ def delegate(
     """Run a machine, a field of this one, inside this run. It ends as one `Done` or `Failed`.
 
     Args:
-        key: By default the field's name.
-        progress: What becomes of all that it publishes: `"mute"` drops it, and `"hold"` keeps it
-            from subscribers until `release(key)`.
+        key: Identifies its `Done` or `Failed`. The default is the field's name.
+        progress: `"mute"` drops all that the flow publishes, and `"hold"` keeps that from
+            subscribers until `release(key)`.
     """
     return RunFlow(
-        "delegate", _flow(flow, input), input, _key(key), _scope(scope), _visibility(progress)
+        "delegate",
+        _checked_flow(flow, input),
+        input,
+        _checked_key(key),
+        _checked_scope(scope),
+        _checked_progress(progress),
     )
 
 
@@ -195,17 +203,25 @@ def spawn(
     """Like `delegate`, but as a child with its own mailbox, so that many can run side by side.
 
     Args:
-        name: Registers the child, so that others can reach it. If that is taken, the child fails.
+        name: Registers the child, so that others can reach it. If the name is taken, it fails.
     """
     name = None if name is None else checked_name(name)
     return RunFlow(
-        "child", _flow(flow, input), input, _key(key), _scope(scope), _visibility(progress), name
+        "child",
+        _checked_flow(flow, input),
+        input,
+        _checked_key(key),
+        _checked_scope(scope),
+        _checked_progress(progress),
+        name,
     )
 
 
 def monitor(name: str, *, key: str | None = None, scope: Scope = "state") -> Action:
     """Get `Done(Down(name, reason))` when the run of this name ends, or at once if none has it."""
-    return Monitor(checked_name(name), name if key is None else _key(key), _scope(scope))
+    return Monitor(
+        checked_name(name), name if key is None else _checked_key(key), _checked_scope(scope)
+    )
 
 
 def approval(
@@ -219,30 +235,36 @@ def approval(
     """Wait for a person. It ends as `Done(Decision(...))`; for a deadline, `cancel` it by timer."""
     if not (isinstance(name, str) and isinstance(why, str)):
         raise InvalidAction("an approval's name and why are text")
-    shown = plain_arguments({} if arguments is None else arguments)
-    return AskPerson(name, shown, why, name if key is None else _key(key), _scope(scope))
+    copied = plain_arguments({} if arguments is None else arguments)
+    return RequestApproval(
+        name, copied, why, name if key is None else _checked_key(key), _checked_scope(scope)
+    )
 
 
 def consult(request: Request[Any], *, key: str | None = None, scope: Scope = "state") -> Action:
-    """Ask the nearest enclosing flow that `answers` this type. If none does: `Done(None)`."""
+    """Ask the nearest enclosing flow that `answers` this type. With none, get `Done(None)`."""
     if not isinstance(request, Request):
         raise InvalidAction(f"consult takes a Request, not {type(request).__name__}")
-    return Consult(request, type(request).__name__ if key is None else _key(key), _scope(scope))
+    return Consult(
+        request, type(request).__name__ if key is None else _checked_key(key), _checked_scope(scope)
+    )
 
 
 def send(to: str | Name, message: object) -> Action:
     """Cast to the delegate, or every child, under this key; or to any run, as `Name("audit")`."""
-    return Send(Name(checked_name(to.text)) if isinstance(to, Name) else _key(to), message)
+    return SendMessage(
+        Name(checked_name(to.text)) if isinstance(to, Name) else _checked_key(to), message
+    )
 
 
 def cancel(key: str) -> Action:
     """Cancel all work under this key, and forget any progress held for it."""
-    return Cancel(_key(key))
+    return Cancel(_checked_key(key))
 
 
 def release(key: str) -> Action:
-    """Publish what a flow started with `progress="hold"` has said, and what it goes on to say."""
-    return Release(_key(key))
+    """Publish the held and future updates of a flow that was started with `progress="hold"`."""
+    return Release(_checked_key(key))
 
 
 def as_error(error: Exception | str) -> Exception:
@@ -257,7 +279,7 @@ def checked_name(name: str, what: str = "a name") -> str:
     return name
 
 
-def _caller(to: object) -> Caller:
+def _caller_of(to: object) -> Caller:
     caller = to.caller if isinstance(to, Request) else to
     if not isinstance(caller, Caller):
         raise InvalidAction(
@@ -267,46 +289,45 @@ def _caller(to: object) -> Caller:
     return caller
 
 
-def _flow(flow: T, input: object) -> T:
+def _checked_flow(flow: T, input: object) -> T:
     if hasattr(input, "_graph") and not hasattr(flow, "_graph"):
         raise InvalidAction("the flow comes first, and then its input")
     return flow
 
 
-def _when(after: When) -> float | Literal["update"] | None:
+def _timer_delay(after: When) -> float | Literal["update"] | None:
     if after == "update":
         return "update"
-    return None if after is None else _finite(after)
+    return None if after is None else _finite_seconds(after)
 
 
-def _finite(duration: object) -> float | None:
+def _finite_seconds(duration: object) -> float | None:
     return None if (length := seconds(duration)) == math.inf else length
 
 
 def seconds(duration: object) -> float:
     length = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    if not isinstance(length, int | float) or not length >= 0:
-        hint = ". To wait until then, give max(0, deadline.timestamp() - self.now)"
-        raise InvalidAction(
-            f"a time is seconds or a timedelta, and not negative: got {duration!r}"
-            + hint * isinstance(duration, datetime)
-        )
+    if not isinstance(length, int | float) or not length >= 0:  # `not >=` also catches NaN
+        message = f"a time is seconds or a timedelta, and not negative: got {duration!r}"
+        if isinstance(duration, datetime):
+            message += ". To wait until then, give max(0, deadline.timestamp() - self.now)"
+        raise InvalidAction(message)
     return length
 
 
-def _key(key: T) -> T:
+def _checked_key(key: T) -> T:
     if not (key is None or isinstance(key, str)):
         raise InvalidAction(f"a key is a string, not {type(key).__name__}")
     return key
 
 
-def _scope(scope: Scope) -> Scope:
+def _checked_scope(scope: Scope) -> Scope:
     if scope not in ("state", "machine"):
         raise InvalidAction(f"scope is 'state' or 'machine', not {scope!r}")
     return scope
 
 
-def _visibility(progress: Visibility) -> Visibility:
+def _checked_progress(progress: Visibility) -> Visibility:
     if progress not in ("live", "hold", "mute"):
         raise InvalidAction(f"progress is 'live', 'hold' or 'mute', not {progress!r}")
     return progress

@@ -1,6 +1,6 @@
-"""Waiting for a person: work that ends when a decision comes from outside.
+"""Approvals: work that ends when a person decides.
 
-Both classes hold plain values only, so a process without the machine's code can list and decide.
+Both classes hold only plain values, so a process without the machine's code can list and decide.
 """
 
 from __future__ import annotations
@@ -13,27 +13,27 @@ from typing import Any
 
 @dataclass(frozen=True, slots=True)
 class Approval:
-    """Something that waits for a person. Its `id` is stable, and no other approval has it."""
+    """A request that waits for a person's decision. Its `id` is stable and unique."""
 
     id: str
-    name: str  # of what would be done, such as a tool
+    name: str  # the operation to approve, such as a tool's name
     arguments: dict[str, Any]
-    why: str  # why a person is asked
-    key: str  # of the work; for a tool, the id of the model's call
+    why: str  # the reason for asking
+    key: str  # the work's key; for a tool, the id of the model's call
     path: tuple[str, ...]
     since: float
 
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    """What a person said. `arguments`, if given, take the place of those that were shown."""
+    """A person's answer to an approval. `arguments`, if given, replace those that were shown."""
 
     approved: bool
     _: KW_ONLY
     by: str = ""
     why: str = ""
     arguments: dict[str, Any] | None = None
-    id: str = ""  # of the approval; filled in when the decision is taken
+    id: str = ""  # the approval's id, which the engine fills in
 
     def __post_init__(self) -> None:
         if (type(self.approved), type(self.by), type(self.why)) != (bool, str, str):
@@ -43,7 +43,7 @@ class Decision:
 
 
 def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy, if this is a JSON object."""
+    """Return a copy of the arguments. Raises `TypeError` unless they are a JSON object."""
     if not isinstance(arguments, Mapping):
         raise TypeError(f"arguments are a dict by name, not {type(arguments).__name__}")
     try:
@@ -54,12 +54,12 @@ def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def chosen(waiting: list[Approval], which: str | None) -> Approval:
-    """The approval that has this id or key. With neither, the only one."""
-    found = [each for each in waiting if which in (None, each.id, each.key)]
+    """Return the approval with this id or key. If `which` is None, return the only approval."""
+    found = [item for item in waiting if which in (None, item.id, item.key)]
     if len(found) == 1:
         return found[0]
     if not waiting:
         raise LookupError("nothing waits for approval")
-    listed = ", ".join(f"{each.id} ({each.name})" for each in waiting)
+    listed = ", ".join(f"{item.id} ({item.name})" for item in waiting)
     problem = "say which you mean" if found else f"{which!r} is not waiting"
     raise LookupError(f"{problem}. These wait for approval: {listed}")

@@ -1,7 +1,8 @@
-"""A machine and every machine in its fields, by name, checked once.
+"""The index of a machine and of every machine in its fields, built and checked once.
 
-A snapshot holds no object: flows, modules and tasks are names, and this is what they are looked up
-in. The root is `""`, and the rest are paths of fields, such as `"routes[math].critic"`.
+A snapshot refers to flows, modules and tasks by name, and the blueprint resolves those names. The
+root's name is `""`. Any other machine is named by its path of fields, as in
+`"routes[math].critic"`.
 """
 
 from __future__ import annotations
@@ -21,13 +22,13 @@ from clickpen.core.states import covers, suggest
 from clickpen.core.table import Table
 
 _CACHE = "_clickpen_blueprint"
-_MAX_CONTAINER_DEPTH = 4  # how far into a field's lists, dicts and dataclasses machines are sought
+_MAX_CONTAINER_DEPTH = 4  # levels of lists, dicts and dataclasses to search for machines
 
 
 class Member:
-    """One machine of the tree, with its checks compiled.
+    """One machine of the tree, with its type checks compiled.
 
-    Declarations are read from the instance, since each `Table` has its own.
+    Declarations are read from the instance, because each `Table` has its own.
     """
 
     def __init__(self, name: str, machine: AnyMachine) -> None:
@@ -36,27 +37,27 @@ class Member:
         self.graph = machine._graph
         self.input_type, self.data_type, self.result_type, _ = machine._types
         self.fits_input, self.fits_result = checker(self.input_type), checker(self.result_type)
-        self.fits_data = checker(self.data_type, deep=False)  # on each step, so in constant time
+        self.fits_data = checker(self.data_type, deep=False)  # shallow, since every step runs it
         self.fits_by_class = all(get_origin(h) is not Literal for h in alternatives(self.data_type))
-        self.passed: type | None = None  # the class of the last data that was checked
+        self.checked_data_class: type | None = None  # the last class to pass, if `fits_by_class`
         self.accepts, self.answers = checker(machine.accepts), checker(machine.answers)
         self.intercepts = checker(machine.intercepts)
-        self.is_flow = overrides(cls, "init")  # else it is only a module
-        self.parts: list[tuple[str, Member]] = []  # the machines in its own fields
-        self.paths: dict[Member, list[str]] = {}  # the same, by machine
-        self.tasks: dict[str, tuple[Any, Check]] = {}  # what each method returns
+        self.is_flow = overrides(cls, "init")  # With no `init`, it is only a callback module.
+        self.parts: list[tuple[str, Member]] = []  # the machines in its fields, with their paths
+        self.paths: dict[Member, list[str]] = {}  # the paths of each of those machines
+        self.tasks: dict[str, tuple[Any, Check]] = {}  # each method's return type and its check
 
     def family(self) -> list[Member]:
-        """This member and all below it, nearest first."""
-        family, seen = [self], {self}
-        for member in family:
-            family += [part for part in member.paths if part not in seen]
-            seen.update(member.paths)
-        return family
+        """Return this machine and all those below it, nearest first."""
+        found, seen = [self], {self}
+        for info in found:
+            found += [part for part in info.paths if part not in seen]
+            seen.update(info.paths)
+        return found
 
     def accepted(self) -> dict[str, Any]:
-        """The types of the messages that this flow, or one inside it, takes, by their names."""
-        hints = (hint for each in self.family() for hint in alternatives(each.machine.accepts))
+        """Return the message types that this flow or any flow inside it accepts, by name."""
+        hints = (hint for inner in self.family() for hint in alternatives(inner.machine.accepts))
         return {spell(hint): hint for hint in hints}
 
     def rests_in(self, state: object) -> bool:
@@ -67,7 +68,7 @@ class Member:
 
 
 class Blueprint:
-    """All that `step` needs to know about a machine."""
+    """Everything that `step` needs to know about a machine."""
 
     def __init__(self, root: AnyMachine) -> None:
         self.root = Member("", root)
@@ -75,18 +76,18 @@ class Blueprint:
         self._by_identity = {id(root): self.root}
         self.declared = Declared()
         pending = [self.root]
-        for member in pending:
-            for path, machine in _parts(member.machine):
+        for info in pending:
+            for path, machine in _parts(info.machine):
                 if id(machine) not in self._by_identity:
-                    name = f"{member.name}.{path}" if member.name else path
+                    name = f"{info.name}.{path}" if info.name else path
                     self.members[name] = self._by_identity[id(machine)] = Member(name, machine)
                     pending.append(self.members[name])
-                member.parts.append((path, self._by_identity[id(machine)]))
-                member.paths.setdefault(self._by_identity[id(machine)], []).append(path)
-        for member in pending:
-            self._check_edges(member)
-            self._declare(member)
-            self._check_answers(member)
+                info.parts.append((path, self._by_identity[id(machine)]))
+                info.paths.setdefault(self._by_identity[id(machine)], []).append(path)
+        for info in pending:
+            self._check_edges(info)
+            self._declare(info)
+            self._check_answers(info)
 
     def member(self, machine: object, what: str) -> Member:
         if isinstance(machine, Machine) and id(machine) in self._by_identity:
@@ -98,42 +99,42 @@ class Blueprint:
         )
 
     def module(self, flow: Member, module: object) -> Member:
-        """The module that an action names: as itself, or by its class."""
+        """Resolve the module of a module action, which is a machine or a machine's class."""
         if isinstance(module, type):
-            found = [member for member in flow.family() if type(member.machine) is module]
+            found = [info for info in flow.family() if type(info.machine) is module]
             if len(found) > 1:
                 many = f"{flow.label} has {len(found)} of {module.__name__}"
                 raise InvalidAction(f"{many}: pass the one that you mean")
             module = found[0].machine if found else module
-        member = self.member(module, "a module action")
+        info = self.member(module, "a module action")
         for name in ("answers", "intercepts"):
             own = alternatives(getattr(flow.machine, name))
-            if any(each not in own for each in alternatives(getattr(member.machine, name))):
+            if any(hint not in own for hint in alternatives(getattr(info.machine, name))):
                 raise InvalidAction(
-                    f"{member.label}.{name} has no effect on a module: declare it on {flow.label}"
+                    f"{info.label}.{name} has no effect on a module: declare it on {flow.label}"
                 )
-        return member
+        return info
 
     def task(self, method: Callable[..., object]) -> tuple[Member, str]:
-        """The machine and the name of a task's method."""
-        member = self._by_identity.get(id(getattr(method, "__self__", None)))
+        """Return the machine that owns a task's method, and the method's name."""
+        info = self._by_identity.get(id(getattr(method, "__self__", None)))
         name = getattr(method, "__name__", "")
-        if member is None or getattr(member.machine, name, None) != method:
+        if info is None or getattr(info.machine, name, None) != method:
             raise InvalidAction(
                 "a task is a method of the machine, so that it can be found again by name: "
                 f"write a method that calls {name or 'it'}, and pass task(self.that_method)"
             )
-        if name not in member.tasks:
-            self._declare_task(member, name)  # it failed before, and now says why
-        return member, name
+        if name not in info.tasks:
+            self._declare_task(info, name)  # This failed silently in `_declare`, and now raises.
+        return info, name
 
     def check_context(self, context: object) -> None:
-        """Raise unless this is the context that every flow and tool asks for."""
-        for member in self.members.values():
-            for hint in member.machine.context_types():
+        """Raise unless the context has the type that every flow and tool asks for."""
+        for info in self.members.values():
+            for hint in info.machine.context_types():
                 if not checker(hint)(context):
                     raise TypeError(
-                        f"{member.label} needs a context of type {spell(hint)}, but got "
+                        f"{info.label} needs a context of type {spell(hint)}, but got "
                         f"{spell(type(context))}: start the run with context=..."
                     )
         try:
@@ -146,80 +147,76 @@ class Blueprint:
             ) from None
 
     def check_message(self, message: object, flow: str) -> None:
-        """Raise if this flow, and those inside it, could take this message in no state."""
-        member = self.members[flow]
-        if not (member.accepts(message) or any(each.accepts(message) for each in member.family())):
-            raise TypeError(not_accepted(member, message))
+        """Raise unless this flow, or a flow inside it, accepts the message's type."""
+        info = self.members[flow]
+        if not (info.accepts(message) or any(inner.accepts(message) for inner in info.family())):
+            raise TypeError(not_accepted(info, message))
         self.declared.require(message, "the message", "accepts")
 
-    def _check_edges(self, member: Member) -> None:
-        cls = type(member.machine)
-        if not member.graph.edges:
+    def _check_edges(self, info: Member) -> None:
+        cls = type(info.machine)
+        if not info.graph.edges:
             raise InvalidMachine(
-                f"{member.label} has no states: mark methods with @state, or give it "
+                f"{info.label} has no states: mark methods with @state, or give it "
                 "handle_event and edges = {state: [the states that it may go to], ...}"
             )
-        if not member.graph.functions and not overrides(cls, "handle_event"):
-            raise InvalidMachine(f"{member.label} has edges, but no handle_event")
-        for source, module, target in member.graph.foreign():
+        if not info.graph.functions and not overrides(cls, "handle_event"):
+            raise InvalidMachine(f"{info.label} has edges, but no handle_event")
+        for source, module, target in info.graph.foreign():
             found = [other for other in self.members.values() if other.is_a(module)]
-            edge = f"{member.label}.{state_name(source)} has an edge to '{module}.{target}'"
+            edge = f"{info.label}.{state_name(source)} has an edge to '{module}.{target}'"
             if not found:
                 raise InvalidMachine(f"{edge}, but no field of the machine holds a {module}")
             if not any(other.graph.has(target) for other in found):
                 hint = suggest(target, found[0].graph.edges)
                 raise InvalidMachine(f"{edge}, but {module} has no such state. {hint}")
-        if member.graph.foreign() and member.is_flow:
-            warn_of_unreachable(cls, [other.graph for other in member.family()])
+        if info.graph.foreign() and info.is_flow:
+            warn_of_unreachable(cls, [other.graph for other in info.family()])
 
-    def _check_answers(self, member: Member) -> None:
-        """A guard that has the wrong declaration would never be asked, and so let everything by."""
-        inside = [each.machine for each in member.family()[1:]]
+    def _check_answers(self, info: Member) -> None:
+        """Catch `accepts` in place of `answers`, since a guard that is never asked allows all."""
+        inside = [inner.machine for inner in info.family()[1:]]
         consulted = [hint for machine in inside for hint in alternatives(machine.events)]
-        for hint in alternatives(member.machine.accepts):
+        for hint in alternatives(info.machine.accepts):
             is_request = isinstance(hint, type) and issubclass(hint, Request)
-            if (
-                is_request
-                and hint in consulted
-                and hint not in alternatives(member.machine.answers)
-            ):
+            if is_request and hint in consulted and hint not in alternatives(info.machine.answers):
                 raise InvalidMachine(
-                    f"{member.label} accepts {hint.__name__}, which a flow inside it consults "
+                    f"{info.label} accepts {hint.__name__}, which a flow inside it consults "
                     f"with: declare answers = {hint.__name__}, or it will not be asked"
                 )
 
-    def _declare(self, member: Member) -> None:
-        cls, add = type(member.machine), self.declared.add
-        for part, hint in zip(("input", "data", "result"), member.machine._types, strict=False):
-            add(hint, f"the {part} of {member.label}")
-        add(tuple(member.machine.context_types()), f"the context of {member.label}")
-        add(tuple(member.machine.extra_types()), f"a type of {member.label}")
+    def _declare(self, info: Member) -> None:
+        cls, add = type(info.machine), self.declared.add
+        for part, hint in zip(("input", "data", "result"), info.machine._types, strict=False):
+            add(hint, f"the {part} of {info.label}")
+        add(tuple(info.machine.context_types()), f"the context of {info.label}")
+        add(tuple(info.machine.extra_types()), f"a type of {info.label}")
         for name in ("accepts", "answers", "events", "raises"):
-            add(getattr(member.machine, name), f"{member.label}.{name}")
-        for node in member.graph.edges:
-            add(node if isinstance(node, type) else type(node), f"a state of {member.label}")
-        # Tasks carry no mark, so any method may be one. One that cannot be is refused when started.
+            add(getattr(info.machine, name), f"{info.label}.{name}")
+        for node in info.graph.edges:
+            add(node if isinstance(node, type) else type(node), f"a state of {info.label}")
+        # Any method may be a task. One with unstorable types is only an error if it is started.
         for name in dir(cls):
             if name not in vars(Machine) and inspect.isfunction(inspect.getattr_static(cls, name)):
                 with contextlib.suppress(Unstorable):
-                    self._declare_task(member, name)
+                    self._declare_task(info, name)
 
-    def _declare_task(self, member: Member, name: str) -> None:
-        where = f"the task {member.label}.{name}"
+    def _declare_task(self, info: Member, name: str) -> None:
+        where = f"the task {info.label}.{name}"
         try:
-            hints = get_type_hints(getattr(member.machine, name))
+            hints = get_type_hints(getattr(info.machine, name))
         except (NameError, TypeError, AttributeError) as error:
             raise Unstorable(f"cannot read the annotations of {where}: {error}") from None
         for parameter, hint in hints.items():
             self.declared.add(hint, f"{parameter!r} of {where}")
         returns = hints.get("return", Any)
-        member.tasks[name] = returns, checker(returns)
+        info.tasks[name] = returns, checker(returns)
 
 
 def blueprint(machine: AnyMachine) -> Blueprint:
-    """The blueprint of a machine, which is immutable, so that it is worked out once."""
+    """Return a machine's blueprint. It is cached on the machine, which is immutable."""
     cached: Blueprint | None = getattr(machine, _CACHE, None)
-    if cached is not None and cached.root.machine is machine:  # a copy carries its original's
+    if cached is not None and cached.root.machine is machine:  # A copy has its original's cache.
         return cached
     if isinstance(machine, type) and issubclass(machine, Machine):
         raise TypeError(f"expected a machine, not its class: write {machine.__name__}(...)")
@@ -229,36 +226,39 @@ def blueprint(machine: AnyMachine) -> Blueprint:
     return cached
 
 
-def not_accepted(member: Member, message: object) -> str:
+def not_accepted(info: Member, message: object) -> str:
+    """Return the error message for a message that a machine does not accept."""
     if isinstance(message, type):
-        return f"{member.label} was sent the class {message.__name__}: send an instance of it"
+        return f"{info.label} was sent the class {message.__name__}: send an instance of it"
     kind = type(message).__name__
     what = repr(message) if isinstance(message, str) and len(message) < 40 else kind
     fix = f"Add to its `accepts`, as in accepts = {kind}."
-    if isinstance(member.machine, Table):
+    if isinstance(info.machine, Table):
         fix = "Send a member of that enum."
-    return (
-        f"{member.label} does not accept {what}: it accepts {spell(member.machine.accepts)}. {fix}"
-    )
+    return f"{info.label} does not accept {what}: it accepts {spell(info.machine.accepts)}. {fix}"
 
 
 def field_of(path: str) -> str:
-    """The field in which a part's path begins."""
+    """Return the name of the field with which a path starts."""
     return path.replace("[", ".").partition(".")[0]
 
 
 def _parts(machine: AnyMachine) -> Iterator[tuple[str, AnyMachine]]:
     for field in dataclasses.fields(machine):
-        yield from _search(getattr(machine, field.name, None), field.name, _MAX_CONTAINER_DEPTH)
+        yield from _find_machines(
+            getattr(machine, field.name, None), field.name, _MAX_CONTAINER_DEPTH
+        )
 
 
-def _search(value: object, path: str, depth: int) -> Iterator[tuple[str, AnyMachine]]:
+def _find_machines(value: object, path: str, depth: int) -> Iterator[tuple[str, AnyMachine]]:
     if isinstance(value, Machine):
         yield path, value
     elif depth and isinstance(value, list | tuple | Mapping):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             if not isinstance(item, str | int | float):
-                yield from _search(item, f"{path}[{state_name(key)}]", depth - 1)
+                yield from _find_machines(item, f"{path}[{state_name(key)}]", depth - 1)
     elif depth and dataclasses.is_dataclass(type(value)):
         for field in dataclasses.fields(value):  # type: ignore[arg-type]
-            yield from _search(getattr(value, field.name, None), f"{path}.{field.name}", depth - 1)
+            yield from _find_machines(
+                getattr(value, field.name, None), f"{path}.{field.name}", depth - 1
+            )

@@ -1,5 +1,3 @@
-"""A supervisor's children: how they are declared, what can be asked about them, and its data."""
-
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass, replace
@@ -19,7 +17,7 @@ Status: TypeAlias = Literal["running", "stopping", "restarting", "resuming", "pa
 
 @dataclass(frozen=True)
 class Child:
-    """How a supervisor keeps one machine. docs/supervision.md explains each field."""
+    """A supervisor's child specification. docs/supervision.md explains each field."""
 
     machine: AnyMachine
     input: Any = None
@@ -30,16 +28,16 @@ class Child:
     resume: bool | None = None
 
     def __post_init__(self) -> None:
-        blueprint(self.machine)  # refuses what is no machine
+        blueprint(self.machine)  # This raises on anything but a valid machine.
         if self.restart not in get_args(Restart):
             raise ValueError(f"restart is one of {get_args(Restart)}, not {self.restart!r}")
         if self.resume and self.restart == "temporary":
             raise ValueError("a temporary child is never restarted, so it cannot resume")
         if self.shutdown is not None:
-            seconds(self.shutdown)  # and a bad time
+            seconds(self.shutdown)  # This raises on an invalid duration.
 
-    def _misfit(self, input: object) -> str | None:
-        """Why the machine cannot start with this input."""
+    def _input_error(self, input: object) -> str | None:
+        """Return the reason why the machine cannot start with this input, or None."""
         root = blueprint(self.machine).root
         if root.fits_input(input):
             return None
@@ -58,9 +56,9 @@ class Order(Request[None]):
 
 @dataclass(frozen=True)
 class AddChild(Order):
-    """Start a child of one of the supervisor's `kinds`. With no input, it gets that kind's.
+    """Start a child of one of the supervisor's `kinds`. The input defaults to that kind's.
 
-    The reply comes when it runs. If its `init` fails or its name is taken, that is the error.
+    The reply comes once the child runs. The call fails if `init` fails or the name is taken.
     """
 
     kind: str
@@ -82,14 +80,14 @@ class RemoveChild(Order):
 
 @dataclass(frozen=True)
 class RetryChild(Order):
-    """Let a parked child take the event that crashed it again, or go on without that event."""
+    """Make a parked child retry the event that crashed it, or `skip` that event."""
 
     skip: bool = False
 
 
 @dataclass(frozen=True)
 class ListChildren(Request[dict[str, Status]]):
-    """The children in their order, each with its status."""
+    """Return the children in order, each with its status."""
 
 
 @dataclass(frozen=True)
@@ -107,27 +105,27 @@ class TooManyRestarts(Failure):
 
 @dataclass(frozen=True)
 class Kept:
-    """One child. The input of a declared one is read from its `Child`."""
+    """The supervisor's record of one child. A declared child's input is read from its `Child`."""
 
-    since: float
+    since: float  # the time of its latest start
     kind: str | None = None
     input: Any = None
     status: Status = "running"
-    failures: int = 0  # each soon after the restart before it
-    adder: AddChild | None = None  # until it is known to have started
+    failures: int = 0  # consecutive failures, each within `within` of the last restart
+    adder: AddChild | None = None  # the request to answer once the child has started
     removers: tuple[RemoveChild, ...] = ()
 
 
 @dataclass(frozen=True)
 class Tree:
     children: dict[str, Kept]
-    restarts: tuple[float, ...] = ()  # their times
-    spared: frozenset[str] = frozenset()  # by the restart of a group
-    left: tuple[str, ...] = ()  # those that are yet to be stopped
+    restarts: tuple[float, ...] = ()  # the times of recent restarts
+    spared: frozenset[str] = frozenset()  # the children that a group restart leaves running
+    left: tuple[str, ...] = ()  # the children that still have to be stopped
     wait: float = 0
-    verdict: Exception | None = None  # what it ends with, once its children have stopped
+    verdict: Exception | None = None  # the error to end with, once the children have stopped
 
-    def having(self, name: str, **changes: Any) -> Tree:
+    def with_child(self, name: str, **changes: Any) -> Tree:
         return replace(
             self, children=self.children | {name: replace(self.children[name], **changes)}
         )

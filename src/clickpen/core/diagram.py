@@ -1,6 +1,7 @@
-"""A machine's declared edges as a Mermaid state diagram, with its flows drawn inside it.
+"""Draws a machine's declared edges as a Mermaid state diagram, with its flows inside it.
 
-Ids are made of ASCII letters and digits, and labels are escaped, so no name can add syntax.
+Ids have only ASCII letters, digits and underscores, and labels are escaped, so no name can inject
+syntax.
 """
 
 from __future__ import annotations
@@ -20,66 +21,66 @@ MAX_FLOWS = 1_000  # boxes in one diagram; a flow that is used twice is drawn tw
 
 
 def diagram(machine: AnyMachine) -> str:
-    """Mermaid source for a machine, its modules, and the flows in its fields."""
-    drawing = _Drawing()
-    drawing.flow(blueprint(machine).root, "", 1, ())
-    return "\n".join(["stateDiagram-v2", *drawing.lines, *drawing.crossings()]) + "\n"
+    """Return Mermaid source for a machine, its modules, and the flows in its fields."""
+    writer = _DiagramWriter()
+    writer.flow(blueprint(machine).root, "", 1, ())
+    return "\n".join(["stateDiagram-v2", *writer.lines, *writer.module_edges()]) + "\n"
 
 
-class _Drawing:
+class _DiagramWriter:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._ids: set[str] = set()
         self._nodes: list[tuple[Member, dict[Hashable, str]]] = []
 
-    def flow(self, member: Member, prefix: str, depth: int, around: tuple[Member, ...]) -> None:
+    def flow(self, info: Member, prefix: str, depth: int, ancestors: tuple[Member, ...]) -> None:
         if len(self._nodes) >= MAX_FLOWS:
             raise ValueError(f"the diagram would have over {MAX_FLOWS:,} flows: draw a part of it")
-        graph, pad = member.graph, "    " * depth
+        graph, pad = info.graph, "    " * depth
         ids = {state: self._id(prefix + state_name(state)) for state in graph.edges}
-        self._nodes.append((member, ids))
-        around, placed = (*around, member), set[str]()
+        self._nodes.append((info, ids))
+        ancestors, placed = (*ancestors, info), set[str]()
         for state, id in ids.items():
             runs = graph.functions[str(state)].runs if graph.functions else ()
-            inside = [(path, part) for path, part in member.parts if field_of(path) in runs]
+            inside = [(path, part) for path, part in info.parts if field_of(path) in runs]
             placed.update(path for path, _ in inside)
             if inside:
                 self.lines.append(f'{pad}state "{_escape(state_name(state))}" as {id} {{')
                 for path, part in inside:
-                    self._box(path, part, f"{id}_", depth + 1, around)
+                    self._box(path, part, f"{id}_", depth + 1, ancestors)
                 self.lines.append(f"{pad}}}")
             elif id != state_name(state) or not graph.edges[state]:
                 self.lines.append(f'{pad}state "{_escape(state_name(state))}" as {id}')
-        if member.is_flow:
+        if info.is_flow:
             for start in graph.initial:
                 self.lines += [f"{pad}[*] --> {ids[node]}" for node in graph.nodes(start)]
-        labels = _labels(member.machine)
+        labels = _labels(info.machine)
         for state, targets in graph.edges.items():
             for node in (node for target in targets for node in graph.nodes(target)):
                 label = labels.get((state, node), "")
                 self.lines.append(f"{pad}{ids[state]} --> {ids[node]}{label}")
-        for path, part in member.parts:
+        for path, part in info.parts:
             if path not in placed:
-                self._box(path, part, prefix, depth, around)
+                self._box(path, part, prefix, depth, ancestors)
 
     def _box(
-        self, path: str, part: Member, prefix: str, depth: int, around: tuple[Member, ...]
+        self, path: str, part: Member, prefix: str, depth: int, ancestors: tuple[Member, ...]
     ) -> None:
         id = self._id(prefix + path)
         opening = f'{"    " * depth}state "{_escape(f"{path} ({part.label})")}" as {id}'
-        if part in around:  # it contains itself
+        if part in ancestors:  # The flow contains itself.
             self.lines.append(opening)
             return
         self.lines.append(opening + " {")
-        self.flow(part, f"{id}_", depth + 1, around)
+        self.flow(part, f"{id}_", depth + 1, ancestors)
         self.lines.append("    " * depth + "}")
 
-    def crossings(self) -> list[str]:
-        """The edges between modules. Mermaid needs them outside every box."""
+    def module_edges(self) -> list[str]:
+        """Return the edges between modules, which Mermaid needs outside every box."""
         return [
             f"    {ids[source]} --> {other_ids[target]}"
-            for member, ids in self._nodes
-            for source, module, target in member.graph.foreign()
+            for info, ids in self._nodes
+            for source, module, target in info.graph.foreign()
             for other, other_ids in self._nodes
             if other.is_a(module) and target in other_ids
         ]
@@ -95,7 +96,7 @@ class _Drawing:
 
 
 def edge_events(machine: AnyMachine) -> dict[tuple[Hashable, Hashable], list[str]]:
-    """The names of the events that take each edge of a table."""
+    """Return the names of the events that take each edge of a table."""
     events: dict[tuple[Hashable, Hashable], list[str]] = {}
     if isinstance(machine, Table):
         for (source, event), target in machine.transitions.items():
@@ -104,9 +105,9 @@ def edge_events(machine: AnyMachine) -> dict[tuple[Hashable, Hashable], list[str
 
 
 def _labels(machine: AnyMachine) -> dict[tuple[Hashable, Hashable], str]:
-    """What follows each edge of a table."""
+    """Return the label of each edge of a table."""
     events = edge_events(machine)
-    # The space stands for the end of the line, which must not follow "direction" either.
+    # Mermaid also misreads "direction" at the end of a line, so pad it for `_escape` to match.
     return {edge: f": {_escape(', '.join(names) + ' ')}".rstrip() for edge, names in events.items()}
 
 

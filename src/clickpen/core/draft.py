@@ -1,4 +1,4 @@
-"""The working copy of a snapshot, which one step changes freely and then seals."""
+"""The mutable copy of a snapshot that one step works on. The original is never changed."""
 
 from __future__ import annotations
 
@@ -13,24 +13,24 @@ from clickpen.core.scope import InStep
 from clickpen.core.signals import Begin, Signal
 from clickpen.core.snapshot import SEPARATOR, Frame, Job, Routed, Snapshot, Task, Timer
 
-Observer: TypeAlias = Callable[[str, object], None]  # told the machine and state of each callback
+Observer: TypeAlias = Callable[[str, object], None]  # takes a callback's machine and state
 
 
-class Flow(Frame):
-    """A frame, with the queues that exist only during a step."""
+class WorkingFrame(Frame):
+    """A frame, plus the queues that exist only during a step."""
 
-    __slots__ = ("depth", "member", "queue", "ready")
+    __slots__ = ("depth", "info", "queue", "ready")
 
     def __init__(self, frame: Frame, depth: int, blueprint: Blueprint) -> None:
         self.place, self.modules = frame.place, frame.modules
         self.state, self.data, self.postponed = frame.state, frame.data, frame.postponed
         self.timers, self.work, self.gates = {**frame.timers}, {**frame.work}, {**frame.gates}
         self.owed, self.depth = {**frame.owed}, depth
-        self.member = blueprint.members[frame.place.flow]
+        self.info = blueprint.members[frame.place.flow]
         self.queue: deque[Event | Routed | Begin] = deque()
-        self.ready: dict[str, Timeout] = {}  # timers of length zero, in order
+        self.ready: dict[str, Timeout] = {}  # zero-length timeouts, in order
 
-    def sealed(self) -> Frame:
+    def freeze(self) -> Frame:
         return Frame(
             self.place,
             self.modules,
@@ -44,13 +44,13 @@ class Flow(Frame):
         )
 
 
-class Draft:
-    """A run during a step. `inbox` has signals that wait until every flow is idle."""
+class StepState:
+    """A run during a step. `inbox` holds the signals that wait until every flow is idle."""
 
     __slots__ = (
         "before",
         "blueprint",
-        "cost",
+        "callbacks",
         "counter",
         "deadline",
         "effects",
@@ -71,19 +71,19 @@ class Draft:
         self.blueprint, self.before, self.now, self.observe = blueprint, snapshot, now, observe
         self.life, self.deadline = snapshot.life, snapshot.deadline
         self.id, self.counter = snapshot.id, snapshot.counter
-        self.flows: list[Flow] = []
+        self.flows: list[WorkingFrame] = []
         for frame in snapshot.frames:
-            self.flows.append(Flow(frame, len(self.flows), blueprint))
+            self.flows.append(WorkingFrame(frame, len(self.flows), blueprint))
         self.inbox: deque[Signal | Routed] = deque()
         self.effects: list[Effect] = []
         self.outcome: Done | Failed | None = None
-        self.resumable = False  # whether a crash would only throw this step away
+        self.resumable = False  # If True, a crash discards this step and the run lives on.
         self.scope = InStep(snapshot.id, snapshot.context, now)
-        self.cost = 0.0  # how many callbacks this step has made
+        self.callbacks = 0.0  # counted against MAX_CALLBACKS
 
-    def sealed(self) -> Snapshot:
+    def freeze(self) -> Snapshot:
         flows, before = self.flows, self.before
-        frames = (flows[0].sealed(),) if len(flows) == 1 else tuple(map(Flow.sealed, flows))
+        frames = (flows[0].freeze(),) if len(flows) == 1 else tuple(map(WorkingFrame.freeze, flows))
         return Snapshot(
             self.id,
             before.context,
@@ -101,16 +101,16 @@ class Draft:
         self.counter += 1
         return self.counter
 
-    def name_of(self, id: int) -> str:
-        """A name for some work that no other run shares: a child's id, or an idempotency key."""
+    def work_name(self, id: int) -> str:
+        """Return a globally unique name for some work: a child's id, or an idempotency key."""
         return f"{self.id}{SEPARATOR}{id}"
 
-    def top(self, flow: Flow) -> Member:
-        """The module that handles a flow's events."""
-        return self.blueprint.members[flow.modules[-1]] if flow.modules else flow.member
+    def top(self, flow: WorkingFrame) -> Member:
+        """Return the callback module on top of a flow's module stack."""
+        return self.blueprint.members[flow.modules[-1]] if flow.modules else flow.info
 
-    def find(self, id: int) -> tuple[Flow, Task | Job] | None:
-        """The work with this id, and the flow that it belongs to, unless it is over."""
+    def find(self, id: int) -> tuple[WorkingFrame, Task | Job] | None:
+        """Return the work with this id and the flow that owns it, or None if the work has ended."""
         for flow in self.flows:
             if id in flow.work:
                 return flow, flow.work[id]
@@ -127,5 +127,5 @@ class Draft:
 
 
 def number(name: str) -> int:
-    """The reverse of `Draft.name_of`."""
+    """Return the id inside a name from `StepState.work_name`."""
     return int(name.rpartition(SEPARATOR)[2])

@@ -1,4 +1,4 @@
-"""What `step` asks of a runtime, in order. A runtime carries these out and decides nothing."""
+"""The outputs of `step`. A runtime carries them out in order, and makes no decisions."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from clickpen.core.updates import Emitted, Retrying, Transition
 
 @dataclass(slots=True)
 class Respond:
-    """Give a caller from outside its value or error."""
+    """Return a value or an error to a caller from outside."""
 
     caller: Caller
     outcome: Done | Failed
@@ -53,7 +53,7 @@ class CancelTask:
 
 @dataclass(slots=True)
 class StartChild:
-    """Keep another run. It is stepped with the same machine as its parent."""
+    """Create a child run and give it the signal. It is stepped with its parent's machine."""
 
     snapshot: Snapshot
     signal: Begin
@@ -76,7 +76,7 @@ class Deliver:
 
 @dataclass(slots=True)
 class Register:
-    """Give this run the name, until its end. If another has it, signal `Stop(NameTaken())`."""
+    """Register this run's name until it ends. If the name is taken, signal `Stop(NameTaken())`."""
 
     name: str
 
@@ -91,7 +91,7 @@ class SendTo:
 
 @dataclass(slots=True)
 class Watch:
-    """Signal `Finished(id, Done(Down()))` when the run that has this name ends or falls."""
+    """Signal `Finished(id, Done(Down()))` when the run that has this name ends or goes down."""
 
     id: int
     name: str
@@ -124,7 +124,7 @@ class WindUp:
 
 @dataclass(slots=True)
 class Publish:
-    """Show subscribers an update, subject to the gates of the flows in `via`."""
+    """Send an update to subscribers, subject to the gates of the flows in `via`."""
 
     update: Emitted | Retrying | Approval | Decision
     via: tuple[str, ...]
@@ -132,7 +132,7 @@ class Publish:
 
 @dataclass(slots=True)
 class Gate:
-    """Begin to hold or mute what passes through this flow, or end that in one of two ways."""
+    """Start to hold or mute a flow's updates, or stop and release or discard those held."""
 
     id: str
     change: Literal["hold", "mute", "release", "discard"]
@@ -140,7 +140,7 @@ class Gate:
 
 @dataclass(slots=True)
 class Log:
-    """Warn of something that has nobody else to go to, such as an unhandled cast."""
+    """Log a warning that has no other recipient, such as one about an unhandled cast."""
 
     message: str
     error: Exception | None = None
@@ -148,7 +148,7 @@ class Log:
 
 @dataclass(slots=True)
 class Unread(Log):
-    """A run has ended with a result, and with messages that it had postponed."""
+    """Log that a run ended with a result while it still had postponed messages."""
 
 
 @dataclass(slots=True)

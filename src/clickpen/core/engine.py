@@ -1,8 +1,21 @@
-"""`step`: one signal in, the next snapshot and its effects out.
+"""`step`: one signal goes in, and the next snapshot and its effects come out.
 
-It does no I/O, reads no clock or random source, and changes nothing that it was given. It handles
-events until every flow is idle. An outer flow always goes before an inner one, and a waiting signal
-after both, so that whatever cancels some work is handled before that work's result is looked at.
+This is gen_statem's receive loop without the process. A driver owns the mailbox, the clock and all
+I/O: it feeds in `signals` and carries out `effects`. `step` does no I/O, reads no clock or random
+source, and mutates none of its arguments.
+
+A run is a stack of flows: its own machine, then that machine's delegate, and so on. Each flow has
+its own state, data, timers and postponed events. A step handles events until every flow is idle,
+and always takes the first of these that exists:
+
+1. An event of the outermost flow that has one: first from its queue (inserted and retried events),
+   and then from its zero-length timeouts.
+2. A signal that this step has produced for the run itself, such as a consultation or its answer.
+
+Thus an event that cancels some work is always handled before that work's result.
+
+`transition` runs each event through its callback, and `routing` picks the flow that gets a message.
+`work` and `tasks` start and cancel work, and `lifecycle` stops and restarts whole runs.
 """
 
 from __future__ import annotations
@@ -12,7 +25,7 @@ from typing import Any
 from clickpen.core import life, routing, tasks, transition, work
 from clickpen.core.actions import MAX_NAME, checked_name
 from clickpen.core.blueprint import blueprint
-from clickpen.core.draft import Draft, Observer
+from clickpen.core.draft import Observer, StepState
 from clickpen.core.effects import Effect, Respond
 from clickpen.core.errors import NameTaken, NotRunning
 from clickpen.core.events import Call, Cast, Failed, Info
@@ -31,7 +44,7 @@ from clickpen.core.signals import (
     Withdrawn,
     WoundUp,
 )
-from clickpen.core.snapshot import SEPARATOR, Place, Routed, Snapshot, Task, unstarted
+from clickpen.core.snapshot import SEPARATOR, Place, Routed, Snapshot, Task, initial_frame
 from clickpen.core.updates import Transition
 
 _ROOT = Place("")
@@ -40,17 +53,17 @@ _ROOT = Place("")
 def start(
     machine: AnyMachine, input: Any = None, *, id: str, now: float, context: Any = None
 ) -> tuple[Snapshot, list[Effect]]:
-    """The first step of a run. Raises if the machine, the input or the context is wrong."""
+    """Take the first step of a run. Raises if the machine, the input or the context is wrong."""
     return step(machine, unborn(machine, id, context), Begin(input), now)
 
 
 def unborn(
     machine: AnyMachine, id: str, context: Any, name: str | None = None, durable: bool = False
 ) -> Snapshot:
-    """A run that waits for its `Begin`."""
+    """Return the snapshot of a run that has not had its `Begin` yet."""
     blueprint(machine).check_context(context)
     name = None if name is None else checked_name(name)
-    return Snapshot(checked_id(id), context, (), 0, (unstarted(_ROOT),), None, name, durable)
+    return Snapshot(checked_id(id), context, (), 0, (initial_frame(_ROOT),), None, name, durable)
 
 
 def checked_id(id: str) -> str:
@@ -72,38 +85,38 @@ def step(
     now: float,
     observe: Observer | None = None,
 ) -> tuple[Snapshot, list[Effect]]:
-    """The run after one signal, and what to do about it. A crash is an outcome, never raised.
+    """Return the run after one signal, and its effects. A crash is an outcome, and is not raised.
 
-    `observe` is told the machine and the state before each callback, so that it can time them.
+    `observe` is called with the machine and the state before each callback, to time the callbacks.
     """
     if snapshot.outcome is not None:
         if isinstance(signal, Call) and not signal.caller.consults:
             return snapshot, [Respond(signal.caller, Failed(NotRunning("the run has ended")))]
         return snapshot, []
-    run = Draft(blueprint(machine), snapshot, now, observe)
+    run = StepState(blueprint(machine), snapshot, now, observe)
     token = SCOPE.set(run.scope)
     try:
         if run.life and run.life.down:
-            life.while_down(run, signal)
+            life.receive_while_down(run, signal)
         else:
-            run.resumable = run.life is not None and life.resumable(snapshot, signal)
+            run.resumable = run.life is not None and life.is_resumable(snapshot, signal)
             _receive(run, signal)
-        _advance(run)
-    except transition.Endless:
+        _drain(run)
+    except transition.CallbackLimit:
         error = RecursionError(
             f"{transition.MAX_CALLBACKS:,} events in one step, with no wait between them. "
-            f"The cycle is: {_cycle(run.effects)}"
+            f"The cycle is: {_describe_cycle(run.effects)}"
         )
         work.end(run, run.flows[0], work.crash(run, run.flows[0], "its own events", error))
     finally:
         SCOPE.reset(token)
     if run.outcome or run.life:
-        run = life.conclude(run, signal)
-    return run.sealed(), run.effects
+        run = life.finish_step(run, signal)
+    return run.freeze(), run.effects
 
 
-def _advance(run: Draft) -> None:
-    """Handle the next thing, for as long as there is one."""
+def _drain(run: StepState) -> None:
+    """Handle events, in the order that the module's docstring gives, until none is left."""
     while run.outcome is None:
         for flow in run.flows:
             if flow.queue:
@@ -118,14 +131,16 @@ def _advance(run: Draft) -> None:
             _receive(run, run.inbox.popleft())
 
 
-def _receive(run: Draft, signal: Signal | Routed) -> None:
-    if type(signal) is Finished:  # the commonest, so ahead of the `match`
+def _receive(run: StepState, signal: Signal | Routed) -> None:
+    # The most frequent signals are tested first, because a class pattern is slower than `if`.
+    if type(signal) is Finished:
         work.finished(run, signal)
+        return
+    if isinstance(signal, (Cast, Call, Info)):
+        routing.route(run, Routed(signal))
         return
     root = run.flows[0]
     match signal:
-        case Cast() | Call() | Info():
-            routing.route(run, Routed(signal))
         case Routed():
             routing.route(run, signal)
         case Withdrawn(caller):
@@ -135,7 +150,7 @@ def _receive(run: Draft, signal: Signal | Routed) -> None:
         case Expired(id):
             _expired(run, id)
         case Begin(input):
-            work.check_input(run, root.member, input)
+            work.check_input(run, root.info, input)
             root.queue.append(signal)
         case Stop(NameTaken() as error):
             work.end(run, root, Failed(error))
@@ -144,16 +159,16 @@ def _receive(run: Draft, signal: Signal | Routed) -> None:
         case Stop():
             life.stop(run)
         case Leave(within):
-            life.leave(run, within)
+            life.begin_shutdown(run, within)
         case Restarted(finished):
             life.restarted(run, finished)
         case Revive() | WoundUp():
-            pass  # it is up already
+            pass  # The run is not down.
         case _:
             raise TypeError(f"{type(signal).__name__} cannot come from outside a machine")
 
 
-def _expired(run: Draft, id: int) -> None:
+def _expired(run: StepState, id: int) -> None:
     if run.deadline and run.deadline.id == id:
         life.stop(run)
         return
@@ -169,8 +184,8 @@ def _expired(run: Draft, id: int) -> None:
                 return
 
 
-def _cycle(effects: list[Effect]) -> str:
-    """The shortest run of transitions that the last ones repeat."""
+def _describe_cycle(effects: list[Effect]) -> str:
+    """Describe the shortest cycle that the latest transitions repeat."""
     tail = [str(effect) for effect in effects[-1000:] if isinstance(effect, Transition)]
     period = next((n for n in range(1, len(tail) // 2) if tail[n:] == tail[:-n]), None)
     return "; ".join(tail[-period:]) if period else "...; " + "; ".join(tail[-8:])

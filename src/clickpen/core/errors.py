@@ -1,7 +1,7 @@
-"""How things go wrong.
+"""The errors of the core, and their conversion to and from plain data.
 
-A `Failure` is an outcome: it is plain data, can be matched inside `Failed`, and is the same after
-a restart. Only `__cause__`, which holds the original traceback, is never stored. The `Invalid...`
+A `Failure` is an outcome: it is plain data, can be matched inside `Failed`, and is the same after a
+restart. Only `__cause__`, which holds the original traceback, is never stored. The `Invalid...`
 errors are mistakes in a machine's code.
 """
 
@@ -29,22 +29,28 @@ class InvalidTransition(ValueError):
 
 
 class InvalidAction(ValueError):
-    """An action is not allowed here, or was given something that it cannot take."""
+    """An action is not allowed here, or has a bad argument."""
 
 
 class Unstorable(TypeError):
-    """A value is of a type that the machine does not declare, or that JSON cannot hold."""
+    """A value has a type that the machine does not declare, or that JSON cannot hold."""
 
 
 class Failure(Exception):
     """A machine or its work ended without a result. `fail("why")` makes one."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default calls the class with `args`, which fails if `__init__` takes anything else.
+        notes = {"__notes__": self.__notes__} if hasattr(self, "__notes__") else None
+        return _new_error, (type(self), *take_apart(self)), notes
+
 
 @dataclass(eq=False)
 class Raised(Failure):
-    """Stands for an exception whose class is neither built in nor listed in `raises`.
+    """The stored form of an exception whose class is neither built in nor listed in `raises`.
 
-    It is an instance of that exception's nearest built-in base too: `Failed(OSError())` matches.
+    It is also an instance of that exception's nearest built-in base, so `Failed(OSError())`
+    matches.
     """
 
     type: str
@@ -55,13 +61,20 @@ class Raised(Failure):
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        if type(self) is not _raised_class(_builtin_base(self.type, self.bases)):
+            return super().__reduce__()
+        # A class with a built-in base is made at run time, so pickle cannot find it by name.
+        fields = self.type, self.message, self.bases, self.retry_after
+        return _new_raised, fields, {"args": self.args, **vars(self)}
+
 
 class TimedOut(Failure):
-    """A task that is safe to repeat ran out of time."""
+    """An idempotent task ran out of time."""
 
 
 class OutcomeUnknown(Failure):
-    """A task that is not safe to repeat was cut off. It may have taken effect, or yet may."""
+    """A task that is not idempotent was cut off. It may have taken effect, or may still do so."""
 
 
 class Unhandled(Failure):
@@ -69,7 +82,7 @@ class Unhandled(Failure):
 
 
 class Stopped(Failure):
-    """The machine was stopped, or dropped by the flow around it, before it had a result."""
+    """The machine was stopped, or cancelled by its enclosing flow, before it had a result."""
 
 
 class NotRunning(Failure):
@@ -77,16 +90,16 @@ class NotRunning(Failure):
 
 
 class Overloaded(Failure):
-    """A message was refused, because too many wait for the machine already."""
+    """A message was refused, because too many are already waiting for the machine."""
 
 
 class NameTaken(Failure):
-    """Another run has that name."""
+    """Another run is registered under that name."""
 
 
 @dataclass(eq=False)
 class Suspended(Failure):
-    """A supervised run crashed, and has kept its last step. If `parked`, it did so repeatedly."""
+    """A supervised run crashed, and keeps its last good step. `parked` means repeated crashes."""
 
     error: Exception
     parked: bool
@@ -97,9 +110,9 @@ class Suspended(Failure):
 
 @dataclass(eq=False)
 class Crashed(Failure):
-    """A state function raised, broke a rule, or left one of its own events unhandled.
+    """A state callback raised, broke a rule, or left one of its own events unhandled.
 
-    When a crash spreads outward, `error` stays the first error, and `origin` says where that was.
+    When a crash spreads outward, `error` stays the first error, and `origin` says where it arose.
     """
 
     machine: str
@@ -124,55 +137,58 @@ class Crashed(Failure):
 
 
 class OffEdge(Crashed, InvalidTransition):
-    """The crash that an undeclared edge causes, which can be caught as either."""
+    """The crash that an undeclared edge causes. It can be caught as either base class."""
 
 
 def explain(error: BaseException) -> str:
-    """An error's type and message, each said once."""
+    """Return an error's type and message, without repeating a type that the message names."""
     if isinstance(error, Raised | Crashed) or type(error) is Failure:
         return str(error)
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
 
 
 def redacted(text: str) -> str:
-    """Without the password of any URL that it quotes."""
+    """Return the text with the passwords in its URLs and connection strings masked."""
     return re.sub(_PASSWORD, r"\1\2***", text)
 
 
 def kinds(error: BaseException) -> tuple[str, ...]:
-    """The names of an error's class and its bases, or of the class that a `Raised` stands for."""
+    """Return the names of an error's class and bases. For a `Raised`, use the original's."""
     if isinstance(error, Raised):
         return (error.type, *error.bases)
     return tuple(cls.__name__ for cls in type(error).__mro__ if cls is not object)
 
 
 def asked_wait(error: BaseException) -> float | None:
-    """The seconds in an error's `retry_after`, which may also be a header's text or a timedelta."""
+    """Return an error's `retry_after` in seconds. It may be a number, text or a timedelta."""
     with suppress(Exception):
-        asked: Any = getattr(error, "retry_after", None)
-        seconds = asked.total_seconds() if isinstance(asked, timedelta) else float(asked)
+        value: Any = getattr(error, "retry_after", None)
+        seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)
         return seconds if seconds >= 0 else None
     return None
 
 
 def stand_in(error: BaseException) -> Raised:
-    """Plain data for any exception."""
+    """Return the `Raised` that represents an exception."""
     try:
         message = str(error)
     except Exception:
         message = "(its __str__ failed)"
-    raised = _raised(type(error).__name__, message, kinds(error)[1:], asked_wait(error))
+    raised = _new_raised(type(error).__name__, message, kinds(error)[1:], asked_wait(error))
     raised.__cause__ = error
     return raised
 
 
-def _raised(type: str, message: str, bases: tuple[str, ...], retry_after: float | None) -> Raised:
-    cls = _raised_as(next((name for name in (type, *bases) if name in _MIXABLE), None))
+def _new_raised(
+    type: str, message: str, bases: tuple[str, ...], retry_after: float | None
+) -> Raised:
+    cls = _raised_class(_builtin_base(type, bases))
     raised = cls.__new__(cls)
     Raised.__init__(raised, type, message, bases, retry_after)
     return raised
 
 
+# The built-in exceptions that a `Raised` may also inherit from.
 _MIXABLE = {
     name: cls
     for name, cls in vars(builtins).items()
@@ -181,28 +197,39 @@ _MIXABLE = {
 }
 
 
+def _builtin_base(type: str, bases: tuple[str, ...]) -> str | None:
+    return next((name for name in (type, *bases) if name in _MIXABLE), None)
+
+
 @cache
-def _raised_as(builtin: str | None) -> type[Raised]:
+def _raised_class(builtin: str | None) -> type[Raised]:
     if builtin is None:
         return Raised
     return type("Raised", (Raised, _MIXABLE[builtin]), {"__module__": __name__})
 
 
 def take_apart(error: BaseException) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """An exception's arguments and attributes: all of it that is stored."""
-    # An OSError keeps its file name out of `args`, and gives it back only here.
+    """Return an exception's arguments and attributes, which are all that is stored of it."""
+    # An OSError keeps its file name out of `args`, and only `__reduce__` returns it.
     args = OSError.__reduce__(error)[1] if isinstance(error, OSError) else error.args
     slots = [name for cls in type(error).__mro__ for name in vars(cls).get("__slots__", ())]
-    held = vars(error) | {name: getattr(error, name) for name in slots if hasattr(error, name)}
-    return tuple(args), {name: value for name, value in held.items() if not name.startswith("__")}
+    attrs = vars(error) | {name: getattr(error, name) for name in slots if hasattr(error, name)}
+    return tuple(args), {name: value for name, value in attrs.items() if not name.startswith("__")}
 
 
 def put_together(
     cls: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]
 ) -> BaseException:
-    """The reverse of `take_apart`. It runs no `__init__` but Python's own, whose form is known."""
+    """Rebuild an exception from the result of `take_apart`."""
     if issubclass(cls, Raised):
-        return _raised(**attributes)
+        return _new_raised(**attributes)
+    return _new_error(cls, args, attributes)
+
+
+def _new_error(
+    cls: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]
+) -> BaseException:
+    """Run only the built-in base's `__init__`, because a subclass's signature is unknown."""
     error = cls.__new__(cls, *args)
     builtin: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
     builtin.__init__(error, *args)
@@ -212,6 +239,6 @@ def put_together(
 
 
 def altered(error: E, **attributes: Any) -> E:
-    """A copy of an error, with other values for some of its attributes."""
-    args, held = take_apart(error)
-    return cast(E, put_together(type(error), args, held | attributes))
+    """Return a copy of an error with some attributes replaced."""
+    args, attrs = take_apart(error)
+    return cast(E, put_together(type(error), args, attrs | attributes))

@@ -1,4 +1,4 @@
-"""The events that a state function receives. Each is plain data, made for `match`."""
+"""The events that a state callback receives. Each is plain data, made for `match`."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from clickpen.core.values import quick
 
 R = TypeVar("R")
 
-_WORD = re.compile(r"[a-z_]{1,20}")  # a name such as "coin", and neither prose nor a key
+_WORD = re.compile(r"[a-z_]{1,20}")  # a word such as "coin", which cannot be prose or a secret
 
 
 @quick
 @dataclass(frozen=True, slots=True)
 class Caller:
-    """Whom a reply goes to. It is a token, so it can be kept in data and answered later."""
+    """The address for a reply: gen_statem's `From`. It can be kept in data and answered later."""
 
     id: int
-    run: str = ""  # where the caller waits, so that a reply from any run finds it
-    consults: bool = False  # whether it is a flow, with `id` that of its work
+    run: str = ""  # the run on which the caller waits, so that any run can reply
+    consults: bool = False  # True if the caller is a flow; `id` is then its work id
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ class Request(Generic[R]):
 
 @dataclass(frozen=True)
 class Poll(Request[R]):
-    """A consultation that every enclosing flow which answers it must agree to, innermost first.
+    """A consultation that goes through every enclosing flow that answers it, innermost first.
 
-    A reply passes it on outward and a refusal ends it, so no listener can bypass another.
+    A reply passes it outward and a refusal ends it, so no flow can bypass another.
     """
 
     def after(self, answer: R) -> tuple[Self, R]:
-        """Given one flow's reply: what the next is asked, and the answer if there is no next."""
+        """Given a flow's reply, return the next flow's request, and the answer if none is next."""
         return self, answer
 
 
@@ -72,7 +72,7 @@ class Cast:
 
 @dataclass(frozen=True, slots=True)
 class Info:
-    """A notice from outside that asks for nothing."""
+    """A notification from outside that needs no reply."""
 
     message: Any
 
@@ -80,7 +80,7 @@ class Info:
 @quick
 @dataclass(frozen=True, slots=True)
 class Internal:
-    """An event that the machine gave itself, ahead of anything from outside."""
+    """An event that the machine inserted for itself. It is handled before any from outside."""
 
     content: Any = None
 
@@ -88,7 +88,7 @@ class Internal:
 @quick
 @dataclass(frozen=True, slots=True)
 class Timeout:
-    """A timer ran out. Only a named timer has a `name`."""
+    """A timer expired. Only a named timer has a `name`."""
 
     content: Any = None
     kind: Literal["state", "event", "named"] = "state"
@@ -97,7 +97,7 @@ class Timeout:
 
 @dataclass(frozen=True, slots=True)
 class Enter:
-    """A state was entered. Only a machine with `state_enter = True` gets these."""
+    """The state enter call. Only a machine with `state_enter = True` gets it."""
 
     previous: Any
 
@@ -114,7 +114,7 @@ class Done:
 @quick
 @dataclass(frozen=True, slots=True)
 class Failed:
-    """A task, delegate, child or consultation failed. `partial` is what a flow had by then."""
+    """A task, delegate, child or consultation failed. `partial` is a flow's result so far."""
 
     error: Exception
     key: str = ""
@@ -123,7 +123,7 @@ class Failed:
 
 @dataclass(frozen=True, slots=True)
 class Dropped:
-    """A delegate was cancelled, and this is what it had by then. It may be ignored."""
+    """A delegate was cancelled, and `partial` is its result so far. A state may ignore this."""
 
     partial: Any
     key: str = ""
@@ -131,12 +131,12 @@ class Dropped:
 
 @dataclass(frozen=True, slots=True)
 class Shutdown:
-    """Comes as an `Info`, to a machine that `accepts` it: finish up and end, or be stopped."""
+    """Asks a machine to end before it is stopped. It comes as an `Info`, if in `accepts`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Down:
-    """How a `monitor` ends. `reason` is None if the run ended with a result."""
+    """The value of a `monitor`'s `Done`. `reason` is None if the run ended with a result."""
 
     name: str
     reason: str | None = None
@@ -144,7 +144,7 @@ class Down:
 
 @dataclass(frozen=True, slots=True)
 class Undelivered:
-    """Comes as an `Info`, to a machine that `accepts` it, when its `send` by name was refused."""
+    """Reports that a `send` by name was refused. It comes as an `Info`, if in `accepts`."""
 
     name: str
     reason: str
@@ -154,20 +154,20 @@ Event: TypeAlias = Call | Cast | Info | Internal | Timeout | Enter | Done | Fail
 
 
 def describe(event: Event | None) -> str:
-    """A short name for an event, which leaves out whatever a guard might yet want to hold back."""
+    """Return a short name for an event, without content that a guardrail might still block."""
     match event:
         case None:
             return "init"
         case Done(key=key) | Failed(key=key) | Dropped(key=key):
-            about = key
+            detail = key
         case Timeout(kind=kind, name=name):
-            about = name or kind
+            detail = name or kind
         case Call(message) | Cast(message) | Info(message) | Internal(message) | Enter(message):
-            about = _sketch(message)
-    return f"{type(event).__name__}({about})"
+            detail = _summarize(message)
+    return f"{type(event).__name__}({detail})"
 
 
-def _sketch(value: object) -> str:
+def _summarize(value: object) -> str:
     if value is None:
         return ""
     if isinstance(value, Enum):
@@ -178,7 +178,7 @@ def _sketch(value: object) -> str:
 
 
 def state_name(state: object) -> str:
-    """A state as it is written in messages and diagrams."""
+    """Return a state's name as it appears in messages and diagrams."""
     if isinstance(state, Enum):
         return state.name
     if isinstance(state, type):

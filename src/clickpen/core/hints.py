@@ -1,6 +1,6 @@
-"""Whether a value fits an annotation, for the checks that mypy cannot make.
+"""Run-time checks of values against annotations, for what mypy cannot see.
 
-Containers are checked item by item. An instance of a class is taken at its word.
+Containers are checked item by item. The fields of other objects are not checked.
 """
 
 from __future__ import annotations
@@ -33,12 +33,12 @@ Check: TypeAlias = Callable[[object], bool]
 
 
 def alternatives(hint: Any) -> list[Any]:
-    """The members of a union or of a tuple of types, with aliases and wrappers taken off."""
+    """Return the members of a union or tuple of types, with aliases and wrappers removed."""
     if type(hint) is type:
         return [hint]
     origin = get_origin(hint)
     if isinstance(hint, tuple | list):
-        return [each for member in hint for each in alternatives(member)]
+        return [option for member in hint for option in alternatives(member)]
     if origin in (Union, types.UnionType):
         return alternatives(get_args(hint))
     if origin in (Annotated, Required, NotRequired, Final):
@@ -55,16 +55,16 @@ def alternatives(hint: Any) -> list[Any]:
 
 
 def checker(hint: Any, *, deep: bool = True) -> Check:
-    """A test for values of this type. Without `deep`, a container's items are not looked at."""
-    found = alternatives(hint)
-    if all(type(each) is type and each not in (float, Any) for each in found):
-        classes = tuple(found)
+    """Return a predicate for values of this type. It checks a container's items if `deep`."""
+    options = alternatives(hint)
+    if all(type(option) is type and option not in (float, Any) for option in options):
+        classes = tuple(options)
         return lambda value: isinstance(value, classes)
-    checks = [_single(each, deep) for each in found]
+    checks = [_single_checker(option, deep) for option in options]
     return checks[0] if len(checks) == 1 else lambda value: any(fits(value) for fits in checks)
 
 
-def _single(hint: Any, deep: bool) -> Check:
+def _single_checker(hint: Any, deep: bool) -> Check:
     cls, args = get_origin(hint) or hint, get_args(hint)
     if cls is Literal:
         return lambda value: any(type(value) is type(arg) and value == arg for arg in args)
@@ -78,7 +78,7 @@ def _single(hint: Any, deep: bool) -> Check:
         return lambda value: isinstance(value, cls)
 
     @cache
-    def inner() -> list[Check]:  # built on use, since an alias may contain itself
+    def inner() -> list[Check]:  # This is lazy, because an alias may contain itself.
         return [checker(arg) for arg in args if arg is not ...]
 
     def fits(value: Any) -> bool:
@@ -97,29 +97,29 @@ def _single(hint: Any, deep: bool) -> Check:
 
 @lru_cache(maxsize=1024)
 def reply_type(request: type) -> tuple[Any, Check]:
-    """The `R` of a `Request[R]`, and its test."""
+    """Return the `R` of a `Request[R]`, and its predicate."""
     bases = (base for cls in request.__mro__ for base in vars(cls).get("__orig_bases__", ()))
     hint = next((get_args(base)[0] for base in bases if get_origin(base) in (Request, Poll)), Any)
     return hint, checker(hint)
 
 
 def spell(hint: Any) -> str:
-    """An annotation as its author would write it."""
-    return " | ".join(map(_spell_one, alternatives(hint))) or "nothing"
+    """Format an annotation as its author would write it."""
+    return " | ".join(map(_format_one, alternatives(hint))) or "nothing"
 
 
-def _spell_one(hint: Any) -> str:
+def _format_one(hint: Any) -> str:
     origin, args = get_origin(hint), get_args(hint)
     if origin is Literal:
         return f"Literal{list(args)}"
     if origin:
-        return f"{origin.__name__}[{', '.join(map(_spell_argument, args))}]"
+        return f"{origin.__name__}[{', '.join(map(_format_argument, args))}]"
     if isinstance(hint, ForwardRef):
         return hint.__forward_arg__
     return "None" if hint is type(None) else getattr(hint, "__name__", repr(hint))
 
 
-def _spell_argument(hint: Any) -> str:
-    if type(hint).__name__ == "TypeAliasType":  # it may contain itself
+def _format_argument(hint: Any) -> str:
+    if type(hint).__name__ == "TypeAliasType":  # An alias may contain itself.
         return str(hint.__name__)
     return "..." if hint is ... else spell(hint)

@@ -1,9 +1,11 @@
-"""How a whole run stops, and how a supervised one goes down and comes up again.
+"""Stops a whole run, and takes a supervised run down and up again.
 
-A supervised run keeps its id, its counter and its name across restarts, and holds what is sent to
-it meanwhile. It is down in one of two ways. *Closed*: it has ended like any run, and restarts from
-`init`. *Suspended*: the step that crashed is thrown away, its work goes on, and it restarts by
-taking that step again. What to do about either is its supervisor's decision.
+A supervised run keeps its id, counter and name across restarts, and holds the signals that arrive
+while it is down. Its supervisor decides whether to restart it. It can be down in two ways:
+
+- Closed: it has ended like any other run, and restarts from `init`.
+- Suspended: the step that crashed is discarded, and its work continues. It restarts by taking that
+  step again.
 """
 
 from __future__ import annotations
@@ -12,7 +14,7 @@ import math
 from dataclasses import replace
 
 from clickpen.core import routing, tasks, work
-from clickpen.core.draft import Draft, Flow, number
+from clickpen.core.draft import StepState, WorkingFrame, number
 from clickpen.core.effects import Deliver, End, Fall, Gate, Log, Register, StartTimer, Watch, WindUp
 from clickpen.core.errors import (
     Crashed,
@@ -38,71 +40,80 @@ from clickpen.core.signals import (
     Stop,
     WoundUp,
 )
-from clickpen.core.snapshot import Job, Life, Routed, Snapshot, Task, Timer, parent_of, unstarted
+from clickpen.core.snapshot import (
+    Job,
+    Life,
+    Routed,
+    Snapshot,
+    Task,
+    Timer,
+    initial_frame,
+    parent_of,
+)
 
-MAX_CRASHES = 3  # on one event, before the run is parked
+MAX_CRASHES = 3  # crashes on one event, after which the run is parked
 
 
-def stop(run: Draft) -> None:
-    work.end(run, run.flows[0], Failed(Stopped(f"{run.flows[0].member.label} was stopped")))
+def stop(run: StepState) -> None:
+    work.end(run, run.flows[0], Failed(Stopped(f"{run.flows[0].info.label} was stopped")))
 
 
-def leave(run: Draft, within: float) -> None:
-    """Begin to stop. A second request can only bring the deadline nearer."""
-    asked = run.deadline
-    if asked and asked.due <= run.now + within:
+def begin_shutdown(run: StepState, within: float) -> None:
+    """Start a graceful stop. A second request can only move the deadline earlier."""
+    previous = run.deadline
+    if previous and previous.due <= run.now + within:
         return
-    run.cancel_timer(asked)
+    run.cancel_timer(previous)
     run.deadline = Timer(0, math.inf) if within == math.inf else run.start_timer(within)
     root = run.flows[0]
-    listens = root.modules and Shutdown in alternatives(root.member.machine.accepts)
-    if not (listens and within) or suspension(run.life):
+    accepts_shutdown = root.modules and Shutdown in alternatives(root.info.machine.accepts)
+    if not (accepts_shutdown and within) or suspension(run.life):
         stop(run)
-    elif not asked:
+    elif not previous:
         root.queue.append(Info(Shutdown()))
 
 
-def restarted(run: Draft, finished: tuple[int, ...]) -> None:
+def restarted(run: StepState, finished: tuple[int, ...]) -> None:
+    """Start a run's gates, timers, tasks and monitors again, after its process was lost."""
     if run.deadline and run.deadline.due < math.inf:
         run.effects.append(StartTimer(run.deadline.id, run.deadline.due))
     for flow in run.flows:
-        run.effects += [Gate(run.name_of(id), kind) for id, (_, kind) in flow.gates.items()]
+        run.effects += [Gate(run.work_name(id), kind) for id, (_, kind) in flow.gates.items()]
         run.effects += [StartTimer(timer.id, timer.due) for timer in flow.timers.values()]
-        for id, each in list(flow.work.items()):
+        for id, entry in list(flow.work.items()):
             if id in finished:
                 continue
-            if isinstance(each, Task):
-                tasks.restarted(run, flow, id, each)
-            elif each.kind == "monitor":
-                run.effects.append(Watch(id, each.flow))
+            if isinstance(entry, Task):
+                tasks.restarted(run, flow, id, entry)
+            elif entry.kind == "monitor":
+                run.effects.append(Watch(id, entry.flow))
     if run.life and run.life.resume and not run.life.down:
-        # Each lost task gets a step of its own, so that a crash on it can be thrown away.
-        run.effects += [Deliver(run.id, each) for each in run.inbox if isinstance(each, Finished)]
+        # Each lost task gets a step of its own, so that a crash on it can be discarded.
+        run.effects += [Deliver(run.id, item) for item in run.inbox if isinstance(item, Finished)]
         run.inbox.clear()
 
 
-def resumable(run: Snapshot, signal: Signal) -> bool:
-    """Whether a run that is up could take this signal again after a crash."""
+def is_resumable(run: Snapshot, signal: Signal) -> bool:
+    """Return True if a run that is up could take this signal again after a crash."""
     if not (run.life and run.life.resume) or run.deadline:
         return False
     return not isinstance(signal, Begin | Revive | Restarted | Stop | Leave)
 
 
 def suspension(life: Life | None) -> Suspended | None:
-    """Why a run is suspended, if it is."""
+    """Return the reason why a run is suspended, or None if it is not."""
     if life and isinstance(life.down, Failed) and isinstance(life.down.error, Suspended):
         return life.down.error
     return None
 
 
 def settled(snapshot: Snapshot, signals: list[Signal]) -> tuple[int, ...]:
-    """The work whose results are among these signals, so that a restart must leave it alone."""
-    found = [(signal, _work(snapshot, signal)) for signal in signals]
-    return tuple(signal.id for signal, each in found if each and isinstance(signal, Finished))
+    """Return the ids of the work whose results are among these signals. A restart skips them."""
+    return tuple(s.id for s in signals if isinstance(s, Finished) and _is_awaited(snapshot, s))
 
 
-def _failed_task(run: Draft, signal: Signal) -> tuple[Flow, int, Task] | None:
-    """The task that this signal fails, by an error or by its timeout."""
+def _failed_task(run: StepState, signal: Signal) -> tuple[WorkingFrame, int, Task] | None:
+    """Return the task that this signal fails, by an error or by a timeout."""
     for flow in run.flows:
         for id, task in flow.work.items():
             if isinstance(task, Task) and task.running:
@@ -114,17 +125,16 @@ def _failed_task(run: Draft, signal: Signal) -> tuple[Flow, int, Task] | None:
     return None
 
 
-def _work(snapshot: Snapshot, signal: Signal) -> Task | Job | None:
-    if isinstance(signal, Finished):
-        for frame in snapshot.frames:
-            each = frame.work.get(signal.id)
-            if isinstance(each, Job) or (each and each.running and each.attempt == signal.attempt):
-                return each
-    return None
+def _is_awaited(snapshot: Snapshot, signal: Finished) -> bool:
+    for frame in snapshot.frames:
+        entry = frame.work.get(signal.id)
+        if isinstance(entry, Job) or (entry and entry.running and entry.attempt == signal.attempt):
+            return True
+    return False
 
 
-def while_down(run: Draft, signal: Signal) -> None:
-    """Take a signal for a supervised run that is down."""
+def receive_while_down(run: StepState, signal: Signal) -> None:
+    """Handle a signal for a supervised run that is down."""
     life, suspended = run.life, suspension(run.life)
     assert life
     match signal:
@@ -140,26 +150,26 @@ def while_down(run: Draft, signal: Signal) -> None:
             crashed = work.crash(run, run.flows[0], "a step", error)
             if suspended:
                 work.end(run, run.flows[0], crashed)
-            else:  # in the step that was to restart it
+            else:  # The step that was to restart it has crashed.
                 run.outcome = crashed
         case Leave(within) if suspended:
-            leave(run, within)
+            begin_shutdown(run, within)
         case Restarted(finished) if suspended:
             restarted(run, (*finished, *settled(run.before, list(life.held))))
-            lost = [each for each in run.inbox if isinstance(each, Finished)]
+            lost = [item for item in run.inbox if isinstance(item, Finished)]
             run.life = replace(life, held=life.held.extend(lost))
             run.inbox.clear()
         case WoundUp() | Restarted() if not life.reported:
-            _report(run)
+            _report_down(run)
         case Expired(id) if run.deadline and run.deadline.id == id:
-            _report(run)
+            _report_down(run)
         case Call(_, caller) if caller.consults and not suspended:
-            pass  # its asker went down with this run
+            pass  # Its sender went down with this run.
         case Call() if suspended and suspended.parked and not signal.caller.consults:
-            routing.turn_away(run, signal, _not_running(run, life.down))
+            routing.reject(run, signal, _not_running(run, life.down))
         case Call() | Cast() | Info() if len(life.held) >= routing.MAX_POSTPONED:
-            full = f"{len(life.held):,} messages wait for {run.flows[0].member.label} to restart"
-            routing.turn_away(run, signal, Overloaded(full))
+            full = f"{len(life.held):,} messages wait for {run.flows[0].info.label} to restart"
+            routing.reject(run, signal, Overloaded(full))
         case Decide(id) if not suspended or not run.find(id) or _has_decision(life, id):
             run.effects.append(work.too_late(run.id, signal))
         case Revive() | WoundUp():
@@ -169,14 +179,14 @@ def while_down(run: Draft, signal: Signal) -> None:
 
 
 def _has_decision(life: Life, id: int) -> bool:
-    return any(isinstance(each, Decide) and each.id == id for each in life.held)
+    return any(isinstance(item, Decide) and item.id == id for item in life.held)
 
 
-def _revive(run: Draft, life: Life, signal: Revive) -> None:
+def _revive(run: StepState, life: Life, signal: Revive) -> None:
     held, suspended = list(life.held), suspension(life)
     crashes = 0
     if suspended is None:
-        run.flows = [Flow(unstarted(run.flows[0].place), 0, run.blueprint)]
+        run.flows = [WorkingFrame(initial_frame(run.flows[0].place), 0, run.blueprint)]
         run.flows[0].queue.append(Begin(signal.input))
         if run.before.name:
             run.effects.append(Register(run.before.name))
@@ -185,20 +195,20 @@ def _revive(run: Draft, life: Life, signal: Revive) -> None:
     elif life.crashes:
         crashes = 0 if suspended.parked else life.crashes
         if (failed := _failed_task(run, held[0])) and failed[2].idempotent:
-            # The same failure would crash it again, but another attempt may not fail. The task
-            # keeps the count, since other events can come before its end.
+            # Replaying the failure would crash the run again, so make a new attempt. The task
+            # carries the crash count, because other events may be handled before it ends.
             flow, id, task = failed
             tasks.cancel(run, id, task)
             tasks.restarted(run, flow, id, replace(task, crashes=crashes))
             held, crashes = held[1:], 0
     run.life = Life(life.resume, crashes=crashes)
-    run.effects += [Deliver(run.id, each) for each in held]
+    run.effects += [Deliver(run.id, item) for item in held]
 
 
-def _skip(run: Draft, signal: Signal, down: Done | Failed | None) -> None:
-    """Go on without a signal, and without the work, timer or asker that it stood for."""
+def _skip(run: StepState, signal: Signal, down: Done | Failed | None) -> None:
+    """Drop a signal, together with the call, work or timer that it belongs to."""
     if isinstance(signal, Call):
-        routing.turn_away(run, signal, _not_running(run, down))
+        routing.reject(run, signal, _not_running(run, down))
     elif failed := _failed_task(run, signal):
         work.cancel(run, failed[0], [failed[1]])
     elif isinstance(signal, Finished) and (found := run.find(signal.id)):
@@ -208,8 +218,8 @@ def _skip(run: Draft, signal: Signal, down: Done | Failed | None) -> None:
             flow.timers = {slot: t for slot, t in flow.timers.items() if t.id != signal.id}
 
 
-def conclude(run: Draft, signal: Signal) -> Draft:
-    """Finish a step that has ended its run, or that a supervised run has taken."""
+def finish_step(run: StepState, signal: Signal) -> StepState:
+    """Finish a step that ended its run, or any step of a supervised run."""
     life, outcome = run.life, run.outcome
     if outcome is None:
         if life and life.crashes and not life.down and not isinstance(signal, Revive | Restarted):
@@ -219,14 +229,14 @@ def conclude(run: Draft, signal: Signal) -> Draft:
         _end(run, outcome)
         return run
     if crashed := work.suspends(run, outcome):
-        return _suspend(Draft(run.blueprint, run.before, run.now, None), signal, crashed)
+        return _suspend(StepState(run.blueprint, run.before, run.now, None), signal, crashed)
     _fail_callers(run, outcome)
-    kept = Seq[Signal](each for each in life.held if isinstance(each, Call | Cast | Info))
-    run.outcome, run.life = None, Life(life.resume, outcome, held=kept)
+    messages = Seq[Signal](item for item in life.held if isinstance(item, Call | Cast | Info))
+    run.outcome, run.life = None, Life(life.resume, outcome, held=messages)
     run.effects.append(Fall(outcome))
     late = run.deadline and signal == Expired(run.deadline.id)
     if late or isinstance(signal, Begin) or is_name_clash(signal):
-        _report(run)  # there is no time to wait for its tasks, or they have not begun
+        _report_down(run)  # There is no time to wait for its tasks, or none has started.
     else:
         run.effects.append(WindUp())
     return run
@@ -236,12 +246,12 @@ def is_name_clash(signal: Signal) -> bool:
     return isinstance(signal, Stop) and isinstance(signal.error, NameTaken)
 
 
-def _suspend(run: Draft, signal: Signal, error: Crashed) -> Draft:
+def _suspend(run: StepState, signal: Signal, error: Crashed) -> StepState:
     assert run.life
     held: Seq[Signal] = Seq()
     crashes = 0
-    if isinstance(signal, Call) and not signal.caller.consults:  # its caller decides what next
-        routing.turn_away(run, signal, _not_running(run, Failed(error)))
+    if isinstance(signal, Call) and not signal.caller.consults:  # The caller may retry.
+        routing.reject(run, signal, _not_running(run, Failed(error)))
     else:
         failed = _failed_task(run, signal)
         held, crashes = Seq([signal]), max(run.life.crashes, failed[2].crashes if failed else 0) + 1
@@ -250,13 +260,14 @@ def _suspend(run: Draft, signal: Signal, error: Crashed) -> Draft:
     if crashes >= MAX_CRASHES:
         _fail_callers(run, down)
         for flow in run.flows:
-            routing.forget(flow, _is_outside_call)
+            routing.drop_events(flow, _is_outside_call)
     run.effects.append(Fall(down))
-    _report(run)
+    _report_down(run)
     return run
 
 
-def _report(run: Draft) -> None:
+def _report_down(run: StepState) -> None:
+    """Tell the supervisor that this run is down."""
     assert run.life and run.life.down
     down = run.life.down
     run.cancel_timer(run.deadline)
@@ -264,7 +275,7 @@ def _report(run: Draft) -> None:
     run.effects.append(Deliver(parent_of(run.id), Finished(number(run.id), down)))
 
 
-def _end(run: Draft, outcome: Done | Failed) -> None:
+def _end(run: StepState, outcome: Done | Failed) -> None:
     run.cancel_timer(run.deadline)
     held = list(run.life.held) if run.life else []
     run.life = run.deadline = None
@@ -273,14 +284,14 @@ def _end(run: Draft, outcome: Done | Failed) -> None:
         run.effects.append(Deliver(parent_of(run.id), Finished(number(run.id), outcome)))
     for call in held:
         if isinstance(call, Call) and _is_outside_call(call):
-            routing.turn_away(run, call, _not_running(run, outcome))
-    if lost := sum(isinstance(each, Cast | Info) for each in held):
-        run.effects.append(Log(f"{run.flows[0].member.label} has ended with {lost:,} unread"))
+            routing.reject(run, call, _not_running(run, outcome))
+    if lost := sum(isinstance(item, Cast | Info) for item in held):
+        run.effects.append(Log(f"{run.flows[0].info.label} has ended with {lost:,} unread"))
     run.effects.append(End(outcome))
 
 
-def _fail_callers(run: Draft, outcome: Done | Failed) -> None:
-    """Answer all who wait for a child. Those of a root are known to the runtime."""
+def _fail_callers(run: StepState, outcome: Done | Failed) -> None:
+    """Fail the calls that wait for a child. The runtime fails those that wait for a root run."""
     callers = dict.fromkeys(caller for flow in run.flows for caller in flow.owed)
     for item in (*run.flows[0].queue, *run.inbox):
         if isinstance(item, Routed) and isinstance(item.event, Call):
@@ -294,12 +305,12 @@ def _is_outside_call(event: object) -> bool:
     return isinstance(event, Call) and not event.caller.consults
 
 
-def _not_running(run: Draft, outcome: Done | Failed | None) -> NotRunning:
+def _not_running(run: StepState, outcome: Done | Failed | None) -> NotRunning:
     return not_running(run.before.name or run.id, outcome, "down" if run.life else "over")
 
 
 def not_running(name: str, outcome: Done | Failed | None, now: str = "over") -> NotRunning:
-    """The error for a message that a run, having ended, will never answer."""
+    """Return the error for a message that an ended run will never answer."""
     cause = outcome.error if isinstance(outcome, Failed) else None
     how = f"failed with {explain(cause)}" if cause else "has its result"
     error = NotRunning(f"the run {name!r} is {now}: it {how}")

@@ -1,6 +1,8 @@
-"""`Machine`: a class of state functions, whose instances are immutable configuration.
+"""`Machine`: the callback module, whose instances are immutable configuration.
 
-An instance holds nothing about any run, so one serves any number of runs at once.
+An instance holds nothing about any run, so it serves any number of runs at once. Properties such as
+`self.now` therefore read a context variable, which `step` sets around state callbacks and a runtime
+sets around each task.
 """
 
 from __future__ import annotations
@@ -14,6 +16,7 @@ from typing import (
     Any,
     ClassVar,
     Generic,
+    Protocol,
     TypeAlias,
     cast,
     dataclass_transform,
@@ -40,7 +43,7 @@ T = TypeVar("T", covariant=True)
 
 @dataclass(frozen=True)
 class HasOutput(Generic[T]):
-    """A result with a main part. `run` gives `output` alone, unless asked for the full result."""
+    """A result with a main part. `run` returns only `output`, unless asked for the full result."""
 
     output: T
 
@@ -54,34 +57,34 @@ class Machine(Generic[In, D, R, C]):
     """
 
     accepts: ClassVar[Any] = ()
-    """The types of the messages that it takes from outside: a type, or a union of them."""
+    """The types of the messages that the machine takes from outside: a type, or a union."""
 
     intercepts: ClassVar[Any] = ()
-    """Those of its `accepts` that must not reach the flows inside it first."""
+    """The types in `accepts` that this machine gets before the flows inside it do."""
 
     answers: ClassVar[Any] = ()
-    """The types of the requests that it takes from flows inside it which `consult`."""
+    """The types of the requests that this machine answers when an inner flow calls `consult`."""
 
     events: ClassVar[Any] = ()
-    """Its own types: of internal events, of timeouts' content, and of what it emits or consults."""
+    """The types of its internal events and timeout content, and of what it emits or consults."""
 
     raises: ClassVar[Any] = ()
-    """The exceptions that keep their class in a `Failed`, beside the built-in ones."""
+    """The exceptions that keep their class in a `Failed`, besides the built-in ones."""
 
     state_enter: ClassVar[bool] = False
-    """Whether each state gets an `Enter` event when it is entered."""
+    """If True, each state gets an `Enter` event when it is entered."""
 
     initial: ClassVar[Sequence[Any]] = ()
     """The states that `init` may go to. By default, the first that is defined."""
 
     edges: ClassVar[Mapping[Any, list[Any]]] = {}
-    """With `handle_event`: each state and where it may go. A class stands for its instances."""
+    """With `handle_event`, maps each state to its targets. A class covers its instances."""
 
     rests: ClassVar[Sequence[Any]] = ()
-    """The states in which it may wait for ever. The explorer wants a way to one, or to an end."""
+    """The states in which it may wait for ever. `explore` checks for a path to one, or an end."""
 
     data_version: ClassVar[int] = 1
-    """Raise it when stored data or states need `migrate`. Older code then leaves the runs alone."""
+    """Increase this when stored data or states need `migrate`. Older code then skips the runs."""
 
     _graph: ClassVar[Graph]
     _types: ClassVar[tuple[Any, Any, Any, Any]] = (Any, Any, Any, None)
@@ -96,19 +99,21 @@ class Machine(Generic[In, D, R, C]):
             )
         _check_names(cls)
         dataclass(frozen=True, eq=False)(cls)
-        del cls.__setattr__, cls.__delattr__  # ours say more, and a habitual @dataclass can follow
+        # Inherit the clearer errors below. This also lets a redundant @dataclass be applied.
+        del cls.__setattr__, cls.__delattr__
         cls._types = _type_arguments(cls)
         cls._graph = read_graph(cls, overrides(cls, "handle_event"))
-        _check(cls)
-        if overrides(cls, "init") and not cls._graph.foreign():  # else its modules have a say
+        _check_declarations(cls)
+        # With edges to other modules, reachability is only known when the blueprint is built.
+        if overrides(cls, "init") and not cls._graph.foreign():
             warn_of_unreachable(cls, ())
 
-    if not TYPE_CHECKING:  # for mypy, a __setattr__ would make any attribute assignable
+    if not TYPE_CHECKING:  # A visible __setattr__ would make mypy allow any assignment.
 
         def __new__(cls, /, *_, **given):
             for name in given:
                 if name not in cls.__dataclass_fields__:
-                    known = [each.name for each in fields(cls) if each.init]
+                    known = [f.name for f in fields(cls) if f.init]
                     hint = suggest(name, known).replace("states", "fields")
                     raise TypeError(f"{cls.__name__} has no field {name!r}. {hint}")
             return super().__new__(cls)
@@ -122,7 +127,7 @@ class Machine(Generic[In, D, R, C]):
         __delattr__ = __setattr__
 
     def init(self, input: In) -> Next[D]:
-        """The first transition: `goto` the first state, with the first data and any actions."""
+        """Return the first transition: a `goto` with the first state, data and actions."""
         raise InvalidMachine(f"{type(self).__name__} has no init(self, input), so it cannot start")
 
     def handle_event(self, state: Any, event: Event, data: D) -> Next[D]:  # type: ignore[misc]
@@ -130,65 +135,65 @@ class Machine(Generic[In, D, R, C]):
         return None
 
     def stop(self, result: R, *actions: Action, data: D = SAME) -> Move[D]:  # type: ignore[misc]
-        """The transition that ends this machine with a result."""
+        """Return the transition that ends this machine with a result."""
         return Move("end", Done(result), actions, data)
 
     def settle(self, state: Any, data: D, inner: Any) -> Any:  # type: ignore[misc]
-        """What there is to show for a run that ends without a result. It must be pure.
+        """Return the partial result of a run that ends without a result. This must be pure.
 
-        `inner` is what the running delegate had, if any, and is passed on by default.
+        `inner` is the running delegate's partial result, if any, and is returned by default.
         """
         return inner
 
     def terminate(self, outcome: Done | Failed, state: Any, data: D) -> Iterable[Action] | None:  # type: ignore[misc]
-        """Called last, however it ends after `init`. It may return `reply`, `refuse` and `emit`."""
+        """Run last, on any end after `init`. It may return `reply`, `refuse` and `emit`."""
         return None
 
     def migrate(self, version: int, state: Any, data: Any) -> tuple[Any, D]:
-        """Today's state and data, from those that were stored under an older `data_version`.
+        """Return the current form of a state and data stored under an older `data_version`.
 
         If the data is an object, it comes as a dict of its fields. So does any object inside it
-        that no longer fits its class, and an enum's member that is gone comes as its name.
+        that no longer fits its class. An enum member that no longer exists comes as its name.
         """
         raise NotImplementedError(
             f"{type(self).__name__} has no migrate(self, version, state, data)"
         )
 
     def context_types(self) -> Iterable[Any]:
-        """The types that the run's context must have. Override it if configuration decides them."""
+        """Return the types that the context must have. Override this if configuration sets them."""
         return () if self._types[3] in (None, type(None)) else (self._types[3],)
 
     def extra_types(self) -> Iterable[Any]:
-        """More types that its runs may hold. Override it if configuration decides them."""
+        """Return more types that its runs may hold. Override this if configuration sets them."""
         return ()
 
     @property
     def now(self) -> float:
-        """In a state function: the time of this step, in seconds since the epoch."""
+        """The time of this step, in seconds since the epoch. Only a state callback has it."""
         return cast(float, scope.read("now", "a state function"))
 
     @property
     def run_id(self) -> str:
-        """In a state function or task: the run's id."""
+        """The run's id. Only a state callback or task has it."""
         return cast(str, scope.read("run_id", "a state function or task"))
 
     @property
     def context(self) -> C:
-        """In a state function or task: the value that the run was started with."""
+        """The context that the run was started with. Only a state callback or task has it."""
         return cast(C, scope.read("context", "a state function or task"))
 
     @property
     def idempotency_key(self) -> str:
-        """In a task: a key that is the same for all its attempts, and for no other task."""
+        """A key that all attempts of this task share, and no other task. Only a task has it."""
         return cast(str, scope.read("idempotency_key", "a task"))
 
     def progress(self, value: object) -> None:
-        """In a task: publish a value, such as a token. It is no step, and is never stored."""
+        """Publish a value, such as a token, from a task. This takes no step and stores nothing."""
         scope.read("progress", "a task")(value)
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        """A notebook shows the diagram. Front ends differ in which of these they draw."""
-        from clickpen.core.diagram import diagram  # which imports this module
+        """Show the diagram in a notebook. Front ends differ in which format they draw."""
+        from clickpen.core.diagram import diagram  # That module imports this one.
 
         source = diagram(self)
         return {"text/vnd.mermaid": source, "text/markdown": f"```mermaid\n{source}```"}
@@ -197,32 +202,42 @@ class Machine(Generic[In, D, R, C]):
 AnyMachine: TypeAlias = Machine[Any, Any, Any, Any]
 
 
+class TransitionObserver(Protocol):
+    """Sees the transitions of every run and table cursor in this process, to measure coverage."""
+
+    def on_edge(self, machine: AnyMachine, source: Any, target: Any) -> None: ...
+    def on_state(self, machine: AnyMachine, state: Any) -> None: ...
+
+
+transition_observers: list[TransitionObserver] = []
+
+
 def overrides(cls: type[AnyMachine], name: str) -> bool:
     return getattr(cls, name) is not getattr(Machine, name)
 
 
 def warn_of_unreachable(cls: type[AnyMachine], modules: Sequence[Graph]) -> None:
-    if lost := unreachable(cls._graph, modules):
+    if states := unreachable(cls._graph, modules):
         warnings.warn(
-            f"{cls.__name__} can never reach {[state_name(state) for state in lost]}: "
+            f"{cls.__name__} can never reach {[state_name(state) for state in states]}: "
             "no declared edge leads there. If init does, list it in `initial`.",
             stacklevel=3,
         )
 
 
 def _type_arguments(cls: type[Any]) -> Any:
-    """Input, data, result and context, with a generic base's variables filled in."""
+    """Return the input, data, result and context types, with a generic base's variables bound."""
     for base in vars(cls).get("__orig_bases__", ()):
         origin = get_origin(base)
         if origin is Machine:
             return (*get_args(base), *Machine._types[len(get_args(base)) :])
         if isinstance(origin, type) and issubclass(origin, Machine):
             given = dict(zip(origin.__parameters__, get_args(base), strict=False))  # type: ignore[attr-defined]
-            return tuple(_fill(hint, given) for hint in origin._types)
+            return tuple(_substitute(hint, given) for hint in origin._types)
     return cls._types
 
 
-def _fill(hint: Any, given: dict[Any, Any]) -> Any:
+def _substitute(hint: Any, given: dict[Any, Any]) -> Any:
     if get_origin(hint) and (variables := getattr(hint, "__parameters__", ())):
         return hint[tuple(given.get(variable, variable) for variable in variables)]
     return given.get(hint, hint)
@@ -230,13 +245,13 @@ def _fill(hint: Any, given: dict[Any, Any]) -> Any:
 
 def _check_names(cls: type[AnyMachine]) -> None:
     name, declared = cls.__name__, inspect.get_annotations(cls)
-    for taken in vars(Machine):
-        plain_field = taken in declared and "ClassVar" not in str(declared[taken])
-        if plain_field or isinstance(vars(cls).get(taken), State):
-            raise InvalidMachine(
-                f"{name}.{taken} hides Machine.{taken}: rename it"
-                + ", or drop the annotation if it is meant as that declaration" * plain_field
-            )
+    for reserved in vars(Machine):
+        plain_field = reserved in declared and "ClassVar" not in str(declared[reserved])
+        if plain_field or isinstance(vars(cls).get(reserved), State):
+            message = f"{name}.{reserved} hides Machine.{reserved}: rename it"
+            if plain_field:
+                message += ", or drop the annotation if it is meant as that declaration"
+            raise InvalidMachine(message)
     for inherited in getattr(cls, "__dataclass_fields__", {}).values():
         is_field = "ClassVar" not in str(inherited.type)
         if is_field and inherited.name in vars(cls) and inherited.name not in declared:
@@ -246,7 +261,7 @@ def _check_names(cls: type[AnyMachine]) -> None:
             )
 
 
-def _check(cls: type[AnyMachine]) -> None:
+def _check_declarations(cls: type[AnyMachine]) -> None:
     name, graph = cls.__name__, cls._graph
     callbacks = {hook: getattr(cls, hook) for hook in ("init", "handle_event", "settle")}
     callbacks |= {"terminate": cls.terminate} | {n: s.function for n, s in graph.functions.items()}
@@ -263,9 +278,9 @@ def _check(cls: type[AnyMachine]) -> None:
             hint = suggest(rest, graph.edges)
             raise InvalidMachine(f"{name}.rests has {rest!r}, which is no state. {hint}")
     for state in graph.functions.values():
-        taken = inspect.signature(state.function).parameters
-        too_few = len(taken) < 3 and all(p.kind is not p.VAR_POSITIONAL for p in taken.values())
-        if too_few or list(taken)[2:3] == ["event"]:
+        params = inspect.signature(state.function).parameters
+        too_few = len(params) < 3 and all(p.kind is not p.VAR_POSITIONAL for p in params.values())
+        if too_few or list(params)[2:3] == ["event"]:
             raise InvalidMachine(
                 f"{name}.{state.name} must take (self, event, data), in that order"
             )

@@ -1,4 +1,4 @@
-"""What a state function returns: where to go, with what data, and which actions."""
+"""The results of a state callback: gen_statem's `next_state`, `keep_state` and the like."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from clickpen.core.orders import Action
 D = TypeVar("D")
 D_co = TypeVar("D_co", covariant=True)
 
-SAME: Any = object()  # the data stays as it is; None would be a value
+SAME: Any = object()  # keeps the data; None cannot do that, since it is valid data
 
 
 @dataclass(slots=True)
@@ -27,11 +27,11 @@ class Move(Generic[D_co]):
 
 
 Next: TypeAlias = Move[D] | None
-"""What a state function returns. `None` means that the event is unhandled."""
+"""The return type of a state callback. `None` means that the event is unhandled."""
 
 
 def goto(state: Hashable, *actions: Action, data: D = SAME) -> Move[D]:
-    """Go to a state. If it differs from this one, postponed events come back."""
+    """Go to a state. If that is a state change, the postponed events are retried."""
     return Move("goto", state, actions, data)
 
 
@@ -41,7 +41,7 @@ def keep(*actions: Action, data: D = SAME) -> Move[D]:
 
 
 def repeat(*actions: Action, data: D = SAME) -> Move[D]:
-    """Stay in this state, and make its enter call again."""
+    """Stay in this state, and repeat its state enter call."""
     return Move("repeat", None, actions, data)
 
 

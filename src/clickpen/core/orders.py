@@ -1,4 +1,4 @@
-"""The values that the functions in `actions` build, and that the engine takes apart."""
+"""The transition actions as values. The functions in `actions` build them for the engine."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ Visibility: TypeAlias = Literal["live", "hold", "mute"]
 
 
 class Action:
-    """Something that a transition asks for."""
+    """A transition action, such as the value of `reply(...)` or `task(...)`."""
 
     __slots__ = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Name:
-    """For `send`: the run that has this name, wherever it is."""
+    """The address, for `send`, of the run that is registered under this name."""
 
     text: str
 
@@ -50,7 +50,7 @@ class Answer(Action):
 
 
 @dataclass(slots=True)
-class Insert(Action):
+class InsertEvent(Action):
     event: Event
 
 
@@ -108,7 +108,7 @@ class Monitor(Action):
 
 
 @dataclass(slots=True)
-class AskPerson(Action):
+class RequestApproval(Action):
     name: str
     arguments: dict[str, Any]
     why: str
@@ -117,8 +117,8 @@ class AskPerson(Action):
 
 
 @dataclass(slots=True)
-class Steer(Action):
-    """A supervisor's signals to its children, by key."""
+class SignalChildren(Action):
+    """Sends a supervisor's signals to its children, by key."""
 
     signals: Mapping[str, Leave | Revive]
 
@@ -131,7 +131,7 @@ class Consult(Action):
 
 
 @dataclass(slots=True)
-class Send(Action):
+class SendMessage(Action):
     to: str | Name
     message: object
 

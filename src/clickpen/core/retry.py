@@ -1,4 +1,4 @@
-"""The retry policy: plain data, and a pure answer to "again, and when?"."""
+"""The retry policy of a task. It is plain data, and computes its waits with no random source."""
 
 from __future__ import annotations
 
@@ -14,21 +14,21 @@ from clickpen.core.hints import alternatives
 
 @dataclass(frozen=True, slots=True, init=False)
 class Retry:
-    """How a failed task is tried again.
+    """The policy for retrying a failed task.
 
     Args:
-        attempts: How many tries in all, the first included.
-        backoff: Seconds before the second try. The wait doubles each time, less up to a quarter
-            so that runs which failed together do not return together.
-        max_wait: The longest wait. An error whose `retry_after` attribute asks for a wait gets at
-            least that; if it asks for more than `max_wait`, the task fails at once.
+        attempts: The number of attempts, including the first.
+        backoff: Seconds before the second attempt. The wait doubles each time, less a jitter of up
+            to a quarter, so that runs which failed together do not retry together.
+        max_wait: The longest wait. If an error has a `retry_after` attribute, the wait is at least
+            that long. If that is more than `max_wait`, the task fails at once.
         on: The errors that are retried, subclasses included. A task's timeout is `TimedOut`.
     """
 
     attempts: int
     backoff: float
     max_wait: float
-    on: tuple[str, ...]  # by name, so that a policy can be stored with its task
+    on: tuple[str, ...]  # class names, so that a policy can be stored with its task
 
     def __init__(
         self,
@@ -50,11 +50,13 @@ class Retry:
             object.__setattr__(self, name, value)
 
     def wait(self, error: Exception, failures: int, seed: str) -> float | None:
-        """Seconds until the next try, after this many failures; None if there is to be none."""
+        """Return the seconds until the next attempt, or None if there should be none."""
         if failures >= self.attempts or not any(kind in self.on for kind in kinds(error)):
             return None
-        asked = asked_wait(error) or 0
-        if asked > self.max_wait:
+        requested = asked_wait(error) or 0
+        if requested > self.max_wait:
             return None
         jitter = 1 - zlib.crc32(f"{seed} {failures}".encode()) / 2**34
-        return max(asked, min(self.backoff * 2.0 ** min(failures - 1, 64), self.max_wait) * jitter)
+        return max(
+            requested, min(self.backoff * 2.0 ** min(failures - 1, 64), self.max_wait) * jitter
+        )

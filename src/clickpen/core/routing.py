@@ -1,16 +1,16 @@
-"""Which flow gets a message, and where its answer goes.
+"""Chooses the flow that gets a message, and sends each reply to its caller.
 
-A message from outside goes to the innermost flow that accepts its type, and outward for as long as
-it is unhandled. A consultation does the same among the flows that enclose its asker, across runs.
-A flow's own events go nowhere else. A delegate or child keeps track of the calls that it has taken,
-so that none is left waiting when it ends.
+A message from outside goes to the innermost flow that accepts its type, and moves outward for as
+long as it is unhandled. A consultation does the same among the flows that enclose its sender,
+across runs. A flow's own events are never routed. A delegate or child records its unanswered calls
+in `owed`, so that no caller is left waiting when it ends.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from clickpen.core.draft import Draft, Flow
+from clickpen.core.draft import StepState, WorkingFrame
 from clickpen.core.effects import Deliver, Log, Refuse, Respond
 from clickpen.core.errors import NotRunning, Overloaded, Unhandled
 from clickpen.core.events import (
@@ -29,60 +29,61 @@ from clickpen.core.sequence import Seq
 from clickpen.core.signals import Finished, Withdrawn
 from clickpen.core.snapshot import SEPARATOR, Routed, parent_of
 
-MAX_POSTPONED = 10_000  # messages from outside; the flow's own events have as many places again
-_UNREAD = "unread"
+MAX_POSTPONED = 10_000  # for messages from outside; a flow's own events may fill twice as many
+_REJECTED_KEY = "unread"
 
 
-def route(run: Draft, item: Routed) -> None:
-    """Queue a message that has just arrived, or that is looking for a flow again."""
+def route(run: StepState, item: Routed) -> None:
+    """Queue a message that has just arrived, or that a flow has passed on."""
     event = item.event
     if isinstance(event, Call) and event.caller.consults:
-        if asker := _asker(run, event.caller):
-            own = event.caller.run == run.id  # else it is a child's, and the flow encloses that
-            offer(run, item, asker.depth + (not own), asker)
+        if sender := _find_sender(run, event.caller):
+            # A flow encloses its child, so it may answer a child's consultation but not its own.
+            own = event.caller.run == run.id
+            offer(run, item, sender.depth if own else sender.depth + 1, sender)
     else:
         reach = 1 if len(run.flows) == 1 else _reach(run, item)
         offer(run, item, reach, run.flows[item.floor])
 
 
-def _reach(run: Draft, item: Routed) -> int:
-    """How many flows, counted from the outermost, a message may be offered to."""
+def _reach(run: StepState, item: Routed) -> int:
+    """Return how many flows, counted from the outermost, may be offered a message."""
     for flow in run.flows[item.floor : -1]:
-        if flow.member.intercepts(item.event.message):
+        if flow.info.intercepts(item.event.message):
             return flow.depth + 1
     return len(run.flows)
 
 
-def _willing(run: Draft, flow: Flow, event: Call | Cast | Info) -> bool:
+def _accepts(run: StepState, flow: WorkingFrame, event: Call | Cast | Info) -> bool:
     if type(event) is Call and event.caller.consults:
-        return flow.member.answers(event.message)
-    if flow.member.accepts(event.message):
+        return flow.info.answers(event.message)
+    if flow.info.accepts(event.message):
         return True
     return any(run.blueprint.members[name].accepts(event.message) for name in flow.modules)
 
 
-def offer(run: Draft, item: Routed, below: int, last: Flow) -> None:
-    """Queue a message for the innermost willing flow among the first `below`."""
+def offer(run: StepState, item: Routed, below: int, last: WorkingFrame) -> None:
+    """Queue a message for the innermost flow that accepts it, among the first `below`."""
     event = item.event
     while below > item.floor:
         below -= 1
-        if _willing(run, flow := run.flows[below], event):
+        if _accepts(run, flow := run.flows[below], event):
             flow.queue.append(item)
             return
-    if is_consultation(event) and _heard_beyond(run, event.message):
+    if is_consultation(event) and _has_outer_responder(run, event.message):
         run.effects.append(Deliver(parent_of(run.id), event))
     else:
-        give_up(run, last, event)
+        report_unhandled(run, last, event)
 
 
-def pass_inward(run: Draft, flow: Flow) -> None:
-    """Let a new delegate have first say on the messages that its parent had postponed."""
+def pass_inward(run: StepState, flow: WorkingFrame) -> None:
+    """Reroute a flow's retried messages that a delegate inside it accepts."""
 
     def wanted(item: Routed) -> bool:
         if is_consultation(item.event):
             return False
         inner = run.flows[flow.depth + 1 : _reach(run, item)]
-        return any(_willing(run, each, item.event) for each in inner)
+        return any(_accepts(run, delegate, item.event) for delegate in inner)
 
     for _ in range(len(flow.queue)):
         item = flow.queue.pop()
@@ -94,20 +95,20 @@ def pass_inward(run: Draft, flow: Flow) -> None:
             flow.queue.appendleft(item)
 
 
-def bequeath(run: Draft, flow: Flow) -> None:
-    """Pass on the messages that an ending delegate has not read, and fail the calls it took."""
+def requeue_unread(run: StepState, flow: WorkingFrame) -> None:
+    """Requeue an ending delegate's unread messages, and fail the calls that it has not answered."""
     unread = []
     for item in (*flow.postponed, *flow.queue):
         if isinstance(item, Routed):
             unread.append(Routed(item.event, min(item.floor, flow.depth - 1)))
-    run.inbox.extendleft(reversed(unread))  # they are older than any that wait there
-    passed = {item.event.caller for item in unread if isinstance(item.event, Call)}
-    for caller in [caller for caller in flow.owed if caller not in passed]:
-        respond(run, caller, Failed(NotRunning(f"{flow.member.label} ended before it answered")))
+    run.inbox.extendleft(reversed(unread))  # They are older than the signals in the inbox.
+    requeued = {item.event.caller for item in unread if isinstance(item.event, Call)}
+    for caller in [caller for caller in flow.owed if caller not in requeued]:
+        respond(run, caller, Failed(NotRunning(f"{flow.info.label} ended before it answered")))
 
 
-def set_aside(run: Draft, flow: Flow, item: Event | Routed) -> None:
-    """Postpone an event. Past the limit a message is refused, and an own event is a crash."""
+def postpone_event(run: StepState, flow: WorkingFrame, item: Event | Routed) -> None:
+    """Postpone an event. At the limit, a message is rejected and a flow's own event is a crash."""
     outside = isinstance(item, Routed) and not is_consultation(item.event)
     if len(flow.postponed) < MAX_POSTPONED * (1 if outside else 2):
         flow.postponed = flow.postponed.append(item)
@@ -116,10 +117,10 @@ def set_aside(run: Draft, flow: Flow, item: Event | Routed) -> None:
     error = Overloaded(f"{where} has postponed {len(flow.postponed):,} events, which is the limit")
     if not (outside and isinstance(item, Routed)):
         raise error
-    turn_away(run, item.event, error)
+    reject(run, item.event, error)
 
 
-def turn_away(run: Draft, event: Call | Cast | Info, error: Exception) -> None:
+def reject(run: StepState, event: Call | Cast | Info, error: Exception) -> None:
     """Refuse a message that has had no effect."""
     if isinstance(event, Call):
         respond(run, event.caller, turned_away(error))
@@ -128,30 +129,32 @@ def turn_away(run: Draft, event: Call | Cast | Info, error: Exception) -> None:
 
 
 def turned_away(error: Exception) -> Failed:
-    return Failed(error, _UNREAD)
+    return Failed(error, _REJECTED_KEY)
 
 
 def was_turned_away(answer: Done | Failed) -> bool:
-    """Whether a message with this answer left no trace in its machine, so it may come again."""
-    return isinstance(answer, Failed) and answer.key == _UNREAD
+    """Return True if the message with this answer had no effect, so that it may be sent again."""
+    return isinstance(answer, Failed) and answer.key == _REJECTED_KEY
 
 
-def give_up(run: Draft, flow: Flow, event: Call | Cast | Info) -> None:
-    """Fail a call's caller, or log a cast or info."""
+def report_unhandled(run: StepState, flow: WorkingFrame, event: Call | Cast | Info) -> None:
+    """Fail the caller of an unhandled call, or log an unhandled cast or info."""
     message = f"{run.top(flow).label}.{state_name(flow.state)} does not handle {describe(event)}"
     if isinstance(event, Call):
         respond(run, event.caller, Failed(Unhandled(message)))
     else:
-        hint = ": a Request is sent with call" * isinstance(event.message, Request)
-        run.effects.append(Log(message + hint))
+        if isinstance(event.message, Request):
+            message += ": a Request is sent with call"
+        run.effects.append(Log(message))
 
 
-def respond(run: Draft, caller: Caller, outcome: Done | Failed) -> None:
+def respond(run: StepState, caller: Caller, outcome: Done | Failed) -> None:
+    """Send a reply. The reply to a `Poll` goes to the next flow outward that answers it, if any."""
     for flow in run.flows:
         poll = flow.owed.pop(caller, None)
         if poll is not None and caller.consults and isinstance(outcome, Done):
             poll, answer = poll.after(outcome.value)
-            if is_heard(run, flow, poll):
+            if has_responder(run, flow, poll):
                 offer(run, Routed(Call(poll, caller)), flow.depth, flow)
                 return
             outcome = Done(answer)
@@ -163,17 +166,17 @@ def respond(run: Draft, caller: Caller, outcome: Done | Failed) -> None:
         run.effects.append(Deliver(caller.run, Finished(caller.id, outcome)))
 
 
-def withdraw(run: Draft, caller: Caller) -> None:
-    """Forget a call that needs no answer any more; a consultation also further out."""
+def withdraw(run: StepState, caller: Caller) -> None:
+    """Drop a call whose caller no longer waits. A consultation is dropped in enclosing runs too."""
     for flow in run.flows:
-        forget(flow, lambda event: isinstance(event, Call) and event.caller == caller)
+        drop_events(flow, lambda event: isinstance(event, Call) and event.caller == caller)
         flow.owed.pop(caller, None)
     if caller.consults and run.before.enclosing:
         run.effects.append(Deliver(parent_of(run.id), Withdrawn(caller)))
 
 
-def forget(flow: Flow, unwanted: Callable[[object], bool]) -> None:
-    """Drop some of a flow's postponed and queued events."""
+def drop_events(flow: WorkingFrame, unwanted: Callable[[object], bool]) -> None:
+    """Drop the postponed and queued events that `unwanted` selects."""
 
     def stays(item: object) -> bool:
         return not unwanted(item.event if isinstance(item, Routed) else item)
@@ -185,16 +188,16 @@ def forget(flow: Flow, unwanted: Callable[[object], bool]) -> None:
         flow.queue.extend(queued)
 
 
-def is_heard(run: Draft, flow: Flow, request: object) -> bool:
-    """Whether any flow around this one answers such a request."""
+def has_responder(run: StepState, flow: WorkingFrame, request: object) -> bool:
+    """Return True if a flow that encloses this one answers the request."""
     for outer in run.flows[: flow.depth]:
-        if outer.member.answers(request):
+        if outer.info.answers(request):
             return True
-    return bool(run.before.enclosing) and _heard_beyond(run, request)
+    return bool(run.before.enclosing) and _has_outer_responder(run, request)
 
 
-def _heard_beyond(run: Draft, request: object) -> bool:
-    """Whether a flow around this child, in another run, answers such a request."""
+def _has_outer_responder(run: StepState, request: object) -> bool:
+    """Return True if an enclosing flow in another run answers the request."""
     members = run.blueprint.members
     return any(members[name].answers(request) for name in run.before.enclosing)
 
@@ -203,13 +206,13 @@ def is_consultation(event: object) -> bool:
     return isinstance(event, Call) and event.caller.consults
 
 
-def is_abandoned(run: Draft, event: object) -> bool:
-    """Whether this is a consultation whose asker has ended since."""
-    return isinstance(event, Call) and event.caller.consults and not _asker(run, event.caller)
+def is_abandoned(run: StepState, event: object) -> bool:
+    """Return True if the event is a consultation that was cancelled after it was sent."""
+    return isinstance(event, Call) and event.caller.consults and not _find_sender(run, event.caller)
 
 
-def _asker(run: Draft, caller: Caller) -> Flow | None:
-    """The flow that consults, or that owns the child from which the consultation comes."""
+def _find_sender(run: StepState, caller: Caller) -> WorkingFrame | None:
+    """Return the flow that sent a consultation, or that owns the child that sent it."""
     child = caller.run.removeprefix(run.id).split(SEPARATOR)[1:2]
     found = run.find(int(child[0]) if child else caller.id)
     return found[0] if found else None

@@ -1,9 +1,3 @@
-"""What `self.now`, `self.context` and their kin read.
-
-One machine serves many runs, so these cannot live on it. `step` sets them from its own arguments
-while it calls state functions, and a runtime sets them around each task.
-"""
-
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -15,7 +9,7 @@ class InStep:
     run_id: str
     context: Any
     now: float
-    at: tuple[str | None, Any] = (None, None)  # the machine and the state, for the log
+    at: tuple[str | None, Any] = (None, None)  # the machine and the state, for log records
 
 
 @dataclass(slots=True)
@@ -31,8 +25,8 @@ SCOPE: ContextVar[InStep | InTask | None] = ContextVar("clickpen", default=None)
 
 
 def read(name: str, where: str) -> Any:
-    """One of the scope's values, or an error that says where it exists."""
-    scope = SCOPE.get()
-    if not hasattr(scope, name):
-        raise RuntimeError(f"self.{name} exists only while {where} runs")
-    return getattr(scope, name)
+    """Return a value of the current step or task, or raise an error that says where it exists."""
+    try:
+        return getattr(SCOPE.get(), name)
+    except AttributeError:
+        raise RuntimeError(f"self.{name} exists only while {where} runs") from None

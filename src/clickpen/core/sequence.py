@@ -22,36 +22,36 @@ class Seq(Sequence[T]):
     _before: Seq[T]
     _last: T
     _length: int
-    _memo: list[object] | None  # a list, because only one thread can pop its item
-    sound: bool  # for its user to note that it has checked these items, and need not again
+    _memo: list[object] | None  # a list, so that taking the memo is an atomic pop
+    sound: bool  # set by a user that has validated these items, to skip them next time
 
     def __new__(cls, items: Iterable[T] = ()) -> Seq[T]:
         return _EMPTY.extend(items)
 
     def append(self, item: T) -> Seq[T]:
-        """This sequence and one more item."""
+        """Return this sequence with one more item."""
         longer: Seq[T] = object.__new__(Seq)
         longer._before, longer._last, longer._length = self, item, self._length + 1
         longer.sound, longer._memo = False, None
         return longer
 
     def extend(self, items: Iterable[T]) -> Seq[T]:
-        """This sequence and more items."""
+        """Return this sequence with more items."""
         for item in items:
             self = self.append(item)
         return self
 
     def leave_memo(self, memo: object) -> None:
-        """Leave what was worked out from these items, for a longer sequence to go on from."""
+        """Cache a value computed from these items, for a longer sequence to continue from."""
         self._memo = [memo]
 
     def take_memo(self) -> tuple[object, list[T]]:
-        """Remove the latest memo, if there is one, and give it with the items after it."""
+        """Remove the latest memo. Return it and the items after it, or `(None, [])`."""
         later = []
         while self._length and not self._memo:
             later.append(self._last)
             self = self._before
-        with suppress(IndexError):  # there is none, or another thread was quicker
+        with suppress(IndexError):  # There is no memo, or another thread took it first.
             return (self._memo or []).pop(), later[::-1]
         return None, []
 
@@ -95,7 +95,7 @@ class Seq(Sequence[T]):
             return NotImplemented
         if self._length != other._length:
             return False
-        while self is not other:  # they meet at the shared prefix, or at the empty sequence
+        while self is not other:  # They meet at a shared prefix, at worst the empty one.
             if self._last != other._last:
                 return False
             self, other = self._before, other._before

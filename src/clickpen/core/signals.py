@@ -1,7 +1,7 @@
-"""What a runtime gives to `step`, beside the `Call`, `Cast` and `Info` that come from outside.
+"""The inputs of `step`, besides the `Call`, `Cast` and `Info` that come from outside.
 
-A signal about a timer or work that has been cancelled is ignored, so a runtime need not take back
-what is already on its way.
+A signal about a cancelled timer or cancelled work is ignored, so a runtime need not retract a
+signal that is already on its way.
 """
 
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Finished:
 
 @dataclass(frozen=True, slots=True)
 class Decide:
-    """A person has decided on the approval that is the work with this id."""
+    """A person has decided on the approval with this work id."""
 
     id: int
     decision: Decision
@@ -47,44 +47,44 @@ class Decide:
 
 @dataclass(frozen=True, slots=True)
 class Withdrawn:
-    """This caller waits no longer: a child has cancelled, or another run has answered."""
+    """This caller no longer waits: a child has cancelled its call, or another run has answered."""
 
     caller: Caller
 
 
 @dataclass(frozen=True, slots=True)
 class Stop:
-    """End the run at once; with an `error`, as a crash."""
+    """End the run at once. With an `error`, the end is a crash."""
 
     error: Exception | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Leave:
-    """Stop the run; but if it accepts `Shutdown`, give it this many seconds to end by itself."""
+    """Stop the run. If it accepts `Shutdown`, first give it this many seconds to end by itself."""
 
     within: float
 
 
 @dataclass(frozen=True, slots=True)
 class WoundUp:
-    """The answer to `WindUp`."""
+    """The cancelled tasks that `WindUp` asked about have finished."""
 
 
 @dataclass(frozen=True, slots=True)
 class Revive:
-    """Restart a supervised run: from `init`, or else from its last step, as it went down."""
+    """Restart a supervised run: from its last good step if `resume`, and otherwise from `init`."""
 
     input: Any
     resume: bool
-    skip: bool = False  # leave out the event that crashed it
+    skip: bool = False  # If True, drop the event that crashed it.
 
 
 @dataclass(frozen=True, slots=True)
 class Restarted:
-    """The process was lost with this run's timers and tasks: start again those that may be."""
+    """The run's process was lost: restart its timers and its idempotent tasks."""
 
-    finished: tuple[int, ...] = ()  # the tasks whose results were kept, and will follow
+    finished: tuple[int, ...] = ()  # the tasks whose results were stored, and will follow
 
 
 Signal: TypeAlias = (

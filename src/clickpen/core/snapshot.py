@@ -1,7 +1,7 @@
 """A run between two steps, as plain data.
 
-A step goes on until nothing is queued, so a snapshot has no queue. Its classes are not frozen, for
-speed, but nothing changes one once `step` has returned it.
+A step continues until nothing is queued, so a snapshot has no queue. `Frame` and `Snapshot` are not
+frozen, for speed, but nothing mutates them after `step` has returned them.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ SEPARATOR = "~"  # between a run's id and the number of its task or child
 class Timer:
     id: int
     due: float
-    event: Timeout | None = None  # None for a task's own timer
+    event: Timeout | None = None  # None for a task's timer
 
 
 @quick
@@ -45,26 +45,26 @@ class Task:
     failures: int = 0
     running: bool = False
     timer: Timer | None = None
-    crashes: int = 0  # that its failures have caused in a run that resumes
+    crashes: int = 0  # crashes that its failures have caused, in a run that resumes
 
 
 @quick
 @dataclass(frozen=True, slots=True)
 class Job:
-    """Work in flight that is no task. `flow` is its machine, or the name that is monitored."""
+    """Work in flight other than a task. `flow` names its machine, or the run that it monitors."""
 
     key: str
     scope: Scope
     kind: Literal["delegate", "child", "consult", "monitor", "approval"]
     flow: str = ""
-    supervised: bool = False  # so it stays after it has reported its end
+    supervised: bool = False  # A supervised child keeps its entry after it goes down.
     approval: Approval | None = None
 
 
 @quick
 @dataclass(frozen=True, slots=True)
 class Routed:
-    """A message that may travel outward, as far as the flow at the depth `floor`."""
+    """A message that may be passed outward, as far as the flow at the depth `floor`."""
 
     event: Call | Cast | Info
     floor: int = 0
@@ -73,7 +73,7 @@ class Routed:
 @quick
 @dataclass(frozen=True, slots=True)
 class Place:
-    """Where a flow runs. `path` and `via` give the key and the id of each flow down to it."""
+    """A flow's position. `path` has the key, and `via` the id, of each flow from the root down."""
 
     flow: str
     path: tuple[str, ...] = ()
@@ -91,35 +91,35 @@ class Frame:
     postponed: Seq[Event | Routed]
     timers: dict[str, Timer]
     work: dict[int, Task | Job]
-    gates: dict[int, tuple[str, Literal["hold", "mute"]]]  # by work id: its key, and which kind
-    owed: dict[Caller, Any]  # calls taken and not answered; of a root flow, only consultations
+    gates: dict[int, tuple[str, Literal["hold", "mute"]]]  # by work id: its key, and its mode
+    owed: dict[Caller, Any]  # unanswered calls; for a root flow, only consultations
 
 
 @dataclass(frozen=True, slots=True)
 class Life:
-    """What a supervised run keeps across its restarts."""
+    """The state that a supervised run keeps across its restarts."""
 
-    resume: bool  # whether a crash keeps the last step
+    resume: bool  # If True, a crash suspends the run at its last good step.
     down: Done | Failed | None = None
-    reported: bool = False  # whether its supervisor has been told that it is down
-    held: Seq[Signal] = field(default=Seq())  # what came while it was down
-    crashes: int = 0  # in a row, on the first of those
+    reported: bool = False  # True once its supervisor knows that it is down
+    held: Seq[Signal] = field(default=Seq())  # signals that arrived while it was down
+    crashes: int = 0  # consecutive crashes on the first held signal
 
 
 @dataclass(slots=True)
 class Snapshot:
-    """All that there is to know about a run. `frames` has its machine, then each delegate."""
+    """The whole state of a run. `frames` has its own machine first, and then each delegate."""
 
     id: str
     context: Any
-    enclosing: tuple[str, ...]  # for a child, the flows around it in other runs
+    enclosing: tuple[str, ...]  # for a child, the flows that enclose it in other runs
     counter: int
     frames: tuple[Frame, ...]
     outcome: Done | Failed | None = None
     name: str | None = None
     durable: bool = False
     life: Life | None = None
-    deadline: Timer | None = None  # once it has been asked to leave
+    deadline: Timer | None = None  # set during a graceful stop
 
     @property
     def state(self) -> Any:
@@ -133,20 +133,20 @@ class Snapshot:
 
     @property
     def approvals(self) -> list[Approval]:
-        """What waits for a person in this run and its delegates."""
-        work = (each for frame in self.frames for each in frame.work.values())
-        return [each.approval for each in work if isinstance(each, Job) and each.approval]
+        """The approvals that wait in this run and its delegates."""
+        work = (entry for frame in self.frames for entry in frame.work.values())
+        return [entry.approval for entry in work if isinstance(entry, Job) and entry.approval]
 
 
-_NONE: Seq[Any] = Seq()
+_NO_EVENTS: Seq[Any] = Seq()
 
 
-def unstarted(place: Place) -> Frame:
-    return Frame(place, (), None, None, _NONE, {}, {}, {}, {})
+def initial_frame(place: Place) -> Frame:
+    return Frame(place, (), None, None, _NO_EVENTS, {}, {}, {}, {})
 
 
 def parent_of(id: str) -> str:
-    """The id of the run that started this one, or "" if none did."""
+    """Return the id of the run that started this one, or "" for a root run."""
     return id.rpartition(SEPARATOR)[0]
 
 
@@ -155,7 +155,7 @@ def root_of(id: str) -> str:
 
 
 def lineage(run: str) -> list[str]:
-    """This id, and those of the runs above it."""
+    """Return this id and the ids of the run's ancestors, nearest first."""
     ids = [run]
     while SEPARATOR in run:
         ids.append(run := parent_of(run))

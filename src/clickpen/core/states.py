@@ -1,5 +1,6 @@
 """States and their declared edges, in both callback modes.
 
+`@state` methods are gen_statem's `state_functions`, and `handle_event` is `handle_event_function`.
 A class's `Graph` is built and checked when the class is defined. The same graph then enforces each
 `goto` and draws the diagram, so the two cannot disagree.
 """
@@ -31,13 +32,13 @@ class State(Generic[D]):
     ) -> None:
         self.function = function
         self.name = function.__name__
-        self.to, self.runs = (_names(self.name, names) for names in (to, runs))
+        self.to, self.runs = (_checked_names(self.name, names) for names in (to, runs))
         self.__doc__ = function.__doc__
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
-    # The type of `machine` is what lets mypy see a state whose data is not its machine's.
+    # The type of `machine` lets mypy report a state whose data type differs from its machine's.
     @overload
     def __get__(self, machine: None, owner: type) -> State[D]: ...
     @overload
@@ -51,7 +52,7 @@ class State(Generic[D]):
         return self.function(machine, event, data)
 
 
-def _names(state: str, names: Sequence[str]) -> tuple[str, ...]:
+def _checked_names(state: str, names: Sequence[str]) -> tuple[str, ...]:
     if isinstance(names, str) or not all(isinstance(name, str) for name in names):
         raise InvalidMachine(f"@state on {state} takes lists of names, as in to=['done']")
     return tuple(names)
@@ -80,9 +81,9 @@ def state(function: Any = None, /, *, to: Sequence[str] = (), runs: Sequence[str
 
 @dataclass(frozen=True, slots=True)
 class Graph:
-    """A class's states. With one `handle_event`, a node may be a class that stands for many."""
+    """A class's states and edges. With `handle_event`, a class as a node covers its instances."""
 
-    functions: Mapping[str, State[Any]]  # empty with one handle_event
+    functions: Mapping[str, State[Any]]  # empty with `handle_event`
     edges: Mapping[Hashable, tuple[Hashable, ...]]
     initial: tuple[Hashable, ...]
 
@@ -92,7 +93,7 @@ class Graph:
         return any(covers(node, state) for node in self.edges)
 
     def nodes(self, target: Hashable) -> list[Hashable]:
-        """The nodes that an edge's target stands for."""
+        """Return the nodes that cover an edge's target."""
         if target in self.edges:
             return [target]
         return [node for node in self.edges if covers(node, target)]
@@ -114,7 +115,7 @@ class Graph:
         return any(covers(node, target) for node in targets)
 
     def foreign(self) -> list[tuple[Hashable, str, str]]:
-        """The edges to other modules: source, module and target."""
+        """Return the edges to other modules, as (source, module, target)."""
         if not self.functions:
             return []
         edges = ((source, *split(edge)) for source, to in self.edges.items() for edge in to)
@@ -122,20 +123,21 @@ class Graph:
 
 
 def covers(node: object, state: object) -> bool:
+    """Return True if a node is this state, or is the state's class."""
     return node == state or (isinstance(node, type) and isinstance(state, node))
 
 
 def split(edge: Hashable) -> tuple[str, str]:
-    """`"Module.state"` as its two parts; the first is empty for a state of the same class."""
+    """Split `"Module.state"` in two. The module is empty for a state of the same class."""
     module, _, name = str(edge).rpartition(".")
     return module, name
 
 
 def read_graph(cls: type[Any], has_handle_event: bool) -> Graph:
-    """The checked graph of a machine's class."""
+    """Build and check the graph of a machine's class."""
     names = dict.fromkeys(name for base in reversed(cls.__mro__) for name in vars(base))
-    found = {name: inspect.getattr_static(cls, name) for name in names}
-    functions = {name: value for name, value in found.items() if isinstance(value, State)}
+    attributes = {name: inspect.getattr_static(cls, name) for name in names}
+    functions = {name: value for name, value in attributes.items() if isinstance(value, State)}
     if functions and (has_handle_event or cls.edges):
         raise InvalidMachine(
             f"{cls.__name__} has @state methods, and handle_event or edges too: choose one way"
@@ -145,7 +147,7 @@ def read_graph(cls: type[Any], has_handle_event: bool) -> Graph:
         edges = {name: function.to for name, function in functions.items()}
         for name, function in functions.items():
             for edge in function.to:
-                if inspect.isfunction(found.get(edge)):
+                if inspect.isfunction(attributes.get(edge)):
                     raise InvalidMachine(f"{cls.__name__}.{edge} is no state: mark it with @state")
                 if not split(edge)[0] and edge not in functions:
                     raise InvalidMachine(
@@ -175,21 +177,21 @@ def read_graph(cls: type[Any], has_handle_event: bool) -> Graph:
 
 
 def suggest(wrong: object, states: Iterable[object]) -> str:
-    """A sentence that offers the nearest state, or else all of them."""
+    """Return a sentence that suggests the closest state's name, or else lists them all."""
     names = [state_name(state) for state in states]
     close = difflib.get_close_matches(state_name(wrong), names, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"Its states are {names}."
 
 
 def unreachable(graph: Graph, modules: Sequence[Graph] = ()) -> list[Hashable]:
-    """The states of a graph to which no path leads, through it or through its modules."""
+    """Return the states to which no path leads, through the graph or through its modules."""
     seen, pending = set(graph.initial), list(graph.initial)
     while pending:
         source = pending.pop()
-        for each in (graph, *modules):
-            for edge in each.targets(source):
-                target = split(edge)[1] if each.functions else edge
-                for node in (target, *(n for n in each.edges if covers(target, n))):
+        for part in (graph, *modules):
+            for edge in part.targets(source):
+                target = split(edge)[1] if part.functions else edge
+                for node in (target, *(n for n in part.edges if covers(target, n))):
                     if node not in seen:
                         seen.add(node)
                         pending.append(node)

@@ -1,7 +1,7 @@
-"""Supervisor: running, and restarting or stopping when children must be stopped in order.
+"""`Supervisor`, with its child specifications, requests and data.
 
-It is a machine like any other, so it nests, is stored, and is drawn. It only decides: how a child
-goes down and comes up again is in `life`.
+A supervisor is an ordinary machine, so it can be nested, stored and drawn. It only decides when to
+stop and restart a child. `lifecycle` has the rules of how a child goes down and comes up again.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ from clickpen.core.errors import (
 from clickpen.core.events import Call, Cast, Done, Event, Failed, Info, Internal, Shutdown, Timeout
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import Next, fail, goto, keep
-from clickpen.core.orders import Action, RunFlow, Steer
+from clickpen.core.orders import Action, RunFlow, SignalChildren
 from clickpen.core.retry import Retry
 from clickpen.core.signals import Leave, Revive
 from clickpen.core.states import state
@@ -58,9 +58,9 @@ from clickpen.core.work import MAX_WORK
 
 Strategy: TypeAlias = Literal["one_for_one", "one_for_all", "rest_for_one"]
 
-SHUTDOWN = 5.0  # seconds
-# A timer that takes no time, but passes through the runtime: a failure to start comes before it.
-NEXT_TURN = math.ulp(0)
+DEFAULT_SHUTDOWN = 5.0  # seconds
+# Unlike a zero timeout, this one goes through the runtime, so a child's failed start arrives first.
+MIN_DELAY = math.ulp(0)
 
 
 class Supervisor(Machine[None, Tree, None, Any]):
@@ -90,245 +90,255 @@ class Supervisor(Machine[None, Tree, None, Any]):
             object.__setattr__(self, name, specs)
         for name in self.children:
             spec = self._spec(name, Kept(0))
-            if why := spec._misfit(spec.input):
+            if why := spec._input_error(spec.input):
                 raise TypeError(f"{why}: give the child {name!r} as Child(machine, input)")
         if self.strategy not in get_args(Strategy):
             raise ValueError(f"strategy is one of {get_args(Strategy)}, not {self.strategy!r}")
         if not self.max_restarts >= 0:
             raise ValueError("max_restarts cannot be negative")
         for duration in (self.within, self.backoff, self.max_wait):
-            seconds(duration)  # refuses a bad time now
+            seconds(duration)  # This raises on an invalid duration.
 
     def init(self, input: None) -> Next[Tree]:
         children = {name: Kept(self.now) for name in self.children}
-        starts = [self._start(name, kept) for name, kept in children.items()]
+        starts = [self._start(name, child) for name, child in children.items()]
         return goto(self.running, *starts, data=Tree(children))
 
     @state(to=["restarting", "stopping"])
-    def running(self, event: Event, tree: Tree) -> Next[Tree]:
-        if move := self._confirm(event, tree):
+    def running(self, event: Event, data: Tree) -> Next[Tree]:
+        if move := self._confirm_start(event, data):
             return move
         match event:
-            case Done(key=name) | Failed(key=name) if tree.children[name].status == "stopping":
-                return self._stopped(event, name, tree)
+            case Done(key=name) | Failed(key=name) if data.children[name].status == "stopping":
+                return self._on_child_stopped(event, name, data)
             case Failed(Suspended(error, parked), name):
                 if parked:
-                    return keep(data=tree.having(name, status="parked"))
-                tree, wait = self._count(name, tree)
-                again = _revival(name, wait), emit(Restarting(name, error, wait))
-                return keep(*again, data=tree.having(name, status="resuming"))
+                    return keep(data=data.with_child(name, status="parked"))
+                data, wait = self._count_failure(name, data)
+                restart = _restart_timer(name, wait), emit(Restarting(name, error, wait))
+                return keep(*restart, data=data.with_child(name, status="resuming"))
             case Done(key=name):
-                return self._ended(name, None, tree)
+                return self._on_child_exit(name, None, data)
             case Failed(error, name):
-                return self._ended(name, error, tree)
+                return self._on_child_exit(name, error, data)
             case Timeout(name):
-                return self._revive([name], tree)
-            case Call(AddChild() as order) | Cast(AddChild() as order):
-                return self._add(order, tree)
-            case Call(Order(name) as asked) | Cast(Order(name) as asked):
-                if name not in tree.children:
-                    return _refusal(asked, NotRunning(f"there is no child {name!r}"))
-                return self._steer(asked, tree)
-        return self._otherwise(event, tree)
+                return self._restart([name], data)
+            case Call(AddChild() as request) | Cast(AddChild() as request):
+                return self._add(request, data)
+            case Call(Order(name) as command) | Cast(Order(name) as command):
+                if name not in data.children:
+                    return _refuse_request(command, NotRunning(f"there is no child {name!r}"))
+                return self._remove_or_retry(command, data)
+        return self._handle_common(event, data)
 
     @state(to=["running", "stopping"])
-    def restarting(self, event: Event, tree: Tree) -> Next[Tree]:
-        """Stop the rest of a group, last first. Then wait, and restart it in order."""
-        if move := self._confirm(event, tree, internal()):
+    def restarting(self, event: Event, data: Tree) -> Next[Tree]:
+        """Stop the rest of a group in reverse order, wait, and restart the group in order."""
+        if move := self._confirm_start(event, data, internal()):
             return move
         match event:
-            case Done(key=name) | Failed(key=name) if name not in tree.spared:
-                return self._stopped(event, name, tree, internal())
+            case Done(key=name) | Failed(key=name) if name not in data.spared:
+                return self._on_child_stopped(event, name, data, internal())
             case Internal():
-                return self._stop_last(tree) or keep(state_timeout(tree.wait))
+                return self._stop_last(data) or keep(state_timeout(data.wait))
             case Timeout(kind="state"):
-                return self._revive([n for n in tree.children if n not in tree.spared], tree)
+                return self._restart([n for n in data.children if n not in data.spared], data)
             case Done() | Failed() | Timeout() | Call(Order()) | Cast(Order()):
                 return keep(postpone())
-        return self._otherwise(event, tree)
+        return self._handle_common(event, data)
 
     @state
-    def stopping(self, event: Event, tree: Tree) -> Next[Tree]:
-        """Stop every child, last first, and end."""
+    def stopping(self, event: Event, data: Tree) -> Next[Tree]:
+        """Stop every child in reverse order, and end."""
         match event:
             case Done(key=name) | Failed(key=name):
-                return self._stopped(event, name, tree, internal())
+                return self._on_child_stopped(event, name, data, internal())
             case Internal():
-                return self._stop_last(tree) or fail(tree.verdict or "")
+                return self._stop_last(data) or fail(data.verdict or "")
             case Timeout() | Info(Shutdown()):
                 return keep()
-            case Call(Order() as order):
-                return _refusal(order, NotRunning("the supervisor is stopping"))
-        return self._otherwise(event, tree)
+            case Call(Order() as request):
+                return _refuse_request(request, NotRunning("the supervisor is stopping"))
+        return self._handle_common(event, data)
 
-    def _otherwise(self, event: Event, tree: Tree) -> Next[Tree]:
+    def _handle_common(self, event: Event, data: Tree) -> Next[Tree]:
         match event:
             case Info(Shutdown()):
-                return self._give_up(Stopped(f"{type(self).__name__} was stopped"), tree)
+                return self._shut_down(Stopped(f"{type(self).__name__} was stopped"), data)
             case Call(ListChildren() as request):
-                return keep(reply(request, {n: kept.status for n, kept in tree.children.items()}))
+                return keep(reply(request, {n: child.status for n, child in data.children.items()}))
         return None
 
-    def _give_up(self, verdict: Exception, tree: Tree) -> Next[Tree]:
-        """Children that are down end now, so that their callers do not wait for the others."""
-        down = [name for name, kept in tree.children.items() if kept.status == "restarting"]
-        actions = [action for name in down for action in _forget(name, tree)]
-        tree = tree.without(*down)
-        tree = replace(tree, verdict=verdict, left=tuple(tree.children))
-        return goto(self.stopping, *actions, internal(), data=tree)
+    def _shut_down(self, error: Exception, data: Tree) -> Next[Tree]:
+        """Start to stop. Children that are down end now, so that their callers need not wait."""
+        down = [name for name, child in data.children.items() if child.status == "restarting"]
+        actions = [action for name in down for action in _remove_child(name, data)]
+        data = data.without(*down)
+        data = replace(data, verdict=error, left=tuple(data.children))
+        return goto(self.stopping, *actions, internal(), data=data)
 
-    def _ended(self, name: str, error: Exception | None, tree: Tree) -> Next[Tree]:
-        """Decide what becomes of a child that has ended without being asked to."""
-        restart = self._spec(name, tree.children[name]).restart
+    def _on_child_exit(self, name: str, error: Exception | None, data: Tree) -> Next[Tree]:
+        """Apply the restart policy to a child that ended without being asked to."""
+        restart = self._spec(name, data.children[name]).restart
         normal = error is None or isinstance(error, Stopped)
         if restart == "temporary" or (restart == "transient" and normal):
-            return keep(*_forget(name, tree), data=tree.without(name))
+            return keep(*_remove_child(name, data), data=data.without(name))
         window = seconds(self.within)
-        restarts = (*tree.restarts[bisect(tree.restarts, self.now - window) :], self.now)
-        tree, wait = self._count(name, replace(tree, restarts=restarts))
-        tree = tree.having(name, status="restarting")
+        restarts = (*data.restarts[bisect(data.restarts, self.now - window) :], self.now)
+        data, wait = self._count_failure(name, replace(data, restarts=restarts))
+        data = data.with_child(name, status="restarting")
         if len(restarts) > self.max_restarts:
-            verdict = TooManyRestarts(
+            reason = TooManyRestarts(
                 f"over {self.max_restarts} restarts in {window:g} s. The last was of {name!r}, "
                 + (f"after {explain(error)}" if error else "which had ended with a result")
             )
-            return self._give_up(verdict, tree)
+            return self._shut_down(reason, data)
         notice = emit(Restarting(name, error, wait))
         if self.strategy == "one_for_one":
-            return keep(_revival(name, wait), notice, data=tree)
-        names = tuple(tree.children)
+            return keep(_restart_timer(name, wait), notice, data=data)
+        names = tuple(data.children)
         first = names.index(name) if self.strategy == "rest_for_one" else 0
-        tree = replace(tree, spared=frozenset(names[:first]), left=names[first:], wait=wait)
-        return goto(self.restarting, _revival(name, None), notice, internal(), data=tree)
+        data = replace(data, spared=frozenset(names[:first]), left=names[first:], wait=wait)
+        return goto(self.restarting, _restart_timer(name, None), notice, internal(), data=data)
 
-    def _count(self, name: str, tree: Tree) -> tuple[Tree, float]:
-        """Count a failure, and give the wait before the restart."""
-        kept = tree.children[name]
-        failures = kept.failures + 1 if self.now - kept.since < seconds(self.within) else 1
+    def _count_failure(self, name: str, data: Tree) -> tuple[Tree, float]:
+        """Count a child's failure. Return the new data and the wait before the restart."""
+        child = data.children[name]
+        failures = child.failures + 1 if self.now - child.since < seconds(self.within) else 1
         policy = Retry(failures + 1, backoff=self.backoff, max_wait=self.max_wait)
         wait = policy.wait(Failure(), failures, f"{self.run_id} {name}")
-        return tree.having(name, failures=failures), wait or 0
+        return data.with_child(name, failures=failures), wait or 0
 
-    def _stop_last(self, tree: Tree) -> Next[Tree]:
-        """Stop the last child that is left up, or wait while it stops. None if all are down."""
-        for index in reversed(range(len(tree.left))):
-            kept = tree.children.get(name := tree.left[index])
-            if kept and kept.status == "stopping":
+    def _stop_last(self, data: Tree) -> Next[Tree]:
+        """Stop the last child that is up, or wait for it to stop. Return None if all are down."""
+        for index in reversed(range(len(data.left))):
+            child = data.children.get(name := data.left[index])
+            if child and child.status == "stopping":
                 return keep()
-            if kept and kept.status != "restarting":
-                tree = replace(tree.having(name, status="stopping"), left=tree.left[: index + 1])
-                return keep(*self._stop(name, kept), data=tree)
+            if child and child.status != "restarting":
+                data = replace(
+                    data.with_child(name, status="stopping"), left=data.left[: index + 1]
+                )
+                return keep(*self._stop(name, child), data=data)
         return None
 
-    def _stopped(self, event: Event, name: str, tree: Tree, *then: Action) -> Next[Tree]:
-        """Take in the end of a child that was to stop in any case."""
+    def _on_child_stopped(self, event: Event, name: str, data: Tree, *then: Action) -> Next[Tree]:
+        """Handle the end of a child that was going to be stopped anyway."""
         if isinstance(event, Failed) and isinstance(event.error, Suspended):
-            return keep()  # it has not ended yet
-        kept = tree.children[name]
-        if tree.verdict or kept.removers or self._spec(name, kept).restart == "temporary":
-            return keep(*_forget(name, tree), *then, data=tree.without(name))
-        return keep(_revival(name, None), *then, data=tree.having(name, status="restarting"))
+            return keep()  # A suspended child has not ended yet.
+        child = data.children[name]
+        if data.verdict or child.removers or self._spec(name, child).restart == "temporary":
+            return keep(*_remove_child(name, data), *then, data=data.without(name))
+        return keep(
+            _restart_timer(name, None), *then, data=data.with_child(name, status="restarting")
+        )
 
-    def _revive(self, names: list[str], tree: Tree) -> Next[Tree]:
-        signals, children = {}, dict(tree.children)
+    def _restart(self, names: list[str], data: Tree) -> Next[Tree]:
+        signals, children = {}, dict(data.children)
         for name in names:
-            kept = children.get(name)  # a timeout that was postponed can outlast its child
-            if kept and kept.status in ("restarting", "resuming"):
-                signals[name] = Revive(self._input(name, kept), resume=kept.status == "resuming")
-                children[name] = replace(kept, status="running", since=self.now)
-        tree = replace(tree, children=children, spared=frozenset(), left=())
-        return goto(self.running, Steer(signals), data=tree)
+            child = children.get(name)  # A postponed timeout can outlast its child.
+            if child and child.status in ("restarting", "resuming"):
+                signals[name] = Revive(self._input(name, child), resume=child.status == "resuming")
+                children[name] = replace(child, status="running", since=self.now)
+        data = replace(data, children=children, spared=frozenset(), left=())
+        return goto(self.running, SignalChildren(signals), data=data)
 
-    def _steer(self, order: Order, tree: Tree) -> Next[Tree]:
-        name, kept = order.name, tree.children[order.name]
-        if isinstance(order, RemoveChild):
-            tree = tree.having(name, status="stopping", removers=(*kept.removers, order))
-            if kept.status == "restarting":
-                return keep(*_forget(name, tree), data=tree.without(name))
-            return keep(*self._stop(name, kept), data=tree)
-        if kept.status != "parked" or not isinstance(order, RetryChild):
-            return _refusal(order, Failure(f"the child {name!r} is not parked"))
-        again = Steer({name: Revive(None, True, order.skip)})
-        return keep(again, *_agree(order), data=tree.having(name, status="running", since=self.now))
+    def _remove_or_retry(self, request: Order, data: Tree) -> Next[Tree]:
+        name, child = request.name, data.children[request.name]
+        if isinstance(request, RemoveChild):
+            data = data.with_child(name, status="stopping", removers=(*child.removers, request))
+            if child.status == "restarting":
+                return keep(*_remove_child(name, data), data=data.without(name))
+            return keep(*self._stop(name, child), data=data)
+        if child.status != "parked" or not isinstance(request, RetryChild):
+            return _refuse_request(request, Failure(f"the child {name!r} is not parked"))
+        restart = SignalChildren({name: Revive(None, True, request.skip)})
+        return keep(
+            restart,
+            *_acknowledge(request),
+            data=data.with_child(name, status="running", since=self.now),
+        )
 
-    def _add(self, order: AddChild, tree: Tree) -> Next[Tree]:
-        name, kept = order.name, Kept(self.now, order.kind, order.input, adder=order)
+    def _add(self, request: AddChild, data: Tree) -> Next[Tree]:
+        name, child = request.name, Kept(self.now, request.kind, request.input, adder=request)
         try:
-            if name in tree.children:
+            if name in data.children:
                 raise NameTaken(f"there is a child {name!r} already")
-            if order.kind not in self.kinds:
-                raise ValueError(f"{order.kind!r} is not one of the kinds {list(self.kinds)}")
-            self._check_input(name, kept)
-            if len(tree.children) >= MAX_WORK:
+            if request.kind not in self.kinds:
+                raise ValueError(f"{request.kind!r} is not one of the kinds {list(self.kinds)}")
+            self._check_input(name, child)
+            if len(data.children) >= MAX_WORK:
                 raise Overloaded(f"a supervisor may have {MAX_WORK:,} children")
         except (Failure, TypeError, ValueError) as error:
-            return _refusal(order, error)
-        started = timeout(f"start {name}", NEXT_TURN, order)
-        tree = replace(tree, children=tree.children | {name: kept})
-        return keep(self._start(name, kept), started, data=tree)
+            return _refuse_request(request, error)
+        started = timeout(f"start {name}", MIN_DELAY, request)
+        data = replace(data, children=data.children | {name: child})
+        return keep(self._start(name, child), started, data=data)
 
-    def _confirm(self, event: Event, tree: Tree, *then: Action) -> Next[Tree]:
-        """Answer an `AddChild`. A child that cannot start costs the others nothing."""
+    def _confirm_start(self, event: Event, data: Tree, *then: Action) -> Next[Tree]:
+        """Answer a pending `AddChild`. A child that fails to start does not affect the others."""
         match event:
-            case Timeout(AddChild(name) as order):
-                return keep(*_agree(order), data=tree.having(name, adder=None))
+            case Timeout(AddChild(name) as request):
+                return keep(*_acknowledge(request), data=data.with_child(name, adder=None))
             case Failed(error, name) if not isinstance(error, Stopped | Suspended):
-                if adder := tree.children[name].adder:
-                    told = [refuse(adder, error)] if adder.caller else []
-                    told += _forget(name, tree.having(name, adder=None))
-                    return keep(*told, *then, data=tree.without(name))
+                if adder := data.children[name].adder:
+                    actions = [refuse(adder, error)] if adder.caller else []
+                    actions += _remove_child(name, data.with_child(name, adder=None))
+                    return keep(*actions, *then, data=data.without(name))
         return None
 
-    def _check_input(self, name: str, kept: Kept) -> None:
-        input = self._input(name, kept)
-        if why := self._spec(name, kept)._misfit(input):
+    def _check_input(self, name: str, child: Kept) -> None:
+        input = self._input(name, child)
+        if why := self._spec(name, child)._input_error(input):
             raise TypeError(why)
         blueprint(self).declared.require(input, f"the input of {name!r}")
 
-    def _start(self, name: str, kept: Kept) -> Action:
-        spec = self._spec(name, kept)
-        known_as = name if spec.register else None
+    def _start(self, name: str, child: Kept) -> Action:
+        spec = self._spec(name, child)
+        registered_name = name if spec.register else None
         resume = False if spec.restart == "temporary" else spec.resume
-        input = self._input(name, kept)
+        input = self._input(name, child)
         return RunFlow(
-            "child", spec.machine, input, name, "machine", "live", known_as, True, resume
+            "child", spec.machine, input, name, "machine", "live", registered_name, True, resume
         )
 
-    def _stop(self, name: str, kept: Kept) -> tuple[Action, ...]:
-        spec = self._spec(name, kept)
-        return _revival(name, None), Steer({name: Leave(grace(spec.machine, spec.shutdown))})
+    def _stop(self, name: str, child: Kept) -> tuple[Action, ...]:
+        spec = self._spec(name, child)
+        return _restart_timer(name, None), SignalChildren(
+            {name: Leave(grace(spec.machine, spec.shutdown))}
+        )
 
-    def _spec(self, name: str, kept: Kept) -> Child:
-        spec = self.children[name] if kept.kind is None else self.kinds[kept.kind]
+    def _spec(self, name: str, child: Kept) -> Child:
+        spec = self.children[name] if child.kind is None else self.kinds[child.kind]
         assert isinstance(spec, Child)
         return spec
 
-    def _input(self, name: str, kept: Kept) -> Any:
-        return self._spec(name, kept).input if kept.input is None else kept.input
+    def _input(self, name: str, child: Kept) -> Any:
+        return self._spec(name, child).input if child.input is None else child.input
 
 
-def _revival(name: str, after: float | None) -> Action:
+def _restart_timer(name: str, after: float | None) -> Action:
     return timeout(f"restart {name}", after, name)
 
 
-def _forget(name: str, tree: Tree) -> list[Action]:
-    """End a child that is down, and answer those who wait to hear of it."""
-    kept = tree.children[name]
-    answers = _agree(kept.adder, *kept.removers)
-    return [cancel(name), _revival(name, None), timeout(f"start {name}", None), *answers]
+def _remove_child(name: str, data: Tree) -> list[Action]:
+    """Return the actions that remove a child that is down, and answer the requests about it."""
+    child = data.children[name]
+    answers = _acknowledge(child.adder, *child.removers)
+    return [cancel(name), _restart_timer(name, None), timeout(f"start {name}", None), *answers]
 
 
-def _agree(*orders: Order | None) -> list[Action]:
-    return [reply(order, None) for order in orders if order and order.caller]
+def _acknowledge(*requests: Order | None) -> list[Action]:
+    return [reply(request, None) for request in requests if request and request.caller]
 
 
-def _refusal(order: Order, error: Exception) -> Next[Tree]:
-    """One that came as a cast is left unhandled, and so is logged."""
-    return keep(refuse(order, error)) if order.caller else None
+def _refuse_request(request: Order, error: Exception) -> Next[Tree]:
+    """Refuse a call. Leave a cast unhandled, so that it is logged."""
+    return keep(refuse(request, error)) if request.caller else None
 
 
 def grace(machine: AnyMachine, given: float | timedelta | None) -> float:
-    """How long a machine has to stop. A supervisor needs as long as its children take."""
+    """Return the seconds that a machine gets to stop. A supervisor has no limit by default."""
     if given is None:
-        return math.inf if isinstance(machine, Supervisor) else SHUTDOWN
+        return math.inf if isinstance(machine, Supervisor) else DEFAULT_SHUTDOWN
     return seconds(given)

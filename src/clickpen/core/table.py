@@ -1,8 +1,8 @@
-"""`Table`: a machine that is only two enums, and a dict from state and event to the next state.
+"""`Table`: a machine defined by two enums and a dict from (state, event) to the next state.
 
-A table is checked and copied once, when it is made. Members are told apart by identity, since those
-of an `IntEnum` or `StrEnum` equal plain values, and members of other enums too. A cursor and a
-spawned run take the same rows, and refuse in the same words.
+A table is checked and copied once, when it is made. Enum members are compared by identity, because
+those of an `IntEnum` or `StrEnum` equal plain values and members of other enums. A cursor and a
+spawned run use the same rows, and raise the same errors.
 """
 
 from __future__ import annotations
@@ -18,19 +18,19 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from clickpen.core.actions import refuse, reply
 from clickpen.core.errors import InvalidMachine, InvalidTransition
 from clickpen.core.events import Call, Cast, Event
-from clickpen.core.machine import Machine
+from clickpen.core.machine import Machine, transition_observers
 from clickpen.core.moves import Next, goto, keep
 from clickpen.core.states import Graph
 
 S = TypeVar("S", bound=Enum)
 E = TypeVar("E", bound=Enum)
 
-_FORM = "{(State.A, Event.X): State.B, ...}"
+_EXAMPLE = "{(State.A, Event.X): State.B, ...}"
 
 
 @dataclass(frozen=True, eq=False)
 class _Fields(Generic[S, E]):
-    """Apart from `Table`, because a machine may not declare a field called `initial` itself."""
+    """The fields of `Table`, which as a machine may not itself declare one called `initial`."""
 
     transitions: Mapping[tuple[S, E], S]
     initial: S
@@ -46,12 +46,12 @@ class Table(_Fields[S, E], Machine[S | None, None, None]):
     if TYPE_CHECKING:
 
         @property
-        def _rows(self) -> dict[int, dict[int, S]]: ...  # by the ids of a state and of an event
+        def _rows(self) -> dict[int, dict[int, S]]: ...  # keyed by id(state), then id(event)
         @property
         def _exits(self) -> dict[S, dict[E, S]]: ...
 
     def __post_init__(self) -> None:
-        transitions = _checked(self.transitions, self.initial)
+        transitions = _checked_transitions(self.transitions, self.initial)
         states, events = type(self.initial), type(next(iter(transitions))[1])
         exits: dict[S, dict[E, S]] = {state: {} for state in states.__members__.values()}
         for (state, event), target in transitions.items():
@@ -61,7 +61,7 @@ class Table(_Fields[S, E], Machine[S | None, None, None]):
             transitions=MappingProxyType(transitions),
             _exits=exits,
             _rows={id(s): {id(e): target for e, target in to.items()} for s, to in exits.items()},
-            # What any other machine declares on its class:
+            # Other machines declare the rest on their class.
             accepts=events,
             rests=tuple(exits),
             _graph=_TableGraph({}, edges, (self.initial,)),
@@ -69,7 +69,7 @@ class Table(_Fields[S, E], Machine[S | None, None, None]):
         )
 
     def start(self, state: S | None = None) -> Cursor[S, E]:
-        """A new cursor, in `initial` or in the state given."""
+        """Return a new cursor, in the given state or else in `initial`."""
         if state is None:
             return Cursor(self, self.initial)
         if id(state) not in self._rows:
@@ -82,7 +82,7 @@ class Table(_Fields[S, E], Machine[S | None, None, None]):
 
     @property
     def unreachable(self) -> tuple[S, ...]:
-        """The members of the enum, in its order, to which no events lead from `initial`."""
+        """The states to which no events lead from `initial`, in the enum's order."""
         seen, pending = {self.initial}, [self.initial]
         while pending:
             found = set(self._exits[pending.pop()].values()) - seen
@@ -92,7 +92,7 @@ class Table(_Fields[S, E], Machine[S | None, None, None]):
 
     @property
     def dead_ends(self) -> tuple[S, ...]:
-        """The members of the enum, in its order, from which no event leads to another."""
+        """The states from which no event leads to another state, in the enum's order."""
         return tuple(state for state, to in self._exits.items() if set(to.values()) <= {state})
 
     def init(self, input: S | None) -> Next[None]:
@@ -100,10 +100,10 @@ class Table(_Fields[S, E], Machine[S | None, None, None]):
 
     def handle_event(self, state: S, event: Event, data: None) -> Next[None]:
         if not (isinstance(event, Call | Cast) and isinstance(event.message, self.accepts)):
-            return None  # as a module, it also sees what is meant for the machine below it
+            return None  # As a pushed module, a table also sees the messages of the machine below.
         match event, self._rows[id(state)].get(id(event.message)):
             case Call(message, caller), None:
-                return keep(refuse(caller, self._refusal(state, message)))
+                return keep(refuse(caller, self._transition_error(state, message)))
             case _, None:
                 return None
             case Call(_, caller), target:
@@ -114,21 +114,21 @@ class Table(_Fields[S, E], Machine[S | None, None, None]):
     def settle(self, state: S, data: None, inner: Any) -> S:
         return state
 
-    def _refusal(self, state: S, event: object) -> InvalidTransition:
+    def _transition_error(self, state: S, event: object) -> InvalidTransition:
         allowed = ", ".join(map(_show, self._exits[state])) or "no event"
         message = f"{_show(state)} does not allow {_show(event)}: it allows {allowed}"
         if not isinstance(event, self.accepts):
             message += f". An event must be a member of {self.accepts.__name__}."
         return InvalidTransition(message)
 
-    def __reduce__(self) -> tuple[Any, ...]:  # ids mean nothing to another process
+    def __reduce__(self) -> tuple[Any, ...]:  # `_rows` has ids, which differ in another process.
         given = {field.name: getattr(self, field.name) for field in fields(self) if field.init}
         given["transitions"] = dict(self.transitions)
         return partial(type(self), **given), ()
 
 
 class Cursor(Generic[S, E]):
-    """One thing's place in a table. `Table.start` makes one. It has no lock."""
+    """The current state of one user of a table. `Table.start` makes one. It is not thread-safe."""
 
     __slots__ = ("_rows", "_state", "_table")
 
@@ -137,7 +137,7 @@ class Cursor(Generic[S, E]):
 
     @property
     def state(self) -> S:
-        """The state now. Only `transition` changes it."""
+        """The current state. Only `transition` changes it."""
         return self._state
 
     @property
@@ -146,10 +146,14 @@ class Cursor(Generic[S, E]):
         return tuple(self._table._exits[self._state])
 
     def transition(self, event: E) -> S:
-        """Take an event and give the new state, or raise `InvalidTransition` and stay."""
+        """Take an event and return the new state, or raise `InvalidTransition` and stay."""
         target = self._rows[id(self._state)].get(id(event))
         if target is None:
-            raise self._table._refusal(self._state, event)
+            raise self._table._transition_error(self._state, event)
+        if transition_observers:
+            for observer in transition_observers:
+                observer.on_edge(self._table, self._state, target)
+                observer.on_state(self._table, target)
         self._state = target
         return target
 
@@ -161,7 +165,7 @@ class Cursor(Generic[S, E]):
 
 
 class _TableGraph(Graph):
-    """Its nodes are all the members of one enum, and a run may start in any of them."""
+    """A graph whose nodes are all the members of one enum. A run may start in any of them."""
 
     __slots__ = ()
 
@@ -171,29 +175,29 @@ class _TableGraph(Graph):
     starts_at = has
 
 
-def _checked(transitions: Mapping[tuple[S, E], S], initial: S) -> dict[tuple[S, E], S]:
-    """A copy of the transitions, if they are over one enum of states and one of events."""
+def _checked_transitions(transitions: Mapping[tuple[S, E], S], initial: S) -> dict[tuple[S, E], S]:
+    """Return a copy of the transitions, or raise unless they use one state and one event enum."""
     if not isinstance(transitions, Mapping):
-        raise InvalidMachine(f"a table is a dict, {_FORM}, not {type(transitions).__name__}")
+        raise InvalidMachine(f"a table is a dict, {_EXAMPLE}, not {type(transitions).__name__}")
     if not transitions:
-        raise InvalidMachine(f"a table needs at least one transition: {_FORM}")
-    _require(initial, "state", type(initial), "initial")
+        raise InvalidMachine(f"a table needs at least one transition: {_EXAMPLE}")
+    _require_member(initial, "state", type(initial), "initial")
     copy, events = dict(transitions), None
     for key, target in copy.items():
         if not (isinstance(key, tuple) and len(key) == 2):
-            raise InvalidMachine(f"the key {_show(key)} is no (state, event): write {_FORM}")
+            raise InvalidMachine(f"the key {_show(key)} is no (state, event): write {_EXAMPLE}")
         state, event = key
         row = f"({_show(state)}, {_show(event)}): {_show(target)}"
         if type(event) is type(initial) is not type(state):
             raise InvalidMachine(f"in {row}, the state comes first, and then the event")
         events = events or type(event)
-        _require(state, "state", type(initial), row)
-        _require(event, "event", events, row)
-        _require(target, "state", type(initial), row)
+        _require_member(state, "state", type(initial), row)
+        _require_member(event, "event", events, row)
+        _require_member(target, "state", type(initial), row)
     return copy
 
 
-def _require(value: object, role: str, enum: type, where: str) -> None:
+def _require_member(value: object, role: str, enum: type, where: str) -> None:
     if not isinstance(value, Enum):
         why = "is no member of an enum"
     elif type(value) is not enum:

@@ -1,8 +1,23 @@
-"""One transition, by gen_statem's rules. The numbers are those of tests/conformance/README.md.
+"""One state transition, by the rules of gen_statem.
 
-The callback runs; then its actions, from left to right; then any enter calls, with theirs. Replies
-and changes of module take effect as they are reached. All else is collected in a `_Plan` and
-settled at the end, in the state that the transition has reached (2).
+A number in brackets is a rule in tests/conformance/README.md, whose traces were recorded from
+gen_statem itself. `engine` picks the event, and `handle` takes it through these stages (2):
+
+1. The state callback of the top module runs, and returns a state, data and actions. Only a `goto`
+   to a different state is a state change (3).
+2. The actions run from left to right. Replies, emits and edits of the module stack take effect at
+   once (9, 23). The other actions are collected as transition options.
+3. After a state change or a `repeat`, the state enter call runs, if the module has `state_enter`
+   (10). Its actions are treated as in stage 2, but it may not change the state, postpone, insert
+   events or edit the module stack (13, 14).
+4. The options are applied in the state that was reached. The event is postponed if that was asked
+   for (5). A state change retries all postponed events (6), and inserted events go ahead of them
+   (7). The event timeout is cancelled (17), and so is the state timeout after a state change (18).
+   Then the new timers start.
+
+clickpen adds three rules. A `goto` must follow a declared edge. A state change cancels the work of
+scope "state", before new work starts at the end of stage 4. A callback that returns None leaves its
+event unhandled: a message goes on to the enclosing flow, and the flow's own event is a crash.
 """
 
 from __future__ import annotations
@@ -13,7 +28,7 @@ from typing import Any
 from clickpen.core import orders, routing, work
 from clickpen.core.blueprint import Member
 from clickpen.core.declared import unknown
-from clickpen.core.draft import Draft, Flow
+from clickpen.core.draft import StepState, WorkingFrame
 from clickpen.core.errors import InvalidAction, InvalidTransition, Stopped, Unhandled
 from clickpen.core.events import (
     Call,
@@ -31,98 +46,108 @@ from clickpen.core.events import (
     state_name,
 )
 from clickpen.core.hints import spell
+from clickpen.core.machine import transition_observers
 from clickpen.core.moves import SAME, Move, fail, keep
 from clickpen.core.signals import Begin
 from clickpen.core.snapshot import Routed
 from clickpen.core.states import State, suggest
 from clickpen.core.updates import Transition
 
-MAX_CALLBACKS = 100_000  # in one step
+MAX_CALLBACKS = 100_000  # per step
+_OPTION_ACTIONS = {orders.InsertEvent, orders.Postpone, orders.SetTimer, orders.EditModules}
 
 
-class Endless(BaseException):
-    """A step has made too many callbacks. No flow may catch this and start over."""
+class CallbackLimit(BaseException):
+    """A step made too many callbacks. It is a BaseException so that no flow can handle it."""
 
 
-class _Plan:
+class _Options:
+    """The transition options that the actions have set so far."""
+
     __slots__ = ("event", "inserted", "item", "postpone", "timers", "work")
 
     def __init__(self, event: Event | None, item: Event | Routed | Begin) -> None:
-        self.item = item
-        self.event = event  # that of the latest callback, for a crash to name
+        self.item = item  # the queue entry that caused the transition
+        self.event = event  # the event of the latest callback, or None in `init`
         self.postpone = False
         self.inserted: list[Event | Routed] = []
         self.timers: dict[str, orders.SetTimer] = {}
         self.work: list[orders.Action] = []
 
 
-def handle(run: Draft, flow: Flow, item: Event | Routed | Begin) -> None:
-    """Give a flow the next thing in its queue. If that ends or crashes the flow, end it."""
-    event: Any = item.event if type(item) is Routed else None if type(item) is Begin else item
+def handle(run: StepState, flow: WorkingFrame, item: Event | Routed | Begin) -> None:
+    """Run the transition for one queue entry, and end the flow if it stops or crashes."""
+    event: Any = item
+    if type(item) is Routed:
+        event = item.event
+    elif type(item) is Begin:
+        event = None
     if type(event) is Call:
         if routing.is_abandoned(run, event):
             return
         if flow.place.via or event.caller.consults:
             flow.owed[event.caller] = event.message if isinstance(event.message, Poll) else None
-    plan = _Plan(event, item)
+    options = _Options(event, item)
     try:
-        outcome = _transition(run, flow, item, plan)
+        outcome = _transition(run, flow, item, options)
     except Exception as error:
-        outcome = work.crash(run, flow, describe(plan.event), error)
+        outcome = work.crash(run, flow, describe(options.event), error)
     if outcome is not None:
         work.end(run, flow, outcome)
 
 
 def _transition(
-    run: Draft, flow: Flow, item: Event | Routed | Begin, plan: _Plan
+    run: StepState, flow: WorkingFrame, item: Event | Routed | Begin, options: _Options
 ) -> Done | Failed | None:
-    source, data, event = flow.state, flow.data, plan.event
-    top = run.blueprint.members[flow.modules[-1]] if flow.modules else flow.member
+    """Run the four stages. Return the flow's outcome if it ends."""
+    source, data, event = flow.state, flow.data, options.event
+    top = run.blueprint.members[flow.modules[-1]] if flow.modules else flow.info
     if event is None:
-        move = _init(run, flow, item.input)  # type: ignore[union-attr]
+        move = _call_init(run, flow, item.input)  # type: ignore[union-attr]
     else:
-        move = _callback(run, flow, top, event) or _unhandled(run, flow, item, event)  # type: ignore[arg-type]
-    top = _apply(run, flow, top, move, plan)
+        move = _call_state(run, flow, top, event) or _unhandled(run, flow, item, event)  # type: ignore[arg-type]
+    top = _apply_move(run, flow, top, move, options)
     if move.kind == "end":
         return move.target  # type: ignore[no-any-return]
     changed = flow.state != source  # (3)
     entering = changed or move.kind == "repeat"
     if event is None:  # (4)
-        source, data, entering, plan.postpone = flow.state, flow.data, True, False
+        source, data, entering, options.postpone = flow.state, flow.data, True, False
     while entering and top.machine.state_enter:  # (10, 12)
-        plan.event = Enter(source)  # (11)
+        options.event = Enter(source)  # (11)
         try:
-            move = _callback(run, flow, top, plan.event) or keep()
+            move = _call_state(run, flow, top, options.event) or keep()
         except Exception as error:
-            crashed = work.crash(run, flow, describe(plan.event), error)
+            crashed = work.crash(run, flow, describe(options.event), error)
             flow.state, flow.data = source, data  # (27)
             return crashed
-        _apply(run, flow, top, move, plan)
+        _apply_move(run, flow, top, move, options)
         if move.kind == "end":
             return move.target  # type: ignore[no-any-return]
         entering = move.kind == "repeat"
-    if plan.postpone and not isinstance(item, Begin):  # (5)
-        routing.set_aside(run, flow, item)
-        run.cost -= 0.9 * (not changed)  # a long line of waiting calls is no endless loop
-    _settle(run, flow, plan, changed)
+    if options.postpone and not isinstance(item, Begin):  # (5)
+        routing.postpone_event(run, flow, item)
+        if not changed:  # Postponing many waiting calls is not a loop, so each counts a tenth.
+            run.callbacks -= 0.9
+    _apply_options(run, flow, options, changed)
     return None
 
 
-def _init(run: Draft, flow: Flow, input: object) -> Move[Any]:
-    _count(run, flow.member, "init")
-    move = flow.member.machine.init(input)
+def _call_init(run: StepState, flow: WorkingFrame, input: object) -> Move[Any]:
+    _before_callback(run, flow.info, "init")
+    move = flow.info.machine.init(input)
     if not isinstance(move, Move) or move.kind not in ("goto", "end"):
-        raise InvalidTransition(f"{flow.member.label}.init must return goto, self.stop or fail")
-    if move.kind == "goto" and move.data is SAME and not flow.member.fits_data(None):
+        raise InvalidTransition(f"{flow.info.label}.init must return goto, self.stop or fail")
+    if move.kind == "goto" and move.data is SAME and not flow.info.fits_data(None):
         raise TypeError(
-            f"{flow.member.label}.init gives no data: write goto(..., data=...) "
-            f"with a value of type {spell(flow.member.data_type)}"
+            f"{flow.info.label}.init gives no data: write goto(..., data=...) "
+            f"with a value of type {spell(flow.info.data_type)}"
         )
     return move
 
 
-def _callback(run: Draft, flow: Flow, top: Member, event: Event) -> Move[Any] | None:
-    _count(run, top, flow.state)
+def _call_state(run: StepState, flow: WorkingFrame, top: Member, event: Event) -> Move[Any] | None:
+    _before_callback(run, top, flow.state)
     if top.graph.functions:
         move = top.graph.functions[flow.state].function(top.machine, event, flow.data)
     else:
@@ -130,38 +155,39 @@ def _callback(run: Draft, flow: Flow, top: Member, event: Event) -> Move[Any] | 
     if type(move) is not Move and move is not None:
         raise InvalidTransition(
             "a state function returns goto, keep, repeat, self.stop, fail or None, "
-            + _no_move(move)
+            + _bad_return_hint(move)
         )
     return move
 
 
-def _no_move(value: object) -> str:
+def _bad_return_hint(value: object) -> str:
     if isinstance(value, orders.Action):
         return "not an action: put an action inside one, as in keep(action)"
-    if isinstance(named := getattr(value, "__func__", None), State):
-        return f"not a state: write goto(self.{named.name})"
+    if isinstance(function := getattr(value, "__func__", None), State):
+        return f"not a state: write goto(self.{function.name})"
     return f"not {type(value).__name__}: to end with a result, return self.stop(result)"
 
 
-def _count(run: Draft, member: Member, state: object) -> None:
-    run.scope.at = member.label, state
+def _before_callback(run: StepState, info: Member, state: object) -> None:
+    run.scope.at = info.label, state
     if run.observe:
-        run.observe(member.label, state)
-    run.cost += 1
-    if run.cost > MAX_CALLBACKS:
-        raise Endless
+        run.observe(info.label, state)
+    run.callbacks += 1.0
+    if run.callbacks > MAX_CALLBACKS:
+        raise CallbackLimit
 
 
-def _unhandled(run: Draft, flow: Flow, item: Event | Routed, event: Event) -> Move[Any]:
+def _unhandled(run: StepState, flow: WorkingFrame, item: Event | Routed, event: Event) -> Move[Any]:
+    """Return the move that stands in for a callback's None."""
     match event:
         case Info(Shutdown()) if run.deadline and not flow.depth:
-            return fail(Stopped(f"{flow.member.label} was stopped"))
+            return fail(Stopped(f"{flow.info.label} was stopped"))
         case Call() | Cast() | Info() if isinstance(item, Routed):
             if isinstance(event, Call):
                 flow.owed.pop(event.caller, None)
             routing.offer(run, item, flow.depth, flow)
         case Call() | Cast() | Info():
-            routing.give_up(run, flow, event)
+            routing.report_unhandled(run, flow, event)
         case Failed(error):
             return Move("end", work.crash(run, flow, describe(event), error), (), SAME)
         case Internal() | Timeout() | Done():
@@ -169,47 +195,50 @@ def _unhandled(run: Draft, flow: Flow, item: Event | Routed, event: Event) -> Mo
     return keep()
 
 
-def _apply(run: Draft, flow: Flow, top: Member, move: Move[Any], plan: _Plan) -> Member:
-    """Take a callback's state and data, go through its actions (28), and give the top module."""
+def _apply_move(
+    run: StepState, flow: WorkingFrame, top: Member, move: Move[Any], options: _Options
+) -> Member:
+    """Set a callback's state and data, then run its actions (28). Return the new top module."""
     kind, source, modules = move.kind, flow.state, flow.modules
-    target = _target(run, flow, top, move, plan.event) if kind == "goto" else source
+    target = _checked_target(run, flow, top, move, options.event) if kind == "goto" else source
     if (data := move.data) is not SAME:
-        if type(data) is not flow.member.passed:
-            _check_data(run, flow.member, data)
+        if type(data) is not flow.info.checked_data_class:
+            _check_data(run, flow.info, data)
         flow.data = data
     flow.state = target
-    run.effects.append(Transition(source, target, top.label, flow.place.path, plan.event))
+    run.effects.append(Transition(source, target, top.label, flow.place.path, options.event))
     if kind == "end":
-        _check_outcome(run, flow.member, move.target)
-    elif plan.event is None:
+        _check_outcome(run, flow.info, move.target)
+    elif options.event is None:
         flow.modules = (flow.place.flow,)
     for action in move.actions:
-        if type(action) in work.AT_ONCE:
-            work.announce(run, flow, action)
+        if type(action) in work.IMMEDIATE_ACTIONS:
+            work.apply_immediate(run, flow, action)
         elif not isinstance(action, orders.Action):
-            raise _no_action(action)
+            raise _bad_action_error(action)
         elif kind == "end":
             raise InvalidAction("a machine that ends may only reply, refuse, emit and release")
-        elif type(action) in _OWN:
-            _collect(run, flow, action, plan)
+        elif type(action) in _OPTION_ACTIONS:
+            _set_option(run, flow, action, options)
         else:
-            plan.work.append(action)
-    if flow.modules is not modules:
-        top = run.top(flow)
-    elif kind != "goto":
-        return top
-    if kind != "end" and not top.graph.has(target):
+            options.work.append(action)
+    modules_changed = flow.modules is not modules
+    new_top = run.top(flow) if modules_changed else top
+    if (kind == "goto" or (modules_changed and kind != "end")) and not new_top.graph.has(target):
         raise InvalidTransition(
-            f"{top.label}, the module on top, has no state {state_name(target)!r}. "
-            + suggest(target, top.graph.edges)
+            f"{new_top.label}, the module on top, has no state {state_name(target)!r}. "
+            + suggest(target, new_top.graph.edges)
         )
-    return top
+    if transition_observers:
+        for observer in transition_observers:
+            if options.event is not None and kind in ("goto", "repeat"):
+                observer.on_edge(top.machine, source, target)
+            if options.event is not None or kind != "end":  # An `init` that ends has no state.
+                observer.on_state(new_top.machine, target)
+    return new_top
 
 
-_OWN = {orders.Insert, orders.Postpone, orders.SetTimer, orders.EditModules}
-
-
-def _no_action(value: object) -> InvalidAction:
+def _bad_action_error(value: object) -> InvalidAction:
     hint = "new data goes in data=..."
     if callable(value):
         hint = f"write {getattr(value, '__name__', 'action')}()"
@@ -218,8 +247,10 @@ def _no_action(value: object) -> InvalidAction:
     return InvalidAction(f"expected an action, not {type(value).__name__}: {hint}")
 
 
-def _target(run: Draft, flow: Flow, top: Member, move: Move[Any], event: Event | None) -> Any:
-    """The state that a `goto` names, if it may go there."""
+def _checked_target(
+    run: StepState, flow: WorkingFrame, top: Member, move: Move[Any], event: Event | None
+) -> Any:
+    """Return the state that a `goto` names, or raise if the flow may not go there."""
     target = getattr(move.target, "__func__", move.target)
     if type(target) is State:
         target = target.name
@@ -235,11 +266,11 @@ def _target(run: Draft, flow: Flow, top: Member, move: Move[Any], event: Event |
                 "Define that state first, or list it in `initial`."
             )
     elif target != flow.state and (
-        isinstance(event, Enter) or not top.graph.allows(flow.state, target)
+        type(event) is Enter or not top.graph.allows(flow.state, target)
     ):
         to = [state_name(state) for state in top.graph.targets(flow.state)]
         why = f"it declares to={to}. Add {state_name(target)!r} there."
-        if isinstance(event, Enter):  # (13)
+        if type(event) is Enter:  # (13)
             why = "an enter call may not change the state. Use state_timeout(0)."
         raise InvalidTransition(
             f"{top.label}.{state_name(flow.state)} cannot go to {state_name(target)!r}: {why}"
@@ -247,84 +278,89 @@ def _target(run: Draft, flow: Flow, top: Member, move: Move[Any], event: Event |
     return target
 
 
-def _check_data(run: Draft, member: Member, data: object) -> None:
-    if not member.fits_data(data):
+def _check_data(run: StepState, info: Member, data: object) -> None:
+    if not info.fits_data(data):
         raise TypeError(
-            f"the data of {member.label} is {spell(member.data_type)}, not {spell(type(data))}"
+            f"the data of {info.label} is {spell(info.data_type)}, not {spell(type(data))}"
         )
     if not run.blueprint.declared.knows(type(data)):
         raise unknown(type(data), "the data", "Machine[Input, Data, Result]")
-    if member.fits_by_class:
-        member.passed = type(data)
+    if info.fits_by_class:
+        info.checked_data_class = type(data)
 
 
-def _check_outcome(run: Draft, member: Member, outcome: Done | Failed) -> None:
+def _check_outcome(run: StepState, info: Member, outcome: Done | Failed) -> None:
     if isinstance(outcome, Failed):
         run.blueprint.declared.require(outcome.error, "the error", "raises")
         return
-    if not member.fits_result(outcome.value):
+    if not info.fits_result(outcome.value):
         raise TypeError(
-            f"the result of {member.label} is {spell(member.result_type)}, "
+            f"the result of {info.label} is {spell(info.result_type)}, "
             f"not {spell(type(outcome.value))}"
         )
     run.blueprint.declared.require(outcome.value, "the result", "Machine[Input, Data, Result]")
 
 
-def _collect(run: Draft, flow: Flow, action: orders.Action, plan: _Plan) -> None:
-    entering, require = type(plan.event) is Enter, run.blueprint.declared.require
-    if type(action) is orders.Insert and not entering:  # the commonest, so ahead of the `match`
+def _set_option(
+    run: StepState, flow: WorkingFrame, action: orders.Action, options: _Options
+) -> None:
+    entering = type(options.event) is Enter
+    # The most frequent action is tested first, because a class pattern is slower than `is`.
+    if type(action) is orders.InsertEvent and not entering:
         event = action.event
         if (content := getattr(event, event.__match_args__[0])) is not None:
-            require(content, "the event's content")
-        again = event is plan.event and isinstance(plan.item, Routed)  # it may still go outward
-        plan.inserted.append(plan.item if again else event)  # type: ignore[arg-type]
+            run.blueprint.declared.require(content, "the event's content")
+        if event is options.event and isinstance(options.item, Routed):
+            options.inserted.append(options.item)  # It stays routed, so it can still go outward.
+        else:
+            options.inserted.append(event)
         return
     match action:
         case orders.EditModules(pop=True, push=None) if len(flow.modules) == 1:  # (25)
             raise InvalidAction("pop_module cannot remove the only module")
-        case orders.Postpone(True) | orders.Insert() | orders.EditModules() if entering:  # (14)
+        case orders.Postpone(True) | orders.InsertEvent() | orders.EditModules() if entering:
             raise InvalidAction("an enter call may not postpone, insert events or change modules")
         case orders.Postpone(yes):
-            plan.postpone = yes
+            options.postpone = yes
         case orders.SetTimer(_, event):
-            require(event.content, "the timeout's content")
+            run.blueprint.declared.require(event.content, "the timeout's content")
             slot = event.kind if event.name is None else f"named {event.name}"
-            plan.timers.pop(slot, None)  # (15)
-            plan.timers[slot] = action
+            options.timers.pop(slot, None)  # (15)
+            options.timers[slot] = action
         case orders.EditModules(pop, push):  # (23)
-            pushed = () if push is None else (run.blueprint.module(flow.member, push).name,)
+            pushed = () if push is None else (run.blueprint.module(flow.info, push).name,)
             flow.modules = (*flow.modules[: -1 if pop else None], *pushed)
 
 
-def _settle(run: Draft, flow: Flow, plan: _Plan, changed: bool) -> None:
+def _apply_options(run: StepState, flow: WorkingFrame, options: _Options, changed: bool) -> None:
     retried = changed and flow.postponed._length
     if retried:  # (6)
         flow.queue.extendleft(reversed(flow.postponed))
         flow.postponed = flow.postponed[:0]
-    if plan.inserted:
-        flow.queue.extendleft(reversed(plan.inserted))  # (7)
+    if options.inserted:
+        flow.queue.extendleft(options.inserted[::-1])  # (7)
     if flow.timers or flow.ready:
         if "event" in flow.timers or flow.ready:
             _cancel_timer(run, flow, "event")  # (17)
         if changed:
             _cancel_timer(run, flow, "state")  # (18)
     if changed and flow.work:
-        work.cancel(run, flow, [id for id, each in flow.work.items() if each.scope == "state"])
-    if plan.timers:
-        for slot, timer in plan.timers.items():
+        work.cancel(run, flow, [id for id, entry in flow.work.items() if entry.scope == "state"])
+    if options.timers:
+        for slot, timer in options.timers.items():
             _set_timer(run, flow, slot, timer)
-    for action in plan.work:
+    for action in options.work:
         work.perform(run, flow, action)
     if retried and flow is not run.flows[-1]:
         routing.pass_inward(run, flow)
 
 
-def _cancel_timer(run: Draft, flow: Flow, slot: str) -> None:
+def _cancel_timer(run: StepState, flow: WorkingFrame, slot: str) -> None:
     flow.ready.pop(slot, None)  # (21)
     run.cancel_timer(flow.timers.pop(slot, None))
 
 
-def _set_timer(run: Draft, flow: Flow, slot: str, action: orders.SetTimer) -> None:
+def _set_timer(run: StepState, flow: WorkingFrame, slot: str, action: orders.SetTimer) -> None:
     if action.after == "update":  # (22)
         if slot in flow.timers:
             flow.timers[slot] = replace(flow.timers[slot], event=action.event)

@@ -1,4 +1,4 @@
-"""What a run's subscribers see. `path` has the keys of the flows down to the one that speaks."""
+"""The updates that a run's subscribers get. `path` has the flows' keys, down to the sender."""
 
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -10,17 +10,17 @@ from clickpen.core.values import quick
 
 @dataclass(slots=True)
 class Transition:
-    """A state function returned. `source` is None for `init`, and equals `target` if it stayed."""
+    """A state callback returned. `source` is None for `init`, and is `target` if unchanged."""
 
     source: Any
     target: Any
     machine: str
     path: tuple[str, ...]
-    _event: Event | str | None = field(repr=False, compare=False)  # from a store, only its name
+    _event: Event | str | None = field(repr=False, compare=False)  # only a name, if loaded
 
     @property
     def event(self) -> str:
-        """The event's name, without its content: a guard may not have passed that yet."""
+        """The event's name without its content, which a guardrail may not have passed yet."""
         return self._event if isinstance(self._event, str) else describe(self._event)
 
     def __str__(self) -> str:
@@ -52,7 +52,7 @@ class Progress:
 
 @dataclass(frozen=True, slots=True)
 class Retrying:
-    """A task's attempt failed, and the next starts after `wait` seconds. Its progress is void."""
+    """An attempt failed, so its progress is void. The next one starts after `wait` seconds."""
 
     error: Exception
     key: str

@@ -1,4 +1,11 @@
-"""Frozen dataclasses that are quick to make and to copy, since a step does little else."""
+"""A faster `__init__` for the frozen dataclasses that every step creates.
+
+A frozen dataclass sets each field through `object.__setattr__`, and calling the slot's own setter
+is faster. The code is generated, as in `dataclasses`, so that the fields are real parameters.
+Without this, the `react` benchmark runs 6.7% more instructions and `steps` 2.0% more (CPython 3.11,
+counted by cachegrind). The classes must stay frozen: most are public, and the store compares a
+frozen value by identity when it looks for changes.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +16,16 @@ T = TypeVar("T")
 
 
 def quick(cls: type[T]) -> type[T]:
-    """Have a frozen, slotted dataclass fill its slots directly, which takes half the time."""
+    """Replace the `__init__` of a frozen, slotted dataclass with one that sets its slots."""
     fields = dataclasses.fields(cls)  # type: ignore[arg-type]
-    assert all(each.init and not each.kw_only for each in fields)
-    assert all(each.default_factory is dataclasses.MISSING for each in fields)
-    names: dict[str, Any] = {f"set_{f.name}": getattr(cls, f.name).__set__ for f in fields}
-    lines = [f"set_{each.name}(self, {each.name})" for each in fields]
-    lines += ["self.__post_init__()"] * hasattr(cls, "__post_init__")
-    exec(f"def init(self, {', '.join(f.name for f in fields)}): {'; '.join(lines)}", names)
-    for kept in ("__name__", "__qualname__", "__defaults__", "__annotations__"):
-        setattr(names["init"], kept, getattr(cls.__init__, kept))
-    cls.__init__ = names["init"]  # type: ignore[method-assign]
+    assert all(f.init and not f.kw_only for f in fields)
+    assert all(f.default_factory is dataclasses.MISSING for f in fields)
+    namespace: dict[str, Any] = {f"set_{f.name}": getattr(cls, f.name).__set__ for f in fields}
+    body = [f"set_{f.name}(self, {f.name})" for f in fields]
+    if hasattr(cls, "__post_init__"):
+        body.append("self.__post_init__()")
+    exec(f"def init(self, {', '.join(f.name for f in fields)}): {'; '.join(body)}", namespace)
+    for attribute in ("__name__", "__qualname__", "__defaults__", "__annotations__"):
+        setattr(namespace["init"], attribute, getattr(cls.__init__, attribute))
+    cls.__init__ = namespace["init"]  # type: ignore[method-assign]
     return cls

@@ -1,7 +1,8 @@
-"""Starting and cancelling work, and ending a flow with all that it owns.
+"""Starts and cancels work, and ends a flow together with everything that it owns.
 
-Work exists only as an entry in its flow's `work`. Cancelling removes the entry, and a result that
-finds no entry is dropped: that is the whole reason why cancelled work never delivers.
+Work is a task, delegate, child, consultation, monitor or approval. It exists only as an entry in
+its flow's `work`. Cancelling removes the entry, and a result with no entry is dropped, so cancelled
+work never delivers an event.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any, Literal
 from clickpen.core import orders, routing, tasks
 from clickpen.core.approvals import Approval
 from clickpen.core.blueprint import Member, field_of, not_accepted
-from clickpen.core.draft import Draft, Flow, number
+from clickpen.core.draft import StepState, WorkingFrame, number
 from clickpen.core.effects import (
     CancelChild,
     Deliver,
@@ -31,36 +32,43 @@ from clickpen.core.errors import Crashed, InvalidAction, InvalidTransition, OffE
 from clickpen.core.events import Call, Caller, Cast, Done, Dropped, Failed, describe, state_name
 from clickpen.core.hints import reply_type, spell
 from clickpen.core.signals import Begin, Decide, Finished
-from clickpen.core.snapshot import SEPARATOR, Job, Life, Place, Routed, Snapshot, Task, unstarted
+from clickpen.core.snapshot import (
+    SEPARATOR,
+    Job,
+    Life,
+    Place,
+    Routed,
+    Snapshot,
+    Task,
+    initial_frame,
+)
 from clickpen.core.updates import Emitted
 
-MAX_DEPTH = 100  # flows within flows, by delegate and spawn together
-MAX_WORK = 10_000  # tasks, children and consultations of one flow at one time
-AT_ONCE = {orders.Answer, orders.Emit, orders.Release}
-_FLOWS = ("delegate", "child")
-_UNHEARD = Done()
+MAX_DEPTH = 100  # nested flows, by delegate and spawn together
+MAX_WORK = 10_000  # entries in one flow's `work`
+IMMEDIATE_ACTIONS = {orders.Answer, orders.Emit, orders.Release}
+_NO_RESPONDER = Done()  # the answer to a consultation that no flow takes
 
 
-def announce(run: Draft, flow: Flow, action: object) -> bool:
-    """Carry out an action if it is one that takes effect the moment it is reached."""
-    require = run.blueprint.declared.require
-    match action:
-        case orders.Emit():
-            require(action.value, "the emitted value")
-            run.effects.append(Publish(Emitted(action.value, flow.place.path), flow.place.via))
-        case orders.Answer(caller, outcome, request):
-            if isinstance(outcome, Done):
-                poll = flow.owed.get(caller)
-                _check_reply(request if poll is None else type(poll), outcome.value)
-                require(outcome.value, "the reply")
-            else:
-                require(outcome.error, "the error", "raises")
-            routing.respond(run, caller, outcome)
-        case orders.Release(key):
-            held = [id for id, gate in flow.gates.items() if gate == (key, "hold")]
-            _end_gates(run, flow, held, "release")
-        case _:
-            return False
+def apply_immediate(run: StepState, flow: WorkingFrame, action: object) -> bool:
+    """Carry out a reply, emit or release. Return False for any other action."""
+    declared = run.blueprint.declared
+    if isinstance(action, orders.Emit):
+        declared.require(action.value, "the emitted value")
+        run.effects.append(Publish(Emitted(action.value, flow.place.path), flow.place.via))
+    elif isinstance(action, orders.Answer):
+        if isinstance(outcome := action.outcome, Done):
+            poll = flow.owed.get(action.caller)
+            _check_reply(action.request if poll is None else type(poll), outcome.value)
+            declared.require(outcome.value, "the reply")
+        else:
+            declared.require(outcome.error, "the error", "raises")
+        routing.respond(run, action.caller, outcome)
+    elif isinstance(action, orders.Release):
+        held = [id for id, gate in flow.gates.items() if gate == (action.key, "hold")]
+        _end_gates(run, flow, held, "release")
+    else:
+        return False
     return True
 
 
@@ -73,67 +81,72 @@ def _check_reply(request: type, value: object) -> None:
         )
 
 
-def perform(run: Draft, flow: Flow, action: orders.Action) -> None:
-    """Carry out an action on work, once its transition has reached the state that will own it."""
-    match action:
-        case orders.Consult():
-            _consult(run, flow, action)
-        case orders.RunTask():
-            tasks.begin(run, flow, action)
-        case orders.RunFlow():
-            _begin_flow(run, flow, action)
-        case orders.Send(orders.Name(name), message):
-            run.blueprint.declared.require(message, "the message")
-            run.effects.append(SendTo(name, message))
-        case orders.Send(str(key), message):
-            _send(run, flow, key, message)
-        case orders.Monitor(name, key, scope):
-            flow.work[id := run.new_id()] = Job(key, scope, "monitor", name)
-            run.effects.append(Watch(id, name))
-        case orders.AskPerson(name, arguments, why, key, scope):
-            id = run.new_id()
-            asked = Approval(run.name_of(id), name, arguments, why, key, flow.place.path, run.now)
-            flow.work[id] = Job(key, scope, "approval", approval=asked)
-            run.effects.append(Publish(asked, ()))  # no flow may hide it
-        case orders.Steer(signals):
-            under = _under(flow, signals)
-            run.effects += [Deliver(run.name_of(id), signals[flow.work[id].key]) for id in under]
-        case orders.Cancel(key):
-            routing.forget(flow, lambda e: isinstance(e, Done | Failed) and e.key == key)
-            cancel(run, flow, _under(flow, {key}))
-            _end_gates(run, flow, [id for id, (k, _) in flow.gates.items() if k == key], "discard")
+def perform(run: StepState, flow: WorkingFrame, action: orders.Action) -> None:
+    """Carry out an action on work, after its transition has reached the state that will own it."""
+    if type(action) is orders.Consult:
+        _consult(run, flow, action)
+    elif type(action) is orders.RunTask:
+        tasks.begin(run, flow, action)
+    elif type(action) is orders.RunFlow:
+        _begin_flow(run, flow, action)
+    elif type(action) is orders.SendMessage:
+        _send(run, flow, action.to, action.message)
+    elif type(action) is orders.Monitor:
+        flow.work[id := run.new_id()] = Job(action.key, action.scope, "monitor", action.name)
+        run.effects.append(Watch(id, action.name))
+    elif type(action) is orders.RequestApproval:
+        id, key, path = run.new_id(), action.key, flow.place.path
+        approval = Approval(
+            run.work_name(id), action.name, action.arguments, action.why, key, path, run.now
+        )
+        flow.work[id] = Job(key, action.scope, "approval", approval=approval)
+        run.effects.append(Publish(approval, ()))  # It bypasses the gates, so no flow can hide it.
+    elif type(action) is orders.SignalChildren:
+        for id in _ids_by_key(flow, action.signals):
+            run.effects.append(Deliver(run.work_name(id), action.signals[flow.work[id].key]))
+    elif type(action) is orders.Cancel:
+        _cancel_key(run, flow, action.key)
     if len(flow.work) > MAX_WORK:
         raise InvalidAction(f"a flow may have {MAX_WORK:,} pieces of work at once: start fewer")
 
 
-def _consult(run: Draft, flow: Flow, action: orders.Consult) -> None:
+def _cancel_key(run: StepState, flow: WorkingFrame, key: str) -> None:
+    routing.drop_events(flow, lambda event: isinstance(event, Done | Failed) and event.key == key)
+    cancel(run, flow, _ids_by_key(flow, {key}))
+    _end_gates(run, flow, [id for id, gate in flow.gates.items() if gate[0] == key], "discard")
+
+
+def _consult(run: StepState, flow: WorkingFrame, action: orders.Consult) -> None:
     request = action.request
     run.blueprint.declared.require(request, "the request")
     flow.work[id := run.new_id()] = Job(action.key, action.scope, "consult")
-    if (flow.depth or run.before.enclosing) and routing.is_heard(run, flow, request):
+    if (flow.depth or run.before.enclosing) and routing.has_responder(run, flow, request):
         run.inbox.append(Call(request, Caller(id, run.id, consults=True)))
     else:
-        run.inbox.append(Finished(id, _UNHEARD))
+        run.inbox.append(Finished(id, _NO_RESPONDER))
 
 
-def _under(flow: Flow, keys: Collection[str]) -> list[int]:
-    """The work under these keys. A supervised child shares its key with none, and the last goes
-    first, so a supervisor that stops thousands does not look at them all for each."""
+def _ids_by_key(flow: WorkingFrame, keys: Collection[str]) -> list[int]:
+    """Return the ids of the work under these keys, oldest first.
+
+    The search runs newest first and stops early for supervised children, whose keys are unique. A
+    supervisor stops its children newest first, so its shutdown takes O(n) and not O(n²).
+    """
     found: list[int] = []
-    for id, each in reversed(flow.work.items()):
-        if each.key in keys:
+    for id, entry in reversed(flow.work.items()):
+        if entry.key in keys:
             found.append(id)
-            if isinstance(each, Job) and each.supervised and len(found) == len(keys):
+            if isinstance(entry, Job) and entry.supervised and len(found) == len(keys):
                 break
     return found[::-1]
 
 
-def _begin_flow(run: Draft, flow: Flow, action: orders.RunFlow) -> None:
+def _begin_flow(run: StepState, flow: WorkingFrame, action: orders.RunFlow) -> None:
     verb = "delegate" if action.kind == "delegate" else "spawn"
-    member, top = run.blueprint.member(action.flow, verb), run.top(flow)
-    fields = top.paths.get(member, [])
+    info, top = run.blueprint.member(action.flow, verb), run.top(flow)
+    fields = top.paths.get(info, [])
     _check_runs(top, flow.state, fields)
-    check_input(run, member, action.input)
+    check_input(run, info, action.input)
     if len(flow.place.path) >= MAX_DEPTH:
         raise InvalidAction(f"flows are nested {MAX_DEPTH} deep, which is the limit")
     if action.kind == "delegate" and flow is not run.flows[-1]:
@@ -143,32 +156,32 @@ def _begin_flow(run: Draft, flow: Flow, action: orders.RunFlow) -> None:
         )
     if action.key is None and len(fields) > 1:
         raise InvalidAction(f"{fields} hold one and the same machine: tell them apart with key=...")
-    key = action.key if action.key is not None else fields[0] if fields else member.label
-    over = [id for id, (k, _) in flow.gates.items() if k == key and id not in flow.work]
-    _end_gates(run, flow, over, "discard")
+    key = action.key if action.key is not None else fields[0] if fields else info.label
+    stale = [id for id, gate in flow.gates.items() if gate[0] == key and id not in flow.work]
+    _end_gates(run, flow, stale, "discard")
     flow.work[id := run.new_id()] = Job(
-        key, action.scope, action.kind, member.name, action.supervised
+        key, action.scope, action.kind, info.name, action.supervised
     )
-    name = run.name_of(id)
+    name = run.work_name(id)
     if action.progress != "live":
         flow.gates[id] = key, action.progress
         run.effects.append(Gate(name, action.progress))
-    frame = unstarted(Place(member.name, (*flow.place.path, key), (*flow.place.via, name)))
+    frame = initial_frame(Place(info.name, (*flow.place.path, key), (*flow.place.via, name)))
     if action.kind == "delegate":
-        run.flows.append(Flow(frame, flow.depth + 1, run.blueprint))
+        run.flows.append(WorkingFrame(frame, flow.depth + 1, run.blueprint))
         run.flows[-1].queue.append(Begin(action.input))
     else:
-        around = (*run.before.enclosing, *(f.place.flow for f in run.flows[: flow.depth + 1]))
+        enclosing = (*run.before.enclosing, *(f.place.flow for f in run.flows[: flow.depth + 1]))
         context, durable = run.before.context, run.before.durable
         resume = durable if action.resume is None else action.resume
         life = Life(resume) if action.supervised else None
-        child = Snapshot(name, context, around, 0, (frame,), None, action.name, durable, life)
+        child = Snapshot(name, context, enclosing, 0, (frame,), None, action.name, durable, life)
         run.effects.append(StartChild(child, Begin(action.input)))
 
 
 def _check_runs(top: Member, state: Any, paths: list[str]) -> None:
     fields = set(map(field_of, paths))
-    allowed = [name for name, each in top.graph.functions.items() if fields & set(each.runs)]
+    allowed = [name for name, node in top.graph.functions.items() if fields & set(node.runs)]
     if allowed and state not in allowed:
         raise InvalidAction(
             f"{top.label}.{state} starts {paths[0]!r}, which only {allowed} declare: "
@@ -176,36 +189,40 @@ def _check_runs(top: Member, state: Any, paths: list[str]) -> None:
         )
 
 
-def check_input(run: Draft, member: Member, input: object) -> None:
-    if not member.fits_input(input):
+def check_input(run: StepState, info: Member, input: object) -> None:
+    if not info.fits_input(input):
         raise TypeError(
-            f"{member.label} takes {spell(member.input_type)} as input, not {spell(type(input))}"
+            f"{info.label} takes {spell(info.input_type)} as input, not {spell(type(input))}"
         )
-    run.blueprint.declared.require(input, f"the input of {member.label}")
+    run.blueprint.declared.require(input, f"the input of {info.label}")
 
 
-def _send(run: Draft, flow: Flow, key: str, message: object) -> None:
-    under = [(id, job) for id, job in flow.work.items() if job.key == key]
-    jobs = [(id, job) for id, job in under if isinstance(job, Job) and job.kind in _FLOWS]
-    if not jobs:
-        keys = sorted({job.key for job in flow.work.values()})
+def _send(run: StepState, flow: WorkingFrame, key: str | orders.Name, message: object) -> None:
+    if isinstance(key, orders.Name):
+        run.blueprint.declared.require(message, "the message")
+        run.effects.append(SendTo(key.text, message))
+        return
+    keyed = [(id, entry) for id, entry in flow.work.items() if entry.key == key]
+    targets = [(id, e) for id, e in keyed if isinstance(e, Job) and e.kind in ("delegate", "child")]
+    if not targets:
+        keys = sorted({entry.key for entry in flow.work.values()})
         raise InvalidAction(
             f"no delegate or child runs under the key {key!r}: there are {keys}. "
             f"To reach a run by its name, write send(Name({key!r}), ...)"
         )
     run.blueprint.declared.require(message, "the message", "accepts")
-    for id, job in jobs:
-        member = run.blueprint.members[job.flow]
-        if not any(each.accepts(message) for each in member.family()):
-            raise InvalidAction(not_accepted(member, message))
-        if job.kind == "child":
-            run.effects.append(Deliver(run.name_of(id), Cast(message)))
+    for id, entry in targets:
+        info = run.blueprint.members[entry.flow]
+        if not any(inner.accepts(message) for inner in info.family()):
+            raise InvalidAction(not_accepted(info, message))
+        if entry.kind == "child":
+            run.effects.append(Deliver(run.work_name(id), Cast(message)))
         else:
             routing.route(run, Routed(Cast(message), floor=flow.depth + 1))
 
 
-def finished(run: Draft, signal: Finished) -> None:
-    """Queue the `Done` or `Failed` of some work, unless it was cancelled."""
+def finished(run: StepState, signal: Finished) -> None:
+    """Queue the `Done` or `Failed` of some work, unless the work was cancelled."""
     if (found := run.find(signal.id)) is None:
         return
     (flow, work), outcome = found, signal.outcome
@@ -213,14 +230,14 @@ def finished(run: Draft, signal: Finished) -> None:
         tasks.finished(run, flow, work, signal)
         return
     if not work.supervised:
-        _forget(run, flow, signal.id)
+        _remove_entry(run, flow, signal.id)
     if isinstance(outcome, Done):
         flow.queue.append(Done(outcome.value, work.key))
     else:
         flow.queue.append(Failed(outcome.error, work.key, outcome.partial))
 
 
-def decided(run: Draft, signal: Decide) -> None:
+def decided(run: StepState, signal: Decide) -> None:
     match run.find(signal.id):
         case (_, Job(approval=Approval(id))):
             decision = replace(signal.decision, id=id)
@@ -234,8 +251,8 @@ def too_late(run: str, signal: Decide) -> Refuse:
     return Refuse(LookupError(f"'{run}{SEPARATOR}{signal.id}' no longer waits for approval"))
 
 
-def cancel(run: Draft, flow: Flow, ids: Iterable[int]) -> None:
-    """Cancel work. If a delegate had something to show, its `Dropped` is the next event."""
+def cancel(run: StepState, flow: WorkingFrame, ids: Iterable[int]) -> None:
+    """Cancel work. If a delegate has a partial result, its `Dropped` is the flow's next event."""
     for id in ids:
         match work := flow.work[id]:
             case Task():
@@ -245,27 +262,29 @@ def cancel(run: Draft, flow: Flow, ids: Iterable[int]) -> None:
             case Job(kind="monitor", flow=name):
                 run.effects.append(Unwatch(id, name))
             case Job(kind="child"):
-                run.effects.append(CancelChild(run.name_of(id)))
+                run.effects.append(CancelChild(run.work_name(id)))
             case Job(kind="delegate"):
                 if (partial := _drop_delegate(run, flow)) is not None:
                     flow.queue.appendleft(Dropped(partial, work.key))
-        _forget(run, flow, id)
+        _remove_entry(run, flow, id)
 
 
-def _forget(run: Draft, flow: Flow, id: int) -> None:
+def _remove_entry(run: StepState, flow: WorkingFrame, id: int) -> None:
     key = flow.work.pop(id).key
-    if flow.gates and flow.gates.get(id) == (key, "mute"):  # a hold waits for its verdict
+    if flow.gates and flow.gates.get(id) == (key, "mute"):  # A hold lasts until release or cancel.
         _end_gates(run, flow, [id], "discard")
 
 
-def _end_gates(run: Draft, flow: Flow, ids: list[int], how: Literal["release", "discard"]) -> None:
+def _end_gates(
+    run: StepState, flow: WorkingFrame, ids: list[int], how: Literal["release", "discard"]
+) -> None:
     for id in ids:
         del flow.gates[id]
-        run.effects.append(Gate(run.name_of(id), how))
+        run.effects.append(Gate(run.work_name(id), how))
 
 
-def end(run: Draft, flow: Flow, outcome: Done | Failed) -> None:
-    """End a flow. A delegate's parent is told here, and the end of a run is `life.conclude`."""
+def end(run: StepState, flow: WorkingFrame, outcome: Done | Failed) -> None:
+    """End a flow, and tell a delegate's parent. `lifecycle.finish_step` ends the whole run."""
     if flow.depth:
         outcome = _close(run, flow, outcome)
         finished(run, Finished(number(flow.place.via[-1]), outcome))
@@ -273,13 +292,13 @@ def end(run: Draft, flow: Flow, outcome: Done | Failed) -> None:
         run.outcome = outcome if suspends(run, outcome) else _close(run, flow, outcome)
 
 
-def suspends(run: Draft, outcome: Done | Failed) -> Crashed | None:
-    """The crash, if this is one that the run will go on from. That is no end: nothing closes."""
+def suspends(run: StepState, outcome: Done | Failed) -> Crashed | None:
+    """Return the crash if the run can resume from it. Such a crash closes nothing."""
     error = outcome.error if run.resumable and isinstance(outcome, Failed) else None
     return error if isinstance(error, Crashed) else None
 
 
-def crash(run: Draft, flow: Flow, event: str, error: Exception) -> Failed:
+def crash(run: StepState, flow: WorkingFrame, event: str, error: Exception) -> Failed:
     kind = OffEdge if isinstance(error, InvalidTransition) else Crashed
     state = state_name(flow.state) if flow.modules else ""
     first, origin = error, ""
@@ -290,61 +309,64 @@ def crash(run: Draft, flow: Flow, event: str, error: Exception) -> Failed:
     return Failed(crashed)
 
 
-def _drop_delegate(run: Draft, flow: Flow) -> Any:
-    """End a flow's delegate, if it has one, and give what that had."""
+def _drop_delegate(run: StepState, flow: WorkingFrame) -> Any:
+    """End a flow's delegate, if there is one, and return the delegate's partial result."""
     if flow is run.flows[-1]:
         return None
     inner = run.flows[flow.depth + 1]
-    outcome = _close(run, inner, Failed(Stopped(f"{inner.member.label} was dropped")))
+    outcome = _close(run, inner, Failed(Stopped(f"{inner.info.label} was dropped")))
     assert isinstance(outcome, Failed)
-    if isinstance(outcome.error, Crashed):  # in settle or terminate; no error may go unheard
+    if isinstance(outcome.error, Crashed):  # Its `settle` or `terminate` raised.
         run.effects.append(Log(str(outcome.error), outcome.error))
     return outcome.partial
 
 
-def _close(run: Draft, flow: Flow, outcome: Done | Failed) -> Done | Failed:
+def _close(run: StepState, flow: WorkingFrame, outcome: Done | Failed) -> Done | Failed:
     """Settle a flow, cancel what it owns, call `terminate`, and pass on its unread messages."""
     inner = _drop_delegate(run, flow)
     if flow.modules:
-        outcome = _last_words(run, flow, outcome, inner)
+        outcome = _run_end_hooks(run, flow, outcome, inner)
     cancel(run, flow, list(reversed(flow.work)))
     _end_gates(run, flow, list(flow.gates), "discard")
     for timer in flow.timers.values():
         run.cancel_timer(timer)
     if flow.depth:
-        routing.bequeath(run, flow)
+        routing.requeue_unread(run, flow)
     elif flow.postponed and isinstance(outcome, Done):
-        _mourn(run, flow)
+        _warn_unread(run, flow)
     flow.timers, flow.postponed = {}, flow.postponed[:0]
     if flow.depth:
         run.flows.pop()
     return outcome
 
 
-def _mourn(run: Draft, flow: Flow) -> None:
-    """Callers will be told. Others who have sent something would never know."""
+def _warn_unread(run: StepState, flow: WorkingFrame) -> None:
+    """Warn of casts and infos that are still postponed. A call's sender gets an error anyway."""
     events = [item.event for item in flow.postponed if isinstance(item, Routed)]
     if lost := [event for event in events if not isinstance(event, Call)]:
-        more = f" and {len(lost) - 1:,} more" * (len(lost) > 1)
+        more = f" and {len(lost) - 1:,} more" if len(lost) > 1 else ""
         where = f"{run.top(flow).label}.{state_name(flow.state)}"
         run.effects.append(Unread(f"{where} ends with {describe(lost[0])}{more} still postponed"))
 
 
-def _last_words(run: Draft, flow: Flow, outcome: Done | Failed, inner: Any) -> Done | Failed:
+def _run_end_hooks(
+    run: StepState, flow: WorkingFrame, outcome: Done | Failed, inner: Any
+) -> Done | Failed:
+    """Call `settle` if the flow failed, and then `terminate`. Either can turn it into a crash."""
     partial = None
-    run.scope.at = flow.member.label, flow.state
+    run.scope.at = flow.info.label, flow.state
     if run.observe:
-        run.observe(flow.member.label, "terminate")
+        run.observe(flow.info.label, "terminate")
     if isinstance(outcome, Failed):
         try:
-            partial = flow.member.machine.settle(flow.state, flow.data, inner)
+            partial = flow.info.machine.settle(flow.state, flow.data, inner)
             run.blueprint.declared.require(partial, "what settle returned")
             outcome = Failed(outcome.error, partial=partial)
         except Exception as error:
             partial, outcome = None, _crash_at_end(run, flow, "settle", error, outcome)
     try:
         for action in run.top(flow).machine.terminate(outcome, flow.state, flow.data) or ():
-            if not announce(run, flow, action):
+            if not apply_immediate(run, flow, action):
                 raise InvalidAction("terminate may only reply, refuse, emit and release")
     except Exception as error:
         return Failed(_crash_at_end(run, flow, "terminate", error, outcome).error, partial=partial)
@@ -352,8 +374,8 @@ def _last_words(run: Draft, flow: Flow, outcome: Done | Failed, inner: Any) -> D
 
 
 def _crash_at_end(
-    run: Draft, flow: Flow, hook: str, error: Exception, outcome: Done | Failed
+    run: StepState, flow: WorkingFrame, hook: str, error: Exception, outcome: Done | Failed
 ) -> Failed:
     if isinstance(outcome, Failed) and error.__context__ is None:
-        error.__context__ = outcome.error  # so that the traceback shows the first failure too
+        error.__context__ = outcome.error  # The traceback then shows the first failure too.
     return crash(run, flow, hook, error)

@@ -1,9 +1,3 @@
-"""Which states and edges a whole test session has reached, among the machines of some modules.
-
-As with lines, a state counts for the class that defines it, whichever subclass ran it. What is
-counted is only names, so that the counts of several processes can be merged.
-"""
-
 from __future__ import annotations
 
 import sys
@@ -12,93 +6,79 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 from weakref import WeakSet
 
-from clickpen.core import transition
-from clickpen.core.blueprint import Member
-from clickpen.core.draft import Draft, Flow
 from clickpen.core.events import state_name
-from clickpen.core.machine import AnyMachine, Machine
-from clickpen.core.moves import Move
+from clickpen.core.machine import AnyMachine, Machine, transition_observers
 from clickpen.core.states import Graph, State, split
-from clickpen.core.table import Cursor, Table
+from clickpen.core.table import Table
 from clickpen.llm.reading import harmless
 
-# By machine, then by a state's name or an edge's two: whether it was reached.
+# Maps a machine's name, and then (state,) or (source, target), to True if it was reached.
 Counts: TypeAlias = dict[str, dict[tuple[str, ...], bool]]
 
 
 class Census:
     def __init__(self, modules: Sequence[str]) -> None:
         self._prefixes = tuple(f"{name}." for name in modules)
-        self._met: WeakSet[Any] = WeakSet()  # classes and tables
+        self._declared: WeakSet[Any] = WeakSet()  # classes and tables
         self.counts: Counts = {}
 
     @contextmanager
     def counting(self) -> Iterator[None]:
-        """Watch every step in this process. The engine has no hook, so that others pay nothing."""
-        apply, turn = transition._apply, Cursor.transition
-
-        def applied(run: Draft, flow: Flow, top: Member, move: Move[Any], plan: Any) -> Member:
-            source, after = flow.state, apply(run, flow, top, move, plan)
-            if plan.event is not None and move.kind in ("goto", "repeat"):
-                self._reach(top.machine, source, flow.state)
-            if plan.event is not None or move.kind != "end":
-                self._reach(after.machine, flow.state)
-            return after
-
-        def turned(cursor: Cursor[Any, Any], event: Any) -> Any:
-            source, target = cursor.state, turn(cursor, event)
-            self._reach(cursor._table, source, target)
-            self._reach(cursor._table, target)
-            return target
-
-        transition._apply, Cursor.transition = applied, turned  # type: ignore[method-assign, assignment]
+        """Count every transition in this process."""
+        transition_observers.append(self)
         try:
             yield
         finally:
-            transition._apply, Cursor.transition = apply, turn  # type: ignore[method-assign]
+            transition_observers.remove(self)
+
+    def on_edge(self, machine: AnyMachine, source: Any, target: Any) -> None:
+        self._record(machine, source, target)
+
+    def on_state(self, machine: AnyMachine, state: Any) -> None:
+        self._record(machine, state)
 
     def add_the_unused(self) -> None:
-        """Count the machines that have been defined, whether or not any test ran them."""
+        """Add the machines that are defined but that no test ran."""
         classes: list[type[AnyMachine]] = [Machine]
         for cls in classes:
             classes += cls.__subclasses__()
             if cls is not Machine:
                 self._declare(cls, cls._graph)
         for name, module in list(sys.modules.items()):
-            for value in list(vars(module).values()) if self._wanted(name) else ():
+            for value in list(vars(module).values()) if self._is_counted(name) else ():
                 if issubclass(type(value), Table):
                     self._declare(value, value._graph)
 
     def merge(self, counts: Counts) -> None:
         for name, parts in counts.items():
-            ours = self.counts.setdefault(name, {})
-            ours |= {part: reached or ours.get(part, False) for part, reached in parts.items()}
+            merged = self.counts.setdefault(name, {})
+            merged |= {part: reached or merged.get(part, False) for part, reached in parts.items()}
 
     @property
     def percent(self) -> float:
-        """Of states and edges together."""
-        every = [reached for parts in self.counts.values() for reached in parts.values()]
-        return 100 * sum(every) / len(every) if every else 0
+        """The share of all states and edges that were reached."""
+        items = [reached for parts in self.counts.values() for reached in parts.values()]
+        return 100 * sum(items) / len(items) if items else 0
 
     def table(self) -> list[str]:
         rows = [("Machine", "States", "Edges", "Missing")]
         for name, parts in sorted(self.counts.items()):
             missing = sorted((part for part in parts if not parts[part]), key=len)
-            told = ", ".join(map(" -> ".join, missing)) if any(parts.values()) else "never ran"
-            rows.append((name, *_shares(parts.items()), told))
-        every = [item for parts in self.counts.values() for item in parts.items()]
-        rows.append(("Total", *_shares(every), ""))
+            summary = ", ".join(map(" -> ".join, missing)) if any(parts.values()) else "never ran"
+            rows.append((name, *_ratios(parts.items()), summary))
+        items = [item for parts in self.counts.values() for item in parts.items()]
+        rows.append(("Total", *_ratios(items), ""))
         first, states, edges = (max(len(row[column]) for row in rows) for column in range(3))
         return [
             harmless(f"{a:{first}}  {b:>{states}}  {c:>{edges}}  {d}".rstrip())
             for a, b, c, d in rows
         ]
 
-    def _reach(self, machine: AnyMachine, state: Any, *target: Any) -> None:
+    def _record(self, machine: AnyMachine, state: Any, *target: Any) -> None:
         graph = machine._graph
         subject = machine if isinstance(machine, Table) else type(machine)
-        if subject not in self._met:
-            self._met.add(subject)
+        if subject not in self._declared:
+            self._declared.add(subject)
             self._declare(subject, graph)
         for node in [state] if graph.functions else _nodes(graph.edges, state):
             if node in graph.edges and (name := self._owner(subject, graph, node)):
@@ -114,34 +94,34 @@ class Census:
                 self.merge({name: dict.fromkeys([(state_name(node),), *edges], False)})
 
     def _owner(self, subject: Any, graph: Graph, node: Hashable) -> str | None:
-        """The name of what defines a state, if that is counted. A table goes by its enum."""
+        """Return the name of the class that defines a state, or None if it is not counted."""
         if isinstance(subject, Table):
-            cls: type = type(subject.initial)
+            cls: type = type(subject.initial)  # A table is reported under its state enum.
         elif graph.functions:
             cls = next(c for c in subject.__mro__ if isinstance(vars(c).get(str(node)), State))
         else:
             cls = next(c for c in subject.__mro__ if "edges" in vars(c))
-        return f"{cls.__module__}.{cls.__qualname__}" if self._wanted(cls.__module__) else None
+        return f"{cls.__module__}.{cls.__qualname__}" if self._is_counted(cls.__module__) else None
 
-    def _wanted(self, module: str) -> bool:
+    def _is_counted(self, module: str) -> bool:
         return f"{module}.".startswith(self._prefixes)
 
 
 def _edges(graph: Graph, node: Hashable, target: Hashable) -> list[Hashable]:
-    """Those that a node declares which lead to this state."""
+    """Return the edges that a node declares to this target."""
     if graph.functions:
         return [edge for edge in graph.edges[node] if split(edge)[1] == target]
     return _nodes(graph.edges[node], target)
 
 
 def _nodes(nodes: Collection[Hashable], state: Hashable) -> list[Hashable]:
-    """The state itself if it is among these, or else the classes that stand for it."""
+    """Return the state if it is one of the nodes, or else the classes that cover it."""
     if state in nodes:
         return [state]
     return [node for node in nodes if isinstance(node, type) and isinstance(state, node)]
 
 
-def _shares(parts: Iterable[tuple[tuple[str, ...], bool]]) -> tuple[str, str]:
+def _ratios(parts: Iterable[tuple[tuple[str, ...], bool]]) -> tuple[str, str]:
     listed = list(parts)
     states, edges = ([reached for part, reached in listed if len(part) == n] for n in (1, 2))
     return f"{sum(states)}/{len(states)}", f"{sum(edges)}/{len(edges)}"

@@ -1,4 +1,9 @@
-"""Which declared states and edges have been seen. Machines of one class count together."""
+"""Coverage of declared states and edges, for one driver and for a whole test session.
+
+`Coverage` counts the machines of one class together. `SessionCoverage` credits a state to the class
+that defines it, whichever subclass ran it. It records only names, so that the counts of several
+processes can be merged.
+"""
 
 from __future__ import annotations
 
@@ -19,18 +24,18 @@ class Coverage:
         self.seen.add((transition.machine, transition.source, transition.target))
 
     def edges(self, machine: AnyMachine) -> dict[str, bool]:
-        """Each edge of a machine and its flows, as `Class: a -> b`, and whether it was taken."""
+        """Map each edge of a machine and its flows, as `Class: a -> b`, to True if it was taken."""
         taken: dict[str, bool] = {}
-        for member in blueprint(machine).members.values():
-            for source, targets in member.graph.edges.items():
+        for info in blueprint(machine).members.values():
+            for source, targets in info.graph.edges.items():
                 for target in targets:
-                    name = f"{member.label}: {state_name(source)} -> {state_name(target)}"
-                    taken[name] = self._has(member, source, target)
+                    name = f"{info.label}: {state_name(source)} -> {state_name(target)}"
+                    taken[name] = self._was_taken(info, source, target)
         return taken
 
-    def _has(self, member: Member, source: Hashable, target: Hashable) -> bool:
-        target = split(target)[1] if member.graph.functions else target
+    def _was_taken(self, info: Member, source: Hashable, target: Hashable) -> bool:
+        target = split(target)[1] if info.graph.functions else target
         return any(
-            label == member.label and covers(source, before) and covers(target, after)
+            label == info.label and covers(source, before) and covers(target, after)
             for label, before, after in self.seen
         )
