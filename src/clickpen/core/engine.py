@@ -12,7 +12,7 @@ and always takes the first of these that exists:
    and then from its zero-length timeouts.
 2. A signal that this step has produced for the run itself, such as a consultation or its answer.
 
-Thus an event that cancels some work is always handled before that work's result.
+So a queued event that cancels some work is handled before that work's result is looked at.
 
 `transition` runs each event through its callback, and `routing` picks the flow that gets a message.
 `work` and `tasks` start and cancel work, and `lifecycle` stops and restarts whole runs.

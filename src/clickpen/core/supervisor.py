@@ -216,10 +216,8 @@ class Supervisor(Machine[None, Tree, None, Any]):
             if child and child.status == "stopping":
                 return keep()
             if child and child.status != "restarting":
-                data = replace(
-                    data.with_child(name, status="stopping"), left=data.left[: index + 1]
-                )
-                return keep(*self._stop(name, child), data=data)
+                data = replace(data, left=data.left[: index + 1])
+                return keep(*self._stop(name, child), data=data.with_child(name, status="stopping"))
         return None
 
     def _on_child_stopped(self, event: Event, name: str, data: Tree, *then: Action) -> Next[Tree]:
@@ -229,9 +227,8 @@ class Supervisor(Machine[None, Tree, None, Any]):
         child = data.children[name]
         if data.verdict or child.removers or self._spec(name, child).restart == "temporary":
             return keep(*_remove_child(name, data), *then, data=data.without(name))
-        return keep(
-            _restart_timer(name, None), *then, data=data.with_child(name, status="restarting")
-        )
+        data = data.with_child(name, status="restarting")
+        return keep(_restart_timer(name, None), *then, data=data)
 
     def _restart(self, names: list[str], data: Tree) -> Next[Tree]:
         signals, children = {}, dict(data.children)
@@ -253,11 +250,8 @@ class Supervisor(Machine[None, Tree, None, Any]):
         if child.status != "parked" or not isinstance(request, RetryChild):
             return _refuse_request(request, Failure(f"the child {name!r} is not parked"))
         restart = SignalChildren({name: Revive(None, True, request.skip)})
-        return keep(
-            restart,
-            *_acknowledge(request),
-            data=data.with_child(name, status="running", since=self.now),
-        )
+        data = data.with_child(name, status="running", since=self.now)
+        return keep(restart, *_acknowledge(request), data=data)
 
     def _add(self, request: AddChild, data: Tree) -> Next[Tree]:
         name, child = request.name, Kept(self.now, request.kind, request.input, adder=request)
@@ -304,9 +298,8 @@ class Supervisor(Machine[None, Tree, None, Any]):
 
     def _stop(self, name: str, child: Kept) -> tuple[Action, ...]:
         spec = self._spec(name, child)
-        return _restart_timer(name, None), SignalChildren(
-            {name: Leave(grace(spec.machine, spec.shutdown))}
-        )
+        signal = Leave(grace(spec.machine, spec.shutdown))
+        return _restart_timer(name, None), SignalChildren({name: signal})
 
     def _spec(self, name: str, child: Kept) -> Child:
         spec = self.children[name] if child.kind is None else self.kinds[child.kind]

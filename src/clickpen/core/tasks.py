@@ -27,19 +27,9 @@ def begin(run: StepState, flow: WorkingFrame, action: RunTask) -> None:
             run.blueprint.declared.require(argument, f"an argument of the task {method}")
     key, id = method if action.key is None else action.key, run.new_id()
     timer = None if action.timeout is None else run.start_timer(action.timeout)
-    task = Task(
-        key,
-        action.scope,
-        info.name,
-        method,
-        action.args,
-        action.timeout,
-        action.retry,
-        action.idempotent,
-        attempt=1,
-        running=True,
-        timer=timer,
-    )
+    policy = action.timeout, action.retry, action.idempotent
+    first_attempt = 1, 0, True, timer  # attempt, failures, running, timer
+    task = Task(key, action.scope, info.name, method, action.args, *policy, *first_attempt)
     _start(run, flow, id, task)
 
 

@@ -2,7 +2,7 @@
 
 Work is a task, delegate, child, consultation, monitor or approval. It exists only as an entry in
 its flow's `work`. Cancelling removes the entry, and a result with no entry is dropped, so cancelled
-work never delivers an event.
+work never delivers an event. A gate holds or mutes the updates that a delegate or child publishes.
 """
 
 from __future__ import annotations
@@ -89,7 +89,7 @@ def perform(run: StepState, flow: WorkingFrame, action: orders.Action) -> None:
         tasks.begin(run, flow, action)
     elif type(action) is orders.RunFlow:
         _begin_flow(run, flow, action)
-    elif type(action) is orders.SendMessage:
+    elif type(action) is orders.SendMessage and action.to is not None:
         _send(run, flow, action.to, action.message)
     elif type(action) is orders.Monitor:
         flow.work[id := run.new_id()] = Job(action.key, action.scope, "monitor", action.name)
@@ -322,7 +322,7 @@ def _drop_delegate(run: StepState, flow: WorkingFrame) -> Any:
 
 
 def _close(run: StepState, flow: WorkingFrame, outcome: Done | Failed) -> Done | Failed:
-    """Settle a flow, cancel what it owns, call `terminate`, and pass on its unread messages."""
+    """Call a flow's end hooks, cancel all that it owns, and pass on its unread messages."""
     inner = _drop_delegate(run, flow)
     if flow.modules:
         outcome = _run_end_hooks(run, flow, outcome, inner)
