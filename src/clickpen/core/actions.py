@@ -11,38 +11,11 @@ from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, TypeVarTuple, overload
 
+from clickpen.core import orders
 from clickpen.core.approvals import plain_arguments
 from clickpen.core.errors import Failure, InvalidAction
-from clickpen.core.events import (
-    Caller,
-    Done,
-    Enter,
-    Event,
-    Failed,
-    Internal,
-    Request,
-    Timeout,
-)
-from clickpen.core.orders import (
-    Action,
-    Answer,
-    Cancel,
-    Consult,
-    EditModules,
-    Emit,
-    InsertEvent,
-    Monitor,
-    Name,
-    Postpone,
-    Release,
-    RequestApproval,
-    RunFlow,
-    RunTask,
-    Scope,
-    SendMessage,
-    SetTimer,
-    Visibility,
-)
+from clickpen.core.events import Caller, Done, Enter, Event, Failed, Internal, Request, Timeout
+from clickpen.core.orders import Action, FlowKind, Name, RunFlow, Scope, Visibility
 from clickpen.core.retry import Retry
 
 if TYPE_CHECKING:
@@ -59,7 +32,7 @@ MAX_NAME = 500  # characters in a name or id; PostgreSQL indexes up to 2,704 byt
 
 def postpone(yes: bool = True) -> Action:
     """Set this event aside, and retry it after the next state change."""
-    return Postpone(yes)
+    return orders.Postpone(yes)
 
 
 @overload
@@ -68,27 +41,27 @@ def reply(to: Request[T], value: T) -> Action: ...
 def reply(to: Caller, value: object) -> Action: ...
 def reply(to: Request[Any] | Caller, value: object) -> Action:
     """Answer a call: the current one, or one whose request or caller was kept in data."""
-    return Answer(_caller_of(to), Done(value), type(to))
+    return orders.Answer(_caller_of(to), Done(value), type(to))
 
 
 def refuse(to: Request[Any] | Caller, error: Exception | str) -> Action:
     """Answer a call with an error, which its caller raises. The machine carries on."""
-    return Answer(_caller_of(to), Failed(as_error(error)))
+    return orders.Answer(_caller_of(to), Failed(as_error(error)))
 
 
 def internal(content: object = None) -> Action:
     """Handle `Internal(content)` next, ahead of postponed events and anything from outside."""
-    return _EMPTY_INTERNAL if content is None else InsertEvent(Internal(content))
+    return _EMPTY_INTERNAL if content is None else orders.InsertEvent(Internal(content))
 
 
-_EMPTY_INTERNAL = InsertEvent(Internal())
+_EMPTY_INTERNAL = orders.InsertEvent(Internal())
 
 
 def next_event(event: Event) -> Action:
     """Handle any event but an `Enter` next."""
     if isinstance(event, Enter) or not isinstance(event, Event):
         raise InvalidAction(f"next_event takes an event other than Enter, not {event!r}")
-    return InsertEvent(event)
+    return orders.InsertEvent(event)
 
 
 def state_timeout(after: When, content: object = None) -> Action:
@@ -96,19 +69,19 @@ def state_timeout(after: When, content: object = None) -> Action:
 
     For every kind of timer, `None` cancels it and `"update"` changes only its content.
     """
-    return SetTimer(_timer_delay(after), Timeout(content, "state"))
+    return orders.SetTimer(_timer_delay(after), Timeout(content, "state"))
 
 
 def event_timeout(after: When, content: object = None) -> Action:
     """Get a `Timeout` after this long, unless any other event comes first."""
-    return SetTimer(_timer_delay(after), Timeout(content, "event"))
+    return orders.SetTimer(_timer_delay(after), Timeout(content, "event"))
 
 
 def timeout(name: str, after: When, content: object = None) -> Action:
     """Get a `Timeout` after this long, in any state. Its content defaults to its name."""
     if not isinstance(name, str):
         raise InvalidAction(f"timeout takes a name first, as in timeout('reminder', {name!r})")
-    return SetTimer(
+    return orders.SetTimer(
         _timer_delay(after), Timeout(name if content is None else content, "named", name)
     )
 
@@ -118,22 +91,22 @@ def push_module(module: AnyMachine | type[AnyMachine]) -> Action:
 
     The module is a field of the machine. Pass the module itself, or its class.
     """
-    return EditModules(pop=False, push=module)
+    return orders.EditModules(pop=False, push=module)
 
 
 def pop_module() -> Action:
     """Go back to the module that was on top before the last `push_module`."""
-    return EditModules(pop=True, push=None)
+    return orders.EditModules(pop=True, push=None)
 
 
 def change_module(module: AnyMachine | type[AnyMachine]) -> Action:
     """Replace the callback module on top of the stack."""
-    return EditModules(pop=True, push=module)
+    return orders.EditModules(pop=True, push=module)
 
 
 def emit(value: object) -> Action:
     """Publish a value to the run's subscribers."""
-    return Emit(value)
+    return orders.Emit(value)
 
 
 def task(
@@ -163,7 +136,9 @@ def task(
     if retry is not None and not idempotent:
         raise InvalidAction("a task that is retried must be safe to repeat: add idempotent=True")
     limit = None if timeout is None else _finite_seconds(timeout)
-    return RunTask(method, args, _checked_key(key), _checked_scope(scope), limit, retry, idempotent)
+    return orders.RunTask(
+        method, args, _checked_key(key), _checked_scope(scope), limit, retry, idempotent
+    )
 
 
 def delegate(
@@ -181,14 +156,7 @@ def delegate(
         progress: `"mute"` drops all that the flow publishes, and `"hold"` keeps that from
             subscribers until `release(key)`.
     """
-    return RunFlow(
-        "delegate",
-        _checked_flow(flow, input),
-        input,
-        _checked_key(key),
-        _checked_scope(scope),
-        _checked_progress(progress),
-    )
+    return _run_flow("delegate", flow, input, key, scope, progress)
 
 
 def spawn(
@@ -206,20 +174,14 @@ def spawn(
         name: Registers the child, so that others can reach it. If the name is taken, it fails.
     """
     name = None if name is None else checked_name(name)
-    return RunFlow(
-        "child",
-        _checked_flow(flow, input),
-        input,
-        _checked_key(key),
-        _checked_scope(scope),
-        _checked_progress(progress),
-        name,
-    )
+    action = _run_flow("child", flow, input, key, scope, progress)
+    action.name = name
+    return action
 
 
 def monitor(name: str, *, key: str | None = None, scope: Scope = "state") -> Action:
     """Get `Done(Down(name, reason))` when the run of this name ends, or at once if none has it."""
-    return Monitor(
+    return orders.Monitor(
         checked_name(name), name if key is None else _checked_key(key), _checked_scope(scope)
     )
 
@@ -236,7 +198,7 @@ def approval(
     if not (isinstance(name, str) and isinstance(why, str)):
         raise InvalidAction("an approval's name and why are text")
     copied = plain_arguments({} if arguments is None else arguments)
-    return RequestApproval(
+    return orders.RequestApproval(
         name, copied, why, name if key is None else _checked_key(key), _checked_scope(scope)
     )
 
@@ -245,26 +207,26 @@ def consult(request: Request[Any], *, key: str | None = None, scope: Scope = "st
     """Ask the nearest enclosing flow that `answers` this type. With none, get `Done(None)`."""
     if not isinstance(request, Request):
         raise InvalidAction(f"consult takes a Request, not {type(request).__name__}")
-    return Consult(
+    return orders.Consult(
         request, type(request).__name__ if key is None else _checked_key(key), _checked_scope(scope)
     )
 
 
 def send(to: str | Name, message: object) -> Action:
     """Cast to the delegate, or every child, under this key; or to any run, as `Name("audit")`."""
-    return SendMessage(
+    return orders.SendMessage(
         Name(checked_name(to.text)) if isinstance(to, Name) else _checked_key(to), message
     )
 
 
 def cancel(key: str) -> Action:
     """Cancel all work under this key, and forget any progress held for it."""
-    return Cancel(_checked_key(key))
+    return orders.Cancel(_checked_key(key))
 
 
 def release(key: str) -> Action:
     """Publish the held and future updates of a flow that was started with `progress="hold"`."""
-    return Release(_checked_key(key))
+    return orders.Release(_checked_key(key))
 
 
 def as_error(error: Exception | str) -> Exception:
@@ -289,10 +251,15 @@ def _caller_of(to: object) -> Caller:
     return caller
 
 
-def _checked_flow(flow: T, input: object) -> T:
+def _run_flow(
+    kind: FlowKind, flow: AnyMachine, input: Any, key: str | None, scope: Scope, mode: Visibility
+) -> RunFlow:
     if hasattr(input, "_graph") and not hasattr(flow, "_graph"):
         raise InvalidAction("the flow comes first, and then its input")
-    return flow
+    action = RunFlow(kind, flow, input, _checked_key(key), _checked_scope(scope), mode)
+    if mode not in ("live", "hold", "mute"):
+        raise InvalidAction(f"progress is 'live', 'hold' or 'mute', not {mode!r}")
+    return action
 
 
 def _timer_delay(after: When) -> float | Literal["update"] | None:
@@ -325,9 +292,3 @@ def _checked_scope(scope: Scope) -> Scope:
     if scope not in ("state", "machine"):
         raise InvalidAction(f"scope is 'state' or 'machine', not {scope!r}")
     return scope
-
-
-def _checked_progress(progress: Visibility) -> Visibility:
-    if progress not in ("live", "hold", "mute"):
-        raise InvalidAction(f"progress is 'live', 'hold' or 'mute', not {progress!r}")
-    return progress

@@ -6,20 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from clickpen.core.events import (
-    Caller,
-    Done,
-    Event,
-    Failed,
-    Request,
-    Timeout,
-)
+from clickpen.core.events import Caller, Done, Event, Failed, Request, Timeout
 from clickpen.core.retry import Retry
 from clickpen.core.signals import Leave, Revive
 
 if TYPE_CHECKING:
     from clickpen.core.machine import AnyMachine
 
+FlowKind: TypeAlias = Literal["delegate", "child"]
 Scope: TypeAlias = Literal["state", "machine"]
 Visibility: TypeAlias = Literal["live", "hold", "mute"]
 
@@ -89,7 +83,7 @@ class RunTask(Action):
 
 @dataclass(slots=True)
 class RunFlow(Action):
-    kind: Literal["delegate", "child"]
+    kind: FlowKind
     flow: AnyMachine
     input: object
     key: str | None

@@ -27,10 +27,8 @@ def begin(run: StepState, flow: WorkingFrame, action: RunTask) -> None:
             run.blueprint.declared.require(argument, f"an argument of the task {method}")
     key, id = method if action.key is None else action.key, run.new_id()
     timer = None if action.timeout is None else run.start_timer(action.timeout)
-    policy = action.timeout, action.retry, action.idempotent
-    first_attempt = 1, 0, True, timer  # attempt, failures, running, timer
-    task = Task(key, action.scope, info.name, method, action.args, *policy, *first_attempt)
-    _start(run, flow, id, task)
+    call = info.name, method, action.args, action.timeout, action.retry, action.idempotent
+    _start(run, flow, id, Task(key, action.scope, *call, attempt=1, running=True, timer=timer))
 
 
 def cancel(run: StepState, id: int, task: Task) -> None:
