@@ -5,11 +5,23 @@ import uuid
 import pytest
 
 from clickpen import Runtime
+from clickpen.testing import Driver
+
+BACKENDS = ["memory", "sqlite", "postgres", "temporal"]
 
 
-@pytest.fixture(params=["memory", "sqlite", "postgres", "temporal"])
+@pytest.fixture(params=BACKENDS)
 def opened(request, tmp_path):
     """Gives a runtime for some machines."""
+    return opener(request, tmp_path)
+
+
+@pytest.fixture(params=[*BACKENDS, "driver"])
+def opened_or_driver(request, tmp_path):
+    return Driver if request.param == "driver" else opener(request, tmp_path)
+
+
+def opener(request, tmp_path):
     if request.param == "memory":
         return lambda *machines: Runtime()
     if request.param == "temporal":

@@ -21,6 +21,7 @@ from clickpen import (
     goto,
     keep,
     reply,
+    spawn,
     state_timeout,
     task,
 )
@@ -237,6 +238,28 @@ async def test_a_call_can_time_out_and_get_finds_the_run(opened, name):
         assert await (await runtime.get(name)).call("now") == "here"
         with pytest.raises(LookupError, match="no run"):
             await runtime.get(name + "-other")
+
+
+@pytest.mark.parametrize("opened", ["sqlite", "postgres", "temporal"], indirect=True)
+async def test_each_step_is_stored_with_the_time_that_it_saw(opened, monkeypatch):
+    monkeypatch.setattr("clickpen.core.family.TURN", 2)
+    seen = []
+
+    def first(self):
+        seen.append(self.now)
+        return [spawn(child, None) for _ in range(3)] + [state_timeout(0.01)]
+
+    def on(self, state, event, data):
+        seen.append(self.now)
+        return keep(task(self.blocking)) if isinstance(event, Timeout) else self.stop(None)
+
+    births = set()
+    child = Probe(first=lambda self: births.add(self.now) or ())
+    async with opened(probe := Probe(on, first, child)) as runtime:
+        await (ref := await runtime.spawn(probe)).result()
+        steps = await runtime.store.history(ref.id)
+    assert births == {seen[0]}  # although they take more than one turn to start
+    assert [step.time for step in steps if step.transitions][:3] == seen
 
 
 Door, Push = Enum("Door", "SHUT OPEN"), Enum("Push", "IN OUT")

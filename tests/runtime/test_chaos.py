@@ -126,7 +126,7 @@ async def play(tree, script, ending):
     await asyncio.wait_for(asyncio.gather(*(call for _, _, call in calls)), 0.001)
     assert len(asyncio.all_tasks()) == 1
     assert not any(forest.lives.values())  # `terminate` ran once for each `init`
-    assert (memory.names, memory.host.processes) == ({}, {})
+    assert (memory.names.holders, memory.host.processes) == ({}, {})
     assert all(timer.cancelled() for timer in asyncio.get_running_loop()._scheduled)
 
 

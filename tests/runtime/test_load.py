@@ -25,8 +25,9 @@ from clickpen import (
     task,
 )
 from clickpen.core.family import TURN
+from clickpen.core.registry import MAX_UNREAD
 from clickpen.runtime import Overloaded
-from clickpen.runtime.memory import BUSY, FULL
+from clickpen.runtime.memory import BUSY
 from clickpen.runtime.process import SHARE
 from clickpen.supervision import AddChild, Child, Name, NameTaken, Supervisor, Undelivered
 from tests.machines import Probe
@@ -79,7 +80,7 @@ async def test_fast_sender_is_slowed_and_loses_nothing(supervised):
 
 async def test_machine_that_sends_to_a_full_mailbox_is_told():
     def flood(self):
-        return [send(Name("a"), 1)] * (FULL + 2)
+        return [send(Name("a"), 1)] * (MAX_UNREAD + 2)
 
     told = []
     async with Runtime() as runtime:
@@ -87,7 +88,7 @@ async def test_machine_that_sends_to_a_full_mailbox_is_told():
         await quiet()
         await runtime.spawn(Sender(lambda s, _, event, data: told.append(event) or keep(), flood))
         await asyncio.sleep(1)
-        assert await ref.call(0) == FULL
+        assert await ref.call(0) == MAX_UNREAD
     assert told == [Info(Undelivered("a", "10,000 messages wait in its mailbox"))] * 2
 
 

@@ -2,11 +2,25 @@ from datetime import timedelta
 
 import pytest
 
-from clickpen import Call, Conversation, NotRunning, ReAct, Stopped, tool
+from clickpen import (
+    Call,
+    Cast,
+    Conversation,
+    Info,
+    NotRunning,
+    ReAct,
+    Stopped,
+    keep,
+    send,
+    spawn,
+    task,
+    tool,
+)
 from clickpen.core import effects
 from clickpen.llm import Assistant, Reply, ToolCall, ToolResult
-from clickpen.supervision import Supervisor
-from clickpen.testing import Driver, ScriptedModel
+from clickpen.supervision import Name, Supervisor, Undelivered
+from clickpen.testing import Driver, ScriptedModel, explore
+from tests.machines import Probe
 from tests.runtime.workers import Worker
 from tests.testing.bugs import Billing, Cache, Get, Poller, Upload
 
@@ -79,3 +93,50 @@ def test_a_wrong_step_is_named():
     run.fail("work", OSError())
     with pytest.raises(NotRunning):
         run.restart()
+
+
+def test_the_task_of_a_child_whose_name_is_taken_never_starts():
+    child = Probe(first=lambda self: [task(self.work)])
+    named = spawn(child, None, name="only")
+    run = Driver(
+        Probe(
+            lambda m, s, e, d: keep(named) if e == Cast("go") else keep(), lambda m: [named], child
+        )
+    )
+    run.cast("go")
+    assert (run.started("work"), len(run.tasks)) == (1, 1)
+
+
+class Bouncing(Probe):
+    accepts = Undelivered
+
+
+@pytest.mark.parametrize(
+    ("name", "messages", "bounces"),
+    [
+        ("kid", [1.5], True),
+        ("kid", ["end", "late"], True),
+        ("kid", ["end"], False),
+        ("outside", ["end"], False),
+    ],
+)
+def test_the_explorer_bounces_too_but_takes_a_run_outside_to_exist(name, messages, bounces):
+    def first(self):
+        return [spawn(kid, None, name="kid"), *(send(Name(name), each) for each in messages)]
+
+    def on(self, state, event, data):
+        return keep(data="bounced") if isinstance(event, Info) else keep()
+
+    def never_bounced(run):
+        return run.data != "bounced"
+
+    kid = Probe(lambda self, state, event, data: self.stop(None))
+    options = {
+        "casts": [],
+        "calls": [],
+        "invariants": [never_bounced],
+        "ignore": ["stuck"],
+        "walks": 0,
+    }
+    report = explore(Bouncing(on, first, kid), None, **options)
+    assert [finding.kind for finding in report.findings] == (["invariant"] if bounces else [])

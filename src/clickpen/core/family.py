@@ -58,6 +58,13 @@ class Family:
     def starting(self) -> bool:
         return bool(self.mail) and isinstance(self.mail[0][1], Begin)
 
+    def begin(self, input: object, now: float, observe: Observer | None = None) -> list[Deed]:
+        """Start the root and its first children. They are stored as one step, at one time."""
+        deeds = self.turn((self.id, Begin(input)), now, observe)
+        while self.starting:
+            deeds += self.turn(None, now, observe)
+        return deeds
+
     def approvals(self, id: str) -> list[Approval]:
         """What waits for a person in this run and below it."""
         below = id + SEPARATOR
@@ -155,3 +162,12 @@ class Family:
         error = after.outcome.error if isinstance(after.outcome, Failed) else None
         if isinstance(error, Crashed) and not known:
             deeds.append((after, Log("a child crashed as it was cancelled", error)))
+
+
+def refusal_in(deeds: list[Deed]) -> Exception | None:
+    """Take out the refusal of a turn's own message, which is the last if there are several."""
+    for at in reversed(range(len(deeds))):
+        if isinstance(effect := deeds[at][1], Refuse):
+            del deeds[at]
+            return effect.error
+    return None

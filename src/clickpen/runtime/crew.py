@@ -22,6 +22,23 @@ from clickpen.threads import invoke
 from clickpen.tracing import Trail
 
 
+async def run_task(
+    run: str,
+    context: Any,
+    effect: StartTask,
+    progress: Callable[[Any], None],
+    traced: Callable[[], Awaitable[Any]] | None,
+) -> Done | Failed:
+    """Run one attempt. A cancellation or `sys.exit()` also becomes a `Failed`."""
+    SCOPE.set(InTask(run, context, effect.idempotency_key, progress, effect.at))
+    try:
+        return Done(await (traced() if traced else invoke(effect.method, *effect.args)))
+    except (KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:
+        return Failed(error)  # type: ignore[arg-type]
+
+
 class Crew:
     __slots__ = ("_host", "_post", "_tasks", "running", "timers")
 
@@ -113,14 +130,7 @@ class Crew:
         task, key = asyncio.current_task(), (run, effect.id)
         assert task
         progress = partial(self._progress, threading.get_ident(), key, ref(task), effect, feed)
-        SCOPE.set(InTask(run, context, effect.idempotency_key, progress, effect.at))
-        outcome: Done | Failed
-        try:
-            outcome = Done(await (traced() if traced else invoke(effect.method, *effect.args)))
-        except (KeyboardInterrupt, GeneratorExit):
-            raise
-        except BaseException as error:  # also sys.exit(), and a cancellation that was not ours
-            outcome = Failed(error)  # type: ignore[arg-type]
+        outcome = await run_task(run, context, effect, progress, traced)
         if self.running.get(key) is task:
             del self.running[key]
             self._forget(run, task)

@@ -53,20 +53,20 @@ class Durable:
     def follow(self, view: View) -> None:
         self.worker.views.follow(view)
 
-    async def start(self, family: Family, first: list[Deed], input: object) -> Stored:
+    async def start(self, family: Family, first: list[Deed], input: object, now: float) -> Stored:
         """A new run; or, if its id is in the store, that run."""
         id, worker = family.id, self.worker
         if held := worker.held(id):  # if that was deleted, its commits must not reach a new run
             await self.refresh(held.view)
-        if worker.held(id) or (view := await self._create(family, first, input)) is None:
+        if worker.held(id) or (view := await self._create(family, first, input, now)) is None:
             return await self._rejoin(family, input)
         return Stored(self, view, id)
 
     def _create(
-        self, family: Family, first: list[Deed], input: object
+        self, family: Family, first: list[Deed], input: object, now: float
     ) -> asyncio.Future[View | None]:
         """Gives None if the id exists. Cancelling this does not cut off the run's first work."""
-        id, machine, worker, now = family.id, family.machine, self.worker, self.host.now()
+        id, machine, worker = family.id, family.machine, self.worker
         if worker.closing:
             raise NotRunning("this Runtime has closed")
         minutes = Minutes(family, worker.id, 0)

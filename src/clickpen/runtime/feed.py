@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeAlias, TypeVar
 from weakref import WeakSet
 
 from clickpen.core.effects import Gate
@@ -18,6 +18,7 @@ from clickpen.core.snapshot import Snapshot, parent_of
 from clickpen.core.updates import Gap, Update
 
 T = TypeVar("T")
+Answer: TypeAlias = asyncio.Future[Done | Failed]
 
 BACKLOG = 10_000
 
@@ -169,6 +170,19 @@ def unwrap(outcome: Done | Failed) -> object:
     if isinstance(outcome, Failed):
         raise outcome.error
     return outcome.value
+
+
+def settle(answer: Answer, outcome: Done | Failed) -> None:
+    if not answer.done():  # else its caller gave up, or has had it
+        answer.set_result(outcome)
+
+
+def fail_all(answers: Iterable[Answer], error: Exception) -> bool:
+    """Fail the callers that still wait, and return True if there were any."""
+    waiting = [answer for answer in answers if not answer.done()]
+    for answer in waiting:
+        answer.set_result(Failed(error))
+    return bool(waiting)
 
 
 def _wake(waiters: set[asyncio.Future[None]]) -> None:

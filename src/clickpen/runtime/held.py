@@ -15,15 +15,16 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from clickpen.core import effects
-from clickpen.core.errors import NameTaken, Unstorable
+from clickpen.core.errors import Unstorable
 from clickpen.core.events import Caller, Done, Failed
-from clickpen.core.family import Deed, Letter
+from clickpen.core.family import Deed, Letter, refusal_in
+from clickpen.core.life import is_name_clash
 from clickpen.core.signals import Expired, Finished, Stop
 from clickpen.core.snapshot import SEPARATOR, Snapshot, Task, root_of
 from clickpen.runtime.letters import opened
 from clickpen.runtime.logs import about_run, log
 from clickpen.runtime.minutes import Minutes
-from clickpen.runtime.process import SHARE, Process, Receipt, refusal_in
+from clickpen.runtime.process import SHARE, Process, Receipt
 from clickpen.runtime.view import View
 from clickpen.store import history, ledger
 from clickpen.store.errors import StoreError, Unreadable
@@ -128,7 +129,7 @@ class Held(Process):
         if self._flight or not self.is_here:
             return
         minutes, commit = self.minutes, self.minutes.commit
-        if commit.rows or commit.errands or commit.took > commit.taken or self._stale:
+        if commit.rows or commit.outbox or commit.took > commit.taken or self._stale:
             self._stale = False
             self._send(*minutes.seal(self.host.now()))
         elif self._spoiled:
@@ -203,8 +204,7 @@ class Held(Process):
     def _without_the_nameless(self, deeds: list[Deed]) -> list[Deed]:
         """A child whose name was taken is about to be stopped, and must not have begun to work."""
         letters = (letter for letter, _ in self.mailbox if letter)
-        stops = ((id, signal.error) for id, signal in letters if isinstance(signal, Stop))
-        lost = tuple(id + SEPARATOR for id, error in stops if isinstance(error, NameTaken))
+        lost = tuple(id + SEPARATOR for id, signal in letters if is_name_clash(signal))
         return [
             (run, effect)
             for run, effect in deeds

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from clickpen.core.blueprint import blueprint
-from clickpen.core.events import Call, Caller, Info, Undelivered
+from clickpen.core.events import Call, Caller
 from clickpen.core.family import Family, Letter
-from clickpen.runtime.memory import is_told
+from clickpen.runtime.logs import log_unwanted_bounce
 from clickpen.store.codec import codec_of
 from clickpen.store.errors import Unreadable
 from clickpen.store.inbox import Message
@@ -34,7 +34,4 @@ def _letter(family: Family, number: int, message: Message) -> Letter | None:
         return target, Call(signal.message, Caller(number, target))
     if message.sender is not None and (run := family.runs.get(target)):
         blueprint(machine).check_message(signal.message, run.frames[0].place.flow)
-    match signal:
-        case Info(Undelivered() as notice) if not is_told(family, target, notice):
-            return None
-    return target, signal
+    return None if log_unwanted_bounce(family, (target, signal)) else (target, signal)

@@ -6,7 +6,9 @@ from typing import Any
 from clickpen.core.blueprint import blueprint
 from clickpen.core.effects import Log, Refuse
 from clickpen.core.events import state_name
+from clickpen.core.family import Family, Letter
 from clickpen.core.machine import AnyMachine
+from clickpen.core.registry import unwanted_bounce
 from clickpen.core.scope import SCOPE
 from clickpen.core.snapshot import Snapshot
 
@@ -55,3 +57,13 @@ def log_effect(root: AnyMachine, run: Snapshot, effect: Log | Refuse) -> None:
     else:
         level = logging.ERROR if effect.error else logging.WARNING
         log_run(level, root, run, effect.error, "%s (run %r)", effect.message, run.id)
+
+
+def log_unwanted_bounce(family: Family, letter: Letter) -> bool:
+    """If this is a bounce that its run does not accept, log it and return True."""
+    if notice := unwanted_bounce(family, letter):
+        sender, run = letter[0], family.runs.get(letter[0])
+        text = "what the run %r sent to %r was not delivered: %s"
+        extra = about_run(family.machine, run) if run else about(sender)
+        log.warning(text, sender, notice.name, notice.reason, extra=extra)
+    return notice is not None

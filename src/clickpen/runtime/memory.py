@@ -6,34 +6,31 @@ import asyncio
 import contextlib
 from collections import OrderedDict
 from datetime import timedelta
-from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from clickpen import tracing
-from clickpen.core import effects
+from clickpen.core import effects, registry
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.blueprint import blueprint
 from clickpen.core.draft import number
-from clickpen.core.errors import NameTaken, NotRunning, Overloaded, explain
-from clickpen.core.events import Call, Caller, Cast, Done, Down, Failed, Info, Undelivered
-from clickpen.core.family import Deed, Family
-from clickpen.core.life import not_running, suspension
+from clickpen.core.errors import NotRunning
+from clickpen.core.events import Call, Caller, Cast, Done, Failed, Info
+from clickpen.core.family import Deed, Family, Letter
+from clickpen.core.life import is_name_clash, not_running
 from clickpen.core.machine import AnyMachine
 from clickpen.core.routing import MAX_POSTPONED, turned_away, was_turned_away
-from clickpen.core.signals import Decide, Finished, Leave, Signal, Stop, Withdrawn
+from clickpen.core.signals import Decide, Leave, Signal, Withdrawn
 from clickpen.core.snapshot import Snapshot, parent_of, root_of
 from clickpen.core.supervisor import grace
 from clickpen.runtime.dozing import doze, wake
-from clickpen.runtime.feed import Feed, Stream, unwrap
+from clickpen.runtime.feed import Answer, Feed, Stream, settle, unwrap
 from clickpen.runtime.host import Host, outlast
-from clickpen.runtime.logs import about, about_run, log
+from clickpen.runtime.logs import log_unwanted_bounce
 from clickpen.runtime.process import Process
-
-Answer: TypeAlias = asyncio.Future[Done | Failed]
+from clickpen.runtime.ref import Address
 
 BUSY = 1_000  # with this many unread, a sender that can wait does so
-FULL = 10_000  # and with this many, one that cannot is refused
 AWAKE = 100  # idle runs that keep all their parts
 REMEMBERED = 10_000  # ids of messages, for each run
 
@@ -43,25 +40,22 @@ class Memory:
 
     def __init__(self, host: Host) -> None:
         self.host = host
-        self.names: dict[str, str] = {}
-        self.watches: dict[str, dict[tuple[str, int], None]] = {}
+        self.names = registry.MemoryNames()
         self.idle: OrderedDict[InMemory, None] = OrderedDict()  # and not yet dozing
 
-    async def start(self, family: Family, first: list[Deed], input: object) -> Local:
+    async def start(self, family: Family, first: list[Deed], input: object, now: float) -> Local:
         if family.id in self.host.processes:
             raise ValueError(f"a run with the id {family.id!r} is running already")
-        named: dict[str, Snapshot] = {}
-        for run in family.runs.values():
-            if run.name in self.names or run.name in named:
-                raise NameTaken(f"the name {run.name!r} is taken")
-            if run.name:
-                named[run.name] = run
+        named = registry.initial_names(family)
+        for name in named:
+            if self.names.lookup(name):
+                raise registry.name_taken(name)
         process = InMemory(self, family)
-        for name, run in named.items():  # now, so that the next line can look them up
-            process.by_name(run, effects.Register(name))
+        for name, id in named.items():  # now, so that the next line can look them up
+            process.by_name(family.runs[id], effects.Register(name))
         owed = []
         for run, effect in first:
-            if isinstance(effect, effects.Watch) and effect.name in self.names:
+            if isinstance(effect, effects.Watch) and self.names.lookup(effect.name):
                 process.by_name(run, effect)  # and so that it cannot end one unseen
             else:
                 owed.append((run, effect))
@@ -78,7 +72,7 @@ class Memory:
 
     def named(self, name: str) -> Local | None:
         with contextlib.suppress(KeyError):  # at any step: another thread may read a `Ref`
-            process = self.host.processes[root_of(id := self.names[name])]
+            process = self.host.processes[root_of(id := self.names.holders[name])]
             assert isinstance(process, InMemory)
             return Local(process, id, name)
         return None
@@ -146,48 +140,36 @@ class InMemory(Process):
             self.memory.post(caller.run, Withdrawn(caller))
 
     def by_name(self, run: Snapshot, effect: effects.Effect) -> None:
-        names, watches = self.memory.names, self.memory.watches
-        match effect:
-            case effects.Register(name) if names.setdefault(name, run.id) != run.id:
-                stop = Stop(NameTaken(f"the name {name!r} is taken"))
-                self.mailbox.appendleft(((run.id, stop), None))
-                self.schedule()
-            case effects.Register() if run.id not in self.feeds:
-                self.feeds[run.id] = Feed(run, self.feed_of(run.id))
-            case effects.SendTo(name, message):
-                self._send(run, name, message)
-            case effects.Watch(id, name) if name in names:
-                watches.setdefault(name, {})[run.id, id] = None
-            case effects.Watch(id, name):
-                self.post(run.id, Finished(id, Done(nobody(name))))
-            case effects.Unwatch(id, name) if name in watches:
-                watches[name].pop((run.id, id), None)
-            case effects.Fall(outcome) | effects.End(outcome) if (
-                names.get(run.name or "") == run.id
-            ):
-                assert run.name
-                if down := downfall(run, outcome):
-                    for watcher, id in watches.pop(run.name, ()):
-                        self.memory.post(watcher, Finished(id, Done(down)))
-                if isinstance(effect, effects.End):
-                    del names[run.name]
+        if (op := registry.operation(run, effect)) is None:
+            return
+        letters = registry.apply(op, self.memory.names, self._deliver)
+        for letter in letters:
+            self._notify(letter)
+        if isinstance(op, registry.ClaimName) and not letters and run.id not in self.feeds:
+            self.feeds[run.id] = Feed(run, self.feed_of(run.id))
 
-    def _send(self, sender: Snapshot, name: str, message: object) -> None:
-        receipt = partial(self._bounce, sender, name)
+    def _notify(self, letter: Letter) -> None:
+        if is_name_clash(letter[1]):
+            self.mailbox.appendleft((letter, None))
+            self.schedule()
+        elif not log_unwanted_bounce(self.family, letter):
+            self.memory.post(*letter)
+
+    def _deliver(self, holder: str, send: registry.SendByName) -> str | None:
+        def receipt(refusal: Exception | None) -> None:
+            if refusal:
+                self._notify(registry.bounce(send.sender, send.name, str(refusal)))
+
+        if (to := self.memory.named(send.name)) is None:
+            return registry.NOBODY
         try:
-            if (to := self.memory.named(name)) is None:
-                raise NotRunning("no run has that name")
-            to.admit(message)
-            if len(to.process.mailbox) >= FULL:
-                raise Overloaded(f"{FULL:,} messages wait in its mailbox")
-        except (NotRunning, Overloaded, TypeError) as error:
-            receipt(error)
-        else:
-            to.process.post(to.id, Cast(message), receipt)
-
-    def _bounce(self, sender: Snapshot, name: str, error: Exception | None) -> None:
-        if error and is_told(self.family, sender.id, notice := Undelivered(name, str(error))):
-            self.post(sender.id, Info(notice))
+            to.admit(send.message)
+        except (NotRunning, TypeError) as error:
+            return str(error)
+        if len(to.process.mailbox) >= registry.MAX_UNREAD:
+            return registry.MAILBOX_FULL
+        to.process.post(holder, Cast(send.message), receipt)
+        return None
 
 
 class Dozing(InMemory):
@@ -200,34 +182,7 @@ class Dozing(InMemory):
         return object.__getattribute__(self, name)
 
 
-def is_told(family: Family, sender: str, notice: Undelivered) -> bool:
-    """Whether a run wants to know that what it sent by name did not arrive. If not, log it."""
-    run, members = family.runs.get(sender), blueprint(family.machine).members
-    if run and not run.outcome and any(members[f.place.flow].accepts(notice) for f in run.frames):
-        return True
-    log.warning(
-        "what the run %r sent to %r was not delivered: %s",
-        sender,
-        notice.name,
-        notice.reason,
-        extra=about_run(family.machine, run) if run else about(sender),
-    )
-    return False
-
-
-def nobody(name: str) -> Down:
-    return Down(name, "no run has that name")
-
-
-def downfall(run: Snapshot, outcome: Done | Failed) -> Down | None:
-    """What monitors are told. A run that will go on from its last step has not ended."""
-    assert run.name
-    if (suspended := suspension(run.life)) and not suspended.parked:
-        return None
-    return Down(run.name, explain(outcome.error) if isinstance(outcome, Failed) else None)
-
-
-class Local:
+class Local(Address):
     """The address of a run in memory. With `follows`, of whichever run has that name."""
 
     __slots__ = ("_feed", "_follows", "host", "process")
@@ -248,17 +203,8 @@ class Local:
         return self._feed
 
     @property
-    def id(self) -> str:
-        return self.feed.snapshot.id
-
-    @property
-    def machine(self) -> AnyMachine:
-        flow = self.feed.snapshot.frames[0].place.flow
-        return blueprint(self.process.family.machine).members[flow].machine
-
-    @property
-    def state(self) -> Any:
-        return self.feed.snapshot.state
+    def root_machine(self) -> AnyMachine:
+        return self.process.family.machine
 
     @property
     def outcome(self) -> Done | Failed | None:
@@ -314,8 +260,7 @@ class Local:
         taken: Answer = self.host.loop.create_future()
 
         def receipt(error: Exception | None) -> None:
-            with contextlib.suppress(asyncio.InvalidStateError):  # the sender has given up
-                taken.set_result(turned_away(error) if error else Done())
+            settle(taken, turned_away(error) if error else Done())
 
         self.process.post(run, signal, receipt)
         return taken
@@ -325,9 +270,7 @@ class Local:
 
     async def stop(self, within: float | timedelta | None) -> None:
         feed, id, process = self.feed, self.id, self.process
-        if feed.snapshot.life:
-            raise ValueError(f"{id!r} is supervised: call its supervisor with RemoveChild(name)")
-        process.post(id, Leave(grace(self.machine, within)))
+        process.post(id, self.leave_signal(within))
         await feed.ended(heeding=False)
         await outlast(process.crew.tasks_of(id))
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
-from clickpen.core import effects
+from clickpen.core import effects, registry
 from clickpen.core.blueprint import blueprint
 from clickpen.core.errors import Unstorable
 from clickpen.core.events import Caller, Cast, Done, Failed
@@ -15,7 +13,6 @@ from clickpen.core.routing import turned_away, was_turned_away
 from clickpen.core.signals import Begin, Withdrawn
 from clickpen.core.snapshot import SEPARATOR, Snapshot, root_of
 from clickpen.core.updates import Transition
-from clickpen.runtime.memory import downfall
 from clickpen.store import inbox
 from clickpen.store.codec import codec_of
 from clickpen.store.ledger import Commit
@@ -35,22 +32,21 @@ class Minutes:
 
     def begin(self, input: object, now: float, deeds: list[Deed]) -> None:
         """Add a run's first turn. Unless it can have all its names, it is not to be made."""
-        for run in self.family.runs.values():
-            if run.name:
-                self.errand(inbox.claim, run.id, run.name)
+        for name, run in registry.initial_names(self.family).items():
+            self.commit.outbox.append(inbox.RequireName(run, name))
         others = [deed for deed in deeds if not isinstance(deed[1], effects.Register)]
         self.record((self.family.id, Begin(input)), now, others)
 
     def record(self, letter: Letter | None, now: float, deeds: list[Deed]) -> None:
         """Add the latest turn. If that is `Unstorable`, nothing of it is added."""
         shown = [(run.id, update) for run, each in deeds if (update := self._shown(run, each))]
-        errands = len(self.commit.errands)
+        before = len(self.commit.outbox)
         try:
             for run, effect in deeds:
                 self._plan(run, effect)
             row = self.scribe.row(letter, now, shown)
         except Unstorable:
-            del self.commit.errands[errands:]
+            del self.commit.outbox[before:]
             raise
         if row:
             self.commit.rows.append(row)
@@ -66,12 +62,9 @@ class Minutes:
             # First, since this turn may have ended the run, and that fails whoever still waits.
             self.deeds.insert(0, (self.family.root, effects.Respond(caller, outcome)))
         elif error and message.sender:
-            self.errand(inbox.bounce, message.sender, str(error))
+            self.commit.outbox.append(inbox.PostSignal(*inbox.bounce(message.sender, str(error))))
         elif error:
             self.deeds.append((self.family.root, effects.Refuse(error)))
-
-    def errand(self, work: Callable[..., None], *arguments: Any) -> None:
-        self.commit.errands.append((work, arguments))
 
     def reply(self, caller: Caller, outcome: Done | Failed) -> Done | Failed:
         """Store a reply, and give it as its caller will have it."""
@@ -79,7 +72,8 @@ class Minutes:
         if isinstance(outcome, Failed):
             outcome = replace(outcome, error=blueprint(machine).declared.plain(outcome.error))
         text = codec_of(machine).dumps(outcome)
-        self.errand(inbox.answer, root_of(caller.run), caller.id, text, was_turned_away(outcome))
+        item = inbox.StoreReply(root_of(caller.run), caller.id, text, was_turned_away(outcome))
+        self.commit.outbox.append(item)
         return outcome
 
     def seal(self, now: float) -> tuple[Commit, list[Deed]]:
@@ -107,27 +101,20 @@ class Minutes:
         return None
 
     def _plan(self, run: Snapshot, effect: effects.Effect) -> None:
+        outbox = self.commit.outbox
         match effect:
             case Transition() | effects.StartTask():
                 pass
             case effects.Respond(caller, outcome):
                 effect.outcome = self.reply(caller, outcome)
                 if caller.run != run.id and SEPARATOR in caller.run:  # a child passed it on
-                    self.errand(inbox.tell, caller.run, Withdrawn(caller))
-            case effects.Register(name):
-                self.errand(inbox.register, run.id, name)
-            case effects.SendTo(name, message):
-                body = codec_of(self.family.machine).dumps(Cast(message))
-                self.errand(inbox.send, run.id, name, body)
-            case effects.Watch(id, name):
-                self.errand(inbox.watch, f"{run.id}{SEPARATOR}{id}", name)
-            case effects.Unwatch(id):
-                self.errand(inbox.unwatch, f"{run.id}{SEPARATOR}{id}")
-            case effects.Fall(outcome) | effects.End(outcome):
-                if run.name and (down := downfall(run, outcome)):
-                    self.errand(inbox.fall, run.id, down, isinstance(effect, effects.End))
-                if run.id == self.family.id:
-                    self.errand(inbox.bounce_unread, run.id)
+                    outbox.append(inbox.PostSignal(caller.run, Withdrawn(caller)))
+            case _ if op := registry.operation(run, effect):
+                if isinstance(op, registry.SendByName):
+                    op = replace(op, message=codec_of(self.family.machine).dumps(Cast(op.message)))
+                outbox.append(op)
+        if isinstance(effect, effects.End) and run.id == self.family.id:
+            outbox.append(inbox.BounceUnread(run.id))
 
 
 def gates_of(family: Family) -> list[tuple[str, effects.Gate]]:

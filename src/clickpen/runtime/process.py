@@ -6,7 +6,6 @@ overlap, and a run that waits costs only its data.
 
 from __future__ import annotations
 
-import asyncio
 import contextvars
 import logging
 from collections import deque
@@ -17,13 +16,13 @@ from clickpen.core import effects
 from clickpen.core.approvals import Approval
 from clickpen.core.errors import Crashed, Stopped, Suspended, explain
 from clickpen.core.events import Caller, Done, Failed
-from clickpen.core.family import Deed, Family, Letter
+from clickpen.core.family import Deed, Family, Letter, refusal_in
 from clickpen.core.life import not_running
 from clickpen.core.signals import Signal, Stop
 from clickpen.core.snapshot import Snapshot, root_of
 from clickpen.core.updates import Transition
 from clickpen.runtime.crew import Crew
-from clickpen.runtime.feed import Feed, nearest
+from clickpen.runtime.feed import Answer, Feed, fail_all, nearest, settle
 from clickpen.runtime.host import Host
 from clickpen.runtime.logs import about, log, log_effect, log_run
 from clickpen.tracing import Trail
@@ -57,7 +56,7 @@ class Process:
         self.host, self.family, self.trail = host, family, trail
         self.mailbox: deque[tuple[Letter | None, Receipt | None]] = deque()
         self.feeds = {family.id: feed or Feed(family.root)}  # of the root and each named child
-        self.callers: dict[int, asyncio.Future[Done | Failed]] = {}
+        self.callers: dict[int, Answer] = {}
         self.crew = Crew(host, self.post)
         self._recent: dict[str, deque[Transition | str]] = {}
         self._owed: list[Deed] = []
@@ -171,9 +170,8 @@ class Process:
 
     def respond(self, caller: Caller, outcome: Done | Failed) -> None:
         home = self.host.processes.get(root_of(caller.run), self)  # it may have been passed on
-        answer = home.callers.get(caller.id)
-        if answer and not answer.done():  # else it gave up, or has had its answer
-            answer.set_result(outcome)
+        if answer := home.callers.get(caller.id):
+            settle(answer, outcome)
 
     def by_name(self, run: Snapshot, effect: effects.Effect) -> None:
         """Carry out what concerns the registry."""
@@ -225,17 +223,4 @@ class Process:
         feed.close(outcome)
 
     def fail_callers(self, error: Exception) -> bool:
-        """Gives whether there were any."""
-        waiting = [answer for answer in self.callers.values() if not answer.done()]
-        for answer in waiting:
-            answer.set_result(Failed(error))
-        return bool(waiting)
-
-
-def refusal_in(deeds: list[Deed]) -> Exception | None:
-    """Take out the refusal of a turn's own message, which is the last if there are several."""
-    for at in reversed(range(len(deeds))):
-        if isinstance(effect := deeds[at][1], effects.Refuse):
-            del deeds[at]
-            return effect.error
-    return None
+        return fail_all(self.callers.values(), error)

@@ -9,9 +9,12 @@ from typing import Any, Generic, Protocol, TypeVar, cast, overload
 
 from clickpen.core.actions import Duration, checked_name
 from clickpen.core.approvals import Approval, Decision, chosen
+from clickpen.core.blueprint import blueprint
 from clickpen.core.events import Cast, Done, Failed, Info, Request, state_name
 from clickpen.core.machine import AnyMachine
-from clickpen.runtime.feed import BACKLOG, Stream, unwrap
+from clickpen.core.signals import Leave
+from clickpen.core.supervisor import grace
+from clickpen.runtime.feed import BACKLOG, Feed, Stream, unwrap
 from clickpen.runtime.host import Host
 
 R = TypeVar("R", covariant=True)
@@ -21,14 +24,31 @@ T = TypeVar("T")
 class Address(Protocol):
     """Where a run is. Its coroutines run on the loop of its `host`."""
 
+    __slots__ = ()
     host: Host
 
     @property
-    def id(self) -> str: ...
+    def id(self) -> str:
+        return self.feed.snapshot.id
+
     @property
-    def machine(self) -> AnyMachine: ...
+    def flow(self) -> str:
+        return self.feed.snapshot.frames[0].place.flow
+
     @property
-    def state(self) -> Any: ...
+    def machine(self) -> AnyMachine:
+        return blueprint(self.root_machine).members[self.flow].machine
+
+    def leave_signal(self, within: Duration | None) -> Leave:
+        if self.feed.snapshot.life:
+            advice = "call its supervisor with RemoveChild(name)"
+            raise ValueError(f"{self.id!r} is supervised: {advice}")
+        return Leave(grace(self.machine, within))
+
+    @property
+    def feed(self) -> Feed: ...
+    @property
+    def root_machine(self) -> AnyMachine: ...
     @property
     def outcome(self) -> Done | Failed | None: ...
     async def call(self, message: object, id: str | None) -> Done | Failed: ...
@@ -55,7 +75,7 @@ class Ref(Generic[R]):
     @property
     def state(self) -> Any:
         """The state that the machine is in, or ended in."""
-        return self._to.state
+        return self._to.feed.snapshot.state
 
     @property
     def partial(self) -> Any:

@@ -13,7 +13,6 @@ from clickpen.core.errors import NameTaken
 from clickpen.core.events import Failed
 from clickpen.core.family import Deed, Family
 from clickpen.core.machine import AnyMachine, Machine
-from clickpen.core.signals import Begin
 from clickpen.runtime.host import Host
 from clickpen.runtime.memory import Memory
 from clickpen.runtime.ref import Address, Ref
@@ -31,7 +30,9 @@ class Runs(Protocol):
 
     host: Host
 
-    async def start(self, family: Family, first: list[Deed], input: object) -> Address: ...
+    async def start(
+        self, family: Family, first: list[Deed], input: object, now: float
+    ) -> Address: ...
     async def get(self, id: str, machine: AnyMachine | None) -> Address: ...
     async def find(self, name: str, machine: AnyMachine | None = None) -> Address | None: ...
     async def close(self) -> None: ...
@@ -155,14 +156,12 @@ class Runtime:
         id, host = os.urandom(16).hex() if id is None else id, runs.host
         family = Family(machine, unborn(machine, id, context, name, not isinstance(runs, Memory)))
         try:
-            first = family.turn((id, Begin(input)), host.now(), host.observe)
-            while family.starting:
-                first += family.turn(None, host.now(), host.observe)
+            first = family.begin(input, now := host.now(), host.observe)
         finally:
             host.observe()
         if isinstance(family.root.outcome, Failed) and not family.root.frames[0].modules:
             raise family.root.outcome.error
-        return Ref(await runs.start(family, first, input))
+        return Ref(await runs.start(family, first, input, now))
 
     @overload
     async def get(self, id: str) -> Ref[Any]: ...

@@ -13,9 +13,9 @@ from clickpen.core.events import Cast, Done, Failed, Info
 from clickpen.core.life import not_running
 from clickpen.core.signals import Decide
 from clickpen.core.snapshot import SEPARATOR
-from clickpen.runtime.feed import unwrap
+from clickpen.runtime.feed import Answer, settle, unwrap
 from clickpen.runtime.host import outlast
-from clickpen.runtime.view import Answer, View, settle
+from clickpen.runtime.view import View
 from clickpen.runtime.viewed import Viewed, closed
 from clickpen.store import inbox
 from clickpen.store.inbox import Kind, Message, Posted

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from itertools import chain
+from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from clickpen.core.approvals import Approval
@@ -13,7 +13,7 @@ from clickpen.core.events import Done, Failed
 from clickpen.core.family import Family
 from clickpen.core.life import not_running
 from clickpen.core.snapshot import Snapshot
-from clickpen.runtime.feed import Feed, nearest
+from clickpen.runtime.feed import Answer, Feed, fail_all, nearest, settle
 from clickpen.runtime.host import Host
 from clickpen.runtime.process import Process
 from clickpen.store.codec import codec_of
@@ -21,8 +21,6 @@ from clickpen.store.errors import Unreadable
 from clickpen.store.reel import Reel, Row
 from clickpen.store.revival import opening, revive
 from clickpen.store.survey import LATEST, Interest
-
-Answer: TypeAlias = asyncio.Future[Done | Failed]
 
 UNWANTED = 5.0  # seconds that a run is still followed after anyone waited for it
 
@@ -143,11 +141,7 @@ class View:
             feed.interrupt(error)
 
     def fail_callers(self, error: Exception) -> bool:
-        """Gives whether there were any."""
-        waiting = [each for some in self.callers.values() for each in some if not each.done()]
-        for each in waiting:
-            each.set_result(Failed(error))
-        return bool(waiting)
+        return fail_all(chain.from_iterable(self.callers.values()), error)
 
 
 class Views:
@@ -190,8 +184,3 @@ class Views:
 
 def _nobody() -> None:
     return None
-
-
-def settle(answer: Answer, outcome: Done | Failed) -> None:
-    if not answer.done():  # else its caller gave up, or has had it
-        answer.set_result(outcome)

@@ -11,10 +11,9 @@ from clickpen.core.errors import NotRunning
 from clickpen.core.events import Cast, Done, Failed, Info
 from clickpen.core.life import not_running
 from clickpen.core.machine import AnyMachine
-from clickpen.core.signals import Leave
-from clickpen.core.supervisor import grace
-from clickpen.runtime.feed import Stream
+from clickpen.runtime.feed import Feed, Stream
 from clickpen.runtime.host import Host
+from clickpen.runtime.ref import Address
 from clickpen.runtime.view import View
 from clickpen.store.codec import codec_of
 from clickpen.store.inbox import Kind, Message, plain
@@ -34,7 +33,7 @@ Runs = TypeVar("Runs", bound=Viewer)
 V = TypeVar("V", bound=View)
 
 
-class Viewed(Generic[Runs, V]):
+class Viewed(Address, Generic[Runs, V]):
     """With `follows`, the address of whichever run has that name."""
 
     __slots__ = ("_feed", "_follows", "_runs", "_view", "host")
@@ -44,20 +43,12 @@ class Viewed(Generic[Runs, V]):
         self.host = runs.host
 
     @property
-    def id(self) -> str:
-        return self._feed.snapshot.id
+    def feed(self) -> Feed:
+        return self._feed
 
     @property
-    def machine(self) -> AnyMachine:
-        return blueprint(self._view.machine).members[self._flow].machine
-
-    @property
-    def _flow(self) -> str:
-        return self._feed.snapshot.frames[0].place.flow
-
-    @property
-    def state(self) -> Any:
-        return self._feed.snapshot.state
+    def root_machine(self) -> AnyMachine:
+        return self._view.machine
 
     @property
     def outcome(self) -> Done | Failed | None:
@@ -74,11 +65,7 @@ class Viewed(Generic[Runs, V]):
     async def stop(self, within: Duration | None) -> None:
         if self._feed.outcome and not await self._move_on():
             return
-        if self._feed.snapshot.life:
-            raise ValueError(
-                f"{self.id!r} is supervised: call its supervisor with RemoveChild(name)"
-            )
-        body = plain().dumps(Leave(grace(self.machine, within)))
+        body = plain().dumps(self.leave_signal(within))
         sent = await self._ask_to_leave(
             Message(self.host.now(), self.id, "signal", None, None, body)
         )
@@ -90,7 +77,7 @@ class Viewed(Generic[Runs, V]):
 
     def stream(self, backlog: int) -> Stream:
         stream = self._feed.subscribe(backlog)
-        stream._check = partial(Viewed._follow, Viewed(self._runs, self._view, self._view.id))
+        stream._check = type(self)(self._runs, self._view, self._view.id)._follow
         self._runs.follow(self._view)
         return stream
 
@@ -142,7 +129,7 @@ class Viewed(Generic[Runs, V]):
 
     async def _message(self, kind: Kind, event: Cast | Info, id: str | None) -> Done | Failed:
         machine = self._view.machine
-        blueprint(machine).check_message(event.message, self._flow)
+        blueprint(machine).check_message(event.message, self.flow)
         if self._feed.outcome and id is None:  # with an id, it may have had its reply
             raise not_running(self.id, self._feed.outcome)
         body = codec_of(machine).dumps(event)

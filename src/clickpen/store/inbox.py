@@ -6,15 +6,17 @@ are numbered under the lock of the run's row, so they are committed in the order
 
 from __future__ import annotations
 
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 from itertools import chain
 from typing import Literal, NamedTuple, TypeAlias
 
-from clickpen.core.draft import number
-from clickpen.core.errors import NameTaken, NotRunning, Overloaded
-from clickpen.core.events import Done, Down, Failed, Info, Undelivered
+from clickpen.core import registry
+from clickpen.core.errors import NotRunning, Overloaded
+from clickpen.core.events import Done, Down, Failed
+from clickpen.core.family import Letter
 from clickpen.core.routing import MAX_POSTPONED
-from clickpen.core.signals import Decide, Finished, Signal, Stop
+from clickpen.core.signals import Decide, Signal
 from clickpen.core.snapshot import parent_of, root_of
 from clickpen.store.codec import Codec
 from clickpen.store.connection import Connection
@@ -22,7 +24,6 @@ from clickpen.store.connection import Connection
 Kind: TypeAlias = Literal["call", "receipted", "signal"]  # the first two get a reply
 
 ENDED = ("done", "failed")
-NOBODY = "no run has that name"
 MAX_MESSAGE = 250_000_000  # characters
 
 plain = cache(Codec)  # for what any process can read, whatever machines it has
@@ -51,6 +52,38 @@ class Posted(NamedTuple):
     again: bool  # whether its id had been seen
     owner: str | None
     reply: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class StoreReply:
+    run: str
+    number: int
+    reply: str
+    unread: bool
+
+
+@dataclass(frozen=True, slots=True)
+class PostSignal:
+    target: str
+    signal: Signal
+
+
+@dataclass(frozen=True, slots=True)
+class RequireName:
+    """Claim a name for a new run, or fail the whole commit with `NameTaken`."""
+
+    run: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class BounceUnread:
+    """Send back the messages that other runs had sent to a run that has ended."""
+
+    run: str
+
+
+OutboxItem: TypeAlias = StoreReply | PostSignal | RequireName | BounceUnread | registry.Operation
 
 
 def post(
@@ -179,72 +212,83 @@ def discard(db: Connection, calls: list[tuple[str, int]]) -> None:
         db.run("DELETE FROM clickpen_messages WHERE run = ? AND number = ? AND body IS NULL", *call)
 
 
-def holder(db: Connection, name: str, lock: bool = False) -> str | None:
-    """The id of the run that has a name."""
-    row = db.row(f"SELECT target FROM clickpen_names WHERE name = ?{db.lock * lock}", name)
-    return row[0] if row else None
+def apply(db: Connection, now: float, item: OutboxItem) -> None:
+    """Carry out one item of a commit's outbox, in that commit's transaction."""
+    match item:
+        case StoreReply(run, number, reply, was_unread):
+            answer(db, now, run, number, reply, was_unread)
+        case PostSignal(target, signal):
+            tell(db, now, target, signal)
+        case RequireName(run, name):
+            claim(db, now, run, name)
+        case BounceUnread(run):
+            _bounce_unread(db, now, run)
+        case _:  # `registry.apply` is exhaustive, and its type admits no other item
+            for letter in registry.apply(item, SqlNames(db), partial(_deliver, db, now)):
+                tell(db, now, *letter)
+
+
+@dataclass(slots=True)
+class SqlNames:
+    db: Connection
+
+    def lookup(self, name: str, lock: bool = False) -> str | None:
+        suffix = self.db.lock if lock else ""
+        row = self.db.row(f"SELECT target FROM clickpen_names WHERE name = ?{suffix}", name)
+        return row[0] if row else None
+
+    def claim(self, name: str, run: str) -> bool:
+        values = name, root_of(run), run
+        self.db.run("INSERT INTO clickpen_names VALUES (?,?,?) ON CONFLICT DO NOTHING", *values)
+        return self.lookup(name) == run
+
+    def release(self, name: str) -> None:
+        self.db.run("DELETE FROM clickpen_names WHERE name = ?", name)
+
+    def add_monitor(self, name: str, key: str) -> None:
+        values = root_of(key), key, name
+        self.db.run("INSERT INTO clickpen_watches VALUES (?,?,?) ON CONFLICT DO NOTHING", *values)
+
+    def remove_monitor(self, name: str, key: str) -> None:
+        self.db.run("DELETE FROM clickpen_watches WHERE run = ? AND work = ?", root_of(key), key)
+
+    def pop_monitors(self, name: str) -> list[str]:
+        rows = self.db.rows("SELECT work FROM clickpen_watches WHERE name = ?", name)
+        self.db.run("DELETE FROM clickpen_watches WHERE name = ?", name)
+        return [key for (key,) in rows]
 
 
 def claim(db: Connection, now: float, target: str, name: str) -> None:
-    values = name, root_of(target), target
-    db.run("INSERT INTO clickpen_names VALUES (?,?,?) ON CONFLICT DO NOTHING", *values)
-    if holder(db, name) != target:
-        raise NameTaken(f"the name {name!r} is taken")
+    if not SqlNames(db).claim(name, target):
+        raise registry.name_taken(name)
 
 
-def register(db: Connection, now: float, target: str, name: str) -> None:
-    try:
-        claim(db, now, target, name)
-    except NameTaken as error:
-        tell(db, now, target, Stop(error))
+def sender_of(send: registry.SendByName) -> str:
+    return f"{send.sender}\n{send.name}"
 
 
-def send(db: Connection, now: float, sender: str, name: str, body: str) -> None:
-    target, sender = holder(db, name), f"{sender}\n{name}"
-    posted = post(db, Message(now, target, "signal", None, sender, body)) if target else NOBODY
-    if not isinstance(posted, Posted):
-        bounce(db, now, sender, str(posted))
-
-
-def bounce(db: Connection, now: float, sender: str, reason: str) -> None:
+def bounce(sender: str, reason: str) -> Letter:
+    """Return the bounce for a message whose `sender` came from `sender_of`."""
     run, name = sender.split("\n")
-    tell(db, now, run, Info(Undelivered(name, reason)))
+    return registry.bounce(run, name, reason)
 
 
-def bounce_unread(db: Connection, now: float, run: str) -> None:
-    """A run has ended: send back what other runs had sent it."""
+def _deliver(db: Connection, now: float, holder: str, send: registry.SendByName) -> str | None:
+    posted = post(db, Message(now, holder, "signal", None, sender_of(send), send.message))
+    return None if isinstance(posted, Posted) else str(posted)
+
+
+def _bounce_unread(db: Connection, now: float, run: str) -> None:
     these = "WHERE run = ? AND body IS NOT NULL AND sender <> ''"
     found = db.rows(f"SELECT sender FROM clickpen_messages {these} ORDER BY number", run)
     for (sender,) in found:
-        bounce(db, now, sender, f"the run {run!r} is over")
+        tell(db, now, *bounce(sender, f"the run {run!r} is over"))
     if found:
         db.run(f"UPDATE clickpen_messages SET body = NULL {these}", run)
-
-
-def watch(db: Connection, now: float, work: str, name: str) -> None:
-    if holder(db, name, lock=True):  # so that it cannot end unseen before this commits
-        values = root_of(work), work, name
-        db.run("INSERT INTO clickpen_watches VALUES (?,?,?) ON CONFLICT DO NOTHING", *values)
-    else:
-        tell(db, now, parent_of(work), Finished(number(work), Done(Down(name, NOBODY))))
-
-
-def unwatch(db: Connection, now: float, work: str) -> None:
-    db.run("DELETE FROM clickpen_watches WHERE run = ? AND work = ?", root_of(work), work)
-
-
-def fall(db: Connection, now: float, target: str, down: Down, for_good: bool) -> None:
-    if holder(db, down.name, lock=True) != target:
-        return
-    for (work,) in db.rows("SELECT work FROM clickpen_watches WHERE name = ?", down.name):
-        tell(db, now, parent_of(work), Finished(number(work), Done(down)))
-    db.run("DELETE FROM clickpen_watches WHERE name = ?", down.name)
-    if for_good:
-        db.run("DELETE FROM clickpen_names WHERE name = ?", down.name)
 
 
 def vanish(db: Connection, now: float, run: str, reason: str) -> None:
     """Free the names of a family that takes no last step."""
     for name, target in db.rows("SELECT name, target FROM clickpen_names WHERE run = ?", run):
-        fall(db, now, target, Down(name, reason), True)
+        apply(db, now, registry.ReportDown(target, Down(name, reason), release=True))
     db.run("DELETE FROM clickpen_watches WHERE run = ?", run)

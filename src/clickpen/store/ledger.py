@@ -32,7 +32,7 @@ class Summary(NamedTuple):
 
 @dataclass(slots=True)
 class Commit:
-    """Turns of one run. Each errand is a function of `inbox`, and its arguments after the time."""
+    """Turns of one run. Only `reopen` runs `errands`, which are calls of `inbox` functions."""
 
     run: str
     worker: str
@@ -42,6 +42,7 @@ class Commit:
     time: float = 0
     summary: Summary | None = None
     rows: list[Row] = field(default_factory=list)
+    outbox: list[inbox.OutboxItem] = field(default_factory=list)
     errands: list[tuple[Callable[..., None], tuple[Any, ...]]] = field(default_factory=list)
 
 
@@ -76,6 +77,8 @@ def reopen(db: Connection, commit: Commit) -> None:
     if row := db.row(f"SELECT taken FROM clickpen_runs WHERE {still}{db.lock}", run, commit.step):
         db.run("UPDATE clickpen_runs SET owner = ?, keeper = ? WHERE id = ?", worker, worker, run)
         release(db, worker, run, replace(commit, taken=row[0], took=row[0]), 0)
+        for errand, arguments in commit.errands:
+            errand(db, commit.time, *arguments)
 
 
 def append(db: Connection, commit: Commit) -> bool:
@@ -96,8 +99,8 @@ def append(db: Connection, commit: Commit) -> bool:
         db.run("INSERT INTO clickpen_steps VALUES (?,?,?,?,?)", run, *row)
     if commit.took > commit.taken:
         inbox.consume(db, run, commit.taken, commit.took)
-    for errand, arguments in commit.errands:
-        errand(db, commit.time, *arguments)
+    for item in commit.outbox:
+        inbox.apply(db, commit.time, item)
     if summary.status in ENDED:
         db.run("UPDATE clickpen_runs SET owner = NULL, keeper = NULL, due = NULL WHERE id = ?", run)
     return True
@@ -111,7 +114,7 @@ def advance(db: Connection, commit: Commit, after: int) -> list[tuple[int, Messa
 
 
 def reaches_others(commit: Commit) -> bool:
-    return any(errand is not inbox.answer for errand, _ in commit.errands)
+    return any(not isinstance(item, inbox.StoreReply) for item in commit.outbox)
 
 
 def _is_there(db: Connection, commit: Commit) -> bool:

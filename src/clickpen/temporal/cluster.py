@@ -8,6 +8,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
+from clickpen.core import registry
 from clickpen.core.errors import NameTaken
 from clickpen.core.family import Deed, Family
 from clickpen.core.machine import AnyMachine
@@ -72,7 +73,7 @@ class Cluster:
         if not running.cancelled() and (error := running.exception()):
             log.error("a worker of %s has stopped", self._link.label, exc_info=error)
 
-    async def start(self, family: Family, first: list[Deed], input: object) -> Remote:
+    async def start(self, family: Family, first: list[Deed], input: object, now: float) -> Remote:
         id, link, machine = family.id, self._link, self.roster.name_of(family.machine)
         if self._workers and self.roster.served.get(machine) is not family.machine:
             raise ValueError(
@@ -80,8 +81,8 @@ class Cluster:
                 "every run of its machines. To leave it to other workers, pass work=False"
             )
         sitting = Sitting(self.host, family, None, Book(), bool(link.shelf.store))
-        turned = await shelve(link, id, sitting.begin(machine, input, first, self.host.now()))
-        named = [(run.name, run.id) for run in family.runs.values() if run.name]
+        turned = await shelve(link, id, sitting.begin(machine, input, first, now))
+        named = list(registry.initial_names(family).items())
         if not (named and await link.describe(id)):
             # It goes on after a cancellation, which would else leave names that have no run.
             starting = link.poll(self._start(id, machine, named, Start(turned, link.lease)))
@@ -101,7 +102,7 @@ class Cluster:
             if not await names.claim(self._link, machine, name, holder):
                 for each in named[:at]:
                     await names.release(self._link, *each)
-                raise NameTaken(f"the name {name!r} is taken")
+                raise registry.name_taken(name)
         return await self._link.start(id, machine, start)
 
     async def get(self, id: str, machine: AnyMachine | None) -> Remote:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
-from typing import Any
+from typing import Any, assert_never
 
-from clickpen.core import effects
+from clickpen.core import effects, registry
 from clickpen.core.approvals import Approval
 from clickpen.core.errors import Stopped
 from clickpen.core.events import Failed
@@ -19,7 +19,7 @@ from clickpen.store import inbox
 from clickpen.store.codec import codec_of, compact
 from clickpen.store.reel import Reel
 from clickpen.temporal.crew import AT_ONCE
-from clickpen.temporal.errands import bounced, down, told
+from clickpen.temporal.errands import told
 from clickpen.temporal.record import Book, Record, memo_of
 from clickpen.temporal.shelf import weight
 from clickpen.temporal.wire import Order, Post, Turned
@@ -55,11 +55,11 @@ class Draft:
         self.record.gated += minutes.gated
         self.size += sum(weight(row.body) for row in commit.rows)
         self.size += sum(weight(each[2]) for each in minutes.gated)
-        for errand, arguments in commit.errands:
-            self._errand(errand, *arguments)
+        for item in commit.outbox:
+            self._apply(item)
         for run, effect in minutes.deeds:
             self._deed(run, effect)
-        commit.rows, commit.errands, minutes.deeds, minutes.gated = [], [], [], []
+        commit.rows, commit.outbox, minutes.deeds, minutes.gated = [], [], [], []
 
     def seal(self, now: float) -> Turned:
         book, turned, scribe = self._book, self.turned, self._minutes.scribe
@@ -92,30 +92,35 @@ class Draft:
         self.size += 2 * weight(post.body)
         self.errands.append(["post", vars(post)] if name is None else ["name", name, vars(post)])
 
-    def _errand(self, errand: object, *parts: Any) -> None:
-        match errand, parts:
-            case inbox.answer, (self._id, number, reply, unread):
+    def _apply(self, item: inbox.OutboxItem) -> None:
+        match item:
+            case inbox.StoreReply(self._id, number, reply, unread):
                 self.answer(str(number), reply, not unread)
-            case inbox.answer, (run, number, reply, unread):
+            case inbox.StoreReply(run, number, reply, unread):
                 self.post(Post("answer", run, reply, str(number), keep=not unread))
-            case inbox.tell, (target, signal):
+            case inbox.PostSignal(target, signal):
                 self.post(told(target, signal))
-            case inbox.send, (sender, name, body):
-                self.post(Post("signal", "", body, sender=f"{sender}\n{name}"), name)
-            case inbox.bounce, (sender, reason):
-                self.post(bounced(sender, reason))
-            case inbox.watch, (work, name):
-                self.post(Post("watch", "", compact(name), work), name)
-            case inbox.register, (target, name):
-                self.errands.append(["claim", name, target])
-            case inbox.fall, (target, news, for_good):
-                if for_good:
-                    self.errands.append(["release", news.name, target])
-                for work in [
-                    w for w, watched in self._book["watches"].items() if watched == target
-                ]:
-                    self._book.pop("watches", work)
-                    self.post(down(work, news))
+            case inbox.RequireName():
+                pass  # `Cluster._start` claims these names before the workflow exists
+            case inbox.BounceUnread():
+                pass  # `Sitting._message` bounces each message that arrives after the end
+            case registry.ClaimName(run, name):
+                self.errands.append(["claim", name, run])
+            case registry.SendByName(_, name, body):
+                self.post(Post("signal", "", body, sender=inbox.sender_of(item)), name)
+            case registry.AddMonitor(key, name):
+                self.post(Post("watch", "", compact(name), key), name)
+            case registry.RemoveMonitor(key, name):
+                self.post(Post("unwatch", key=key), name)
+            case registry.ReportDown(run, down, release):
+                if release:
+                    self.errands.append(["release", down.name, run])
+                for key, monitored in list(self._book["watches"].items()):
+                    if monitored == run:
+                        self._book.pop("watches", key)
+                        self.post(told(*registry.down_signal(key, down)))
+            case _:
+                assert_never(item)
 
     def _deed(self, run: Snapshot, effect: effects.Effect) -> None:
         book, orders, ours = self._book, self.turned.orders, run.id + SEPARATOR
@@ -133,8 +138,6 @@ class Draft:
                 book.pop("timers", f"{ours}{id}")
             case effects.WindUp():
                 book.put("winding", run.id, True)
-            case effects.Unwatch(id, name):
-                self.post(Post("unwatch", key=f"{ours}{id}"), name)
             case effects.Publish(Approval() as approval) if self._host.asked:
                 self._host.asked(approval)
             case effects.Log() | effects.Refuse():

@@ -8,12 +8,11 @@ from typing import Any
 
 from temporalio import activity
 
-from clickpen.core.draft import number
-from clickpen.core.errors import NameTaken, Overloaded, Unstorable
-from clickpen.core.events import Done, Down, Info, Undelivered
-from clickpen.core.signals import Finished, Signal, Stop
-from clickpen.core.snapshot import parent_of
-from clickpen.store.inbox import NOBODY, plain
+from clickpen.core.errors import Overloaded, Unstorable
+from clickpen.core.events import Down
+from clickpen.core.registry import NOBODY, down_signal, name_clash
+from clickpen.core.signals import Signal
+from clickpen.store.inbox import bounce, plain
 from clickpen.temporal import names
 from clickpen.temporal.link import Link, key_of
 from clickpen.temporal.wire import ERRANDS, Post
@@ -21,15 +20,6 @@ from clickpen.temporal.wire import ERRANDS, Post
 
 def told(target: str, signal: Signal) -> Post:
     return Post("signal", target, plain().dumps(signal))
-
-
-def down(work: str, news: Down) -> Post:
-    return told(parent_of(work), Finished(number(work), Done(news)))
-
-
-def bounced(sender: str, reason: str) -> Post:
-    run, name = sender.split("\n")
-    return told(run, Info(Undelivered(name, reason)))
 
 
 class Errands:
@@ -44,8 +34,8 @@ class Errands:
             activity.heartbeat()
             key = key_of(f"{info.workflow_run_id}", f"{info.activity_id} {at}")
             if verb == "claim" and not await names.claim(self._link, self._machine, *parts):
-                stop = Stop(NameTaken(f"the name {parts[0]!r} is taken"))
-                clashes.append(Post("clash", parts[1], plain().dumps(stop)))
+                child, stop = name_clash(parts[1], parts[0])
+                clashes.append(Post("clash", child, plain().dumps(stop)))
             elif verb == "release":
                 await names.release(self._link, *parts)
             elif verb == "post":
@@ -70,6 +60,6 @@ class Errands:
             except (Overloaded, Unstorable) as error:
                 reason = error
         if post.kind == "watch":
-            await self._post(down(post.key, Down(name, str(reason))), key)
+            await self._post(told(*down_signal(post.key, Down(name, str(reason)))), key)
         elif post.sender:
-            await self._post(bounced(post.sender, str(reason)), key)
+            await self._post(told(*bounce(post.sender, str(reason))), key)

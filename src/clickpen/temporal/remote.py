@@ -12,8 +12,7 @@ from clickpen.core.events import Cast, Done, Failed, Info
 from clickpen.core.life import not_running
 from clickpen.core.signals import Decide
 from clickpen.core.snapshot import SEPARATOR, parent_of
-from clickpen.runtime.feed import unwrap
-from clickpen.runtime.view import Answer
+from clickpen.runtime.feed import Answer, unwrap
 from clickpen.runtime.viewed import Viewed
 from clickpen.store.inbox import Message, plain
 from clickpen.temporal.follower import Follower

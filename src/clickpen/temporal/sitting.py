@@ -9,21 +9,21 @@ import time
 from clickpen.core.draft import number
 from clickpen.core.errors import Unstorable
 from clickpen.core.events import Down
-from clickpen.core.family import Deed, Family, Letter
+from clickpen.core.family import Deed, Family, Letter, refusal_in
 from clickpen.core.machine import AnyMachine
+from clickpen.core.registry import NOBODY, down_signal
 from clickpen.core.signals import Expired, Leave, Restarted, Stop, WoundUp
 from clickpen.core.snapshot import SEPARATOR, Frame, Snapshot, Task, lineage, parent_of
 from clickpen.core.supervisor import grace
 from clickpen.runtime.host import Host
 from clickpen.runtime.letters import opened
-from clickpen.runtime.process import refusal_in
 from clickpen.store.codec import codec_of
-from clickpen.store.inbox import NOBODY, Message
+from clickpen.store.inbox import Message, bounce
 from clickpen.store.reel import Reel
 from clickpen.store.revival import opening, played, revive
 from clickpen.temporal import results
 from clickpen.temporal.draft import Draft, GatedMinutes
-from clickpen.temporal.errands import bounced, down
+from clickpen.temporal.errands import told
 from clickpen.temporal.record import TAKEN, WAITS, Book, Record
 from clickpen.temporal.shelf import MAX_INLINE, too_large
 from clickpen.temporal.wire import MESSAGES, Batch, Post, Turned
@@ -128,7 +128,7 @@ class Sitting:
             case "watch" if post.target in family.runs and not family.root.outcome:
                 book.put("watches", post.key, post.target)
             case "watch":
-                draft.post(down(post.key, Down(json.loads(post.body), NOBODY)))
+                draft.post(told(*down_signal(post.key, Down(json.loads(post.body), NOBODY))))
             case "unwatch":
                 book.pop("watches", post.key)
             case "cancel":
@@ -143,7 +143,7 @@ class Sitting:
             return
         if self._family.root.outcome:
             if post.sender:
-                self._draft.post(bounced(post.sender, f"the run {self._family.id!r} is over"))
+                self._draft.post(told(*bounce(post.sender, f"the run {self._family.id!r} is over")))
             return
         count = book["about"]["count"] + 1
         message = Message(post.time, post.target, post.kind, None, post.sender, post.body)  # type: ignore[arg-type]

@@ -24,10 +24,10 @@ from clickpen.core.errors import Unstorable
 from clickpen.core.events import Done, Failed
 from clickpen.core.family import Family
 from clickpen.core.machine import AnyMachine
-from clickpen.core.scope import SCOPE, InTask
 from clickpen.core.signals import Finished
 from clickpen.core.snapshot import Snapshot, lineage, parent_of, root_of
 from clickpen.core.tasks import starting
+from clickpen.runtime.crew import run_task
 from clickpen.runtime.host import outlast
 from clickpen.runtime.logs import log
 from clickpen.store.codec import Codec, codec_of
@@ -39,7 +39,6 @@ from clickpen.temporal.sitting import task_of
 from clickpen.temporal.steps import LOADED
 from clickpen.temporal.tail import Tail
 from clickpen.temporal.wire import TASK, Order, Post, Window
-from clickpen.threads import invoke
 from clickpen.tracing import Trail, trail_of
 
 TICK = 0.1  # seconds between heartbeats that have progress
@@ -124,9 +123,8 @@ class Tasks:
             work.add_done_callback(lambda _: watching.cancel())
         name, (task, frame) = order.key.rpartition(".")[0], found
         effect = starting(blueprint(self._machine), frame, number(name), name, task)
-        SCOPE.set(InTask(run.id, run.context, effect.idempotency_key, recent.add, effect.at))
         writer = Writer(self._codec, effect.args)
-        outcome = await _call(run, effect, trail_of(family, tail.reel.trace))
+        outcome = await _call(run, effect, recent, trail_of(family, tail.reel.trace))
         finished = Finished(effect.id, outcome, effect.attempt)
         body = await self._written(order, finished, writer, len(tail.book["tasks"]))
         return Post("finished", "", body, order.key, time.time(), progress=recent.window())
@@ -180,23 +178,20 @@ async def _cancel_at_end(tail: Tail, work: asyncio.Task[Any]) -> None:
     work.cancel()
 
 
-async def _call(run: Snapshot, effect: StartTask, trail: Trail | None) -> Done | Failed:
+async def _call(
+    run: Snapshot, effect: StartTask, recent: Recent, trail: Trail | None
+) -> Done | Failed:
     if trail:
         trail.follow([(run, effect)])
-    try:
-        return Done(
-            await (trail.perform(effect)() if trail else invoke(effect.method, *effect.args))
-        )
-    except (KeyboardInterrupt, GeneratorExit):
-        raise
-    except BaseException as error:  # also sys.exit(), and a cancellation that was not ours
+    traced = trail.perform(effect) if trail else None
+    outcome = await run_task(run.id, run.context, effect, recent.add, traced)
+    if trail:
+        trail.leave("unloaded")
+    if isinstance(outcome, Failed):
         if (work := asyncio.current_task()) and work.cancelling():
-            raise asyncio.CancelledError from error
-        log.info("the task %s failed", effect.key, exc_info=error)  # only here is its traceback
-        return Failed(error)  # type: ignore[arg-type]
-    finally:
-        if trail:
-            trail.leave("unloaded")
+            raise asyncio.CancelledError from outcome.error
+        log.info("the task %s failed", effect.key, exc_info=outcome.error)  # no other traceback
+    return outcome
 
 
 def _lost(order: Order) -> Post:

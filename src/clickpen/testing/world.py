@@ -1,7 +1,7 @@
 """A run with its children and all that surrounds them, as one value: a runtime with no loop.
 
-Tasks, timers, names and monitors are read from the snapshots. So a world holds little else: the
-time, who waits for a reply, what is on its way by name, and a history for invariants to count in.
+Tasks and timers are read from the snapshots. So a world holds little else: the time, the registry,
+who waits for a reply, what is on its way by name, and a history for invariants to count in.
 """
 
 from __future__ import annotations
@@ -11,20 +11,18 @@ from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from clickpen.core import effects, life
+from clickpen.core import effects, life, registry
 from clickpen.core.approvals import Approval
 from clickpen.core.blueprint import Blueprint, Member, blueprint
 from clickpen.core.engine import unborn
-from clickpen.core.errors import NameTaken
 from clickpen.core.events import Call, Caller, Cast, Done, Info, Request
-from clickpen.core.family import TURN, Deed, Family, Letter
+from clickpen.core.family import TURN, Deed, Family, Letter, refusal_in
 from clickpen.core.machine import AnyMachine
 from clickpen.core.sequence import Seq
 from clickpen.core.signals import Begin, Decide, Expired, Finished, Stop
-from clickpen.core.snapshot import Frame, Job, Snapshot, Task, Timer
-from clickpen.core.updates import Emitted
+from clickpen.core.snapshot import Frame, Job, Snapshot, Task, Timer, lineage
+from clickpen.core.updates import Emitted, Transition
 from clickpen.llm.messages import ToolCall, ToolResult
-from clickpen.runtime.memory import downfall
 
 ROOT = "run"
 MAX_TURNS = 20  # of talk among a run and its children, with no wait
@@ -55,7 +53,11 @@ class World:
     plan: Blueprint
     runs: dict[str, Snapshot]
     now: float
-    post: tuple[Letter, ...] = ()  # what the runtime has yet to deliver
+    # The names whose holders are known. Any other is taken to be held by a run outside the world.
+    # None means that there is no outside, as in a `Runtime` with no other run.
+    known_names: frozenset[str] | None = None
+    names: registry.MemoryNames = field(default_factory=registry.MemoryNames)
+    mailbox: tuple[tuple[Letter, registry.SendByName | None], ...] = ()  # with the send, to bounce
     calls: dict[int, Any] = field(default_factory=dict)  # unanswered, by the caller's number
     callers: int = 0
     history: Seq[tuple[str, Any]] = field(default=Seq())
@@ -63,6 +65,11 @@ class World:
     @property
     def root(self) -> Snapshot:
         return self.runs[ROOT]
+
+    @property
+    def post(self) -> tuple[Letter, ...]:
+        """The signals that the runtime has yet to deliver."""
+        return tuple(letter for letter, _ in self.mailbox) if self.mailbox else ()
 
     def member(self, frame: Frame) -> Member:
         """The module that handles a frame's events."""
@@ -105,17 +112,22 @@ class World:
         return [job.approval for _, _, job in self.jobs("approval") if job.approval]
 
     def named(self, name: str) -> Snapshot | None:
-        return next((run for run in self.runs.values() if run.name == name), None)
+        return self.runs.get(self.names.lookup(name) or "")
 
     def after(self, letter: Letter | None, now: float) -> tuple[World, list[Deed]]:
         """The world after a signal at this time; with no signal, after a restart."""
         family = Family(self.plan.root.machine, self.root)
         family.runs = dict(self.runs)
-        post = self.post[1:] if self.post and letter is self.post[0] else self.post
-        world = World(self.plan, family.runs, now, post, self.calls, self.callers, self.history)
+        mailbox, send = self.mailbox, None
+        if mailbox and letter is mailbox[0][0]:
+            mailbox, send = mailbox[1:], mailbox[0][1]
+        carried = self.known_names, self.names, mailbox, self.calls, self.callers, self.history
+        world = World(self.plan, family.runs, now, *carried)
         if letter:
             self._note(letter, world)
         deeds = family.turn(letter, now) if letter else family.restart(now)
+        if send and (refusal := refusal_in(deeds)):
+            world._notify(family, registry.bounce(send.sender, send.name, str(refusal)))
         for turn in range(MAX_TURNS + 1):
             if not family.mail:
                 break
@@ -124,9 +136,16 @@ class World:
                 talk = f"{MAX_TURNS * TURN:,} steps among a run and its children, with no wait"
                 family.mail.append((ROOT, Stop(RecursionError(talk))))
             deeds += family.turn(None, now)
+        if letter and isinstance(letter[1], Begin):
+            world.names = registry.MemoryNames(registry.initial_names(family))
         for run, effect in deeds:
-            if type(effect) in _OUTWARD:
-                world._carry_out(run, effect)
+            if type(effect) in _COUNTED:
+                world._record(run, effect)
+            elif type(effect) is not Transition and (op := registry.operation(run, effect)):
+                if world.names is self.names:  # copy on write
+                    monitors = {name: dict(keys) for name, keys in self.names.monitors.items()}
+                    world.names = registry.MemoryNames(dict(self.names.holders), monitors)
+                world._apply(family, op)
         return world, deeds
 
     def _note(self, letter: Letter, world: World) -> None:
@@ -148,29 +167,60 @@ class World:
         if record:
             world.history = world.history.append(record)
 
-    def _carry_out(self, run: Snapshot, effect: effects.Effect) -> None:
+    def _record(self, run: Snapshot, effect: effects.Effect) -> None:
         match effect:
             case effects.Respond(caller) if caller.id in self.calls:
                 self.calls = {id: asked for id, asked in self.calls.items() if id != caller.id}
-            case effects.StartTask(id, attempt):
+            case effects.StartTask(id, attempt) if not self._lost_its_name(run):
                 task = next((f.work[id] for f in run.frames if id in f.work), None)
                 if isinstance(task, Task) and (attempt == 1 or not task.idempotent):
                     self.history = self.history.append(("started", self.name_of(task)))
             case effects.Publish(Emitted(value)):
                 self.history = self.history.append(("emitted", value))
-            case effects.Register(name) if (holder := self.named(name)) and holder.id != run.id:
-                self.post = ((run.id, Stop(NameTaken(f"the name {name!r} is taken"))), *self.post)
-            case effects.SendTo(name, message) if to := self.named(name):
-                self.post += ((to.id, Cast(message)),)
-            case effects.SendTo(_, message):  # a call that is passed on is another's to answer
-                parts = (message, *(getattr(message, name) for name in _fields(message)))
-                passed = [getattr(part, "caller", part) for part in parts]
-                ids = {each.id for each in passed if isinstance(each, Caller)}
-                self.calls = {id: asked for id, asked in self.calls.items() if id not in ids}
-            case effects.Fall(outcome) | effects.End(outcome) if run.name:
-                if down := downfall(run, outcome):
-                    watching = [each for each in self.jobs("monitor") if each[2].flow == run.name]
-                    self.post += tuple((id, Finished(n, Done(down))) for id, n, _ in watching)
+
+    def _lost_its_name(self, run: Snapshot) -> bool:
+        clashes = (id for id, signal in self.post if life.is_name_clash(signal))
+        return any(id in lineage(run.id) for id in clashes)
+
+    def _apply(self, family: Family, op: registry.Operation) -> None:
+        if self.known_names is not None:
+            match op:
+                case registry.ClaimName(_, name):
+                    self.known_names |= {name}
+                case registry.SendByName(_, name, message) if self._is_outside(name):
+                    return self._hand_over_calls(message)
+                case registry.AddMonitor(_, name) if self._is_outside(name):
+                    return None  # the explorer ends that run at every possible moment
+        for letter in registry.apply(op, self.names, self._deliver):
+            self._notify(family, letter)
+
+    def _is_outside(self, name: str) -> bool:
+        known = name in (self.known_names or ())
+        return not known and all(run.name != name for run in self.runs.values())
+
+    def _hand_over_calls(self, message: Any) -> None:
+        """Forget the calls inside a message, which its receiver must answer."""
+        parts = (message, *(getattr(message, name) for name in _fields(message)))
+        passed = [getattr(part, "caller", part) for part in parts]
+        ids = {caller.id for caller in passed if isinstance(caller, Caller)}
+        self.calls = {id: asked for id, asked in self.calls.items() if id not in ids}
+
+    def _deliver(self, holder: str, send: registry.SendByName) -> str | None:
+        try:
+            if run := self.runs.get(holder):  # else it has ended, and its turn will refuse this
+                self.plan.check_message(send.message, run.frames[0].place.flow)
+        except TypeError as error:
+            return str(error)
+        if len(self.mailbox) >= registry.MAX_UNREAD:
+            return registry.MAILBOX_FULL
+        self.mailbox += (((holder, Cast(send.message)), send),)
+        return None
+
+    def _notify(self, family: Family, letter: Letter) -> None:
+        if life.is_name_clash(letter[1]):
+            self.mailbox = ((letter, None), *self.mailbox)
+        elif not registry.unwanted_bounce(family, letter):
+            self.mailbox += ((letter, None),)
 
 
 def _as_sent(message: Any) -> Any:
@@ -184,15 +234,16 @@ def _fields(value: object) -> Any:
     return getattr(value, "__dataclass_fields__", ())
 
 
-_OUTWARD = {
-    *(effects.Respond, effects.StartTask, effects.Publish),
-    *(effects.Register, effects.SendTo, effects.Fall, effects.End),
-}
+_COUNTED = {effects.Respond, effects.StartTask, effects.Publish}
 
 
 def genesis(
-    machine: AnyMachine, input: Any, context: Any, now: float, durable: bool = False
+    machine: AnyMachine, input: Any, context: Any, now: float, durable: bool | None = None
 ) -> tuple[World, Letter]:
-    """A world whose run waits for its first signal, and that signal."""
-    root = unborn(machine, ROOT, context, None, durable)
-    return World(blueprint(machine), {ROOT: root}, now), (ROOT, Begin(input))
+    """A world whose run waits for its first signal, and that signal.
+
+    The explorer passes `durable`, and its world may have runs outside. A `Driver` has none.
+    """
+    root = unborn(machine, ROOT, context, None, bool(durable))
+    known_names = None if durable is None else frozenset[str]()
+    return World(blueprint(machine), {ROOT: root}, now, known_names), (ROOT, Begin(input))
