@@ -37,6 +37,8 @@ def doze(process: InMemory, kind: type[InMemory]) -> None:
     recent = (sys.intern(str(each)) for each in process._recent.get(family.id, ()))
     with _LOCK:
         process.kept = family.machine, feed, crew if crew.timers else None, *recent
+        # An idle run takes 4.7 KB awake and under 1 KB like this. The class is swapped because
+        # `__getattr__` on `InMemory` itself would make every step a tenth slower (Python 3.11).
         process.__class__ = kind
         del process.family, process.feeds, process.mailbox, process.callers
         del process.crew, process._recent, process._owed

@@ -38,6 +38,8 @@ def _swept(since: float) -> float:
     return _sweep["stop"] - _sweep["start"] if _sweep["start"] >= since else 0
 
 
+# A full collection takes 0.3 s with 100,000 idle runs, which is over `SLOW`. The callback costs a
+# step nothing, whereas polling `gc.get_stats()` would add 1.5 microseconds to a step of 11.
 gc.callbacks.append(_note_sweep)
 
 
