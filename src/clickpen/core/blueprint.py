@@ -60,6 +60,13 @@ class Member:
         hints = (hint for inner in self.family() for hint in alternatives(inner.machine.accepts))
         return {spell(hint): hint for hint in hints}
 
+    def input_error(self, input: object) -> str | None:
+        """Return the reason why the machine cannot start with this input, or None."""
+        if self.fits_input(input):
+            return None
+        expected, actual = spell(self.input_type), spell(type(input))
+        return f"{self.label} takes {expected} as input, not {actual}"
+
     def rests_in(self, state: object) -> bool:
         return any(covers(node, state) for node in self.machine.rests)
 
@@ -235,7 +242,8 @@ def not_accepted(info: Member, message: object) -> str:
     fix = f"Add to its `accepts`, as in accepts = {kind}."
     if isinstance(info.machine, Table):
         fix = "Send a member of that enum."
-    return f"{info.label} does not accept {what}: it accepts {spell(info.machine.accepts)}. {fix}"
+    accepted = spell(info.machine.accepts)
+    return f"{info.label} does not accept {what}: it accepts {accepted}. {fix}"
 
 
 def field_of(path: str) -> str:

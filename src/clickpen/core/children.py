@@ -8,7 +8,6 @@ from clickpen.core.actions import checked_name, seconds
 from clickpen.core.blueprint import blueprint
 from clickpen.core.errors import Failure
 from clickpen.core.events import Request
-from clickpen.core.hints import spell
 from clickpen.core.machine import AnyMachine
 
 Restart: TypeAlias = Literal["permanent", "transient", "temporary"]
@@ -35,13 +34,6 @@ class Child:
             raise ValueError("a temporary child is never restarted, so it cannot resume")
         if self.shutdown is not None:
             seconds(self.shutdown)  # This raises on an invalid duration.
-
-    def _input_error(self, input: object) -> str | None:
-        """Return the reason why the machine cannot start with this input, or None."""
-        root = blueprint(self.machine).root
-        if root.fits_input(input):
-            return None
-        return f"{root.label} takes {spell(root.input_type)} as input, not {spell(type(input))}"
 
 
 @dataclass(frozen=True)

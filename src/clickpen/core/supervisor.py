@@ -90,7 +90,7 @@ class Supervisor(Machine[None, Tree, None, Any]):
             object.__setattr__(self, name, specs)
         for name in self.children:
             spec = self._spec(name, Kept(0))
-            if why := spec._input_error(spec.input):
+            if why := blueprint(spec.machine).root.input_error(spec.input):
                 raise TypeError(f"{why}: give the child {name!r} as Child(machine, input)")
         if self.strategy not in get_args(Strategy):
             raise ValueError(f"strategy is one of {get_args(Strategy)}, not {self.strategy!r}")
@@ -283,7 +283,7 @@ class Supervisor(Machine[None, Tree, None, Any]):
 
     def _check_input(self, name: str, child: Kept) -> None:
         input = self._input(name, child)
-        if why := self._spec(name, child)._input_error(input):
+        if why := blueprint(self._spec(name, child).machine).root.input_error(input):
             raise TypeError(why)
         blueprint(self).declared.require(input, f"the input of {name!r}")
 

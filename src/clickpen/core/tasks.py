@@ -52,8 +52,8 @@ def finished(run: StepState, flow: WorkingFrame, task: Task, signal: Finished) -
     try:
         if not fits(value):
             raise TypeError(
-                f"{info.label}.{task.method} ran, but what it returned "
-                f"({spell(type(value))}) is not the {spell(return_type)} that it declares"
+                f"{info.label}.{task.method} ran, but what it returned ({spell(type(value))}) "
+                f"is not the {spell(return_type)} that it declares"
             )
         if not run.blueprint.declared.is_simple(type(value)):
             run.blueprint.declared.require(value, f"the result of {info.label}.{task.method}")

@@ -280,9 +280,8 @@ def _checked_target(
 
 def _check_data(run: StepState, info: Member, data: object) -> None:
     if not info.fits_data(data):
-        raise TypeError(
-            f"the data of {info.label} is {spell(info.data_type)}, not {spell(type(data))}"
-        )
+        expected, actual = spell(info.data_type), spell(type(data))
+        raise TypeError(f"the data of {info.label} is {expected}, not {actual}")
     if not run.blueprint.declared.knows(type(data)):
         raise unknown(type(data), "the data", "Machine[Input, Data, Result]")
     if info.fits_by_class:

@@ -76,8 +76,8 @@ def _check_reply(request: type, value: object) -> None:
     hint, fits = reply_type(request)
     if not fits(value):
         raise InvalidAction(
-            f"the reply to {request.__name__} is {spell(hint)}, not {spell(type(value))}. "
-            "To say no, use refuse(request, why)."
+            f"the reply to {request.__name__} is {spell(hint)}, not "
+            f"{spell(type(value))}. To say no, use refuse(request, why)."
         )
 
 
@@ -190,10 +190,8 @@ def _check_runs(top: Member, state: Any, paths: list[str]) -> None:
 
 
 def check_input(run: StepState, info: Member, input: object) -> None:
-    if not info.fits_input(input):
-        raise TypeError(
-            f"{info.label} takes {spell(info.input_type)} as input, not {spell(type(input))}"
-        )
+    if message := info.input_error(input):
+        raise TypeError(message)
     run.blueprint.declared.require(input, f"the input of {info.label}")
 
 
