@@ -2,7 +2,9 @@ import asyncio
 import json
 import re
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -30,6 +32,7 @@ from clickpen.flows import FlowTool
 from clickpen.supervision import Name, Supervisor
 from clickpen.testing import ScriptedModel, calls, crash_test, replay_run, save_run
 from tests.durable.machines import Add, Alarm, Book, Read, Work, doomed, status_is
+from tests.stores import sql
 
 
 @pytest.fixture
@@ -347,3 +350,51 @@ async def test_file_with_a_step_cut_out_is_damaged(db):
     Path("run.json").write_text("".join(lines[:2] + lines[3:]))
     with pytest.raises(ValueError, match=r"run.json is damaged: .*step 2 is missing"):
         replay_run("run.json", Shop())
+
+
+class Clocked(Machine[None, tuple[Any, ...], None]):
+    """Reads the clock at its start, in the way that `keeps` names."""
+
+    keeps: str
+    seconds: float = 60
+
+    def init(self, input):
+        kept = {"float": self.now, "datetime": datetime.fromtimestamp(self.now, UTC)}
+        timers = [state_timeout(self.seconds)] if self.keeps == "timer" else []
+        emits = [emit(self.now)] if self.keeps == "emitted" else []
+        return goto(self.idle, *timers, *emits, data=(kept.get(self.keeps),))
+
+    @state
+    def idle(self, event, data):
+        return None
+
+
+async def save_with_a_late_first_step(db, machine, lag):
+    async with Runtime(store=db) as runtime:
+        await runtime.spawn(machine, id="a")
+    sql(db, f"UPDATE clickpen_steps SET time = time + {lag} WHERE number = 1")
+    save_run(db, "a", "run.json")
+
+
+@pytest.mark.real_time
+@pytest.mark.parametrize("keeps", ["timer", "float", "datetime", "emitted"])
+async def test_a_run_that_reads_the_real_clock_at_its_start_is_saved(db, keeps):
+    async with Runtime(store=db) as runtime:
+        await runtime.spawn(Clocked(keeps), id="a")
+    save_run(db, "a", "run.json", Clocked(keeps))
+    assert replay_run("run.json", Clocked(keeps)).state == "idle"
+
+
+@pytest.mark.parametrize("keeps", ["timer", "float", "datetime", "emitted"])
+async def test_a_first_step_with_a_late_stored_time_replays(db, keeps):
+    await save_with_a_late_first_step(db, Clocked(keeps), 0.003217)
+    stored = json.loads(Path("run.json").read_text())["steps"][0]["time"]
+    snapshot = replay_run("run.json", Clocked(keeps))
+    if keeps == "float":
+        assert stored - snapshot.data[0] == pytest.approx(0.003217, abs=1e-6)
+
+
+@pytest.mark.parametrize(("lag", "seconds"), [(0, 60.5), (0, 59.5), (0, 61), (0.003217, 62)])
+async def test_a_changed_timeout_is_not_taken_for_a_late_stored_time(db, lag, seconds):
+    await save_with_a_late_first_step(db, Clocked("timer"), lag)
+    assert "timer.due" in difference(Clocked("timer", seconds))

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from clickpen.cli.stores import refusals
 from clickpen.core.approvals import Approval
+from clickpen.core.snapshot import Timer
 from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Runtime
 from clickpen.runtime.stored import Stored
+from clickpen.store.records import every, view
 from clickpen.store.summary import Tally
-from clickpen.store.tagged import every, plain
 
 _PARKED = 0.5  # seconds without a step, after which a run with a parked child is at rest
 
@@ -46,8 +47,8 @@ class Lookout:
             if info.status == "parked":  # which hides what else it does, so see if it moves
                 still = time.monotonic() - self._since > _PARKED
             elif still := info.status in self._sought:
-                timers = every("@Timer", await store.dump(info.id, info.step))
-                if any(float(plain(timer["due"])) <= time.time() for timer in timers):
+                timers = every(Timer, *(await store.dump(info.id, info.step)).values())
+                if any(view(Timer, timer).due <= time.time() for timer in timers):
                     return Standing("running")
         return Standing(info.status if still else "running", info.approvals, info.error)
 

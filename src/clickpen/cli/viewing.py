@@ -12,13 +12,23 @@ from clickpen.cli.stores import visit
 from clickpen.core.events import Event
 from clickpen.core.machine import Machine
 from clickpen.core.moves import Next
+from clickpen.core.signals import Decide, Expired, Finished, Signal
 from clickpen.core.states import state
 from clickpen.llm.chain import Chain
 from clickpen.llm.reading import harmless, records
 from clickpen.store import Codec, RunInfo, Step, Store
 from clickpen.store.codec import reading
 from clickpen.store.history import Status
-from clickpen.store.tagged import main_chain, plain, spoken
+from clickpen.store.records import (
+    SnapshotRecord,
+    fields_in,
+    output_of,
+    plain,
+    spoken,
+    tag_of,
+    view,
+    without,
+)
 
 _WIDTH = 160  # of an event in the timeline
 _DETAIL = 10_000  # of a state's data
@@ -67,10 +77,10 @@ def portrait(where: Place, id: str, step: int | None, last: int) -> Report:
 
     run, snapshots, steps = visit(where, read)
     with reading():
-        root, chain = snapshots[id]["@Snapshot"], chain_in(snapshots[id])
-        result = (root["outcome"] or {}).get("@Done", {}).get("value")
-        if isinstance(result, dict) and "@Outcome" in result:
-            result = result["@Outcome"]["output"]
+        chain, result = (
+            chain_in(snapshots[id]),
+            output_of(SnapshotRecord(snapshots[id]).result),
+        )
         lines = [*_head(run), "", *_timeline(steps), "", *_flows(snapshots, steps[-1].number)]
     if chain is not None:
         lines += ["", "Chain", *(f"  {line}" for line in str(chain).split("\n"))]
@@ -87,8 +97,8 @@ def portrait(where: Place, id: str, step: int | None, last: int) -> Report:
 
 
 def chain_in(snapshot: dict[str, Any]) -> Chain | None:
-    longest = main_chain(snapshot)
-    return None if longest is None else _codec().loads(json.dumps({"@Chain": longest}))
+    longest = SnapshotRecord(snapshot).main_chain
+    return None if longest is None else _codec().loads(json.dumps(longest.node))
 
 
 @cache
@@ -126,12 +136,12 @@ def _timeline(steps: list[Step]) -> list[str]:
 
 
 def _event(step: Step) -> str:
-    match step.content:
-        case {"@Decide": {"decision": {"@Decision": decision}}}:  # never cut: it is the record
-            return harmless(spoken({"@Decision": decision | {"id": None}}))
-        case {"@Finished": {"outcome": outcome}}:
-            return _cut(spoken(outcome), _WIDTH)
-        case {"@Expired": _}:
+    match view(Signal, step.content):
+        case Decide():  # never cut: it is the record
+            return harmless(spoken(without(fields_in(step.content)["decision"], "id")))
+        case Finished():
+            return _cut(spoken(fields_in(step.content)["outcome"]), _WIDTH)
+        case Expired():
             return "Timeout"
     return _cut(spoken(step.content) if step.content else step.event or "(no event)", _WIDTH)
 
@@ -140,13 +150,12 @@ def _flows(snapshots: dict[str, Any], step: int) -> list[str]:
     """The state of each flow; and its data, unless that is one of ours, whose chain says it all."""
     lines = [f"After step {step}"]
     for place, (id, snapshot) in enumerate(snapshots.items()):
-        for depth, each in enumerate(snapshot["@Snapshot"]["frames"]["tuple"]):
-            frame = each["@Frame"]
-            flow, data = frame["place"]["@Place"]["flow"], frame["data"]
+        for depth, frame in enumerate(SnapshotRecord(snapshot).frames):
+            flow, data = frame.flow, frame.data
             who = flow if depth else f"{id} ({flow})" if place else id
-            ours = isinstance(data, dict) and next(iter(data)).startswith("@")
+            ours = isinstance(data, dict) and tag_of(data).startswith("@")
             held = "" if data is None or ours else f", with {_cut(spoken(data), _DETAIL)}"
-            lines.append("  " * (depth + 1) + one_line(f"{who}: {plain(frame['state'])}") + held)
+            lines.append("  " * (depth + 1) + one_line(f"{who}: {plain(frame.state)}") + held)
     return lines
 
 

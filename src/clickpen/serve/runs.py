@@ -23,6 +23,7 @@ from clickpen.store import RunInfo, Unreadable
 from clickpen.store.history import Status
 from clickpen.store.inbox import ENDED
 from clickpen.store.reader import Reader
+from clickpen.store.records import SnapshotRecord
 
 MAX_PAGE = 1_000
 MAX_WAIT = 3_600  # seconds
@@ -259,6 +260,6 @@ async def _shown(visit: Visit, id: str, status: int = 200) -> Response:
     info = await visit.run(id)
     shown = wire.run(info, inside=visit.access.may_inspect)
     if info.status == "done":
-        root = (await visit.store.dump(info.id))[info.id]["@Snapshot"]
-        shown["output"] = wire.output(root["outcome"]["@Done"]["value"], visit.machine(info))
+        root = SnapshotRecord((await visit.store.dump(info.id))[info.id])
+        shown["output"] = wire.output(root.result, visit.machine(info))
     return Json(shown, status)

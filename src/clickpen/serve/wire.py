@@ -14,11 +14,11 @@ from pydantic_core import to_jsonable_python
 from starlette.responses import JSONResponse
 from typing_extensions import TypedDict
 
-from clickpen.core.approvals import Approval
-from clickpen.core.events import Caller, Request
+from clickpen.core.approvals import Approval, Decision
+from clickpen.core.events import Caller, Done, Failed, Request
 from clickpen.core.machine import AnyMachine, HasOutput
 from clickpen.core.sequence import Seq
-from clickpen.core.updates import Transition
+from clickpen.core.updates import Emitted, Retrying, Transition
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import ToolResult
 from clickpen.llm.reading import records
@@ -27,15 +27,16 @@ from clickpen.store import RunInfo, Unreadable, inbox
 from clickpen.store import Step as StoredStep
 from clickpen.store.codec import codec_of, compact
 from clickpen.store.history import Status
-from clickpen.store.tagged import plain
+from clickpen.store.records import is_a, output_of, plain, tag_of, view_as
+from clickpen.store.tags import class_name, short_tag
 
 _UPDATES = {
-    "@Emitted": "emitted",
-    "@Retrying": "retrying",
-    "@Approval": "approval",
-    "@Decision": "decision",
-    "@Done": "done",
-    "@Failed": "failed",
+    short_tag(Emitted): "emitted",
+    short_tag(Retrying): "retrying",
+    short_tag(Approval): "approval",
+    short_tag(Decision): "decision",
+    short_tag(Done): "done",
+    short_tag(Failed): "failed",
 }
 
 
@@ -119,7 +120,7 @@ def output(node: Any, machine: AnyMachine | None) -> Any:
         with suppress(Unreadable):
             result = codec_of(machine).loads(compact(node))
             return jsonable(result.output if isinstance(result, HasOutput) else result)
-    return _plain(node.get("@Outcome", {}).get("output", node) if isinstance(node, dict) else node)
+    return _plain(output_of(node))
 
 
 def _plain(node: Any, inside: bool = False) -> Any:
@@ -134,7 +135,7 @@ def _with_errors_told(node: Any, inside: bool) -> Any:
     ((tag, contents),) = node.items()
     if not isinstance(contents, dict):
         return {tag: _with_errors_told(contents, inside)}
-    if tag == "@ToolResult" and contents["error"]:
+    if is_a(node, ToolResult) and contents["error"]:
         return {tag: contents | {"text": scrubbed(contents["text"])}}
     if tag == "dict" or "$args" not in contents:
         return {tag: {key: _with_errors_told(item, inside) for key, item in contents.items()}}
@@ -169,16 +170,16 @@ def _update(update: Any, machine: AnyMachine | None) -> dict[str, Any]:
             "event": update.event,
             "path": list(update.path),
         }
-    ((tag, contents),) = update.items()
+    tag = tag_of(update)
     shown = {"kind": _UPDATES.get(tag, tag), **stored(update, machine)}
-    if tag == "@Emitted":
-        shown["type"] = _class_of(contents["value"])
-    if tag in ("@Done", "@Failed"):  # of a named child, whose result is its parent's business
+    if emitted := view_as(Emitted, update):
+        shown["type"] = _class_of(emitted.value)
+    if is_a(update, Done, Failed):  # of a named child, whose result is its parent's business
         return {"kind": shown["kind"]}
     return shown
 
 
 def _class_of(node: Any) -> str:
     if isinstance(node, dict):
-        return str(next(iter(node))).rpartition(":")[2].lstrip("@")
+        return class_name(tag_of(node))
     return "None" if node is None else type(node).__name__

@@ -41,7 +41,6 @@ _ENGINE = {
 
 
 REF = "$"  # the tag of a value that is written elsewhere
-SEQ = "@Seq"
 
 Refs: TypeAlias = Callable[[int], Any]
 

@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from clickpen.core.approvals import Approval
-from clickpen.core.snapshot import root_of
+from clickpen.core.approvals import Approval, Decision
+from clickpen.core.events import Caller
+from clickpen.core.snapshot import Place, Snapshot, root_of
 from clickpen.core.updates import Transition
 from clickpen.store import inbox, ledger
 from clickpen.store.codec import compact, reading
 from clickpen.store.connection import Connection
+from clickpen.store.records import (
+    SnapshotRecord,
+    StepRecord,
+    TransitionRecord,
+    UpdateRecord,
+    stored_state,
+    tag_of,
+)
 from clickpen.store.reel import Reel, Row
-from clickpen.store.tagged import stored_state
+from clickpen.store.tags import class_name, short_tag
 
 Status = Literal["running", "idle", "waiting", "parked", "done", "failed"]
+
+_RUN_ID_FIELDS = {Snapshot: "id", Caller: "run", Approval: "id", Decision: "id"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,21 +56,6 @@ class Step:
     content: Any  # the signal as the codec's JSON, or None
     transitions: tuple[str, ...]
     updates: tuple[Any, ...] = ()  # each a `Transition`, or another update as the codec's JSON
-
-
-def runs(db: Connection, conditions: dict[str, str], limit: int, offset: int) -> list[RunInfo]:
-    """The newest first."""
-    where = " AND ".join(f"{column} = ?" for column in conditions) or "1 = 1"
-    found = db.rows(
-        "SELECT id, machine, name, status, state, step, started, changed, posted - taken, error, "
-        f"approvals FROM clickpen_runs WHERE {where} ORDER BY started DESC, id LIMIT ? OFFSET ?",
-        *(*conditions.values(), limit, offset),
-    )
-    with reading():
-        return [
-            RunInfo(*row[:9], row[9] and json.loads(row[9]), tuple(inbox.plain().loads(row[10])))  # type: ignore[call-arg]
-            for row in found
-        ]
 
 
 def rows(db: Connection, run: str, first: int | None, last: int | None) -> list[Row]:
@@ -112,27 +107,26 @@ def steps(
         body = reel.play(row)
         if row.number >= first:
             with reading():
-                content = reel.expand(cut(reel, body["event"][1])) if "event" in body else None
-                event = next(iter(content)).lstrip("@") if content else body.get("note", "")
-                updates = tuple(
-                    _transition(reel, *parts) if len(parts) > 1 else reel.expand(parts[0])
-                    for _, *parts in body["updates"]
-                )
+                step = StepRecord(body)
+                content = reel.expand(cut(reel, step.signal))
+                event = class_name(tag_of(content)) if content else step.note
+                updates = tuple(_update(reel, update) for update in step.updates)
             moves = tuple(str(each) for each in updates if isinstance(each, Transition))
             told.append(Step(row.number, row.time, event, content, moves, updates))
     return told
 
 
-def _transition(
-    reel: Reel, source: Any, target: Any, machine: str, path: list[str], event: str | None
-) -> Transition:
-    source, target = stored_state(reel.expand(source)), stored_state(reel.expand(target))
-    return Transition(source, target, machine, tuple(path), event)
+def _update(reel: Reel, update: TransitionRecord | UpdateRecord) -> Any:
+    if isinstance(update, UpdateRecord):
+        return reel.expand(update.value)
+    source, target = map(stored_state, reel.expand([update.source, update.target]))
+    return Transition(source, target, update.machine, tuple(update.path), update.event)
 
 
 def forked(reel: Reel, old: str, new: str) -> tuple[str, ledger.Summary]:
     """The first row of a copy under another id, and so with other keys. Names stay behind."""
-    fields = {"@Snapshot": "id", "@Caller": "run", "@Approval": "id", "@Decision": "id"}
+    snapshot, place = short_tag(Snapshot), short_tag(Place)
+    fields = {short_tag(cls): name for cls, name in _RUN_ID_FIELDS.items()}
 
     def moved(id: str) -> str:
         return new + id.removeprefix(old) if root_of(id) == old else id
@@ -140,18 +134,18 @@ def forked(reel: Reel, old: str, new: str) -> tuple[str, ledger.Summary]:
     def edit(tag: str, contents: Any) -> Any:
         if tag in fields:
             contents[fields[tag]] = moved(contents[fields[tag]])
-        if tag == "@Snapshot":
+        if tag == snapshot:
             contents["name"] = None
-        if tag == "@Place":
+        if tag == place:
             contents["via"]["tuple"] = list(map(moved, contents["via"]["tuple"]))
         return contents
 
     with reading():
         trees = {suffix: reel.expand(tree, edit) for suffix, tree in reel.tree["runs"].items()}
-        root = trees[""]["@Snapshot"]
+        root = SnapshotRecord(trees[""])
         whole = reel.tree | {"runs": trees, "mail": reel.expand(reel.tree["mail"], edit)}
-        state = printable(stored_state(root["frames"]["tuple"][0]["@Frame"]["state"]))
-    if root["outcome"]:
+        state = printable(stored_state(root.frames[0].state))
+    if root.outcome:
         raise ValueError(f"the run {old!r} had ended at step {reel.step}: fork an earlier one")
     note = f"Forked from {old} at step {reel.step}"
     summary = ledger.Summary(compact(reel.tree["versions"]), "running", state, None, "[]", 0)

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from clickpen.store import history
+from clickpen.store import history, records
 from clickpen.store.codec import REF
 from clickpen.store.history import Step
 from clickpen.store.reel import Reel
@@ -34,8 +34,8 @@ def _shortened(reel: Reel, node: Any) -> Any:
     match node:
         case list():
             return [_shortened(reel, item) for item in node]
-        case {"@Chain": {"messages": messages} as chain} if REF in messages:
-            return {"@Chain": chain | {"messages": [reel.defined[messages[REF]][1]]}}
+        case {records.CHAIN: {"messages": messages} as chain} if REF in messages:
+            return {records.CHAIN: chain | {"messages": [reel.defined[messages[REF]][1]]}}
         case dict():
             return {key: _shortened(reel, item) for key, item in node.items()}
     return node

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 from clickpen.core.sequence import Seq
 from clickpen.core.updates import Transition
-from clickpen.store.codec import REF, SEQ, Codec, reading
+from clickpen.store.codec import REF, Codec, reading
 from clickpen.store.errors import Unreadable
+from clickpen.store.records import FrameRecord, SnapshotRecord
+from clickpen.store.tags import SEQ
 
 
 class Row(NamedTuple):
@@ -32,6 +34,15 @@ class Reel:
         self.values: dict[int, Any] = {}  # those definitions that have been read
         for row in rows:
             self.play(row)
+
+    @property
+    def root(self) -> SnapshotRecord:
+        return SnapshotRecord(self.tree["runs"][""])
+
+    def frames(self, suffix: str) -> list[FrameRecord]:
+        """Return the frames of the run with this id suffix, or none if there is no such run."""
+        node = self.tree.get("runs", {}).get(suffix)
+        return SnapshotRecord(node).frames if node else []
 
     def play(self, row: Row) -> dict[str, Any]:
         """Move on by one row, and give that row's JSON."""

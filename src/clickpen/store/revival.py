@@ -16,6 +16,7 @@ from clickpen.core.machine import AnyMachine
 from clickpen.core.snapshot import Frame, Snapshot, Task
 from clickpen.store.codec import bare, codec_of, reading
 from clickpen.store.errors import Unreadable
+from clickpen.store.records import SnapshotRecord, StepRecord, without
 from clickpen.store.reel import Reel, Row
 
 
@@ -66,11 +67,11 @@ def revive(machine: AnyMachine, id: str, reel: Reel) -> Family:
 def check_same_start(first: Row, family: Family, input: object) -> None:
     """Raise unless the run whose first row this is had the same input and context."""
     reel, codec = Reel(), codec_of(family.machine)
-    if "event" not in (body := reel.play(first)):  # a fork
+    if (signal := StepRecord(reel.play(first)).signal) is None:  # a fork
         return
     with suppress(Unreadable):  # its classes have changed since
-        begun = reel.read(codec, body["event"][1])
-        context = reel.read(codec, reel.tree["runs"][""]["@Snapshot"]["context"])
+        begun = reel.read(codec, signal)
+        context = reel.read(codec, reel.root.context)
         compared = ("input", begun.input, input), ("context", context, family.root.context)
         for what, then, now in compared:
             if then != now and codec.dumps(then) != codec.dumps(now):
@@ -82,24 +83,22 @@ def check_same_start(first: Row, family: Family, input: object) -> None:
 
 def _run(machine: AnyMachine, reel: Reel, tree: Any) -> Snapshot:
     plan, codec = blueprint(machine), codec_of(machine)
-    fields = tree["@Snapshot"]
-    run: Snapshot = reel.read(codec, {"@Snapshot": fields | {"frames": None}})
+    run: Snapshot = reel.read(codec, without(tree, "frames"))
     frames = []
-    for stored in fields["frames"]["tuple"]:
-        parts = stored["@Frame"]
-        frame: Frame = reel.read(codec, {"@Frame": parts | {"state": None, "data": None}})
+    for stored in SnapshotRecord(tree).frames:
+        frame: Frame = reel.read(codec, without(stored.node, "state", "data"))
         member = _member(plan, frame.place.flow)
         version = reel.tree["versions"].get(member.name, 1)
         if frame.modules and version < member.machine.data_version:
-            state = reel.read(codec, parts["state"], lenient=True)
-            data = _old_data(machine, reel, parts["data"])
+            state = reel.read(codec, stored.state, lenient=True)
+            data = _old_data(machine, reel, stored.data)
             try:
                 frame.state, frame.data = member.machine.migrate(version, state, data)
             except Exception as error:
                 why = f"migrating {member.label} from version {version} failed: {explain(error)}"
                 raise Unreadable(why) from error
         else:
-            frame.state, frame.data = reel.read(codec, [parts["state"], parts["data"]])
+            frame.state, frame.data = reel.read(codec, [stored.state, stored.data])
         if frame.modules and not run.outcome:
             _check(plan, member, frame)
         frames.append(frame)

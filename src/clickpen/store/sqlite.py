@@ -24,9 +24,9 @@ class SQLite(Connection):
     errors = sqlite3.Error
     _synchronous = "FULL"
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path) -> None:
         self.label, self._logs = str(path), False
-        self._path = path.absolute() if path else ":memory:"
+        self._path = path.absolute()
 
     def begin(self, write: bool) -> None:
         if self._driver is None:

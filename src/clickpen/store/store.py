@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Self, TypeVar, get_args
+from typing import Any, Self, get_args
 
 from clickpen.core.actions import checked_name, seconds
 from clickpen.core.approvals import Approval, Decision, chosen
@@ -20,16 +20,15 @@ from clickpen.core.events import Cast
 from clickpen.core.machine import AnyMachine
 from clickpen.core.signals import Decide
 from clickpen.core.snapshot import Snapshot, root_of
-from clickpen.store import history, inbox, ledger, schema
+from clickpen.store import history, inbox, ledger, listing, schema
 from clickpen.store.clerk import Clerk
 from clickpen.store.codec import codec_of, reading
 from clickpen.store.connection import Connection
 from clickpen.store.errors import StoreError
 from clickpen.store.history import RunInfo, Status, Step
+from clickpen.store.listing import Overview, RunFilter
 from clickpen.store.reel import Reel, Row
 from clickpen.store.revival import played, revive
-
-T = TypeVar("T")
 
 
 class Store:
@@ -85,9 +84,13 @@ class Store:
             raise ValueError(f"status is one of {get_args(Status)}, not {status!r}")
         if limit < 0 or offset < 0:
             raise ValueError("limit and offset cannot be negative")
-        given = {"status": status, "state": state, "machine": machine}
-        wanted = {column: history.printable(value) for column, value in given.items() if value}
-        return await self._list(wanted, prefix and checked_id(prefix), limit, offset)
+        wanted = RunFilter(
+            prefix=prefix and checked_id(prefix),
+            machine=history.printable(machine or ""),
+            state=history.printable(state or ""),
+            status=status or "",
+        )
+        return await self._list(wanted, limit, offset)
 
     async def run(self, id: str) -> RunInfo:
         """One run. Here and below, an id that is not in the store is a `LookupError`."""
@@ -166,18 +169,14 @@ class Store:
 
     # Temporal's counterpart has its own of each of these.
 
-    async def _list(
-        self, wanted: dict[str, str], prefix: str, limit: int, offset: int
-    ) -> list[RunInfo]:
-        begins = {f"substr(id, 1, {len(prefix)})": prefix} if prefix else {}
-        return await self._clerk.read(history.runs, wanted | begins, limit, offset)
+    async def _list(self, wanted: RunFilter, limit: int, offset: int) -> list[RunInfo]:
+        return await self._clerk.read(listing.runs, wanted, limit, offset)
 
-    async def _survey(self, query: Callable[[Connection], T]) -> T:
-        """Read the table of runs."""
-        return await self._clerk.read(query)
+    async def _overview(self, wanted: RunFilter, limit: int, offset: int) -> Overview:
+        return await self._clerk.read(listing.overview, wanted, limit, offset)
 
     async def _info(self, id: str) -> RunInfo:
-        if not (found := await self._clerk.read(history.runs, {"id": id}, 1, 0)):
+        if not (found := await self._list(RunFilter(id=id), 1, 0)):
             raise history.missing(self._db, id)
         return found[0]
 

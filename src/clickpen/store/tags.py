@@ -5,6 +5,8 @@ gives it, so a rename or a move changes only the class's home in that table. A t
 never change once they are released. The homes are only compared, and never imported.
 """
 
+SEQ = "@Seq"
+
 # By the module in which a class was first released: its tag, and its current home. The module is
 # part of the tag when one machine declares two classes with the same tag.
 TAGS: dict[tuple[str, ...], dict[str, str]] = {

@@ -16,7 +16,8 @@ from typing import Any
 
 from clickpen.core.declared import JSON_TYPES
 from clickpen.core.sequence import Seq
-from clickpen.store.codec import REF, SEQ, Codec, Form, part_of
+from clickpen.store.codec import REF, Codec, Form, part_of
+from clickpen.store.tags import SEQ
 
 LONG = 100  # characters or bytes
 

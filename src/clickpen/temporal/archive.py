@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 from collections import OrderedDict
-from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
 
 from clickpen.core.actions import seconds
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.errors import NotRunning
-from clickpen.store import history, inbox, schema
-from clickpen.store.codec import compact
-from clickpen.store.connection import Connection
+from clickpen.store import history, inbox
 from clickpen.store.history import RunInfo
 from clickpen.store.ledger import Summary
+from clickpen.store.listing import Overview, RunFilter, overview_of
 from clickpen.store.reel import Row
-from clickpen.store.sqlite import SQLite
 from clickpen.store.store import Store
 from clickpen.temporal.link import Link
 from clickpen.temporal.record import Record, memo_of
@@ -31,8 +27,6 @@ from clickpen.temporal.wire import RUN, Post, Start, Turned
 
 OPEN = 100  # histories that are kept, to be read on from where they were left
 SURVEYED = 1_000  # runs
-
-T = TypeVar("T")
 
 
 class Archive(Store):
@@ -68,10 +62,8 @@ class Archive(Store):
     async def _info(self, id: str) -> RunInfo:
         return (await self._tail(id)).info()
 
-    async def _list(
-        self, wanted: dict[str, str], prefix: str, limit: int, offset: int
-    ) -> list[RunInfo]:
-        status = wanted.get("status")
+    async def _list(self, wanted: RunFilter, limit: int, offset: int) -> list[RunInfo]:
+        status = wanted.status
         which = "= 'Running'" if status and status not in inbox.ENDED else "!= 'ContinuedAsNew'"
         query = f"WorkflowType = '{RUN}' AND ExecutionStatus {which}"
         found: dict[str, RunInfo] = {}
@@ -80,9 +72,9 @@ class Archive(Store):
                 if len(found) >= limit + offset:
                     break
                 ours = each.task_queue.startswith(self._link.queue(""))
-                if ours and each.id.startswith(prefix) and each.id not in found:
+                if ours and each.id.startswith(wanted.prefix) and each.id not in found:
                     info = await self._listed(each)
-                    if all(getattr(info, name) == value for name, value in wanted.items()):
+                    if wanted.matches(info):
                         found[each.id] = info
         return list(found.values())[offset:]
 
@@ -100,23 +92,9 @@ class Archive(Store):
             workflow.id, machine, name, status, state, step, started, changed, 0, error, ()
         )
 
-    async def _survey(self, query: Callable[[Connection], T]) -> T:
-        """The latest runs, put in a table like a store's."""
-        with contextlib.closing(db := SQLite(None)):
-            db.begin(False)
-            schema.create(db)
-            for run in await self._list({}, "", SURVEYED, 0):
-                error, asked = (
-                    run.error and compact(run.error),
-                    inbox.plain().dumps([*run.approvals]),
-                )
-                db.run(
-                    "INSERT INTO clickpen_runs (id, machine, name, status, state, started, "
-                    "changed, error, approvals) VALUES (?,?,?,?,?,?,?,?,?)",
-                    *(run.id, run.machine, run.name, run.status, run.state),
-                    *(run.started, run.changed, error, asked),
-                )
-            return query(db)
+    async def _overview(self, wanted: RunFilter, limit: int, offset: int) -> Overview:
+        """Cover only the latest runs, because a run must be listed to be counted."""
+        return overview_of(await self._list(RunFilter(), SURVEYED, 0), wanted, limit, offset)
 
     async def _kept(self, id: str) -> tuple[int, int]:
         rows = await self._back_to(id, 1)

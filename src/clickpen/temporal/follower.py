@@ -18,6 +18,7 @@ from clickpen.runtime.minutes import gates_of
 from clickpen.runtime.view import View
 from clickpen.store.codec import codec_of
 from clickpen.store.errors import StoreError, Unreadable
+from clickpen.store.records import SnapshotRecord
 from clickpen.store.reel import Reel
 from clickpen.temporal.record import FORGOTTEN, TAKEN, Record
 from clickpen.temporal.sitting import task_of
@@ -92,7 +93,7 @@ class Follower(View):
     def _revive(self, reel: Reel) -> Family:
         """Only the root and named children, since this is done for each record."""
         trees = reel.tree["runs"].items()
-        named = (self.id + suffix for suffix, run in trees if suffix and run["@Snapshot"]["name"])
+        named = (self.id + suffix for suffix, run in trees if suffix and SnapshotRecord(run).name)
         return self.tail.some(self.machine, [self.id, *named])
 
     def progressed(self, task: str, window: Window) -> None:

@@ -99,9 +99,8 @@ class Tail:
 
     def has(self, run: str) -> bool:
         """Whether this run or child has yet to end."""
-        runs = self.reel.tree["runs"]
-        over = self.closed or runs[""]["@Snapshot"]["outcome"]
-        return not over and run.removeprefix(self.id) in runs
+        over = self.closed or self.reel.root.outcome
+        return not over and run.removeprefix(self.id) in self.reel.tree["runs"]
 
     def some(self, machine: AnyMachine, runs: Iterable[str]) -> Family:
         """Only these runs, since a family may have thousands. The first stands as its root."""
@@ -119,7 +118,7 @@ class Tail:
         error = error and json.loads(error)
         if self.closed and status not in inbox.ENDED:
             status, error, waiting = "failed", f"its workflow {self.closed}", ()
-        name = self.reel.expand(self.reel.tree["runs"][""]["@Snapshot"]["name"])
+        name = self.reel.expand(self.reel.root.name)
         times = about["started"], self.time
         head: Any = self.id, about["machine"], name, status, state, self.reel.step
         return RunInfo(*head, *times, self.unread, error, waiting)  # type: ignore[call-arg]

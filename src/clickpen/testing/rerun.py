@@ -11,6 +11,7 @@ import json
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import datetime
 from itertools import zip_longest
 from typing import Any, NotRequired
 
@@ -20,7 +21,7 @@ from clickpen.core import effects
 from clickpen.core.blueprint import blueprint
 from clickpen.core.engine import unborn
 from clickpen.core.errors import Crashed, Unstorable, explain
-from clickpen.core.events import Call, Done, Failed
+from clickpen.core.events import Call, Caller, Done, Failed
 from clickpen.core.family import Deed, Family, Letter
 from clickpen.core.machine import AnyMachine
 from clickpen.core.signals import Begin
@@ -30,6 +31,7 @@ from clickpen.llm.reading import harmless
 from clickpen.runtime.minutes import Minutes
 from clickpen.store.codec import codec_of, compact, reading
 from clickpen.store.errors import Unreadable
+from clickpen.store.records import StepRecord, may_hold
 from clickpen.store.reel import Reel, Row
 from clickpen.store.revival import revive
 from clickpen.testing.comparison import ABSENT, Comparer, Difference, changed_lines, report
@@ -59,6 +61,7 @@ class Rerun:
         self._unanswered: dict[str, SavedStep] = {}
         self._family: Family
         self._minutes: Minutes  # for what a follower is shown
+        self._found: list[Difference] = []  # by the latest comparison
         self.said: dict[int, list[list[Any]]] = {}
 
     def play(self, same_until: int | None) -> Snapshot:
@@ -73,7 +76,7 @@ class Rerun:
             row = Row(step["step"], step["time"], step["whole"], compact(step["body"]))
             body, compared = self._fed.play(row), same_until is None or row.number <= same_until
             self._stored.play(row)
-            if body.get("note") == "Retried" and not compared:
+            if StepRecord(body).note == "Retried" and not compared:
                 break  # today's run need not have failed, and would get an event twice
             if row.number == last:  # an old item of a sequence may have been changed in place
                 self._comparer = Comparer()
@@ -97,16 +100,21 @@ class Rerun:
         self, step: SavedStep, body: dict[str, Any], first: bool, compared: bool
     ) -> list[str]:
         """Take one turn, and give the lines that show how it differs."""
-        now, letter = step["time"], self._letter(body)
+        now, record = step["time"], StepRecord(body)
+        letter = self._letter(record)
         if first and letter and isinstance(letter[1], Begin):
             try:
-                deeds = self._begin(letter, now)
+                deeds = self._begin(record, now)
             except (TypeError, ValueError) as error:
                 return [f"Today's code cannot start it: {explain(error)}"]
-        elif first or body.get("note") == "Retried":  # pruned, forked, or put back by a step
+            lines = self._compare(step, body, deeds) if compared else []
+            if lines and (lag := _clock_lag(self._found)):
+                return self._compare(step, body, self._begin(record, now - lag))
+            return lines
+        if first or record.note == "Retried":  # pruned, forked, or put back by a step
             self._adopt(revive(self._machine, self._id, self._fed))
             return []
-        elif "note" in body:  # handed over, with the results that had come meanwhile
+        elif record.note:  # handed over, with the results that had come meanwhile
             self._family.mail = revive(self._machine, self._id, self._fed).mail
             deeds = []
         elif letter:
@@ -122,20 +130,20 @@ class Rerun:
             deeds = self._family.restart(now)
         return self._compare(step, body, deeds) if compared else []
 
-    def _letter(self, body: dict[str, Any]) -> Letter | None:
-        if "event" not in body:
+    def _letter(self, record: StepRecord) -> Letter | None:
+        if record.signal is None:
             return None
         with reading():
-            return self._id + body["event"][0], self._fed.read(self._codec, body["event"][1])
+            return self._id + record.run, self._fed.read(self._codec, record.signal)
 
-    def _begin(self, letter: Letter, now: float) -> list[Deed]:
+    def _begin(self, record: StepRecord, now: float) -> list[Deed]:
         with reading():
-            root = self._fed.tree["runs"][""]["@Snapshot"]
-            context, name = self._fed.read(self._codec, [root["context"], root["name"]])
+            root = self._fed.root
+            context, name = self._fed.read(self._codec, [root.context, root.name])
         self._adopt(
             family := Family(self._machine, unborn(self._machine, self._id, context, name, True))
         )
-        deeds = family.turn(letter, now)
+        deeds = family.turn(self._letter(record), now)
         while family.starting:
             deeds += family.turn(None, now)
         return deeds
@@ -175,7 +183,7 @@ class Rerun:
             return [*lines, f"Today's code cannot read the run as it was stored: {error}"]
         found += self._differences(stored, self._family, self._comparer)
         found += self._comparer.differences("emitted", old_values, new_values)
-        found = [each for each in found if not each.where.endswith(_NUMBERS)] or found
+        self._found = found = [each for each in found if not each.where.endswith(_NUMBERS)] or found
         match stored.root.outcome:
             case Failed(Crashed(event="a step", error=Unstorable() as why)) if lines or found:
                 return [
@@ -200,7 +208,7 @@ class Rerun:
         for _, effect in deeds:
             if isinstance(effect, effects.SendTo):
                 said.append((f"the message to {effect.name!r}", effect.message))
-                if '{"@Caller":' in self._codec.dumps(effect.message):  # for that run to answer
+                if may_hold(self._codec.dumps(effect.message), Caller):  # for that run to answer
                     self._unanswered.clear()
             elif isinstance(effect, effects.Respond):
                 number, outcome = str(effect.caller.id), effect.outcome
@@ -257,6 +265,23 @@ class Rerun:
         about = harmless(f" ({step['about']})" if step["about"] else "")
         head = f"{self._name} differs at step {number} of {last}{about}"
         return AssertionError("\n  ".join([head, *lines]))
+
+
+def _clock_lag(differences: list[Difference]) -> float:
+    """Return the seconds by which a first step's stored time is after the `now` that it saw, or 0.
+
+    Early releases read the clock again to store a first step, so each time that the step derived
+    from `now` is a little earlier than in a replay. A round difference is a change in the code.
+    """
+    for _, stored, today in differences:
+        if isinstance(stored, datetime) and isinstance(today, datetime):
+            stored, today = stored.timestamp(), today.timestamp()
+        if isinstance(stored, float) and isinstance(today, float):
+            lag = today - stored
+            is_round = lag > 0.005 and abs(lag - round(lag, 2)) < 1e-6
+            if 0 < lag < 1 and not is_round:
+                return lag
+    return 0
 
 
 _OF_A_FRAME = ("state", "data", "place", "modules", "postponed", "gates", "owed")

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from clickpen.serve.inspector.scene import Scene, cut, entries
+from clickpen.core.signals import Finished
+from clickpen.core.snapshot import Task
+from clickpen.llm.messages import Assistant, Message, Reply, ToolResult, User
+from clickpen.serve.inspector.scene import Scene, cut
 from clickpen.serve.inspector.timeline import Played, work_name
-from clickpen.store.codec import SEQ
-from clickpen.store.tagged import every, main_chain
+from clickpen.store.records import ChainRecord, Json, chains_in, every, fields_in, view
 
 MAX_TEXT = 100_000  # characters that are shown of one message
 MAX_CHAINS = 50
@@ -16,41 +19,40 @@ MAX_CHAINS = 50
 
 class Found(NamedTuple):
     title: str
-    chain: dict[str, Any]
+    chain: ChainRecord
     sent: bool = False
-    reply: Any = None
+    reply: Json = None
 
 
 def chains(flows: Scene, played: Played) -> list[Found]:
     """That of a reply which has just come, then those of requests, then those that are kept."""
     found: list[Found] = []
-    match played.signal, played.work:
-        case {"@Finished": {"outcome": outcome}}, {"@Task": task}:
-            replies = every("@Reply", {"": outcome})
-            found += _given(task, replies[0]["message"] if replies else None)
+    if isinstance(played.signal, Finished) and isinstance(played.work, Task):
+        replies = every(Reply, played.stored_signal)
+        found += _given(played.work, fields_in(replies[0])["message"] if replies else None)
     for flow in flows.values():
-        for _, work in entries(flow.frame["work"]):
-            if "@Task" in work:
-                found += _given(work["@Task"], None, flow.key)
+        for work in flow.frame.work:
+            if isinstance(work, Task):
+                found += _given(work, None, flow.key)
     for via, flow in flows.items():
-        if (flow.key or not via) and (chain := main_chain({"@Snapshot": flow.snapshot})):
+        if (flow.key or not via) and (chain := flow.snapshot.main_chain):
             found.append(Found(f"Kept by {flow.key or 'the run'}", chain))
     return found[:MAX_CHAINS]
 
 
-def _given(task: dict[str, Any], reply: Any, key: str = "") -> Iterator[Found]:
-    name = work_name({"@Task": task})
+def _given(task: Task, reply: Json, key: str = "") -> Iterator[Found]:
+    name = work_name(task)
     title = "As the model received it" if reply or name == "ask_model" else f"As given to {name}"
-    for chain in every("@Chain", {"": task["args"]})[:1]:
+    for chain in chains_in(*task.args)[:1]:
         yield Found(f"{title} ({key})" if key else title, chain, True, reply)
 
 
 def shown(found: Found, last: int) -> dict[str, Any]:
     """With only its last messages."""
-    messages = found.chain["messages"][SEQ]
+    messages = found.chain.messages
     return {
-        "system": found.chain["system"] and _text(found.chain["system"]),
-        "opening": _text(found.chain["opening"]),
+        "system": found.chain.system and _text(found.chain.system),
+        "opening": _text(found.chain.opening),
         "earlier": max(0, len(messages) - last),
         "messages": list(map(_message, messages[-last:])),
         "sent": found.sent,
@@ -58,22 +60,22 @@ def shown(found: Found, last: int) -> dict[str, Any]:
     }
 
 
-def _message(node: dict[str, Any]) -> dict[str, Any]:
-    ((tag, fields),) = node.items()
-    told: dict[str, Any] = {"text": _text(fields["text"]), "calls": [], "extras": []}
-    if tag == "@ToolResult":
-        return told | {"role": "error" if fields["error"] else "result", "id": fields["call_id"]}
-    if tag == "@User":
-        for attachment in fields["attachments"]["tuple"]:
-            ((kind, each),) = attachment.items()
-            name = each["name"] or each["url"] or each["media_type"]
-            told["extras"].append(cut(f"{kind[1:].lower()} {name}", 200))
-        return told | {"role": "note" if fields["note"] else "user"}
-    for call in every("@ToolCall", {"": fields["calls"]}):
-        told["calls"].append(call | {"arguments": _text(call["arguments"])})
-    if fields["native"]:
-        told["extras"].append(f"blocks that only {fields['native']['@Native']['provider']} reads")
-    return told | {"role": "assistant"}
+def _message(node: Json) -> dict[str, Any]:
+    message: Message = view(Message, node)
+    shown: dict[str, Any] = {"text": _text(message.text), "calls": [], "extras": []}
+    match message:
+        case ToolResult(call_id, error=error):
+            return shown | {"role": "error" if error else "result", "id": call_id}
+        case User(_, attachments, note):
+            for file in attachments:
+                name = file.name or file.url or file.media_type
+                shown["extras"].append(cut(f"{type(file).__name__.lower()} {name}", 200))
+            return shown | {"role": "note" if note else "user"}
+        case Assistant(_, calls, native):
+            shown["calls"] = [asdict(call) | {"arguments": _text(call.arguments)} for call in calls]
+            if native:
+                shown["extras"].append(f"blocks that only {native.provider} reads")
+            return shown | {"role": "assistant"}
 
 
 def _text(text: str) -> str:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from clickpen.store.tagged import LISTS, spoken
+from clickpen.llm.messages import Assistant, Reply, ToolCall, ToolResult, Usage, User
+from clickpen.store.records import CHAIN, LISTS, is_a, spoken
 
-_WHOLE = ("@Usage", "@Reply", "@ToolCall", "@ToolResult", "@User", "@Assistant")  # read best so
+_WHOLE = (Usage, Reply, ToolCall, ToolResult, User, Assistant)  # read best so
 
 
 class Change(NamedTuple):
@@ -22,9 +23,9 @@ def changes(old: Any, new: Any, path: str = "") -> Iterator[Change]:
     if _same(old, new):
         return
     (tag, before), (new_tag, after) = _opened(old), _opened(new)
-    if tag != new_tag or tag is None or tag in _WHOLE:
+    if tag != new_tag or tag is None or is_a(new, *_WHOLE):
         yield Change(path, spoken(old), spoken(new))
-    elif tag == "@Chain":  # its usage only repeats that of the replies
+    elif tag == CHAIN:  # its usage only repeats that of the replies
         yield from changes(before["messages"], after["messages"], path)
         for name in ("system", "opening"):
             yield from changes(before[name], after[name], f"{path}.{name}")

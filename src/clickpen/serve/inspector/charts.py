@@ -13,7 +13,7 @@ from clickpen.core.diagram import edge_events
 from clickpen.core.events import state_name
 from clickpen.core.machine import AnyMachine
 from clickpen.store.codec import Codec, codec_of
-from clickpen.store.tagged import stored_state
+from clickpen.store.records import stored_state, tag_of
 from clickpen.store.tags import class_name, short_tag
 
 
@@ -39,14 +39,14 @@ class Chart:
     def node(self, state: Any) -> str:
         """The node that stands for a stored state."""
         name = stored_state(state)
-        tag = next(iter(state)) if isinstance(state, dict) else type(state).__name__
+        tag = tag_of(state) if isinstance(state, dict) else type(state).__name__
         return self.aliases.get(name) or self.aliases.get(class_name(tag)) or kind(state)
 
 
 def kind(state: Any) -> str:
     """A state's name; or if it is an object with fields, and so one of many, that of its class."""
     if isinstance(state, dict) and isinstance(next(iter(state.values())), dict):
-        return class_name(next(iter(state)))
+        return class_name(tag_of(state))
     return stored_state(state)
 
 

@@ -45,7 +45,7 @@ class Drawing:
             return box
         self._open += 1
         own = [each for each in running if each.flow.module == name]
-        here = Counter(chart.node(each.flow.frame["state"]) for each in own if each.now)
+        here = Counter(chart.node(each.flow.frame.state) for each in own if each.now)
         states = _within_limits(chart, here)
         nodes = {s: Node(s, here[s], initial=s in chart.initial) for s in states}
         box.nodes, index = list(nodes.values()), {state: at for at, state in enumerate(nodes)}
@@ -85,7 +85,7 @@ def _parts(chart: Chart, name: str, running: list[Running]) -> dict[Part, list[R
         places.setdefault(part.flow, []).append(part)
     for each in running:
         inside = [Running(flow.name, flow, each.now and not flow.down) for flow in each.flow.inside]
-        state: Any = chart.node(each.flow.frame["state"])
+        state: Any = chart.node(each.flow.frame.state)
         if each.flow.module != name:
             inside, state = [each._replace(name=each.flow.module)], None
         for inner in inside:

@@ -8,14 +8,18 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from clickpen.llm.messages import ToolResult
 from clickpen.serve.problems import scrubbed
 from clickpen.store import RunInfo, Store
-from clickpen.store.codec import REF, SEQ
+from clickpen.store.codec import REF
+from clickpen.store.records import CHAIN
 from clickpen.store.reel import Reel, Row
+from clickpen.store.tags import SEQ, short_tag
 
 EVERY = 100  # steps between two bookmarks
 KEPT = 8  # bookmarks, each of which is as large as its run
 
+_TOOL_RESULT = short_tag(ToolResult)
 _EXTENDING = threading.RLock()  # players in several threads share their lists
 
 
@@ -55,7 +59,7 @@ class Player(Reel):
 
 def _cleared(tag: str, contents: Any) -> Any:
     """An exception may quote a key, so errors are cleared of those, as they are in the API."""
-    if tag == "@ToolResult" and contents["error"]:
+    if tag == _TOOL_RESULT and contents["error"]:
         return contents | {"text": scrubbed(contents["text"])}
     if tag != "dict" and type(contents) is dict and "$args" in contents:
         return _scrubbed(contents)
@@ -66,7 +70,7 @@ def _scrubbed(node: Any) -> Any:
     """All its texts, but those of a chain that an error holds."""
     if isinstance(node, list):
         return [_scrubbed(item) for item in node]
-    if isinstance(node, dict) and "@Chain" not in node:
+    if isinstance(node, dict) and CHAIN not in node:
         return {key: _scrubbed(item) for key, item in node.items()}
     return scrubbed(node) if isinstance(node, str) else node
 

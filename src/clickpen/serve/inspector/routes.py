@@ -19,7 +19,7 @@ from clickpen.core.machine import AnyMachine
 from clickpen.serve.access import prefix
 from clickpen.serve.inspector import charts, timeline
 from clickpen.serve.inspector.forms import form
-from clickpen.serve.inspector.listing import Filter, listing
+from clickpen.serve.inspector.listing import listing
 from clickpen.serve.inspector.player import Bookmarks
 from clickpen.serve.inspector.portrait import Portrait, Wishes
 from clickpen.serve.inspector.scene import cut
@@ -30,6 +30,7 @@ from clickpen.serve.shapes import Served
 from clickpen.serve.visit import Visiting
 from clickpen.serve.wire import Json
 from clickpen.store.inbox import ENDED
+from clickpen.store.listing import RunFilter
 
 PAGE = 100  # runs or steps
 MAX_MESSAGES = 10**6  # of a chain
@@ -117,8 +118,8 @@ async def runs(
     offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
     limit: Limit = PAGE,
 ) -> Response:
-    wanted = Filter(prefix(visit.access), search, status, state)
-    return Json(await visit.store._survey(lambda db: listing(db, wanted, offset, limit)))
+    wanted = RunFilter(prefix=prefix(visit.access), search=search, state=state, shown_status=status)
+    return Json(await listing(visit.store, wanted, offset, limit))
 
 
 @router.get("/inspector/run")

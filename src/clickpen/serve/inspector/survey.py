@@ -9,15 +9,17 @@ import asyncio
 import json
 from bisect import bisect_right
 from collections.abc import Container
-from typing import Any
 
-from clickpen.llm.messages import Usage
+from clickpen.core.events import Done
+from clickpen.core.signals import Finished
+from clickpen.flows.protocol import Outcome
+from clickpen.llm.messages import Reply, Usage
 from clickpen.serve.inspector.charts import Chart, kind
 from clickpen.serve.inspector.player import Bookmarks
 from clickpen.store import RunInfo, Store
 from clickpen.store.codec import reading
+from clickpen.store.records import StepRecord, every, fields_in, may_hold, view, view_as
 from clickpen.store.reel import Reel, Row
-from clickpen.store.tagged import every
 
 BATCH = 2_000  # rows in one read, so that no worker's commit waits long behind it
 KEPT = 64  # surveys
@@ -59,15 +61,15 @@ class Survey:
         with reading():
             for row in rows:
                 if reel:
-                    self._note(reel, reel.play(row))
-                spends = '"@Reply"' in row.body or '"@Outcome"' in row.body
-                if spends and row.number > self._steps[-1] and (used := cost(json.loads(row.body))):
+                    self._note(reel, StepRecord(reel.play(row)))
+                spends = row.number > self._steps[-1] and may_hold(row.body, Reply, Outcome)
+                if spends and (used := cost(StepRecord(json.loads(row.body)))):
                     self._spent.append(self._spent[-1] + used)
                     self._steps.append(row.number)
 
-    def _note(self, reel: Reel, body: dict[str, Any]) -> None:
+    def _note(self, reel: Reel, step: StepRecord) -> None:
         last = {}
-        for run, source, target, label, path, event in (u for u in body["updates"] if len(u) > 2):
+        for run, source, target, label, path, event in step.transitions:
             last[run, len(path)] = label
             if source == target and event is not None:
                 continue
@@ -78,20 +80,18 @@ class Survey:
                 chart.initial[edge[1]] = None
             else:
                 chart.edges[edge] = ""
-        for run in {run for run, _ in last} & reel.tree["runs"].keys():
-            for each in reel.tree["runs"][run]["@Snapshot"]["frames"]["tuple"]:
-                depth = len(each["@Frame"]["place"]["@Place"]["path"]["tuple"])
-                if (run, depth) in last and (modules := each["@Frame"]["modules"]["tuple"]):
-                    self.labels.setdefault(reel.expand(modules[-1]), last[run, depth])
+        for run in {run for run, _ in last}:
+            for frame in reel.frames(run):
+                if frame.modules and (key := (run, len(frame.path))) in last:
+                    self.labels.setdefault(reel.expand(frame.modules[-1]), last[key])
 
 
-def cost(body: dict[str, Any]) -> Usage | None:
+def cost(step: StepRecord) -> Usage | None:
     """Of the `Outcome` that a task returned in this step, or of the replies in what it returned."""
-    match body.get("event"):
-        case [_, {"@Finished": {"outcome": {"@Done": result}}}]:
-            found = every("@Outcome", result) or every("@Reply", result)
-            usages = [Usage(**each["usage"]["@Usage"]) for each in found]
-            return sum(usages, Usage()) if usages else None
+    match view_as(Finished, step.signal):
+        case Finished(outcome=Done(result)):
+            if found := every(Outcome, result) or every(Reply, result):
+                return sum((view(Usage, fields_in(node)["usage"]) for node in found), Usage())
     return None
 
 

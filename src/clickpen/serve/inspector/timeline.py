@@ -5,22 +5,30 @@ from __future__ import annotations
 import json
 from typing import Any, NamedTuple
 
+from clickpen.core import signals
+from clickpen.core.approvals import Approval
+from clickpen.core.events import Call, Cast, Done, Failed, Info
+from clickpen.core.signals import Begin, Decide, Expired, Finished, Signal
+from clickpen.core.snapshot import Job, Task
+from clickpen.llm.messages import Reply, ToolCall, ToolResult
 from clickpen.serve.inspector.player import Player
-from clickpen.serve.inspector.scene import cut, entries
+from clickpen.serve.inspector.scene import cut
 from clickpen.serve.inspector.survey import cost
+from clickpen.store import records
 from clickpen.store.codec import reading
+from clickpen.store.records import Json, StepRecord, spoken, stored_state, view, view_as
 from clickpen.store.reel import Reel, Row
-from clickpen.store.tagged import every, spoken, stored_state
+from clickpen.store.tags import class_name
 
 WIDTH = 200  # of an entry's texts
 
 _PLAIN = {
-    "@Stop": "stopped",
-    "@Leave": "asked to stop",
-    "@Restarted": "restarted",
-    "@Revive": "restarted",
-    "@Withdrawn": "a caller left",
-    "@WoundUp": "wound up",
+    signals.Stop: "stopped",
+    signals.Leave: "asked to stop",
+    signals.Restarted: "restarted",
+    signals.Revive: "restarted",
+    signals.Withdrawn: "a caller left",
+    signals.WoundUp: "wound up",
 }
 
 
@@ -37,9 +45,10 @@ class Move(NamedTuple):
 class Played(NamedTuple):
     """`work` is the task or job that the step's signal was about, as it was before."""
 
-    body: dict[str, Any]
-    signal: Any
-    work: Any
+    step: StepRecord
+    stored_signal: Json
+    signal: Signal | None
+    work: Task | Job | None
     moves: list[Move]
     after: float | None  # seconds since the step before
 
@@ -47,36 +56,26 @@ class Played(NamedTuple):
 def play(reel: Player, row: Row) -> Played:
     with reading():
         # A patch changes the tree in place, so the work is looked up first.
-        work = _work(reel, *event) if row.body and (event := _event(row)) else None
+        work = _work(reel, StepRecord(json.loads(row.body))) if row.body else None
         after = None if reel.time is None else max(0, row.time - reel.time)
-        body = reel.play(row)
-        moves = [_move(reel, *update) for update in body["updates"] if len(update) > 2]
-        return Played(
-            body, reel.expand(body["event"][1]) if "event" in body else None, work, moves, after
-        )
+        step = StepRecord(reel.play(row))
+        signal = reel.expand(step.signal)
+        moves = [_move(reel, transition) for transition in step.transitions]
+        return Played(step, signal, view(Signal, signal), work, moves, after)
 
 
-def _move(
-    reel: Reel, run: str, source: Any, target: Any, machine: str, path: list[str], event: str | None
-) -> Move:
-    frames = tree["@Snapshot"]["frames"]["tuple"] if (tree := reel.tree["runs"].get(run)) else []
-    lives = any(each["@Frame"]["place"]["@Place"]["path"]["tuple"] == path for each in frames)
-    return Move(
-        machine, reel.expand(source), reel.expand(target), event, len(path) if lives else -1
-    )
+def _move(reel: Reel, transition: records.TransitionRecord) -> Move:
+    run, source, target, machine, path, event = transition
+    depth = len(path) if any(frame.path == path for frame in reel.frames(run)) else -1
+    return Move(machine, reel.expand(source), reel.expand(target), event, depth)
 
 
-def _event(row: Row) -> Any:
-    return json.loads(row.body).get("event")
-
-
-def _work(reel: Reel, run: str, signal: Any) -> Any:
-    ((tag, fields),) = signal.items()
-    if tag in ("@Finished", "@Decide") and (tree := reel.tree.get("runs", {}).get(run)):
-        for frame in tree["@Snapshot"]["frames"]["tuple"]:
-            for id, work in entries(frame["@Frame"]["work"]):
-                if id == fields["id"]:
-                    return reel.expand(work)
+def _work(reel: Reel, step: StepRecord) -> Task | Job | None:
+    if signal := view_as(Finished, step.signal) or view_as(Decide, step.signal):
+        for frame in reel.frames(step.run):
+            if node := frame.stored_work.get(signal.id):
+                work: Task | Job = view(Task | Job, reel.expand(node))
+                return work
     return None
 
 
@@ -87,11 +86,11 @@ def page(reel: Player, rows: list[Row]) -> list[dict[str, Any]]:
 def entry(row: Row, played: Played) -> dict[str, Any]:
     with reading():
         kind, title, detail = _words(played)
-        if note := played.body.get("note"):
-            title, detail = note, ""
+        if played.step.note:
+            title, detail = played.step.note, ""
         changes = [m for m in played.moves if m.event is None or m.source != m.target]
         changes.sort(key=lambda move: move.depth)
-        usage = cost(played.body)
+        usage = cost(played.step)
     return {
         "number": row.number,
         "time": row.time,
@@ -104,15 +103,13 @@ def entry(row: Row, played: Played) -> dict[str, Any]:
     }
 
 
-def work_name(work: Any) -> str:
+def work_name(work: Task | Job | None) -> str:
     """That of a task's tool if it has one, and else of its method."""
     match work:
-        case {"@Task": {"method": "run_tool", "args": {"tuple": [{"@ToolCall": call}]}}}:
-            return str(call["name"])
-        case {"@Task": {"method": name}} | {"@Job": {"approval": {"@Approval": {"name": name}}}}:
-            return str(name)
-        case {"@Job": {"key": key}}:
-            return str(key)
+        case Task(method="run_tool", args=(argument,)) if call := view_as(ToolCall, argument):
+            return call.name
+        case Task(method=name) | Job(approval=Approval(name=name)) | Job(key=name):
+            return name
     return "work"
 
 
@@ -120,30 +117,32 @@ def _words(played: Played) -> tuple[str, str, str]:
     """A kind, which the page has a colour for; a title; and what else there is room to say."""
     name = work_name(played.work)
     match played.signal:
-        case {"@Begin": {"input": input}}:
+        case None:
+            return "other", "carried on", ""
+        case Begin(input):
             return "other", "started", _brief(input)
-        case {"@Call": {"message": said}} | {"@Cast": {"message": said}}:
-            return "message", next(iter(played.signal))[1:].lower(), _brief(said)
-        case {"@Info": {"message": said}}:
-            return "message", "info", _brief(said)
-        case {"@Finished": {"outcome": {"@Done": result}}} if replies := every("@Reply", result):
-            said = replies[-1]["message"]["@Assistant"]
-            calls = ", ".join(each["@ToolCall"]["name"] for each in said["calls"]["tuple"])
-            return "model", "model", f"calls {calls}" if calls else said["text"]
-        case {"@Finished": {"outcome": {"@Done": {"value": {"@ToolResult": result}}}}}:
-            return "error" if result["error"] else "task", name, result["text"]
-        case {"@Finished": {"outcome": {"@Done": {"value": value}}}}:
+        case Call(message) | Cast(message) | Info(message):
+            return "message", type(played.signal).__name__.lower(), _brief(message)
+        case Finished(outcome=Done(value)) if replies := records.every(Reply, value):
+            message = view(Reply, replies[-1]).message
+            calls = ", ".join(call.name for call in message.calls)
+            return "model", "model", f"calls {calls}" if calls else message.text
+        case Finished(outcome=Done(value)) if result := view_as(ToolResult, value):
+            return "error" if result.error else "task", name, result.text
+        case Finished(outcome=Done(value)):
             return "task", name, _brief(value)
-        case {"@Finished": {"outcome": {"@Failed": {"error": error}}}}:
+        case Finished(outcome=Failed(error)):
             return "error", f"{name} failed", _brief(error)
-        case {"@Decide": {"decision": {"@Decision": decision}}}:
-            by = f" by {decision['by']}" if decision["by"] else ""
-            return "person", "approved" if decision["approved"] else "denied", name + by
-        case {"@Expired": _}:
+        case Decide(decision=decision):
+            by = f" by {decision.by}" if decision.by else ""
+            return "person", "approved" if decision.approved else "denied", name + by
+        case Expired():
             return "timer", "timer", next((m.event for m in played.moves if m.event), "")
-        case dict():
-            return "other", _PLAIN.get(tag := next(iter(played.signal)), tag[1:]), ""
-    return "other", "carried on", ""
+    return (
+        "other",
+        _PLAIN.get(type(played.signal), class_name(records.tag_of(played.stored_signal))),
+        "",
+    )
 
 
 def _brief(value: Any) -> str:

@@ -1,0 +1,300 @@
+"""Typed views of stored JSON, for readers that do not have the run's machine.
+
+The engine's structure (snapshots, frames, steps, signals, work) is read through the views here. A
+machine's own values stay `Json`, because their classes are unknown. A view copies no more than it
+is asked for, so it is cheap on a large run. It does not resolve shared values: a caller that needs
+long texts or sequences passes the node through `Reel.expand` first.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias, TypeVar, get_args, get_origin, get_type_hints
+
+from clickpen.core.events import Done, Failed
+from clickpen.core.hints import alternatives
+from clickpen.core.snapshot import Job, Task, Timer
+from clickpen.store.codec import bare, compact
+from clickpen.store.tags import SEQ, short_tag
+
+T = TypeVar("T")
+
+Json: TypeAlias = Any  # a value as the codec writes it
+
+CHAIN = "@Chain"
+LISTS = ("tuple", "set", "frozenset", SEQ)
+
+_tag: Callable[[Any], str] = cache(short_tag)
+
+
+class SnapshotRecord:
+    """A stored `Snapshot`."""
+
+    def __init__(self, node: Json) -> None:
+        self._fields = fields = node["@Snapshot"]
+        self.name: Json = fields["name"]
+        self.context: Json = fields["context"]
+        self.outcome: Json = fields["outcome"]
+
+    @property
+    def frames(self) -> list[FrameRecord]:
+        return [FrameRecord(node) for node in self._fields["frames"]["tuple"]]
+
+    @property
+    def result(self) -> Json:
+        """The value that the run ended with, or None if it has failed or is still running."""
+        outcome = view(Done | Failed, self.outcome)
+        return outcome.value if isinstance(outcome, Done) else None
+
+    @property
+    def down(self) -> Json:
+        """The outcome of a supervised run that waits for its restart, or None."""
+        life = self._fields["life"]
+        return life and life["@Life"]["down"]
+
+    @property
+    def held(self) -> list[Json]:
+        """The signals that came while a supervised run was down."""
+        life = self._fields["life"]
+        return life["@Life"]["held"][SEQ] if life else []
+
+    @property
+    def main_chain(self) -> ChainRecord | None:
+        """The chain of the run's outcome, or else the longest chain in the data of its flows."""
+        data = [frame.data for frame in reversed(self.frames)]
+        chains = chains_in(self.outcome) or chains_in(*data)
+        return max(chains, key=lambda chain: len(chain.messages), default=None)
+
+
+class FrameRecord:
+    """A stored `Frame`, with the fields of its `Place`."""
+
+    def __init__(self, node: Json) -> None:
+        self.node, self._fields = node, node["@Frame"]
+        place = self._fields["place"]["@Place"]
+        self.flow: str = place["flow"]
+        self.path: list[str] = place["path"]["tuple"]
+        self.via: list[str] = place["via"]["tuple"]
+        self.modules: list[str] = self._fields["modules"]["tuple"]
+        self.state: Json = self._fields["state"]
+        self.data: Json = self._fields["data"]
+
+    @property
+    def stored_work(self) -> dict[int, Json]:
+        return dict(self._fields["work"]["dict"])
+
+    @property
+    def work(self) -> list[Task | Job]:
+        return [view(Task | Job, node) for node in self.stored_work.values()]
+
+    @property
+    def timers(self) -> dict[str, Timer]:
+        return {slot: view(Timer, node) for slot, node in self._fields["timers"]["dict"].items()}
+
+    @property
+    def postponed(self) -> list[Json]:
+        """The postponed events, without the `Routed` that may wrap them."""
+        events = self._fields["postponed"][SEQ]
+        return [node["@Routed"]["event"] if "@Routed" in node else node for node in events]
+
+
+class ChainRecord(NamedTuple):
+    """A stored `Chain`. Its messages stay JSON, because a reader seldom needs them all."""
+
+    system: str | None
+    opening: str
+    messages: list[Json]
+    node: Json
+
+
+class TransitionRecord(NamedTuple):
+    """A stored `Transition`. `event` is None for `init`."""
+
+    run: str
+    source: Json
+    target: Json
+    machine: str
+    path: list[str]
+    event: str | None
+
+
+class UpdateRecord(NamedTuple):
+    """A stored update that is not a transition, such as an `Emitted`."""
+
+    run: str
+    value: Json
+
+
+class StepRecord:
+    """The body of a step's row. Each `run` in it is the suffix that a run adds to the root's id."""
+
+    def __init__(self, body: dict[str, Any]) -> None:
+        self.run, self.signal = body.get("event", ("", None))  # not every step takes a signal
+        self.note: str = body.get("note", "")
+        self._updates: list[list[Any]] = body["updates"]
+
+    @property
+    def updates(self) -> list[TransitionRecord | UpdateRecord]:
+        return [
+            TransitionRecord(*parts) if len(parts) > 2 else UpdateRecord(*parts)
+            for parts in self._updates
+        ]
+
+    @property
+    def transitions(self) -> list[TransitionRecord]:
+        return [update for update in self.updates if isinstance(update, TransitionRecord)]
+
+
+def view(hint: Any, node: Json) -> Any:
+    """Return the node as the library dataclass in `hint` that it is tagged as, or else unchanged.
+
+    Fields are read by their annotations in the same way, and so are tuples and floats. Everything
+    else stays JSON: chains, dicts, errors, and the machine's values in fields of type `Any`.
+    A user's subclass is read as the first class in `hint` whose fields it has.
+    """
+    if not isinstance(node, dict):
+        return node
+    ((tag, contents),) = node.items()
+    hints = _hints_by_tag(hint)
+    if (found := hints.get(tag) or _base_of(tag, contents, hints)) is None:
+        return node
+    if tag == "float":
+        return float(contents)
+    if tag == "tuple":
+        return tuple(view(get_args(found)[0], item) for item in contents)
+    value = object.__new__(found)
+    for name, field_hint in _field_hints(found).items():
+        object.__setattr__(value, name, view(field_hint, contents[name]))
+    return value
+
+
+def _base_of(tag: str, contents: Json, hints: dict[str, Any]) -> Any:
+    if tag.startswith("@") or not isinstance(contents, dict):
+        return None
+    classes = (cls for name, cls in hints.items() if name.startswith("@"))
+    return next((cls for cls in classes if _field_hints(cls).keys() <= contents.keys()), None)
+
+
+@cache
+def _hints_by_tag(hint: Any) -> dict[str, Any]:
+    found = {}
+    for member in alternatives(hint):
+        cls: Any = get_origin(member) or member
+        if cls is tuple:
+            found["tuple"] = member
+        elif (cls is float or dataclasses.is_dataclass(cls)) and _tag(cls) != CHAIN:
+            found[_tag(cls)] = cls
+    return found
+
+
+@cache
+def _field_hints(cls: Any) -> dict[str, Any]:
+    hints = get_type_hints(cls)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+def view_as(cls: type[T], node: Json) -> T | None:
+    """Return the `view` of a node that is tagged as this class, or else None."""
+    return view(cls, node) if is_a(node, cls) else None
+
+
+def is_a(node: Json, *classes: type) -> bool:
+    """Return True if the node is tagged as one of these library classes."""
+    return isinstance(node, dict) and any(_tag(cls) in node for cls in classes)
+
+
+def may_hold(text: str, *classes: type) -> bool:
+    """Return False if this JSON text has no value of these library classes. Nothing is parsed."""
+    return any(f'{{"{_tag(cls)}":' in text for cls in classes)
+
+
+def tag_of(node: Json) -> str:
+    return str(next(iter(node)))
+
+
+def fields_in(node: Json) -> dict[str, Json]:
+    """Return the stored fields of an object of any class."""
+    fields: dict[str, Json] = node[tag_of(node)]
+    return fields
+
+
+def without(node: Json, *names: str) -> Json:
+    """Return a copy of a stored object in which these fields are None."""
+    return {tag_of(node): fields_in(node) | dict.fromkeys(names)}
+
+
+def every(cls: type, *nodes: Json) -> list[Json]:
+    """Return each outermost value of this library class in these nodes."""
+    return _every(_tag(cls), nodes)
+
+
+def chains_in(*nodes: Json) -> list[ChainRecord]:
+    return [
+        ChainRecord(fields["system"], fields["opening"], fields["messages"][SEQ], {CHAIN: fields})
+        for fields in map(fields_in, _every(CHAIN, nodes))
+    ]
+
+
+def _every(tag: str, nodes: tuple[Json, ...]) -> list[Json]:
+    found, pending = [], list(nodes)
+    for node in pending:
+        if isinstance(node, list):
+            pending += node
+        elif isinstance(node, dict):
+            ((name, contents),) = node.items()
+            if name == tag:
+                found.append(node)
+            else:
+                pending += contents.values() if isinstance(contents, dict) else [contents]
+    return found
+
+
+def output_of(result: Json) -> Json:
+    """Return the output of a flow's `Outcome`. Any other result is its own output."""
+    match result:
+        case {"@Outcome": {"output": output}}:
+            return output
+    return result
+
+
+def stored_state(state: Any) -> str:
+    """A state's name."""
+    if not isinstance(state, dict):
+        return str(state)
+    ((tag, contents),) = state.items()
+    return contents if isinstance(contents, str) else f"{tag}({compact(contents)[1:-1]})"
+
+
+def plain(node: Any) -> Any:
+    """A value as ordinary JSON, without its classes."""
+    if isinstance(node, list):
+        return [plain(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    ((tag, contents),) = node.items()
+    if tag in ("date", "time", "datetime") and isinstance(contents, list):
+        return contents[0]
+    if not isinstance(contents, dict):
+        return plain(contents)
+    fields = {name: plain(item) for name, item in contents.items()}
+    return fields if tag == "dict" else bare(fields)
+
+
+def spoken(node: Any) -> str:
+    """A value much as Python prints it, less its chains and the empty fields of our own classes."""
+    if isinstance(node, list):
+        return f"[{', '.join(map(spoken, node))}]"
+    if not isinstance(node, dict):
+        return repr(node)
+    ((tag, contents),) = node.items()
+    if tag == CHAIN:
+        return f"<{len(contents['messages'][SEQ])} messages>"
+    if tag in LISTS or not isinstance(contents, dict):
+        return spoken(contents) if tag in LISTS else f"{tag.lstrip('@')}({spoken(contents)})"
+    if tag == "dict":
+        return f"{{{', '.join(f'{key!r}: {spoken(item)}' for key, item in contents.items())}}}"
+    unset: tuple[Any, ...] = (None, "", {"tuple": []}) if tag[0] == "@" else ()
+    fields = [f"{k}={spoken(v)}" for k, v in contents.items() if v not in unset and k[0] != "$"]
+    return f"{tag.lstrip('@')}({', '.join([*map(spoken, contents.get('$args', ())), *fields])})"
