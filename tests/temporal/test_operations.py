@@ -9,12 +9,14 @@ from temporalio.api.common.v1 import Payload
 from temporalio.client import Client
 from temporalio.converter import DataConverter, PayloadCodec
 
-from clickpen import Decision, NotRunning, Stopped
+from clickpen import Budget, Decision, NotRunning, Stopped
+from clickpen.flows import BudgetExceeded
 from clickpen.store import StoreError
 from clickpen.temporal import TemporalRuntime
 from clickpen.temporal.link import Link
 from tests.clusters import free_port
 from tests.durable.machines import Add, Book, Read, Work, status_is, until
+from tests.durable.test_forks import operator
 from tests.temporal.histories import events, histories
 
 pytestmark = [pytest.mark.real_time, pytest.mark.in_memory]
@@ -203,3 +205,13 @@ async def test_a_cluster_or_namespace_that_is_not_there_is_named(cluster, monkey
     with pytest.raises(StoreError, match=f"cannot reach Temporal at {address}") as raised:
         await TemporalRuntime().__aenter__()
     assert "not-for-any-log" not in str(raised.value)
+
+
+async def test_the_budget_of_a_fork_runs_again_after_an_approval(on, id):
+    async with on(machine := Budget(operator(seconds=50), seconds=8)) as runtime:
+        await until((await runtime.spawn(machine, "go", id=id)).approvals)
+        fork = await runtime.get(await runtime.store.fork(id))
+        await until(fork.approvals)
+        await fork.approve()
+        with pytest.raises(BudgetExceeded, match="8 seconds"):
+            await fork.result()
