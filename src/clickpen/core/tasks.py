@@ -27,8 +27,12 @@ def begin(run: StepState, flow: WorkingFrame, action: RunTask) -> None:
             run.blueprint.declared.require(argument, f"an argument of the task {method}")
     key, id = method if action.key is None else action.key, run.new_id()
     timer = None if action.timeout is None else run.start_timer(action.timeout)
-    call = info.name, method, action.args, action.timeout, action.retry, action.idempotent
-    _start(run, flow, id, Task(key, action.scope, *call, attempt=1, running=True, timer=timer))
+    args, timeout, retry, idempotent = action.args, action.timeout, action.retry, action.idempotent
+    # This is attempt 1, with no failures, and running. Keyword arguments would slow every task.
+    task = Task(
+        key, action.scope, info.name, method, args, timeout, retry, idempotent, 1, 0, True, timer
+    )
+    _start(run, flow, id, task)
 
 
 def cancel(run: StepState, id: int, task: Task) -> None:
@@ -48,12 +52,12 @@ def finished(run: StepState, flow: WorkingFrame, task: Task, signal: Finished) -
         return
     del flow.work[signal.id]
     info, value = run.blueprint.members[task.module], signal.outcome.value
-    return_type, fits = info.tasks[task.method]
+    declared, fits = info.tasks[task.method]
     try:
         if not fits(value):
             raise TypeError(
-                f"{info.label}.{task.method} ran, but what it returned ({spell(type(value))}) "
-                f"is not the {spell(return_type)} that it declares"
+                f"{info.label}.{task.method} ran, but what it returned "
+                f"({spell(type(value))}) is not the {spell(declared)} that it declares"
             )
         if not run.blueprint.declared.is_simple(type(value)):
             run.blueprint.declared.require(value, f"the result of {info.label}.{task.method}")
