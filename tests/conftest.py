@@ -42,7 +42,7 @@ def pytest_pyfunc_call(pyfuncitem):
 @pytest.fixture(autouse=True)
 def snapshots_pass_through_json(request, monkeypatch):
     if not request.node.get_closest_marker("in_memory"):
-        monkeypatch.setattr("clickpen.core.family.step", driver.stored_step)
+        monkeypatch.setattr("clickpen.core.run_tree.step", driver.stored_step)
 
 
 @pytest.fixture(autouse=True, scope="session")

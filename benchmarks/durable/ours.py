@@ -30,7 +30,7 @@ async def clickpen(path: str, steps: int) -> Trial:
     async with Runtime(store=path, machines=[machine]) as runtime:
         with Timer() as timer:
             await (await runtime.spawn(machine, id="run")).result()
-        pragmas = await runtime.store._clerk.read(lambda db: db.row(PRAGMAS))
+        pragmas = await runtime.store._db_thread.read(lambda db: db.row(PRAGMAS))
     async with Store(path) as store:
         chain = (await store.snapshot("run", machine)).data
         saved = len(await store.history("run"))

@@ -63,7 +63,7 @@ from clickpen.core.orders import Action
 from clickpen.core.retry import Retry
 from clickpen.core.states import state
 from clickpen.core.table import Table
-from clickpen.lazy import found_in
+from clickpen.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from clickpen.core.diagram import diagram
@@ -81,15 +81,14 @@ if TYPE_CHECKING:
     from clickpen.llm.model import Model
     from clickpen.llm.names import load_model
     from clickpen.llm.tools import tool
-    from clickpen.runtime.once import run, run_sync
     from clickpen.runtime.ref import Ref
-    from clickpen.runtime.runtime import Runtime
+    from clickpen.runtime.runtime import Runtime, run, run_sync
 else:  # Modules are imported in order until one has the name, so the light ones are first.
-    __getattr__ = found_in(
+    __getattr__ = lazy_exports(
         __name__,
         ".functions",
         ".llm.tools",
-        ".runtime.once",
+        ".runtime.runtime",
         ".llm.names",
         ".flows.protocol",
         ".core.diagram",
@@ -104,7 +103,6 @@ else:  # Modules are imported in order until one has the name, so the light ones
         ".llm.chain",
         ".llm.model",
         ".runtime.ref",
-        ".runtime.runtime",
     )
 
 __all__ = [

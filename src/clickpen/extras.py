@@ -8,7 +8,7 @@ class MissingExtra(ModuleNotFoundError):
     """A part of clickpen was imported without its extra."""
 
 
-def advice(what: str, extra: str, error: ModuleNotFoundError) -> str:
+def missing_extra_message(what: str, extra: str, error: ModuleNotFoundError) -> str:
     """Return the message. Its command suits any install, as pip reads the installed extras."""
     return (
         f"{what} needs the {extra!r} extra ({error.name} is not installed): "
@@ -17,9 +17,9 @@ def advice(what: str, extra: str, error: ModuleNotFoundError) -> str:
 
 
 @contextmanager
-def needing(extra: str, what: str) -> Iterator[None]:
+def requires_extra(extra: str, what: str) -> Iterator[None]:
     """Turn a `ModuleNotFoundError` in the block into a `MissingExtra` that names the extra."""
     try:
         yield
     except ModuleNotFoundError as error:
-        raise MissingExtra(advice(what, extra, error), name=error.name) from None
+        raise MissingExtra(missing_extra_message(what, extra, error), name=error.name) from None

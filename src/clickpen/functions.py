@@ -125,7 +125,7 @@ class Function:
             else:
                 values = validator.validate_python(arguments)
         except pydantic_core.ValidationError as error:
-            reason = problems(error, "arguments")
+            reason = format_validation_errors(error, "arguments")
             raise InvalidArguments(f"{self.name} did not run. {reason}") from None
         return {name: getattr(values, field) for name, field in self._fields.items()}
 
@@ -170,7 +170,8 @@ class Function:
         try:
             return adapter.validate_python(state or {}, by_alias=False, by_name=True)
         except ValidationError as error:
-            reason = f"The state does not fit its parameter {name!r}. {problems(error, 'state')}"
+            problems = format_validation_errors(error, "state")
+            reason = f"The state does not fit its parameter {name!r}. {problems}"
             if state is None:
                 reason += f". A tool has no state: give {name!r} a default, or bind it with partial"
             raise InvalidArguments(f"{self.name} did not run. {reason}") from None
@@ -209,15 +210,15 @@ def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
         ) from None
 
 
-def context_of(function: Callable[..., Any]) -> dict[str, Any]:
+def context_parameters(function: Callable[..., Any]) -> dict[str, Any]:
     """Return the annotation of each parameter that is marked `Context[...]`, by name."""
     hints = hints_of(function).items()
     return {name: hint for name, hint in hints if _find_injection(hint)[0] is _Injected.CONTEXT}
 
 
-async def apply(function: Callable[..., Any], value: object, context: object) -> Any:
+async def call_with_context(function: Callable[..., Any], value: object, context: object) -> Any:
     """Call a sync or async function on one value, and inject the context if it asks for it."""
-    return await invoke(function, value, **dict.fromkeys(context_of(function), context))
+    return await invoke(function, value, **dict.fromkeys(context_parameters(function), context))
 
 
 def layers(function: Any) -> list[Any]:
@@ -271,7 +272,7 @@ def json_schema(adapter: Any) -> dict[str, Any]:
     return schema
 
 
-def problems(error: Any, whole: str) -> str:
+def format_validation_errors(error: Any, whole: str) -> str:
     """Format a ValidationError, or a list of its errors, on one line. `whole` names the root."""
     errors = error if isinstance(error, list) else error.errors()
     parts = [f"{'.'.join(map(str, item['loc'])) or whole}: {item['msg']}" for item in errors[:20]]

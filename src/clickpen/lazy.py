@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib import import_module
 
 
-def found_in(package: str, *modules: str) -> Callable[[str], object]:
+def lazy_exports(package: str, *modules: str) -> Callable[[str], object]:
     """Return a `__getattr__` that finds each name of the package's `__all__` in these modules.
 
     The modules are imported in order until one has the name. A module of the same name goes first.

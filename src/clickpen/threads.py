@@ -17,7 +17,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class DaemonThreads(ThreadPoolExecutor):  # A loop's default executor must have this base class.
+class DaemonThreadExecutor(
+    ThreadPoolExecutor
+):  # A loop's default executor must have this base class.
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
 
@@ -36,7 +38,7 @@ class DaemonThreads(ThreadPoolExecutor):  # A loop's default executor must have 
         return future
 
 
-_EXECUTOR = DaemonThreads()
+_EXECUTOR = DaemonThreadExecutor()
 
 
 async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

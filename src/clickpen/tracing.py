@@ -8,24 +8,24 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol
 
 
-class Trail(Protocol):
+class RunTracer(Protocol):
     """Traces one run and its children while this process has them loaded. It never raises."""
 
     def origin(self) -> str:
         """Start the trace, and return the context to store so that another process can join it."""
 
-    def follow(self, effects: Sequence[Any]) -> None:
+    def record(self, effects: Sequence[Any]) -> None:
         """Record effects that are about to be carried out."""
 
     def perform(self, effect: Any) -> Callable[[], Awaitable[Any]]:
-        """Return a traced call of the method of a `StartTask` that `follow` has just seen."""
+        """Return a traced call of the method of a `StartTask` that `record` has just seen."""
 
     def leave(self, why: str) -> None:
         """End the open spans, because this process has unloaded a run that has not ended."""
 
 
 class Tracer(Protocol):
-    def trail(self, family: Any, origin: str | None) -> Trail:
+    def run_tracer(self, tree: Any, origin: str | None) -> RunTracer:
         """`origin` is None for a new run, and empty for a stored one that was not traced."""
 
     async def request(self, model: Any, chain: Any, tools: Any, schema: Any, on_text: Any) -> Any:
@@ -38,5 +38,5 @@ class Tracer(Protocol):
 tracer: Tracer | None = None
 
 
-def trail_of(family: Any, origin: str | None = None) -> Trail | None:
-    return tracer.trail(family, origin) if tracer else None
+def trace_run(tree: Any, origin: str | None = None) -> RunTracer | None:
+    return tracer.run_tracer(tree, origin) if tracer else None

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from clickpen.testing.census import Census
+from clickpen.testing.coverage import SessionCoverage
 
 _COMPLETED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
 
@@ -27,7 +27,7 @@ class CoverageReport:
                 raise pytest.UsageError(
                     f"--clickpen-cov takes a module, such as shop.agents, not {name!r}"
                 )
-        self._coverage = Census(self._modules)
+        self._coverage = SessionCoverage(self._modules)
         self._failure = ""
         self._tests_ran = False
         stack = ExitStack()
@@ -41,7 +41,7 @@ class CoverageReport:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        self._coverage.add_the_unused()
+        self._coverage.add_unused()
         if (output := getattr(self._config, "workeroutput", None)) is not None:
             output["clickpen-cov"] = self._coverage.counts
             return

@@ -242,7 +242,7 @@ async def test_a_call_can_time_out_and_get_finds_the_run(opened, name):
 
 @pytest.mark.parametrize("opened", ["sqlite", "postgres", "temporal"], indirect=True)
 async def test_each_step_is_stored_with_the_time_that_it_saw(opened, monkeypatch):
-    monkeypatch.setattr("clickpen.core.family.TURN", 2)
+    monkeypatch.setattr("clickpen.core.run_tree.MAX_STEPS", 2)
     seen = []
 
     def first(self):

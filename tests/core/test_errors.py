@@ -26,11 +26,11 @@ class Frozen(Failure):
     code: int
 
 
-FOREIGN = errors.stand_in(Throttled("slow down"))
+FOREIGN = errors.as_raised(Throttled("slow down"))
 CRASH = {"machine": "Door", "state": "shut", "event": "Cast()", "error": FOREIGN}
 WITH_FIELDS = [
     FOREIGN,
-    errors.stand_in(Exception("no built-in base")),
+    errors.as_raised(Exception("no built-in base")),
     Raised("OSError", "made by hand"),
     Raised(type="Mine", message="by keyword", retry_after=2),
     Crashed(**CRASH, origin="Lock.open crashed on init", recent=("a", "b")),
@@ -62,6 +62,6 @@ def test_a_copy_has_the_same_class_attributes_and_text(error, copier):
 
 @pytest.mark.parametrize("copier", COPIERS, ids=["copy", "deepcopy", "pickle"])
 def test_a_copy_keeps_its_notes(copier):
-    for error in (Declined("visa", code=51), errors.stand_in(Throttled("slow down"))):
+    for error in (Declined("visa", code=51), errors.as_raised(Throttled("slow down"))):
         error.add_note("in the nightly batch")
         assert copier(error).__notes__ == ["in the nightly batch"]

@@ -8,13 +8,12 @@ from dataclasses import replace
 
 from clickpen.core import effects, tasks
 from clickpen.flows.turn import Turn
-from clickpen.runtime.crew import Crew
-from clickpen.runtime.feed import Feed
-from clickpen.runtime.held import Held
-from clickpen.runtime.worker import Worker
-from clickpen.store import inbox, ledger
-from clickpen.store.reel import Reel
-from clickpen.store.revival import revive
+from clickpen.runtime.process import TaskScheduler
+from clickpen.runtime.stream import Publisher
+from clickpen.runtime.worker import DurableProcess, Worker
+from clickpen.store import commits, inbox
+from clickpen.store.load import load_tree
+from clickpen.store.row_reader import RowReader
 
 FAULTS = {}
 
@@ -33,16 +32,16 @@ def instead_of(owner, name):
     return register
 
 
-@instead_of(Held, "_send")
-def effects_before_the_commit(send, held, commit, deeds, *more):
-    held.carry_out(deeds)
+@instead_of(DurableProcess, "_send")
+def effects_before_the_commit(send, held, commit, run_effects, *more):
+    held.execute(run_effects)
     held._flight = held.host.loop.call_soon(send, held, commit, [], *more)
 
 
-@instead_of(ledger, "append")
+@instead_of(commits, "append")
 def no_fence(append, db, commit):
     mine = "UPDATE clickpen_runs SET owner = ?, step = ?, taken = ? WHERE id = ?"
-    db.run(mine, commit.worker, commit.step, commit.taken, commit.run)
+    db.run(mine, commit.worker, commit.step, commit.consumed_before, commit.run)
     db.run("DELETE FROM clickpen_steps WHERE run = ? AND number > ?", commit.run, commit.step)
     return append(db, commit)
 
@@ -52,17 +51,19 @@ def message_ids_ignored(post, db, message, *more):
     return post(db, message._replace(id=None) if message.kind != "decision" else message, *more)
 
 
-@instead_of(Held, "resume")
+@instead_of(DurableProcess, "resume")
 def casts_lost_at_a_takeover(resume, held, messages):
     resume(held, [(n, m._replace(body=None) if m.kind == "signal" else m) for n, m in messages])
 
 
 @instead_of(Worker, "_load")
 def steps_replayed_at_a_takeover(load, worker, id, machine, found):
-    earlier = revive(machine, id, Reel(found.rows[:-3] or found.rows))
+    earlier = load_tree(machine, id, RowReader(found.rows[:-3] or found.rows))
     for run, effect in earlier.restart(worker.host.now()):
         if isinstance(effect, effects.StartTask):
-            Crew(worker.host, lambda run, signal: None).start_task(run, effect, Feed(run))
+            TaskScheduler(worker.host, lambda run, signal: None).start_task(
+                run, effect, Publisher(run)
+            )
     load(worker, id, machine, found)
 
 
@@ -71,9 +72,9 @@ def unsafe_work_repeated(restarted, run, flow, id, task):
     restarted(run, flow, id, replace(task, idempotent=True))
 
 
-@instead_of(Crew, "start_task")
-def new_key_at_each_attempt(start_task, crew, run, effect, feed):
-    start_task(crew, run, replace(effect, idempotency_key=os.urandom(8).hex()), feed)
+@instead_of(TaskScheduler, "start_task")
+def new_key_at_each_attempt(start_task, scheduler, run, effect, feed):
+    start_task(scheduler, run, replace(effect, idempotency_key=os.urandom(8).hex()), feed)
 
 
 @instead_of(Turn, "closed")
@@ -81,10 +82,10 @@ def cut_off_calls_left_open(closed, turn):
     return turn if any("cut off" in result.text for result in turn.results) else closed(turn)
 
 
-@instead_of(Held, "took")
-def timers_lost_at_a_takeover(took, held, letter, now, deeds, receipt):
-    kept = [deed for deed in deeds if letter or not isinstance(deed[1], effects.StartTimer)]
-    took(held, letter, now, kept, receipt)
+@instead_of(DurableProcess, "took")
+def timers_lost_at_a_takeover(took, held, envelope, now, run_effects, receipt):
+    kept = [deed for deed in run_effects if envelope or not isinstance(deed[1], effects.StartTimer)]
+    took(held, envelope, now, kept, receipt)
 
 
 @instead_of(Turn, "decided")

@@ -15,14 +15,14 @@ import signal
 import socket
 
 from clickpen import Runtime
-from clickpen.store import inbox, ledger
-from clickpen.store.clerk import Clerk
+from clickpen.store import commits, inbox
 from clickpen.store.connection import Connection
+from clickpen.store.db_thread import DbThread
 from tests.durable import kills_desk
 from tests.durable.kills_desk import Journal, desk
 from tests.durable.kills_faults import FAULTS
 
-WRITES = {ledger.advance: "a step", inbox.post: "a message"}
+WRITES = {commits.append_and_fetch: "a step", inbox.post: "a message"}
 STAGES = ("waits", "is written", "is committed")  # before, inside and after its transaction
 MOMENTS = ["work starts", "work ends", *map(" ".join, itertools.product(WRITES.values(), STAGES))]
 
@@ -122,7 +122,7 @@ class _Server:
             signal.raise_signal(trap[3])
 
     def watch_for_moments(self):
-        write, transact, commit = self._journal.write, Clerk._transact, Connection.commit
+        write, transact, commit = self._journal.write, DbThread._transact, Connection.commit
 
         def writing(what, **facts):
             write(what, **facts)
@@ -132,17 +132,21 @@ class _Server:
             for what in self._writes:
                 self.reach(f"{what} {stage}")
 
-        def transacting(clerk, jobs):
+        def transacting(db_thread, jobs):
             self._writes = {WRITES[job.work] for job in jobs if job.work in WRITES}
             at("waits")
-            return transact(clerk, jobs)
+            return transact(db_thread, jobs)
 
         def committing(db):
             at("is written")
             commit(db)
             at("is committed")
 
-        self._journal.write, Clerk._transact, Connection.commit = writing, transacting, committing
+        self._journal.write, DbThread._transact, Connection.commit = (
+            writing,
+            transacting,
+            committing,
+        )
 
     async def serve(self, connection):
         async def handle(number, verb, arguments, options):

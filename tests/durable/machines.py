@@ -149,7 +149,7 @@ async def doomed(store, **options):
     finally:
         runs = runtime._durable
         runs.worker.closing = True
-        runs.worker._pulse.stop()
+        runs.worker._heartbeat.stop()
         for held in list(runs.host.processes.values()):
             held.dismiss()
         await runs.store.__aexit__()

@@ -10,7 +10,7 @@ import pytest
 
 from clickpen import Conversation, ReAct, Runtime
 from clickpen.store import Store, StoreError, Unreadable
-from clickpen.store.ledger import OURS
+from clickpen.store.commits import OURS
 from tests.durable.machines import Add, Book, Read, Work, until
 from tests.stores import connect, everything, new_server, sql
 
@@ -28,7 +28,7 @@ async def limit_pages(runtime, room):
     def limit(db):
         db.rows(f"PRAGMA max_page_count = {db.row('PRAGMA page_count')[0] + room}")
 
-    await runtime.store._clerk.write("", limit)
+    await runtime.store._db_thread.write("", limit)
 
 
 async def test_a_full_disk_refuses_a_message_and_the_run_goes_on_when_there_is_room(file):
@@ -65,7 +65,7 @@ async def test_a_step_that_cannot_be_committed_has_no_effect_until_it_is(file, c
 async def test_a_locked_file_is_waited_for_without_blocking_the_loop_and_then_named(
     file, monkeypatch
 ):
-    monkeypatch.setattr("clickpen.store.clerk.PATIENCE", 0.5)
+    monkeypatch.setattr("clickpen.store.db_thread.DB_TIMEOUT", 0.5)
     async with Runtime(store=file) as runtime:
         book = await runtime.spawn(Book())
         with connect(file) as other:
@@ -87,12 +87,14 @@ async def test_a_locked_row_is_waited_for_without_holding_others_and_then_named(
         with connect(store) as other:
             other.execute("BEGIN; SET LOCAL lock_timeout = 900")  # before it looks for deadlocks
             other.execute(lock.format("b"))
-            runtime.store._clerk.write("", lambda db: time.sleep(0.05))  # so they share a commit
+            runtime.store._db_thread.write(
+                "", lambda db: time.sleep(0.05)
+            )  # so they share a commit
             calls = asyncio.gather(a.call(Add(1)), b.call(Add(1)))
             await asyncio.sleep(0.15)
             await asyncio.to_thread(other.execute, lock.format("a"))
         assert await calls == [1, 1]
-        monkeypatch.setattr("clickpen.store.clerk.PATIENCE", 0.5)
+        monkeypatch.setattr("clickpen.store.db_thread.DB_TIMEOUT", 0.5)
         with connect(store) as other:
             other.execute(f"BEGIN; {lock.format('a')}")
             with pytest.raises(StoreError, match="is locked: another session"):
@@ -211,7 +213,7 @@ async def test_a_commit_whose_answer_was_lost_counts_once(store, monkeypatch):
         return name
 
     async with Runtime(store=store) as runtime:
-        book, db = await runtime.spawn(Book(body), id="b"), runtime.store._clerk.db
+        book, db = await runtime.spawn(Book(body), id="b"), runtime.store._db_thread.db
         commit, lost = db.commit, []
 
         def flaky():

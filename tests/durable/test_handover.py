@@ -25,7 +25,7 @@ class Eager(Book):
 @contextlib.asynccontextmanager
 async def slow_commit(runtime, monkeypatch):
     """Gives an event that is set when a new run is about to be committed. That then waits."""
-    db, loop = runtime.store._clerk.db, asyncio.get_running_loop()
+    db, loop = runtime.store._db_thread.db, asyncio.get_running_loop()
     commit, reached, go = db.commit, asyncio.Event(), threading.Event()
 
     def slow():
@@ -93,9 +93,9 @@ async def test_a_run_that_is_claimed_as_the_runtime_is_left_needs_no_lease_to_en
         await runtime.spawn(Book(), id="b")
     async with Runtime(store=store) as runtime:
         busy, go = threading.Event(), threading.Event()
-        runtime.store._clerk.write("", lambda db: (busy.set(), go.wait(5)))
+        runtime.store._db_thread.write("", lambda db: (busy.set(), go.wait(5)))
         await until(busy.is_set)
-        runtime._durable.worker.collect("b", Book())
+        runtime._durable.worker.claim("b", Book())
         asyncio.get_running_loop().call_later(0.05, go.set)
     assert sql(store, "SELECT owner FROM clickpen_runs") == [(None,)]
 
@@ -121,7 +121,7 @@ async def test_a_runtime_forgets_the_machines_of_runs_that_ended_elsewhere(store
             await web.get(id, Book())
         await (await worker.get("a")).stop()
         await worker.store.delete("b")
-        await until(lambda: not web._durable.worker.roster._given, within=5)
+        await until(lambda: not web._durable.worker.catalog._given, within=5)
 
 
 async def test_a_parked_run_is_unloaded_for_good(store, monkeypatch):
@@ -176,7 +176,7 @@ async def test_a_retry_repeats_a_task_whose_failure_was_handed_over(store):
         book = await runtime.spawn(Book(body), id="b")
         await book.cast(Work("think", safe=True))
         await book.call(Read())
-        held = runtime._durable.worker.held("b")
+        held = runtime._durable.worker.loaded("b")
         held._paused = True  # as it is from the moment of leaving
         finish.set()
         await until(lambda: held.mailbox)
@@ -194,8 +194,8 @@ async def test_two_retries_at_once_are_one(store):
         await (await runtime.spawn(machine, id="b")).cast(Add("a"))
         await status_is(runtime, "b", "failed")
         poison.clear()
-        clerk, second_may_write = runtime.store._clerk, asyncio.Event()
-        write, writers = clerk.write, []
+        db_thread, second_may_write = runtime.store._db_thread, asyncio.Event()
+        write, writers = db_thread.write, []
 
         def one_is_late(about, work, *args):
             async def late():
@@ -206,7 +206,7 @@ async def test_two_retries_at_once_are_one(store):
             second = work.__name__ == "reopen" and writers.count("reopen") == 2
             return late() if second else write(about, work, *args)
 
-        clerk.write = one_is_late
+        db_thread.write = one_is_late
         retries = [asyncio.create_task(runtime.retry("b")) for _ in range(2)]
         first = await retries[0]
         second_may_write.set()

@@ -154,7 +154,7 @@ async def test_nor_does_it_start_the_tasks_of_a_first_step(store, monkeypatch):
         sql(store, "INSERT INTO clickpen_workers VALUES ('w', 1e12)")
         monkeypatch.setattr(Connection, "commit", commit_and_lose_the_run)
         await runtime.spawn(Probe(None, lambda m: [task(m.work)], body=body))
-        await until(lambda: not runtime._runs.host.processes)
+        await until(lambda: not runtime._backend.host.processes)
     assert not started
 
 

@@ -71,10 +71,10 @@ async def test_a_run_that_only_waits_is_not_in_memory_and_wakes_for_a_message_or
         book = await runtime.spawn(Book())
         await book.cast(Alarm("ring", 600))
         await asyncio.sleep(60)
-        assert not runtime._runs.host.processes
+        assert not runtime._backend.host.processes
         assert await book.call(Add("woken")) == 1
         await asyncio.sleep(DAY)
-        assert not runtime._runs.host.processes
+        assert not runtime._backend.host.processes
         assert await book.call(Read()) == ("woken", ("ring", 600))
 
 

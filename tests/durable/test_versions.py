@@ -133,7 +133,7 @@ async def test_an_old_worker_leaves_a_message_of_a_new_type_to_a_new_one(store):
         async with Runtime(store=store) as second:
             ref = await second.get("s", shop(more=Discount))
             await ref.cast(Discount(10))
-            first._durable.worker.poke()
+            first._durable.worker.poll_now()
             await asyncio.sleep(60)
             assert await ref.call(Read()) == Order(1)
             assert "Shop.waiting: Cast(Discount)" in str(await second.store.history("s"))

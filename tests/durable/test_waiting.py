@@ -102,7 +102,7 @@ async def test_a_look_takes_few_queries_however_many_callers_wait(store, monkeyp
         await asyncio.gather(*(book.cast("close") for book in books))
         calls = asyncio.gather(*(book.call(Add(1)) for book in books))
         await until(lambda: sql(store, "SELECT sum(aside) FROM clickpen_runs") == [(100,)])
-        db, queries = runtime.store._clerk.db, []
+        db, queries = runtime.store._db_thread.db, []
         rows = db.rows
         monkeypatch.setattr(db, "rows", lambda q, *values: queries.append(q) or rows(q, *values))
         await until(lambda: sum("min(due)" in each for each in queries) >= 3)

@@ -21,7 +21,7 @@ async def test_a_second_runtime_follows_a_live_run_to_its_result(store):
         stream = theirs.stream()
         assert await theirs.call(Add("a")) == 1
         await ours.cast(Add("b"))
-        assert not second._runs.host.processes
+        assert not second._backend.host.processes
         await theirs.cast("end")
         seen = [update async for update in stream]
         assert await theirs.result() == await ours.result() == ("a", "b")
@@ -93,11 +93,11 @@ async def test_p10_an_owner_that_was_taken_for_dead_cannot_commit(store, caplog)
         book = await slow.spawn(Book(body), id="b")
         await book.cast(Work("charge"))
         await book.call(Read())
-        slow._durable.worker._pulse.stop()
+        slow._durable.worker._heartbeat.stop()
         async with Runtime(store=store, machines=[Book()], lease=0.2) as heir:
             await status_is(heir, "b", "idle")
             finish.set()
-            await until(lambda: not slow._runs.host.processes)
+            await until(lambda: not slow._backend.host.processes)
             assert await (await heir.get("b")).call(Read()) == ("OutcomeUnknown",)
     assert "was taken over" in caplog.text
 
@@ -176,10 +176,10 @@ async def test_an_inbox_has_a_bound(store, monkeypatch):
 
 async def test_steps_of_many_runs_share_commits(store, monkeypatch):
     async with Runtime(store=store) as runtime:
-        db, commits, synced = runtime.store._clerk.db, [], threading.Event()
+        db, commits, synced = runtime.store._db_thread.db, [], threading.Event()
         commit = db.commit
         monkeypatch.setattr(db, "commit", lambda: commits.append(commit()))
-        slow = runtime.store._clerk.write("", lambda db: synced.wait())
+        slow = runtime.store._db_thread.write("", lambda db: synced.wait())
         starting = asyncio.gather(*(runtime.spawn(Book()) for _ in range(200)))
         await asyncio.sleep(0)
         synced.set()
@@ -191,7 +191,7 @@ async def test_only_so_many_idle_runs_stay_loaded(store, monkeypatch):
     monkeypatch.setattr("clickpen.runtime.worker.MAX_IDLE", 5)
     async with Runtime(store=store) as runtime:
         books = [await runtime.spawn(Book(), n) for n in range(20)]
-        await until(lambda: len(runtime._runs.host.processes) == 5)
+        await until(lambda: len(runtime._backend.host.processes) == 5)
         assert [await book.call(Read()) for book in books] == [(n,) for n in range(20)]
 
 

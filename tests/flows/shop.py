@@ -112,11 +112,11 @@ class Restarting(World):
 
     async def restart(self):
         await self.settle()
-        process, codec = self.ref._to.process, Codec(self.machine)
-        process.crew.dismiss()
-        runs = process.family.runs
+        process, codec = self.ref._address.process, Codec(self.machine)
+        process.scheduler.dismiss()
+        runs = process.tree.runs
         runs |= {id: codec.loads(codec.dumps(run)) for id, run in runs.items()}
-        process.carry_out(process.family.restart(process.host.now()))
+        process.execute(process.tree.restart(process.host.now()))
         process.schedule()
 
 

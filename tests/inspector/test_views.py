@@ -16,8 +16,8 @@ from clickpen.llm import Assistant, ModelError, Reply, Usage
 from clickpen.serve import Access, create_app
 from clickpen.serve.inspector import player, router
 from clickpen.serve.inspector.changes import changes
+from clickpen.serve.inspector.findings import store_finding
 from clickpen.serve.inspector.routes import introduce
-from clickpen.serve.inspector.traces import record
 from clickpen.store import Store
 from clickpen.supervision import Supervisor
 from clickpen.testing import ScriptedModel, calls, explore
@@ -174,7 +174,7 @@ async def test_failed_turn_is_shown_and_keys_in_errors_are_not(file):
 
 
 async def test_steps_read_the_same_from_any_bookmark_and_after_pruning(file, monkeypatch):
-    monkeypatch.setattr("clickpen.store.scribe.SMALL", 2_000)
+    monkeypatch.setattr("clickpen.store.row_writer.SMALL", 2_000)
     monkeypatch.setattr("clickpen.serve.inspector.survey.BATCH", 4)
     async with serving(chat(*["Hello " * 30] * 12), file) as client:
         await start(client)
@@ -294,7 +294,7 @@ async def test_each_kind_of_finding_has_its_trace_as_steps(file, name):
     scenario = BUGS[name][0](False)
     finding = explore(scenario).findings[0]
     async with Store(file, create=True) as store:
-        await record(store, scenario, [finding])
+        await store_finding(store, scenario, [finding])
     async with inspecting(file, **{type(scenario.machine).__name__: scenario.machine}) as client:
         run = await get(client, "run", run=f"1-{finding.kind}")
         steps = [await get(client, "step", run=run["id"], step=n + 1) for n in range(run["step"])]

@@ -9,7 +9,7 @@ from clickpen.llm.errors import ModelError
 from clickpen.llm.local import PROMPT
 from clickpen.llm.messages import Assistant, Document, Image, ToolCall, ToolResult
 from clickpen.llm.names import load_model
-from clickpen.llm.output import shape
+from clickpen.llm.output import parser_for
 from tests.llm.providers import NOW
 from tests.llm.test_local_fixtures import small_model
 
@@ -88,7 +88,7 @@ async def test_a_reply_is_held_to_its_type(prefix):
 
 
 def test_what_the_embedded_model_is_told_of_a_type_can_be_read_and_replaced():
-    schema = shape(Capital).schema
+    schema = parser_for(Capital).schema
     assert PROMPT.asking(FRANCE, schema)[-1].text.endswith('JSON of this form:\n{"city": string}')
     assert replace(PROMPT, output="Form: {schema}").asking(FRANCE, schema)[-1].text == (
         'Form: {"city": string}'

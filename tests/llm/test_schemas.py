@@ -10,7 +10,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from clickpen.llm.local.prompt import outline_schema
-from clickpen.llm.output import shape
+from clickpen.llm.output import parser_for
 from clickpen.llm.providers.schemas import ANTHROPIC, OPENAI, strict
 
 
@@ -27,7 +27,7 @@ class Order(BaseModel):
 
 
 def test_a_default_is_shown_and_never_becomes_null():
-    schema = shape(Order).schema.json
+    schema = parser_for(Order).schema.json
     before = copy.deepcopy(schema)
     for rules, required in [(OPENAI, [*Order.model_fields]), (ANTHROPIC, ["title", "size"])]:
         form = strict(schema, rules)
@@ -89,7 +89,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_a_schema_that_would_lose_values_or_pass_a_limit_has_no_strict_form(case):
     hint, *expected = CASES[case]
-    schema = shape(hint).schema.json
+    schema = parser_for(hint).schema.json
     assert [strict(schema, rules) is not None for rules in (OPENAI, ANTHROPIC)] == expected
 
 
@@ -106,4 +106,4 @@ def test_a_schema_that_would_lose_values_or_pass_a_limit_has_no_strict_form(case
     ],
 )
 def test_an_outline_shows_a_small_model_the_shape_and_the_descriptions(hint, shown):
-    assert outline_schema(shape(hint).schema.json) == shown
+    assert outline_schema(parser_for(hint).schema.json) == shown

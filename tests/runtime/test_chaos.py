@@ -120,7 +120,7 @@ async def play(tree, script, ending):
             await check_at_rest(runtime, forest, calls)
         elif ending == "in a hurry":
             await root.stop(0.3)
-        memory = runtime._runs
+        memory = runtime._backend
     with pytest.raises((Stopped, TooManyRestarts)):
         await root.result()
     await asyncio.wait_for(asyncio.gather(*(call for _, _, call in calls)), 0.001)
@@ -164,7 +164,7 @@ def test_random_crashes_leave_no_stray_task_and_no_waiting_caller(tree, script, 
     root, complaints = logging.getLogger(), Complaints()
     handlers, root.handlers = root.handlers, [complaints]
     try:
-        with patch("clickpen.core.family.TURN", turn):  # a short turn stands for a busy tree
+        with patch("clickpen.core.run_tree.MAX_STEPS", turn):  # a short turn stands for a busy tree
             run_virtual(play(tree, script, ending))
     finally:
         root.handlers = handlers

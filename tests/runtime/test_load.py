@@ -24,8 +24,8 @@ from clickpen import (
     state_timeout,
     task,
 )
-from clickpen.core.family import TURN
 from clickpen.core.registry import MAX_UNREAD
+from clickpen.core.run_tree import MAX_STEPS
 from clickpen.runtime import Overloaded
 from clickpen.runtime.memory import BUSY
 from clickpen.runtime.process import SHARE
@@ -132,7 +132,7 @@ async def test_parent_that_floods_its_child_is_stopped(monkeypatch):
     def flood(self):
         return [spawn(self.inner, None), *[send("inner", 1)] * 2_000]
 
-    monkeypatch.setattr("clickpen.core.family.MAX_MAIL", 1_000)
+    monkeypatch.setattr("clickpen.core.run_tree.MAX_PENDING", 1_000)
     async with Runtime() as runtime:
         with pytest.raises(Crashed, match="over 1,000 messages wait"):
             await (await runtime.spawn(Probe(first=flood, inner=Worker()))).result()
@@ -185,7 +185,7 @@ async def test_children_that_never_rest_let_their_parent_and_other_runs_answer()
         busy = await runtime.spawn(Probe(on, inner=Brief()))
         await busy.cast("go")
         assert [await other.call(1), await busy.call("there?")] == [1, "here"]
-        assert 10 < len(steps) <= 5 * TURN
+        assert 10 < len(steps) <= 5 * MAX_STEPS
 
 
 @pytest.mark.parametrize(
@@ -193,7 +193,7 @@ async def test_children_that_never_rest_let_their_parent_and_other_runs_answer()
 )
 async def test_child_that_cannot_be_added_is_refused_however_busy_its_siblings_are(order, error):
     def flood(self, state, event, data):
-        return keep(spawn(self.inner, None), *[send("inner", 1)] * 20 * TURN)
+        return keep(spawn(self.inner, None), *[send("inner", 1)] * 20 * MAX_STEPS)
 
     async with Runtime() as runtime:
         await runtime.spawn(Worker(), name="taken")
@@ -268,8 +268,8 @@ def block(monkeypatch):
     """Makes the clock that times state functions jump."""
     spent = []
     clock = SimpleNamespace(perf_counter=lambda: sum(spent), time=None)
-    monkeypatch.setattr("clickpen.runtime.host.time", clock)
-    monkeypatch.setattr("clickpen.runtime.host._sweep", {"start": 0, "stop": 0})
+    monkeypatch.setattr("clickpen.runtime.process.time", clock)
+    monkeypatch.setattr("clickpen.runtime.process._sweep", {"start": 0, "stop": 0})
     return spent.append
 
 

@@ -235,4 +235,4 @@ async def test_child_that_passes_calls_on_does_not_keep_them_once_they_are_answe
         front = await runtime.whereis("front")
         assert [await front.call(Question(text)) for text in "ab"] == ["A", "B"]
         await quiet()
-        assert front._to.process.family.runs[front.id].frames[0].owed == {}
+        assert front._address.process.tree.runs[front.id].frames[0].owed == {}

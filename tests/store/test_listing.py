@@ -4,7 +4,7 @@ import asyncio
 from itertools import product
 
 from clickpen import Runtime
-from clickpen.store.listing import RunFilter, overview_of
+from clickpen.store.listing import RunQuery, overview_of
 from tests.durable.machines import Add, Book, Work
 
 
@@ -28,12 +28,12 @@ async def test_both_forms_of_a_filter_agree(store):
         for prefix, search, state, shown in product(
             ["", "a/"], ["", "%", "_", "aNN"], ["", "open"], ["", "waiting", "running", "failed"]
         ):
-            wanted = RunFilter(prefix=prefix, search=search, state=state, shown_status=shown)
+            wanted = RunQuery(prefix=prefix, search=search, state=state, shown_status=shown)
             assert await runtime.store._overview(wanted, 3, 0) == overview_of(listed, wanted, 3, 0)
-        page = await runtime.store._overview(RunFilter(), 3, 1)
-        assert page == overview_of(listed, RunFilter(), 3, 1)
+        page = await runtime.store._overview(RunQuery(), 3, 1)
+        assert page == overview_of(listed, RunQuery(), 3, 1)
         assert [run.id for run in page.runs] == ["a/2", "b_3", "b/2"]
-        waiting = await runtime.store._list(RunFilter(shown_status="waiting"), 10, 0)
+        waiting = await runtime.store._list(RunQuery(shown_status="waiting"), 10, 0)
         assert [(run.id, run.status) for run in waiting] == [
             ("a/3%", "running"),
             ("a/2", "waiting"),

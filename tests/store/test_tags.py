@@ -24,8 +24,8 @@ from clickpen import (
     state,
 )
 from clickpen.core.blueprint import blueprint
-from clickpen.core.declared import is_model
 from clickpen.core.events import Event
+from clickpen.core.storable import is_model
 from clickpen.flows import ByModel
 from clickpen.stateless import Agent, Server
 from clickpen.store import Codec, tags
@@ -66,7 +66,7 @@ def storable_classes():
     """The library's classes that the engine or a built-in machine can store."""
     classes = set(_ENGINE)
     for machine in built_in_machines():
-        classes |= blueprint(machine).declared.classes()
+        classes |= blueprint(machine).storable.classes()
     # The library makes its pydantic models at run time, from a user's name or a literal name.
     return {cls for cls in classes if tags.is_library_class(cls) and not is_model(cls)}
 

@@ -55,7 +55,7 @@ def tells_its_end(self, state, event, data):
     return keep()
 
 
-def family(body):
+def tree(body):
     child = Probe(tells_its_end, lambda self: [task(self.work)], body=body)
     return Probe(tells_its_end, lambda self: [spawn(child, None)], child)
 
@@ -66,7 +66,7 @@ def workflow(runtime, id):
 
 @pytest.mark.parametrize(("how", "later"), [("terminate", 0), ("cancel", 0), ("terminate", 1)])
 async def test_a_childs_task_is_cut_off_if_its_workflow_is_closed(on, id, how, later):
-    async with on(parent := family(body := Endless()), lease=1) as runtime:
+    async with on(parent := tree(body := Endless()), lease=1) as runtime:
         ref = await runtime.spawn(parent, id=id)
         await body.began.wait()
         while len(await histories(runtime, id)) <= later:
@@ -76,7 +76,7 @@ async def test_a_childs_task_is_cut_off_if_its_workflow_is_closed(on, id, how, l
 
 
 async def test_terminating_a_run_cancels_its_childrens_tasks(on, id):
-    async with on(parent := family(body := Endless()), grace=0) as runtime:
+    async with on(parent := tree(body := Endless()), grace=0) as runtime:
         await runtime.spawn(parent, id=id)
         await body.began.wait()
         await workflow(runtime, id).terminate()

@@ -23,15 +23,15 @@ from clickpen import (
 )
 from clickpen.cli.loading import load_file
 from clickpen.core import signals
-from clickpen.core.scope import SCOPE
+from clickpen.core.machine import CURRENT_SCOPE
 from clickpen.flows import Answered, ByModel, CancelTurn, FlowTool
 from clickpen.runtime import Transition
-from clickpen.runtime.feed import unwrap
+from clickpen.runtime.stream import unwrap
 from clickpen.stateless import Agent, Server
 from clickpen.supervision import Child, Supervisor
 from clickpen.testing import Scenario, ScriptedModel, explore
-from clickpen.testing.explorer import Explorer
-from clickpen.testing.moves import make
+from clickpen.testing.explorer.explore import Explorer
+from clickpen.testing.explorer.moves import apply_choice
 from tests.testing.bugs import BUGS, Cache, approved_first
 
 pytestmark = pytest.mark.in_memory
@@ -146,8 +146,8 @@ def test_the_support_desk_passes():
 def walk(scenario, dice):
     """Random moves, up to where two timers are due at once: a real loop would fire both."""
     explorer = Explorer(scenario)
-    world, deeds = make(explorer.origin, explorer.begin)
-    yield explorer.begin, world, deeds
+    world, run_effects = apply_choice(explorer.origin, explorer.begin)
+    yield explorer.begin, world, run_effects
     for _ in range(40):
         moves = explorer.deep.of(world)
         timers = [move for move in moves if move.due is not None]
@@ -156,8 +156,8 @@ def walk(scenario, dice):
         prompt = [m for m in moves if m.words.endswith(("delivered", "wound up"))]
         prompt += [m for m in timers if m.due - world.now < 1e-6]
         move = prompt[0] if prompt else next(iter(explorer.wander(world, dice, 1)[0]))
-        world, deeds = make(world, move)
-        yield move._replace(letter=False) if prompt else move, world, deeds
+        world, run_effects = apply_choice(world, move)
+        yield move._replace(envelope=False) if prompt else move, world, run_effects
 
 
 @pytest.mark.parametrize("name", [*COMPLETE, *LARGE, "stale timer", "lost caller", "double charge"])
@@ -166,10 +166,12 @@ async def test_random_traces_give_the_same_steps_on_the_real_runtime(name, monke
     gates, lengths = {}, []
 
     async def held_back(method, *args):
-        gate = gates[SCOPE.get().idempotency_key] = asyncio.get_running_loop().create_future()
+        gate = gates[CURRENT_SCOPE.get().idempotency_key] = (
+            asyncio.get_running_loop().create_future()
+        )
         return unwrap(await gate)
 
-    monkeypatch.setattr("clickpen.runtime.crew.invoke", held_back)
+    monkeypatch.setattr("clickpen.runtime.process.invoke", held_back)
     for seed in range(15):
         trace = list(walk(scenario, random.Random(seed)))
         async with Runtime() as runtime:
@@ -180,33 +182,33 @@ async def test_random_traces_give_the_same_steps_on_the_real_runtime(name, monke
 async def play(runtime, scenario, trace, gates):
     runtime._where = "anywhere"  # so that supervised children resume, as they do in the explorer
     ref = await runtime.spawn(scenario.machine, scenario.input, id="run", context=scenario.context)
-    stream, process, calls, expected = ref.stream(), ref._to.process, [], []
+    stream, process, calls, expected = ref.stream(), ref._address.process, [], []
     now = trace[0][1].now
-    for at, (move, world, deeds) in enumerate(trace):
+    for at, (move, world, run_effects) in enumerate(trace):
         await asyncio.sleep(world.now - now + 1e-5 * (move.due is not None))
         now = world.now
-        run, signal = move.letter or ("", None)
-        name = run in process.family.runs and process.family.runs[run].name
+        run, signal = move.envelope or ("", None)
+        name = run in process.tree.runs and process.tree.runs[run].name
         to = await runtime.whereis(name) if name else ref
         match signal:
             case signals.Finished(id, outcome):
                 gates[f"{run}~{id}"].set_result(outcome)
             case signals.Decide(id, decision):
-                await ref._to.decide(f"{run}~{id}", decision)
+                await ref._address.decide(f"{run}~{id}", decision)
             case Cast(message):
                 await to.cast(message)
             case Call(message):
                 calls.append(asyncio.create_task(to.call(message)))
             case signals.Leave():
                 calls.append(asyncio.create_task(ref.stop()))
-            case None if move.letter is None:
-                process.crew.dismiss()
-                process.carry_out(process.family.restart(process.host.now()))
+            case None if move.envelope is None:
+                process.scheduler.dismiss()
+                process.execute(process.tree.restart(process.host.now()))
                 process.schedule()
         await asyncio.sleep(1e-6)
-        expected += [str(each) for _, each in deeds if isinstance(each, Transition)]
-        if at + 1 < len(trace) and trace[at + 1][0].letter is not False:
-            assert states(process.family.runs) == states(world.runs), move.words
+        expected += [str(each) for _, each in run_effects if isinstance(each, Transition)]
+        if at + 1 < len(trace) and trace[at + 1][0].envelope is not False:
+            assert states(process.tree.runs) == states(world.runs), move.words
             seen = [str(each) for each in stream._backlog.items if isinstance(each, Transition)]
             assert seen == expected
     for call in calls:

@@ -28,7 +28,7 @@ from clickpen import (
 from clickpen.core import InvalidMachine
 from clickpen.supervision import Name, Supervisor, monitor
 from clickpen.testing import Scenario, explore
-from clickpen.testing.samples import samples
+from clickpen.testing.explorer.outcomes import samples
 from tests.machines import OutOfStock, Probe, Question
 from tests.testing.bugs import BUGS, Auction, Billing, Get, Poller, Search, Upload, charged_once
 
@@ -274,7 +274,7 @@ def test_no_task_runs_and_text_stays_text():
 
 
 def test_a_long_search_shows_progress(monkeypatch, capsys):
-    monkeypatch.setattr("clickpen.testing.explorer.QUIET", 0)
+    monkeypatch.setattr("clickpen.testing.explorer.explore.QUIET", 0)
     explore(Poller(True))
     assert "exploring: 2 of at most 20,000 situations, 1 steps deep" in capsys.readouterr().err
 

@@ -10,7 +10,7 @@ from typer.core import TyperGroup
 
 from clickpen.cli.commands import lasting, running, static, stored
 from clickpen.cli.report import HarmlessLog
-from clickpen.core.errors import redacted
+from clickpen.core.errors import redact_passwords
 
 
 class _Commands(TyperGroup):
@@ -18,7 +18,7 @@ class _Commands(TyperGroup):
         try:
             return super().invoke(ctx)
         except typer.TyperException as error:  # it quotes a URL that was given without --store
-            error.message = redacted(error.message)
+            error.message = redact_passwords(error.message)
             raise
 
 

@@ -11,9 +11,9 @@ from clickpen.cli.rest import Lookout, Standing
 from clickpen.core.approvals import Approval
 from clickpen.core.errors import NotRunning
 from clickpen.core.updates import Update
-from clickpen.runtime.feed import Stream
 from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Runtime
+from clickpen.runtime.stream import Stream
 
 T = TypeVar("T")
 
@@ -87,7 +87,7 @@ class Attendant:
             self._left.add(approval.id)
             with contextlib.suppress(LookupError, NotRunning):
                 if decision:
-                    return await self.ref._to.decide(approval.id, decision)
+                    return await self.ref._address.decide(approval.id, decision)
                 if approval in await self.ref.approvals():
                     return None
             say("that call no longer waits: it was decided elsewhere, or its time is up")

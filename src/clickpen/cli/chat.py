@@ -14,7 +14,7 @@ from clickpen.cli.stores import refusals, visit
 from clickpen.cli.viewing import chain_in
 from clickpen.core.updates import Emitted, Update
 from clickpen.flows.conversation import Answered
-from clickpen.llm.reading import harmless, transcript
+from clickpen.llm.text import escape_controls, transcript
 
 RECAP = 6  # messages that a terminal is shown of a conversation that is continued
 
@@ -33,7 +33,7 @@ def talk(job: Job, sitting: Sitting) -> Report:
                 if problem:
                     say(problem)
                 elif not sitting.as_json and (text := display.unseen(as_text(output))) is not None:
-                    text = harmless(text) if display.out.isatty() else text
+                    text = escape_controls(text) if display.out.isatty() else text
                     print(text, file=display.out, flush=True)
             case _:
                 display.show(update)

@@ -72,7 +72,7 @@ class Sitting:
             async with Runtime(store=self.store) as runtime:
                 if stored:
                     with refusals():
-                        runtime._durable.roster.call(job.machine, job.name)
+                        runtime._durable.catalog.set_name(job.machine, job.name)
                 ref = await (begin or partial(self._spawn, job))(runtime)
                 async with Attendant(runtime, ref, shown, keyboard, stored) as attendant:
                     return await work(attendant)

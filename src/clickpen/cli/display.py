@@ -9,11 +9,11 @@ from rich.console import Console
 
 from clickpen.cli.report import one_line
 from clickpen.core.approvals import Decision
-from clickpen.core.errors import explain
+from clickpen.core.errors import format_error
 from clickpen.core.events import state_name
 from clickpen.core.updates import Emitted, Gap, Progress, Retrying, Transition, Update
 from clickpen.llm.messages import ToolCall, ToolResult
-from clickpen.llm.reading import harmless
+from clickpen.llm.text import escape_controls
 
 _WIDTH = 300  # of one call, result or value
 
@@ -52,11 +52,11 @@ class Display:
                 if not self._open:
                     self._pieces, self._open = [], True
                 self._pieces.append(text)
-                self._console.out(harmless(text), end="")
+                self._console.out(escape_controls(text), end="")
             case Progress(value, _, _, path):
                 self._line(str(value), "dim", path)
             case Retrying(error, _, _, wait, path):
-                self._line(f"trying again in {wait:.1f} s: {explain(error)}", "yellow", path)
+                self._line(f"trying again in {wait:.1f} s: {format_error(error)}", "yellow", path)
             case Gap(missed):
                 self._pieces = []
                 self._line(f"({missed:,} updates skipped)", "dim", ())

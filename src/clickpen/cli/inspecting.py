@@ -23,12 +23,12 @@ def inspect(targets: list[str], store: Place, where: Where) -> Report:
 
 
 def show_findings(scenario: "Scenario", findings: Sequence["Finding"], port: int) -> None:
-    from clickpen.serve.inspector.traces import record
+    from clickpen.serve.inspector.findings import store_finding
 
     machines = {type(scenario.machine).__name__: scenario.machine}
     with tempfile.TemporaryDirectory(prefix="clickpen-") as folder:
         store = str(Path(folder, "findings.db"))
-        visit(store, lambda opened: record(opened, scenario, findings), create=True)
+        visit(store, lambda opened: store_finding(opened, scenario, findings), create=True)
         _show(machines, store, Where("127.0.0.1", port, None, [], []), traces=True)
 
 

@@ -17,8 +17,8 @@ from clickpen.cli.builtin import calculator, clock
 from clickpen.cli.loading import load_named, load_tools, read_value
 from clickpen.cli.report import WrongUsage, wrong_usage
 from clickpen.core.blueprint import blueprint
-from clickpen.core.hints import alternatives
 from clickpen.core.machine import AnyMachine
+from clickpen.core.typecheck import alternatives
 from clickpen.flows.conversation import Conversation
 from clickpen.flows.react import DEFAULT_TURNS, ReAct
 from clickpen.llm.errors import ModelError

@@ -8,8 +8,8 @@ import sys
 from typing import Any, TextIO
 
 from clickpen.cli.report import WrongUsage, one_line, spelled, wanted
-from clickpen.core.approvals import Approval, Decision, plain_arguments
-from clickpen.llm.reading import harmless
+from clickpen.core.approvals import Approval, Decision, json_arguments
+from clickpen.llm.text import escape_controls
 from clickpen.threads import invoke
 
 MAX_LINE = 10_000_000  # characters
@@ -66,10 +66,10 @@ class Keyboard:
         """Text is typed as it is, and any other value as JSON. Enter keeps a value."""
         edited = dict(arguments)
         for name, value in arguments.items():
-            shown = harmless(json.dumps(value, ensure_ascii=False))
+            shown = escape_controls(json.dumps(value, ensure_ascii=False))
             while said := await self.line(f"  {one_line(name)} [{shown}]: "):
                 try:
-                    edited |= plain_arguments(
+                    edited |= json_arguments(
                         {name: said if type(value) is str else json.loads(said)}
                     )
                     break

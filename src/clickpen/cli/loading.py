@@ -13,9 +13,9 @@ from typing import Any
 from clickpen.cli.report import WrongUsage, wrong_usage
 from clickpen.core.blueprint import blueprint
 from clickpen.core.diagram import diagram
-from clickpen.core.errors import explain
-from clickpen.core.hints import checker, spell
+from clickpen.core.errors import format_error
 from clickpen.core.machine import AnyMachine, Machine
+from clickpen.core.typecheck import checker, format_type
 from clickpen.flows.flow_tool import FlowTool
 from clickpen.llm.tools import Tool, is_tool, toolbox
 
@@ -38,7 +38,9 @@ def load_file(path: Path) -> ModuleType:
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == spec.origin]
-        raise WrongUsage(f"cannot load {path}{''.join(lines[-1:])}: {explain(error)}") from None
+        raise WrongUsage(
+            f"cannot load {path}{''.join(lines[-1:])}: {format_error(error)}"
+        ) from None
     return module
 
 
@@ -134,7 +136,7 @@ def _load_machine(target: str, files: dict[Path, ModuleType], also: Any = ()) ->
         machine: Any = found() if isinstance(found, type) else found
     except Exception as error:
         raise WrongUsage(
-            f"cannot make a {name} without arguments ({explain(error)}): "
+            f"cannot make a {name} without arguments ({format_error(error)}): "
             f"write `machine = {name}(...)` in the file, and use {file}:machine"
         ) from None
     with wrong_usage(TypeError):
@@ -155,7 +157,9 @@ def read_value(text: str | None, hint: Any, what: str) -> Any:
     if checker(hint)(text):
         return text
     if text is None:
-        raise WrongUsage(f"{what} is missing: give a value of type {spell(hint)}, as text or JSON")
+        raise WrongUsage(
+            f"{what} is missing: give a value of type {format_type(hint)}, as text or JSON"
+        )
     return read_json(text, hint, what)
 
 
@@ -174,6 +178,8 @@ def read_json(text: str, hint: Any, what: str) -> Any:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"]))
         why = f"{where}: {problem['msg']}" if where else problem["msg"]
-        raise WrongUsage(f"{what} is no {spell(hint)}: {why}") from None
+        raise WrongUsage(f"{what} is no {format_type(hint)}: {why}") from None
     except PydanticUserError:
-        raise WrongUsage(f"{spell(hint)} cannot be typed as text: use run() in Python") from None
+        raise WrongUsage(
+            f"{format_type(hint)} cannot be typed as text: use run() in Python"
+        ) from None

@@ -15,11 +15,11 @@ from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
 from clickpen.core.approvals import Approval
-from clickpen.core.errors import Crashed, explain, redacted
+from clickpen.core.errors import Crashed, format_error, redact_passwords
 from clickpen.extras import MissingExtra
 from clickpen.flows.protocol import TurnLimit
 from clickpen.llm.errors import ModelError
-from clickpen.llm.reading import harmless
+from clickpen.llm.text import escape_controls
 
 _EXITS = {"done": 0, "idle": 0, "failed": 1, "waiting": 3}
 
@@ -65,15 +65,15 @@ def conclude(work: Callable[[], Report], id: str | None, as_json: bool) -> NoRet
         status = _EXITS[report.status]
     except (Exception, KeyboardInterrupt) as error:
         status, problem = _diagnose(error)
-        report = Report(status="failed", error=redacted(problem))
+        report = Report(status="failed", error=redact_passwords(problem))
     if report.error is not None:
         say(report.error)
     if as_json:
-        id = report.id or (id and redacted(id))
+        id = report.id or (id and redact_passwords(id))
         told = {"id": id, "status": report.status, "output": report.output, "error": report.error}
         print(json.dumps(jsonable(told | ({"waiting": report.waiting} if report.waiting else {}))))
     elif report.text is not None:
-        print(harmless(report.text) if sys.stdout.isatty() else report.text)
+        print(escape_controls(report.text) if sys.stdout.isatty() else report.text)
     sys.stdout.flush()  # here, where a closed pipe is still met without a traceback
     sys.exit(status)
 
@@ -101,11 +101,13 @@ def trouble(error: BaseException) -> str:
     if isinstance(error, Crashed):
         headline, _, rest = str(error).partition("\n")
         if (cause := error.__cause__) is not None:
-            print(harmless("".join(traceback.format_exception(cause))), end="", file=sys.stderr)
+            print(
+                escape_controls("".join(traceback.format_exception(cause))), end="", file=sys.stderr
+            )
         if rest:
-            print(harmless(rest), file=sys.stderr)
+            print(escape_controls(rest), file=sys.stderr)
         return headline
-    return explain(error)
+    return format_error(error)
 
 
 def say(text: str) -> None:
@@ -114,13 +116,13 @@ def say(text: str) -> None:
 
 
 def one_line(text: str) -> str:
-    return harmless(" ".join(text.split()))
+    return escape_controls(" ".join(text.split()))
 
 
 def spelled(approval: Approval, arguments: dict[str, Any] | None = None) -> str:
     """A call in full, on one line, for a person to decide on."""
     shown = json.dumps(approval.arguments if arguments is None else arguments, ensure_ascii=False)
-    return f"{one_line(approval.name)}({harmless(shown)})"
+    return f"{one_line(approval.name)}({escape_controls(shown)})"
 
 
 def wanted(approval: Approval) -> str:
@@ -151,4 +153,4 @@ class HarmlessLog(logging.Formatter):
     """A run's errors can quote its models, tools and users."""
 
     def format(self, record: logging.LogRecord) -> str:
-        return harmless(super().format(record))
+        return escape_controls(super().format(record))

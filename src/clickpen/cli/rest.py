@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from clickpen.cli.stores import refusals
 from clickpen.core.approvals import Approval
 from clickpen.core.snapshot import Timer
+from clickpen.runtime.durable import StoreAddress
 from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Runtime
-from clickpen.runtime.stored import Stored
 from clickpen.store.records import every, view
-from clickpen.store.summary import Tally
+from clickpen.store.summary import SummaryBuilder
 
 _PARKED = 0.5  # seconds without a step, after which a run with a parked child is at rest
 
@@ -35,7 +35,7 @@ class Lookout:
         self._step, self._since = 0, 0.0  # the latest, and when it was first seen
 
     async def look(self) -> Standing:
-        if not isinstance(address := self._ref._to, Stored):
+        if not isinstance(address := self._ref._address, StoreAddress):
             return await self._in_memory()
         with refusals():
             store = self._runtime.store
@@ -53,12 +53,12 @@ class Lookout:
         return Standing(info.status if still else "running", info.approvals, info.error)
 
     async def _in_memory(self) -> Standing:
-        host = self._runtime._runs.host
-        if (process := host.processes.get(self._ref.id)) is None or process.may_turn():
+        host = self._runtime._backend.host
+        if (process := host.processes.get(self._ref.id)) is None or process.can_advance():
             return Standing("running")
-        approvals, crew = tuple(await self._ref.approvals()), process.crew
-        if any(timer.when() <= host.loop.time() for timer in crew.timers.values()):
+        approvals, scheduler = tuple(await self._ref.approvals()), process.scheduler
+        if any(timer.when() <= host.loop.time() for timer in scheduler.timers.values()):
             return Standing("running")
         if not approvals and "idle" not in self._sought:
             return Standing("running")
-        return Standing(Tally(process.family).summary().status, approvals)
+        return Standing(SummaryBuilder(process.tree).summary().status, approvals)

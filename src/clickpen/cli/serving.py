@@ -15,7 +15,7 @@ from clickpen.cli.options import Place
 from clickpen.cli.report import Interrupted, Report, WrongUsage, say
 from clickpen.cli.stopping import checked_grace, until_signal
 from clickpen.cli.stores import refusals, runtime_at
-from clickpen.core.errors import Failure, redacted
+from clickpen.core.errors import Failure, redact_passwords
 
 BACKLOG = 2_048  # connections that wait to be accepted
 LINGER = 2  # seconds that a response has to go out, once the runs are handed over
@@ -57,7 +57,7 @@ def listen(
     machines: dict[str, Any], store: Place, where: Where, prepare: Any = None, **options: Any
 ) -> None:
     from clickpen.serve import create_app
-    from clickpen.serve.guards import is_loopback
+    from clickpen.serve.auth import is_loopback
 
     if not (is_loopback(where.host) or where.token or options.get("authenticate")):
         raise WrongUsage(
@@ -69,7 +69,7 @@ def listen(
         hosts, origins = [*where.hosts, *named], where.origins
         options |= {"token": where.token, "hosts": hosts, "origins": origins}
         if isinstance(store, str):
-            app, label = create_app(machines, store=store, **options), redacted(store)
+            app, label = create_app(machines, store=store, **options), redact_passwords(store)
         else:
             runtime = runtime_at(store, machines=machines, grace=options.pop("grace", 0))
             app, label = create_app(runtime, **options), f"Temporal at {store.address}"

@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from clickpen.cli.report import Interrupted, WrongUsage, say
-from clickpen.threads import DaemonThreads
+from clickpen.threads import DaemonThreadExecutor
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ def until_signal(work: Callable[[], Coroutine[Any, Any, T]], advice: str = "") -
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
         assert task
         # So that a tool which hangs in asyncio.to_thread cannot keep the command from exiting.
-        loop.set_default_executor(DaemonThreads())
+        loop.set_default_executor(DaemonThreadExecutor())
 
         def stop() -> None:
             if task.cancel() and task.cancelling() == 1:

@@ -15,7 +15,7 @@ from clickpen.core.moves import Next
 from clickpen.core.signals import Decide, Expired, Finished, Signal
 from clickpen.core.states import state
 from clickpen.llm.chain import Chain
-from clickpen.llm.reading import harmless, records
+from clickpen.llm.text import escape_controls, to_records
 from clickpen.store import Codec, RunInfo, Step, Store
 from clickpen.store.codec import reading
 from clickpen.store.history import Status
@@ -62,7 +62,7 @@ def listing(
         note = run.error or ", ".join(each.name for each in run.approvals)
         note = _cut(note, 60) or f"{run.unread} unread" * _is_behind(run)
         cells = run.machine, run.status, run.state, str(run.step), _when(run.changed), note
-        rows.append([harmless(run.id), *map(one_line, cells)])
+        rows.append([escape_controls(run.id), *map(one_line, cells)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     return Report([_fields(run) for run in found[:limit]], "\n".join(lines))
@@ -85,12 +85,16 @@ def portrait(where: Place, id: str, step: int | None, last: int) -> Report:
     if chain is not None:
         lines += ["", "Chain", *(f"  {line}" for line in str(chain).split("\n"))]
     if result is not None:
-        lines += ["", "Result", "  " + harmless(as_text(plain(result))).replace("\n", "\n  ")]
+        lines += [
+            "",
+            "Result",
+            "  " + escape_controls(as_text(plain(result))).replace("\n", "\n  "),
+        ]
     details = {
         "at": steps[-1].number,
         "result": plain(result),
         "steps": [{k: v for k, v in _fields(each).items() if k != "updates"} for each in steps],
-        "chain": None if chain is None else records(chain.system, chain),
+        "chain": None if chain is None else to_records(chain.system, chain),
         "snapshots": snapshots,
     }
     return Report(_fields(run) | details, "\n".join(lines))
@@ -120,7 +124,7 @@ def _head(run: RunInfo) -> list[str]:
         *[f"Unread: {run.unread}, until a process carries the run on"] * _is_behind(run),
         *([f"Error: {run.error}"] if run.error else []),
     ]
-    waits = (f"Waits ({harmless(each.id)}): {wanted(each)}" for each in run.approvals)
+    waits = (f"Waits ({escape_controls(each.id)}): {wanted(each)}" for each in run.approvals)
     return [*map(one_line, lines), *waits]
 
 
@@ -138,7 +142,7 @@ def _timeline(steps: list[Step]) -> list[str]:
 def _event(step: Step) -> str:
     match view(Signal, step.content):
         case Decide():  # never cut: it is the record
-            return harmless(spoken(without(fields_in(step.content)["decision"], "id")))
+            return escape_controls(spoken(without(fields_in(step.content)["decision"], "id")))
         case Finished():
             return _cut(spoken(fields_in(step.content)["outcome"]), _WIDTH)
         case Expired():

@@ -19,7 +19,9 @@ def work(targets: list[str], store: Place, grace: float) -> Report:
             with refusals():
                 runtime = runtime_at(store, machines=machines, grace=grace)
                 await stack.enter_async_context(runtime)
-            runtime._runs.host.asked = lambda each: say(f"{root_of(each.id)}: {wanted(each)}")
+            runtime._backend.host.on_approval = lambda each: say(
+                f"{root_of(each.id)}: {wanted(each)}"
+            )
             label = runtime.store._label
             say(f"serving {', '.join(machines)} in {label}. Ctrl-C or SIGTERM stops")
             await asyncio.Event().wait()

@@ -5,7 +5,7 @@ Everything for writing a machine is imported from `clickpen`.
 
 from typing import TYPE_CHECKING
 
-from clickpen.lazy import found_in
+from clickpen.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from clickpen.core import effects, signals
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from clickpen.core.snapshot import Snapshot
     from clickpen.core.table import Cursor
 else:
-    __getattr__ = found_in(
+    __getattr__ = lazy_exports(
         __name__, ".errors", ".table", ".engine", ".effects", ".signals", ".snapshot"
     )
 

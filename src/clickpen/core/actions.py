@@ -12,7 +12,7 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, TypeVarTuple, overload
 
 from clickpen.core import orders
-from clickpen.core.approvals import plain_arguments
+from clickpen.core.approvals import json_arguments
 from clickpen.core.errors import Failure, InvalidAction
 from clickpen.core.events import Caller, Done, Enter, Event, Failed, Internal, Request, Timeout
 from clickpen.core.orders import Action, FlowKind, Name, RunFlow, Scope, Visibility
@@ -41,12 +41,12 @@ def reply(to: Request[T], value: T) -> Action: ...
 def reply(to: Caller, value: object) -> Action: ...
 def reply(to: Request[Any] | Caller, value: object) -> Action:
     """Answer a call: the current one, or one whose request or caller was kept in data."""
-    return orders.Answer(_caller_of(to), Done(value), type(to))
+    return orders.ReplyAction(_caller_of(to), Done(value), type(to))
 
 
 def refuse(to: Request[Any] | Caller, error: Exception | str) -> Action:
     """Answer a call with an error, which its caller raises. The machine carries on."""
-    return orders.Answer(_caller_of(to), Failed(as_error(error)))
+    return orders.ReplyAction(_caller_of(to), Failed(as_error(error)))
 
 
 def internal(content: object = None) -> Action:
@@ -197,7 +197,7 @@ def approval(
     """Wait for a person. It ends as `Done(Decision(...))`; for a deadline, `cancel` it by timer."""
     if not (isinstance(name, str) and isinstance(why, str)):
         raise InvalidAction("an approval's name and why are text")
-    copied = plain_arguments({} if arguments is None else arguments)
+    copied = json_arguments({} if arguments is None else arguments)
     return orders.RequestApproval(
         name, copied, why, name if key is None else _checked_key(key), _checked_scope(scope)
     )

@@ -39,10 +39,10 @@ class Decision:
         if (type(self.approved), type(self.by), type(self.why)) != (bool, str, str):
             raise TypeError("a Decision is Decision(True or False, by='who', why='the reason')")
         if self.arguments is not None:
-            object.__setattr__(self, "arguments", plain_arguments(self.arguments))
+            object.__setattr__(self, "arguments", json_arguments(self.arguments))
 
 
-def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def json_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Return a copy of the arguments. Raises `TypeError` unless they are a JSON object."""
     if not isinstance(arguments, Mapping):
         raise TypeError(f"arguments are a dict by name, not {type(arguments).__name__}")
@@ -53,7 +53,7 @@ def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return copy
 
 
-def chosen(waiting: list[Approval], which: str | None) -> Approval:
+def select_approval(waiting: list[Approval], which: str | None) -> Approval:
     """Return the approval with this id or key. If `which` is None, return the only approval."""
     found = [item for item in waiting if which in (None, item.id, item.key)]
     if len(found) == 1:

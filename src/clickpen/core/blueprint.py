@@ -13,19 +13,19 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, get_origin, get_type_hints
 
-from clickpen.core.declared import Declared
 from clickpen.core.errors import InvalidAction, InvalidMachine, Unstorable
 from clickpen.core.events import Request, state_name
-from clickpen.core.hints import Check, alternatives, checker, spell
 from clickpen.core.machine import AnyMachine, Machine, overrides, warn_of_unreachable
 from clickpen.core.states import covers, suggest
+from clickpen.core.storable import StorableTypes
 from clickpen.core.table import Table
+from clickpen.core.typecheck import Check, alternatives, checker, format_type
 
 _CACHE = "_clickpen_blueprint"
 _MAX_CONTAINER_DEPTH = 4  # levels of lists, dicts and dataclasses to search for machines
 
 
-class Member:
+class MachineInfo:
     """One machine of the tree, with its type checks compiled.
 
     Declarations are read from the instance, because each `Table` has its own.
@@ -43,11 +43,13 @@ class Member:
         self.accepts, self.answers = checker(machine.accepts), checker(machine.answers)
         self.intercepts = checker(machine.intercepts)
         self.is_flow = overrides(cls, "init")  # With no `init`, it is only a callback module.
-        self.parts: list[tuple[str, Member]] = []  # the machines in its fields, with their paths
-        self.paths: dict[Member, list[str]] = {}  # the paths of each of those machines
+        self.parts: list[
+            tuple[str, MachineInfo]
+        ] = []  # the machines in its fields, with their paths
+        self.paths: dict[MachineInfo, list[str]] = {}  # the paths of each of those machines
         self.tasks: dict[str, tuple[Any, Check]] = {}  # each method's return type and its check
 
-    def family(self) -> list[Member]:
+    def subtree(self) -> list[MachineInfo]:
         """Return this machine and all those below it, nearest first."""
         found, seen = [self], {self}
         for info in found:
@@ -57,14 +59,14 @@ class Member:
 
     def accepted(self) -> dict[str, Any]:
         """Return the message types that this flow or any flow inside it accepts, by name."""
-        hints = (hint for inner in self.family() for hint in alternatives(inner.machine.accepts))
-        return {spell(hint): hint for hint in hints}
+        hints = (hint for inner in self.subtree() for hint in alternatives(inner.machine.accepts))
+        return {format_type(hint): hint for hint in hints}
 
     def input_error(self, input: object) -> str | None:
         """Return the reason why the machine cannot start with this input, or None."""
         if self.fits_input(input):
             return None
-        expected, actual = spell(self.input_type), spell(type(input))
+        expected, actual = format_type(self.input_type), format_type(type(input))
         return f"{self.label} takes {expected} as input, not {actual}"
 
     def rests_in(self, state: object) -> bool:
@@ -78,16 +80,16 @@ class Blueprint:
     """Everything that `step` needs to know about a machine."""
 
     def __init__(self, root: AnyMachine) -> None:
-        self.root = Member("", root)
+        self.root = MachineInfo("", root)
         self.members = {"": self.root}
         self._by_identity = {id(root): self.root}
-        self.declared = Declared()
+        self.storable = StorableTypes()
         pending = [self.root]
         for info in pending:
             for path, machine in _parts(info.machine):
                 if id(machine) not in self._by_identity:
                     name = f"{info.name}.{path}" if info.name else path
-                    self.members[name] = self._by_identity[id(machine)] = Member(name, machine)
+                    self.members[name] = self._by_identity[id(machine)] = MachineInfo(name, machine)
                     pending.append(self.members[name])
                 info.parts.append((path, self._by_identity[id(machine)]))
                 info.paths.setdefault(self._by_identity[id(machine)], []).append(path)
@@ -96,7 +98,7 @@ class Blueprint:
             self._declare(info)
             self._check_answers(info)
 
-    def member(self, machine: object, what: str) -> Member:
+    def member(self, machine: object, what: str) -> MachineInfo:
         if isinstance(machine, Machine) and id(machine) in self._by_identity:
             return self._by_identity[id(machine)]
         name = machine.__name__ if isinstance(machine, type) else type(machine).__name__
@@ -105,10 +107,10 @@ class Blueprint:
             f"Declare it as `flow: {name}`, and pass self.flow."
         )
 
-    def module(self, flow: Member, module: object) -> Member:
+    def module(self, flow: MachineInfo, module: object) -> MachineInfo:
         """Resolve the module of a module action, which is a machine or a machine's class."""
         if isinstance(module, type):
-            found = [info for info in flow.family() if type(info.machine) is module]
+            found = [info for info in flow.subtree() if type(info.machine) is module]
             if len(found) > 1:
                 many = f"{flow.label} has {len(found)} of {module.__name__}"
                 raise InvalidAction(f"{many}: pass the one that you mean")
@@ -122,7 +124,7 @@ class Blueprint:
                 )
         return info
 
-    def task(self, method: Callable[..., object]) -> tuple[Member, str]:
+    def task(self, method: Callable[..., object]) -> tuple[MachineInfo, str]:
         """Return the machine that owns a task's method, and the method's name."""
         info = self._by_identity.get(id(getattr(method, "__self__", None)))
         name = getattr(method, "__name__", "")
@@ -141,11 +143,11 @@ class Blueprint:
             for hint in info.machine.context_types():
                 if not checker(hint)(context):
                     raise TypeError(
-                        f"{info.label} needs a context of type {spell(hint)}, but got "
-                        f"{spell(type(context))}: start the run with context=..."
+                        f"{info.label} needs a context of type {format_type(hint)}, but got "
+                        f"{format_type(type(context))}: start the run with context=..."
                     )
         try:
-            self.declared.require(context, "the context")
+            self.storable.require(context, "the context")
         except Unstorable:
             name = type(context).__name__
             raise TypeError(
@@ -156,11 +158,11 @@ class Blueprint:
     def check_message(self, message: object, flow: str) -> None:
         """Raise unless this flow, or a flow inside it, accepts the message's type."""
         info = self.members[flow]
-        if not (info.accepts(message) or any(inner.accepts(message) for inner in info.family())):
+        if not (info.accepts(message) or any(inner.accepts(message) for inner in info.subtree())):
             raise TypeError(not_accepted(info, message))
-        self.declared.require(message, "the message", "accepts")
+        self.storable.require(message, "the message", "accepts")
 
-    def _check_edges(self, info: Member) -> None:
+    def _check_edges(self, info: MachineInfo) -> None:
         cls = type(info.machine)
         if not info.graph.edges:
             raise InvalidMachine(
@@ -169,7 +171,7 @@ class Blueprint:
             )
         if not info.graph.functions and not overrides(cls, "handle_event"):
             raise InvalidMachine(f"{info.label} has edges, but no handle_event")
-        for source, module, target in info.graph.foreign():
+        for source, module, target in info.graph.module_edges():
             found = [other for other in self.members.values() if other.is_a(module)]
             edge = f"{info.label}.{state_name(source)} has an edge to '{module}.{target}'"
             if not found:
@@ -177,12 +179,12 @@ class Blueprint:
             if not any(other.graph.has(target) for other in found):
                 hint = suggest(target, found[0].graph.edges)
                 raise InvalidMachine(f"{edge}, but {module} has no such state. {hint}")
-        if info.graph.foreign() and info.is_flow:
-            warn_of_unreachable(cls, [other.graph for other in info.family()])
+        if info.graph.module_edges() and info.is_flow:
+            warn_of_unreachable(cls, [other.graph for other in info.subtree()])
 
-    def _check_answers(self, info: Member) -> None:
+    def _check_answers(self, info: MachineInfo) -> None:
         """Catch `accepts` in place of `answers`, since a guard that is never asked allows all."""
-        inside = [inner.machine for inner in info.family()[1:]]
+        inside = [inner.machine for inner in info.subtree()[1:]]
         consulted = [hint for machine in inside for hint in alternatives(machine.events)]
         for hint in alternatives(info.machine.accepts):
             is_request = isinstance(hint, type) and issubclass(hint, Request)
@@ -192,8 +194,8 @@ class Blueprint:
                     f"with: declare answers = {hint.__name__}, or it will not be asked"
                 )
 
-    def _declare(self, info: Member) -> None:
-        cls, add = type(info.machine), self.declared.add
+    def _declare(self, info: MachineInfo) -> None:
+        cls, add = type(info.machine), self.storable.add
         for part, hint in zip(("input", "data", "result"), info.machine._types, strict=False):
             add(hint, f"the {part} of {info.label}")
         add(tuple(info.machine.context_types()), f"the context of {info.label}")
@@ -208,14 +210,14 @@ class Blueprint:
                 with contextlib.suppress(Unstorable):
                     self._declare_task(info, name)
 
-    def _declare_task(self, info: Member, name: str) -> None:
+    def _declare_task(self, info: MachineInfo, name: str) -> None:
         where = f"the task {info.label}.{name}"
         try:
             hints = get_type_hints(getattr(info.machine, name))
         except (NameError, TypeError, AttributeError) as error:
             raise Unstorable(f"cannot read the annotations of {where}: {error}") from None
         for parameter, hint in hints.items():
-            self.declared.add(hint, f"{parameter!r} of {where}")
+            self.storable.add(hint, f"{parameter!r} of {where}")
         returns = hints.get("return", Any)
         info.tasks[name] = returns, checker(returns)
 
@@ -233,7 +235,7 @@ def blueprint(machine: AnyMachine) -> Blueprint:
     return cached
 
 
-def not_accepted(info: Member, message: object) -> str:
+def not_accepted(info: MachineInfo, message: object) -> str:
     """Return the error message for a message that a machine does not accept."""
     if isinstance(message, type):
         return f"{info.label} was sent the class {message.__name__}: send an instance of it"
@@ -242,7 +244,7 @@ def not_accepted(info: Member, message: object) -> str:
     fix = f"Add to its `accepts`, as in accepts = {kind}."
     if isinstance(info.machine, Table):
         fix = "Send a member of that enum."
-    accepted = spell(info.machine.accepts)
+    accepted = format_type(info.machine.accepts)
     return f"{info.label} does not accept {what}: it accepts {accepted}. {fix}"
 
 

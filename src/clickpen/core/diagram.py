@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable
 
-from clickpen.core.blueprint import Member, blueprint, field_of
+from clickpen.core.blueprint import MachineInfo, blueprint, field_of
 from clickpen.core.events import state_name
 from clickpen.core.machine import AnyMachine
 from clickpen.core.table import Table
@@ -31,9 +31,11 @@ class _DiagramWriter:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._ids: set[str] = set()
-        self._nodes: list[tuple[Member, dict[Hashable, str]]] = []
+        self._nodes: list[tuple[MachineInfo, dict[Hashable, str]]] = []
 
-    def flow(self, info: Member, prefix: str, depth: int, ancestors: tuple[Member, ...]) -> None:
+    def flow(
+        self, info: MachineInfo, prefix: str, depth: int, ancestors: tuple[MachineInfo, ...]
+    ) -> None:
         if len(self._nodes) >= MAX_FLOWS:
             raise ValueError(f"the diagram would have over {MAX_FLOWS:,} flows: draw a part of it")
         graph, pad = info.graph, "    " * depth
@@ -64,7 +66,12 @@ class _DiagramWriter:
                 self._box(path, part, prefix, depth, ancestors)
 
     def _box(
-        self, path: str, part: Member, prefix: str, depth: int, ancestors: tuple[Member, ...]
+        self,
+        path: str,
+        part: MachineInfo,
+        prefix: str,
+        depth: int,
+        ancestors: tuple[MachineInfo, ...],
     ) -> None:
         id = self._id(prefix + path)
         opening = f'{"    " * depth}state "{_escape(f"{path} ({part.label})")}" as {id}'
@@ -80,7 +87,7 @@ class _DiagramWriter:
         return [
             f"    {ids[source]} --> {other_ids[target]}"
             for info, ids in self._nodes
-            for source, module, target in info.graph.foreign()
+            for source, module, target in info.graph.module_edges()
             for other, other_ids in self._nodes
             if other.is_a(module) and target in other_ids
         ]

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.events import Caller, Done, Failed
 from clickpen.core.signals import Begin, Signal
-from clickpen.core.snapshot import Place, Snapshot
+from clickpen.core.snapshot import FlowPath, Snapshot
 from clickpen.core.updates import Emitted, Retrying, Transition
 
 
@@ -42,7 +42,7 @@ class StartTask:
     args: tuple[Any, ...]
     key: str
     idempotency_key: str
-    place: Place
+    place: FlowPath
     at: tuple[str | None, Any] = (None, None)  # the machine and the state that start it
 
 

@@ -22,15 +22,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from clickpen.core import life, routing, tasks, transition, work
+from clickpen.core import lifecycle, routing, tasks, transition, work
 from clickpen.core.actions import MAX_NAME, checked_name
 from clickpen.core.blueprint import blueprint
-from clickpen.core.draft import Observer, StepState
 from clickpen.core.effects import Effect, Respond
 from clickpen.core.errors import NameTaken, NotRunning
 from clickpen.core.events import Call, Cast, Failed, Info
-from clickpen.core.machine import AnyMachine
-from clickpen.core.scope import SCOPE
+from clickpen.core.machine import CURRENT_SCOPE, AnyMachine
 from clickpen.core.signals import (
     Begin,
     Decide,
@@ -44,20 +42,21 @@ from clickpen.core.signals import (
     Withdrawn,
     WoundUp,
 )
-from clickpen.core.snapshot import SEPARATOR, Place, Routed, Snapshot, Task, initial_frame
+from clickpen.core.snapshot import SEPARATOR, FlowPath, Routed, Snapshot, Task, initial_frame
+from clickpen.core.step_state import CallbackObserver, StepState
 from clickpen.core.updates import Transition
 
-_ROOT = Place("")
+_ROOT = FlowPath("")
 
 
 def start(
     machine: AnyMachine, input: Any = None, *, id: str, now: float, context: Any = None
 ) -> tuple[Snapshot, list[Effect]]:
     """Take the first step of a run. Raises if the machine, the input or the context is wrong."""
-    return step(machine, unborn(machine, id, context), Begin(input), now)
+    return step(machine, initial_snapshot(machine, id, context), Begin(input), now)
 
 
-def unborn(
+def initial_snapshot(
     machine: AnyMachine, id: str, context: Any, name: str | None = None, durable: bool = False
 ) -> Snapshot:
     """Return the snapshot of a run that has not had its `Begin` yet."""
@@ -83,7 +82,7 @@ def step(
     snapshot: Snapshot,
     signal: Signal,
     now: float,
-    observe: Observer | None = None,
+    observe: CallbackObserver | None = None,
 ) -> tuple[Snapshot, list[Effect]]:
     """Return the run after one signal, and its effects. A crash is an outcome, and is not raised.
 
@@ -94,12 +93,12 @@ def step(
             return snapshot, [Respond(signal.caller, Failed(NotRunning("the run has ended")))]
         return snapshot, []
     run = StepState(blueprint(machine), snapshot, now, observe)
-    token = SCOPE.set(run.scope)
+    token = CURRENT_SCOPE.set(run.scope)
     try:
         if run.life and run.life.down:
-            life.receive_while_down(run, signal)
+            lifecycle.receive_while_down(run, signal)
         else:
-            run.resumable = run.life is not None and life.is_resumable(snapshot, signal)
+            run.resumable = run.life is not None and lifecycle.is_resumable(snapshot, signal)
             _receive(run, signal)
         _drain(run)
     except transition.CallbackLimit:
@@ -109,9 +108,9 @@ def step(
         )
         work.end(run, run.flows[0], work.crash(run, run.flows[0], "its own events", error))
     finally:
-        SCOPE.reset(token)
+        CURRENT_SCOPE.reset(token)
     if run.outcome or run.life:
-        run = life.finish_step(run, signal)
+        run = lifecycle.finish_step(run, signal)
     return run.freeze(), run.effects
 
 
@@ -157,11 +156,11 @@ def _receive(run: StepState, signal: Signal | Routed) -> None:
         case Stop(Exception() as error):
             work.end(run, root, work.crash(run, root, "a step", error))
         case Stop():
-            life.stop(run)
+            lifecycle.stop(run)
         case Leave(within):
-            life.begin_shutdown(run, within)
+            lifecycle.begin_shutdown(run, within)
         case Restarted(finished):
-            life.restarted(run, finished)
+            lifecycle.restarted(run, finished)
         case Revive() | WoundUp():
             pass  # The run is not down.
         case _:
@@ -170,7 +169,7 @@ def _receive(run: StepState, signal: Signal | Routed) -> None:
 
 def _expired(run: StepState, id: int) -> None:
     if run.deadline and run.deadline.id == id:
-        life.stop(run)
+        lifecycle.stop(run)
         return
     for flow in run.flows:
         for slot, timer in flow.timers.items():

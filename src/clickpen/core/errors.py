@@ -42,7 +42,7 @@ class Failure(Exception):
     def __reduce__(self) -> tuple[Any, ...]:
         # The default calls the class with `args`, which fails if `__init__` takes anything else.
         notes = {"__notes__": self.__notes__} if hasattr(self, "__notes__") else None
-        return _new_error, (type(self), *take_apart(self)), notes
+        return _new_error, (type(self), *error_to_parts(self)), notes
 
 
 @dataclass(eq=False)
@@ -105,7 +105,7 @@ class Suspended(Failure):
     parked: bool
 
     def __str__(self) -> str:
-        return explain(self.error)
+        return format_error(self.error)
 
 
 @dataclass(eq=False)
@@ -128,7 +128,7 @@ class Crashed(Failure):
         return f"{where} crashed on {self.event}"
 
     def __str__(self) -> str:
-        lines = [": ".join(filter(None, (self.headline, self.origin, explain(self.error))))]
+        lines = [": ".join(filter(None, (self.headline, self.origin, format_error(self.error))))]
         if isinstance(self.error, Raised) and self.event.startswith("Failed"):
             lines[0] += f" (to match it by class, list {self.error.type} in `raises`)"
         if self.recent:
@@ -140,26 +140,26 @@ class OffEdge(Crashed, InvalidTransition):
     """The crash that an undeclared edge causes. It can be caught as either base class."""
 
 
-def explain(error: BaseException) -> str:
+def format_error(error: BaseException) -> str:
     """Return an error's type and message, without repeating a type that the message names."""
     if isinstance(error, Raised | Crashed) or type(error) is Failure:
         return str(error)
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
 
 
-def redacted(text: str) -> str:
+def redact_passwords(text: str) -> str:
     """Return the text with the passwords in its URLs and connection strings masked."""
     return re.sub(_PASSWORD, r"\1\2***", text)
 
 
-def kinds(error: BaseException) -> tuple[str, ...]:
+def class_names(error: BaseException) -> tuple[str, ...]:
     """Return the names of an error's class and bases. For a `Raised`, use the original's."""
     if isinstance(error, Raised):
         return (error.type, *error.bases)
     return tuple(cls.__name__ for cls in type(error).__mro__ if cls is not object)
 
 
-def asked_wait(error: BaseException) -> float | None:
+def retry_after_seconds(error: BaseException) -> float | None:
     """Return an error's `retry_after` in seconds. It may be a number, text or a timedelta."""
     with suppress(Exception):
         value: Any = getattr(error, "retry_after", None)
@@ -168,13 +168,15 @@ def asked_wait(error: BaseException) -> float | None:
     return None
 
 
-def stand_in(error: BaseException) -> Raised:
+def as_raised(error: BaseException) -> Raised:
     """Return the `Raised` that represents an exception."""
     try:
         message = str(error)
     except Exception:
         message = "(its __str__ failed)"
-    raised = _new_raised(type(error).__name__, message, kinds(error)[1:], asked_wait(error))
+    raised = _new_raised(
+        type(error).__name__, message, class_names(error)[1:], retry_after_seconds(error)
+    )
     raised.__cause__ = error
     return raised
 
@@ -208,7 +210,7 @@ def _raised_class(builtin: str | None) -> type[Raised]:
     return type("Raised", (Raised, _MIXABLE[builtin]), {"__module__": __name__})
 
 
-def take_apart(error: BaseException) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def error_to_parts(error: BaseException) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Return an exception's arguments and attributes, which are all that is stored of it."""
     # An OSError keeps its file name out of `args`, and only `__reduce__` returns it.
     args = OSError.__reduce__(error)[1] if isinstance(error, OSError) else error.args
@@ -217,10 +219,10 @@ def take_apart(error: BaseException) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return tuple(args), {name: value for name, value in attrs.items() if not name.startswith("__")}
 
 
-def put_together(
+def error_from_parts(
     cls: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]
 ) -> BaseException:
-    """Rebuild an exception from the result of `take_apart`."""
+    """Rebuild an exception from the result of `error_to_parts`."""
     if issubclass(cls, Raised):
         return _new_raised(**attributes)
     return _new_error(cls, args, attributes)
@@ -238,7 +240,7 @@ def _new_error(
     return error
 
 
-def altered(error: E, **attributes: Any) -> E:
+def replace_error(error: E, **attributes: Any) -> E:
     """Return a copy of an error with some attributes replaced."""
-    args, attrs = take_apart(error)
-    return cast(E, put_together(type(error), args, attrs | attributes))
+    args, attrs = error_to_parts(error)
+    return cast(E, error_from_parts(type(error), args, attrs | attributes))

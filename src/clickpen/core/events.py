@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar
 
-from clickpen.core.values import quick
+from clickpen.core.fast_init import fast_init
 
 R = TypeVar("R")
 
 _WORD = re.compile(r"[a-z_]{1,20}")  # a word such as "coin", which cannot be prose or a secret
 
 
-@quick
+@fast_init
 @dataclass(frozen=True, slots=True)
 class Caller:
     """The address for a reply: gen_statem's `From`. It can be kept in data and answered later."""
@@ -47,7 +47,7 @@ class Poll(Request[R]):
         return self, answer
 
 
-@quick
+@fast_init
 @dataclass(frozen=True, slots=True)
 class Call:
     """A message whose sender waits for a reply."""
@@ -62,7 +62,7 @@ class Call:
             object.__setattr__(self, "message", addressed)
 
 
-@quick
+@fast_init
 @dataclass(frozen=True, slots=True)
 class Cast:
     """A message whose sender does not wait."""
@@ -77,7 +77,7 @@ class Info:
     message: Any
 
 
-@quick
+@fast_init
 @dataclass(frozen=True, slots=True)
 class Internal:
     """An event that the machine inserted for itself. It is handled before any from outside."""
@@ -85,7 +85,7 @@ class Internal:
     content: Any = None
 
 
-@quick
+@fast_init
 @dataclass(frozen=True, slots=True)
 class Timeout:
     """A timer expired. Only a named timer has a `name`."""
@@ -102,7 +102,7 @@ class Enter:
     previous: Any
 
 
-@quick
+@fast_init
 @dataclass(frozen=True, slots=True)
 class Done:
     """A task, delegate, child or consultation ended with a value."""
@@ -111,7 +111,7 @@ class Done:
     key: str = ""
 
 
-@quick
+@fast_init
 @dataclass(frozen=True, slots=True)
 class Failed:
     """A task, delegate, child or consultation failed. `partial` is a flow's result so far."""

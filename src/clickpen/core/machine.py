@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import Field, FrozenInstanceError, dataclass, field, fields
 from typing import (
     TYPE_CHECKING,
@@ -26,12 +27,40 @@ from typing import (
 
 from typing_extensions import TypeVar
 
-from clickpen.core import scope
 from clickpen.core.errors import InvalidMachine
 from clickpen.core.events import Done, Event, Failed, state_name
 from clickpen.core.moves import SAME, Move, Next
 from clickpen.core.orders import Action
 from clickpen.core.states import Graph, State, read_graph, suggest, unreachable
+
+
+@dataclass(slots=True)
+class StepScope:
+    run_id: str
+    context: Any
+    now: float
+    at: tuple[str | None, Any] = (None, None)  # the machine and the state, for log records
+
+
+@dataclass(slots=True)
+class TaskScope:
+    run_id: str
+    context: Any
+    idempotency_key: str
+    progress: Callable[[object], None]
+    at: tuple[str | None, Any] = (None, None)
+
+
+CURRENT_SCOPE: ContextVar[StepScope | TaskScope | None] = ContextVar("clickpen", default=None)
+
+
+def _read_scope(name: str, where: str) -> Any:
+    """Return a value of the current step or task, or raise an error that says where it exists."""
+    try:
+        return getattr(CURRENT_SCOPE.get(), name)
+    except AttributeError:
+        raise RuntimeError(f"self.{name} exists only while {where} runs") from None
+
 
 In = TypeVar("In", contravariant=True, default=Any)
 # Covariant, though D and R are arguments too, so that a list of different machines has a type.
@@ -105,7 +134,7 @@ class Machine(Generic[In, D, R, C]):
         cls._graph = read_graph(cls, overrides(cls, "handle_event"))
         _check_declarations(cls)
         # With edges to other modules, reachability is only known when the blueprint is built.
-        if overrides(cls, "init") and not cls._graph.foreign():
+        if overrides(cls, "init") and not cls._graph.module_edges():
             warn_of_unreachable(cls, ())
 
     if not TYPE_CHECKING:  # A visible __setattr__ would make mypy allow any assignment.
@@ -170,26 +199,26 @@ class Machine(Generic[In, D, R, C]):
     @property
     def now(self) -> float:
         """The time of this step, in seconds since the epoch. Only a state callback has it."""
-        return cast(float, scope.read("now", "a state function"))
+        return cast(float, _read_scope("now", "a state function"))
 
     @property
     def run_id(self) -> str:
         """The run's id. Only a state callback or task has it."""
-        return cast(str, scope.read("run_id", "a state function or task"))
+        return cast(str, _read_scope("run_id", "a state function or task"))
 
     @property
     def context(self) -> C:
         """The context that the run was started with. Only a state callback or task has it."""
-        return cast(C, scope.read("context", "a state function or task"))
+        return cast(C, _read_scope("context", "a state function or task"))
 
     @property
     def idempotency_key(self) -> str:
         """A key that all attempts of this task share, and no other task. Only a task has it."""
-        return cast(str, scope.read("idempotency_key", "a task"))
+        return cast(str, _read_scope("idempotency_key", "a task"))
 
     def progress(self, value: object) -> None:
         """Publish a value, such as a token, from a task. This takes no step and stores nothing."""
-        scope.read("progress", "a task")(value)
+        _read_scope("progress", "a task")(value)
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         """Show the diagram in a notebook. Front ends differ in which format they draw."""

@@ -37,7 +37,7 @@ class Postpone(Action):
 
 
 @dataclass(slots=True)
-class Answer(Action):
+class ReplyAction(Action):
     caller: Caller
     outcome: Done | Failed
     request: type = object

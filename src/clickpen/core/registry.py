@@ -13,15 +13,15 @@ from typing import Any, Protocol, TypeAlias, assert_never
 
 from clickpen.core import effects
 from clickpen.core.blueprint import blueprint
-from clickpen.core.draft import number
-from clickpen.core.errors import NameTaken, explain
+from clickpen.core.errors import NameTaken, format_error
 from clickpen.core.events import Done, Down, Failed, Info, Undelivered
-from clickpen.core.family import Family, Letter
-from clickpen.core.life import suspension
+from clickpen.core.lifecycle import suspension
+from clickpen.core.run_tree import Envelope, RunTree
 from clickpen.core.signals import Finished, Stop
 from clickpen.core.snapshot import SEPARATOR, Snapshot, parent_of
+from clickpen.core.step_state import work_id_of
 
-NOBODY = "no run has that name"
+NO_SUCH_NAME = "no run has that name"
 MAX_UNREAD = 10_000  # messages in a mailbox, past which a send by name bounces
 MAILBOX_FULL = f"{MAX_UNREAD:,} messages wait in its mailbox"
 
@@ -96,10 +96,10 @@ class MemoryNames:
         return self.monitors.pop(name, ())
 
 
-def initial_names(family: Family) -> dict[str, str]:
+def initial_names(tree: RunTree) -> dict[str, str]:
     """Return the holders after the first turn. A run starts only if it can claim them all."""
     holders: dict[str, str] = {}
-    for run in family.runs.values():
+    for run in tree.runs.values():
         if run.name and holders.setdefault(run.name, run.id) != run.id:
             raise name_taken(run.name)
     return holders
@@ -118,14 +118,14 @@ def operation(run: Snapshot, effect: effects.Effect) -> Operation | None:
         case effects.Fall(outcome) | effects.End(outcome) if run.name:
             if (suspended := suspension(run.life)) and not suspended.parked:
                 return None  # the run will resume from its last step, so it has not ended
-            reason = explain(outcome.error) if isinstance(outcome, Failed) else None
+            reason = format_error(outcome.error) if isinstance(outcome, Failed) else None
             return ReportDown(run.id, Down(run.name, reason), isinstance(effect, effects.End))
     return None
 
 
 def apply(
     op: Operation, names: NameStore, deliver: Callable[[str, SendByName], str | None]
-) -> list[Letter]:
+) -> list[Envelope]:
     """Return the signals to post. `deliver` queues a send for its receiver, or returns why not."""
     match op:
         case ClaimName(run, name):
@@ -133,11 +133,11 @@ def apply(
                 return [name_clash(run, name)]
         case SendByName(sender, name):
             holder = names.lookup(name)
-            if reason := deliver(holder, op) if holder else NOBODY:
+            if reason := deliver(holder, op) if holder else NO_SUCH_NAME:
                 return [bounce(sender, name, reason)]
         case AddMonitor(key, name):
             if not names.lookup(name, lock=True):
-                return [down_signal(key, Down(name, NOBODY))]
+                return [down_signal(key, Down(name, NO_SUCH_NAME))]
             names.add_monitor(name, key)
         case RemoveMonitor(key, name):
             names.remove_monitor(name, key)
@@ -155,24 +155,24 @@ def name_taken(name: str) -> NameTaken:
     return NameTaken(f"the name {name!r} is taken")
 
 
-def name_clash(run: str, name: str) -> Letter:
+def name_clash(run: str, name: str) -> Envelope:
     """Return the signal that stops a child. It must arrive before the child's tasks start."""
     return run, Stop(name_taken(name))
 
 
-def down_signal(key: str, down: Down) -> Letter:
-    return parent_of(key), Finished(number(key), Done(down))
+def down_signal(key: str, down: Down) -> Envelope:
+    return parent_of(key), Finished(work_id_of(key), Done(down))
 
 
-def bounce(sender: str, name: str, reason: str) -> Letter:
+def bounce(sender: str, name: str, reason: str) -> Envelope:
     return sender, Info(Undelivered(name, reason))
 
 
-def unwanted_bounce(family: Family, letter: Letter) -> Undelivered | None:
+def unwanted_bounce(tree: RunTree, envelope: Envelope) -> Undelivered | None:
     """Return the notice if this is a bounce that its run does not accept, and so must not get."""
-    match letter:
+    match envelope:
         case sender, Info(Undelivered() as notice):
-            run, members = family.runs.get(sender), blueprint(family.machine).members
+            run, members = tree.runs.get(sender), blueprint(tree.machine).members
             frames = run.frames if run and not run.outcome else ()
             if not any(members[frame.place.flow].accepts(notice) for frame in frames):
                 return notice

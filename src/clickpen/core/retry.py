@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from types import UnionType
 
-from clickpen.core.errors import asked_wait, kinds
-from clickpen.core.hints import alternatives
+from clickpen.core.errors import class_names, retry_after_seconds
+from clickpen.core.typecheck import alternatives
 
 
 @dataclass(frozen=True, slots=True, init=False)
@@ -51,9 +51,9 @@ class Retry:
 
     def wait(self, error: Exception, failures: int, seed: str) -> float | None:
         """Return the seconds until the next attempt, or None if there should be none."""
-        if failures >= self.attempts or not any(kind in self.on for kind in kinds(error)):
+        if failures >= self.attempts or not any(kind in self.on for kind in class_names(error)):
             return None
-        requested = asked_wait(error) or 0
+        requested = retry_after_seconds(error) or 0
         if requested > self.max_wait:
             return None
         jitter = 1 - zlib.crc32(f"{seed} {failures}".encode()) / 2**34

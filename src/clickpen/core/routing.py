@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from clickpen.core.draft import StepState, WorkingFrame
 from clickpen.core.effects import Deliver, Log, Refuse, Respond
 from clickpen.core.errors import NotRunning, Overloaded, Unhandled
 from clickpen.core.events import (
@@ -28,6 +27,7 @@ from clickpen.core.events import (
 from clickpen.core.sequence import Seq
 from clickpen.core.signals import Finished, Withdrawn
 from clickpen.core.snapshot import SEPARATOR, Routed, parent_of
+from clickpen.core.step_state import StepState, WorkingFrame
 
 MAX_POSTPONED = 10_000  # for messages from outside; a flow's own events may fill twice as many
 _REJECTED_KEY = "unread"
@@ -123,16 +123,16 @@ def postpone_event(run: StepState, flow: WorkingFrame, item: Event | Routed) -> 
 def reject(run: StepState, event: Call | Cast | Info, error: Exception) -> None:
     """Refuse a message that has had no effect."""
     if isinstance(event, Call):
-        respond(run, event.caller, turned_away(error))
+        respond(run, event.caller, rejection(error))
     else:
         run.effects.append(Refuse(error))
 
 
-def turned_away(error: Exception) -> Failed:
+def rejection(error: Exception) -> Failed:
     return Failed(error, _REJECTED_KEY)
 
 
-def was_turned_away(answer: Done | Failed) -> bool:
+def is_rejection(answer: Done | Failed) -> bool:
     """Return True if the message with this answer had no effect, so that it may be sent again."""
     return isinstance(answer, Failed) and answer.key == _REJECTED_KEY
 

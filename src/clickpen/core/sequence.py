@@ -18,12 +18,12 @@ T = TypeVar("T")
 class Seq(Sequence[T]):
     """An immutable sequence whose `append` returns a longer one."""
 
-    __slots__ = ("_before", "_last", "_length", "_memo", "sound")
+    __slots__ = ("_before", "_last", "_length", "_memo", "validated")
     _before: Seq[T]
     _last: T
     _length: int
     _memo: list[object] | None  # a list, so that taking the memo is an atomic pop
-    sound: bool  # set by a user that has validated these items, to skip them next time
+    validated: bool  # set by a user that has validated these items, to skip them next time
 
     def __new__(cls, items: Iterable[T] = ()) -> Seq[T]:
         return _EMPTY.extend(items)
@@ -32,7 +32,7 @@ class Seq(Sequence[T]):
         """Return this sequence with one more item."""
         longer: Seq[T] = object.__new__(Seq)
         longer._before, longer._last, longer._length = self, item, self._length + 1
-        longer.sound, longer._memo = False, None
+        longer.validated, longer._memo = False, None
         return longer
 
     def extend(self, items: Iterable[T]) -> Seq[T]:
@@ -112,4 +112,4 @@ class Seq(Sequence[T]):
 
 
 _EMPTY: Seq[Any] = object.__new__(Seq)
-_EMPTY._length, _EMPTY.sound, _EMPTY._memo = 0, True, None
+_EMPTY._length, _EMPTY.validated, _EMPTY._memo = 0, True, None

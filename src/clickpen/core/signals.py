@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from clickpen.core.approvals import Decision
 from clickpen.core.events import Call, Caller, Cast, Done, Failed, Info
-from clickpen.core.values import quick
+from clickpen.core.fast_init import fast_init
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +19,7 @@ class Begin:
     input: Any
 
 
-@quick
+@fast_init
 @dataclass(frozen=True, slots=True)
 class Expired:
     """The timer with this id is due."""
@@ -27,7 +27,7 @@ class Expired:
     id: int
 
 
-@quick
+@fast_init
 @dataclass(frozen=True, slots=True)
 class Finished:
     """The work with this id has ended. For a task, `attempt` is that of its `StartTask`."""

@@ -11,16 +11,16 @@ from typing import Any, Literal
 
 from clickpen.core.approvals import Approval
 from clickpen.core.events import Call, Caller, Cast, Done, Event, Failed, Info, Timeout
+from clickpen.core.fast_init import fast_init
 from clickpen.core.orders import Scope
 from clickpen.core.retry import Retry
 from clickpen.core.sequence import Seq
 from clickpen.core.signals import Signal
-from clickpen.core.values import quick
 
 SEPARATOR = "~"  # between a run's id and the number of its task or child
 
 
-@quick
+@fast_init
 @dataclass(frozen=True, slots=True)
 class Timer:
     id: int
@@ -28,7 +28,7 @@ class Timer:
     event: Timeout | None = None  # None for a task's timer
 
 
-@quick
+@fast_init
 @dataclass(frozen=True, slots=True)
 class Task:
     """A task in flight. Its timer is its timeout while it runs, and its backoff while it waits."""
@@ -48,9 +48,9 @@ class Task:
     crashes: int = 0  # crashes that its failures have caused, in a run that resumes
 
 
-@quick
+@fast_init
 @dataclass(frozen=True, slots=True)
-class Job:
+class PendingWork:
     """Work in flight other than a task. `flow` names its machine, or the run that it monitors."""
 
     key: str
@@ -61,7 +61,7 @@ class Job:
     approval: Approval | None = None
 
 
-@quick
+@fast_init
 @dataclass(frozen=True, slots=True)
 class Routed:
     """A message that may be passed outward, as far as the flow at the depth `floor`."""
@@ -70,9 +70,9 @@ class Routed:
     floor: int = 0
 
 
-@quick
+@fast_init
 @dataclass(frozen=True, slots=True)
-class Place:
+class FlowPath:
     """A flow's position. `path` has the key, and `via` the id, of each flow from the root down."""
 
     flow: str
@@ -84,19 +84,19 @@ class Place:
 class Frame:
     """One flow of a run: the run's own machine, or a delegate."""
 
-    place: Place
+    place: FlowPath
     modules: tuple[str, ...]  # empty until its init has returned
     state: Any
     data: Any
     postponed: Seq[Event | Routed]
     timers: dict[str, Timer]
-    work: dict[int, Task | Job]
+    work: dict[int, Task | PendingWork]
     gates: dict[int, tuple[str, Literal["hold", "mute"]]]  # by work id: its key, and its mode
     owed: dict[Caller, Any]  # unanswered calls; for a root flow, only consultations
 
 
 @dataclass(frozen=True, slots=True)
-class Life:
+class SupervisionState:
     """The state that a supervised run keeps across its restarts."""
 
     resume: bool  # If True, a crash suspends the run at its last good step.
@@ -118,7 +118,7 @@ class Snapshot:
     outcome: Done | Failed | None = None
     name: str | None = None
     durable: bool = False
-    life: Life | None = None
+    life: SupervisionState | None = None
     deadline: Timer | None = None  # set during a graceful stop
 
     @property
@@ -135,13 +135,15 @@ class Snapshot:
     def approvals(self) -> list[Approval]:
         """The approvals that wait in this run and its delegates."""
         work = (entry for frame in self.frames for entry in frame.work.values())
-        return [entry.approval for entry in work if isinstance(entry, Job) and entry.approval]
+        return [
+            entry.approval for entry in work if isinstance(entry, PendingWork) and entry.approval
+        ]
 
 
 _NO_EVENTS: Seq[Any] = Seq()
 
 
-def initial_frame(place: Place) -> Frame:
+def initial_frame(place: FlowPath) -> Frame:
     return Frame(place, (), None, None, _NO_EVENTS, {}, {}, {}, {})
 
 

@@ -111,14 +111,14 @@ class Graph:
         if target in targets:
             return True
         if self.functions:
-            return any(split(edge)[1] == target for edge in targets)
+            return any(split_edge(edge)[1] == target for edge in targets)
         return any(covers(node, target) for node in targets)
 
-    def foreign(self) -> list[tuple[Hashable, str, str]]:
+    def module_edges(self) -> list[tuple[Hashable, str, str]]:
         """Return the edges to other modules, as (source, module, target)."""
         if not self.functions:
             return []
-        edges = ((source, *split(edge)) for source, to in self.edges.items() for edge in to)
+        edges = ((source, *split_edge(edge)) for source, to in self.edges.items() for edge in to)
         return [edge for edge in edges if edge[1]]
 
 
@@ -127,7 +127,7 @@ def covers(node: object, state: object) -> bool:
     return node == state or (isinstance(node, type) and isinstance(state, node))
 
 
-def split(edge: Hashable) -> tuple[str, str]:
+def split_edge(edge: Hashable) -> tuple[str, str]:
     """Split `"Module.state"` in two. The module is empty for a state of the same class."""
     module, _, name = str(edge).rpartition(".")
     return module, name
@@ -149,7 +149,7 @@ def read_graph(cls: type[Any], has_handle_event: bool) -> Graph:
             for edge in function.to:
                 if inspect.isfunction(attributes.get(edge)):
                     raise InvalidMachine(f"{cls.__name__}.{edge} is no state: mark it with @state")
-                if not split(edge)[0] and edge not in functions:
+                if not split_edge(edge)[0] and edge not in functions:
                     raise InvalidMachine(
                         f"{cls.__name__}.{name} declares to={list(function.to)}, but there is no "
                         f"state {edge!r}. {suggest(edge, functions)} "
@@ -190,7 +190,7 @@ def unreachable(graph: Graph, modules: Sequence[Graph] = ()) -> list[Hashable]:
         source = pending.pop()
         for part in (graph, *modules):
             for edge in part.targets(source):
-                target = split(edge)[1] if part.functions else edge
+                target = split_edge(edge)[1] if part.functions else edge
                 for node in (target, *(n for n in part.edges if covers(target, n))):
                     if node not in seen:
                         seen.add(node)

@@ -9,22 +9,22 @@ from __future__ import annotations
 from dataclasses import replace
 
 from clickpen.core.blueprint import Blueprint
-from clickpen.core.draft import StepState, WorkingFrame
 from clickpen.core.effects import CancelTask, Publish, StartTask, StartTimer
 from clickpen.core.errors import OutcomeUnknown, TimedOut
 from clickpen.core.events import Done, Failed
-from clickpen.core.hints import spell
 from clickpen.core.orders import RunTask
 from clickpen.core.signals import Finished
 from clickpen.core.snapshot import Frame, Task
+from clickpen.core.step_state import StepState, WorkingFrame
+from clickpen.core.typecheck import format_type
 from clickpen.core.updates import Retrying
 
 
 def begin(run: StepState, flow: WorkingFrame, action: RunTask) -> None:
     info, method = run.blueprint.task(action.method)
     for argument in action.args:
-        if not run.blueprint.declared.is_simple(type(argument)):
-            run.blueprint.declared.require(argument, f"an argument of the task {method}")
+        if not run.blueprint.storable.is_simple(type(argument)):
+            run.blueprint.storable.require(argument, f"an argument of the task {method}")
     key, id = method if action.key is None else action.key, run.new_id()
     timer = None if action.timeout is None else run.start_timer(action.timeout)
     args, timeout, retry, idempotent = action.args, action.timeout, action.retry, action.idempotent
@@ -47,7 +47,7 @@ def finished(run: StepState, flow: WorkingFrame, task: Task, signal: Finished) -
     run.cancel_timer(task.timer)
     if isinstance(signal.outcome, Failed):
         _retry_or_fail(
-            run, flow, signal.id, task, run.blueprint.declared.plain(signal.outcome.error)
+            run, flow, signal.id, task, run.blueprint.storable.plain(signal.outcome.error)
         )
         return
     del flow.work[signal.id]
@@ -57,10 +57,10 @@ def finished(run: StepState, flow: WorkingFrame, task: Task, signal: Finished) -
         if not fits(value):
             raise TypeError(
                 f"{info.label}.{task.method} ran, but what it returned "
-                f"({spell(type(value))}) is not the {spell(declared)} that it declares"
+                f"({format_type(type(value))}) is not the {format_type(declared)} that it declares"
             )
-        if not run.blueprint.declared.is_simple(type(value)):
-            run.blueprint.declared.require(value, f"the result of {info.label}.{task.method}")
+        if not run.blueprint.storable.is_simple(type(value)):
+            run.blueprint.storable.require(value, f"the result of {info.label}.{task.method}")
     except (TypeError, RecursionError) as error:
         flow.queue.append(Failed(error, task.key))
     else:
@@ -101,10 +101,10 @@ def _next_attempt(run: StepState, flow: WorkingFrame, id: int, task: Task) -> No
 
 def _start(run: StepState, flow: WorkingFrame, id: int, task: Task) -> None:
     flow.work[id] = task
-    run.effects.append(starting(run.blueprint, flow, id, run.work_name(id), task))
+    run.effects.append(start_effect(run.blueprint, flow, id, run.work_name(id), task))
 
 
-def starting(blueprint: Blueprint, frame: Frame, id: int, name: str, task: Task) -> StartTask:
+def start_effect(blueprint: Blueprint, frame: Frame, id: int, name: str, task: Task) -> StartTask:
     """Return the effect that starts a task's current attempt. `name` is its idempotency key."""
     info = blueprint.members[task.module]
     method, at = getattr(info.machine, task.method), (info.label, frame.state)

@@ -26,9 +26,7 @@ from dataclasses import replace
 from typing import Any
 
 from clickpen.core import orders, routing, work
-from clickpen.core.blueprint import Member
-from clickpen.core.declared import unknown
-from clickpen.core.draft import StepState, WorkingFrame
+from clickpen.core.blueprint import MachineInfo
 from clickpen.core.errors import InvalidAction, InvalidTransition, Stopped, Unhandled
 from clickpen.core.events import (
     Call,
@@ -45,12 +43,14 @@ from clickpen.core.events import (
     describe,
     state_name,
 )
-from clickpen.core.hints import spell
 from clickpen.core.machine import transition_observers
 from clickpen.core.moves import SAME, Move, fail, keep
 from clickpen.core.signals import Begin
 from clickpen.core.snapshot import Routed
 from clickpen.core.states import State, suggest
+from clickpen.core.step_state import StepState, WorkingFrame
+from clickpen.core.storable import unknown
+from clickpen.core.typecheck import format_type
 from clickpen.core.updates import Transition
 
 MAX_CALLBACKS = 100_000  # per step
@@ -141,12 +141,14 @@ def _call_init(run: StepState, flow: WorkingFrame, input: object) -> Move[Any]:
     if move.kind == "goto" and move.data is SAME and not flow.info.fits_data(None):
         raise TypeError(
             f"{flow.info.label}.init gives no data: write goto(..., data=...) "
-            f"with a value of type {spell(flow.info.data_type)}"
+            f"with a value of type {format_type(flow.info.data_type)}"
         )
     return move
 
 
-def _call_state(run: StepState, flow: WorkingFrame, top: Member, event: Event) -> Move[Any] | None:
+def _call_state(
+    run: StepState, flow: WorkingFrame, top: MachineInfo, event: Event
+) -> Move[Any] | None:
     _before_callback(run, top, flow.state)
     if top.graph.functions:
         move = top.graph.functions[flow.state].function(top.machine, event, flow.data)
@@ -168,7 +170,7 @@ def _bad_return_hint(value: object) -> str:
     return f"not {type(value).__name__}: to end with a result, return self.stop(result)"
 
 
-def _before_callback(run: StepState, info: Member, state: object) -> None:
+def _before_callback(run: StepState, info: MachineInfo, state: object) -> None:
     run.scope.at = info.label, state
     if run.observe:
         run.observe(info.label, state)
@@ -196,8 +198,8 @@ def _unhandled(run: StepState, flow: WorkingFrame, item: Event | Routed, event: 
 
 
 def _apply_move(
-    run: StepState, flow: WorkingFrame, top: Member, move: Move[Any], options: _Options
-) -> Member:
+    run: StepState, flow: WorkingFrame, top: MachineInfo, move: Move[Any], options: _Options
+) -> MachineInfo:
     """Set a callback's state and data, then run its actions (28). Return the new top module."""
     kind, source, modules = move.kind, flow.state, flow.modules
     target = _checked_target(run, flow, top, move, options.event) if kind == "goto" else source
@@ -248,7 +250,7 @@ def _bad_action_error(value: object) -> InvalidAction:
 
 
 def _checked_target(
-    run: StepState, flow: WorkingFrame, top: Member, move: Move[Any], event: Event | None
+    run: StepState, flow: WorkingFrame, top: MachineInfo, move: Move[Any], event: Event | None
 ) -> Any:
     """Return the state that a `goto` names, or raise if the flow may not go there."""
     target = getattr(move.target, "__func__", move.target)
@@ -257,7 +259,7 @@ def _checked_target(
     elif target is not move.target:
         raise InvalidTransition(f"{top.label}.{target.__name__} is no state: mark it with @state")
     else:
-        run.blueprint.declared.require(target, "the state")
+        run.blueprint.storable.require(target, "the state")
     if event is None:
         if not top.graph.starts_at(target):
             declared = [state_name(state) for state in top.graph.initial]
@@ -278,26 +280,26 @@ def _checked_target(
     return target
 
 
-def _check_data(run: StepState, info: Member, data: object) -> None:
+def _check_data(run: StepState, info: MachineInfo, data: object) -> None:
     if not info.fits_data(data):
-        expected, actual = spell(info.data_type), spell(type(data))
+        expected, actual = format_type(info.data_type), format_type(type(data))
         raise TypeError(f"the data of {info.label} is {expected}, not {actual}")
-    if not run.blueprint.declared.knows(type(data)):
+    if not run.blueprint.storable.knows(type(data)):
         raise unknown(type(data), "the data", "Machine[Input, Data, Result]")
     if info.fits_by_class:
         info.checked_data_class = type(data)
 
 
-def _check_outcome(run: StepState, info: Member, outcome: Done | Failed) -> None:
+def _check_outcome(run: StepState, info: MachineInfo, outcome: Done | Failed) -> None:
     if isinstance(outcome, Failed):
-        run.blueprint.declared.require(outcome.error, "the error", "raises")
+        run.blueprint.storable.require(outcome.error, "the error", "raises")
         return
     if not info.fits_result(outcome.value):
         raise TypeError(
-            f"the result of {info.label} is {spell(info.result_type)}, "
-            f"not {spell(type(outcome.value))}"
+            f"the result of {info.label} is {format_type(info.result_type)}, "
+            f"not {format_type(type(outcome.value))}"
         )
-    run.blueprint.declared.require(outcome.value, "the result", "Machine[Input, Data, Result]")
+    run.blueprint.storable.require(outcome.value, "the result", "Machine[Input, Data, Result]")
 
 
 def _set_option(
@@ -308,7 +310,7 @@ def _set_option(
     if type(action) is orders.InsertEvent and not entering:
         event = action.event
         if (content := getattr(event, event.__match_args__[0])) is not None:
-            run.blueprint.declared.require(content, "the event's content")
+            run.blueprint.storable.require(content, "the event's content")
         if event is options.event and isinstance(options.item, Routed):
             options.inserted.append(options.item)  # It stays routed, so it can still go outward.
         else:
@@ -322,7 +324,7 @@ def _set_option(
         case orders.Postpone(yes):
             options.postpone = yes
         case orders.SetTimer(_, event):
-            run.blueprint.declared.require(event.content, "the timeout's content")
+            run.blueprint.storable.require(event.content, "the timeout's content")
             slot = event.kind if event.name is None else f"named {event.name}"
             options.timers.pop(slot, None)  # (15)
             options.timers[slot] = action

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.events import Done, Event, describe, state_name
-from clickpen.core.values import quick
+from clickpen.core.fast_init import fast_init
 
 
 @dataclass(slots=True)
@@ -30,7 +30,7 @@ class Transition:
         return f"{self.machine}{source}: {self.event}{target}"
 
 
-@quick
+@fast_init
 @dataclass(frozen=True, slots=True)
 class Emitted:
     """A transition had the action `emit(value)`."""
@@ -39,7 +39,7 @@ class Emitted:
     path: tuple[str, ...] = ()
 
 
-@quick
+@fast_init
 @dataclass(frozen=True, slots=True)
 class Progress:
     """A task called `self.progress(value)`. A new `attempt` starts its output over."""

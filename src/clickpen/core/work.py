@@ -13,8 +13,7 @@ from typing import Any, Literal
 
 from clickpen.core import orders, routing, tasks
 from clickpen.core.approvals import Approval
-from clickpen.core.blueprint import Member, field_of, not_accepted
-from clickpen.core.draft import StepState, WorkingFrame, number
+from clickpen.core.blueprint import MachineInfo, field_of, not_accepted
 from clickpen.core.effects import (
     CancelChild,
     Deliver,
@@ -30,33 +29,34 @@ from clickpen.core.effects import (
 )
 from clickpen.core.errors import Crashed, InvalidAction, InvalidTransition, OffEdge, Stopped
 from clickpen.core.events import Call, Caller, Cast, Done, Dropped, Failed, describe, state_name
-from clickpen.core.hints import reply_type, spell
 from clickpen.core.signals import Begin, Decide, Finished
 from clickpen.core.snapshot import (
     SEPARATOR,
-    Job,
-    Life,
-    Place,
+    FlowPath,
+    PendingWork,
     Routed,
     Snapshot,
+    SupervisionState,
     Task,
     initial_frame,
 )
+from clickpen.core.step_state import StepState, WorkingFrame, work_id_of
+from clickpen.core.typecheck import format_type, reply_type
 from clickpen.core.updates import Emitted
 
 MAX_DEPTH = 100  # nested flows, by delegate and spawn together
 MAX_WORK = 10_000  # entries in one flow's `work`
-IMMEDIATE_ACTIONS = {orders.Answer, orders.Emit, orders.Release}
+IMMEDIATE_ACTIONS = {orders.ReplyAction, orders.Emit, orders.Release}
 _NO_RESPONDER = Done()  # the answer to a consultation that no flow takes
 
 
 def apply_immediate(run: StepState, flow: WorkingFrame, action: object) -> bool:
     """Carry out a reply, emit or release. Return False for any other action."""
-    declared = run.blueprint.declared
+    declared = run.blueprint.storable
     if isinstance(action, orders.Emit):
         declared.require(action.value, "the emitted value")
         run.effects.append(Publish(Emitted(action.value, flow.place.path), flow.place.via))
-    elif isinstance(action, orders.Answer):
+    elif isinstance(action, orders.ReplyAction):
         if isinstance(outcome := action.outcome, Done):
             poll = flow.owed.get(action.caller)
             _check_reply(action.request if poll is None else type(poll), outcome.value)
@@ -76,8 +76,8 @@ def _check_reply(request: type, value: object) -> None:
     hint, fits = reply_type(request)
     if not fits(value):
         raise InvalidAction(
-            f"the reply to {request.__name__} is {spell(hint)}, not "
-            f"{spell(type(value))}. To say no, use refuse(request, why)."
+            f"the reply to {request.__name__} is {format_type(hint)}, not "
+            f"{format_type(type(value))}. To say no, use refuse(request, why)."
         )
 
 
@@ -92,14 +92,16 @@ def perform(run: StepState, flow: WorkingFrame, action: orders.Action) -> None:
     elif type(action) is orders.SendMessage and action.to is not None:
         _send(run, flow, action.to, action.message)
     elif type(action) is orders.Monitor:
-        flow.work[id := run.new_id()] = Job(action.key, action.scope, "monitor", action.name)
+        flow.work[id := run.new_id()] = PendingWork(
+            action.key, action.scope, "monitor", action.name
+        )
         run.effects.append(Watch(id, action.name))
     elif type(action) is orders.RequestApproval:
         id, key, path = run.new_id(), action.key, flow.place.path
         approval = Approval(
             run.work_name(id), action.name, action.arguments, action.why, key, path, run.now
         )
-        flow.work[id] = Job(key, action.scope, "approval", approval=approval)
+        flow.work[id] = PendingWork(key, action.scope, "approval", approval=approval)
         run.effects.append(Publish(approval, ()))  # It bypasses the gates, so no flow can hide it.
     elif type(action) is orders.SignalChildren:
         for id in _ids_by_key(flow, action.signals):
@@ -118,8 +120,8 @@ def _cancel_key(run: StepState, flow: WorkingFrame, key: str) -> None:
 
 def _consult(run: StepState, flow: WorkingFrame, action: orders.Consult) -> None:
     request = action.request
-    run.blueprint.declared.require(request, "the request")
-    flow.work[id := run.new_id()] = Job(action.key, action.scope, "consult")
+    run.blueprint.storable.require(request, "the request")
+    flow.work[id := run.new_id()] = PendingWork(action.key, action.scope, "consult")
     if (flow.depth or run.before.enclosing) and routing.has_responder(run, flow, request):
         run.inbox.append(Call(request, Caller(id, run.id, consults=True)))
     else:
@@ -136,7 +138,7 @@ def _ids_by_key(flow: WorkingFrame, keys: Collection[str]) -> list[int]:
     for id, entry in reversed(flow.work.items()):
         if entry.key in keys:
             found.append(id)
-            if isinstance(entry, Job) and entry.supervised and len(found) == len(keys):
+            if isinstance(entry, PendingWork) and entry.supervised and len(found) == len(keys):
                 break
     return found[::-1]
 
@@ -159,14 +161,14 @@ def _begin_flow(run: StepState, flow: WorkingFrame, action: orders.RunFlow) -> N
     key = action.key if action.key is not None else fields[0] if fields else info.label
     stale = [id for id, gate in flow.gates.items() if gate[0] == key and id not in flow.work]
     _end_gates(run, flow, stale, "discard")
-    flow.work[id := run.new_id()] = Job(
+    flow.work[id := run.new_id()] = PendingWork(
         key, action.scope, action.kind, info.name, action.supervised
     )
     name = run.work_name(id)
     if action.progress != "live":
         flow.gates[id] = key, action.progress
         run.effects.append(Gate(name, action.progress))
-    frame = initial_frame(Place(info.name, (*flow.place.path, key), (*flow.place.via, name)))
+    frame = initial_frame(FlowPath(info.name, (*flow.place.path, key), (*flow.place.via, name)))
     if action.kind == "delegate":
         run.flows.append(WorkingFrame(frame, flow.depth + 1, run.blueprint))
         run.flows[-1].queue.append(Begin(action.input))
@@ -174,12 +176,12 @@ def _begin_flow(run: StepState, flow: WorkingFrame, action: orders.RunFlow) -> N
         enclosing = (*run.before.enclosing, *(f.place.flow for f in run.flows[: flow.depth + 1]))
         context, durable = run.before.context, run.before.durable
         resume = durable if action.resume is None else action.resume
-        life = Life(resume) if action.supervised else None
+        life = SupervisionState(resume) if action.supervised else None
         child = Snapshot(name, context, enclosing, 0, (frame,), None, action.name, durable, life)
         run.effects.append(StartChild(child, Begin(action.input)))
 
 
-def _check_runs(top: Member, state: Any, paths: list[str]) -> None:
+def _check_runs(top: MachineInfo, state: Any, paths: list[str]) -> None:
     fields = set(map(field_of, paths))
     allowed = [name for name, node in top.graph.functions.items() if fields & set(node.runs)]
     if allowed and state not in allowed:
@@ -189,29 +191,31 @@ def _check_runs(top: Member, state: Any, paths: list[str]) -> None:
         )
 
 
-def check_input(run: StepState, info: Member, input: object) -> None:
+def check_input(run: StepState, info: MachineInfo, input: object) -> None:
     if message := info.input_error(input):
         raise TypeError(message)
-    run.blueprint.declared.require(input, f"the input of {info.label}")
+    run.blueprint.storable.require(input, f"the input of {info.label}")
 
 
 def _send(run: StepState, flow: WorkingFrame, key: str | orders.Name, message: object) -> None:
     if isinstance(key, orders.Name):
-        run.blueprint.declared.require(message, "the message")
+        run.blueprint.storable.require(message, "the message")
         run.effects.append(SendTo(key.text, message))
         return
     keyed = [(id, entry) for id, entry in flow.work.items() if entry.key == key]
-    targets = [(id, e) for id, e in keyed if isinstance(e, Job) and e.kind in ("delegate", "child")]
+    targets = [
+        (id, e) for id, e in keyed if isinstance(e, PendingWork) and e.kind in ("delegate", "child")
+    ]
     if not targets:
         keys = sorted({entry.key for entry in flow.work.values()})
         raise InvalidAction(
             f"no delegate or child runs under the key {key!r}: there are {keys}. "
             f"To reach a run by its name, write send(Name({key!r}), ...)"
         )
-    run.blueprint.declared.require(message, "the message", "accepts")
+    run.blueprint.storable.require(message, "the message", "accepts")
     for id, entry in targets:
         info = run.blueprint.members[entry.flow]
-        if not any(inner.accepts(message) for inner in info.family()):
+        if not any(inner.accepts(message) for inner in info.subtree()):
             raise InvalidAction(not_accepted(info, message))
         if entry.kind == "child":
             run.effects.append(Deliver(run.work_name(id), Cast(message)))
@@ -237,15 +241,15 @@ def finished(run: StepState, signal: Finished) -> None:
 
 def decided(run: StepState, signal: Decide) -> None:
     match run.find(signal.id):
-        case (_, Job(approval=Approval(id))):
+        case (_, PendingWork(approval=Approval(id))):
             decision = replace(signal.decision, id=id)
             run.effects.append(Publish(decision, ()))
             finished(run, Finished(signal.id, Done(decision)))
         case _:
-            run.effects.append(too_late(run.id, signal))
+            run.effects.append(refuse_late_decision(run.id, signal))
 
 
-def too_late(run: str, signal: Decide) -> Refuse:
+def refuse_late_decision(run: str, signal: Decide) -> Refuse:
     return Refuse(LookupError(f"'{run}{SEPARATOR}{signal.id}' no longer waits for approval"))
 
 
@@ -255,13 +259,13 @@ def cancel(run: StepState, flow: WorkingFrame, ids: Iterable[int]) -> None:
         match work := flow.work[id]:
             case Task():
                 tasks.cancel(run, id, work)
-            case Job(kind="consult"):
+            case PendingWork(kind="consult"):
                 routing.withdraw(run, Caller(id, run.id, consults=True))
-            case Job(kind="monitor", flow=name):
+            case PendingWork(kind="monitor", flow=name):
                 run.effects.append(Unwatch(id, name))
-            case Job(kind="child"):
+            case PendingWork(kind="child"):
                 run.effects.append(CancelChild(run.work_name(id)))
-            case Job(kind="delegate"):
+            case PendingWork(kind="delegate"):
                 if (partial := _drop_delegate(run, flow)) is not None:
                     flow.queue.appendleft(Dropped(partial, work.key))
         _remove_entry(run, flow, id)
@@ -285,7 +289,7 @@ def end(run: StepState, flow: WorkingFrame, outcome: Done | Failed) -> None:
     """End a flow, and tell a delegate's parent. `lifecycle.finish_step` ends the whole run."""
     if flow.depth:
         outcome = _close(run, flow, outcome)
-        finished(run, Finished(number(flow.place.via[-1]), outcome))
+        finished(run, Finished(work_id_of(flow.place.via[-1]), outcome))
     else:
         run.outcome = outcome if suspends(run, outcome) else _close(run, flow, outcome)
 
@@ -302,7 +306,7 @@ def crash(run: StepState, flow: WorkingFrame, event: str, error: Exception) -> F
     first, origin = error, ""
     if isinstance(error, Crashed):
         first, origin = error.error, error.origin or error.headline
-    crashed = kind(run.top(flow).label, state, event, run.blueprint.declared.plain(first), origin)
+    crashed = kind(run.top(flow).label, state, event, run.blueprint.storable.plain(first), origin)
     crashed.__cause__ = error
     return Failed(crashed)
 
@@ -358,7 +362,7 @@ def _run_end_hooks(
     if isinstance(outcome, Failed):
         try:
             partial = flow.info.machine.settle(flow.state, flow.data, inner)
-            run.blueprint.declared.require(partial, "what settle returned")
+            run.blueprint.storable.require(partial, "what settle returned")
             outcome = Failed(outcome.error, partial=partial)
         except Exception as error:
             partial, outcome = None, _crash_at_end(run, flow, "settle", error, outcome)

@@ -6,7 +6,7 @@ can be copied. The other agents use private helpers, so write your own on `Wrapp
 
 from typing import TYPE_CHECKING
 
-from clickpen.lazy import found_in
+from clickpen.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from clickpen.core.events import Poll
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from clickpen.flows.turn import Turn, plain_answer
     from clickpen.flows.wrapper import Wrapper, as_chain, input_for
 else:  # Modules are imported in order until one has the name, so those that ReAct needs are first.
-    __getattr__ = found_in(
+    __getattr__ = lazy_exports(
         __name__,
         ".protocol",
         ".task_kinds",

@@ -19,18 +19,18 @@ from clickpen.flows.wrapper import Wrapper, as_chain, as_model
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Usage
 from clickpen.llm.model import RETRY, Model
-from clickpen.llm.output import CORRECTION, Attempt, shape
+from clickpen.llm.output import CORRECTION, Attempt, parser_for
 
 T = TypeVar("T", covariant=True, default=str)
 
 
 @dataclass(frozen=True)
-class Asking(Outcome[Any]):
+class AnswerData(Outcome[Any]):
     attempt: Attempt | None = None
     corrected: int = 0
 
 
-class Answer(Wrapper[str | Chain, Asking, T], Generic[T]):
+class Answer(Wrapper[str | Chain, AnswerData, T], Generic[T]):
     """`model.ask` as a flow, so that it can be routed to, guarded, budgeted and streamed."""
 
     initial = ("asking",)
@@ -45,14 +45,14 @@ class Answer(Wrapper[str | Chain, Asking, T], Generic[T]):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "model", as_model(self.model))
-        shape(self.output)  # This rejects a type that no model can be asked for.
+        parser_for(self.output)  # This rejects a type that no model can be asked for.
 
-    def init(self, input: str | Chain) -> Next[Asking]:
-        data = Asking(None, as_chain(input, self.system), Usage())
+    def init(self, input: str | Chain) -> Next[AnswerData]:
+        data = AnswerData(None, as_chain(input, self.system), Usage())
         return goto(self.asking, consult(BeforeModel()), data=data)
 
     @state(to=["done"])
-    def asking(self, event: Event, data: Asking) -> Next[Asking]:
+    def asking(self, event: Event, data: AnswerData) -> Next[AnswerData]:
         match event, data.attempt:
             case Done(key="BeforeModel"), _:
                 return keep(task(self.ask_model, data.chain, retry=self.retry, idempotent=True))
@@ -63,19 +63,20 @@ class Answer(Wrapper[str | Chain, Asking, T], Generic[T]):
             case Done(key="AfterModel"), Attempt(value=value, problem=None):
                 return self.finish(replace(data, output=value))
             case Done(key="AfterModel"), Attempt() as attempt:
-                if error := attempt.final(self.corrections - data.corrected):
+                if error := attempt.final_error(self.corrections - data.corrected):
                     return fail(error)
-                chain, corrected = attempt.corrected(self.correction), data.corrected + 1
+                chain, corrected = attempt.with_correction(self.correction), data.corrected + 1
                 return keep(
-                    consult(BeforeModel()), data=Asking(None, chain, data.usage, None, corrected)
+                    consult(BeforeModel()),
+                    data=AnswerData(None, chain, data.usage, None, corrected),
                 )
         return self.otherwise("asking", event, data)
 
     @builtin_task
     async def ask_model(self, chain: Chain) -> Attempt:
-        expected, model = shape(self.output), as_model(self.model)
+        expected, model = parser_for(self.output), as_model(self.model)
         response = await model.complete(chain, schema=expected.schema, on_text=self.progress)
-        return expected.judge(chain, response)  # Validators may be impure, so they run here.
+        return expected.parse(chain, response)  # Validators may be impure, so they run here.
 
     def extra_types(self) -> Iterable[Any]:
         return [self.output]

@@ -31,14 +31,14 @@ class BudgetExceeded(LimitReached):
 
 
 @dataclass(frozen=True)
-class Meter(Outcome[Any]):
+class BudgetData(Outcome[Any]):
     replies: int = 0  # `usage.requests` differs, because it counts a request when it is allowed.
     left: float = math.inf  # This many seconds were left at the time `since`.
     since: float = 0
     paused: frozenset[str] = frozenset()  # These runs wait for a person.
 
 
-class Budget(Wrapper[str | Chain, Meter, Any]):
+class Budget(Wrapper[str | Chain, BudgetData, Any]):
     """Run a flow until it ends, or has used up its `requests`, `tokens` or `seconds`."""
 
     initial = ("spending",)
@@ -59,15 +59,15 @@ class Budget(Wrapper[str | Chain, Meter, Any]):
             raise ValueError("a Budget's limits cannot be negative")
         state_timeout(self.seconds)  # This rejects a bad duration before any run starts.
 
-    def init(self, input: str | Chain) -> Next[Meter]:
+    def init(self, input: str | Chain) -> Next[BudgetData]:
         chain = as_chain(input)
         start = delegate(self.flow, input_for(self.flow, chain))
         left = math.inf if self.seconds is None else seconds(self.seconds)
-        data = Meter(None, chain, Usage(), left=left, since=self.now)
+        data = BudgetData(None, chain, Usage(), left=left, since=self.now)
         return goto(self.spending, start, state_timeout(left), data=data)
 
     @state(to=["stopping", "done"], runs=["flow"])
-    def spending(self, event: Event, data: Meter) -> Next[Meter]:
+    def spending(self, event: Event, data: BudgetData) -> Next[BudgetData]:
         if data.paused:
             data = replace(data, paused=_under_root(data.paused, root_of(self.run_id)))
         match event:
@@ -97,7 +97,7 @@ class Budget(Wrapper[str | Chain, Meter, Any]):
         return self.otherwise("spending", event, data)
 
     @state
-    def stopping(self, event: Event, data: Meter) -> Next[Meter]:
+    def stopping(self, event: Event, data: BudgetData) -> Next[BudgetData]:
         match event:
             case Dropped(partial):
                 return keep(data=self.merge_chain("spending", data, partial))
@@ -107,8 +107,8 @@ class Budget(Wrapper[str | Chain, Meter, Any]):
         return self.otherwise("stopping", event, data)
 
     def _update_clock(
-        self, data: Meter, answer: Action, paused: frozenset[str], *, worked: bool = False
-    ) -> Next[Meter]:
+        self, data: BudgetData, answer: Action, paused: frozenset[str], *, worked: bool = False
+    ) -> Next[BudgetData]:
         """Reply to a flow. Stop the clock if any run is paused, and else restart it."""
         if not (paused or data.paused):
             return keep(answer, data=data)

@@ -8,10 +8,10 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from clickpen.flows.answer import Answer
-from clickpen.llm.embedding import DEFAULT, embedder
+from clickpen.llm.embedding import DEFAULT_MODEL, embedder
 from clickpen.llm.model import Model
-from clickpen.llm.output import shape
-from clickpen.llm.reading import fill
+from clickpen.llm.output import parser_for
+from clickpen.llm.text import fill_prompt
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class ByExamples:
     routes: Mapping[str, Sequence[str]]
     _: KW_ONLY
     threshold: float = 0.2
-    model: str = DEFAULT
+    model: str = DEFAULT_MODEL
     _vectors: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -91,12 +91,12 @@ class ByModel(Answer[Any]):
             object.__setattr__(self, "output", names)
         self._check_output()
         listed = "\n".join(f"- {name}: {about}" for name, about in self.routes.items())
-        object.__setattr__(self, "system", self.system or fill(self.prompt, routes=listed))
+        object.__setattr__(self, "system", self.system or fill_prompt(self.prompt, routes=listed))
         super().__post_init__()
 
     def _check_output(self) -> None:
         """Require a closed set of routes, so a near miss is corrected and takes no fallback."""
-        schema = shape(self.output).schema
+        schema = parser_for(self.output).schema
         root = schema.json if schema else {}
         fields = root.get("properties", {})
         route = fields.get("route") or fields.get("value") or {}

@@ -24,7 +24,7 @@ from clickpen.core.actions import (
     task,
 )
 from clickpen.core.blueprint import blueprint
-from clickpen.core.errors import Failure, Overloaded, Stopped, explain
+from clickpen.core.errors import Failure, Overloaded, Stopped, format_error
 from clickpen.core.events import (
     Call,
     Caller,
@@ -39,8 +39,8 @@ from clickpen.core.events import (
 )
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import Next, goto, keep
-from clickpen.core.orders import Action, Answer
-from clickpen.core.routing import turned_away
+from clickpen.core.orders import Action, ReplyAction
+from clickpen.core.routing import rejection
 from clickpen.core.states import state
 from clickpen.flows.protocol import AfterModel, Outcome, Steering
 from clickpen.flows.task_kinds import builtin_task
@@ -51,7 +51,7 @@ from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.messages import Assistant, Reply, Usage, User
 from clickpen.llm.model import SUMMARY, SUMMARY_LEAD, Model
 from clickpen.llm.output import represent
-from clickpen.llm.reading import estimate, tokens
+from clickpen.llm.text import estimate_tokens, message_tokens
 
 MidTurn = Literal["queue", "steer", "interrupt", "refuse"]
 
@@ -79,21 +79,21 @@ class Answered:
 
 
 @dataclass(frozen=True)
-class Said:
+class UserMessage:
     message: User
     caller: Caller | None  # A cast has no caller.
 
 
 @dataclass(frozen=True)
-class Talk:
+class ConversationData:
     chain: Chain
     asked: Chain  # This is `chain` plus the user's messages that no turn has added to it yet.
     usage: Usage = field(default_factory=Usage)
     output: Any = None  # This is the output of the last successful turn.
-    taken: tuple[Said, ...] = ()  # The running turn answers these messages.
+    taken: tuple[UserMessage, ...] = ()  # The running turn answers these messages.
 
 
-class Conversation(Machine[Chain | None, Talk, Outcome[Any], Any]):
+class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
     """Pass each message, with the chain so far, to a new run of `flow`.
 
     Call it with text for the answer, or cast. docs/conversation.md explains each field.
@@ -127,14 +127,14 @@ class Conversation(Machine[Chain | None, Talk, Outcome[Any], Any]):
         model = _first_model(self.flow) if self.model is None else as_model(self.model)
         object.__setattr__(self, "model", model)
 
-    def init(self, input: Chain | None) -> Next[Talk]:
+    def init(self, input: Chain | None) -> Next[ConversationData]:
         chain = Chain() if input is None else input
         if len(chain):
             chain.check()
-        return self._go_idle(Talk(chain, chain))
+        return self._go_idle(ConversationData(chain, chain))
 
     @state(to=["working"])
-    def idle(self, event: Event, data: Talk) -> Next[Talk]:
+    def idle(self, event: Event, data: ConversationData) -> Next[ConversationData]:
         match event:
             case Timeout():
                 return self.stop(Outcome(data.output, data.chain, data.usage))
@@ -150,7 +150,7 @@ class Conversation(Machine[Chain | None, Talk, Outcome[Any], Any]):
         return self._otherwise(event, data)
 
     @state(to=["steering", "stopping", "summarizing", "idle"], runs=["flow"])
-    def working(self, event: Event, data: Talk) -> Next[Talk]:
+    def working(self, event: Event, data: ConversationData) -> Next[ConversationData]:
         match event:
             case Done(Outcome(output) as outcome):
                 chain = self._chain_after(data, outcome)
@@ -175,14 +175,14 @@ class Conversation(Machine[Chain | None, Talk, Outcome[Any], Any]):
             case _ if (incoming := _user_message(event)) and self.mid_turn == "refuse":
                 busy = Overloaded("a turn is running: send this again when it has ended")
                 # A message that is turned away is not deduplicated, so a resend may reuse its id.
-                refusal = [Answer(incoming.caller, turned_away(busy))] if incoming.caller else []
+                refusal = [ReplyAction(incoming.caller, rejection(busy))] if incoming.caller else []
                 return keep(emit(Answered((incoming.message.text,), None, busy)), *refusal)
             case _ if incoming and self.mid_turn == "interrupt":
                 return goto(self.stopping, cancel("turn"), internal("interrupted"), postpone())
         return self._otherwise(event, data)
 
     @state(to=["working"])
-    def steering(self, event: Event, data: Talk) -> Next[Talk]:
+    def steering(self, event: Event, data: ConversationData) -> Next[ConversationData]:
         """Collect the postponed messages, which are retried before the zero timeout fires."""
         match event:
             case Timeout((request, delivered)):
@@ -193,7 +193,7 @@ class Conversation(Machine[Chain | None, Talk, Outcome[Any], Any]):
         return self._otherwise(event, data)
 
     @state(to=["summarizing", "idle"])
-    def stopping(self, event: Event, data: Talk) -> Next[Talk]:
+    def stopping(self, event: Event, data: ConversationData) -> Next[ConversationData]:
         """Keep the turn's partial chain. An interruption also keeps an unanswered question."""
         match event:
             case Dropped(partial):
@@ -209,13 +209,15 @@ class Conversation(Machine[Chain | None, Talk, Outcome[Any], Any]):
         return self._otherwise(event, data)
 
     @state(to=["idle"])
-    def summarizing(self, event: Event, data: Talk) -> Next[Talk]:
+    def summarizing(self, event: Event, data: ConversationData) -> Next[ConversationData]:
         match event:
             case Done(Outcome(_, chain, cost)):
                 data = replace(data, chain=chain, asked=chain, usage=data.usage + cost)
                 return self._go_idle(data)
             case Failed(error):
-                why = Failure(f"the summary failed, so the chain stays whole: {explain(error)}")
+                why = Failure(
+                    f"the summary failed, so the chain stays whole: {format_error(error)}"
+                )
                 return self._go_idle(data, emit(why))
             case Call(CancelTurn()) | Cast(CancelTurn()):  # It may target a waiting message.
                 return self._go_idle(data, postpone())
@@ -240,11 +242,11 @@ class Conversation(Machine[Chain | None, Talk, Outcome[Any], Any]):
             start = start.add(Assistant(calls=(doubt.call,)), doubt.result)
         return Outcome(None, start.add(*short[1:]), short.usage)
 
-    def settle(self, state: str, data: Talk, inner: Any) -> Outcome[None]:
+    def settle(self, state: str, data: ConversationData, inner: Any) -> Outcome[None]:
         chain = self._chain_after(data, inner)
         return Outcome(None, data.chain if _adds_nothing(chain, data.chain) else chain, data.usage)
 
-    def _chain_after(self, data: Talk, outcome: object) -> Chain:
+    def _chain_after(self, data: ConversationData, outcome: object) -> Chain:
         """Return the chain after a turn. It is unchanged unless the flow left an `Outcome`."""
         if not isinstance(outcome, Outcome):
             return data.chain
@@ -253,7 +255,7 @@ class Conversation(Machine[Chain | None, Talk, Outcome[Any], Any]):
             chain = data.asked.add(*chain[1:]) if len(chain) else data.chain
         return chain.fork(len(chain))  # This drops any call that a user's machine left open.
 
-    def _otherwise(self, event: Event, data: Talk) -> Next[Talk]:
+    def _otherwise(self, event: Event, data: ConversationData) -> Next[ConversationData]:
         match event:
             case Call(GetChain() as request):
                 return keep(reply(request, data.chain))
@@ -262,13 +264,15 @@ class Conversation(Machine[Chain | None, Talk, Outcome[Any], Any]):
             case Call(Steering() as request):
                 return keep(reply(request, ()))
             case Call(str() | User()) | Cast(str() | User()) if not _user_message(event):
-                blank = Said(User(""), event.caller if isinstance(event, Call) else None)
+                blank = UserMessage(User(""), event.caller if isinstance(event, Call) else None)
                 return keep(*_answer_all([blank], None, ValueError("the message is empty")))
             case Call(str() | User() | CancelTurn()) | Cast(str() | User() | CancelTurn()):
                 return keep(postpone())
         return None
 
-    def _end_turn(self, data: Talk, chain: Chain, error: Exception | None = None) -> Next[Talk]:
+    def _end_turn(
+        self, data: ConversationData, chain: Chain, error: Exception | None = None
+    ) -> Next[ConversationData]:
         answers = _answer_all(data.taken, None if error else data.output, error)
         data = replace(data, chain=chain, asked=chain, taken=())
         too_long = isinstance(error, ChainTooLong)  # Without a summary, later turns would fail too.
@@ -278,21 +282,21 @@ class Conversation(Machine[Chain | None, Talk, Outcome[Any], Any]):
             return goto(self.summarizing, *answers, shorten, data=data)
         return self._go_idle(data, *answers)
 
-    def _go_idle(self, data: Talk, *actions: Action) -> Next[Talk]:
+    def _go_idle(self, data: ConversationData, *actions: Action) -> Next[ConversationData]:
         return goto(self.idle, *actions, state_timeout(self.idle_timeout), data=data)
 
 
-def _user_message(event: Event) -> Said | None:
+def _user_message(event: Event) -> UserMessage | None:
     """Return the user's message in an event, unless it is empty."""
     if not (isinstance(event, Call | Cast) and isinstance(event.message, str | User)):
         return None
     message = User(event.message) if isinstance(event.message, str) else event.message
     if not (message.text.strip() or message.attachments):
         return None
-    return Said(message, event.caller if isinstance(event, Call) else None)
+    return UserMessage(message, event.caller if isinstance(event, Call) else None)
 
 
-def _answer_all(taken: Sequence[Said], output: Any, error: Exception | None) -> list[Action]:
+def _answer_all(taken: Sequence[UserMessage], output: Any, error: Exception | None) -> list[Action]:
     """Reply to each caller. Emit the answer too, because a caller's process may have died."""
     event = emit(Answered(tuple(item.message.text for item in taken), output, error))
     callers = [item.caller for item in taken if item.caller]
@@ -319,9 +323,9 @@ def _would_fail_again(error: Exception) -> bool:
 
 
 def _tokens(chain: Chain) -> int:
-    return sum(tokens(message, estimate) for message in chain)
+    return sum(message_tokens(message, estimate_tokens) for message in chain)
 
 
 def _first_model(flow: AnyMachine) -> Model | None:
-    models = (getattr(member.machine, "model", None) for member in blueprint(flow).root.family())
+    models = (getattr(member.machine, "model", None) for member in blueprint(flow).root.subtree())
     return next((model for model in models if isinstance(model, Model)), None)

@@ -7,7 +7,7 @@ from typing import Any
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.flows.wrapper import as_chain, input_for, takes
 from clickpen.llm.chain import Chain
-from clickpen.llm.tools import Rule, Tool, tool
+from clickpen.llm.tools import ApprovalRule, Tool, tool
 
 
 class FlowTool(Tool):
@@ -27,7 +27,7 @@ class FlowTool(Tool):
         description: str | None = None,
         *,
         idempotent: bool = False,
-        approval: Rule = False,
+        approval: ApprovalRule = False,
     ) -> None:
         if not isinstance(flow, Machine):
             raise TypeError(f"FlowTool takes a machine, not {flow!r}")

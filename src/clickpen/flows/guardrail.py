@@ -16,7 +16,7 @@ from operator import is_
 from typing import Any, Literal, TypeAlias
 
 from clickpen.core.actions import consult, delegate, refuse, reply, task
-from clickpen.core.errors import Failure, altered
+from clickpen.core.errors import Failure, replace_error
 from clickpen.core.events import Call, Done, Event
 from clickpen.core.machine import AnyMachine
 from clickpen.core.moves import Next, fail, goto, keep
@@ -25,12 +25,12 @@ from clickpen.core.states import state
 from clickpen.flows.protocol import AfterModel, BeforeTool, Outcome, Steering
 from clickpen.flows.task_kinds import builtin_task
 from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for
-from clickpen.functions import apply, context_of
+from clickpen.functions import call_with_context, context_parameters
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelRefused
 from clickpen.llm.messages import Assistant, Message, ToolCall, Usage, User
 from clickpen.llm.output import InvalidOutput, represent
-from clickpen.llm.reading import fill
+from clickpen.llm.text import fill_prompt
 
 
 @dataclass(frozen=True)
@@ -70,13 +70,13 @@ class Blocked(Failure):
 
 
 @dataclass(frozen=True)
-class Guarding(Outcome[Any]):
+class GuardrailData(Outcome[Any]):
     asked: Chain | None = None  # The input is set here once it has passed.
     corrected: int = 0
     waiting: dict[str, BeforeTool | Steering] = field(default_factory=dict)
 
 
-class Guardrail(Wrapper[str | Chain, Guarding, Any]):
+class Guardrail(Wrapper[str | Chain, GuardrailData, Any]):
     """Run a flow between checks. A check is a function that returns a verdict, or None to pass."""
 
     initial = ("checking_input",)
@@ -101,13 +101,13 @@ class Guardrail(Wrapper[str | Chain, Guarding, Any]):
                 raise TypeError(f"a Guardrail's {name} is a list of functions: {name}=[check]")
             object.__setattr__(self, name, checks)
 
-    def init(self, input: str | Chain) -> Next[Guarding]:
+    def init(self, input: str | Chain) -> Next[GuardrailData]:
         chain = as_chain(input)
         check = task(self.check_input, chain, idempotent=True)
-        return goto(self.checking_input, check, data=Guarding(None, chain, Usage()))
+        return goto(self.checking_input, check, data=GuardrailData(None, chain, Usage()))
 
     @state(to=["working"])
-    def checking_input(self, event: Event, data: Guarding) -> Next[Guarding]:
+    def checking_input(self, event: Event, data: GuardrailData) -> Next[GuardrailData]:
         match event:
             case Done(Chain() as chain):
                 return self._start_flow(replace(data, chain=chain, asked=chain))
@@ -116,7 +116,7 @@ class Guardrail(Wrapper[str | Chain, Guarding, Any]):
         return self.otherwise("checking_input", event, data)
 
     @state(to=["checking_output", "done"], runs=["flow"])
-    def working(self, event: Event, data: Guarding) -> Next[Guarding]:
+    def working(self, event: Event, data: GuardrailData) -> Next[GuardrailData]:
         match event:
             case Call(BeforeTool() as request) if not self.tools:
                 return keep(reply(request, None))
@@ -153,24 +153,24 @@ class Guardrail(Wrapper[str | Chain, Guarding, Any]):
         return self.otherwise("working", event, data)
 
     @state(to=["working", "done"])
-    def checking_output(self, event: Event, data: Guarding) -> Next[Guarding]:
+    def checking_output(self, event: Event, data: GuardrailData) -> Next[GuardrailData]:
         match event:
             case Done(Rewrite(output)):
                 chain = self._redacted_chain(data).assistant(represent(output))
                 return self.finish(replace(data, output=output, chain=chain))
             case Done(SendBack(feedback)) if data.corrected < self.corrections:
-                chain = data.chain.note(fill(self.correction, feedback=feedback))
+                chain = data.chain.note(fill_prompt(self.correction, feedback=feedback))
                 return self._start_flow(replace(data, chain=chain, corrected=data.corrected + 1))
             case Done(Block(reason) | SendBack(reason)):
                 return fail(Blocked("output", reason))
         return self.otherwise("checking_output", event, data)
 
-    def _start_flow(self, data: Guarding) -> Next[Guarding]:
+    def _start_flow(self, data: GuardrailData) -> Next[GuardrailData]:
         input = input_for(self.flow, data.chain)
         start = delegate(self.flow, input, progress="mute" if self.output else "live")
         return goto(self.working, start, data=data)
 
-    def _redacted_chain(self, data: Guarding) -> Chain:
+    def _redacted_chain(self, data: GuardrailData) -> Chain:
         """Return the chain without the model's unchecked text of this run. Tool calls stay."""
         trusted = Counter(data.asked or ())
         kept: list[Message] = []
@@ -189,14 +189,14 @@ class Guardrail(Wrapper[str | Chain, Guarding, Any]):
         start = data.chain.fork(shared)
         return start.add(*kept[len(start) :])
 
-    def give_up(self, state: str, error: Exception, data: Guarding) -> Next[Guarding]:
+    def give_up(self, state: str, error: Exception, data: GuardrailData) -> Next[GuardrailData]:
         if self.output and isinstance(error, ModelRefused):
             error = ModelRefused("the model refused to answer")  # The refusal's text is unchecked.
         if self.output and isinstance(error, InvalidOutput):
-            error = altered(error, chain=self._redacted_chain(data))
+            error = replace_error(error, chain=self._redacted_chain(data))
         return super().give_up(state, error, data)
 
-    def settle(self, state: str, data: Guarding, inner: Any) -> Outcome[None]:
+    def settle(self, state: str, data: GuardrailData, inner: Any) -> Outcome[None]:
         data = self.merge_chain(state, data, inner)
         if data.asked is None:  # Input that has not passed must not reach a later chain.
             return Outcome(None, data.chain.fork(_start_of_question(data.chain)), data.usage)
@@ -245,7 +245,7 @@ class Guardrail(Wrapper[str | Chain, Guarding, Any]):
     ) -> Rewrite | Block | SendBack:
         """Return the first `Block` or `SendBack`, or else the value after all rewrites."""
         for check in checks:
-            match verdict := await apply(check, value, self.context):
+            match verdict := await call_with_context(check, value, self.context):
                 case Rewrite(new):
                     value = convert(new)
                 case Block() | SendBack():
@@ -261,7 +261,7 @@ class Guardrail(Wrapper[str | Chain, Guarding, Any]):
 
     def context_types(self) -> Iterable[Any]:
         checks = (*self.input, *self.output, *self.tools)
-        return [hint for check in checks for hint in context_of(check).values()]
+        return [hint for check in checks for hint in context_parameters(check).values()]
 
 
 def _request_key(request: BeforeTool | Steering) -> str:

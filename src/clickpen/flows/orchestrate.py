@@ -23,7 +23,7 @@ from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Usage, User
 from clickpen.llm.model import Model
 from clickpen.llm.output import represent
-from clickpen.llm.reading import fill
+from clickpen.llm.text import fill_prompt
 
 MAX_WORKERS = 1_000  # This bounds the last level when every plan has `max_subtasks` parts.
 
@@ -37,19 +37,19 @@ class Subtask:
 
 
 @dataclass(frozen=True)
-class Deeper:
+class SubtaskInput:
     chain: Chain
     depth: int
 
 
 @dataclass(frozen=True)
-class Parts(Outcome[Any]):
+class OrchestrateData(Outcome[Any]):
     depth: int = 0
     subtasks: tuple[str, ...] = ()
     ended: dict[int, str | Exception] = field(default_factory=dict)
 
 
-class Orchestrate(Wrapper[str | Chain | Deeper, Parts, str]):
+class Orchestrate(Wrapper[str | Chain | SubtaskInput, OrchestrateData, str]):
     """A model splits the task, workers do the parts side by side, and the model merges them.
 
     A part that fails is shown to the merging model as failed. If all fail, so does this flow.
@@ -89,14 +89,16 @@ class Orchestrate(Wrapper[str | Chain | Deeper, Parts, str]):
         object.__setattr__(self, "planner", Answer(model, output=plan))
         object.__setattr__(self, "merger", Answer(model))
 
-    def init(self, input: str | Chain | Deeper) -> Next[Parts]:
-        chain = as_chain(input.chain if isinstance(input, Deeper) else input)
-        data = Parts(None, chain, Usage(), input.depth if isinstance(input, Deeper) else 0)
-        prompt = chain.prefill("").note(fill(self.plan, limit=self.max_subtasks))
+    def init(self, input: str | Chain | SubtaskInput) -> Next[OrchestrateData]:
+        chain = as_chain(input.chain if isinstance(input, SubtaskInput) else input)
+        data = OrchestrateData(
+            None, chain, Usage(), input.depth if isinstance(input, SubtaskInput) else 0
+        )
+        prompt = chain.prefill("").note(fill_prompt(self.plan, limit=self.max_subtasks))
         return goto(self.planning, delegate(self.planner, prompt, progress="mute"), data=data)
 
     @state(to=["working"], runs=["planner"])
-    def planning(self, event: Event, data: Parts) -> Next[Parts]:
+    def planning(self, event: Event, data: OrchestrateData) -> Next[OrchestrateData]:
         if not isinstance(event, Done):
             return self.otherwise("planning", event, data)
         assert self.worker
@@ -109,13 +111,13 @@ class Orchestrate(Wrapper[str | Chain | Deeper, Parts, str]):
         files = [file for m in data.chain if isinstance(m, User) for file in m.attachments]
         for number, text in enumerate(texts):
             chain = Chain(data.chain.system).user(text, *files)
-            input = Deeper(chain, depth) if deeper else input_for(self.worker, chain)
+            input = SubtaskInput(chain, depth) if deeper else input_for(self.worker, chain)
             start = spawn(self if deeper else self.worker, input, key=str(number))
             actions += [emit(Subtask(text, depth)), start]
         return goto(self.working, *actions, data=replace(data, subtasks=texts))
 
     @state(to=["merging", "done"], runs=["worker"])
-    def working(self, event: Event, data: Parts) -> Next[Parts]:
+    def working(self, event: Event, data: OrchestrateData) -> Next[OrchestrateData]:
         ended: str | Exception
         match event:
             case Done(result, "whole"):
@@ -132,34 +134,36 @@ class Orchestrate(Wrapper[str | Chain | Deeper, Parts, str]):
         first, all_failed = data.ended[0], not any(isinstance(r, str) for r in data.ended.values())
         if all_failed and isinstance(first, Exception):
             return self.give_up("working", first, replace(data, ended={}))
-        prompt = fill(self.merge, results=_format_results(data), question=data.chain.question)
+        prompt = fill_prompt(
+            self.merge, results=_format_results(data), question=data.chain.question
+        )
         data = replace(data, chain=data.chain.note(prompt))
         return goto(self.merging, delegate(self.merger, data.chain), data=data)
 
     @state(to=["done"], runs=["merger"])
-    def merging(self, event: Event, data: Parts) -> Next[Parts]:
+    def merging(self, event: Event, data: OrchestrateData) -> Next[OrchestrateData]:
         if isinstance(event, Done):
             return self._finish_as_text(data, event.value)
         return self.otherwise("merging", event, data)
 
-    def main_flow(self, data: Parts) -> Any:
+    def main_flow(self, data: OrchestrateData) -> Any:
         return self.merger if data.subtasks else self.worker
 
-    def merge_chain(self, state: str, data: Parts, inner: object) -> Parts:
+    def merge_chain(self, state: str, data: OrchestrateData, inner: object) -> OrchestrateData:
         unsplit = state == "working" and not data.subtasks
         return super().merge_chain(self.main_state if unsplit else state, data, inner)
 
-    def settle(self, state: str, data: Parts, inner: Any) -> Outcome[None]:
+    def settle(self, state: str, data: OrchestrateData, inner: Any) -> Outcome[None]:
         if state == "working" and data.ended:  # Keep the results of the finished parts.
             data = replace(data, chain=data.chain.note(_format_results(data)))
         return super().settle(state, data, inner)
 
-    def _finish_as_text(self, data: Parts, result: object) -> Next[Parts]:
+    def _finish_as_text(self, data: OrchestrateData, result: object) -> Next[OrchestrateData]:
         data = self.merge_result(data, result)
         return self.finish(replace(data, output=represent(data.output)))
 
 
-def _format_results(data: Parts) -> str:
+def _format_results(data: OrchestrateData) -> str:
     return "\n\n".join(
         f"Subtask: {data.subtasks[number]}\n{'Result' if isinstance(end, str) else 'Failed'}: {end}"
         for number, end in sorted(data.ended.items())

@@ -15,12 +15,12 @@ from clickpen.flows.answer import Answer
 from clickpen.flows.protocol import AfterModel, LimitReached, Outcome, Steering
 from clickpen.flows.task_kinds import builtin_task
 from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for
-from clickpen.functions import apply, context_of
+from clickpen.functions import call_with_context, context_parameters
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Usage
 from clickpen.llm.model import Model
 from clickpen.llm.output import represent
-from clickpen.llm.reading import fill
+from clickpen.llm.text import fill_prompt
 
 
 # A model that acts as the critic reads this docstring, in the schema of its reply.
@@ -37,11 +37,11 @@ class NotAccepted(LimitReached):
 
 
 @dataclass(frozen=True)
-class Drafts(Outcome[Any]):
+class ReflectData(Outcome[Any]):
     count: int = 0
 
 
-class Reflect(Wrapper[str | Chain, Drafts, Any]):
+class Reflect(Wrapper[str | Chain, ReflectData, Any]):
     """Have a flow revise its output until a critic accepts it, and emit each `Critique`.
 
     The critic is a model, a flow that ends with a `Critique`, or a function of the output that
@@ -75,15 +75,17 @@ class Reflect(Wrapper[str | Chain, Drafts, Any]):
         elif not callable(critic):
             check_flow(critic, "a critic, unless it is a model or a function,")
 
-    def init(self, input: str | Chain) -> Next[Drafts]:
-        return self._start_draft(Drafts(None, as_chain(input), Usage()))
+    def init(self, input: str | Chain) -> Next[ReflectData]:
+        return self._start_draft(ReflectData(None, as_chain(input), Usage()))
 
     @state(to=["critiquing"], runs=["flow"])
-    def drafting(self, event: Event, data: Drafts) -> Next[Drafts]:
+    def drafting(self, event: Event, data: ReflectData) -> Next[ReflectData]:
         if not isinstance(event, Done):
             return self.otherwise("drafting", event, data)
         data = self.merge_result(data, event.value)
-        prompt = fill(self.review, question=data.chain.question, draft=represent(data.output))
+        prompt = fill_prompt(
+            self.review, question=data.chain.question, draft=represent(data.output)
+        )
         if isinstance(self.critic, Machine):
             review = delegate(
                 self.critic, input_for(self.critic, as_chain(prompt)), key="critic", progress="mute"
@@ -93,7 +95,7 @@ class Reflect(Wrapper[str | Chain, Drafts, Any]):
         return goto(self.critiquing, review, data=data)
 
     @state(to=["drafting", "done"], runs=["critic"])
-    def critiquing(self, event: Event, data: Drafts) -> Next[Drafts]:
+    def critiquing(self, event: Event, data: ReflectData) -> Next[ReflectData]:
         match event:
             case Done(Outcome(Critique() as critique) | (Critique() as critique)):
                 return keep(emit(critique), internal(critique))
@@ -101,7 +103,7 @@ class Reflect(Wrapper[str | Chain, Drafts, Any]):
                 return fail(TypeError(f"a critic ends with a Critique, not {type(other).__name__}"))
             case Internal(Critique(feedback, accepted)):
                 if not accepted and data.count < self.max_drafts:
-                    chain = data.chain.note(fill(self.revise, feedback=feedback))
+                    chain = data.chain.note(fill_prompt(self.revise, feedback=feedback))
                     return self._start_draft(replace(data, chain=chain))
                 if not accepted and self.must_accept:
                     why = f"draft {data.count} of {self.max_drafts} was not accepted: {feedback}"
@@ -112,12 +114,12 @@ class Reflect(Wrapper[str | Chain, Drafts, Any]):
     @builtin_task
     async def criticise(self, output: Any) -> Critique:
         assert callable(self.critic)
-        critique: Critique = await apply(self.critic, output, self.context)
+        critique: Critique = await call_with_context(self.critic, output, self.context)
         return critique
 
     def context_types(self) -> Iterable[Any]:
-        return context_of(self.critic).values() if callable(self.critic) else ()
+        return context_parameters(self.critic).values() if callable(self.critic) else ()
 
-    def _start_draft(self, data: Drafts) -> Next[Drafts]:
+    def _start_draft(self, data: ReflectData) -> Next[ReflectData]:
         start = delegate(self.flow, input_for(self.flow, data.chain), key="flow")
         return goto(self.drafting, start, data=replace(data, count=data.count + 1))

@@ -16,11 +16,11 @@ from clickpen.core.states import state
 from clickpen.flows.protocol import AfterModel, Outcome, Steering
 from clickpen.flows.task_kinds import builtin_task
 from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for, takes
-from clickpen.functions import apply, context_of, hints_of, to_text
+from clickpen.functions import call_with_context, context_parameters, hints_of, to_text
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Usage
 from clickpen.llm.output import InvalidOutput
-from clickpen.llm.reading import fill
+from clickpen.llm.text import fill_prompt
 
 C = TypeVar("C", covariant=True)
 
@@ -42,12 +42,12 @@ class Route:
 
 
 @dataclass(frozen=True)
-class Routing(Outcome[Any]):
+class RouterData(Outcome[Any]):
     system: str | None = None  # The input's system prompt is restored after the route has run.
     route: str = ""
 
 
-class Router(Wrapper[str | Chain, Routing, Any]):
+class Router(Wrapper[str | Chain, RouterData, Any]):
     """Pass the chain to one of several flows.
 
     `classify` is a function of the question, or a flow. It returns a route's name, an enum member,
@@ -76,17 +76,17 @@ class Router(Wrapper[str | Chain, Routing, Any]):
             if name not in self.routes:
                 raise ValueError(f"there is no route {name!r}: the routes are {list(self.routes)}")
 
-    def init(self, input: str | Chain) -> Next[Routing]:
+    def init(self, input: str | Chain) -> Next[RouterData]:
         chain, classify = as_chain(input), self.classify
         if isinstance(classify, Machine):
             question = input_for(classify, chain.prefill(""))
             start = delegate(classify, question, key="classify", progress="mute")
         else:
             start = task(self.choose, chain.question, idempotent=True)
-        return goto(self.classifying, start, data=Routing(None, chain, Usage(), chain.system))
+        return goto(self.classifying, start, data=RouterData(None, chain, Usage(), chain.system))
 
     @state(to=["answering"], runs=["classify"])
-    def classifying(self, event: Event, data: Routing) -> Next[Routing]:
+    def classifying(self, event: Event, data: RouterData) -> Next[RouterData]:
         match event:
             case Done(Outcome(choice) | choice):
                 return self._start_route(choice, data)
@@ -95,23 +95,23 @@ class Router(Wrapper[str | Chain, Routing, Any]):
         return self.otherwise("classifying", event, data)
 
     @state(to=["done"], runs=["routes"])
-    def answering(self, event: Event, data: Routing) -> Next[Routing]:
+    def answering(self, event: Event, data: RouterData) -> Next[RouterData]:
         match event:
             case Done(result):
                 return self.finish(self.merge_result(data, result))
         return self.otherwise("answering", event, data)
 
-    def main_flow(self, data: Routing) -> Any:
+    def main_flow(self, data: RouterData) -> Any:
         return self.routes[data.route]
 
-    def merge_chain(self, state: str, data: Routing, inner: object) -> Routing:
+    def merge_chain(self, state: str, data: RouterData, inner: object) -> RouterData:
         data = super().merge_chain(state, data, inner)
         return replace(data, chain=data.chain.with_system(data.system))
 
     @builtin_task
     async def choose(self, question: str) -> Any:
         assert callable(self.classify)
-        choice = await apply(self.classify, question, self.context)
+        choice = await call_with_context(self.classify, question, self.context)
         return self._route_name(choice) if isinstance(choice, Enum) else choice
 
     def extra_types(self) -> Iterable[Any]:
@@ -119,7 +119,9 @@ class Router(Wrapper[str | Chain, Routing, Any]):
         return [hints.get("return")]
 
     def context_types(self) -> Iterable[Any]:
-        return () if isinstance(self.classify, Machine) else context_of(self.classify).values()
+        return (
+            () if isinstance(self.classify, Machine) else context_parameters(self.classify).values()
+        )
 
     def _route_name(self, choice: object) -> Any:
         name = getattr(choice, "route", choice)
@@ -127,7 +129,7 @@ class Router(Wrapper[str | Chain, Routing, Any]):
             return name.value if name.value in self.routes else name.name
         return name
 
-    def _start_route(self, choice: object, data: Routing) -> Next[Routing]:
+    def _start_route(self, choice: object, data: RouterData) -> Next[RouterData]:
         name = self._route_name(choice)
         if not (isinstance(name, str) and name in self.routes):
             # A model may guess wrong, but a function that names no route has a bug.
@@ -141,7 +143,9 @@ class Router(Wrapper[str | Chain, Routing, Any]):
         if takes(flow, "") or takes(flow, chain):
             fields = json.loads(to_text(choice)) if hasattr(choice, "route") else {}
             if fields := {key: value for key, value in fields.items() if key != "route"}:
-                chain = chain.note(fill(self.note, fields=json.dumps(fields, ensure_ascii=False)))
+                chain = chain.note(
+                    fill_prompt(self.note, fields=json.dumps(fields, ensure_ascii=False))
+                )
             input = input_for(flow, chain)
         start = delegate(flow, input, key=name)
         data = replace(data, chain=chain, route=name)

@@ -22,7 +22,7 @@ _NOT_RUN = "Not run: "
 
 
 @dataclass(frozen=True, slots=True)
-class Doubt:
+class InDoubtCall:
     """A call that may or may not have taken effect, and the result that says so."""
 
     call: ToolCall
@@ -44,7 +44,7 @@ class Turn:
     edits: dict[str, Decision] = field(default_factory=dict)  # These changed a call's arguments.
     allowed: tuple[ToolCall, ...] = ()  # These may run, and have not started.
     running: tuple[ToolCall, ...] = ()
-    doubts: tuple[Doubt, ...] = ()  # These come from the whole chain.
+    doubts: tuple[InDoubtCall, ...] = ()  # These come from the whole chain.
     budgeted: bool = False
     answer: Any = None
 
@@ -167,7 +167,9 @@ def plain_answer(turn: Turn) -> str | None:
     return message.text if message.text.strip() else None
 
 
-def doubts_in(messages: Iterable[Message], earlier: Iterable[Doubt] = ()) -> tuple[Doubt, ...]:
+def doubts_in(
+    messages: Iterable[Message], earlier: Iterable[InDoubtCall] = ()
+) -> tuple[InDoubtCall, ...]:
     """Return the calls of unknown outcome that have not since been repeated with success."""
     doubts, calls = list(earlier), dict[str, ToolCall]()
     for message in messages:
@@ -176,7 +178,7 @@ def doubts_in(messages: Iterable[Message], earlier: Iterable[Doubt] = ()) -> tup
         elif not isinstance(message, ToolResult):
             continue
         elif message.text.endswith(_UNKNOWN):
-            doubts.append(Doubt(calls[message.call_id], message))
+            doubts.append(InDoubtCall(calls[message.call_id], message))
         elif doubts and not (message.error or message.text.startswith(_NOT_RUN)):
             repeated = _as_run(calls[message.call_id], message)
             doubts = [doubt for doubt in doubts if _as_run(doubt.call, doubt.result) != repeated]

@@ -14,12 +14,12 @@ from typing import Any, ClassVar, Generic
 from typing_extensions import TypeVar
 
 from clickpen.core.actions import postpone, reply, state_timeout
-from clickpen.core.errors import altered
+from clickpen.core.errors import replace_error
 from clickpen.core.events import Call, Event, Failed, Timeout
-from clickpen.core.hints import Check, checker, spell
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.states import state
+from clickpen.core.typecheck import Check, checker, format_type
 from clickpen.flows.protocol import (
     AfterModel,
     BeforeModel,
@@ -89,7 +89,7 @@ class Wrapper(Machine[In, D, Outcome[T], Any], Generic[In, D, T]):
         """Fail with an inner flow's error. A limit's error gets this flow's chain and usage."""
         if isinstance(error, LimitReached):
             partial = self.settle(state, data, None)
-            error = altered(error, chain=partial.chain, usage=partial.usage)
+            error = replace_error(error, chain=partial.chain, usage=partial.usage)
         return fail(error, data=data)
 
     def main_flow(self, data: D) -> AnyMachine:  # type: ignore[misc]
@@ -149,7 +149,7 @@ def check_flow(flow: object, role: str, *, also: object = "") -> None:
     if not any(takes(flow, sample) for sample in ("", Chain(), also)):
         raise TypeError(
             f"{role} must take str or Chain, but {type(flow).__name__} takes "
-            f"{spell(flow._types[0])}"
+            f"{format_type(flow._types[0])}"
         )
 
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from clickpen.lazy import found_in
+from clickpen.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from clickpen.llm.chain import UnsendableChain
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from clickpen.llm.tools import Tool, toolbox
     from clickpen.llm.workflow import NoMajority, StageFailed, parallel, stage, vote
 else:
-    __getattr__ = found_in(
+    __getattr__ = lazy_exports(
         __name__, ".errors", ".messages", ".chain", ".output", ".tools", ".workflow"
     )
 

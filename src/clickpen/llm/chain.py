@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, overload
 
+from clickpen.core.fast_init import fast_init
 from clickpen.core.sequence import Seq
-from clickpen.core.values import quick
-from clickpen.llm import openai_dicts, reading
+from clickpen.llm import openai_dicts, text
 from clickpen.llm.messages import (
     Assistant,
     Document,
@@ -33,7 +33,7 @@ class UnsendableChain(ValueError):
     """A tool call does not have exactly one result, or a result has no call."""
 
 
-@quick
+@fast_init
 @dataclass(frozen=True, slots=True)
 class Chain:
     """A system prompt and the messages after it: `Chain("Be brief.").user("Hello")`.
@@ -109,15 +109,15 @@ class Chain:
             raise ValueError(f"keep at least 1 message, not {count}")
         return replace(self, messages=Seq(self._window(count, lambda message: 1)))
 
-    def within(self, tokens: int, count: Callable[[str], int] = reading.estimate) -> Chain:
+    def within(self, tokens: int, count: Callable[[str], int] = text.estimate_tokens) -> Chain:
         """Like `last`, but limited to a number of tokens, which includes the system prompt.
 
         `count` returns the number of tokens in a text; the default is a rough estimate. Raises
         `ValueError` if even the messages that `last` always keeps do not fit.
         """
         budget = tokens - count(self.system or "") - count(self.opening)
-        kept = self._window(budget, lambda message: reading.tokens(message, count))
-        if (excess := sum(reading.tokens(message, count) for message in kept) - budget) > 0:
+        kept = self._window(budget, lambda message: text.message_tokens(message, count))
+        if (excess := sum(text.message_tokens(message, count) for message in kept) - budget) > 0:
             raise ValueError(
                 f"the system prompt and the last turn take {tokens + excess:,} tokens, "
                 f"which is over the budget of {tokens:,}"
@@ -175,13 +175,13 @@ class Chain:
             raise UnsendableChain("the chain has no messages: add one with chain.user(text)")
         pending: dict[str, ToolCall] = {}
         unchecked, prefix = [], self.messages
-        while not prefix.sound:
+        while not prefix.validated:
             unchecked.append(prefix._last)
             prefix = prefix._before
         for message in reversed(unchecked):
             _track_calls(pending, message)
         _require_results(pending)
-        self.messages.sound = True
+        self.messages.validated = True
 
     def to_openai(self) -> list[Any]:
         """Return the chain as the `messages` of Chat Completions, without `Native` parts."""
@@ -202,7 +202,7 @@ class Chain:
         return chain
 
     def __str__(self) -> str:
-        return reading.transcript(self.system, self, self.opening)
+        return text.transcript(self.system, self, self.opening)
 
     def __iter__(self) -> Iterator[Message]:
         return iter(self.messages)

@@ -8,7 +8,7 @@ from typing import Any
 
 from clickpen.llm.errors import ModelError, missing_extra
 
-DEFAULT = "Xenova/all-MiniLM-L6-v2"
+DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 _MAX_TOKENS = 256  # The default model was tuned for this length. The rest of a text is ignored.
 _load_lock = threading.Lock()
 

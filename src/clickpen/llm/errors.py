@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from clickpen.extras import advice
+from clickpen.extras import missing_extra_message
 
 
 def reduce_error(error: BaseException) -> tuple[Any, ...]:
@@ -35,4 +35,4 @@ class ModelRefused(ModelError):
 def missing_extra(extra: str, error: ModuleNotFoundError) -> ModelError:
     """Return the error for a model whose extra is not installed."""
     alternative = ", or name another model, such as openai:NAME" if extra == "local" else ""
-    return ModelError(advice("this model", extra, error) + alternative)
+    return ModelError(missing_extra_message("this model", extra, error) + alternative)

@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
-from clickpen.core.values import quick
+from clickpen.core.fast_init import fast_init
 
 MAX_ATTACHMENT = 50_000_000  # No provider accepts more bytes than this.
 # `mimetypes` does not know these on every system.
@@ -71,7 +71,7 @@ class User:
     note: bool = False
 
 
-@quick
+@fast_init
 @dataclass(frozen=True, slots=True)
 class ToolCall:
     """A model's request to run a tool. `arguments` is its JSON as written, valid or not."""
@@ -105,7 +105,7 @@ class Native:
     json: str = field(repr=False)
 
 
-@quick
+@fast_init
 @dataclass(frozen=True, slots=True)
 class Assistant:
     """A model's message: its text and its tool calls."""
@@ -115,7 +115,7 @@ class Assistant:
     native: Native | None = None
 
 
-@quick
+@fast_init
 @dataclass(frozen=True, slots=True)
 class ToolResult:
     """The result or error of one tool call."""
@@ -128,7 +128,7 @@ class ToolResult:
 Message: TypeAlias = User | Assistant | ToolResult
 
 
-@quick
+@fast_init
 @dataclass(frozen=True, slots=True)
 class Usage:
     """Request and token counts, which add up with `+`. `input_tokens` includes `cached_tokens`."""
@@ -151,7 +151,7 @@ class Usage:
         )
 
 
-@quick
+@fast_init
 @dataclass(frozen=True, slots=True)
 class Reply:
     """A model's message, with its usage and finish reason.

@@ -24,8 +24,8 @@ from clickpen.core.retry import Retry
 from clickpen.llm.chain import Chain, UnsendableChain
 from clickpen.llm.errors import ModelError, ModelUnavailable
 from clickpen.llm.messages import Assistant, Reply
-from clickpen.llm.output import CORRECTION, Schema, shape
-from clickpen.llm.reading import fill, transcript
+from clickpen.llm.output import CORRECTION, Schema, parser_for
+from clickpen.llm.text import fill_prompt, transcript
 from clickpen.llm.tools import Tool, toolbox
 
 T = TypeVar("T")
@@ -155,15 +155,15 @@ class Model:
         """
         if isinstance(chain, str):
             chain = Chain().user(chain)
-        parser = shape(output)
+        parser = parser_for(output)
         while True:
             reply = await self._complete_with_retry(chain, parser.schema, retry, on_text)
-            attempt = parser.judge(chain, reply)
+            attempt = parser.parse(chain, reply)
             if attempt.problem is None:
                 return attempt.value, attempt.chain
-            if error := attempt.final(corrections):
+            if error := attempt.final_error(corrections):
                 raise error
-            chain, corrections = attempt.corrected(correction), corrections - 1
+            chain, corrections = attempt.with_correction(correction), corrections - 1
 
     async def summarize(
         self,
@@ -181,9 +181,11 @@ class Model:
         older = chain[: len(chain) - len(kept) + 1]
         if older[-1] is kept[0]:
             older.pop()
-        summary, summary_chain = await self.ask(fill(prompt, conversation=transcript(None, older)))
+        summary, summary_chain = await self.ask(
+            fill_prompt(prompt, conversation=transcript(None, older))
+        )
         start = Chain(chain.system, usage=chain.usage + summary_chain.usage)
-        summarised = start.note(fill(lead, summary=summary)).add(*kept)
+        summarised = start.note(fill_prompt(lead, summary=summary)).add(*kept)
         return summarised.prefill(chain.opening)
 
     async def _complete_with_retry(

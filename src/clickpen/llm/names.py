@@ -64,12 +64,12 @@ def load_model(
         model: Model = cls(rest, base_url=base_url, api_key=api_key, client=client, **options)
         return model
     if name == "local" or (provider == "local" and rest.strip()):
-        from clickpen.llm.local.model import DEFAULT, LocalModel
+        from clickpen.llm.local.model import DEFAULT_SOURCE, LocalModel
 
         if (base_url, api_key, client) != (None, None, None):
             raise ModelError(
                 f"the model {name!r} is embedded and takes no base URL or key, and no client: "
                 "to use a server, name the model openai-chat:NAME"
             )
-        return LocalModel(rest or DEFAULT, **options)
+        return LocalModel(rest or DEFAULT_SOURCE, **options)
     raise ModelError(f"unknown model {name!r}: use {_FORMS}")

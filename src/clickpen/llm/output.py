@@ -16,11 +16,11 @@ from enum import Enum
 from functools import lru_cache
 from typing import Any, Union, get_args, get_origin
 
-from clickpen.functions import json_schema, problems, to_text
+from clickpen.functions import format_validation_errors, json_schema, to_text
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError, ModelRefused
 from clickpen.llm.messages import Assistant, Reply
-from clickpen.llm.reading import fill
+from clickpen.llm.text import fill_prompt
 
 CORRECTION = "That reply cannot be used: {problem}. Give the whole reply again, corrected."
 """The prompt that sends an invalid reply back to the model."""
@@ -53,15 +53,15 @@ class Attempt:
     value: Any = None
     problem: str | None = None
 
-    def final(self, corrections: int) -> ModelError | None:
+    def final_error(self, corrections: int) -> ModelError | None:
         """Return the error to raise, or None if one of the remaining corrections should be used."""
         if self.reply.finish == "refusal":
             return ModelRefused(f"the model refused to answer. {self.reply.message.text}".strip())
         return InvalidOutput(self.problem or "", self.chain) if corrections <= 0 else None
 
-    def corrected(self, correction: str) -> Chain:
+    def with_correction(self, correction: str) -> Chain:
         """Return the chain with the correction added, ready to send again."""
-        return self.chain.note(fill(correction, problem=self.problem))
+        return self.chain.note(fill_prompt(correction, problem=self.problem))
 
 
 class OutputParser:
@@ -102,7 +102,7 @@ class OutputParser:
             part.get("additionalProperties") and "properties" in part for part in _walk(schema)
         )
 
-    def judge(self, chain: Chain, reply: Reply) -> Attempt:
+    def parse(self, chain: Chain, reply: Reply) -> Attempt:
         """Parse a reply to this chain into its value, or the problem with it."""
         if reply.message.calls:  # No tools were offered, so these calls could never get results.
             reply = dataclasses.replace(reply, message=Assistant(reply.message.text))
@@ -132,7 +132,7 @@ class OutputParser:
                 fenced[1] if fenced else text, extra=None if self._allows_extra else "forbid"
             )
         except ValidationError as error:
-            raise _InvalidReply(problems(error, "the reply")) from None
+            raise _InvalidReply(format_validation_errors(error, "the reply")) from None
         value = value.value if self._wrapped else value
         return value.value if isinstance(value, self._tags) else value
 
@@ -175,7 +175,7 @@ def _is_record(hint: Any) -> bool:
     return dataclasses.is_dataclass(cls) or hasattr(cls, "model_fields") or typed_dict
 
 
-def shape(hint: Any) -> OutputParser:
+def parser_for(hint: Any) -> OutputParser:
     """Return the parser for a type. Parsers are slow to build, so they are cached."""
     try:
         hash(hint)

@@ -15,7 +15,7 @@ from clickpen.functions import (
     TOOL_MARK,
     Function,
     InvalidArguments,
-    context_of,
+    context_parameters,
     mark,
     marks_of,
     to_text,
@@ -24,7 +24,7 @@ from clickpen.threads import invoke
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-Rule: TypeAlias = bool | Callable[..., Any]
+ApprovalRule: TypeAlias = bool | Callable[..., Any]
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # This is the strictest provider's rule.
 
@@ -36,11 +36,11 @@ def tool(
     *,
     name: str | None = None,
     idempotent: bool = False,
-    approval: Rule | None = None,
+    approval: ApprovalRule | None = None,
 ) -> F: ...
 @overload
 def tool(
-    *, name: str | None = None, idempotent: bool = False, approval: Rule | None = None
+    *, name: str | None = None, idempotent: bool = False, approval: ApprovalRule | None = None
 ) -> Callable[[F], F]: ...
 def tool(
     function: F | None = None,
@@ -48,7 +48,7 @@ def tool(
     *,
     name: str | None = None,
     idempotent: bool = False,
-    approval: Rule | None = None,
+    approval: ApprovalRule | None = None,
 ) -> F | Callable[[F], F]:
     """Mark a function or method as a tool. It can still be called as before.
 
@@ -79,7 +79,7 @@ def is_tool(value: object) -> bool:
 class Tool(Function):
     """A function as a model sees it: `name`, `description` and `parameters`, a JSON schema."""
 
-    _renaming = ""  # A subclass's advice for a name clash, if `tool(name=...)` does not apply.
+    _rename_advice = ""  # A subclass's advice for a name clash, if `tool(name=...)` does not apply.
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
@@ -91,11 +91,11 @@ class Tool(Function):
                 f"a tool cannot be called {self.name!r}: providers allow up to 64 ASCII letters, "
                 "digits, '_' and '-'. Rename it with tool(function, name=...)."
             )
-        self.approval: Rule = options.get("approval", False)
+        self.approval: ApprovalRule = options.get("approval", False)
         if callable(self.approval):
-            rule_contexts = context_of(self.approval)
+            rule_contexts = context_parameters(self.approval)
             self.context_types += tuple(rule_contexts.values())
-            self._context_names = [*context_of(function), *rule_contexts]
+            self._context_names = [*context_parameters(function), *rule_contexts]
             self._rule_params = self._check_rule(self.approval)
 
     async def why_ask(
@@ -138,13 +138,16 @@ class Tool(Function):
             return await tracing.tracer.tool(self, arguments, context, key)
         return to_text(await self.call(arguments, context=context, key=key))
 
-    def _names(self) -> list[str]:
+    def _parameter_names(self) -> list[str]:
         """Return the names of the parameters that the model supplies."""
         return list(self._fields)
 
     def _check_rule(self, rule: Callable[..., Any]) -> list[str]:
         """Check an approval rule's signature, and return the names of the parameters it takes."""
-        known, params = [*self._names(), *self._context_names], inspect.signature(rule).parameters
+        known, params = (
+            [*self._parameter_names(), *self._context_names],
+            inspect.signature(rule).parameters,
+        )
         for name, param in params.items():
             by_name = param.kind not in (param.POSITIONAL_ONLY, param.VAR_POSITIONAL)
             optional = param.default is not param.empty or param.kind is param.VAR_KEYWORD
@@ -175,6 +178,10 @@ def toolbox(functions: Iterable[Callable[..., Any] | Tool]) -> dict[str, Tool]:
             raise TypeError(f"{function!r:.60} is several tools: unpack it, as in tools=[*them]")
         new = function if isinstance(function, Tool) else Tool(function)
         if (first := tools.setdefault(new.name, new)) is not new:
-            advice = new._renaming or first._renaming or "rename one with tool(function, name=...)"
+            advice = (
+                new._rename_advice
+                or first._rename_advice
+                or "rename one with tool(function, name=...)"
+            )
             raise ValueError(f"two tools are called {new.name!r}: {advice}")
     return tools

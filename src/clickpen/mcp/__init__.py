@@ -1,8 +1,8 @@
 """The Model Context Protocol, through its official SDK: use a server's tools, or serve flows."""
 
-from clickpen.extras import needing
+from clickpen.extras import requires_extra
 
-with needing("mcp", "MCP"):
+with requires_extra("mcp", "MCP"):
     import mcp  # noqa: F401
 
 from clickpen.mcp.server import mcp_server

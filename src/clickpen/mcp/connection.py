@@ -23,7 +23,7 @@ import anyio
 import httpx2
 from mcp import Client, ConnectionClosedError, MCPError, SessionNotFoundError, types
 
-from clickpen.core.errors import OutcomeUnknown, explain
+from clickpen.core.errors import OutcomeUnknown, format_error
 from clickpen.mcp.transports import HTTP_STATUSES, MCPTransport, log
 
 T = TypeVar("T")
@@ -186,7 +186,7 @@ def _describe_error(error: BaseException, timeout: float, status: int = 0) -> st
     if isinstance(error, TimeoutError):
         reason = f"no answer in {timeout:g} s"
     else:
-        reason = str(error) if isinstance(error, MCPError | ToolError) else explain(error)
+        reason = str(error) if isinstance(error, MCPError | ToolError) else format_error(error)
     return f"{reason} (HTTP {status})" if status >= 300 else reason
 
 

@@ -12,7 +12,7 @@ from mcp.server import Server
 
 from clickpen.core.approvals import Approval
 from clickpen.core.blueprint import blueprint
-from clickpen.core.errors import Crashed, Failure, Raised, explain
+from clickpen.core.errors import Crashed, Failure, Raised, format_error
 from clickpen.core.machine import AnyMachine, HasOutput
 from clickpen.core.table import Table
 from clickpen.flows.conversation import Conversation
@@ -22,9 +22,8 @@ from clickpen.llm.errors import ModelError
 from clickpen.llm.output import represent
 from clickpen.llm.tools import toolbox
 from clickpen.mcp.transports import log
-from clickpen.runtime.approver import Approver, attended
 from clickpen.runtime.ref import Ref
-from clickpen.runtime.runtime import Runtime
+from clickpen.runtime.runtime import Approver, Runtime, result_with_approver
 
 # The prefix keeps a worker with a machine of the same name from claiming these runs.
 MACHINE_PREFIX = "mcp:"
@@ -75,7 +74,7 @@ def mcp_server(
             input = tool.input(arguments)
             async with Runtime(store=store) as runtime:
                 if store is not None:
-                    runtime._durable.roster.call(tool.flow, MACHINE_PREFIX + tool.name)
+                    runtime._durable.catalog.set_name(tool.flow, MACHINE_PREFIX + tool.name)
                 ref = await runtime.spawn(tool.flow, input, id=id, context=context)
                 result = await wait_for_result(ref)
             text = represent(result.output if isinstance(result, HasOutput) else result)
@@ -87,7 +86,7 @@ def mcp_server(
         try:
             if store is not None and approve is None:
                 return await ref.result()
-            return await attended(ref, approve or _no_approver)
+            return await result_with_approver(ref, approve or _no_approver)
         except BaseException:
             await ref.stop()  # A stored run would otherwise go on with no caller for its result.
             raise
@@ -127,7 +126,7 @@ def _error_for_client(error: Exception, id: str) -> str:
     if isinstance(error, InvalidArguments):
         return str(error)
     if isinstance(error, Failure | ModelError) and not isinstance(error, Crashed | Raised):
-        return explain(error)
+        return format_error(error)
     log.error("the run %r failed", id, exc_info=error, extra={"run": id})
     return f"The run {id} failed. The server's log says why."
 

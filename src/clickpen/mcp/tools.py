@@ -26,9 +26,9 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 from clickpen.core.actions import Duration, seconds
-from clickpen.functions import InvalidArguments, problems, to_text
+from clickpen.functions import InvalidArguments, format_validation_errors, to_text
 from clickpen.llm.messages import ToolCall
-from clickpen.llm.tools import Rule, Tool, tool
+from clickpen.llm.tools import ApprovalRule, Tool, tool
 from clickpen.mcp.connection import MCPConnection, ToolError, closed_error
 from clickpen.mcp.transports import make_transport
 
@@ -61,7 +61,7 @@ class MCPTools:
         *,
         prefix: str = "",
         only: Collection[str] | None = None,
-        approval: bool | Collection[str] | Mapping[str, Rule] = False,
+        approval: bool | Collection[str] | Mapping[str, ApprovalRule] = False,
         idempotent: bool | Collection[str] | None = None,
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
@@ -196,7 +196,7 @@ def _is_marked_safe(definition: types.Tool) -> bool:
 class RemoteTool(Tool):
     """One tool of an MCP server. Its arguments are checked against the server's JSON schema."""
 
-    _renaming = "give one's MCPTools a prefix=..., or leave it out with only=[...]"
+    _rename_advice = "give one's MCPTools a prefix=..., or leave it out with only=[...]"
 
     def __init__(
         self,
@@ -204,7 +204,7 @@ class RemoteTool(Tool):
         name: str,
         send: Callable[[str, dict[str, Any]], Awaitable[types.CallToolResult]],
         idempotent: bool,
-        approval: Rule,
+        approval: ApprovalRule,
     ) -> None:
         self._definition, self._send = definition, send
         properties = {
@@ -230,7 +230,7 @@ class RemoteTool(Tool):
             raise ToolError(text or "the server gave no reason")
         return text
 
-    def _names(self) -> list[str]:
+    def _parameter_names(self) -> list[str]:
         return list(self._argument_defaults)
 
     def _check_arguments(self, arguments: str | Mapping[str, Any]) -> dict[str, Any]:
@@ -243,7 +243,9 @@ class RemoteTool(Tool):
         with suppress(SchemaError, Unresolvable, re.error):  # A bad schema is left to the server.
             errors = islice(self._validator.iter_errors(values), 20)
             if invalid := [{"loc": item.absolute_path, "msg": item.message} for item in errors]:
-                raise InvalidArguments(f"{self.name} did not run. {problems(invalid, 'arguments')}")
+                raise InvalidArguments(
+                    f"{self.name} did not run. {format_validation_errors(invalid, 'arguments')}"
+                )
         return dict(values)
 
     @cached_property

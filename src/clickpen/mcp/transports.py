@@ -23,7 +23,7 @@ import httpx2
 from mcp import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
-from clickpen.llm.providers.service import is_http_url
+from clickpen.llm.providers.http_model import is_http_url
 from clickpen.runtime.logs import RunFilter
 
 log = logging.getLogger("clickpen.mcp")

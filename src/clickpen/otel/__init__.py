@@ -3,9 +3,9 @@
 import os
 
 from clickpen import tracing
-from clickpen.extras import needing
+from clickpen.extras import requires_extra
 
-with needing("otel", "tracing"):
+with requires_extra("otel", "tracing"):
     from opentelemetry.trace import TracerProvider
 
     from clickpen.otel.tracer import OtelTracer

@@ -9,7 +9,7 @@ from clickpen.llm.chain import Chain
 from clickpen.llm.local.model import LocalModel
 from clickpen.llm.messages import Assistant, Message, Reply, ToolCall, ToolResult
 from clickpen.llm.model import Model
-from clickpen.llm.providers.service import Served
+from clickpen.llm.providers.http_model import HttpModel
 
 _OPTIONS = {
     "frequency_penalty": ("frequency_penalty", float),
@@ -25,7 +25,7 @@ _OPTIONS = {
 
 
 def model_attributes(model: Model) -> dict[str, Any]:
-    if isinstance(model, Served):
+    if isinstance(model, HttpModel):
         provider, name = model.service.prefix.removesuffix("-chat"), model.name
         extra = _server_address(model)
     elif isinstance(model, LocalModel):
@@ -40,7 +40,7 @@ def model_attributes(model: Model) -> dict[str, Any]:
     return named | extra | {"gen_ai.request.stream": True}
 
 
-def _server_address(model: Served) -> dict[str, Any]:
+def _server_address(model: HttpModel) -> dict[str, Any]:
     """Return only the host and port, because the rest of a URL may hold a key."""
     with suppress(Exception):  # The request itself reports a bad URL.
         given = getattr(model._client, "base_url", None) or model._base_url

@@ -25,10 +25,10 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from clickpen.core import effects
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.blueprint import blueprint
-from clickpen.core.errors import Stopped, Suspended, explain, kinds
+from clickpen.core.errors import Stopped, Suspended, class_names, format_error
 from clickpen.core.events import Call, Done, Dropped, Enter, Failed, Internal, state_name
-from clickpen.core.family import Deed, Family
 from clickpen.core.machine import AnyMachine, HasOutput
+from clickpen.core.run_tree import RunEffect, RunTree
 from clickpen.core.snapshot import Snapshot, parent_of
 from clickpen.core.updates import Emitted, Retrying, Transition
 from clickpen.flows.conversation import Conversation
@@ -41,7 +41,7 @@ from clickpen.llm.output import Schema, represent
 from clickpen.llm.tools import Tool
 from clickpen.otel import genai
 from clickpen.otel.genai import encodable
-from clickpen.runtime.logs import about, log
+from clickpen.runtime.logs import log, log_fields
 from clickpen.threads import invoke
 
 _W3C = TraceContextTextMapPropagator()
@@ -64,8 +64,8 @@ class OtelTracer:
         self._tracer = trace.get_tracer("clickpen", version("clickpen"), provider)
         self.content = content
 
-    def trail(self, family: Family, origin: str | None) -> RunSpans:
-        return RunSpans(self, family, origin)
+    def run_tracer(self, tree: RunTree, origin: str | None) -> RunSpans:
+        return RunSpans(self, tree, origin)
 
     async def request(
         self,
@@ -120,9 +120,9 @@ class OtelTracer:
 
     def record_error(self, span: Span, error: BaseException) -> None:
         """Mark a span as failed. An error's text can quote any message, so it counts as content."""
-        kind, with_text = kinds(error)[0], self.content and span.is_recording()
+        kind, with_text = class_names(error)[0], self.content and span.is_recording()
         span.set_attribute("error.type", kind)
-        span.set_status(StatusCode.ERROR, encodable(explain(error)) if with_text else None)
+        span.set_status(StatusCode.ERROR, encodable(format_error(error)) if with_text else None)
         if with_text:
             stack = encodable("".join(traceback.format_exception(error)))
             span.add_event("exception", {"exception.type": kind, "exception.stacktrace": stack})
@@ -143,11 +143,11 @@ class _FlowSpans:
 
 
 class RunSpans:
-    """Implements `clickpen.tracing.Trail`."""
+    """Implements `clickpen.tracing.RunTracer`."""
 
-    def __init__(self, tracer: OtelTracer, family: Family, origin: str | None) -> None:
-        self._tracer, self._family = tracer, family
-        self._members = blueprint(family.machine).members
+    def __init__(self, tracer: OtelTracer, tree: RunTree, origin: str | None) -> None:
+        self._tracer, self._tree = tracer, tree
+        self._members = blueprint(tree.machine).members
         # A stored run continues its own trace, not the trace of the caller that woke it.
         carrier = {"traceparent": origin or ""}
         self._parent = context.get_current() if origin is None else _W3C.extract(carrier, Context())
@@ -157,11 +157,11 @@ class RunSpans:
     def origin(self) -> str:
         carrier: dict[str, str] = {}
         with self._logging_errors():
-            root = self._start_flow(self._family.root, (), self._family.machine, resumed=False)
+            root = self._start_flow(self._tree.root, (), self._tree.machine, resumed=False)
             _W3C.inject(carrier, trace.set_span_in_context(root.span))
         return carrier.get("traceparent", "")
 
-    def follow(self, run_effects: Sequence[Deed]) -> None:
+    def record(self, run_effects: Sequence[RunEffect]) -> None:
         with self._logging_errors():
             for index, (run, effect) in enumerate(run_effects, 1):
                 self._on_effect(run, effect)
@@ -196,7 +196,7 @@ class RunSpans:
         try:
             yield
         except Exception:
-            log.exception("a span was lost", extra=about(self._family.id))
+            log.exception("a span was lost", extra=log_fields(self._tree.id))
 
     def _on_effect(self, run: Snapshot, effect: effects.Effect) -> None:
         match effect:
@@ -208,7 +208,7 @@ class RunSpans:
             case effects.Publish(update):
                 self._on_update(run, update)
             case effects.End(outcome) | effects.Fall(outcome):
-                if isinstance(effect, effects.End) and run.id == self._family.id:
+                if isinstance(effect, effects.End) and run.id == self._tree.id:
                     self._flow(run, ())  # A run that is woken only to stop has no span yet.
                 self._end_flows(run.id, 1, "stopped")
                 self._end_flows(run.id, 0, outcome)
@@ -242,7 +242,7 @@ class RunSpans:
             case Emitted(ToolCall() as call, path):
                 self._flow(run, path).calls[call.id] = call
             case Retrying(error, path=path, wait=wait):
-                retry: dict[str, Any] = {"error.type": kinds(error)[0], "clickpen.wait": wait}
+                retry: dict[str, Any] = {"error.type": class_names(error)[0], "clickpen.wait": wait}
                 self._flow(run, path).current.add_event("retrying", retry)
             case Approval(id=id, name=name, path=path):
                 asked = {"clickpen.approval.id": id, "clickpen.approval.name": encodable(name)}
@@ -273,15 +273,15 @@ class RunSpans:
             if frame.place.path == path:
                 return self._members[frame.place.flow].machine
         labelled = (member.machine for member in self._members.values() if member.label == label)
-        return next(labelled, self._family.machine)
+        return next(labelled, self._tree.machine)
 
     def _start_flow(
         self, run: Snapshot, path: tuple[str, ...], machine: AnyMachine, resumed: bool
     ) -> _FlowSpans:
         tracer, name, parent, tool = self._tracer, type(machine).__name__, self._parent, None
         shared = {"clickpen.run.id": run.id, "gen_ai.agent.name": name}
-        if isinstance(self._family.machine, Conversation):
-            shared["gen_ai.conversation.id"] = self._family.id
+        if isinstance(self._tree.machine, Conversation):
+            shared["gen_ai.conversation.id"] = self._tree.id
         if outer := self._parent_flow(run, path):
             parent = trace.set_span_in_context(outer.current)
             if call := outer.calls.pop(path[-1], None):
@@ -306,10 +306,10 @@ class RunSpans:
         if not path:
             return None
         # With a store, the snapshots may be steps ahead of the effects, so the parent may be gone.
-        if parent := self._family.runs.get(parent_of(run.id)):
+        if parent := self._tree.runs.get(parent_of(run.id)):
             return self._flow(parent, path[:-1])
         outer = [f for f in self._runs.get(parent_of(run.id), ()) if f.path == path[:-1]]
-        return outer[0] if outer else self._flow(self._family.root, ())
+        return outer[0] if outer else self._flow(self._tree.root, ())
 
     def _enter_state(self, flow: _FlowSpans, state: Any, event: str | None) -> None:
         if flow.state_span:

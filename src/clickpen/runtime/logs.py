@@ -6,10 +6,9 @@ from typing import Any
 from clickpen.core.blueprint import blueprint
 from clickpen.core.effects import Log, Refuse
 from clickpen.core.events import state_name
-from clickpen.core.family import Family, Letter
-from clickpen.core.machine import AnyMachine
+from clickpen.core.machine import CURRENT_SCOPE, AnyMachine
 from clickpen.core.registry import unwanted_bounce
-from clickpen.core.scope import SCOPE
+from clickpen.core.run_tree import Envelope, RunTree
 from clickpen.core.snapshot import Snapshot
 
 
@@ -21,9 +20,13 @@ class RunFilter(logging.Filter):
     """
 
     def filter(self, record: logging.LogRecord) -> bool:
-        scope, fields = SCOPE.get(), vars(record)
+        scope, fields = CURRENT_SCOPE.get(), vars(record)
         # A run's callbacks see the scope of whatever started it, which may be another run's task.
-        known = about(scope.run_id, *scope.at) if scope and "run" not in fields else about(None)
+        known = (
+            log_fields(scope.run_id, *scope.at)
+            if scope and "run" not in fields
+            else log_fields(None)
+        )
         for name, value in known.items():
             fields.setdefault(name, value)
         return True
@@ -33,20 +36,20 @@ log = logging.getLogger("clickpen")
 log.addFilter(RunFilter())
 
 
-def about(run: str | None, machine: str | None = None, state: Any = None) -> dict[str, Any]:
+def log_fields(run: str | None, machine: str | None = None, state: Any = None) -> dict[str, Any]:
     """The `extra` of a record."""
     return {"run": run, "machine": machine, "state": None if state is None else state_name(state)}
 
 
-def about_run(root: AnyMachine, run: Snapshot) -> dict[str, Any]:
+def run_log_fields(root: AnyMachine, run: Snapshot) -> dict[str, Any]:
     """The same for a snapshot of the machine `root`, or of a child of that."""
-    return about(run.id, blueprint(root).members[run.frames[0].place.flow].label, run.state)
+    return log_fields(run.id, blueprint(root).members[run.frames[0].place.flow].label, run.state)
 
 
 def log_run(
     level: int, root: AnyMachine, run: Snapshot, error: Exception | None, *message: object
 ) -> None:
-    log.log(level, *message, exc_info=error, extra=about_run(root, run), stacklevel=2)
+    log.log(level, *message, exc_info=error, extra=run_log_fields(root, run), stacklevel=2)
 
 
 def log_effect(root: AnyMachine, run: Snapshot, effect: Log | Refuse) -> None:
@@ -59,11 +62,11 @@ def log_effect(root: AnyMachine, run: Snapshot, effect: Log | Refuse) -> None:
         log_run(level, root, run, effect.error, "%s (run %r)", effect.message, run.id)
 
 
-def log_unwanted_bounce(family: Family, letter: Letter) -> bool:
+def log_unwanted_bounce(tree: RunTree, envelope: Envelope) -> bool:
     """If this is a bounce that its run does not accept, log it and return True."""
-    if notice := unwanted_bounce(family, letter):
-        sender, run = letter[0], family.runs.get(letter[0])
+    if notice := unwanted_bounce(tree, envelope):
+        sender, run = envelope[0], tree.runs.get(envelope[0])
         text = "what the run %r sent to %r was not delivered: %s"
-        extra = about_run(family.machine, run) if run else about(sender)
+        extra = run_log_fields(tree.machine, run) if run else log_fields(sender)
         log.warning(text, sender, notice.name, notice.reason, extra=extra)
     return notice is not None

@@ -8,14 +8,14 @@ from datetime import timedelta
 from typing import Any, Generic, Protocol, TypeVar, cast, overload
 
 from clickpen.core.actions import Duration, checked_name
-from clickpen.core.approvals import Approval, Decision, chosen
+from clickpen.core.approvals import Approval, Decision, select_approval
 from clickpen.core.blueprint import blueprint
 from clickpen.core.events import Cast, Done, Failed, Info, Request, state_name
 from clickpen.core.machine import AnyMachine
 from clickpen.core.signals import Leave
-from clickpen.core.supervisor import grace
-from clickpen.runtime.feed import BACKLOG, Feed, Stream, unwrap
-from clickpen.runtime.host import Host
+from clickpen.core.supervisor import shutdown_timeout
+from clickpen.runtime.process import Host
+from clickpen.runtime.stream import BACKLOG, Publisher, Stream, unwrap
 
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
@@ -29,24 +29,24 @@ class Address(Protocol):
 
     @property
     def id(self) -> str:
-        return self.feed.snapshot.id
+        return self.publisher.snapshot.id
 
     @property
     def flow(self) -> str:
-        return self.feed.snapshot.frames[0].place.flow
+        return self.publisher.snapshot.frames[0].place.flow
 
     @property
     def machine(self) -> AnyMachine:
         return blueprint(self.root_machine).members[self.flow].machine
 
     def leave_signal(self, within: Duration | None) -> Leave:
-        if self.feed.snapshot.life:
+        if self.publisher.snapshot.life:
             advice = "call its supervisor with RemoveChild(name)"
             raise ValueError(f"{self.id!r} is supervised: {advice}")
-        return Leave(grace(self.machine, within))
+        return Leave(shutdown_timeout(self.machine, within))
 
     @property
-    def feed(self) -> Feed: ...
+    def publisher(self) -> Publisher: ...
     @property
     def root_machine(self) -> AnyMachine: ...
     @property
@@ -63,24 +63,24 @@ class Address(Protocol):
 class Ref(Generic[R]):
     """A run, whose result is an `R`. A `Runtime` makes one."""
 
-    __slots__ = ("_to",)
+    __slots__ = ("_address",)
 
     def __init__(self, address: Address) -> None:
-        self._to = address
+        self._address = address
 
     @property
     def id(self) -> str:
-        return self._to.id
+        return self._address.id
 
     @property
     def state(self) -> Any:
         """The state that the machine is in, or ended in."""
-        return self._to.feed.snapshot.state
+        return self._address.publisher.snapshot.state
 
     @property
     def partial(self) -> Any:
         """If the run failed or was stopped: what it had by then, as its `settle` gave it."""
-        outcome = self._to.outcome
+        outcome = self._address.outcome
         return outcome.partial if isinstance(outcome, Failed) else None
 
     @overload
@@ -106,11 +106,11 @@ class Ref(Generic[R]):
 
     async def cast(self, message: object, *, id: str | None = None) -> None:
         """Send a message. This waits only while the machine is far behind."""
-        await self._at_home(self._to.send(Cast(message), _checked(id)))
+        await self._at_home(self._address.send(Cast(message), _checked(id)))
 
     async def info(self, message: object, *, id: str | None = None) -> None:
         """Like `cast`, but it arrives as an `Info`."""
-        await self._at_home(self._to.send(Info(message), _checked(id)))
+        await self._at_home(self._address.send(Info(message), _checked(id)))
 
     @overload
     def call_sync(
@@ -128,11 +128,11 @@ class Ref(Generic[R]):
 
     def cast_sync(self, message: object, *, id: str | None = None) -> None:
         """`cast`, from a plain thread."""
-        self._from_thread(self._to.send(Cast(message), _checked(id)), "cast")
+        self._from_thread(self._address.send(Cast(message), _checked(id)), "cast")
 
     async def approvals(self) -> list[Approval]:
         """What waits for a person now, at any depth of flow or child."""
-        return await self._at_home(self._to.approvals())
+        return await self._at_home(self._address.approvals())
 
     async def approve(
         self,
@@ -156,7 +156,7 @@ class Ref(Generic[R]):
 
     async def result(self) -> R:
         """Wait for the end. Gives the result, or raises what the run failed with."""
-        return cast(R, unwrap(await self._at_home(self._to.ended())))
+        return cast(R, unwrap(await self._at_home(self._address.ended())))
 
     async def stop(self, within: Duration | None = None) -> None:
         """End the run after the messages already sent, and wait for its tasks to wind up.
@@ -165,21 +165,21 @@ class Ref(Generic[R]):
             within: How long a machine that accepts `Shutdown` has to end by itself. By default
                 five seconds, and for a supervisor as long as its children take.
         """
-        await self._at_home(self._to.stop(within))
+        await self._at_home(self._address.stop(within))
 
     def stream(self, backlog: int = BACKLOG) -> Stream:
         """Subscribe, for `async for`. Past `backlog` unread updates, the oldest become a `Gap`."""
         if backlog < 1:
             raise ValueError("a stream's backlog is at least 1")
-        if asyncio._get_running_loop() is not self._to.host.loop and not self._to.outcome:
+        if asyncio._get_running_loop() is not self._address.host.loop and not self._address.outcome:
             raise RuntimeError("a stream is opened and read on the runtime's own event loop")
-        return self._to.stream(backlog)
+        return self._address.stream(backlog)
 
     async def _call(self, message: object, timeout: Duration | None, id: str | None) -> Any:
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         try:
             async with asyncio.timeout(seconds):
-                outcome = await self._to.call(message, _checked(id))
+                outcome = await self._address.call(message, _checked(id))
         except TimeoutError:
             raise TimeoutError(
                 f"{self!r} did not answer {type(message).__name__} in {seconds:g} s"
@@ -187,12 +187,12 @@ class Ref(Generic[R]):
         return unwrap(outcome)
 
     async def _decide(self, which: str | None, decision: Decision) -> None:
-        approval = chosen(await self.approvals(), which)
-        await self._at_home(self._to.decide(approval.id, decision))
+        approval = select_approval(await self.approvals(), which)
+        await self._at_home(self._address.decide(approval.id, decision))
 
     def _at_home(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
-        host = self._to.host
-        if asyncio.get_running_loop() is not host.loop and (visit := host.visit(work)):
+        host = self._address.host
+        if asyncio.get_running_loop() is not host.loop and (visit := host.submit_threadsafe(work)):
             return asyncio.wrap_future(visit)
         return work
 
@@ -200,11 +200,11 @@ class Ref(Generic[R]):
         if asyncio._get_running_loop():
             work.close()
             raise RuntimeError(f"{name}_sync would block the event loop: use `await ref.{name}`")
-        visit = self._to.host.visit(work)
+        visit = self._address.host.submit_threadsafe(work)
         return visit.result() if visit else asyncio.run(work)  # which says that the run is over
 
     def __repr__(self) -> str:
-        return f"<{type(self._to.machine).__name__} {self.id!r} in {state_name(self.state)}>"
+        return f"<{type(self._address.machine).__name__} {self.id!r} in {state_name(self.state)}>"
 
 
 def _checked(id: str | None) -> str | None:

@@ -3,43 +3,59 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, overload
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Literal,
+    Protocol,
+    Self,
+    TypeAlias,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 from clickpen.core.actions import Duration, checked_name, seconds
-from clickpen.core.engine import checked_id, unborn
-from clickpen.core.errors import NameTaken
+from clickpen.core.approvals import Approval, Decision
+from clickpen.core.engine import checked_id, initial_snapshot
+from clickpen.core.errors import NameTaken, NotRunning
 from clickpen.core.events import Failed
-from clickpen.core.family import Deed, Family
-from clickpen.core.machine import AnyMachine, Machine
-from clickpen.runtime.host import Host
-from clickpen.runtime.memory import Memory
+from clickpen.core.machine import AnyMachine, HasOutput, Machine
+from clickpen.core.run_tree import RunEffect, RunTree
+from clickpen.core.table import Table
+from clickpen.runtime.memory import MemoryBackend
+from clickpen.runtime.process import Host
 from clickpen.runtime.ref import Address, Ref
+from clickpen.threads import invoke
 
 if TYPE_CHECKING:
-    from clickpen.runtime.roster import Roster
+    from clickpen.runtime.catalog import MachineCatalog
     from clickpen.store import Store
+
 
 In = TypeVar("In")
 R = TypeVar("R")
 
 
-class Runs(Protocol):
+class Backend(Protocol):
     """Where a runtime keeps its runs."""
 
     host: Host
 
     async def start(
-        self, family: Family, first: list[Deed], input: object, now: float
+        self, tree: RunTree, first: list[RunEffect], input: object, now: float
     ) -> Address: ...
     async def get(self, id: str, machine: AnyMachine | None) -> Address: ...
     async def find(self, name: str, machine: AnyMachine | None = None) -> Address | None: ...
     async def close(self) -> None: ...
 
 
-class Lasting(Runs, Protocol):
-    roster: Roster
+class DurableBackend(Backend, Protocol):
+    catalog: MachineCatalog
 
     @property
     def store(self) -> Store: ...
@@ -73,30 +89,30 @@ class Runtime:
             raise ValueError("a lease is from 0.1 seconds to an hour")
         self._where, self._times = store, (seconds(lease), seconds(grace))
         self._machines = list(machines) if isinstance(machines, Iterator) else machines
-        self._open: Memory | Lasting | None = None
+        self._open: MemoryBackend | DurableBackend | None = None
 
     async def __aenter__(self) -> Self:
         if self._open:
             raise RuntimeError("this Runtime is open already")
-        self._open = await self._begin()
+        self._open = await self._open_backend()
         return self
 
-    async def _begin(self) -> Memory | Lasting:
+    async def _open_backend(self) -> MemoryBackend | DurableBackend:
         if self._where is None:
-            return Memory(Host())
-        from clickpen.runtime.durable import Durable  # so that others need not load it
+            return MemoryBackend(Host())
+        from clickpen.runtime.durable import StoreBackend  # so that others need not load it
 
-        return await Durable.open(self._where, self._machines, *self._times)
+        return await StoreBackend.open(self._where, self._machines, *self._times)
 
     async def __aexit__(self, *exception: object) -> None:
-        runs, self._open = self._runs, None
+        runs, self._open = self._backend, None
         try:
             await runs.close()
         finally:
             await runs.host.close()
 
     @property
-    def _runs(self) -> Memory | Lasting:
+    def _backend(self) -> MemoryBackend | DurableBackend:
         if self._open is None:
             raise RuntimeError("this Runtime is not open: write `async with Runtime() as runtime`")
         if asyncio.get_running_loop() is not self._open.host.loop:
@@ -104,8 +120,8 @@ class Runtime:
         return self._open
 
     @property
-    def _durable(self) -> Lasting:
-        if isinstance(runs := self._runs, Memory):
+    def _durable(self) -> DurableBackend:
+        if isinstance(runs := self._backend, MemoryBackend):
             raise RuntimeError("this Runtime has no store: write Runtime(store='runs.db')")
         return runs
 
@@ -152,16 +168,19 @@ class Runtime:
             name: What others reach it by, until it ends. Raises `NameTaken` if a run has it.
             context: What every flow, task and tool of the run can read, and no model can.
         """
-        runs = self._runs
+        runs = self._backend
         id, host = os.urandom(16).hex() if id is None else id, runs.host
-        family = Family(machine, unborn(machine, id, context, name, not isinstance(runs, Memory)))
+        tree = RunTree(
+            machine,
+            initial_snapshot(machine, id, context, name, not isinstance(runs, MemoryBackend)),
+        )
         try:
-            first = family.begin(input, now := host.now(), host.observe)
+            first = tree.begin(input, now := host.now(), host.observe)
         finally:
             host.observe()
-        if isinstance(family.root.outcome, Failed) and not family.root.frames[0].modules:
-            raise family.root.outcome.error
-        return Ref(await runs.start(family, first, input, now))
+        if isinstance(tree.root.outcome, Failed) and not tree.root.frames[0].modules:
+            raise tree.root.outcome.error
+        return Ref(await runs.start(tree, first, input, now))
 
     @overload
     async def get(self, id: str) -> Ref[Any]: ...
@@ -173,7 +192,7 @@ class Runtime:
         Args:
             machine: The run's own, if it is not among this runtime's `machines`.
         """
-        return Ref(await self._runs.get(checked_id(id), machine))
+        return Ref(await self._backend.get(checked_id(id), machine))
 
     async def retry(
         self, id: str, machine: AnyMachine | None = None, *, skip: bool = False
@@ -187,7 +206,7 @@ class Runtime:
 
     async def whereis(self, name: str) -> Ref[Any] | None:
         """The run that has this name. The reference goes on to any later run of that name."""
-        address = await self._runs.find(checked_name(name))
+        address = await self._backend.find(checked_name(name))
         return None if address is None else Ref(address)
 
     @overload
@@ -202,14 +221,163 @@ class Runtime:
         self, name: str, machine: AnyMachine, input: Any = None, *, context: Any = None
     ) -> Ref[Any]:
         """The run that has this name, or else a new one. However many ask at once, one starts."""
-        while (found := await self._runs.find(checked_name(name), machine)) is None:
+        while (found := await self._backend.find(checked_name(name), machine)) is None:
             try:
                 started = await self.spawn(machine, input, name=name, context=context)
             except NameTaken:
-                if await self._runs.find(name, machine) is None:  # it is a child's that is taken
+                if await self._backend.find(name, machine) is None:  # it is a child's that is taken
                     raise
             else:
                 return await self.whereis(name) or started  # so that it follows the name too
         if type(found.machine) is not type(machine):
             raise NameTaken(f"the name {name!r} is taken by a {type(found.machine).__name__}")
         return Ref(found)
+
+
+# MERGED: `run`: a runtime with one run.
+
+
+class RunOptions(TypedDict, total=False):
+    context: Any
+    approve: Approver | None
+    store: str | os.PathLike[str] | None
+    id: str | None
+
+
+@overload
+async def run(machine: Machine[None, Any, R, Any], **options: Unpack[RunOptions]) -> R: ...
+@overload
+async def run(
+    machine: Machine[In, Any, HasOutput[R], Any],
+    input: In,
+    **options: Unpack[RunOptions],
+) -> R: ...
+@overload
+async def run(
+    machine: Machine[In, Any, R, Any],
+    input: In,
+    *,
+    full: Literal[True] = ...,
+    **options: Unpack[RunOptions],
+) -> R: ...
+async def run(
+    machine: Any,
+    input: Any = None,
+    *,
+    context: Any = None,
+    approve: Approver | None = None,
+    store: str | os.PathLike[str] | None = None,
+    id: str | None = None,
+    full: bool = False,
+) -> Any:
+    """Run a machine to its end. Cancelling this stops the machine and all its work.
+
+    An agent's result is its output alone; with `full=True`, its output, chain and usage.
+
+    Args:
+        approve: Decides whatever needs a person's approval. Without it, that is an error, or with
+            a store a wait for another process to decide.
+        store: Makes the run durable. Cancelling then leaves it to be carried on.
+        id: With a store, the same call again goes on with that run, or gives its result.
+    """
+    if type(machine) is Table:
+        raise TypeError("a Table never ends: use table.start(), or spawn it and send it events")
+    async with Runtime(store=store) as runtime:
+        ref: Ref[Any] = await runtime.spawn(machine, input, id=id, context=context)
+        elsewhere = store is not None and approve is None  # another process may decide
+        result = await (ref.result() if elsewhere else result_with_approver(ref, approve))
+    return result.output if isinstance(result, HasOutput) and not full else result
+
+
+@overload
+def run_sync(machine: Machine[None, Any, R, Any], **options: Unpack[RunOptions]) -> R: ...
+@overload
+def run_sync(
+    machine: Machine[In, Any, HasOutput[R], Any],
+    input: In,
+    **options: Unpack[RunOptions],
+) -> R: ...
+@overload
+def run_sync(
+    machine: Machine[In, Any, R, Any],
+    input: In,
+    *,
+    full: Literal[True] = ...,
+    **options: Unpack[RunOptions],
+) -> R: ...
+def run_sync(
+    machine: Any,
+    input: Any = None,
+    *,
+    context: Any = None,
+    approve: Approver | None = None,
+    store: str | os.PathLike[str] | None = None,
+    id: str | None = None,
+    full: bool = False,
+) -> Any:
+    """`run`, for code that has no event loop."""
+    if asyncio._get_running_loop():
+        raise RuntimeError("run_sync would block the running event loop: use `await run(...)`")
+    options = RunOptions(context=context, approve=approve, store=store, id=id)
+    return asyncio.run(run(machine, input, full=full, **options))  # type: ignore[call-overload]
+
+
+# MERGED: Who decides for `run`, whose caller has no `Ref` to approve through.
+
+
+Approver: TypeAlias = Callable[[Approval], Decision | bool | Awaitable[Decision | bool]]
+
+
+async def result_with_approver(ref: Ref[Any], approver: Approver | None) -> Any:
+    """The run's result, with each approval put to the approver, one at a time."""
+    turn, asking = asyncio.Lock(), dict[asyncio.Task[None], Approval]()
+    cut = asyncio.timeout(None)  # ends the wait, and leaves it to the runtime to stop the run
+    trouble: list[Exception] = []
+
+    async def ask(approval: Approval) -> None:
+        try:
+            earlier, waiting = list(asking.items()), await ref.approvals()
+            for task, other in earlier:  # one whose deadline has passed must not hold this up
+                if other not in waiting:
+                    task.cancel()
+            async with turn:
+                if approval in await ref.approvals():
+                    decision = await _decision(approver, approval)
+                    with contextlib.suppress(LookupError, NotRunning):  # its deadline has passed
+                        await ref._address.decide(approval.id, decision)
+        except Exception as error:
+            trouble.append(error)
+            with contextlib.suppress(RuntimeError):  # the wait is ending already
+                cut.reschedule(0)
+
+    def asked(approval: Approval) -> None:
+        if approval not in asking.values():
+            asking[task := asyncio.create_task(ask(approval))] = approval
+            task.add_done_callback(asking.pop)
+
+    ref._address.host.on_approval = asked
+    try:
+        async with cut:
+            for approval in await ref.approvals():  # a stored run may have asked long ago
+                asked(approval)
+            return await ref.result()
+    except Exception:
+        if trouble:
+            raise trouble[0] from trouble[0].__cause__
+        raise
+    finally:
+        ref._address.host.on_approval = None
+        for task in asking:
+            task.cancel()
+        if asking:
+            await asyncio.wait(asking)
+
+
+async def _decision(approver: Approver | None, approval: Approval) -> Decision:
+    if approver is None:
+        raise RuntimeError(
+            f"{approval.name} needs approval{f' ({approval.why})' * bool(approval.why)}, and there "
+            "is nobody to ask: pass approve=function to run, or use a Runtime and ref.approve()"
+        )
+    said = await invoke(approver, approval)
+    return said if isinstance(said, Decision) else Decision(said)

@@ -3,64 +3,75 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from clickpen.core.actions import Duration
 from clickpen.core.approvals import Approval
+from clickpen.core.blueprint import blueprint
 from clickpen.core.errors import NotRunning
-from clickpen.core.events import Done, Failed
-from clickpen.core.family import Family
-from clickpen.core.life import not_running
+from clickpen.core.events import Cast, Done, Failed, Info
+from clickpen.core.lifecycle import not_running
+from clickpen.core.machine import AnyMachine
+from clickpen.core.run_tree import RunTree
 from clickpen.core.snapshot import Snapshot
-from clickpen.runtime.feed import Answer, Feed, fail_all, nearest, settle
-from clickpen.runtime.host import Host
-from clickpen.runtime.process import Process
+from clickpen.runtime.process import Host, Process
+from clickpen.runtime.ref import Address
+from clickpen.runtime.stream import Answer, Publisher, Stream, fail_all, nearest_publisher, settle
 from clickpen.store.codec import codec_of
 from clickpen.store.errors import Unreadable
-from clickpen.store.reel import Reel, Row
-from clickpen.store.revival import opening, revive
-from clickpen.store.survey import LATEST, Interest
+from clickpen.store.inbox import InboxMessage, Kind, builtin_codec
+from clickpen.store.load import load_tree, opening_run
+from clickpen.store.polling import LATEST, Subscription
+from clickpen.store.row_reader import Row, RowReader
 
 UNWANTED = 5.0  # seconds that a run is still followed after anyone waited for it
 
 
-class View:
+class RunView:
     """It lives while a reference or a stream needs it, or while the family is held here."""
 
     __slots__ = (
         "__weakref__",
         "callers",
-        "feeds",
         "holder",
         "host",
         "id",
         "machine",
-        "reel",
+        "publishers",
+        "reader",
         "started",
         "step",
     )
 
-    def __init__(self, host: Host, family: Family, started: float, step: int) -> None:
-        self.host, self.id, self.machine = host, family.id, family.machine
+    def __init__(self, host: Host, tree: RunTree, started: float, step: int) -> None:
+        self.host, self.id, self.machine = host, tree.id, tree.machine
         self.started, self.step = started, step  # `started` tells it from a later run of that id
-        self.feeds = {family.id: Feed(family.root)}  # of the root and each named child
+        self.publishers = {tree.id: Publisher(tree.root)}  # of the root and each named child
         self.callers: dict[Any, list[Answer]] = {}  # by their message's number, or its key
-        self.reel: Reel | None = None  # at `step`, while another process is being followed
+        self.reader: RowReader | None = None  # at `step`, while another process is being followed
         # What last held it here. That lasts for as long as its tasks take to wind up.
         self.holder: Callable[[], Process | None] = _nobody
 
     @property
-    def over(self) -> bool:
-        return self.feeds[self.id].outcome is not None
+    def ended(self) -> bool:
+        return self.publishers[self.id].outcome is not None
 
     @property
-    def wanted(self) -> bool:
-        return bool(self.callers) or any(feed.awaited for feed in self.feeds.values())
+    def has_waiters(self) -> bool:
+        return bool(self.callers) or any(
+            publisher.awaited for publisher in self.publishers.values()
+        )
 
-    def interest(self) -> Interest:
-        every = len(self.feeds) > 1 or self.feeds[self.id].streamed or bool(self.host.asked)
-        return Interest(self.step, self.reel is not None, every, list(self.callers))
+    def interest(self) -> Subscription:
+        every = (
+            len(self.publishers) > 1
+            or self.publishers[self.id].has_streams
+            or bool(self.host.on_approval)
+        )
+        return Subscription(self.step, self.reader is not None, every, list(self.callers))
 
     def expect(self, message: int | str, answer: Answer) -> None:
         def forget(_: object) -> None:
@@ -86,50 +97,52 @@ class View:
             return Failed(Unreadable(f"the run {self.id!r} has replied, but {error}"))
         return outcome
 
-    def catch_up(self, rows: list[Row], reel: Reel) -> Family:
+    def catch_up(self, rows: list[Row], reader: RowReader) -> RunTree:
         """Show the steps that another process has taken, and give the family as it is now."""
-        self.reel = None
-        with opening(self.id):
+        self.reader = None
+        with opening_run(self.id):
             for row in rows:
-                body = reel.play(row)
+                body = reader.apply(row)
                 if row.number > self.step:
                     self.step = row.number
                     for suffix, *parts in body["updates"]:
-                        self._publish(self.id + suffix, reel, parts)
-        self.show(family := self._revive(reel))
-        return family
+                        self._publish(self.id + suffix, reader, parts)
+        self.publish_snapshots(tree := self._load(reader))
+        return tree
 
-    def _revive(self, reel: Reel) -> Family:
-        return revive(self.machine, self.id, reel)
+    def _load(self, reader: RowReader) -> RunTree:
+        return load_tree(self.machine, self.id, reader)
 
-    def _publish(self, run: str, reel: Reel, parts: list[Any]) -> None:
-        update = reel.update(codec_of(self.machine), parts)
+    def _publish(self, run: str, reader: RowReader, parts: list[Any]) -> None:
+        update = reader.update(codec_of(self.machine), parts)
         if not isinstance(update, Done | Failed):
-            nearest(self.feeds, run).publish(update)
-            if self.host.asked and isinstance(update, Approval):
-                self.host.asked(update)
-        elif feed := self.feeds.pop(run, None):
-            feed.close(update)
+            nearest_publisher(self.publishers, run).publish(update)
+            if self.host.on_approval and isinstance(update, Approval):
+                self.host.on_approval(update)
+        elif publisher := self.publishers.pop(run, None):
+            publisher.close(update)
 
-    def show(self, family: Family) -> None:
-        for run in family.runs.values():
-            if run.id in self.feeds:
-                self.feeds[run.id].snapshot = run
+    def publish_snapshots(self, tree: RunTree) -> None:
+        for run in tree.runs.values():
+            if run.id in self.publishers:
+                self.publishers[run.id].snapshot = run
             elif run.name:
-                self.add(run)
-        for id in self.feeds.keys() - family.runs.keys():
-            self.feeds.pop(id).close(Failed(NotRunning(f"the run {id!r} is over")))
-        if family.root.outcome:
-            self.end(family.root.outcome)
+                self.add_child(run)
+        for id in self.publishers.keys() - tree.runs.keys():
+            self.publishers.pop(id).close(Failed(NotRunning(f"the run {id!r} is over")))
+        if tree.root.outcome:
+            self.end(tree.root.outcome)
 
-    def add(self, child: Snapshot) -> None:
-        self.feeds.setdefault(child.id, Feed(child, nearest(self.feeds, child.id)))
+    def add_child(self, child: Snapshot) -> None:
+        self.publishers.setdefault(
+            child.id, Publisher(child, nearest_publisher(self.publishers, child.id))
+        )
 
     def end(self, outcome: Done | Failed) -> None:
-        self.reel = None
-        self.fail_callers(not_running(self.feeds[self.id].snapshot.name or self.id, outcome))
-        for feed in self.feeds.values():
-            feed.close(outcome)
+        self.reader = None
+        self.fail_callers(not_running(self.publishers[self.id].snapshot.name or self.id, outcome))
+        for publisher in self.publishers.values():
+            publisher.close(outcome)
 
     def vanish(self) -> None:
         self.end(Failed(NotRunning(f"the run {self.id!r} was deleted")))
@@ -137,40 +150,40 @@ class View:
     def interrupt(self, error: Exception) -> None:
         """Tell all who wait that there is no point for now. The run itself goes on."""
         self.fail_callers(error)
-        for feed in self.feeds.values():
-            feed.interrupt(error)
+        for publisher in self.publishers.values():
+            publisher.interrupt(error)
 
     def fail_callers(self, error: Exception) -> bool:
         return fail_all(chain.from_iterable(self.callers.values()), error)
 
 
-class Views:
+class RunViews:
     """The latest view of each run that is known here, and those among them that are followed."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self.latest: WeakValueDictionary[str, View] = WeakValueDictionary()
-        self.followed: WeakKeyDictionary[View, float] = WeakKeyDictionary()  # when last wanted
+        self.latest: WeakValueDictionary[str, RunView] = WeakValueDictionary()
+        self.followed: WeakKeyDictionary[RunView, float] = WeakKeyDictionary()  # when last wanted
 
-    def get(self, id: str) -> View | None:
+    def get(self, id: str) -> RunView | None:
         return self.latest.get(id)
 
-    def open(self, family: Family, started: float, step: int) -> View:
+    def open(self, tree: RunTree, started: float, step: int) -> RunView:
         """An earlier view of this id is over, or else of a run that has been deleted."""
-        if (old := self.get(family.id)) and not old.over:
+        if (old := self.get(tree.id)) and not old.ended:
             old.vanish()
-        view = self.latest[family.id] = View(self._host, family, started, step)
+        view = self.latest[tree.id] = RunView(self._host, tree, started, step)
         return view
 
-    def follow(self, view: View) -> None:
+    def follow(self, view: RunView) -> None:
         self.followed[view] = self._host.loop.time()
 
-    def interests(self) -> dict[View, Interest]:
+    def interests(self) -> dict[RunView, Subscription]:
         asked, now = {}, self._host.loop.time()
         for view, wanted_at in list(self.followed.items()):
-            wanted = view.wanted
-            if view.over or not (wanted or now - wanted_at <= UNWANTED):
-                view.reel = None
+            wanted = view.has_waiters
+            if view.ended or not (wanted or now - wanted_at <= UNWANTED):
+                view.reader = None
                 del self.followed[view]
                 continue
             if wanted:
@@ -178,9 +191,138 @@ class Views:
             if view.id not in self._host.processes:
                 asked[view] = view.interest()
             elif view.callers:  # a run in another process may answer in its place
-                asked[view] = Interest(LATEST, False, False, list(view.callers))
+                asked[view] = Subscription(LATEST, False, False, list(view.callers))
         return asked
 
 
 def _nobody() -> None:
     return None
+
+
+# MERGED: What is the same about a `Ref` to any run that is seen through a `RunView`.
+
+
+class ViewBackend(Protocol):
+    host: Host
+
+    @property
+    def closing(self) -> bool: ...
+    async def find(self, name: str, machine: AnyMachine | None) -> ViewAddress[Any, Any] | None: ...
+    async def refresh(self, view: Any) -> None: ...
+    def follow(self, view: Any) -> None: ...
+
+
+Runs = TypeVar("Runs", bound=ViewBackend)
+V = TypeVar("V", bound=RunView)
+
+
+class ViewAddress(Address, Generic[Runs, V]):
+    """With `follows`, the address of whichever run has that name."""
+
+    __slots__ = ("_backend", "_follows", "_publisher", "_view", "host")
+
+    def __init__(self, runs: Runs, view: V, id: str, follows: str | None = None) -> None:
+        self._backend, self._view, self._publisher, self._follows = (
+            runs,
+            view,
+            view.publishers[id],
+            follows,
+        )
+        self.host = runs.host
+
+    @property
+    def publisher(self) -> Publisher:
+        return self._publisher
+
+    @property
+    def root_machine(self) -> AnyMachine:
+        return self._view.machine
+
+    @property
+    def outcome(self) -> Done | Failed | None:
+        return self._publisher.outcome
+
+    async def call(self, message: object, id: str | None) -> Done | Failed:
+        return await self._deliver("call", Cast(message), id)
+
+    async def ended(self) -> Done | Failed:
+        if self._publisher.outcome is None or await self._follow_name():
+            self._follow()
+        return await self._publisher.ended()
+
+    async def stop(self, within: Duration | None) -> None:
+        if self._publisher.outcome and not await self._follow_name():
+            return
+        body = builtin_codec().dumps(self.leave_signal(within))
+        sent = await self._ask_to_leave(
+            InboxMessage(self.host.now(), self.id, "signal", None, None, body)
+        )
+        if isinstance(sent, Failed) and not isinstance(sent.error, NotRunning):
+            raise sent.error
+        self._follow()
+        await self._publisher.ended(heeding=False)
+        await self._wait_for_tasks()
+
+    def stream(self, backlog: int) -> Stream:
+        stream = self._publisher.subscribe(backlog)
+        stream._check = type(self)(self._backend, self._view, self._view.id)._follow
+        self._backend.follow(self._view)
+        return stream
+
+    async def _send(self, message: InboxMessage) -> Done | Failed:
+        """Wait until a message is accepted, and for its reply if its kind has one."""
+        raise NotImplementedError
+
+    async def _ask_to_leave(self, message: InboxMessage) -> Done | Failed:
+        return await self._send(message)
+
+    async def _wait_for_tasks(self) -> None:
+        """Wait for the tasks of a run that has ended."""
+        raise NotImplementedError
+
+    def _follow(self) -> None:
+        self._check_open()
+        self._backend.follow(self._view)
+
+    def _check_open(self) -> None:
+        if self._backend.closing:
+            outcome = self._publisher.outcome
+            raise not_running(self.id, outcome) if outcome else runtime_closed(self.id)
+
+    async def _follow_name(self) -> bool:
+        """Go on to a later run of the name, if there is one."""
+        if self._follows is None or self._backend.closing:
+            return False
+        heir = await self._backend.find(self._follows, self._view.machine)
+        if heir is None or heir._publisher.outcome:
+            return False
+        self._view, self._publisher = heir._view, heir._publisher
+        return True
+
+    async def _deliver(self, kind: Kind, event: Cast | Info, id: str | None) -> Done | Failed:
+        send = partial(self._message, kind, event, id)
+        if self._publisher.outcome:
+            await self._follow_name()
+        try:
+            return await send()
+        except NotRunning:  # so it was not accepted
+            if not self._backend.closing:
+                await self._backend.refresh(self._view)
+            if await self._follow_name():
+                return await send()
+            if outcome := self._publisher.outcome:
+                cause = outcome.error if isinstance(outcome, Failed) else None
+                raise not_running(self._publisher.snapshot.name or self.id, outcome) from cause
+            raise
+
+    async def _message(self, kind: Kind, event: Cast | Info, id: str | None) -> Done | Failed:
+        machine = self._view.machine
+        blueprint(machine).check_message(event.message, self.flow)
+        if self._publisher.outcome and id is None:  # with an id, it may have had its reply
+            raise not_running(self.id, self._publisher.outcome)
+        body = codec_of(machine).dumps(event)
+        return await self._send(InboxMessage(self.host.now(), self.id, kind, id, None, body))
+
+
+def runtime_closed(id: str) -> NotRunning:
+    return NotRunning(f"this Runtime has closed. The run {id!r} stays in the store")

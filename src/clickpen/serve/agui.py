@@ -22,8 +22,8 @@ from clickpen.flows.conversation import Conversation
 from clickpen.llm.messages import Document, Image, User
 from clickpen.runtime.ref import Ref
 from clickpen.serve import wire
+from clickpen.serve.auth import as_problem
 from clickpen.serve.following import STREAMING, Event
-from clickpen.serve.guards import as_problem
 from clickpen.serve.narration import Narrator
 from clickpen.serve.problems import Error, Problem, closing, invalid
 from clickpen.serve.visit import NotWaiting, Visit, Visiting

@@ -19,11 +19,19 @@ from starlette.responses import Response
 from clickpen.core.actions import Duration
 from clickpen.core.blueprint import blueprint
 from clickpen.core.machine import AnyMachine, Machine
-from clickpen.runtime.roster import by_name
+from clickpen.runtime.catalog import machines_by_name
 from clickpen.runtime.runtime import Runtime
 from clickpen.serve import agui, inspector, runs
-from clickpen.serve.access import Authenticate, Doorman
-from clickpen.serve.guards import MAX_BODY, Door, Fence, as_problem, host_name, response
+from clickpen.serve.auth import (
+    MAX_BODY,
+    Authenticate,
+    Door,
+    Doorman,
+    Fence,
+    as_problem,
+    host_name,
+    response,
+)
 from clickpen.serve.openapi import describe
 from clickpen.serve.problems import invalid
 from clickpen.serve.service import Service
@@ -77,9 +85,9 @@ def create_app(
         raise ValueError("a server that others can reach needs a token or an authentication hook")
     runs_in: Runtime | str | os.PathLike[str]
     if isinstance(machines, Runtime):
-        named, runs_in = by_name(machines._machines), machines
+        named, runs_in = machines_by_name(machines._machines), machines
     else:
-        named = by_name([machines] if isinstance(machines, Machine) else machines)
+        named = machines_by_name([machines] if isinstance(machines, Machine) else machines)
         runs_in = Runtime(store=store, machines=named, grace=grace) if named else store
     if authenticate is None:
         for machine in named.values():

@@ -18,12 +18,12 @@ from typing import Any
 
 from clickpen.core.machine import AnyMachine
 from clickpen.core.updates import Gap, Progress, Transition, Update
-from clickpen.runtime.feed import Stream
 from clickpen.runtime.logs import log
 from clickpen.runtime.runtime import Runtime
+from clickpen.runtime.stream import Stream
 from clickpen.serve import wire
 from clickpen.store import RunInfo, Step, Store, StoreError, Unreadable
-from clickpen.store.codec import compact
+from clickpen.store.codec import compact_json
 from clickpen.store.inbox import ENDED
 from clickpen.store.reader import Reader
 
@@ -47,7 +47,7 @@ class Event:
         if self.kind == "ping":
             return b": ping\n\n"
         id = "" if self.id is None else f"id: {self.id}\n"
-        return f"{id}event: {self.kind}\ndata: {compact(self.data)}\n\n".encode()
+        return f"{id}event: {self.kind}\ndata: {compact_json(self.data)}\n\n".encode()
 
 
 class Follower:

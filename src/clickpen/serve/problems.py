@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from typing_extensions import TypedDict
 
-from clickpen.core.errors import Crashed, NotRunning, Raised, kinds, redacted
+from clickpen.core.errors import Crashed, NotRunning, Raised, class_names, redact_passwords
 
 MAX_TEXT = 2_000  # characters
 
@@ -54,7 +54,7 @@ def told(error: BaseException) -> Error:
             message += " failed" * (message != str(error))
         case _:
             message = str(error)
-    return Error(type=kinds(error)[0], message=one_line(message))
+    return Error(type=class_names(error)[0], message=one_line(message))
 
 
 def one_line(text: str) -> str:
@@ -66,4 +66,4 @@ def scrubbed(text: str) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, "***")
     head = text[: 2 * MAX_TEXT]  # the patterns are not linear
-    return _CREDENTIAL.sub(r"\1***", redacted(head)) + text[len(head) :]
+    return _CREDENTIAL.sub(r"\1***", redact_passwords(head)) + text[len(head) :]

@@ -14,7 +14,7 @@ from starlette.responses import Response
 from clickpen.core.approvals import Decision
 from clickpen.runtime.ref import Ref
 from clickpen.serve import wire
-from clickpen.serve.access import prefix
+from clickpen.serve.auth import prefix
 from clickpen.serve.following import STREAMING
 from clickpen.serve.problems import Problem, invalid
 from clickpen.serve.visit import Visit, Visiting

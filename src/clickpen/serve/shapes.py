@@ -13,10 +13,10 @@ from typing import Any, Union, get_args, get_origin
 from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from clickpen.core.blueprint import blueprint
-from clickpen.core.declared import descendants
 from clickpen.core.events import Caller, Event
-from clickpen.core.hints import alternatives, reply_type, spell
 from clickpen.core.machine import AnyMachine, HasOutput
+from clickpen.core.storable import descendants
+from clickpen.core.typecheck import alternatives, format_type, reply_type
 from clickpen.flows.answer import Answer
 from clickpen.flows.react import ReAct
 from clickpen.llm.chain import Chain
@@ -29,7 +29,7 @@ class Shape:
     """One type. A type that has its own config takes no other, so it is the item of a tuple."""
 
     def __init__(self, hint: Any) -> None:
-        self.name = spell(hint)
+        self.name = format_type(hint)
         # So that a table's events, which are often numbered by auto(), can be sent by name.
         enums: list[Any] = [each for each in alternatives(hint) if isinstance(each, EnumType)]
         self.members = {member.name: member for cls in enums for member in cls}
@@ -101,9 +101,9 @@ def _messages(machine: AnyMachine) -> Iterator[tuple[str, Any]]:
         if hint in (Any, object) or not isinstance(hint, type):
             yield name, Any if hint is object else hint
         elif hint not in get_args(Event):
-            known = plan.declared.knows
-            family = [hint, *descendants(hint)] if hint in plan.declared.named else [hint]
-            yield from ((spell(cls), cls) for cls in family if known(cls) or len(family) == 1)
+            known = plan.storable.knows
+            family = [hint, *descendants(hint)] if hint in plan.storable.named else [hint]
+            yield from ((format_type(cls), cls) for cls in family if known(cls) or len(family) == 1)
 
 
 def _union(hints: list[Any]) -> Any:

@@ -16,7 +16,7 @@ from clickpen.core.errors import Crashed, NotRunning, Overloaded
 from clickpen.core.machine import AnyMachine
 from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Runtime
-from clickpen.serve.access import Access, digest, within
+from clickpen.serve.auth import Access, digest, within
 from clickpen.serve.following import Followers
 from clickpen.serve.problems import Problem, closing, invalid, told
 from clickpen.serve.shapes import Served

@@ -21,11 +21,11 @@ from clickpen.core.sequence import Seq
 from clickpen.core.updates import Emitted, Retrying, Transition
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import ToolResult
-from clickpen.llm.reading import records
+from clickpen.llm.text import to_records
 from clickpen.serve.problems import Error, one_line, scrubbed, told
 from clickpen.store import RunInfo, Unreadable, inbox
 from clickpen.store import Step as StoredStep
-from clickpen.store.codec import codec_of, compact
+from clickpen.store.codec import codec_of, compact_json
 from clickpen.store.history import Status
 from clickpen.store.records import is_a, output_of, plain, tag_of, view_as
 from clickpen.store.tags import class_name, short_tag
@@ -69,7 +69,7 @@ class Step(TypedDict):
 
 class Json(JSONResponse):
     def render(self, content: Any) -> bytes:
-        return compact(content).encode()  # as ASCII, since text may have a lone surrogate
+        return compact_json(content).encode()  # as ASCII, since text may have a lone surrogate
 
 
 def jsonable(value: Any) -> Any:
@@ -77,7 +77,7 @@ def jsonable(value: Any) -> Any:
         case _ if type(value) in (str, int, bool, type(None)):
             return value
         case Chain():
-            return records(value.system, value)
+            return to_records(value.system, value)
         case BaseException():
             return told(value)
         case ToolResult(error=True):
@@ -110,7 +110,7 @@ def stored(node: Any, machine: AnyMachine | None) -> Any:
     """The codec's JSON as a client's."""
     if machine is not None:
         with suppress(Unreadable):
-            return jsonable(codec_of(machine).loads(compact(node)))
+            return jsonable(codec_of(machine).loads(compact_json(node)))
     return _plain(node)
 
 
@@ -118,7 +118,7 @@ def output(node: Any, machine: AnyMachine | None) -> Any:
     """Of a stored result, what `run` would give."""
     if machine is not None:
         with suppress(Unreadable):
-            result = codec_of(machine).loads(compact(node))
+            result = codec_of(machine).loads(compact_json(node))
             return jsonable(result.output if isinstance(result, HasOutput) else result)
     return _plain(output_of(node))
 
@@ -140,7 +140,7 @@ def _with_errors_told(node: Any, inside: bool) -> Any:
     if tag == "dict" or "$args" not in contents:
         return {tag: {key: _with_errors_told(item, inside) for key, item in contents.items()}}
     try:
-        error = inbox.plain().loads(compact(node))
+        error = inbox.builtin_codec().loads(compact_json(node))
     except Unreadable:  # its class is one of the machine's
         said = " ".join(each for each in contents["$args"] if isinstance(each, str))
         return {"dict": Error(type=_class_of(node), message=one_line(said))}

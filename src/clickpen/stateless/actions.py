@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, TypeAlias, TypeVar, overload
 
-from clickpen.core.errors import OutcomeUnknown, TimedOut, explain
-from clickpen.core.hints import checker, spell
+from clickpen.core.errors import OutcomeUnknown, TimedOut, format_error
 from clickpen.core.retry import Retry
+from clickpen.core.typecheck import checker, format_type
 from clickpen.functions import TOOL_MARK, Function, InvalidArguments, mark, marks_of, unwrap
 from clickpen.stateless.errors import AgentError, ErrorKind
 from clickpen.stateless.values import deep_copy, require_fields
@@ -195,7 +195,7 @@ class ActionCall:
                     raise  # Any other CancelledError came from the action, and is its failure.
                 cause = error
             kind: ErrorKind = "execution"
-            reason = explain(cause)
+            reason = format_error(cause)
             if deadline.expired():
                 kind, reason = "timeout", f"it did not finish in {timeout:g} s"
                 if not self.action.idempotent:
@@ -218,8 +218,8 @@ class ActionCall:
             if not checker(hint)(self.context):
                 raise AgentError(
                     "validation",
-                    f"it needs a context of type {spell(hint)}, but got "
-                    f"{spell(type(self.context))}: plan it with context=...",
+                    f"it needs a context of type {format_type(hint)}, but got "
+                    f"{format_type(type(self.context))}: plan it with context=...",
                 )
         state = deep_copy(self.state) if action.takes_state else None
         context = deep_copy(self.context) if action.context_types else None
@@ -232,4 +232,4 @@ class ActionCall:
                     reason += f". To receive the {name}, annotate that as {name.title()}[...]"
             raise AgentError("validation", reason) from None
         except Exception as error:
-            raise AgentError("validation", f"a validator raised {explain(error)}") from error
+            raise AgentError("validation", f"a validator raised {format_error(error)}") from error

@@ -35,7 +35,7 @@ from typing import (
 from pydantic import BaseModel, create_model
 from typing_extensions import TypeVar
 
-from clickpen.core.errors import explain
+from clickpen.core.errors import format_error
 from clickpen.core.retry import Retry
 from clickpen.stateless.actions import (
     MAX_INSTRUCTIONS,
@@ -520,7 +520,7 @@ class Run:
         if isinstance(failure, AgentError):
             raise failure
         if failure:
-            raise AgentError("execution", f"the runner raised {explain(failure)}") from failure
+            raise AgentError("execution", f"the runner raised {format_error(failure)}") from failure
 
     async def _compensate(self, failure: AgentError) -> None:
         failure.results = tuple(self._results)

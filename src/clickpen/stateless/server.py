@@ -14,14 +14,14 @@ from typing import Any, ClassVar, Generic, TypeVar, Unpack, cast, get_args
 
 from clickpen.core.actions import emit, postpone, refuse, reply, spawn, task
 from clickpen.core.blueprint import blueprint
-from clickpen.core.declared import Declared
-from clickpen.core.errors import NotRunning, OutcomeUnknown, Unstorable, explain
+from clickpen.core.errors import NotRunning, OutcomeUnknown, Unstorable, format_error
 from clickpen.core.events import Call, Cast, Done, Event, Failed, Request
-from clickpen.core.hints import spell
 from clickpen.core.machine import Machine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.orders import Action
 from clickpen.core.states import state
+from clickpen.core.storable import StorableTypes
+from clickpen.core.typecheck import format_type
 from clickpen.functions import hints_of
 from clickpen.stateless.actions import (
     ActionFunction,
@@ -36,9 +36,9 @@ from clickpen.stateless.agent import (
     Agent,
     Changes,
     CommandOptions,
+    Settings,
     Run,
     Runner,
-    Settings,
     chain,
     check_runner,
     one,
@@ -101,7 +101,7 @@ class Resume(Request[None]):
 
 
 @dataclass(frozen=True, slots=True)
-class Life:
+class ServerData:
     """The server's data."""
 
     agent: Agent[Any]
@@ -113,7 +113,7 @@ class Life:
 
 
 @dataclass(frozen=True, slots=True)
-class Ran:
+class RunResult:
     """The result of one run, with the directives that only the server can carry out."""
 
     agent: Agent[Any]
@@ -121,7 +121,7 @@ class Ran:
     unfinished: bool  # True if another run would have work to do
 
 
-class Server(Machine[A | None, Life, A, Any], Generic[A]):
+class Server(Machine[A | None, ServerData, A, Any], Generic[A]):
     """Keeps an agent, and runs commands on it one at a time. Its result is the last agent.
 
     A run starts from `agent`, or from its input, which is another agent of that class.
@@ -157,9 +157,9 @@ class Server(Machine[A | None, Life, A, Any], Generic[A]):
                 raise ValueError(f"{name!r} is the key of a task of the server: rename that child")
         object.__setattr__(self, "_host", _AgentHost(self))
 
-    def init(self, input: A | None) -> Next[Life]:
+    def init(self, input: A | None) -> Next[ServerData]:
         try:
-            data = Life(self._host.admit(self.agent if input is None else input))
+            data = ServerData(self._host.admit(self.agent if input is None else input))
         except (AgentError, TypeError) as error:
             return fail(error)
         if data.agent.pending:
@@ -167,7 +167,7 @@ class Server(Machine[A | None, Life, A, Any], Generic[A]):
         return goto(self.idle, data=data)
 
     @state(to=["running", "paused"])
-    def idle(self, event: Event, data: Life) -> Next[Life]:
+    def idle(self, event: Event, data: ServerData) -> Next[ServerData]:
         """Wait for a command."""
         match event:
             case Call(Command() as command) | Cast(Command() as command):
@@ -175,25 +175,25 @@ class Server(Machine[A | None, Life, A, Any], Generic[A]):
         return self._handle_common(event, data, self._advance)
 
     @state(to=["idle", "paused"])
-    def running(self, event: Event, data: Life) -> Next[Life]:
+    def running(self, event: Event, data: ServerData) -> Next[ServerData]:
         """Run the agent's queue until it is empty, and then answer."""
         match event:
-            case Done(Ran() as ran, "perform"):
+            case Done(RunResult() as ran, "perform"):
                 return self._after_run(ran, replace(data, agent=ran.agent, runs=data.runs + 1))
             case Failed(error, "perform"):
                 return self._fail_command(data, error)
         return self._handle_common(event, data, lambda data, *actions: keep(*actions, data=data))
 
     @state(to=["idle", "running"])
-    def paused(self, event: Event, data: Life) -> Next[Life]:
+    def paused(self, event: Event, data: ServerData) -> Next[ServerData]:
         """Start nothing until `Resume`."""
         return self._handle_common(event, data, self._advance)
 
-    def settle(self, state: str, data: Life, inner: Any) -> Agent[Any]:
+    def settle(self, state: str, data: ServerData, inner: Any) -> Agent[Any]:
         # An interrupted run may have executed part of the queue, so the queue must not run again.
         return data.agent.clear_pending() if state == "running" else data.agent
 
-    def terminate(self, outcome: Done | Failed, state: str, data: Life) -> list[Action]:
+    def terminate(self, outcome: Done | Failed, state: str, data: ServerData) -> list[Action]:
         """Fail the batched commands, which never started."""
         error = NotRunning("the server ended before this command began")
         casts = [emit(Failed(error, "perform")) for command in data.batch if not command.caller]
@@ -202,7 +202,7 @@ class Server(Machine[A | None, Life, A, Any], Generic[A]):
     def extra_types(self) -> Iterable[Any]:
         return [*self._host.types, *self.types]
 
-    async def perform(self, agent: Agent[Any], command: Command, fresh: bool) -> Ran:
+    async def perform(self, agent: Agent[Any], command: Command, fresh: bool) -> RunResult:
         """Run the queue once. `fresh` is True for the first run of a command."""
         return await self._host.run(agent, command, fresh, self.idempotency_key, self.context)
 
@@ -210,7 +210,7 @@ class Server(Machine[A | None, Life, A, Any], Generic[A]):
         """Log an error. This is a task, because a state function does no I/O."""
         logging.getLogger("clickpen").error("%s (run %r)", what, self.run_id)
 
-    def _advance(self, data: Life, *actions: Action) -> Next[Life]:
+    def _advance(self, data: ServerData, *actions: Action) -> Next[ServerData]:
         """Pause, start the next run or go idle. No run may be in progress."""
         if data.pausing:
             return goto(self.paused, *actions, data=data)
@@ -221,7 +221,7 @@ class Server(Machine[A | None, Life, A, Any], Generic[A]):
         run = task(self.perform, data.agent, data.command, data.runs == 0)
         return goto(self.running, *actions, run, data=data)
 
-    def _after_run(self, ran: Ran, data: Life) -> Next[Life]:
+    def _after_run(self, ran: RunResult, data: ServerData) -> Next[ServerData]:
         """Carry out a run's directives, and then reply or run the queue again."""
         assert data.command
         replies = _reply_if_call(data.command, data.agent)
@@ -240,14 +240,16 @@ class Server(Machine[A | None, Life, A, Any], Generic[A]):
             return self._fail_command(data, error, *spawns)
         return self._advance(data, *spawns)
 
-    def _fail_command(self, data: Life, error: Exception, *actions: Action) -> Next[Life]:
+    def _fail_command(
+        self, data: ServerData, error: Exception, *actions: Action
+    ) -> Next[ServerData]:
         """Fail the current command. Empty its queue, which the next command would otherwise run."""
         assert data.command
         notices = self._notify_failure(data.command, error)
         data = replace(data, agent=data.agent.clear_pending(), command=None, runs=0)
         return self._advance(data, *actions, *notices)
 
-    def _check_command(self, command: Command) -> Next[Life]:
+    def _check_command(self, command: Command) -> Next[ServerData]:
         """Return the move that fails an invalid command, or None if the command is valid."""
         try:
             self._host.check_command(command)
@@ -261,13 +263,15 @@ class Server(Machine[A | None, Life, A, Any], Generic[A]):
             actions.append(refuse(command, error))
         # Whatever interrupted the run may have ended its caller too.
         if not command.caller or isinstance(error, OutcomeUnknown):
-            actions.append(self._log(f"a command failed: {explain(error)}"))
+            actions.append(self._log(f"a command failed: {format_error(error)}"))
         return actions
 
     def _log(self, message: str) -> Action:
         return task(self.report, message, idempotent=True, scope="machine")
 
-    def _handle_common(self, event: Event, data: Life, go: Callable[..., Next[Life]]) -> Next[Life]:
+    def _handle_common(
+        self, event: Event, data: ServerData, go: Callable[..., Next[ServerData]]
+    ) -> Next[ServerData]:
         """Handle events that all states treat alike. `go` makes the move after Pause or Resume."""
         match event:
             case Call(Command() as command) | Cast(Command() as command):
@@ -282,11 +286,13 @@ class Server(Machine[A | None, Life, A, Any], Generic[A]):
             case Done():
                 return keep(emit(event))
             case Failed(error, child):
-                return keep(emit(event), self._log(f"the child {child!r} failed: {explain(error)}"))
+                return keep(
+                    emit(event), self._log(f"the child {child!r} failed: {format_error(error)}")
+                )
         return None
 
 
-def _queue_command(command: Command, data: Life) -> Next[Life]:
+def _queue_command(command: Command, data: ServerData) -> Next[ServerData]:
     if data.behind:
         return keep(postpone())
     batch = (*data.batch, command)
@@ -326,7 +332,7 @@ class _AgentHost:
 
     async def run(
         self, agent: Agent[Any], command: Command, fresh: bool, key: str, context: object
-    ) -> Ran:
+    ) -> RunResult:
         agent = self.attach_actions(agent)
         if fresh:
             agent = agent.set(command.state, strict=command.settings.strict)
@@ -342,7 +348,9 @@ class _AgentHost:
                     for_server.append(Spawn(child, _detach_actions(input)))
                 case Spawn() | Stop():
                     for_server.append(directive)
-        return Ran(_detach_actions(agent), tuple(for_server), bool(agent._pending and run._steps))
+        return RunResult(
+            _detach_actions(agent), tuple(for_server), bool(agent._pending and run._steps)
+        )
 
     def attach_actions(self, agent: Agent[Any]) -> Agent[Any]:
         """Give the agent every function that the server declares, so that names resolve."""
@@ -350,7 +358,7 @@ class _AgentHost:
 
     def check_storable(self, value: object, label: str) -> None:
         try:
-            blueprint(self._server).declared.require(value, f"a value in {label}", "types")
+            blueprint(self._server).storable.require(value, f"a value in {label}", "types")
         except Unstorable as error:
             raise AgentError("validation", str(error)) from None
 
@@ -395,8 +403,8 @@ class _AgentHost:
         if not child.fits_input(directive.input):
             raise AgentError(
                 "validation",
-                f"the child {name!r} takes {spell(child.input_type)} as input, "
-                f"not {spell(type(directive.input))}",
+                f"the child {name!r} takes {format_type(child.input_type)} as input, "
+                f"not {format_type(type(directive.input))}",
             )
         self.check_storable(directive.input, f"the input of {name!r}")
 
@@ -412,7 +420,7 @@ def _storable_types(actions: Iterable[ActionFunction]) -> list[Any]:
         hints = list(hints_of(action.function).values())
         for hint in hints:
             try:
-                Declared().add(hint, action.name)
+                StorableTypes().add(hint, action.name)
                 types.append(hint)
             except Unstorable:  # The hint may be a bound client, or a result with a directive.
                 hints += get_args(hint)

@@ -21,9 +21,9 @@ from pydantic import (
     create_model,
 )
 
-from clickpen.core.declared import JSON_TYPES
-from clickpen.core.errors import explain
-from clickpen.functions import problems
+from clickpen.core.errors import format_error
+from clickpen.core.storable import JSON_TYPES
+from clickpen.functions import format_validation_errors
 from clickpen.stateless.errors import AgentError
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ def deep_copy(value: T, label: str = "a value") -> T:
     except Exception as error:
         raise AgentError(
             "validation",
-            f"{label} cannot be copied ({explain(error)}). An agent holds only data: "
+            f"{label} cannot be copied ({format_error(error)}). An agent holds only data: "
             "bind a live object to the action with functools.partial",
         ) from None
 
@@ -116,7 +116,7 @@ class StateSchema:
             return cast(dict[str, Any], _keep_unknown_keys(complete, state))
         except ValidationError as error:
             if invalid := [detail for detail in error.errors() if not _can_be_set_later(detail)]:
-                raise AgentError("validation", problems(invalid, "state")) from None
+                raise AgentError("validation", format_validation_errors(invalid, "state")) from None
         valid: dict[str, Any] = {}
         with contextlib.suppress(ValidationError):
             _validate(self._capturing_model, state, strict, context=valid)
@@ -128,7 +128,7 @@ def to_model(model: type[M], state: dict[str, Any], strict: bool) -> M:
     try:
         return _validate(model, state, strict)
     except ValidationError as error:
-        raise AgentError("validation", problems(error, "state")) from None
+        raise AgentError("validation", format_validation_errors(error, "state")) from None
 
 
 def _capture(value: None, info: ValidationInfo) -> None:
@@ -181,7 +181,7 @@ def _validate(model: type[M], state: dict[str, Any], strict: bool, context: obje
     except ValidationError:
         raise
     except Exception as error:
-        reason = f"a validator of {model.__name__} raised {explain(error)}"
+        reason = f"a validator of {model.__name__} raised {format_error(error)}"
         raise AgentError("validation", reason) from error
 
 

@@ -8,34 +8,38 @@ machine declares: nothing is imported, and no constructor or validator of the us
 
 from __future__ import annotations
 
+import base64
+import dataclasses
 import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from enum import Enum, Flag
-from functools import partial
+from functools import cached_property, lru_cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias, get_args
+from uuid import UUID
 from weakref import WeakKeyDictionary
+from zoneinfo import ZoneInfo
 
 from clickpen.core import signals, snapshot
 from clickpen.core.blueprint import Blueprint, blueprint
-from clickpen.core.declared import CONTAINERS, JSON_TYPES, Declared, is_text, unknown
-from clickpen.core.errors import Unstorable
+from clickpen.core.errors import Unstorable, error_from_parts, error_to_parts
 from clickpen.core.events import Undelivered
 from clickpen.core.machine import AnyMachine
 from clickpen.core.retry import Retry
+from clickpen.core.storable import CONTAINERS, JSON_TYPES, StorableTypes, is_model, is_text, unknown
 from clickpen.core.updates import Emitted, Retrying
 from clickpen.store.errors import Unreadable
-from clickpen.store.objects import build, is_frozen, reader_of
-from clickpen.store.scalars import SCALARS
 from clickpen.store.tags import class_name, is_library_class, qualified_tag, short_tag
 
 _ENGINE = {
     *get_args(signals.Signal),
-    *(snapshot.Snapshot, snapshot.Frame, snapshot.Place, snapshot.Routed),
-    *(snapshot.Task, snapshot.Job, snapshot.Timer, snapshot.Life, Retry),
+    *(snapshot.Snapshot, snapshot.Frame, snapshot.FlowPath, snapshot.Routed),
+    *(snapshot.Task, snapshot.PendingWork, snapshot.Timer, snapshot.SupervisionState, Retry),
     *(Emitted, Retrying, Undelivered),
 }
 
@@ -45,7 +49,7 @@ REF = "$"  # the tag of a value that is written elsewhere
 Refs: TypeAlias = Callable[[int], Any]
 
 
-class Form(NamedTuple):
+class Encoding(NamedTuple):
     """How the instances of one class are written."""
 
     tag: str
@@ -58,7 +62,7 @@ class Codec:
     """Writes and reads the values of one machine's runs. With no machine, only built-in ones."""
 
     def __init__(self, machine: AnyMachine | None = None) -> None:
-        self._declared = Declared() if machine is None else blueprint(machine).declared
+        self._declared = StorableTypes() if machine is None else blueprint(machine).storable
         standard = {*SCALARS, *CONTAINERS, *_ENGINE}
         classes = {*standard, *self._declared.named}
         uses = Counter(map(short_tag, classes))
@@ -69,7 +73,7 @@ class Codec:
             for cls in classes
         }
         self._classes = {name: cls for cls, name in self._names.items()}
-        self._forms: dict[type, Form] = {}
+        self._forms: dict[type, Encoding] = {}
         if len(self._classes) < len(self._names):
             twice = Counter(self._names.values()).most_common(1)[0][0]
             raise Unstorable(f"the machine declares two classes called {twice}: rename one")
@@ -77,7 +81,7 @@ class Codec:
     def dumps(self, value: object) -> str:
         """JSON for a value, or `Unstorable`, which names the part that cannot be stored."""
         with writing():
-            return compact(self._write(value, "the value"))
+            return compact_json(self._write(value, "the value"))
 
     def loads(self, text: str) -> Any:
         """The value that was written, or `Unreadable`, which names what no longer fits."""
@@ -90,7 +94,7 @@ class Codec:
             return value
         if cls is list:
             return [self._write(item, where) for item in value]
-        form = self._form(cls, where)
+        form = self._encoding(cls, where)
         contents = form.contents(value)
         if form.leaf:
             return {form.tag: contents}
@@ -99,7 +103,7 @@ class Codec:
         parts = contents.items()
         return {form.tag: {k: self._write(v, part_of(cls, k, where)) for k, v in parts}}
 
-    def _form(self, cls: type, where: str) -> Form:
+    def _encoding(self, cls: type, where: str) -> Encoding:
         if cls in self._forms:
             return self._forms[cls]
         if cls not in _ENGINE and not self._declared.knows(cls):
@@ -117,7 +121,7 @@ class Codec:
         elif cls in (set, frozenset):
             parts = partial(sorted, key=self.dumps)
         frozen = bool(leaf) or is_frozen(cls)
-        self._forms[cls] = Form(self._name(cls), leaf or parts, bool(leaf), frozen)
+        self._forms[cls] = Encoding(self._name(cls), leaf or parts, bool(leaf), frozen)
         return self._forms[cls]
 
     def _read(self, node: Any, refs: Refs | None = None, lenient: bool = False) -> Any:
@@ -169,7 +173,7 @@ def codec_of(machine: AnyMachine) -> Codec:
 _CODECS: WeakKeyDictionary[Blueprint, Codec] = WeakKeyDictionary()
 
 # ASCII, so a NUL is safe in any database. It is given only trees that were made here.
-compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+compact_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 @contextmanager
@@ -219,3 +223,128 @@ def _make(cls: Any, contents: Any) -> Any:
             raise Unreadable(f"{cls.__name__}.{contents} is stored, but no longer exists")
         return cls[contents]
     return build(cls, dict(contents))
+
+
+# MERGED: Dataclasses, models, named tuples and exceptions: to their fields, and back.
+
+
+def reader_of(cls: type) -> Callable[[Any], dict[str, Any]]:
+    """`fields_of` for one class. It is quicker for a dataclass that can hold nothing else."""
+    if cls.__dictoffset__ or not dataclasses.is_dataclass(cls) or len(_field_names(cls)) < 2:
+        return fields_of
+    names, values = _field_names(cls), attrgetter(*_field_names(cls))
+    return lambda value: dict(zip(names, values(value), strict=False))
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    """All that an object holds. Names with `$` are not fields, and cannot clash with one."""
+    cls: Any = type(value)
+    if isinstance(value, BaseException):
+        args, attributes = error_to_parts(value)
+        return {"$args": list(args), **attributes}
+    if isinstance(value, tuple):
+        return dict(value._asdict())  # type: ignore[attr-defined]
+    if is_model(cls):
+        rest = {
+            "$unset": sorted(cls.model_fields.keys() - value.model_fields_set),
+            "$extra": value.model_extra,
+            "$private": value.__pydantic_private__,
+        }
+        fields = {name: getattr(value, name) for name in cls.model_fields}
+        return fields | {name: part for name, part in rest.items() if part}
+    fields = {name: getattr(value, name) for name in _field_names(cls)}
+    for name in getattr(value, "__dict__", {}).keys() - fields.keys():
+        if not name.startswith("__") and not isinstance(getattr(cls, name, None), cached_property):
+            raise Unstorable(f"{cls.__name__}.{name} is not a field, so it would be lost")
+    return fields
+
+
+@lru_cache(maxsize=4096)
+def _field_names(cls: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(cls))
+
+
+def is_frozen(cls: Any) -> bool:
+    """Whether an instance keeps the same parts for life. The parts themselves may change."""
+    if is_model(cls):
+        return bool(cls.model_config.get("frozen")) and not cls.__private_attributes__
+    if dataclasses.is_dataclass(cls):
+        return bool(cls.__dataclass_params__.frozen)  # type: ignore[union-attr]
+    return issubclass(cls, tuple | frozenset)
+
+
+def build(cls: Any, fields: dict[str, Any]) -> Any:
+    if issubclass(cls, BaseException):
+        return error_from_parts(cls, tuple(fields.pop("$args")), fields)
+    if issubclass(cls, tuple):
+        named: Any = cls
+        _check_fields(cls, fields, {name: name in named._field_defaults for name in named._fields})
+        return named(**fields)
+    if is_model(cls):
+        return _build_model(cls, fields)
+    declared = dataclasses.fields(cls)
+    missing = dataclasses.MISSING
+    optional = {f.name: (f.default, f.default_factory) != (missing, missing) for f in declared}
+    _check_fields(cls, fields, optional)
+    value = object.__new__(cls)
+    for field in declared:
+        if field.name in fields:
+            item = fields[field.name]
+        else:
+            item = field.default if field.default_factory is missing else field.default_factory()
+        object.__setattr__(value, field.name, item)
+    return value
+
+
+def _build_model(cls: Any, fields: dict[str, Any]) -> Any:
+    unset, extra = fields.pop("$unset", ()), fields.pop("$extra", {})
+    private = fields.pop("$private", None)
+    _check_fields(cls, fields, {name: not f.is_required() for name, f in cls.model_fields.items()})
+    given = {*fields, *extra} - set(unset)
+    for name in cls.model_fields.keys() - fields.keys():
+        fields[name] = cls.model_fields[name].get_default(call_default_factory=True)
+    value = cls.__new__(cls)
+    value.__setstate__(
+        {
+            "__dict__": {name: fields[name] for name in cls.model_fields},
+            "__pydantic_fields_set__": given,
+            "__pydantic_extra__": extra if cls.model_config.get("extra") == "allow" else None,
+            "__pydantic_private__": private or ({} if cls.__private_attributes__ else None),
+        }
+    )
+    return value
+
+
+def _check_fields(cls: type, stored: dict[str, Any], optional: dict[str, bool]) -> None:
+    for name in stored.keys() - optional.keys():
+        raise Unreadable(f"{cls.__name__}.{name} is stored, but is no longer a field")
+    for name in optional.keys() - stored.keys():
+        if not optional[name]:
+            raise Unreadable(f"{cls.__name__}.{name} is not stored, and has no default")
+
+
+# MERGED: The standard types that JSON lacks and that hold no other value: each to JSON and back.
+
+
+def _write_clock(value: datetime | time) -> list[Any]:
+    """The reading and its fold, and the zone's name, which keeps arithmetic right across DST."""
+    if isinstance(value.tzinfo, ZoneInfo) and value.tzinfo.key:
+        return [value.replace(tzinfo=None).isoformat(), value.fold, value.tzinfo.key]
+    return [value.isoformat(), value.fold]
+
+
+def _read_clock(cls: type[datetime | time], parts: list[Any]) -> datetime | time:
+    value = cls.fromisoformat(parts[0]).replace(fold=parts[1])
+    return value.replace(tzinfo=ZoneInfo(parts[2])) if parts[2:] else value
+
+
+SCALARS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+    float: (repr, float),  # only nan and the infinities come here
+    bytes: (lambda value: base64.b64encode(value).decode(), base64.b64decode),
+    Decimal: (str, Decimal),
+    UUID: (str, UUID),
+    date: (date.isoformat, date.fromisoformat),
+    time: (_write_clock, partial(_read_clock, time)),
+    datetime: (_write_clock, partial(_read_clock, datetime)),
+    timedelta: (lambda v: [v.days, v.seconds, v.microseconds], lambda parts: timedelta(*parts)),
+}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any, ClassVar
 
-PATIENCE = 10.0  # seconds to wait for a lock or a server
+DB_TIMEOUT = 10.0  # seconds to wait for a lock or a server
 
 
 class Connection:
@@ -56,7 +56,7 @@ class Connection:
     def exclude_others(self) -> None:
         """Until this transaction ends, make any other process that does this wait."""
 
-    def may_pass(self, error: Exception, committing: bool) -> bool:
+    def is_retryable(self, error: Exception, committing: bool) -> bool:
         """Whether the transaction has certainly not happened, and is worth trying again."""
         raise NotImplementedError
 

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.events import Caller
-from clickpen.core.snapshot import Place, Snapshot, root_of
+from clickpen.core.snapshot import FlowPath, Snapshot, root_of
 from clickpen.core.updates import Transition
-from clickpen.store import inbox, ledger
-from clickpen.store.codec import compact, reading
+from clickpen.store import commits, inbox
+from clickpen.store.codec import compact_json, reading
 from clickpen.store.connection import Connection
 from clickpen.store.records import (
     SnapshotRecord,
@@ -21,7 +21,7 @@ from clickpen.store.records import (
     stored_state,
     tag_of,
 )
-from clickpen.store.reel import Reel, Row
+from clickpen.store.row_reader import Row, RowReader
 from clickpen.store.tags import class_name, short_tag
 
 Status = Literal["running", "idle", "waiting", "parked", "done", "failed"]
@@ -62,10 +62,10 @@ def rows(db: Connection, run: str, first: int | None, last: int | None) -> list[
     """What it takes to read those of these steps that are kept. None stands for the latest."""
     low, high = kept(db, run)
     first, last = (high if each is None else each for each in (first, last))
-    return ledger.leading_to(db, run, first, min(last, high)) if last >= low else []
+    return commits.rows_from_checkpoint(db, run, first, min(last, high)) if last >= low else []
 
 
-def at(db: Connection, run: str, step: int | None) -> list[Row]:
+def rows_at(db: Connection, run: str, step: int | None) -> list[Row]:
     low, high = kept(db, run)
     check_kept(run, step, low, high)
     return rows(db, run, step, step)
@@ -81,51 +81,51 @@ def kept(db: Connection, run: str) -> tuple[int, int]:
     oldest = "SELECT coalesce(min(number), 1) FROM clickpen_steps WHERE run = ?"
     if found := db.row(f"SELECT ({oldest}), step FROM clickpen_runs WHERE id = ?", run, run):
         return found[0], found[1]
-    raise missing(db, run)
+    raise no_such_run(db, run)
 
 
-def named(db: Connection, name: str) -> tuple[str, str] | None:
+def run_named(db: Connection, name: str) -> tuple[str, str] | None:
     """The id of the run that has a name, and the machine of its family."""
     joined = "clickpen_names AS n JOIN clickpen_runs AS r ON r.id = n.run"
     found = db.row(f"SELECT n.target, r.machine FROM {joined} WHERE n.name = ?", name)
     return (found[0], found[1]) if found else None
 
 
-def missing(db: Connection, run: str) -> LookupError:
+def no_such_run(db: Connection, run: str) -> LookupError:
     return LookupError(f"there is no run {run!r} in the store {db.label}")
 
 
 def steps(
     found: list[Row],
     first: int,
-    reel: Reel | None = None,
-    cut: Callable[[Reel, Any], Any] = lambda reel, content: content,
+    reader: RowReader | None = None,
+    cut: Callable[[RowReader, Any], Any] = lambda reader, content: content,
 ) -> list[Step]:
     """`reel` is at the step before these rows, and `cut` may shorten each signal."""
-    reel, told = reel or Reel(), []
+    reader, told = reader or RowReader(), []
     for row in found:
-        body = reel.play(row)
+        body = reader.apply(row)
         if row.number >= first:
             with reading():
                 step = StepRecord(body)
-                content = reel.expand(cut(reel, step.signal))
+                content = reader.expand(cut(reader, step.signal))
                 event = class_name(tag_of(content)) if content else step.note
-                updates = tuple(_update(reel, update) for update in step.updates)
+                updates = tuple(_update(reader, update) for update in step.updates)
             moves = tuple(str(each) for each in updates if isinstance(each, Transition))
             told.append(Step(row.number, row.time, event, content, moves, updates))
     return told
 
 
-def _update(reel: Reel, update: TransitionRecord | UpdateRecord) -> Any:
+def _update(reader: RowReader, update: TransitionRecord | UpdateRecord) -> Any:
     if isinstance(update, UpdateRecord):
-        return reel.expand(update.value)
-    source, target = map(stored_state, reel.expand([update.source, update.target]))
+        return reader.expand(update.value)
+    source, target = map(stored_state, reader.expand([update.source, update.target]))
     return Transition(source, target, update.machine, tuple(update.path), update.event)
 
 
-def forked(reel: Reel, old: str, new: str) -> tuple[str, ledger.Summary]:
+def forked(reader: RowReader, old: str, new: str) -> tuple[str, commits.Summary]:
     """The first row of a copy under another id, and so with other keys. Names stay behind."""
-    snapshot, place = short_tag(Snapshot), short_tag(Place)
+    snapshot, place = short_tag(Snapshot), short_tag(FlowPath)
     fields = {short_tag(cls): name for cls, name in _RUN_ID_FIELDS.items()}
 
     def moved(id: str) -> str:
@@ -141,22 +141,29 @@ def forked(reel: Reel, old: str, new: str) -> tuple[str, ledger.Summary]:
         return contents
 
     with reading():
-        trees = {suffix: reel.expand(tree, edit) for suffix, tree in reel.tree["runs"].items()}
+        trees = {
+            suffix: reader.expand(tree, edit) for suffix, tree in reader.document["runs"].items()
+        }
         root = SnapshotRecord(trees[""])
-        whole = reel.tree | {"runs": trees, "mail": reel.expand(reel.tree["mail"], edit)}
-        state = printable(stored_state(root.frames[0].state))
+        whole = reader.document | {
+            "runs": trees,
+            "mail": reader.expand(reader.document["mail"], edit),
+        }
+        state = state_column(stored_state(root.frames[0].state))
     if root.outcome:
-        raise ValueError(f"the run {old!r} had ended at step {reel.step}: fork an earlier one")
-    note = f"Forked from {old} at step {reel.step}"
-    summary = ledger.Summary(compact(reel.tree["versions"]), "running", state, None, "[]", 0)
-    return compact({"all": whole, "updates": [], "note": note}), summary
+        raise ValueError(f"the run {old!r} had ended at step {reader.step}: fork an earlier one")
+    note = f"Forked from {old} at step {reader.step}"
+    summary = commits.Summary(
+        compact_json(reader.document["versions"]), "running", state, None, "[]", 0
+    )
+    return compact_json({"all": whole, "updates": [], "note": note}), summary
 
 
-def fork(db: Connection, old: str, commit: ledger.Commit) -> None:
+def fork(db: Connection, old: str, commit: commits.Commit) -> None:
     # Its messages are numbered on from the source's, so that no reply finds a new caller.
     if (found := db.row("SELECT machine, posted FROM clickpen_runs WHERE id = ?", old)) is None:
-        raise missing(db, old)
-    if not ledger.create(db, commit, found[0], None):
+        raise no_such_run(db, old)
+    if not commits.create(db, commit, found[0], None):
         raise ValueError(f"there is a run {commit.run!r} already")
     db.run(
         "UPDATE clickpen_runs SET posted = ?, taken = ? WHERE id = ?",
@@ -164,7 +171,7 @@ def fork(db: Connection, old: str, commit: ledger.Commit) -> None:
         found[1],
         commit.run,
     )
-    ledger.release(db, commit.worker, commit.run, None, 0)
+    commits.release(db, commit.worker, commit.run, None, 0)
 
 
 def delete(db: Connection, now: float, run: str) -> bool:
@@ -197,6 +204,6 @@ def prune(db: Connection, run: str, before: float) -> bool:
     return False
 
 
-def printable(state: str) -> str:
+def state_column(state: str) -> str:
     """A state's name as its column has it."""
     return (state if state.isprintable() else ascii(state))[:200]

@@ -14,8 +14,8 @@ from typing import Literal, NamedTuple, TypeAlias
 from clickpen.core import registry
 from clickpen.core.errors import NotRunning, Overloaded
 from clickpen.core.events import Done, Down, Failed
-from clickpen.core.family import Letter
 from clickpen.core.routing import MAX_POSTPONED
+from clickpen.core.run_tree import Envelope
 from clickpen.core.signals import Decide, Signal
 from clickpen.core.snapshot import parent_of, root_of
 from clickpen.store.codec import Codec
@@ -26,10 +26,10 @@ Kind: TypeAlias = Literal["call", "receipted", "signal"]  # the first two get a 
 ENDED = ("done", "failed")
 MAX_MESSAGE = 250_000_000  # characters
 
-plain = cache(Codec)  # for what any process can read, whatever machines it has
+builtin_codec = cache(Codec)  # for what any process can read, whatever machines it has
 
 
-class Message(NamedTuple):
+class InboxMessage(NamedTuple):
     """`sender` is None if the message was checked against the machine.
 
     Else it is a run's id and the name that it sent to, on two lines, or "" if it is no run.
@@ -43,13 +43,13 @@ class Message(NamedTuple):
     body: str | None
 
 
-class Crowded(Overloaded):
+class NeedsReceipt(Overloaded):
     """The run might have to refuse this signal. It can be posted as `receipted`, to find out."""
 
 
-class Posted(NamedTuple):
+class PostResult(NamedTuple):
     number: int
-    again: bool  # whether its id had been seen
+    duplicate: bool  # whether its id had been seen
     owner: str | None
     reply: str | None = None
 
@@ -88,11 +88,11 @@ OutboxItem: TypeAlias = StoreReply | PostSignal | RequireName | BounceUnread | r
 
 def post(
     db: Connection,
-    message: Message,
+    message: InboxMessage,
     bounded: bool = True,
     started: float | None = None,
     over: bool = False,
-) -> Posted | Exception:
+) -> PostResult | Exception:
     """Accept a message, or give the reason why not.
 
     Args:
@@ -110,11 +110,11 @@ def post(
         message = message._replace(id=f"{message.target}\n{message.id}")
         found = db.row("SELECT number, kind, reply FROM clickpen_messages WHERE id = ?", message.id)
         if found and (message.kind, *found[1:]) == ("signal", "receipted", None):
-            return Crowded(f"the run {run!r} has yet to take or refuse a message with this id")
+            return NeedsReceipt(f"the run {run!r} has yet to take or refuse a message with this id")
         if found and "signal" in (found[1], message.kind):
-            return Posted(found[0], True, owner, plain().dumps(Done()))
+            return PostResult(found[0], True, owner, builtin_codec().dumps(Done()))
         if found and (found[2] or not over):
-            return Posted(found[0], True, owner, found[2])
+            return PostResult(found[0], True, owner, found[2])
     if over:
         how = "has its result" if status == "done" else "failed"
         return NotRunning(f"the run {run!r} is over: it {how}")
@@ -122,48 +122,56 @@ def post(
         return Overloaded(f"{unread:,} messages wait for the run {run!r}, which is the limit")
     untold = message.kind == "signal" and not message.sender  # nobody would hear of a refusal
     if bounded and untold and unread + aside >= MAX_POSTPONED:
-        return Crowded(f"{unread + aside:,} messages wait for the run {run!r}, which is the limit")
+        return NeedsReceipt(
+            f"{unread + aside:,} messages wait for the run {run!r}, which is the limit"
+        )
     if len(message.body or "") > MAX_MESSAGE:
         return Overloaded(f"a message may have {MAX_MESSAGE:,} characters")
     db.run("UPDATE clickpen_runs SET posted = posted + 1, due = 0 WHERE id = ?", run)
     db.run("INSERT INTO clickpen_messages VALUES (?,?,?,?,?,?,?,?,NULL)", run, posted + 1, *message)
-    return Posted(posted + 1, False, owner)
+    return PostResult(posted + 1, False, owner)
 
 
-def decide(db: Connection, now: float, approval: str, signal: Decide) -> Posted | Exception:
+def decide(db: Connection, now: float, approval: str, signal: Decide) -> PostResult | Exception:
     """Accept the first decision on an approval, and take that off the run's list."""
     run = root_of(approval)
     row = db.row(f"SELECT approvals FROM clickpen_runs WHERE id = ?{db.lock}", run)
-    waiting = plain().loads(row[0]) if row else []
+    waiting = builtin_codec().loads(row[0]) if row else []
     others = [each for each in waiting if each.id != approval]
     late = LookupError(f"{approval!r} no longer waits for approval")
     if len(others) == len(waiting):
         return late
     key = f"\t{signal.id}"  # no sender's id has a tab
     posted = post(
-        db, Message(now, parent_of(approval), "receipted", key, None, plain().dumps(signal)), False
+        db,
+        InboxMessage(
+            now, parent_of(approval), "receipted", key, None, builtin_codec().dumps(signal)
+        ),
+        False,
     )
-    db.run("UPDATE clickpen_runs SET approvals = ? WHERE id = ?", plain().dumps(others), run)
+    db.run(
+        "UPDATE clickpen_runs SET approvals = ? WHERE id = ?", builtin_codec().dumps(others), run
+    )
     if not others:
         db.run(
             "UPDATE clickpen_runs SET status = 'running' WHERE id = ? AND status = 'waiting'", run
         )
-    return late if isinstance(posted, Posted) and posted.again else posted
+    return late if isinstance(posted, PostResult) and posted.duplicate else posted
 
 
 def tell(db: Connection, now: float, target: str, signal: Signal) -> None:
     """Post a signal of the engine's own. If the run is over, it no longer needs it."""
-    post(db, Message(now, target, "signal", None, None, plain().dumps(signal)), False)
+    post(db, InboxMessage(now, target, "signal", None, None, builtin_codec().dumps(signal)), False)
 
 
-def unread(db: Connection, run: str, after: int) -> list[tuple[int, Message]]:
+def unread(db: Connection, run: str, after: int) -> list[tuple[int, InboxMessage]]:
     found = db.rows(
         "SELECT number, time, target, kind, id, sender, body FROM clickpen_messages "
         "WHERE run = ? AND number > ? ORDER BY number",
         run,
         after,
     )
-    return [(row[0], Message(*row[1:])) for row in found]
+    return [(row[0], InboxMessage(*row[1:])) for row in found]
 
 
 def consume(db: Connection, run: str, after: int, upto: int) -> None:
@@ -203,7 +211,7 @@ def replies(db: Connection, calls: list[tuple[str, int]]) -> dict[str, dict[int,
 
 def _pruned(run: str) -> str:
     error = LookupError(f"the run {run!r} has answered, but its reply was pruned")
-    return plain().dumps(Failed(error))
+    return builtin_codec().dumps(Failed(error))
 
 
 def discard(db: Connection, calls: list[tuple[str, int]]) -> None:
@@ -224,8 +232,8 @@ def apply(db: Connection, now: float, item: OutboxItem) -> None:
         case BounceUnread(run):
             _bounce_unread(db, now, run)
         case _:  # `registry.apply` is exhaustive, and its type admits no other item
-            for letter in registry.apply(item, SqlNames(db), partial(_deliver, db, now)):
-                tell(db, now, *letter)
+            for envelope in registry.apply(item, SqlNames(db), partial(_deliver, db, now)):
+                tell(db, now, *envelope)
 
 
 @dataclass(slots=True)
@@ -267,15 +275,15 @@ def sender_of(send: registry.SendByName) -> str:
     return f"{send.sender}\n{send.name}"
 
 
-def bounce(sender: str, reason: str) -> Letter:
+def bounce(sender: str, reason: str) -> Envelope:
     """Return the bounce for a message whose `sender` came from `sender_of`."""
     run, name = sender.split("\n")
     return registry.bounce(run, name, reason)
 
 
 def _deliver(db: Connection, now: float, holder: str, send: registry.SendByName) -> str | None:
-    posted = post(db, Message(now, holder, "signal", None, sender_of(send), send.message))
-    return None if isinstance(posted, Posted) else str(posted)
+    posted = post(db, InboxMessage(now, holder, "signal", None, sender_of(send), send.message))
+    return None if isinstance(posted, PostResult) else str(posted)
 
 
 def _bounce_unread(db: Connection, now: float, run: str) -> None:

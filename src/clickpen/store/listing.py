@@ -26,7 +26,7 @@ def _urgency(run: RunInfo) -> int:
     return 1 if run.status == "parked" else 2
 
 
-class RunFilter(NamedTuple):
+class RunQuery(NamedTuple):
     """The conditions on a list of runs. An empty field matches every run."""
 
     id: str = ""
@@ -73,7 +73,7 @@ class Overview(NamedTuple):
 
 
 def runs(
-    db: Connection, wanted: RunFilter, limit: int, offset: int, order: str = "started DESC, id"
+    db: Connection, wanted: RunQuery, limit: int, offset: int, order: str = "started DESC, id"
 ) -> list[RunInfo]:
     where, values = wanted.sql()
     found = db.rows(
@@ -83,19 +83,21 @@ def runs(
     )
     with reading():
         return [
-            RunInfo(*row[:9], row[9] and json.loads(row[9]), tuple(inbox.plain().loads(row[10])))  # type: ignore[call-arg]
+            RunInfo(
+                *row[:9], row[9] and json.loads(row[9]), tuple(inbox.builtin_codec().loads(row[10]))
+            )  # type: ignore[call-arg]
             for row in found
         ]
 
 
-def overview(db: Connection, wanted: RunFilter, limit: int, offset: int) -> Overview:
+def overview(db: Connection, wanted: RunQuery, limit: int, offset: int) -> Overview:
     where, values = wanted._replace(shown_status="", state="").sql()
     sql = f"SELECT {_SHOWN_STATUS}, state, count(*) FROM clickpen_runs WHERE {where} GROUP BY 1, 2"
     counts = {(status, state): count for status, state, count in db.rows(sql, *values)}
     return Overview(runs(db, wanted, limit, offset, f"{_URGENCY}, started DESC, id"), counts)
 
 
-def overview_of(listed: list[RunInfo], wanted: RunFilter, limit: int, offset: int) -> Overview:
+def overview_of(listed: list[RunInfo], wanted: RunQuery, limit: int, offset: int) -> Overview:
     """Return the overview of these runs, as `overview` does for a table."""
     counted = filter(wanted._replace(shown_status="", state="").matches, listed)
     counts = Counter(sorted((_shown_status(run), run.state) for run in counted))

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from clickpen.extras import needing
-from clickpen.store.connection import PATIENCE, Connection
+from clickpen.extras import requires_extra
+from clickpen.store.connection import DB_TIMEOUT, Connection
 
-with needing("postgres", "a PostgreSQL store"):
+with requires_extra("postgres", "a PostgreSQL store"):
     import psycopg
     from psycopg.conninfo import conninfo_to_dict
 
-_MILLISECONDS = int(PATIENCE * 1000)
+_MILLISECONDS = int(DB_TIMEOUT * 1000)
 _DEFAULTS = {
     "application_name": "clickpen",
-    "connect_timeout": int(PATIENCE),
-    "keepalives_idle": int(PATIENCE),
+    "connect_timeout": int(DB_TIMEOUT),
+    "keepalives_idle": int(DB_TIMEOUT),
     "tcp_user_timeout": _MILLISECONDS,
 }
 # The first frees the rows of a worker that is frozen in the middle of a transaction. The second
@@ -66,14 +66,14 @@ class Postgres(Connection):
     def exclude_others(self) -> None:
         self.rows("SELECT pg_advisory_xact_lock(?)", int.from_bytes(b"clickpen"))
 
-    def may_pass(self, error: Exception, committing: bool) -> bool:
+    def is_retryable(self, error: Exception, committing: bool) -> bool:
         if isinstance(error, _LOCKED):
             return True
         return self._driver is None and self._proven and not committing
 
     def explain(self, error: Exception) -> str:
         if isinstance(error, _LOCKED):
-            return f"is locked: another session has held what this needs for {PATIENCE:g} s"
+            return f"is locked: another session has held what this needs for {DB_TIMEOUT:g} s"
         what = "cannot be reached" if self._driver is None else "failed"
         return f"{what} ({' '.join(str(error).partition('DETAIL:')[0].split())})"
 

@@ -6,7 +6,7 @@ from typing import Any
 from clickpen.store import history, records
 from clickpen.store.codec import REF
 from clickpen.store.history import Step
-from clickpen.store.reel import Reel
+from clickpen.store.row_reader import RowReader
 from clickpen.store.store import Store
 
 
@@ -14,28 +14,28 @@ class Reader:
     """For one task. In a step's content, a chain has only its last message."""
 
     def __init__(self, store: Store, run: str) -> None:
-        self._store, self._run, self._reel = store, run, Reel()
+        self._store, self._run, self._reader = store, run, RowReader()
 
     async def read(self, after: int, limit: int) -> list[Step]:
         """The next steps. They begin later if some are pruned."""
         store, run, first = self._store, self._run, after + 1
-        reel, self._reel = self._reel, Reel()  # should this be cancelled halfway
-        rows = await store._steps(run, first, after + limit) if 0 < after == reel.step else []
+        reader, self._reader = self._reader, RowReader()  # should this be cancelled halfway
+        rows = await store._steps(run, first, after + limit) if 0 < after == reader.step else []
         if not rows or rows[0].number != first:
-            low, high = await store._kept(run)
+            low, high = await store._step_range(run)
             first = max(first, low)
             rows = await store._rows(run, first, first + limit - 1) if first <= high else []
-        steps = await asyncio.to_thread(history.steps, rows, first, reel, _shortened)
-        self._reel = reel
+        steps = await asyncio.to_thread(history.steps, rows, first, reader, _shortened)
+        self._reader = reader
         return steps
 
 
-def _shortened(reel: Reel, node: Any) -> Any:
+def _shortened(reader: RowReader, node: Any) -> Any:
     match node:
         case list():
-            return [_shortened(reel, item) for item in node]
+            return [_shortened(reader, item) for item in node]
         case {records.CHAIN: {"messages": messages} as chain} if REF in messages:
-            return {records.CHAIN: chain | {"messages": [reel.defined[messages[REF]][1]]}}
+            return {records.CHAIN: chain | {"messages": [reader.defined[messages[REF]][1]]}}
         case dict():
-            return {key: _shortened(reel, item) for key, item in node.items()}
+            return {key: _shortened(reader, item) for key, item in node.items()}
     return node

@@ -14,9 +14,9 @@ from functools import cache
 from typing import Any, NamedTuple, TypeAlias, TypeVar, get_args, get_origin, get_type_hints
 
 from clickpen.core.events import Done, Failed
-from clickpen.core.hints import alternatives
-from clickpen.core.snapshot import Job, Task, Timer
-from clickpen.store.codec import bare, compact
+from clickpen.core.snapshot import PendingWork, Task, Timer
+from clickpen.core.typecheck import alternatives
+from clickpen.store.codec import bare, compact_json
 from clickpen.store.tags import SEQ, short_tag
 
 T = TypeVar("T")
@@ -86,8 +86,8 @@ class FrameRecord:
         return dict(self._fields["work"]["dict"])
 
     @property
-    def work(self) -> list[Task | Job]:
-        return [view(Task | Job, node) for node in self.stored_work.values()]
+    def work(self) -> list[Task | PendingWork]:
+        return [view(Task | PendingWork, node) for node in self.stored_work.values()]
 
     @property
     def timers(self) -> dict[str, Timer]:
@@ -264,7 +264,7 @@ def stored_state(state: Any) -> str:
     if not isinstance(state, dict):
         return str(state)
     ((tag, contents),) = state.items()
-    return contents if isinstance(contents, str) else f"{tag}({compact(contents)[1:-1]})"
+    return contents if isinstance(contents, str) else f"{tag}({compact_json(contents)[1:-1]})"
 
 
 def plain(node: Any) -> Any:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import sqlite3
 from pathlib import Path
 
-from clickpen.store.connection import PATIENCE, Connection
+from clickpen.store.connection import DB_TIMEOUT, Connection
 
 _ADVICE = {
-    sqlite3.SQLITE_BUSY: f"is locked: another process has held it for {PATIENCE:g} s",
+    sqlite3.SQLITE_BUSY: f"is locked: another process has held it for {DB_TIMEOUT:g} s",
     sqlite3.SQLITE_FULL: "cannot grow: the disk is full",
     sqlite3.SQLITE_IOERR: "cannot be read or written: the disk may be full or failing",
     sqlite3.SQLITE_CORRUPT: "is damaged: restore a backup, or try `.recover` in sqlite3",
@@ -46,7 +46,7 @@ class SQLite(Connection):
     def has_table(self, name: str) -> bool:
         return bool(self.rows("SELECT 1 FROM sqlite_master WHERE name = ?", name))
 
-    def may_pass(self, error: Exception, committing: bool) -> bool:
+    def is_retryable(self, error: Exception, committing: bool) -> bool:
         return _code(error) == sqlite3.SQLITE_BUSY
 
     def explain(self, error: Exception) -> str:

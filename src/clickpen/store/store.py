@@ -12,23 +12,23 @@ from pathlib import Path
 from typing import Any, Self, get_args
 
 from clickpen.core.actions import checked_name, seconds
-from clickpen.core.approvals import Approval, Decision, chosen
+from clickpen.core.approvals import Approval, Decision, select_approval
 from clickpen.core.blueprint import blueprint
-from clickpen.core.draft import number
 from clickpen.core.engine import checked_id
 from clickpen.core.events import Cast
 from clickpen.core.machine import AnyMachine
 from clickpen.core.signals import Decide
 from clickpen.core.snapshot import Snapshot, root_of
-from clickpen.store import history, inbox, ledger, listing, schema
-from clickpen.store.clerk import Clerk
+from clickpen.core.step_state import work_id_of
+from clickpen.store import commits, history, inbox, listing, schema
 from clickpen.store.codec import codec_of, reading
 from clickpen.store.connection import Connection
+from clickpen.store.db_thread import DbThread
 from clickpen.store.errors import StoreError
 from clickpen.store.history import RunInfo, Status, Step
-from clickpen.store.listing import Overview, RunFilter
-from clickpen.store.reel import Reel, Row
-from clickpen.store.revival import played, revive
+from clickpen.store.listing import Overview, RunQuery
+from clickpen.store.load import load_tree, read_rows
+from clickpen.store.row_reader import Row, RowReader
 
 
 class Store:
@@ -42,29 +42,29 @@ class Store:
     def __init__(self, where: str | os.PathLike[str] = "runs.db", *, create: bool = False) -> None:
         self._db, self._create = _connection(where, create), create
         self._label = self._db.label
-        self._open: Clerk | None = None
-        self._changed: Callable[[], None] = lambda: None  # so that a runtime can look at once
+        self._open: DbThread | None = None
+        self._on_change: Callable[[], None] = lambda: None  # so that a runtime can look at once
 
     async def __aenter__(self) -> Self:
         if self._open:
             raise RuntimeError("this Store is open already")
-        clerk = self._open = Clerk(self._db)
+        db_thread = self._open = DbThread(self._db)
         try:
-            if not await clerk.read(schema.exists):
+            if not await db_thread.read(schema.exists):
                 if not self._create:
                     raise StoreError(f"there is no store in {self._db.label}")
-                await clerk.write("", schema.create)
+                await db_thread.write("", schema.create)
         except BaseException:
             await self.__aexit__()
             raise
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        clerk, self._open = self._clerk, None
-        await clerk.close()
+        db_thread, self._open = self._db_thread, None
+        await db_thread.close()
 
     @property
-    def _clerk(self) -> Clerk:
+    def _db_thread(self) -> DbThread:
         if self._open is None:
             raise RuntimeError("this Store is not open: write `async with Store(...) as store`")
         return self._open
@@ -84,10 +84,10 @@ class Store:
             raise ValueError(f"status is one of {get_args(Status)}, not {status!r}")
         if limit < 0 or offset < 0:
             raise ValueError("limit and offset cannot be negative")
-        wanted = RunFilter(
+        wanted = RunQuery(
             prefix=prefix and checked_id(prefix),
-            machine=history.printable(machine or ""),
-            state=history.printable(state or ""),
+            machine=history.state_column(machine or ""),
+            state=history.state_column(state or ""),
             status=status or "",
         )
         return await self._list(wanted, limit, offset)
@@ -103,16 +103,18 @@ class Store:
 
     async def snapshot(self, id: str, machine: AnyMachine, step: int | None = None) -> Snapshot:
         """A run, or a child of one, as it was after a step; by default the latest."""
-        reel = await self._reel(root_of(id), step)
-        if (found := revive(machine, root_of(id), reel).runs.get(id)) is None:
-            raise LookupError(f"there is no child {id!r} at step {reel.step}")
+        reader = await self._reader_at(root_of(id), step)
+        if (found := load_tree(machine, root_of(id), reader).runs.get(id)) is None:
+            raise LookupError(f"there is no child {id!r} at step {reader.step}")
         return found
 
     async def dump(self, id: str, step: int | None = None) -> dict[str, Any]:
         """The snapshots of a run and its children by id, as the codec's JSON."""
-        reel = await self._reel(id, step)
+        reader = await self._reader_at(id, step)
         with reading():
-            return {id + suffix: reel.expand(tree) for suffix, tree in reel.tree["runs"].items()}
+            return {
+                id + suffix: reader.expand(tree) for suffix, tree in reader.document["runs"].items()
+            }
 
     async def send(
         self, run: str, message: object, *, id: str | None = None, machine: AnyMachine | None = None
@@ -120,13 +122,17 @@ class Store:
         """Cast to a run. A message that is not made of built-in types needs the run's `machine`."""
         if machine is not None:
             blueprint(machine).check_message(message, "")
-        body = (inbox.plain() if machine is None else codec_of(machine)).dumps(Cast(message))
+        body = (inbox.builtin_codec() if machine is None else codec_of(machine)).dumps(
+            Cast(message)
+        )
         id = None if id is None else checked_name(id, "a message's id")
         # If it fits the run's own machine, a worker that cannot read it leaves it to newer code.
         name = (await self.run(run)).machine
         checked = machine is not None and type(machine).__name__ == name
-        await self._post(inbox.Message(_now(), run, "signal", id, None if checked else "", body))
-        self._changed()
+        await self._post(
+            inbox.InboxMessage(_now(), run, "signal", id, None if checked else "", body)
+        )
+        self._on_change()
 
     async def decide(self, id: str, decision: Decision, which: str | None = None) -> Approval:
         """Record a decision for a worker to act on, and give what it is about.
@@ -134,24 +140,24 @@ class Store:
         Args:
             which: An approval's id or key. It may be left out if only one waits.
         """
-        approval = chosen(list((await self.run(id)).approvals), which)
+        approval = select_approval(list((await self.run(id)).approvals), which)
         await self._decide(id, approval, decision)
-        self._changed()
+        self._on_change()
         return approval
 
     async def fork(self, run: str, step: int | None = None, *, id: str | None = None) -> str:
         """Copy a run as it was after a step, and give the copy's id. A worker carries it on."""
         id = os.urandom(16).hex() if id is None else checked_id(id)
-        body, summary = history.forked(await self._reel(run, step), run, id)
+        body, summary = history.forked(await self._reader_at(run, step), run, id)
         await self._fork(run, id, Row(1, _now(), 1, body), summary)
-        self._changed()
+        self._on_change()
         return id
 
     async def delete(self, id: str) -> None:
         """Remove a run with all its rows. A live one takes no more steps, not even a last."""
-        if not await self._clerk.write(id, history.delete, _now(), checked_id(id)):
-            raise history.missing(self._db, id)
-        self._changed()
+        if not await self._db_thread.write(id, history.delete, _now(), checked_id(id)):
+            raise history.no_such_run(self._db, id)
+        self._on_change()
 
     async def prune(self, older_than: float | timedelta) -> int:
         """Delete the runs that ended this long ago, and give their number.
@@ -159,54 +165,54 @@ class Store:
         Other runs lose such old steps as they can be loaded without, and such old message ids.
         """
         before, after, deleted = _now() - seconds(older_than), "", 0
-        while page := await self._clerk.read(history.older, before, after):
-            jobs = [self._clerk.write(id, history.prune, id, before) for id in page]
+        while page := await self._db_thread.read(history.older, before, after):
+            jobs = [self._db_thread.write(id, history.prune, id, before) for id in page]
             deleted, after = deleted + sum(await asyncio.gather(*jobs)), page[-1]
         return deleted
 
-    async def _reel(self, id: str, step: int | None) -> Reel:
-        return await asyncio.to_thread(played, id, await self._at(checked_id(id), step))
+    async def _reader_at(self, id: str, step: int | None) -> RowReader:
+        return await asyncio.to_thread(read_rows, id, await self._rows_at(checked_id(id), step))
 
     # Temporal's counterpart has its own of each of these.
 
-    async def _list(self, wanted: RunFilter, limit: int, offset: int) -> list[RunInfo]:
-        return await self._clerk.read(listing.runs, wanted, limit, offset)
+    async def _list(self, wanted: RunQuery, limit: int, offset: int) -> list[RunInfo]:
+        return await self._db_thread.read(listing.runs, wanted, limit, offset)
 
-    async def _overview(self, wanted: RunFilter, limit: int, offset: int) -> Overview:
-        return await self._clerk.read(listing.overview, wanted, limit, offset)
+    async def _overview(self, wanted: RunQuery, limit: int, offset: int) -> Overview:
+        return await self._db_thread.read(listing.overview, wanted, limit, offset)
 
     async def _info(self, id: str) -> RunInfo:
-        if not (found := await self._list(RunFilter(id=id), 1, 0)):
-            raise history.missing(self._db, id)
+        if not (found := await self._list(RunQuery(id=id), 1, 0)):
+            raise history.no_such_run(self._db, id)
         return found[0]
 
-    async def _kept(self, id: str) -> tuple[int, int]:
-        return await self._clerk.read(history.kept, id)
+    async def _step_range(self, id: str) -> tuple[int, int]:
+        return await self._db_thread.read(history.kept, id)
 
     async def _rows(self, id: str, first: int, last: int | None) -> list[Row]:
-        return await self._clerk.read(history.rows, id, first, last)
+        return await self._db_thread.read(history.rows, id, first, last)
 
     async def _steps(self, id: str, first: int, last: int) -> list[Row]:
         """Without the earlier rows that they build on."""
-        return await self._clerk.read(ledger.steps, id, first, last)
+        return await self._db_thread.read(commits.steps, id, first, last)
 
-    async def _at(self, id: str, step: int | None) -> list[Row]:
-        return await self._clerk.read(history.at, id, step)
+    async def _rows_at(self, id: str, step: int | None) -> list[Row]:
+        return await self._db_thread.read(history.rows_at, id, step)
 
-    async def _post(self, message: inbox.Message) -> None:
-        posted = await self._clerk.write(message.target, inbox.post, message)
+    async def _post(self, message: inbox.InboxMessage) -> None:
+        posted = await self._db_thread.write(message.target, inbox.post, message)
         if isinstance(posted, Exception):
             raise posted
 
     async def _decide(self, id: str, approval: Approval, decision: Decision) -> None:
-        signal = Decide(number(approval.id), decision)
-        posted = await self._clerk.write(id, inbox.decide, _now(), approval.id, signal)
+        signal = Decide(work_id_of(approval.id), decision)
+        posted = await self._db_thread.write(id, inbox.decide, _now(), approval.id, signal)
         if isinstance(posted, Exception):
             raise posted
 
-    async def _fork(self, run: str, id: str, row: Row, summary: ledger.Summary) -> None:
-        commit = ledger.Commit(id, "", 0, 0, 0, row.time, summary, [row])
-        await self._clerk.write(id, history.fork, run, commit)
+    async def _fork(self, run: str, id: str, row: Row, summary: commits.Summary) -> None:
+        commit = commits.Commit(id, "", 0, 0, 0, row.time, summary, [row])
+        await self._db_thread.write(id, history.fork, run, commit)
 
 
 def _now() -> float:

@@ -6,16 +6,16 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from clickpen.core.approvals import Approval
-from clickpen.core.errors import explain
+from clickpen.core.errors import format_error
 from clickpen.core.events import Done, state_name
-from clickpen.core.family import Family
-from clickpen.core.life import suspension
-from clickpen.core.snapshot import Job, Snapshot, Task
-from clickpen.store.codec import compact
-from clickpen.store.history import printable
-from clickpen.store.inbox import plain
-from clickpen.store.ledger import Summary
-from clickpen.store.revival import versions_of
+from clickpen.core.lifecycle import suspension
+from clickpen.core.run_tree import RunTree
+from clickpen.core.snapshot import PendingWork, Snapshot, Task
+from clickpen.store.codec import compact_json
+from clickpen.store.commits import Summary
+from clickpen.store.history import state_column
+from clickpen.store.inbox import builtin_codec
+from clickpen.store.load import versions_of
 
 
 class _Part(NamedTuple):
@@ -25,16 +25,16 @@ class _Part(NamedTuple):
     aside: int
 
 
-class Tally:
-    def __init__(self, family: Family) -> None:
-        self._family, self._versions = family, compact(versions_of(family.machine))
+class SummaryBuilder:
+    def __init__(self, tree: RunTree) -> None:
+        self._tree, self._versions = tree, compact_json(versions_of(tree.machine))
         self._parts: dict[str, _Part] = {}  # only of the runs that have anything to say
-        self.count(family.runs)
+        self.update(tree.runs)
 
-    def count(self, changed: Iterable[str]) -> None:
-        self._root, self._has_mail = self._family.root, bool(self._family.mail)
+    def update(self, changed: Iterable[str]) -> None:
+        self._root, self._has_mail = self._tree.root, bool(self._tree.pending)
         for id in changed:
-            run = self._family.runs.get(id)
+            run = self._tree.runs.get(id)
             if run and any(part := _part(run)):
                 self._parts[id] = part
             else:
@@ -48,7 +48,7 @@ class Tally:
         if isinstance(root.outcome, Done):
             status, error, approvals = "done", None, []
         elif root.outcome:
-            status, error, approvals = "failed", explain(root.outcome.error), []
+            status, error, approvals = "failed", format_error(root.outcome.error), []
         elif error:
             status = "parked"
         elif self._has_mail or any(part.busy for part in parts):
@@ -58,9 +58,9 @@ class Tally:
         return Summary(
             self._versions,
             status,
-            printable(state_name(root.state)),
-            error and compact(error),
-            plain().dumps(approvals) if approvals else "[]",
+            state_column(state_name(root.state)),
+            error and compact_json(error),
+            builtin_codec().dumps(approvals) if approvals else "[]",
             max((part.aside for part in parts), default=0),
         )
 
@@ -71,7 +71,7 @@ def _part(run: Snapshot) -> _Part:
         aside += len(frame.postponed)
         for work in frame.work.values():
             busy = busy or isinstance(work, Task)
-            if isinstance(work, Job) and work.approval:
+            if isinstance(work, PendingWork) and work.approval:
                 approvals.append(work.approval)
     down = suspension(run.life)
     parked = f"{run.name or run.id}: {down}" if down and down.parked else None

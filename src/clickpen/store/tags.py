@@ -15,15 +15,15 @@ TAGS: dict[tuple[str, ...], dict[str, str]] = {
         "@Decision": "clickpen.core.approvals:Decision",
     },
     ("core", "children"): {
-        "@AddChild": "clickpen.core.children:AddChild",
-        "@Kept": "clickpen.core.children:Kept",
-        "@ListChildren": "clickpen.core.children:ListChildren",
-        "@Order": "clickpen.core.children:Order",
-        "@RemoveChild": "clickpen.core.children:RemoveChild",
-        "@Restarting": "clickpen.core.children:Restarting",
-        "@RetryChild": "clickpen.core.children:RetryChild",
-        "@TooManyRestarts": "clickpen.core.children:TooManyRestarts",
-        "@Tree": "clickpen.core.children:Tree",
+        "@AddChild": "clickpen.core.supervisor:AddChild",
+        "@Kept": "clickpen.core.supervisor:ChildState",
+        "@ListChildren": "clickpen.core.supervisor:ListChildren",
+        "@Order": "clickpen.core.supervisor:Order",
+        "@RemoveChild": "clickpen.core.supervisor:RemoveChild",
+        "@Restarting": "clickpen.core.supervisor:Restarting",
+        "@RetryChild": "clickpen.core.supervisor:RetryChild",
+        "@TooManyRestarts": "clickpen.core.supervisor:TooManyRestarts",
+        "@Tree": "clickpen.core.supervisor:SupervisorData",
     },
     ("core", "errors"): {
         "@Crashed": "clickpen.core.errors:Crashed",
@@ -91,9 +91,9 @@ TAGS: dict[tuple[str, ...], dict[str, str]] = {
     },
     ("core", "snapshot"): {
         "@Frame": "clickpen.core.snapshot:Frame",
-        "@Job": "clickpen.core.snapshot:Job",
-        "@Life": "clickpen.core.snapshot:Life",
-        "@Place": "clickpen.core.snapshot:Place",
+        "@Job": "clickpen.core.snapshot:PendingWork",
+        "@Life": "clickpen.core.snapshot:SupervisionState",
+        "@Place": "clickpen.core.snapshot:FlowPath",
         "@Routed": "clickpen.core.snapshot:Routed",
         "@Snapshot": "clickpen.core.snapshot:Snapshot",
         "@Task": "clickpen.core.snapshot:Task",
@@ -104,10 +104,10 @@ TAGS: dict[tuple[str, ...], dict[str, str]] = {
         "@Retrying": "clickpen.core.updates:Retrying",
     },
     ("extras",): {"@MissingExtra": "clickpen.extras:MissingExtra"},
-    ("flows", "answer"): {"@Asking": "clickpen.flows.answer:Asking"},
+    ("flows", "answer"): {"@Asking": "clickpen.flows.answer:AnswerData"},
     ("flows", "budget"): {
         "@BudgetExceeded": "clickpen.flows.budget:BudgetExceeded",
-        "@Meter": "clickpen.flows.budget:Meter",
+        "@Meter": "clickpen.flows.budget:BudgetData",
     },
     ("flows", "classifiers"): {
         "@ByExamples": "clickpen.flows.classifiers:ByExamples",
@@ -117,19 +117,19 @@ TAGS: dict[tuple[str, ...], dict[str, str]] = {
         "@Answered": "clickpen.flows.conversation:Answered",
         "@CancelTurn": "clickpen.flows.conversation:CancelTurn",
         "@GetChain": "clickpen.flows.conversation:GetChain",
-        "@Said": "clickpen.flows.conversation:Said",
-        "@Talk": "clickpen.flows.conversation:Talk",
+        "@Said": "clickpen.flows.conversation:UserMessage",
+        "@Talk": "clickpen.flows.conversation:ConversationData",
     },
     ("flows", "guardrail"): {
         "@Block": "clickpen.flows.guardrail:Block",
         "@Blocked": "clickpen.flows.guardrail:Blocked",
-        "@Guarding": "clickpen.flows.guardrail:Guarding",
+        "@Guarding": "clickpen.flows.guardrail:GuardrailData",
         "@Rewrite": "clickpen.flows.guardrail:Rewrite",
         "@SendBack": "clickpen.flows.guardrail:SendBack",
     },
     ("flows", "orchestrate"): {
-        "@Deeper": "clickpen.flows.orchestrate:Deeper",
-        "@Parts": "clickpen.flows.orchestrate:Parts",
+        "@Deeper": "clickpen.flows.orchestrate:SubtaskInput",
+        "@Parts": "clickpen.flows.orchestrate:OrchestrateData",
         "@Subtask": "clickpen.flows.orchestrate:Subtask",
     },
     ("flows", "protocol"): {
@@ -145,16 +145,16 @@ TAGS: dict[tuple[str, ...], dict[str, str]] = {
     },
     ("flows", "reflect"): {
         "@Critique": "clickpen.flows.reflect:Critique",
-        "@Drafts": "clickpen.flows.reflect:Drafts",
+        "@Drafts": "clickpen.flows.reflect:ReflectData",
         "@NotAccepted": "clickpen.flows.reflect:NotAccepted",
     },
     ("flows", "router"): {
         "@Chosen": "clickpen.flows.router:Chosen",
         "@Route": "clickpen.flows.router:Route",
-        "@Routing": "clickpen.flows.router:Routing",
+        "@Routing": "clickpen.flows.router:RouterData",
     },
     ("flows", "turn"): {
-        "@Doubt": "clickpen.flows.turn:Doubt",
+        "@Doubt": "clickpen.flows.turn:InDoubtCall",
         "@Turn": "clickpen.flows.turn:Turn",
     },
     ("functions",): {"@InvalidArguments": "clickpen.functions:InvalidArguments"},
@@ -197,7 +197,7 @@ TAGS: dict[tuple[str, ...], dict[str, str]] = {
         "@Stop": "clickpen.stateless.directives:Stop",
     },
     ("stateless", "errors"): {"@AgentError": "clickpen.stateless.errors:AgentError"},
-    ("stateless", "hosting"): {"@Ran": "clickpen.stateless.server:Ran"},
+    ("stateless", "hosting"): {"@Ran": "clickpen.stateless.server:RunResult"},
     ("stateless", "messages"): {
         "@Command": "clickpen.stateless.server:Command",
         "@GetAgent": "clickpen.stateless.server:GetAgent",
@@ -205,7 +205,7 @@ TAGS: dict[tuple[str, ...], dict[str, str]] = {
         "@Resume": "clickpen.stateless.server:Resume",
     },
     ("stateless", "options"): {"@Settings": "clickpen.stateless.agent:Settings"},
-    ("stateless", "server"): {"@Life": "clickpen.stateless.server:Life"},
+    ("stateless", "server"): {"@Life": "clickpen.stateless.server:ServerData"},
     ("store", "errors"): {
         "@StoreError": "clickpen.store.errors:StoreError",
         "@Unreadable": "clickpen.store.errors:Unreadable",
@@ -214,7 +214,7 @@ TAGS: dict[tuple[str, ...], dict[str, str]] = {
         "@RunInfo": "clickpen.store.history:RunInfo",
         "@Step": "clickpen.store.history:Step",
     },
-    ("store", "inbox"): {"@Crowded": "clickpen.store.inbox:Crowded"},
+    ("store", "inbox"): {"@Crowded": "clickpen.store.inbox:NeedsReceipt"},
 }
 
 _BY_HOME = {

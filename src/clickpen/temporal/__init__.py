@@ -1,8 +1,8 @@
 """The same machines on a Temporal cluster. docs/temporal.md says how they are laid out there."""
 
-from clickpen.extras import needing
+from clickpen.extras import requires_extra
 
-with needing("temporal", "Temporal"):
+with requires_extra("temporal", "Temporal"):
     import temporalio  # noqa: F401
 
 from clickpen.temporal.runtime import TemporalRuntime

@@ -14,10 +14,10 @@ from clickpen.core.actions import seconds
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.errors import NotRunning
 from clickpen.store import history, inbox
+from clickpen.store.commits import Summary
 from clickpen.store.history import RunInfo
-from clickpen.store.ledger import Summary
-from clickpen.store.listing import Overview, RunFilter, overview_of
-from clickpen.store.reel import Row
+from clickpen.store.listing import Overview, RunQuery, overview_of
+from clickpen.store.row_reader import Row
 from clickpen.store.store import Store
 from clickpen.temporal.link import Link
 from clickpen.temporal.record import Record, memo_of
@@ -32,7 +32,7 @@ SURVEYED = 1_000  # runs
 class Archive(Store):
     def __init__(self, link: Link) -> None:
         self._link, self._label = link, link.label
-        self._changed = lambda: None
+        self._on_change = lambda: None
         self._tails: OrderedDict[str, Tail] = OrderedDict()
 
     async def delete(self, id: str) -> None:
@@ -62,7 +62,7 @@ class Archive(Store):
     async def _info(self, id: str) -> RunInfo:
         return (await self._tail(id)).info()
 
-    async def _list(self, wanted: RunFilter, limit: int, offset: int) -> list[RunInfo]:
+    async def _list(self, wanted: RunQuery, limit: int, offset: int) -> list[RunInfo]:
         status = wanted.status
         which = "= 'Running'" if status and status not in inbox.ENDED else "!= 'ContinuedAsNew'"
         query = f"WorkflowType = '{RUN}' AND ExecutionStatus {which}"
@@ -92,11 +92,11 @@ class Archive(Store):
             workflow.id, machine, name, status, state, step, started, changed, 0, error, ()
         )
 
-    async def _overview(self, wanted: RunFilter, limit: int, offset: int) -> Overview:
+    async def _overview(self, wanted: RunQuery, limit: int, offset: int) -> Overview:
         """Cover only the latest runs, because a run must be listed to be counted."""
-        return overview_of(await self._list(RunFilter(), SURVEYED, 0), wanted, limit, offset)
+        return overview_of(await self._list(RunQuery(), SURVEYED, 0), wanted, limit, offset)
 
-    async def _kept(self, id: str) -> tuple[int, int]:
+    async def _step_range(self, id: str) -> tuple[int, int]:
         rows = await self._back_to(id, 1)
         return rows[0].number, rows[-1].number
 
@@ -106,7 +106,7 @@ class Archive(Store):
     async def _steps(self, id: str, first: int, last: int) -> list[Row]:
         return [row for row in await self._rows(id, first, last) if row.number >= first]
 
-    async def _at(self, id: str, step: int | None) -> list[Row]:
+    async def _rows_at(self, id: str, step: int | None) -> list[Row]:
         rows = await self._back_to(id, step)
         history.check_kept(id, step, rows[0].number, rows[-1].number)
         return _leading_to(rows, step or rows[-1].number, step)
@@ -121,7 +121,7 @@ class Archive(Store):
                 tail.rows[:0], tail.origin = (older.rows or [])[:-1], older.origin or ""
         return tail.rows
 
-    async def _post(self, message: inbox.Message) -> None:
+    async def _post(self, message: inbox.InboxMessage) -> None:
         post, target = posting(message), message.target
         tail = await self._tail(target)
         if post.key not in tail.book["seen"] and not (

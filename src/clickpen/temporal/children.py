@@ -164,34 +164,34 @@ class ChildWorkflow:
     @workflow.init
     def __init__(self, shift: Shift) -> None:
         self._reports: list[Post] = []
-        self._crew = Crew(shift.lease, self._reports.append)
+        self._scheduler = Crew(shift.lease, self._reports.append)
         self._ending = False
         self.orders(shift.orders)
 
     @workflow.signal(name=ORDERS)
     def orders(self, orders: list[Order]) -> None:
-        self._crew.signals += 1
+        self._scheduler.signals += 1
         for order in orders:
             self._ending = self._ending or order.key.endswith(SEPARATOR)
-            self._crew.order(order)
+            self._scheduler.order(order)
         self._news = True
 
     @workflow.run
     async def run(self, shift: Shift) -> None:
-        crew, root = self._crew, root_of(workflow.info().workflow_id)
+        scheduler, root = self._scheduler, root_of(workflow.info().workflow_id)
         while True:
             self._news = False
-            if crew.should_continue and not self._reports:
-                if not crew.queued:
+            if scheduler.should_continue and not self._reports:
+                if not scheduler.queued:
                     return
-                workflow.continue_as_new(Shift(shift.lease, list(crew.queued.values())))
-            crew.launch()
+                workflow.continue_as_new(Shift(shift.lease, list(scheduler.queued.values())))
+            scheduler.launch()
             if some := self._reports[: fitting(self._reports) or 1]:
                 del self._reports[: len(some)]
                 if not await signalled(root, POST, some):
                     self._ending = True
-                    crew.dismiss([*crew.queued, *crew.running])
-            elif crew.running:
+                    scheduler.dismiss([*scheduler.queued, *scheduler.running])
+            elif scheduler.running:
                 await workflow.wait_condition(lambda: self._news or bool(self._reports))
             elif self._ending:
                 return

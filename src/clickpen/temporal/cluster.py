@@ -10,13 +10,13 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from clickpen.core import registry
 from clickpen.core.errors import NameTaken
-from clickpen.core.family import Deed, Family
 from clickpen.core.machine import AnyMachine
+from clickpen.core.run_tree import RunEffect, RunTree
 from clickpen.core.snapshot import root_of
-from clickpen.runtime.host import Host
+from clickpen.runtime.catalog import MachineCatalog
 from clickpen.runtime.logs import log
-from clickpen.runtime.roster import Roster
-from clickpen.store.revival import check_same_start, revive
+from clickpen.runtime.process import Host
+from clickpen.store.load import check_same_start, load_tree
 from clickpen.temporal import names
 from clickpen.temporal.archive import Archive
 from clickpen.temporal.children import ChildWorkflow
@@ -35,8 +35,8 @@ from clickpen.temporal.workflows import NameWorkflow, RunWorkflow
 
 
 class Cluster:
-    def __init__(self, link: Link, roster: Roster) -> None:
-        self.host, self.store, self.roster, self.closing = Host(), Archive(link), roster, False
+    def __init__(self, link: Link, catalog: MachineCatalog) -> None:
+        self.host, self.store, self.catalog, self.closing = Host(), Archive(link), catalog, False
         self._link = link
         self._latest: WeakValueDictionary[str, Follower] = WeakValueDictionary()
         self._followers: WeakSet[Follower] = WeakSet()
@@ -45,7 +45,7 @@ class Cluster:
 
     def work(self, grace: float) -> None:
         link = self._link
-        for name, machine in self.roster.served.items():
+        for name, machine in self.catalog.served.items():
             self._tasks.append(tasks := Tasks(link, machine))
             worker = Worker(
                 link.client,
@@ -73,26 +73,28 @@ class Cluster:
         if not running.cancelled() and (error := running.exception()):
             log.error("a worker of %s has stopped", self._link.label, exc_info=error)
 
-    async def start(self, family: Family, first: list[Deed], input: object, now: float) -> Remote:
-        id, link, machine = family.id, self._link, self.roster.name_of(family.machine)
-        if self._workers and self.roster.served.get(machine) is not family.machine:
+    async def start(
+        self, tree: RunTree, first: list[RunEffect], input: object, now: float
+    ) -> Remote:
+        id, link, machine = tree.id, self._link, self.catalog.name_of(tree.machine)
+        if self._workers and self.catalog.served.get(machine) is not tree.machine:
             raise ValueError(
                 f"list this {machine} in TemporalRuntime(machines=[...]), since a worker serves "
                 "every run of its machines. To leave it to other workers, pass work=False"
             )
-        sitting = Sitting(self.host, family, None, Book(), bool(link.shelf.store))
+        sitting = Sitting(self.host, tree, None, Book(), bool(link.shelf.store))
         turned = await shelve(link, id, sitting.begin(machine, input, first, now))
-        named = list(registry.initial_names(family).items())
+        named = list(registry.initial_names(tree).items())
         if not (named and await link.describe(id)):
             # It goes on after a cancellation, which would else leave names that have no run.
             starting = link.poll(self._start(id, machine, named, Start(turned, link.lease)))
             if history := await link.outcome(starting, id):
-                return Remote(self, self._keep(Tail(link, id, history), family), id)
+                return Remote(self, self._keep(Tail(link, id, history), tree), id)
         if await link.describe(id) is None:
             raise ValueError(f"a workflow that is no run of clickpen's has the id {id!r}")
-        found = await self.get(id, family.machine)
+        found = await self.get(id, tree.machine)
         for row in await self.store._rows(id, 1, 1):  # unless Temporal has let go of it
-            check_same_start(row, family, input)
+            check_same_start(row, tree, input)
         return found
 
     async def _start(
@@ -117,30 +119,30 @@ class Cluster:
                     break
                 await asyncio.sleep(TICK)  # it is being started
                 continue
-            known = self.roster.served.get(claim.machine)
-            if known is None and machine and self.roster.name_of(machine) != claim.machine:
+            known = self.catalog.served.get(claim.machine)
+            if known is None and machine and self.catalog.name_of(machine) != claim.machine:
                 if not (await Tail.open(self._link, id)).has(claim.holder):
                     break
                 raise NameTaken(f"the name {name!r} is taken by a {claim.machine}")
             view = await self._view(id, known or machine)
-            if claim.holder in view.feeds and not view.over:
+            if claim.holder in view.publishers and not view.ended:
                 return Remote(self, view, claim.holder, name)
             break
         return None
 
     async def _view(self, id: str, machine: AnyMachine | None) -> Follower:
-        if (view := self._latest.get(id)) and not (view.over or view.broken):
+        if (view := self._latest.get(id)) and not (view.ended or view.broken):
             await view.refresh()
             if machine:
-                self.roster.check(id, view.tail.book["about"]["machine"], machine)
-            if not view.over:
+                self.catalog.check(id, view.tail.book["about"]["machine"], machine)
+            if not view.ended:
                 return view
         tail = await Tail.open(self._link, id)
-        chosen = self.roster.choose(id, tail.book["about"]["machine"], machine)
-        return self._keep(tail, revive(chosen, id, tail.reel))
+        chosen = self.catalog.choose(id, tail.book["about"]["machine"], machine)
+        return self._keep(tail, load_tree(chosen, id, tail.reader))
 
-    def _keep(self, tail: Tail, family: Family) -> Follower:
-        view = self._latest[tail.id] = Follower(self.host, tail, family)
+    def _keep(self, tail: Tail, tree: RunTree) -> Follower:
+        view = self._latest[tail.id] = Follower(self.host, tail, tree)
         self._followers.add(view)
         return view
 

@@ -10,16 +10,16 @@ from temporalio import activity
 
 from clickpen.core.errors import Overloaded, Unstorable
 from clickpen.core.events import Down
-from clickpen.core.registry import NOBODY, down_signal, name_clash
+from clickpen.core.registry import NO_SUCH_NAME, down_signal, name_clash
 from clickpen.core.signals import Signal
-from clickpen.store.inbox import bounce, plain
+from clickpen.store.inbox import bounce, builtin_codec
 from clickpen.temporal import names
 from clickpen.temporal.link import Link, key_of
 from clickpen.temporal.wire import ERRANDS, Post
 
 
 def told(target: str, signal: Signal) -> Post:
-    return Post("signal", target, plain().dumps(signal))
+    return Post("signal", target, builtin_codec().dumps(signal))
 
 
 class Errands:
@@ -35,7 +35,7 @@ class Errands:
             key = key_of(f"{info.workflow_run_id}", f"{info.activity_id} {at}")
             if verb == "claim" and not await names.claim(self._link, self._machine, *parts):
                 child, stop = name_clash(parts[1], parts[0])
-                clashes.append(Post("clash", child, plain().dumps(stop)))
+                clashes.append(Post("clash", child, builtin_codec().dumps(stop)))
             elif verb == "release":
                 await names.release(self._link, *parts)
             elif verb == "post":
@@ -51,7 +51,7 @@ class Errands:
         return await self._link.post(post)
 
     async def _by_name(self, name: str, post: Post, key: str) -> None:
-        reason: Any = NOBODY
+        reason: Any = NO_SUCH_NAME
         if claim := await names.claim_on(self._link, name):
             post.target = claim.holder
             try:

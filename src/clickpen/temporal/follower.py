@@ -9,17 +9,17 @@ from itertools import groupby
 from clickpen.core.effects import Gate
 from clickpen.core.errors import NotRunning
 from clickpen.core.events import Done, Failed
-from clickpen.core.family import Family
+from clickpen.core.run_tree import RunTree
 from clickpen.core.snapshot import parent_of
 from clickpen.core.updates import Gap, Progress, Update
-from clickpen.runtime.feed import nearest
-from clickpen.runtime.host import Host
-from clickpen.runtime.minutes import gates_of
-from clickpen.runtime.view import View
+from clickpen.runtime.commit_builder import gates_of
+from clickpen.runtime.process import Host
+from clickpen.runtime.stream import nearest_publisher
+from clickpen.runtime.view import RunView
 from clickpen.store.codec import codec_of
 from clickpen.store.errors import StoreError, Unreadable
 from clickpen.store.records import SnapshotRecord
-from clickpen.store.reel import Reel
+from clickpen.store.row_reader import RowReader
 from clickpen.temporal.record import FORGOTTEN, TAKEN, Record
 from clickpen.temporal.sitting import task_of
 from clickpen.temporal.tail import Tail
@@ -27,33 +27,33 @@ from clickpen.temporal.tasks import TICK
 from clickpen.temporal.wire import CHILD, RUN, Window
 
 
-class Follower(View):
+class Follower(RunView):
     """Its callers wait under their messages' keys."""
 
-    def __init__(self, host: Host, tail: Tail, family: Family) -> None:
-        super().__init__(host, family, 0, tail.reel.step)
-        self.tail, self.family, tail.listener = tail, family, self
+    def __init__(self, host: Host, tail: Tail, tree: RunTree) -> None:
+        super().__init__(host, tree, 0, tail.reader.step)
+        self.tail, self.tree, tail.listener = tail, tree, self
         self.broken: Unreadable | None = None
         self._heard: dict[str, int] = {}  # how much of each task's progress
         self._following: asyncio.Task[None] | None = None
-        for run in family.runs.values():
+        for run in tree.runs.values():
             if run.name:
-                self.add(run)
+                self.add_child(run)
         if self.step:
-            for id, gate in gates_of(family):
-                nearest(self.feeds, id).change(gate)
-            self.show(family)
+            for id, gate in gates_of(tree):
+                nearest_publisher(self.publishers, id).apply_gate(gate)
+            self.publish_snapshots(tree)
             self._check_closed()
 
     @property
     def streamed(self) -> bool:
-        return any(feed.streamed for feed in self.feeds.values())
+        return any(publisher.has_streams for publisher in self.publishers.values())
 
     def follow(self) -> None:
         """Read on, for as long as anyone waits."""
         if self.broken:
             raise self.broken
-        if not (self._following or self.over):
+        if not (self._following or self.ended):
             self._following = self.tail.link.poll(self._follow())
 
     async def refresh(self) -> None:
@@ -80,45 +80,45 @@ class Follower(View):
             for rows in [[row] for row in record.rows] if gated else filter(None, [record.rows]):
                 for _, run, what, how in gated.get(rows[0].number, ()):
                     if isinstance(how, str):
-                        nearest(self.feeds, run).change(Gate(what, how))  # type: ignore[arg-type]
+                        nearest_publisher(self.publishers, run).apply_gate(Gate(what, how))  # type: ignore[arg-type]
                     else:
                         update = codec_of(self.machine).loads(what)
-                        nearest(self.feeds, run).publish(update, tuple(how))
-                self.family = self.catch_up(rows, self.tail.reel)
+                        nearest_publisher(self.publishers, run).publish(update, tuple(how))
+                self.tree = self.catch_up(rows, self.tail.reader)
         except Unreadable as error:
             self.broken = error
             raise
         self._heard = {key: n for key, n in self._heard.items() if key in self.tail.book["tasks"]}
 
-    def _revive(self, reel: Reel) -> Family:
+    def _load(self, reader: RowReader) -> RunTree:
         """Only the root and named children, since this is done for each record."""
-        trees = reel.tree["runs"].items()
+        trees = reader.document["runs"].items()
         named = (self.id + suffix for suffix, run in trees if suffix and SnapshotRecord(run).name)
         return self.tail.some(self.machine, [self.id, *named])
 
     def progressed(self, task: str, window: Window) -> None:
         run = parent_of(task)
-        if run not in self.family.runs and self.streamed and self.tail.has(run):
-            self.family.runs |= self.tail.some(self.machine, [run]).runs
-        if not (found := task_of(self.family.runs.get(run), task)):
+        if run not in self.tree.runs and self.streamed and self.tail.has(run):
+            self.tree.runs |= self.tail.some(self.machine, [run]).runs
+        if not (found := task_of(self.tree.runs.get(run), task)):
             return
         work, place, (first, *texts) = found[0], found[1].place, window
-        feed, heard = nearest(self.feeds, run), self._heard.get(task, 0)
+        publisher, heard = nearest_publisher(self.publishers, run), self._heard.get(task, 0)
         self._heard[task] = max(heard, first + len(texts))
         if first > heard:
-            feed.publish(Gap(first - heard), place.via)
+            publisher.publish(Gap(first - heard), place.via)
         for text in texts[max(0, heard - first) :]:
             update: Update = Gap(1)
             with contextlib.suppress(Unreadable):
                 if text is not None:
                     value = codec_of(self.machine).loads(text)
                     update = Progress(value, work.key, work.attempt, place.path)
-            feed.publish(update, place.via)
+            publisher.publish(update, place.via)
 
     async def _follow(self) -> None:
         listening = self.tail.link.poll(self._listen())
         try:
-            await self.tail.until(lambda: self.over or not self.wanted)
+            await self.tail.until(lambda: self.ended or not self.has_waiters)
             self._check_closed()
         except Exception as error:
             self.interrupt(error)
@@ -140,5 +140,5 @@ class Follower(View):
                             self.progressed(each.activity_id, beat[0])
 
     def _check_closed(self) -> None:
-        if self.tail.closed and not self.over:
+        if self.tail.closed and not self.ended:
             self.end(Failed(NotRunning(f"the workflow of the run {self.id!r} {self.tail.closed}")))

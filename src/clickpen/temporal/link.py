@@ -21,7 +21,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from clickpen.core.errors import NotRunning, Overloaded
 from clickpen.core.snapshot import root_of
-from clickpen.store.connection import PATIENCE
+from clickpen.store.connection import DB_TIMEOUT
 from clickpen.store.errors import StoreError
 from clickpen.temporal.shelf import Shelf
 from clickpen.temporal.wire import POST, RUN, Post, Start
@@ -38,10 +38,10 @@ async def connect(address: str | None) -> Client:
         raise StoreError(f"Temporal's settings cannot be read: {why}") from None
     host = address or settings.get("target_host") or "localhost:7233"
     try:
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(DB_TIMEOUT):
             return await Client.connect(**{**settings, "target_host": host})  # type: ignore[arg-type]
     except (RuntimeError, ValueError, TimeoutError) as error:
-        why = _line(error) or f"no answer in {PATIENCE:g} s"
+        why = _line(error) or f"no answer in {DB_TIMEOUT:g} s"
         raise StoreError(f"cannot reach Temporal at {host}: {why}") from None
 
 

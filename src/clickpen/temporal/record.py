@@ -7,10 +7,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from clickpen.store.codec import compact, reading
+from clickpen.store.codec import compact_json, reading
+from clickpen.store.commits import Summary
 from clickpen.store.errors import Unreadable
-from clickpen.store.ledger import Summary
-from clickpen.store.reel import Row
+from clickpen.store.row_reader import Row
 
 Tables: TypeAlias = dict[str, dict[str, Any]]
 
@@ -96,7 +96,7 @@ class Record:
         """A line of JSON, and then a line for each row."""
         head = {key: value for key, value in vars(self).items() if value}
         head |= {"format": FORMAT, "rows": [row[:3] for row in self.rows]}
-        return "\n".join([compact(head), *(row.body for row in self.rows)])
+        return "\n".join([compact_json(head), *(row.body for row in self.rows)])
 
     @classmethod
     def of(cls, text: str) -> Record:

@@ -6,15 +6,15 @@ import contextlib
 from typing import TYPE_CHECKING
 
 from clickpen.core.approvals import Approval, Decision
-from clickpen.core.draft import number
 from clickpen.core.errors import NotRunning
 from clickpen.core.events import Cast, Done, Failed, Info
-from clickpen.core.life import not_running
+from clickpen.core.lifecycle import not_running
 from clickpen.core.signals import Decide
 from clickpen.core.snapshot import SEPARATOR, parent_of
-from clickpen.runtime.feed import Answer, unwrap
-from clickpen.runtime.viewed import Viewed
-from clickpen.store.inbox import Message, plain
+from clickpen.core.step_state import work_id_of
+from clickpen.runtime.stream import Answer, unwrap
+from clickpen.runtime.view import ViewAddress
+from clickpen.store.inbox import InboxMessage, builtin_codec
 from clickpen.temporal.follower import Follower
 from clickpen.temporal.link import key_of
 from clickpen.temporal.tail import DECISION
@@ -24,25 +24,25 @@ if TYPE_CHECKING:
     from clickpen.temporal.cluster import Cluster  # noqa: F401
 
 
-def posting(message: Message) -> Post:
+def posting(message: InboxMessage) -> Post:
     time, target, kind, id, sender, body = message
     return Post(kind, target, body or "", key_of(target, id), time, id is not None, sender)
 
 
 def deciding(approval: str, decision: Decision, now: float) -> Post:
-    body = plain().dumps(Decide(number(approval), decision))
+    body = builtin_codec().dumps(Decide(work_id_of(approval), decision))
     key = DECISION.join(["", approval, key_of(approval, None)])
     return Post("receipted", parent_of(approval), body, key, now)
 
 
-class Remote(Viewed["Cluster", Follower]):
+class Remote(ViewAddress["Cluster", Follower]):
     __slots__ = ()
 
     async def send(self, event: Cast | Info, id: str | None) -> None:
         unwrap(await self._deliver("signal", event, id))
 
     async def approvals(self) -> list[Approval]:
-        if self._feed.outcome and not await self._move_on():
+        if self._publisher.outcome and not await self._follow_name():
             return []
         self._check_open()
         await self._view.refresh()
@@ -53,15 +53,15 @@ class Remote(Viewed["Cluster", Follower]):
         self._check_open()
         unwrap(await self._post(deciding(approval, decision, self.host.now())))
 
-    async def _send(self, message: Message) -> Done | Failed:
+    async def _send(self, message: InboxMessage) -> Done | Failed:
         self._check_open()
         post, kind = posting(message), message.kind
-        if post.keep and (kind != "signal" or self._feed.outcome):
+        if post.keep and (kind != "signal" or self._publisher.outcome):
             await self._view.refresh()  # so that no earlier refusal is taken for this one's
             if outcome := self._view.reply_to(post.key):
                 return Done() if kind == "signal" else outcome
-        if self._feed.outcome:
-            raise not_running(self.id, self._feed.outcome)
+        if self._publisher.outcome:
+            raise not_running(self.id, self._publisher.outcome)
         return await self._post(post)
 
     async def _post(self, post: Post) -> Done | Failed:
@@ -80,7 +80,7 @@ class Remote(Viewed["Cluster", Follower]):
         finally:
             answer.cancel()
 
-    async def _wound_up(self) -> None:
+    async def _wait_for_tasks(self) -> None:
         tail, ours = self._view.tail, self.id + SEPARATOR
         with contextlib.suppress(NotRunning):
             await tail.until(lambda: not any(key.startswith(ours) for key in tail.book["tasks"]))

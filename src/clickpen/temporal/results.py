@@ -11,8 +11,8 @@ import json
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from clickpen.core.declared import JSON_TYPES
 from clickpen.core.sequence import Seq
+from clickpen.core.storable import JSON_TYPES
 from clickpen.store.codec import REF, Codec, reading
 
 Path: TypeAlias = tuple[str | int, ...]
@@ -21,7 +21,7 @@ Path: TypeAlias = tuple[str | int, ...]
 class Writer(Codec):
     def __init__(self, codec: Codec, arguments: tuple[Any, ...]) -> None:
         vars(self).update(vars(codec))
-        self._form = codec._form  # type: ignore[method-assign]  # whose cache outlives this
+        self._encoding = codec._encoding  # type: ignore[method-assign]  # whose cache outlives this
         self._given = list(_sequences(codec, arguments, ()))
 
     def _write(self, value: Any, where: str) -> Any:
@@ -48,7 +48,7 @@ def read(codec: Codec, text: str, arguments: tuple[Any, ...]) -> Any:
 def _parts(codec: Codec, value: object) -> dict[Any, Any]:
     if type(value) in JSON_TYPES or type(value) in (list, frozenset):
         return {}
-    form = codec._form(type(value), "an argument")
+    form = codec._encoding(type(value), "an argument")
     parts = form.contents(value) if form.frozen and not form.leaf else {}
     return parts if isinstance(parts, dict) else dict(enumerate(parts))
 

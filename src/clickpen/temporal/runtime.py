@@ -10,7 +10,7 @@ from temporalio.client import Client
 
 from clickpen.core.actions import Duration, checked_name, seconds
 from clickpen.core.machine import AnyMachine
-from clickpen.runtime.roster import Roster
+from clickpen.runtime.catalog import MachineCatalog
 from clickpen.runtime.runtime import Runtime
 from clickpen.store.store import Store
 from clickpen.temporal.cluster import Cluster
@@ -47,12 +47,12 @@ class TemporalRuntime(Runtime):
         super().__init__(lease=lease, grace=grace)
         if seconds(lease) < 1:
             raise ValueError("on Temporal, a lease is at least a second")
-        self._cluster, self._where, self._roster = cluster, store, Roster(machines)
-        self._machines = self._roster.served
+        self._cluster, self._where, self._catalog = cluster, store, MachineCatalog(machines)
+        self._machines = self._catalog.served
         task_queue = task_queue or os.environ.get("CLICKPEN_TASK_QUEUE") or "clickpen"
         self._queues, self._work = checked_name(task_queue, "a task queue's name"), work
 
-    async def _begin(self) -> Cluster:
+    async def _open_backend(self) -> Cluster:
         given, (lease, grace) = self._cluster, self._times
         client = given if isinstance(given, Client) else await connect(given)
         async with contextlib.AsyncExitStack() as undo:
@@ -61,7 +61,7 @@ class TemporalRuntime(Runtime):
             await link.check()
             if store:
                 await undo.enter_async_context(store)
-            cluster = Cluster(link, self._roster)
+            cluster = Cluster(link, self._catalog)
             if self._work:
                 cluster.work(grace)
             undo.pop_all()

@@ -46,7 +46,7 @@ class Shelf:
             return text
         if what and len(text) > MAX_MESSAGE:
             raise Unstorable(f"{what} has {len(text):,} characters, over {MAX_MESSAGE:,}")
-        return _REFERENCE + await self.store._clerk.write(run, _put, run, text, time.time())
+        return _REFERENCE + await self.store._db_thread.write(run, _put, run, text, time.time())
 
     async def get(self, run: str, text: str) -> str:
         if not text.startswith(_REFERENCE):
@@ -55,7 +55,7 @@ class Shelf:
             raise Unreadable(
                 f"the run {run!r} keeps large values in a store: give that to this process too"
             )
-        if (found := await self.store._clerk.read(_get, run, text[1:])) is None:
+        if (found := await self.store._db_thread.read(_get, run, text[1:])) is None:
             raise Unreadable(
                 f"a value of the run {run!r} is not in the store {self.store._db.label}: "
                 "every process needs the same store"
@@ -64,11 +64,11 @@ class Shelf:
 
     async def runs(self, before: float) -> list[str]:
         """Those that have put nothing here since this time."""
-        return await self.store._clerk.read(_runs, before) if self.store else []
+        return await self.store._db_thread.read(_runs, before) if self.store else []
 
     async def clear(self, run: str, before: float) -> None:
         if self.store:
-            await self.store._clerk.write(run, _clear, run, before)
+            await self.store._db_thread.write(run, _clear, run, before)
 
 
 def _put(db: Connection, run: str, text: str, now: float) -> str:

@@ -9,7 +9,7 @@ from temporalio import activity
 
 from clickpen.core.errors import Unstorable
 from clickpen.core.machine import AnyMachine
-from clickpen.runtime.host import Host
+from clickpen.runtime.process import Host
 from clickpen.store.errors import Unreadable
 from clickpen.temporal.link import Link
 from clickpen.temporal.sitting import Sitting

@@ -20,13 +20,13 @@ from temporalio.api.workflowservice.v1 import (
 )
 from temporalio.service import RPCError, RPCStatusCode
 
-from clickpen.core.family import Family
 from clickpen.core.machine import AnyMachine
+from clickpen.core.run_tree import RunTree
 from clickpen.store import inbox
+from clickpen.store.commits import Summary
 from clickpen.store.history import RunInfo
-from clickpen.store.ledger import Summary
-from clickpen.store.reel import Reel, Row
-from clickpen.store.revival import opening, revive
+from clickpen.store.load import load_tree, opening_run
+from clickpen.store.row_reader import Row, RowReader
 from clickpen.temporal.link import Link
 from clickpen.temporal.record import Book, Record
 from clickpen.temporal.wire import MESSAGES, Post, Turned, Window, posts_in
@@ -54,7 +54,7 @@ class Tail:
 
     def __init__(self, link: Link, id: str, history: str, keep: bool = False) -> None:
         self.link, self.id, self.history = link, id, history
-        self.reel, self.book, self.time, self.unread = Reel(), Book(), 0.0, 0
+        self.reader, self.book, self.time, self.unread = RowReader(), Book(), 0.0, 0
         self.rows: list[Row] | None = [] if keep else None
         self.origin: str | None = None  # the history before the first that was read
         self.closed = ""  # how the workflow has ended
@@ -99,28 +99,31 @@ class Tail:
 
     def has(self, run: str) -> bool:
         """Whether this run or child has yet to end."""
-        over = self.closed or self.reel.root.outcome
-        return not over and run.removeprefix(self.id) in self.reel.tree["runs"]
+        over = self.closed or self.reader.root.outcome
+        return not over and run.removeprefix(self.id) in self.reader.document["runs"]
 
-    def some(self, machine: AnyMachine, runs: Iterable[str]) -> Family:
+    def some(self, machine: AnyMachine, runs: Iterable[str]) -> RunTree:
         """Only these runs, since a family may have thousands. The first stands as its root."""
-        part, trees = copy.copy(self.reel), self.reel.tree["runs"]
+        part, trees = copy.copy(self.reader), self.reader.document["runs"]
         suffixes = (run.removeprefix(self.id) for run in runs)
-        part.tree = part.tree | {"runs": {each: trees[each] for each in suffixes}, "mail": []}
-        return revive(machine, self.id, part)
+        part.document = part.document | {
+            "runs": {each: trees[each] for each in suffixes},
+            "mail": [],
+        }
+        return load_tree(machine, self.id, part)
 
     def info(self) -> RunInfo:
         about = self.book["about"]
         _, status, state, error, approvals, _ = Summary(*about["summary"])
-        asked = inbox.plain().loads(approvals)
+        asked = inbox.builtin_codec().loads(approvals)
         waiting: Any = tuple(each for each in asked if each.id not in self.decisions)
         status = "running" if status == "waiting" and not waiting else status
         error = error and json.loads(error)
         if self.closed and status not in inbox.ENDED:
             status, error, waiting = "failed", f"its workflow {self.closed}", ()
-        name = self.reel.expand(self.reel.root.name)
+        name = self.reader.expand(self.reader.root.name)
         times = about["started"], self.time
-        head: Any = self.id, about["machine"], name, status, state, self.reel.step
+        head: Any = self.id, about["machine"], name, status, state, self.reader.step
         return RunInfo(*head, *times, self.unread, error, waiting)  # type: ignore[call-arg]
 
     async def _read(self) -> None:
@@ -193,7 +196,7 @@ class Tail:
         if turned.problem or turned.mark == self._mark:  # the last of one history begins the next
             return
         text = await self.link.shelf.get(self.id, turned.body)
-        with opening(self.id):
+        with opening_run(self.id):
             record = Record.of(text)
         self.book.apply(record)
         self._mark, self.unread = turned.mark, self.unread - record.read
@@ -203,6 +206,6 @@ class Tail:
         if self.listener:
             self.listener.recorded(record)
         else:
-            with opening(self.id):
+            with opening_run(self.id):
                 for row in record.rows:
-                    self.reel.play(row)
+                    self.reader.apply(row)

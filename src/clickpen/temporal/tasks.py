@@ -18,28 +18,27 @@ from temporalio import activity
 
 from clickpen import tracing
 from clickpen.core.blueprint import blueprint
-from clickpen.core.draft import number
 from clickpen.core.effects import StartTask
 from clickpen.core.errors import Unstorable
 from clickpen.core.events import Done, Failed
-from clickpen.core.family import Family
 from clickpen.core.machine import AnyMachine
+from clickpen.core.run_tree import RunTree
 from clickpen.core.signals import Finished
 from clickpen.core.snapshot import Snapshot, lineage, parent_of, root_of
-from clickpen.core.tasks import starting
-from clickpen.runtime.crew import run_task
-from clickpen.runtime.host import outlast
+from clickpen.core.step_state import work_id_of
+from clickpen.core.tasks import start_effect
 from clickpen.runtime.logs import log
+from clickpen.runtime.process import run_task, wait_cancelled
 from clickpen.store.codec import Codec, codec_of
 from clickpen.store.errors import StoreError, Unreadable
-from clickpen.store.scribe import storable
+from clickpen.store.row_writer import storable_signal
 from clickpen.temporal.link import Link
 from clickpen.temporal.results import Writer
 from clickpen.temporal.sitting import task_of
 from clickpen.temporal.steps import LOADED
 from clickpen.temporal.tail import Tail
 from clickpen.temporal.wire import TASK, Order, Post, Window
-from clickpen.tracing import Trail, trail_of
+from clickpen.tracing import RunTracer, trace_run
 
 TICK = 0.1  # seconds between heartbeats that have progress
 BEAT = 1.0  # between others. A cancellation comes as the answer to one
@@ -75,7 +74,7 @@ class Tasks:
         self._link, self._machine, self._codec = link, machine, codec_of(machine)
         self._tails: OrderedDict[str, Tail] = OrderedDict()
         self._reading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._families: WeakKeyDictionary[Tail, Family] = WeakKeyDictionary()
+        self._trees: WeakKeyDictionary[Tail, RunTree] = WeakKeyDictionary()
         self._repeatable: set[asyncio.Task[Any]] = set()
         self._leaving = False
 
@@ -99,18 +98,18 @@ class Tasks:
                     activity.heartbeat(recent.window())
         except asyncio.CancelledError:
             work.cancel()
-            await outlast([work])
+            await wait_cancelled([work])
         return work.result() if work.done() and not work.cancelled() else _lost(order)
 
     async def _work(self, order: Order, recent: Recent) -> Post | None:
         try:
             if not ((tail := await self._tail(order)) and tail.has(parent_of(order.key))):
                 return _lost(order)
-            family = self._family(tail, order.key)
+            tree = self._tree(tail, order.key)
         except (StoreError, Unreadable) as error:
             log.warning("the task %s is left to another worker: %s", order.key, error)
             return None
-        run, work = family.runs[parent_of(order.key)], asyncio.current_task()
+        run, work = tree.runs[parent_of(order.key)], asyncio.current_task()
         if not (work and (found := task_of(run, order.key))):  # it has been cancelled
             return _lost(order)
         if self._leaving:
@@ -122,9 +121,9 @@ class Tasks:
             watching = self._link.poll(_cancel_at_end(tail, work))
             work.add_done_callback(lambda _: watching.cancel())
         name, (task, frame) = order.key.rpartition(".")[0], found
-        effect = starting(blueprint(self._machine), frame, number(name), name, task)
+        effect = start_effect(blueprint(self._machine), frame, work_id_of(name), name, task)
         writer = Writer(self._codec, effect.args)
-        outcome = await _call(run, effect, recent, trail_of(family, tail.reel.trace))
+        outcome = await _call(run, effect, recent, trace_run(tree, tail.reader.trace))
         finished = Finished(effect.id, outcome, effect.attempt)
         body = await self._written(order, finished, writer, len(tail.book["tasks"]))
         return Post("finished", "", body, order.key, time.time(), progress=recent.window())
@@ -133,7 +132,7 @@ class Tasks:
         run, what = root_of(order.key), f"the result of the task {order.name}"
         while True:
             try:
-                text = writer.dumps(storable(self._machine, signal))
+                text = writer.dumps(storable_signal(self._machine, signal))
                 return await self._link.shelf.put(run, text, what, tasks)
             except Unstorable as error:
                 signal = Finished(signal.id, Failed(error), signal.attempt)
@@ -147,7 +146,7 @@ class Tasks:
         async with self._reading.setdefault(id, asyncio.Lock()):  # once for all its tasks
             if tail := self._tails.get(id):
                 self._tails.move_to_end(id)
-                await tail.until(lambda: tail and tail.reel.step >= order.step)
+                await tail.until(lambda: tail and tail.reader.step >= order.step)
             # One that is closed, or does not have the order, may be of a history that was reset.
             if not tail or tail.closed or tail.book["tasks"].get(order.key) != order.mark:
                 try:
@@ -160,13 +159,13 @@ class Tasks:
                     self._tails.popitem(last=False)
             return tail
 
-    def _family(self, tail: Tail, key: str) -> Family:
+    def _tree(self, tail: Tail, key: str) -> RunTree:
         """The task's run, and for its spans those above it. The tasks of one step share it."""
-        family, run = self._families.get(tail), parent_of(key)
-        if not (family and task_of(family.runs.get(run), key)):
+        tree, run = self._trees.get(tail), parent_of(key)
+        if not (tree and task_of(tree.runs.get(run), key)):
             runs = [*lineage(run)][::-1] if tracing.tracer else [run]
-            family = self._families[tail] = tail.some(self._machine, runs)
-        return family
+            tree = self._trees[tail] = tail.some(self._machine, runs)
+        return tree
 
 
 async def _cancel_at_end(tail: Tail, work: asyncio.Task[Any]) -> None:
@@ -179,14 +178,14 @@ async def _cancel_at_end(tail: Tail, work: asyncio.Task[Any]) -> None:
 
 
 async def _call(
-    run: Snapshot, effect: StartTask, recent: Recent, trail: Trail | None
+    run: Snapshot, effect: StartTask, recent: Recent, run_tracer: RunTracer | None
 ) -> Done | Failed:
-    if trail:
-        trail.follow([(run, effect)])
-    traced = trail.perform(effect) if trail else None
+    if run_tracer:
+        run_tracer.record([(run, effect)])
+    traced = run_tracer.perform(effect) if run_tracer else None
     outcome = await run_task(run.id, run.context, effect, recent.add, traced)
-    if trail:
-        trail.leave("unloaded")
+    if run_tracer:
+        run_tracer.leave("unloaded")
     if isinstance(outcome, Failed):
         if (work := asyncio.current_task()) and work.cancelling():
             raise asyncio.CancelledError from outcome.error

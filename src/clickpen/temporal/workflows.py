@@ -53,7 +53,7 @@ class RunWorkflow:
     @workflow.init
     def __init__(self, start: Start) -> None:
         self._id, self._lease, self._mail = workflow.info().workflow_id, start.lease, start.mail
-        self._crew = Crew(start.lease, self._mail.append)
+        self._scheduler = Crew(start.lease, self._mail.append)
         self._children = Children(start.lease, start.owed, self._mail.append, self._is_paused)
         self._last, self._memo = start.turned, start.turned.memo or {}
         self._records: list[str] = []
@@ -65,7 +65,7 @@ class RunWorkflow:
     @workflow.signal(name=POST)
     def post(self, *arguments: Any) -> None:
         """With a type to convert to, the SDK is too slow for a backlog of thousands."""
-        self._crew.signals += 1
+        self._scheduler.signals += 1
         for post in posts_in(arguments):
             self._mail.append(post)
             if post.kind in ("finished", "lost"):
@@ -91,7 +91,7 @@ class RunWorkflow:
                 await self._step(whole=True)
                 if self._may_continue():
                     return self._carried()
-            self._crew.launch()
+            self._scheduler.launch()
             self._children.launch()
             if not self._mail:
                 await self._wait()
@@ -113,21 +113,23 @@ class RunWorkflow:
 
     def _is_paused(self) -> bool:
         """Whether orders to children wait, so that this history can end."""
-        crew = self._crew
+        scheduler = self._scheduler
         if self._mail and self._mail[0].kind == "clash":  # or so that this child does no work
             return True
-        return not self._last.over and (crew.is_full or (crew.is_long and not crew.running))
+        return not self._last.over and (
+            scheduler.is_full or (scheduler.is_long and not scheduler.running)
+        )
 
     def _may_continue(self) -> bool:
         return (
-            self._crew.should_continue
+            self._scheduler.should_continue
             and not (self._last.over or self._children.sending)
             and fitting(self._mail) == len(self._mail)
         )
 
     def _carried(self) -> Start:
         theirs = [order for orders in self._children.queued.values() for order in orders]
-        turned = replace(self._last, orders=[*self._crew.queued.values(), *theirs])
+        turned = replace(self._last, orders=[*self._scheduler.queued.values(), *theirs])
         owed = [key for keys in self._children.owed.values() for key in keys]
         return Start(turned, self._lease, self._mail, owed)
 
@@ -159,7 +161,7 @@ class RunWorkflow:
         if turned.errands:
             await self._run_errands(turned.errands)
         for order in turned.orders:
-            (self._crew if parent_of(order.key) == self._id else self._children).order(order)
+            (self._scheduler if parent_of(order.key) == self._id else self._children).order(order)
         self._set_alarm()
 
     async def _run_errands(self, errands: str) -> None:

@@ -3,11 +3,11 @@
 from clickpen.testing.clock import VirtualTimeLoop, run_virtual
 from clickpen.testing.crashes import crash_test
 from clickpen.testing.driver import Driver, Situation
-from clickpen.testing.explorer import explore
+from clickpen.testing.explorer.explore import explore
+from clickpen.testing.explorer.report import Finding, Report
+from clickpen.testing.explorer.scenario import Scenario
 from clickpen.testing.recording import recorded
-from clickpen.testing.report import Finding, Report
-from clickpen.testing.saved import replay_run, save_run
-from clickpen.testing.scenario import Scenario
+from clickpen.testing.replay import replay_run, save_run
 from clickpen.testing.scripted import ScriptedModel, calls
 
 __all__ = [

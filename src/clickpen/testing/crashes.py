@@ -20,21 +20,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
-from clickpen.core.draft import number
-from clickpen.core.errors import explain
-from clickpen.core.scope import InTask
+from clickpen.core.errors import format_error
+from clickpen.core.machine import TaskScope
 from clickpen.core.snapshot import Task, root_of
-from clickpen.llm.reading import harmless
-from clickpen.runtime.durable import Durable
-from clickpen.runtime.roster import Machines
+from clickpen.core.step_state import work_id_of
+from clickpen.llm.text import escape_controls
+from clickpen.runtime.catalog import Machines
+from clickpen.runtime.durable import StoreBackend
 from clickpen.runtime.runtime import Runtime
 from clickpen.runtime.worker import Worker
-from clickpen.store import history, ledger
-from clickpen.store.clerk import Clerk
+from clickpen.store import commits, history
 from clickpen.store.connection import Connection
+from clickpen.store.db_thread import DbThread
 from clickpen.store.sqlite import SQLite
 from clickpen.testing.clock import VirtualTimeLoop, run_on
-from clickpen.testing.comparison import Comparer, report
+from clickpen.testing.diff import Comparer, report
 from clickpen.testing.trial import TRIAL, Trial
 
 T = TypeVar("T")
@@ -123,21 +123,25 @@ class _Loop(VirtualTimeLoop):
         return super().call_at(*arguments, **options)
 
     def attach(self, worker: Worker) -> None:
-        self.worker, clerk = worker, worker.clerk
-        worker._pulse.stop()  # there is no other process, and it goes by real time
-        vars(clerk).update(write=partial(self._job, clerk), read=partial(self._job, clerk, None))
-        assert isinstance(clerk.db, SQLite)
-        clerk.db.stop_syncing()  # no power is cut
+        self.worker, db_thread = worker, worker.db_thread
+        worker._heartbeat.stop()  # there is no other process, and it goes by real time
+        vars(db_thread).update(
+            write=partial(self._job, db_thread), read=partial(self._job, db_thread, None)
+        )
+        assert isinstance(db_thread.db, SQLite)
+        db_thread.db.stop_syncing()  # no power is cut
 
-    def _job(self, clerk: Clerk, about: str | None, func: Any, *args: Any) -> asyncio.Future[Any]:
+    def _job(
+        self, db_thread: DbThread, about: str | None, func: Any, *args: Any
+    ) -> asyncio.Future[Any]:
         future, moment = self.create_future(), self._reached(func, args)
-        if moment == "before" and func is ledger.advance:
+        if moment == "before" and func is commits.append_and_fetch:
             self._crash()
             return future  # nobody is left to hear of it
         if moment == "before":  # the run is let go, but without its last step
             args = *args[:3], None, 0
-        job = clerk.submit(func, about, *args)
-        if moment and func is ledger.create:  # the run is loaded by then, but has done nothing
+        job = db_thread.submit(func, about, *args)
+        if moment and func is commits.create:  # the run is loaded by then, but has done nothing
             future.add_done_callback(lambda _: self.call_soon(self._crash))
         elif moment:
             future.add_done_callback(lambda _: self._crash())  # ahead of the commit's effects
@@ -146,18 +150,18 @@ class _Loop(VirtualTimeLoop):
 
     def _reached(self, work: object, args: tuple[Any, ...]) -> Moment | None:
         """Count a job that commits steps. If the crash belongs to it, describe that."""
-        commit = next((each for each in args if isinstance(each, ledger.Commit)), None)
-        counts = work in (ledger.create, ledger.advance) or (
-            work is ledger.release and commit and commit.rows
+        commit = next((each for each in args if isinstance(each, commits.Commit)), None)
+        counts = work in (commits.create, commits.append_and_fetch) or (
+            work is commits.release and commit and commit.rows
         )
         if not (self.worker and commit and counts):
             return None
         self._outcome.commits += 1
         if not self._point or self._point[0] != self._outcome.commits:
             return None
-        if (moment := self._point[1]) == "before" and work is ledger.create:
+        if (moment := self._point[1]) == "before" and work is commits.create:
             return None  # nothing has happened yet
-        steps = self.worker.clerk.submit(_steps_of, None, commit).result()
+        steps = self.worker.db_thread.submit(_steps_of, None, commit).result()
         when = (
             "just before commit {}" if moment == "before" else "after commit {}, before its effects"
         )
@@ -168,16 +172,16 @@ class _Loop(VirtualTimeLoop):
 
     def _crash(self) -> None:
         if worker := self.worker:
-            for held in filter(None, map(worker.held, list(worker.host.processes))):
+            for held in filter(None, map(worker.loaded, list(worker.host.processes))):
                 worker._unload(held)
-                worker._release(held.family.id, held.family.machine)
+                worker._release(held.tree.id, held.tree.machine)
                 worker.views.follow(held.view)
 
-    def tries(self, scope: InTask) -> Hashable:
-        held = self.worker and self.worker.held(root_of(scope.run_id))
-        run = held.family.runs.get(scope.run_id) if held else None
+    def tries(self, scope: TaskScope) -> Hashable:
+        held = self.worker and self.worker.loaded(root_of(scope.run_id))
+        run = held.tree.runs.get(scope.run_id) if held else None
         for frame in run.frames if run else ():
-            if isinstance(task := frame.work.get(number(scope.idempotency_key)), Task):
+            if isinstance(task := frame.work.get(work_id_of(scope.idempotency_key)), Task):
                 return task.failures, task.crashes
         return None
 
@@ -195,8 +199,8 @@ def _attempt(
         assert isinstance(loop, _Loop)
         TRIAL.set(Trial(loop.tries))
         async with Runtime(store=store, machines=machines, lease=3600) as runtime:
-            runs = runtime._runs
-            assert isinstance(runs, Durable)
+            runs = runtime._backend
+            assert isinstance(runs, StoreBackend)
             loop.attach(runs.worker)
             limit = asyncio.timeout(FOREVER)
             try:
@@ -225,8 +229,8 @@ def _settle(future: asyncio.Future[Any], error: BaseException | None, result: ob
         future.set_result(result)
 
 
-def _steps_of(db: Connection, commit: ledger.Commit) -> list[history.Step]:
-    earlier = history.at(db, commit.run, commit.step) if commit.step else []
+def _steps_of(db: Connection, commit: commits.Commit) -> list[history.Step]:
+    earlier = history.rows_at(db, commit.run, commit.step) if commit.step else []
     return history.steps([*earlier, *commit.rows], commit.step + 1)
 
 
@@ -252,8 +256,8 @@ def _compared(calm: _Outcome[T], other: _Outcome[T], before: str, after: str) ->
     if other.error:
         frames = traceback.extract_tb(other.error.__traceback__)[1:2]
         lines = [f"{Path(f.filename).name}:{f.lineno}: {f.line}" for f in frames]
-        lines += explain(other.error).splitlines()[:12]
-        return ["the scenario raises", *(f"  {harmless(line)}" for line in lines)]
+        lines += format_error(other.error).splitlines()[:12]
+        return ["the scenario raises", *(f"  {escape_controls(line)}" for line in lines)]
     if calm.value == other.value:
         return []
     found = Comparer().differences("its result", calm.value, other.value)
@@ -265,6 +269,6 @@ def _failures(failures: dict[tuple[str, ...], list[list[str]]], commits: int, la
     changes = "1 crash changes" if count == 1 else f"{count} crashes change"
     lines = [f"{changes} the outcome of this scenario, which has {commits} commits."]
     for outcome, crashes in failures.items():
-        lines += ["", *(harmless(line) for crash in crashes for line in crash)]
+        lines += ["", *(escape_controls(line) for crash in crashes for line in crash)]
         lines += ["Outcome: " + outcome[0], *outcome[1:]]
     return "\n".join(lines + ["", f"Commits after {last} were not tried."] * (last < commits))

@@ -6,19 +6,19 @@ from typing import Any
 
 from clickpen.core import effects
 from clickpen.core.actions import Duration, seconds
-from clickpen.core.approvals import Approval, Decision, chosen
-from clickpen.core.draft import number
+from clickpen.core.approvals import Approval, Decision, select_approval
 from clickpen.core.events import Call, Caller, Cast, Done, Event, Failed, Info
-from clickpen.core.family import Letter
-from clickpen.core.life import not_running
+from clickpen.core.lifecycle import not_running
 from clickpen.core.machine import AnyMachine
+from clickpen.core.run_tree import Envelope
 from clickpen.core.signals import Decide, Expired, Finished, Leave, WoundUp
 from clickpen.core.snapshot import Routed, Snapshot, parent_of
 from clickpen.core.states import suggest
-from clickpen.core.supervisor import grace
+from clickpen.core.step_state import work_id_of
+from clickpen.core.supervisor import shutdown_timeout
 from clickpen.core.updates import Transition
+from clickpen.testing.simulation import ROOT, Running, Simulation, genesis
 from clickpen.testing.task_kinds import tools_of
-from clickpen.testing.world import ROOT, Running, World, genesis
 
 MAX_TIMERS = 1_000_000  # One `advance` fires at most this many timers.
 
@@ -26,7 +26,7 @@ MAX_TIMERS = 1_000_000  # One `advance` fires at most this many timers.
 class Situation:
     """A run between two steps. It is the argument of an invariant, and the base of `Driver`."""
 
-    def __init__(self, world: World, asked: list[tuple[str, Any]] | None = None) -> None:
+    def __init__(self, world: Simulation, asked: list[tuple[str, Any]] | None = None) -> None:
         self._world, self._queries = world, asked
 
     @property
@@ -99,12 +99,12 @@ class Situation:
         return count(self._world, kind, what)
 
 
-def count(world: World, kind: str, what: object) -> int:
+def count(world: Simulation, kind: str, what: object) -> int:
     values = (value for entry, value in reversed(world.history) if entry == kind)
     return sum(isinstance(v, what) if isinstance(what, type) else v == what for v in values)
 
 
-def check_name(world: World, name: str) -> None:
+def check_name(world: Simulation, name: str) -> None:
     members = world.plan.members.values()
     names = {method for member in members for method in member.tasks if method[0] != "_"}
     names |= {tool for member in members for tool in tools_of(member)}
@@ -178,10 +178,10 @@ class Driver(Situation):
 
     def decide(self, decision: Decision | bool, which: str | None = None) -> None:
         """Approve or deny. `which` is an approval's id or key, if several wait."""
-        id = chosen(self.approvals, which).id
+        id = select_approval(self.approvals, which).id
         if not isinstance(decision, Decision):
             decision = Decision(decision)
-        self._apply((parent_of(id), Decide(number(id), decision)))
+        self._apply((parent_of(id), Decide(work_id_of(id), decision)))
 
     def advance(self, time: Duration) -> None:
         """Let time pass, and fire each timer that comes due."""
@@ -199,7 +199,7 @@ class Driver(Situation):
         self._apply(None)
 
     def stop(self) -> None:
-        self._apply((ROOT, Leave(grace(self._world.plan.root.machine, None))))
+        self._apply((ROOT, Leave(shutdown_timeout(self._world.plan.root.machine, None))))
 
     def _recipient(self, message: object, to: str | None) -> str:
         if (run := self._world.root if to is None else self._world.named(to)) is None:
@@ -217,26 +217,26 @@ class Driver(Situation):
             raise LookupError(f"{problem} {name!r}. Those under way, in `tasks`, are: {listed}")
         self._apply((found[0].run, Finished(found[0].id, outcome, found[0].task.attempt)))
 
-    def _apply(self, letter: Letter | None) -> None:
+    def _apply(self, envelope: Envelope | None) -> None:
         if self.outcome:
             raise not_running(ROOT, self.outcome)
         self.effects = []
-        self._deliver(letter, self.now)
+        self._deliver(envelope, self.now)
 
-    def _deliver(self, letter: Letter | None, now: float) -> None:
+    def _deliver(self, envelope: Envelope | None, now: float) -> None:
         """Deliver one signal, and then every message and zero timer that results from it."""
-        wind_ups: list[Letter] = []
+        wind_ups: list[Envelope] = []
         for _ in range(MAX_TIMERS):
-            self._world, run_effects = self._world.after(letter, now)
+            self._world, run_effects = self._world.after(envelope, now)
             for run, effect in run_effects:
                 self._record(effect)
                 if isinstance(effect, effects.WindUp):
                     wind_ups.append((run.id, WoundUp()))
             due = [timer for timer in self._world.timers() if timer.due - now < 1e-9]
             if self._world.post or wind_ups:
-                letter = self._world.post[0] if self._world.post else wind_ups.pop(0)
+                envelope = self._world.post[0] if self._world.post else wind_ups.pop(0)
             elif due:
-                letter = due[0].run, Expired(due[0].timer.id)
+                envelope = due[0].run, Expired(due[0].timer.id)
             else:
                 return
         raise RuntimeError("the run and its children send to each other without end")

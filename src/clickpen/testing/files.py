@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any, TypeVar
 
-from clickpen.llm.reading import harmless
+from clickpen.llm.text import escape_controls
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ def read(path: Path, kind: str, shape: type[T]) -> T:
     except ValidationError as error:
         first = max(error.errors(), key=lambda each: len(each["loc"]))
         where = "".join(f"[{part!r}]" for part in first["loc"])
-        raise ValueError(harmless(f"{path} is damaged at {where}: {first['msg']}")) from None
+        raise ValueError(escape_controls(f"{path} is damaged at {where}: {first['msg']}")) from None
 
 
 def write(path: Path, text: str) -> None:

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from clickpen.llm.chain import Chain
-from clickpen.llm.local.model import DEFAULT, LocalModel
+from clickpen.llm.local.model import DEFAULT_SOURCE, LocalModel
 from clickpen.llm.messages import Reply
 from clickpen.llm.model import Model, OnText
 from clickpen.llm.output import Schema
-from clickpen.llm.providers.service import Served
+from clickpen.llm.providers.http_model import HttpModel
 from clickpen.llm.tools import Tool
 from clickpen.testing.clock import real_speed
 
@@ -35,8 +35,8 @@ class Asking:
     @property
     def name(self) -> str:
         if isinstance(self.model, LocalModel):
-            return "local" if self.model.source == DEFAULT else f"local:{self.model.source}"
-        return self.model.label if isinstance(self.model, Served) else type(self.model).__name__
+            return "local" if self.model.source == DEFAULT_SOURCE else f"local:{self.model.source}"
+        return self.model.label if isinstance(self.model, HttpModel) else type(self.model).__name__
 
     async def send(self) -> Reply:
         """Make the request after all."""
@@ -54,7 +54,7 @@ _patches = ExitStack()
 def intercepted(handler: Handler, *, last_resort: bool = False) -> Iterator[None]:
     """Give this the requests of every named model. A `last_resort` yields to all other handlers."""
     if not _handlers:
-        for cls in (Served, LocalModel):
+        for cls in (HttpModel, LocalModel):
             _patches.enter_context(diverted(cls, lambda asking: _handlers[-1](asking)))
     _handlers.insert(0 if last_resort else len(_handlers), handler)
     try:

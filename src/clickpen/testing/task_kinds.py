@@ -6,14 +6,14 @@ The `task_kind` mark decides. The two `_guess` functions are the only fallback f
 from collections.abc import Mapping
 from typing import Any
 
-from clickpen.core.blueprint import Member
+from clickpen.core.blueprint import MachineInfo
 from clickpen.flows.task_kinds import marked_kind
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Reply, ToolCall, ToolResult
 from clickpen.llm.tools import Tool, toolbox
 
 
-def kind_of(member: Member, method: str, args: tuple[Any, ...]) -> str | None:
+def kind_of(member: MachineInfo, method: str, args: tuple[Any, ...]) -> str | None:
     """Return "model", "tool", "screen" or None. An override inherits its base method's mark."""
     kind = _inherited_mark(member, method)
     if kind not in _ARGUMENTS:
@@ -26,13 +26,13 @@ def kind_of(member: Member, method: str, args: tuple[Any, ...]) -> str | None:
     return kind
 
 
-def task_name(member: Member, method: str, args: tuple[Any, ...]) -> str:
+def task_name(member: MachineInfo, method: str, args: tuple[Any, ...]) -> str:
     """Return the tool's name for a tool task, and the method's name for any other."""
     call: ToolCall | None = first_of(ToolCall, args)
     return call.name if call and kind_of(member, method, args) == "tool" else method
 
 
-def tools_of(member: Member) -> Mapping[str, Tool]:
+def tools_of(member: MachineInfo) -> Mapping[str, Tool]:
     """Return the machine's `tools` by name, if it has a marked task. Else guess."""
     marked = any(_inherited_mark(member, method) in _ARGUMENTS for method in member.tasks)
     tools = getattr(member.machine, "tools", None) if marked else None
@@ -48,12 +48,12 @@ def first_of(cls: type, args: tuple[Any, ...]) -> Any:
 _ARGUMENTS = {"model": Chain, "tool": ToolCall, "screen": ToolCall}
 
 
-def _inherited_mark(member: Member, method: str) -> str:
+def _inherited_mark(member: MachineInfo, method: str) -> str:
     marks = (marked_kind(vars(cls).get(method)) for cls in type(member.machine).__mro__)
     return next(filter(None, marks), "")
 
 
-def _guess_kind(member: Member, method: str, args: tuple[Any, ...]) -> str | None:
+def _guess_kind(member: MachineInfo, method: str, args: tuple[Any, ...]) -> str | None:
     """Recognise an unmarked task by its signature, as in a standalone copy of the ReAct loop."""
     returns = member.tasks[method][0]
     if returns is Reply and first_of(Chain, args) is not None:
@@ -65,5 +65,5 @@ def _guess_kind(member: Member, method: str, args: tuple[Any, ...]) -> str | Non
     return None
 
 
-def _guess_tools(member: Member) -> Mapping[str, Tool]:
+def _guess_tools(member: MachineInfo) -> Mapping[str, Tool]:
     return getattr(member.machine, "_tools", {})

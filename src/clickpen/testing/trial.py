@@ -10,19 +10,19 @@ from collections.abc import Callable, Collection, Hashable
 from contextvars import ContextVar
 from typing import Any
 
-from clickpen.core.scope import SCOPE, InTask
+from clickpen.core.machine import CURRENT_SCOPE, TaskScope
 
 
 class Trial:
     """`tries` tells a task's attempts apart, but not one that a crash cut off from its repeat."""
 
-    def __init__(self, tries: Callable[[InTask], Hashable]) -> None:
+    def __init__(self, tries: Callable[[TaskScope], Hashable]) -> None:
         self._tries = tries
-        self._asked: dict[int, tuple[InTask, Hashable, int]] = {}  # by the id of each scope
+        self._asked: dict[int, tuple[TaskScope, Hashable, int]] = {}  # by the id of each scope
 
     def request(self) -> Hashable:
         """A name for the request that is being made. Only its repeats after a crash share that."""
-        if not isinstance(scope := SCOPE.get(), InTask):
+        if not isinstance(scope := CURRENT_SCOPE.get(), TaskScope):
             return object()
         _, attempt, number = self._asked.get(id(scope)) or (scope, self._tries(scope), 0)
         self._asked[id(scope)] = scope, attempt, number + 1

@@ -15,15 +15,15 @@ from clickpen.llm.messages import Reply
 from clickpen.llm.model import Model, OnText
 from clickpen.llm.output import Schema
 from clickpen.llm.providers.encoding import MediaSupport, PrefillJoiner, call_ids, normalize
+from clickpen.llm.providers.http_model import checked_options
 from clickpen.llm.providers.openai_chat import CHAT, response_format, send_chat, tool_definition
-from clickpen.llm.providers.service import checked_options
 from clickpen.llm.tools import Tool
 from clickpen.threads import invoke
 
 if TYPE_CHECKING:
     from clickpen.llm.local.server import LlamaServer
 
-DEFAULT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_SOURCE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 """The model that the name `local` stands for."""
 
 _DEFAULT_OPTIONS = {"temperature": 0, "max_tokens": 1024}
@@ -45,7 +45,7 @@ class LocalModel(Model):
 
     def __init__(
         self,
-        source: str = DEFAULT,
+        source: str = DEFAULT_SOURCE,
         *,
         prompt: Prompt = PROMPT,
         context_size: int = 8192,

@@ -31,8 +31,8 @@ from clickpen.llm.output import Schema
 from clickpen.llm.providers import decoding, encoding, schemas
 from clickpen.llm.providers.decoding import IncompleteReply, MalformedReply, field, join_text
 from clickpen.llm.providers.encoding import EncodedMessages, Fingerprint, encode_json, json_array
+from clickpen.llm.providers.http_model import HttpModel, ServiceConfig, request_body
 from clickpen.llm.providers.schemas import Json
-from clickpen.llm.providers.service import Served, ServiceConfig, request_body
 from clickpen.llm.tools import Tool
 
 _PROVIDER = "anthropic"
@@ -56,7 +56,7 @@ _DELTA_FIELDS = {
 _SERVER_TOOL_SUFFIXES = ("_tool_use", "_tool_result", "container_upload")
 
 
-class Anthropic(Served):
+class Anthropic(HttpModel):
     service = ServiceConfig(
         "anthropic",
         sdk="anthropic",

@@ -19,8 +19,8 @@ from clickpen.llm.output import Schema
 from clickpen.llm.providers import decoding, encoding, schemas
 from clickpen.llm.providers.decoding import IncompleteReply, MalformedReply, field, join_text
 from clickpen.llm.providers.encoding import EncodedMessages, Fingerprint, encode_json, json_array
+from clickpen.llm.providers.http_model import HttpModel, ServiceConfig, request_body
 from clickpen.llm.providers.schemas import Json
-from clickpen.llm.providers.service import Served, ServiceConfig, request_body
 from clickpen.llm.tools import Tool
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ _CALL_FIELDS = {"function", "id", "index", "type"}
 _MESSAGE_FIELDS = {"content", "function_call", "refusal", "role", "tool_calls", "reasoning_details"}
 
 
-class OpenAIChat(Served):
+class OpenAIChat(HttpModel):
     service = CHAT
     _media = encoding.MediaSupport(images=None, documents=encoding.PDF, by_url=(Image,))
 

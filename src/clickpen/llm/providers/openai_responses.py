@@ -23,9 +23,9 @@ from clickpen.llm.output import Schema
 from clickpen.llm.providers import decoding, encoding
 from clickpen.llm.providers.decoding import IncompleteReply, MalformedReply, field, join_text
 from clickpen.llm.providers.encoding import EncodedMessages, Fingerprint, encode_json, json_array
+from clickpen.llm.providers.http_model import HttpModel, request_body
 from clickpen.llm.providers.openai_chat import CHAT, schema_spec, tool_definition
 from clickpen.llm.providers.schemas import Json
-from clickpen.llm.providers.service import Served, request_body
 from clickpen.llm.tools import Tool
 
 _MEDIA = encoding.MediaSupport(encoding.IMAGE_TYPES, documents=None, by_url=(Image, Document))
@@ -38,7 +38,7 @@ _INCOMPLETE_REASONS: dict[str, decoding.Finish] = {
 }
 
 
-class OpenAIResponses(Served):
+class OpenAIResponses(HttpModel):
     service = replace(
         CHAT,
         prefix="openai",

@@ -35,7 +35,7 @@ from clickpen.llm.providers.decoding import (
     ReplyBuilder,
 )
 from clickpen.llm.providers.encoding import json_object
-from clickpen.llm.providers.service import ServiceConfig
+from clickpen.llm.providers.http_model import ServiceConfig
 
 _CLIENTS = {"openai": "AsyncOpenAI", "anthropic": "AsyncAnthropic"}
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from clickpen.core.blueprint import Member, blueprint, field_of
-from clickpen.core.declared import descendants
+from clickpen.core.blueprint import MachineInfo, blueprint, field_of
 from clickpen.core.diagram import edge_events
 from clickpen.core.events import state_name
 from clickpen.core.machine import AnyMachine
+from clickpen.core.storable import descendants
 from clickpen.store.codec import Codec, codec_of
 from clickpen.store.records import stored_state, tag_of
 from clickpen.store.tags import class_name, short_tag
@@ -56,7 +56,7 @@ def declared(machine: AnyMachine) -> dict[str, Chart]:
     return {name: _chart(member, codec_of(machine)) for name, member in members.items()}
 
 
-def _chart(member: Member, codec: Codec) -> Chart:
+def _chart(member: MachineInfo, codec: Codec) -> Chart:
     graph, events, chart = member.graph, edge_events(member.machine), Chart(member.label)
     for node, targets in graph.edges.items():
         name = state_name(node)
@@ -70,8 +70,8 @@ def _chart(member: Member, codec: Codec) -> Chart:
         states: list[str | None] = [
             name for name, each in graph.functions.items() if field_of(path) in each.runs
         ]
-        sources = (str(source) for source, module, _ in graph.foreign() if part.is_a(module))
-        backs = (target for _, module, target in part.graph.foreign() if member.is_a(module))
+        sources = (str(source) for source, module, _ in graph.module_edges() if part.is_a(module))
+        backs = (target for _, module, target in part.graph.module_edges() if member.is_a(module))
         edges = tuple(dict.fromkeys(sources)), tuple(dict.fromkeys(backs))
         chart.parts += [Part(path, part.name, state, *edges) for state in states or [None]]
     return chart

@@ -14,8 +14,8 @@ from clickpen.core.blueprint import blueprint
 from clickpen.core.events import Request
 from clickpen.serve.shapes import Served, _messages
 from clickpen.serve.wire import jsonable
-from clickpen.testing.samples import samples
-from clickpen.testing.scenario import names_in
+from clickpen.testing.explorer.outcomes import samples
+from clickpen.testing.explorer.scenario import names_used_by
 
 
 def form(served: Served) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def form(served: Served) -> dict[str, Any]:
 
 def _kinds(served: Served) -> Iterator[dict[str, Any]]:
     """A message is called if it is a request, or if the machine has no case for a cast."""
-    names = names_in(type(served.machine))
+    names = names_used_by(type(served.machine))
     only_calls = "Call" in names and "Cast" not in names
     for name, hint in dict(_messages(served.machine)).items():
         is_request = isinstance(hint, type) and issubclass(hint, Request)

@@ -8,14 +8,14 @@ from typing import Any
 from clickpen.serve.inspector.scene import cut
 from clickpen.serve.problems import one_line
 from clickpen.store import RunInfo, Store
-from clickpen.store.listing import RunFilter
+from clickpen.store.listing import RunQuery
 
 MAX_STATES = 200  # that are offered as a filter
 
 _FIELDS = ("id", "name", "machine", "status", "state", "changed")
 
 
-async def listing(store: Store, wanted: RunFilter, offset: int, limit: int) -> dict[str, Any]:
+async def listing(store: Store, wanted: RunQuery, offset: int, limit: int) -> dict[str, Any]:
     """Each count heeds every filter but its own."""
     runs, counts = await store._overview(wanted, limit, offset)
     statuses, states = Counter[str](), Counter[str]()

@@ -13,7 +13,7 @@ from clickpen.serve.problems import scrubbed
 from clickpen.store import RunInfo, Store
 from clickpen.store.codec import REF
 from clickpen.store.records import CHAIN
-from clickpen.store.reel import Reel, Row
+from clickpen.store.row_reader import Row, RowReader
 from clickpen.store.tags import SEQ, short_tag
 
 EVERY = 100  # steps between two bookmarks
@@ -23,7 +23,7 @@ _TOOL_RESULT = short_tag(ToolResult)
 _EXTENDING = threading.RLock()  # players in several threads share their lists
 
 
-class Player(Reel):
+class Player(RowReader):
     """A reel that expands each item of a sequence once, however many chains and steps share it.
 
     So a long chain is also quick to compare with what it was a step before. `values` has,
@@ -32,14 +32,14 @@ class Player(Reel):
 
     time: float | None = None  # of the last row
 
-    def play(self, row: Row) -> dict[str, Any]:
+    def apply(self, row: Row) -> dict[str, Any]:
         self.time = row.time
-        return super().play(row)
+        return super().apply(row)
 
     def fork(self) -> Player:
         """One that goes on by itself. `values` is shared: a reel replaces that, to empty it."""
         other = copy.copy(self)
-        other.tree, other.defined = copy.deepcopy(self.tree), self.defined.copy()
+        other.document, other.defined = copy.deepcopy(self.document), self.defined.copy()
         return other
 
     def expand(self, node: Any, edit: Callable[[str, Any], Any] | None = None) -> Any:
@@ -95,7 +95,7 @@ class Bookmarks:
             player = start.fork()
             for row in rows:
                 if row.number < first:
-                    player.play(row)
+                    player.apply(row)
             return player
 
         return await asyncio.to_thread(ready), [row for row in rows if row.number >= first]

@@ -11,7 +11,7 @@ from typing import Any
 from clickpen.core.approvals import Approval
 from clickpen.core.events import Call, Done
 from clickpen.core.signals import Decide, Expired, Finished
-from clickpen.core.snapshot import Job, Task, Timer
+from clickpen.core.snapshot import PendingWork, Task, Timer
 from clickpen.core.updates import Emitted
 from clickpen.flows.conversation import Answered
 from clickpen.serve.inspector import chains, timeline
@@ -25,7 +25,7 @@ from clickpen.serve.inspector.survey import Survey
 from clickpen.store import records
 from clickpen.store.codec import bare, reading
 from clickpen.store.records import Json, fields_in, spoken, stored_state, view_as
-from clickpen.store.reel import Row
+from clickpen.store.row_reader import Row
 from clickpen.store.tags import class_name
 
 MAX_ITEMS = 200  # in each list
@@ -50,14 +50,14 @@ class Portrait:
     declared: Mapping[str, Chart]
     survey: Survey
 
-    def of(self, reel: Player, row: Row, wishes: Wishes) -> dict[str, Any]:
+    def of(self, reader: Player, row: Row, wishes: Wishes) -> dict[str, Any]:
         """The row that comes next on this reel."""
         with reading():
-            before = scene(reel)
-            played = timeline.play(reel, row)
-            after = scene(reel)
+            before = scene(reader)
+            played = timeline.play(reader, row)
+            after = scene(reader)
             values = (u.value for u in played.step.updates if isinstance(u, records.UpdateRecord))
-            emitted = [reel.expand(e.value) for node in values if (e := view_as(Emitted, node))]
+            emitted = [reader.expand(e.value) for node in values if (e := view_as(Emitted, node))]
             answers = [answer for node in emitted if (answer := view_as(Answered, node))]
             found, root = chains.chains(after, played), after[()].snapshot
             if answers:
@@ -137,9 +137,9 @@ def _waits(flow: Flow) -> Iterator[tuple[str, str, str, Timer | None]]:
                 attempt = f" (attempt {work.attempt})" if work.attempt > 1 else ""
                 arguments = ", ".join(map(spoken, work.args))
                 yield "task" if work.running else "retry", name + attempt, arguments, work.timer
-            case Job(approval=Approval(arguments=asked)):
+            case PendingWork(approval=Approval(arguments=asked)):
                 yield "approval", name, spoken(asked), None
-            case Job() if work.kind != "delegate":  # which the diagram shows
+            case PendingWork() if work.kind != "delegate":  # which the diagram shows
                 yield work.kind, name, "", None
     for slot, timer in flow.frame.timers.items():
         assert timer.event  # only a task's timer has none

@@ -16,7 +16,7 @@ from starlette.responses import Response
 
 from clickpen.core.approvals import Approval
 from clickpen.core.machine import AnyMachine
-from clickpen.serve.access import prefix
+from clickpen.serve.auth import prefix
 from clickpen.serve.inspector import charts, timeline
 from clickpen.serve.inspector.forms import form
 from clickpen.serve.inspector.listing import listing
@@ -30,7 +30,7 @@ from clickpen.serve.shapes import Served
 from clickpen.serve.visit import Visiting
 from clickpen.serve.wire import Json
 from clickpen.store.inbox import ENDED
-from clickpen.store.listing import RunFilter
+from clickpen.store.listing import RunQuery
 
 PAGE = 100  # runs or steps
 MAX_MESSAGES = 10**6  # of a chain
@@ -118,14 +118,14 @@ async def runs(
     offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
     limit: Limit = PAGE,
 ) -> Response:
-    wanted = RunFilter(prefix=prefix(visit.access), search=search, state=state, shown_status=status)
+    wanted = RunQuery(prefix=prefix(visit.access), search=search, state=state, shown_status=status)
     return Json(await listing(visit.store, wanted, offset, limit))
 
 
 @router.get("/inspector/run")
 async def one_run(visit: Visiting, run: str) -> Response:
     info = await visit.run(run)
-    first, _ = await visit.store._kept(info.id)
+    first, _ = await visit.store._step_range(info.id)
     names = "id", "machine", "status", "step", "started", "unread"
     return Json(
         {name: getattr(info, name) for name in names}
@@ -148,8 +148,8 @@ async def steps(
     visit: Visiting, inspector: Inspecting, run: str, first: Number, limit: Limit = PAGE
 ) -> Response:
     info = await visit.run(run)
-    reel, rows = await inspector.bookmarks.read(visit.store, info, first, first + limit - 1)
-    return Json(await asyncio.to_thread(timeline.page, reel, rows))
+    reader, rows = await inspector.bookmarks.read(visit.store, info, first, first + limit - 1)
+    return Json(await asyncio.to_thread(timeline.page, reader, rows))
 
 
 @router.get("/inspector/spent")
@@ -172,7 +172,7 @@ async def one_step(
     messages: Annotated[int, Query(ge=1, le=MAX_MESSAGES)] = PAGE,
 ) -> Response:
     info = await visit.run(run)
-    reel, rows = await inspector.bookmarks.read(visit.store, info, step, step)
+    reader, rows = await inspector.bookmarks.read(visit.store, info, step, step)
     if not rows:
         raise Problem(404, "NotFound", f"the run has no step {step}")
     declared = inspector.charts.get(info.machine, {})
@@ -182,7 +182,7 @@ async def one_step(
         Portrait(info.machine, declared, survey),
         Wishes(chosen, aspect, chain, messages),
     )
-    return Json(await asyncio.to_thread(portrait.of, reel, rows[0], wishes))
+    return Json(await asyncio.to_thread(portrait.of, reader, rows[0], wishes))
 
 
 @router.post("/inspector/cast", status_code=202)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from clickpen.store.records import FrameRecord, Json, SnapshotRecord
-from clickpen.store.reel import Reel
+from clickpen.store.row_reader import RowReader
 
 
 @dataclass(slots=True)
@@ -36,10 +36,10 @@ class Flow:
 Scene = dict[tuple[str, ...], Flow]  # by the ids of the flows down to each; parents come first
 
 
-def scene(reel: Reel) -> Scene:
+def scene(reader: RowReader) -> Scene:
     flows: Scene = {}
-    for run, tree in reel.tree.get("runs", {}).items():
-        snapshot = SnapshotRecord(reel.expand(tree))
+    for run, tree in reader.document.get("runs", {}).items():
+        snapshot = SnapshotRecord(reader.expand(tree))
         for depth, frame in enumerate(snapshot.frames):
             key = (snapshot.name or frame.path[-1]) if run and not depth else ""
             flows[tuple(frame.via)] = Flow(snapshot, frame, key)

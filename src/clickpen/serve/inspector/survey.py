@@ -19,7 +19,7 @@ from clickpen.serve.inspector.player import Bookmarks
 from clickpen.store import RunInfo, Store
 from clickpen.store.codec import reading
 from clickpen.store.records import StepRecord, every, fields_in, may_hold, view, view_as
-from clickpen.store.reel import Reel, Row
+from clickpen.store.row_reader import Row, RowReader
 
 BATCH = 2_000  # rows in one read, so that no worker's commit waits long behind it
 KEPT = 64  # surveys
@@ -48,42 +48,42 @@ class Survey:
         async with self._lock:
             if self.step >= run.step:
                 return
-            first, _ = await store._kept(run.id)
-            self.step, reel = max(self.step, first - 1), None
+            first, _ = await store._step_range(run.id)
+            self.step, reader = max(self.step, first - 1), None
             if self._bookmarks:
-                reel, _ = await self._bookmarks.read(store, run, self.step + 1, self.step + 1)
+                reader, _ = await self._bookmarks.read(store, run, self.step + 1, self.step + 1)
             while (upto := min(self.step + BATCH, run.step)) > self.step:
                 rows = await store._steps(run.id, self.step + 1, upto)
-                await asyncio.to_thread(self._read, reel, rows)
+                await asyncio.to_thread(self._read, reader, rows)
                 self.step = upto
 
-    def _read(self, reel: Reel | None, rows: list[Row]) -> None:
+    def _read(self, reader: RowReader | None, rows: list[Row]) -> None:
         with reading():
             for row in rows:
-                if reel:
-                    self._note(reel, StepRecord(reel.play(row)))
+                if reader:
+                    self._note(reader, StepRecord(reader.apply(row)))
                 spends = row.number > self._steps[-1] and may_hold(row.body, Reply, Outcome)
                 if spends and (used := cost(StepRecord(json.loads(row.body)))):
                     self._spent.append(self._spent[-1] + used)
                     self._steps.append(row.number)
 
-    def _note(self, reel: Reel, step: StepRecord) -> None:
+    def _note(self, reader: RowReader, step: StepRecord) -> None:
         last = {}
         for run, source, target, label, path, event in step.transitions:
             last[run, len(path)] = label
             if source == target and event is not None:
                 continue
             chart = self._seen.get(label) or self._seen.setdefault(label, Chart(label))
-            edge = kind(reel.expand(source)), kind(reel.expand(target))
+            edge = kind(reader.expand(source)), kind(reader.expand(target))
             chart.states |= dict.fromkeys(edge[event is None :])
             if event is None:
                 chart.initial[edge[1]] = None
             else:
                 chart.edges[edge] = ""
         for run in {run for run, _ in last}:
-            for frame in reel.frames(run):
+            for frame in reader.frames(run):
                 if frame.modules and (key := (run, len(frame.path))) in last:
-                    self.labels.setdefault(reel.expand(frame.modules[-1]), last[key])
+                    self.labels.setdefault(reader.expand(frame.modules[-1]), last[key])
 
 
 def cost(step: StepRecord) -> Usage | None:

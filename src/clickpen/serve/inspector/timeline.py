@@ -9,7 +9,7 @@ from clickpen.core import signals
 from clickpen.core.approvals import Approval
 from clickpen.core.events import Call, Cast, Done, Failed, Info
 from clickpen.core.signals import Begin, Decide, Expired, Finished, Signal
-from clickpen.core.snapshot import Job, Task
+from clickpen.core.snapshot import PendingWork, Task
 from clickpen.llm.messages import Reply, ToolCall, ToolResult
 from clickpen.serve.inspector.player import Player
 from clickpen.serve.inspector.scene import cut
@@ -17,7 +17,7 @@ from clickpen.serve.inspector.survey import cost
 from clickpen.store import records
 from clickpen.store.codec import reading
 from clickpen.store.records import Json, StepRecord, spoken, stored_state, view, view_as
-from clickpen.store.reel import Reel, Row
+from clickpen.store.row_reader import Row, RowReader
 from clickpen.store.tags import class_name
 
 WIDTH = 200  # of an entry's texts
@@ -48,39 +48,39 @@ class Played(NamedTuple):
     step: StepRecord
     stored_signal: Json
     signal: Signal | None
-    work: Task | Job | None
+    work: Task | PendingWork | None
     moves: list[Move]
     after: float | None  # seconds since the step before
 
 
-def play(reel: Player, row: Row) -> Played:
+def play(reader: Player, row: Row) -> Played:
     with reading():
         # A patch changes the tree in place, so the work is looked up first.
-        work = _work(reel, StepRecord(json.loads(row.body))) if row.body else None
-        after = None if reel.time is None else max(0, row.time - reel.time)
-        step = StepRecord(reel.play(row))
-        signal = reel.expand(step.signal)
-        moves = [_move(reel, transition) for transition in step.transitions]
+        work = _work(reader, StepRecord(json.loads(row.body))) if row.body else None
+        after = None if reader.time is None else max(0, row.time - reader.time)
+        step = StepRecord(reader.apply(row))
+        signal = reader.expand(step.signal)
+        moves = [_move(reader, transition) for transition in step.transitions]
         return Played(step, signal, view(Signal, signal), work, moves, after)
 
 
-def _move(reel: Reel, transition: records.TransitionRecord) -> Move:
+def _move(reader: RowReader, transition: records.TransitionRecord) -> Move:
     run, source, target, machine, path, event = transition
-    depth = len(path) if any(frame.path == path for frame in reel.frames(run)) else -1
-    return Move(machine, reel.expand(source), reel.expand(target), event, depth)
+    depth = len(path) if any(frame.path == path for frame in reader.frames(run)) else -1
+    return Move(machine, reader.expand(source), reader.expand(target), event, depth)
 
 
-def _work(reel: Reel, step: StepRecord) -> Task | Job | None:
+def _work(reader: RowReader, step: StepRecord) -> Task | PendingWork | None:
     if signal := view_as(Finished, step.signal) or view_as(Decide, step.signal):
-        for frame in reel.frames(step.run):
+        for frame in reader.frames(step.run):
             if node := frame.stored_work.get(signal.id):
-                work: Task | Job = view(Task | Job, reel.expand(node))
+                work: Task | PendingWork = view(Task | PendingWork, reader.expand(node))
                 return work
     return None
 
 
-def page(reel: Player, rows: list[Row]) -> list[dict[str, Any]]:
-    return [entry(row, play(reel, row)) for row in rows]
+def page(reader: Player, rows: list[Row]) -> list[dict[str, Any]]:
+    return [entry(row, play(reader, row)) for row in rows]
 
 
 def entry(row: Row, played: Played) -> dict[str, Any]:
@@ -103,12 +103,12 @@ def entry(row: Row, played: Played) -> dict[str, Any]:
     }
 
 
-def work_name(work: Task | Job | None) -> str:
+def work_name(work: Task | PendingWork | None) -> str:
     """That of a task's tool if it has one, and else of its method."""
     match work:
         case Task(method="run_tool", args=(argument,)) if call := view_as(ToolCall, argument):
             return call.name
-        case Task(method=name) | Job(approval=Approval(name=name)) | Job(key=name):
+        case Task(method=name) | PendingWork(approval=Approval(name=name)) | PendingWork(key=name):
             return name
     return "work"
 

@@ -1,0 +1,182 @@
+"""A run with all its children, stepped together.
+
+A turn takes one signal from outside, and then the signals that the runs give each other, until
+none is left or the turn is long enough. What is left stays in `mail`. So between two turns, `runs`
+and `mail` are all that there is, and the effects that a turn returns all concern the world outside.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TypeAlias
+
+from clickpen.core import lifecycle
+from clickpen.core.approvals import Approval
+from clickpen.core.effects import (
+    CancelChild,
+    Deliver,
+    Effect,
+    Log,
+    Refuse,
+    Register,
+    Respond,
+    StartChild,
+)
+from clickpen.core.engine import step
+from clickpen.core.errors import Crashed, NotRunning, Overloaded, as_raised
+from clickpen.core.events import Call, Cast, Failed, Info
+from clickpen.core.machine import AnyMachine
+from clickpen.core.signals import Begin, Decide, Restarted, Signal, Stop
+from clickpen.core.snapshot import SEPARATOR, Snapshot
+from clickpen.core.step_state import CallbackObserver
+from clickpen.core.work import refuse_late_decision
+
+Envelope: TypeAlias = tuple[str, Signal]  # with the id of the run that it is for
+RunEffect: TypeAlias = tuple[Snapshot, Effect]  # with the run that asks for it, after that step
+
+MAX_STEPS = 500  # steps
+MAX_PENDING = 100_000
+_AMONG_RUNS = {StartChild, CancelChild, Deliver}
+
+
+class RunTree:
+    """`runs` has the root, even after its end, and each child until its end."""
+
+    __slots__ = ("changed", "id", "machine", "pending", "runs")
+
+    def __init__(self, machine: AnyMachine, root: Snapshot) -> None:
+        self.machine, self.id = machine, root.id
+        self.runs = {root.id: root}
+        self.pending: deque[Envelope] = deque()
+        self.changed: dict[str, Snapshot] = {}  # by the latest turn, those that ended included
+
+    @property
+    def root(self) -> Snapshot:
+        return self.runs[self.id]
+
+    @property
+    def starting(self) -> bool:
+        return bool(self.pending) and isinstance(self.pending[0][1], Begin)
+
+    def begin(
+        self, input: object, now: float, observe: CallbackObserver | None = None
+    ) -> list[RunEffect]:
+        """Start the root and its first children. They are stored as one step, at one time."""
+        run_effects = self.advance((self.id, Begin(input)), now, observe)
+        while self.starting:
+            run_effects += self.advance(None, now, observe)
+        return run_effects
+
+    def approvals(self, id: str) -> list[Approval]:
+        """What waits for a person in this run and below it."""
+        below = id + SEPARATOR
+        runs = (run for run in self.runs.values() if run.id == id or run.id.startswith(below))
+        return [each for run in runs for each in run.approvals]
+
+    def advance(
+        self, envelope: Envelope | None, now: float, observe: CallbackObserver | None = None
+    ) -> list[RunEffect]:
+        """Take a signal, behind any mail that is left, and give what is to be done."""
+        run_effects: list[RunEffect] = []
+        self.changed = {}
+        mail, left = self.pending, MAX_STEPS
+        if envelope is None:
+            pass
+        elif envelope[0] not in self.runs and isinstance(envelope[1], Cast | Info):
+            run_effects.append((self.root, Refuse(NotRunning(f"the run {envelope[0]!r} is over"))))
+        elif mail and lifecycle.is_name_clash(envelope[1]):  # before it can count as started
+            mail.appendleft(envelope)
+        else:
+            mail.append(envelope)
+        while mail and left:
+            id, signal = mail.popleft()
+            self._step(id, signal, now, observe, run_effects)
+            left -= 1
+        if mail and len(mail) > MAX_PENDING:
+            error = Overloaded(f"over {MAX_PENDING:,} messages wait between a run and its children")
+            self._step(self.id, Stop(error), now, observe, run_effects)
+        if mail and self.root.outcome:
+            mail.clear()
+        return run_effects
+
+    def restart(self, now: float, coming: Envelope | None = None) -> list[RunEffect]:
+        """Start timers and tasks again in a new process. `coming` will be the next signal."""
+        run_effects: list[RunEffect] = []
+        self.changed = {}
+        waiting: dict[str, list[Signal]] = {}
+        for id, signal in (*self.pending, *filter(None, [coming])):
+            waiting.setdefault(id, []).append(signal)
+        for id in list(self.runs):
+            if id in self.runs:  # else its parent's restart has cancelled it
+                finished = lifecycle.finished_work_ids(self.runs[id], waiting.get(id, []))
+                self._step(id, Restarted(finished), now, None, run_effects)
+        return run_effects
+
+    def _step(
+        self,
+        id: str,
+        signal: Signal,
+        now: float,
+        observe: CallbackObserver | None,
+        run_effects: list[RunEffect],
+    ) -> None:
+        before = self.runs.get(id)
+        if before is None:
+            if isinstance(signal, Call) and not signal.caller.consults:
+                gone = Failed(NotRunning(f"the run {id!r} is over"))
+                run_effects.append((self.root, Respond(signal.caller, gone)))
+            elif isinstance(signal, Decide):
+                run_effects.append((self.root, refuse_late_decision(id, signal)))
+            return
+        try:
+            after, effects = step(self.machine, before, signal, now, observe)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # no run may be left hanging
+            if id == self.id and isinstance(signal, Begin):
+                raise
+            after, effects = step(self.machine, before, Stop(as_raised(error)), now)
+            if isinstance(signal, Call) and not signal.caller.consults:  # lost with that step
+                lost = lifecycle.not_running(before.name or id, Failed(as_raised(error)))
+                effects = [Respond(signal.caller, Failed(lost)), *effects]
+        self.runs[id] = self.changed[id] = after
+        if after.outcome and id != self.id:
+            del self.runs[id]
+        if after.name and isinstance(signal, Begin) and id != self.id:
+            run_effects.append((after, Register(after.name)))
+        first: list[Envelope] = []
+        for effect in effects:
+            if type(effect) not in _AMONG_RUNS:
+                run_effects.append((after, effect))
+            elif isinstance(effect, StartChild):
+                child = effect.snapshot
+                self.runs[child.id] = self.changed[child.id] = child
+                first.append((child.id, effect.signal))
+            elif isinstance(effect, CancelChild):
+                self._cancel(effect.run, now, observe, run_effects)
+            elif isinstance(effect, Deliver):
+                (first if effect.run == id else self.pending).append((effect.run, effect.signal))
+        # So a child's children start before its siblings, and what a run had held is not overtaken.
+        if first:
+            self.pending.extendleft(reversed(first))
+
+    def _cancel(
+        self, id: str, now: float, observe: CallbackObserver | None, run_effects: list[RunEffect]
+    ) -> None:
+        if (before := self.runs.get(id)) is None:
+            return
+        self._step(id, Stop(), now, observe, run_effects)
+        after = self.changed[id]
+        known = before.life and before.life.down and not lifecycle.suspension(before.life)
+        error = after.outcome.error if isinstance(after.outcome, Failed) else None
+        if isinstance(error, Crashed) and not known:
+            run_effects.append((after, Log("a child crashed as it was cancelled", error)))
+
+
+def refusal_in(run_effects: list[RunEffect]) -> Exception | None:
+    """Take out the refusal of a turn's own message, which is the last if there are several."""
+    for at in reversed(range(len(run_effects))):
+        if isinstance(effect := run_effects[at][1], Refuse):
+            del run_effects[at]
+            return effect.error
+    return None

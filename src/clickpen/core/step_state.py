@@ -1,0 +1,131 @@
+"""The mutable copy of a snapshot that one step works on. The original is never changed."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import TypeAlias
+
+from clickpen.core.blueprint import Blueprint, MachineInfo
+from clickpen.core.effects import CancelTimer, Effect, StartTimer
+from clickpen.core.events import Done, Event, Failed, Timeout
+from clickpen.core.machine import StepScope
+from clickpen.core.signals import Begin, Signal
+from clickpen.core.snapshot import SEPARATOR, Frame, PendingWork, Routed, Snapshot, Task, Timer
+
+CallbackObserver: TypeAlias = Callable[[str, object], None]  # takes a callback's machine and state
+
+
+class WorkingFrame(Frame):
+    """A frame, plus the queues that exist only during a step."""
+
+    __slots__ = ("depth", "info", "queue", "ready")
+
+    def __init__(self, frame: Frame, depth: int, blueprint: Blueprint) -> None:
+        self.place, self.modules = frame.place, frame.modules
+        self.state, self.data, self.postponed = frame.state, frame.data, frame.postponed
+        self.timers, self.work, self.gates = {**frame.timers}, {**frame.work}, {**frame.gates}
+        self.owed, self.depth = {**frame.owed}, depth
+        self.info = blueprint.members[frame.place.flow]
+        self.queue: deque[Event | Routed | Begin] = deque()
+        self.ready: dict[str, Timeout] = {}  # zero-length timeouts, in order
+
+    def freeze(self) -> Frame:
+        return Frame(
+            self.place,
+            self.modules,
+            self.state,
+            self.data,
+            self.postponed,
+            self.timers,
+            self.work,
+            self.gates,
+            self.owed,
+        )
+
+
+class StepState:
+    """A run during a step. `inbox` holds the signals that wait until every flow is idle."""
+
+    __slots__ = (
+        "before",
+        "blueprint",
+        "callbacks",
+        "counter",
+        "deadline",
+        "effects",
+        "flows",
+        "id",
+        "inbox",
+        "life",
+        "now",
+        "observe",
+        "outcome",
+        "resumable",
+        "scope",
+    )
+
+    def __init__(
+        self, blueprint: Blueprint, snapshot: Snapshot, now: float, observe: CallbackObserver | None
+    ) -> None:
+        self.blueprint, self.before, self.now, self.observe = blueprint, snapshot, now, observe
+        self.life, self.deadline = snapshot.life, snapshot.deadline
+        self.id, self.counter = snapshot.id, snapshot.counter
+        self.flows: list[WorkingFrame] = []
+        for frame in snapshot.frames:
+            self.flows.append(WorkingFrame(frame, len(self.flows), blueprint))
+        self.inbox: deque[Signal | Routed] = deque()
+        self.effects: list[Effect] = []
+        self.outcome: Done | Failed | None = None
+        self.resumable = False  # If True, a crash discards this step and the run lives on.
+        self.scope = StepScope(snapshot.id, snapshot.context, now)
+        self.callbacks = 0.0  # counted against MAX_CALLBACKS
+
+    def freeze(self) -> Snapshot:
+        flows, before = self.flows, self.before
+        frames = (flows[0].freeze(),) if len(flows) == 1 else tuple(map(WorkingFrame.freeze, flows))
+        return Snapshot(
+            self.id,
+            before.context,
+            before.enclosing,
+            self.counter,
+            frames,
+            self.outcome,
+            before.name,
+            before.durable,
+            self.life,
+            self.deadline,
+        )
+
+    def new_id(self) -> int:
+        self.counter += 1
+        return self.counter
+
+    def work_name(self, id: int) -> str:
+        """Return a globally unique name for some work: a child's id, or an idempotency key."""
+        return f"{self.id}{SEPARATOR}{id}"
+
+    def top(self, flow: WorkingFrame) -> MachineInfo:
+        """Return the callback module on top of a flow's module stack."""
+        return self.blueprint.members[flow.modules[-1]] if flow.modules else flow.info
+
+    def find(self, id: int) -> tuple[WorkingFrame, Task | PendingWork] | None:
+        """Return the work with this id and the flow that owns it, or None if the work has ended."""
+        for flow in self.flows:
+            if id in flow.work:
+                return flow, flow.work[id]
+        return None
+
+    def start_timer(self, after: float, event: Timeout | None = None) -> Timer:
+        timer = Timer(self.new_id(), self.now + after, event)
+        self.effects.append(StartTimer(timer.id, timer.due))
+        return timer
+
+    def cancel_timer(self, timer: Timer | None) -> None:
+        if timer is not None:
+            self.effects.append(CancelTimer(timer.id))
+
+
+def work_id_of(name: str) -> int:
+    """Return the id inside a name from `StepState.work_name`."""
+    return int(name.rpartition(SEPARATOR)[2])

@@ -1,0 +1,242 @@
+"""The closed set of classes that a machine's runs may hold.
+
+It is found by walking the machine's annotations, and includes subclasses of what they name. The
+engine refuses a value of any other class when it appears, and the codec builds no other class. So
+a machine that runs in memory can also be stored, and a stored row can construct nothing new.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import dataclasses
+import datetime
+from collections import abc
+from collections.abc import Iterator
+from decimal import Decimal
+from enum import Enum
+from pathlib import PurePath
+from typing import Any, ForwardRef, Literal, get_args, get_origin, get_type_hints
+from uuid import UUID
+
+from typing_extensions import is_typeddict
+
+from clickpen.core import errors, events
+from clickpen.core.approvals import Approval, Decision
+from clickpen.core.errors import Unstorable, as_raised, error_from_parts, error_to_parts
+from clickpen.core.machine import Machine
+from clickpen.core.sequence import Seq
+from clickpen.core.typecheck import alternatives, reply_type
+
+JSON_TYPES = frozenset({type(None), bool, int, float, str})
+TEXT_TYPES = frozenset(
+    {bytes, Decimal, UUID, datetime.date, datetime.time, datetime.datetime, datetime.timedelta}
+)
+CONTAINERS = frozenset({list, tuple, set, frozenset, dict, Seq})
+_ABSTRACT = {abc.Sequence, abc.Mapping, abc.Set, abc.Collection, abc.Iterable, abc.Hashable}
+_VAGUE = {Any, object, Exception, BaseException, Enum, events.Request}  # too wide to open up
+
+
+def _exceptions(module: object) -> set[type]:
+    return {v for v in vars(module).values() if isinstance(v, type) and issubclass(v, Exception)}
+
+
+_EVENTS = {*get_args(events.Event), events.Caller, events.Shutdown, events.Down, Approval, Decision}
+_ERRORS = _exceptions(builtins) | _exceptions(errors)
+_ALWAYS = frozenset({*JSON_TYPES, *TEXT_TYPES, *CONTAINERS, *_EVENTS, *_ERRORS})
+
+
+def is_model(cls: type) -> bool:
+    """Whether this is a pydantic model, told without importing pydantic."""
+    return hasattr(cls, "model_construct")
+
+
+def is_text(cls: type) -> bool:
+    """Whether this is a path or one of pydantic's URLs, which are made again from their text."""
+    return issubclass(cls, PurePath) or hasattr(cls, "unicode_host")
+
+
+class StorableTypes:
+    """The classes that one machine, with all its flows, may hold."""
+
+    def __init__(self) -> None:
+        self.named: set[type] = set()  # those that an annotation leads to
+        self._open: set[type] = set()  # those whose subclasses are admitted too
+        self._known: set[type] = set(_ALWAYS)
+        self._simple: set[type] = set(JSON_TYPES)
+
+    def add(self, hint: Any, where: str) -> None:
+        """Admit all that an annotation leads to, or raise `Unstorable` and admit nothing."""
+        found = self._walk(hint, where)
+        self.named |= found
+        self._admit(found)
+
+    def knows(self, cls: type) -> bool:
+        if cls in self._known or issubclass(cls, errors.Raised):
+            return True
+        self._take_in_subclasses()
+        return cls in self._known
+
+    def is_simple(self, cls: type) -> bool:
+        """Whether `require` passes every value of this class, as far as has been seen."""
+        return cls in self._simple
+
+    def classes(self) -> set[type]:
+        """Return every class that a run may hold."""
+        self._take_in_subclasses()
+        # dataclass(slots=True) leaves its first draft among the subclasses, so the last one wins.
+        family = [*self._known, *(sub for cls in self._open for sub in descendants(cls))]
+        found = (cls for cls in (*family, *self.named) if cls in self._known)
+        return set({(c.__module__, c.__qualname__, c.__name__): c for c in found}.values())
+
+    def _take_in_subclasses(self) -> None:
+        """Admit all of them at once, so that no answer depends on what was asked before."""
+        pending = list(self._open)
+        while pending:
+            for sub in descendants(pending.pop()):
+                if sub not in self._open and _concrete(sub):
+                    with contextlib.suppress(Unstorable):
+                        found = self._walk(sub, sub.__name__) - self._open
+                        self._admit(found)
+                        pending += found
+
+    def _admit(self, found: set[type]) -> None:
+        self._open |= found
+        self._known |= set(filter(_concrete, found))
+
+    def require(self, value: Any, what: str, declare_in: str = "events") -> None:
+        """Raise `Unstorable` unless the value, and any item in it, is of a known class."""
+        cls = type(value)
+        if cls in self._simple:
+            return
+        if not self.knows(cls):
+            raise unknown(cls, what, declare_in)
+        if cls in CONTAINERS:
+            for item in (*value, *value.values()) if cls is dict else value:
+                self.require(item, what, declare_in)
+        elif isinstance(value, BaseException):
+            self.require(error_to_parts(value), what, declare_in)
+        else:
+            self._simple.add(cls)
+
+    def plain(self, error: BaseException) -> Exception:
+        """The error as a restart would give it back: less any live attributes, or a `Raised`."""
+        with contextlib.suppress(Exception):
+            args, attributes = error_to_parts(error)
+            kept = {name: value for name, value in attributes.items() if self._holds(value)}
+            if isinstance(error, Exception) and self.knows(type(error)) and self._holds(args):
+                copy = error_from_parts(type(error), args, kept)
+                if isinstance(copy, Exception) and str(copy) == str(error):
+                    copy.__cause__ = error
+                    return error if len(kept) == len(attributes) else copy
+        return as_raised(error)
+
+    def _holds(self, value: object) -> bool:
+        try:
+            self.require(value, "")
+        except Unstorable:
+            return False
+        return True
+
+    def _walk(self, hint: Any, where: str) -> set[type]:
+        found: set[type] = set()
+        seen: list[Any] = []
+        pending = [(hint, where)]
+        while pending:
+            hint, where = pending.pop()
+            for each in alternatives(hint):
+                if each not in seen:
+                    seen.append(each)
+                    pending += self._visit(each, where, found)
+        return found
+
+    def _visit(self, hint: Any, where: str, found: set[type]) -> list[tuple[Any, str]]:
+        """Note the class that a hint names, and give the hints inside it."""
+        cls, args = get_origin(hint) or hint, get_args(hint)
+        if cls is Literal:
+            return [(type(arg), where) for arg in args]
+        if isinstance(hint, ForwardRef | str):
+            raise Unstorable(
+                f"{where} is the quoted name {getattr(hint, '__forward_arg__', hint)!r}: "
+                "define that class first and leave the quotes out, or write Literal[...] for text"
+            )
+        inside = [(arg, where) for arg in args if arg is not ...]
+        if cls in _ERRORS and cls not in _VAGUE:
+            found.add(cls)  # known already, but now its subclasses are too
+        if cls in _ALWAYS or cls in _ABSTRACT or cls in _VAGUE or cls in self.named:
+            return inside
+        if not isinstance(cls, type) or Machine in cls.__mro__:  # which may hold a key
+            raise _impossible(hint, where)
+        if cls.__module__.startswith("pydantic.") and not is_text(cls):
+            if cls.__name__.startswith("Secret"):
+                raise Unstorable(f"{where} is a secret, and is never stored: put it on the machine")
+            return []  # EmailStr and the like only describe a plain value
+        if not (_concrete(cls) or is_typeddict(cls) or _is_marker(cls)):
+            raise _impossible(cls, where)
+        if not is_typeddict(cls):
+            found.add(cls)
+        inside.append((reply_type(cls)[0], f"the reply to {cls.__name__}"))
+        return inside + [(hint, f"{cls.__name__}.{name}") for name, hint in _fields(cls).items()]
+
+
+def unknown(cls: type, what: str, declare_in: str) -> Unstorable:
+    if not _concrete(cls):
+        return _impossible(cls, what)
+    try:
+        StorableTypes().add(cls, what)
+    except Unstorable as error:  # declaring it would not help
+        return error
+    return Unstorable(
+        f"{what} has the type {cls.__name__}, which the machine does not declare, so a run could "
+        f"not be stored with it: add {cls.__name__} to the machine's `{declare_in}`"
+    )
+
+
+def _impossible(hint: Any, where: str) -> Unstorable:
+    return Unstorable(
+        f"{where} has the type {getattr(hint, '__name__', hint)}, which cannot be stored. Use "
+        "plain values, enums, dataclasses or pydantic models; live objects belong on the machine"
+    )
+
+
+def _concrete(cls: type) -> bool:
+    """Whether the codec can take an instance apart and put it together."""
+    return (
+        dataclasses.is_dataclass(cls)
+        or is_model(cls)
+        or is_text(cls)
+        or issubclass(cls, Enum | Exception)
+        or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
+    )
+
+
+def _is_marker(cls: type) -> bool:
+    """Whether this is a base class that only groups dataclasses."""
+    stateless = cls.__init__ is object.__init__  # type: ignore[misc]
+    return stateless and any(map(dataclasses.is_dataclass, descendants(cls)))
+
+
+def descendants(cls: type) -> Iterator[type]:
+    subclasses: list[type] = type.__subclasses__(cls)
+    for sub in subclasses:
+        yield sub
+        yield from descendants(sub)
+
+
+def _fields(cls: Any) -> dict[str, Any]:
+    if is_model(cls):
+        return {name: field.annotation for name, field in cls.model_fields.items()}
+    if issubclass(cls, Enum) or is_text(cls):
+        return {}
+    if not (dataclasses.is_dataclass(cls) or is_typeddict(cls) or issubclass(cls, tuple)):
+        return {}  # such as an exception, of which a large program has thousands
+    try:
+        hints = get_type_hints(cls, localns={cls.__name__: cls})
+    except NameError as error:
+        raise Unstorable(
+            f"cannot read the annotations of {cls.__name__}: {error}. "
+            "Define or import that type at the top level of its module."
+        ) from None
+    if dataclasses.is_dataclass(cls):
+        return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+    return hints

@@ -1,0 +1,81 @@
+"""Messages as text: transcripts, terminal escaping, token estimates and prompt templates."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from typing import Any
+
+from clickpen.llm.messages import Assistant, Document, Message, ToolResult, User
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_FRAMING_TOKENS = 4  # A chat template puts about this many around a message.
+_ATTACHMENT_TOKENS = 1_500  # Only the provider knows the real cost of an image or PDF.
+
+
+def escape_controls(text: str) -> str:
+    """Escape characters that can move a terminal's cursor, retitle its window or reorder a line."""
+    text = text.replace("\r\n", "\n")
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def transcript(system: str | None, messages: Iterable[Message], opening: str = "") -> str:
+    """Return `role: text` lines. Continuation lines are indented, so no text can forge a role."""
+    lines = [("system", system)] if system else []
+    for message in messages:
+        match message:
+            case User(text, attachments):
+                labels = [
+                    f"[{type(a).__name__.lower()} {a.name or a.url or a.media_type}]"
+                    for a in attachments
+                ]
+                lines.append(("note" if message.note else "user", " ".join([text, *labels])))
+            case Assistant(text, calls):
+                if text or not calls:
+                    lines.append(("assistant", text))
+                lines += [("call", f"{call.name}({call.arguments})") for call in calls]
+            case ToolResult(_, text, error):
+                lines.append(("error" if error else "result", text))
+    if opening:
+        lines.append(("assistant", f"{opening}..."))
+    return "\n".join(
+        f"{role}: " + escape_controls(text).replace("\n", "\n    ") for role, text in lines
+    )
+
+
+def to_records(system: str | None, messages: Iterable[Message]) -> list[dict[str, Any]]:
+    """Return the messages as JSON for display. Attachments appear by name only."""
+    first = [{"role": "system", "text": system}] if system else []
+    return [*first, *map(_record, messages)]
+
+
+def _record(message: Message) -> dict[str, Any]:
+    match message:
+        case User(text, attachments, note):
+            names = [item.name or item.url or item.media_type for item in attachments]
+            return {"role": "user", "text": text, "note": note, "attachments": names}
+        case Assistant(text, calls):
+            return {"role": "assistant", "text": text, "calls": [asdict(call) for call in calls]}
+        case ToolResult():
+            return {"role": "tool", **asdict(message)}
+
+
+def estimate_tokens(text: str) -> int:
+    """Estimate one token for every three bytes, which is more than English prose takes."""
+    return -(-len(text.encode(errors="replace")) // 3)
+
+
+def message_tokens(message: Message, count: Callable[[str], int]) -> int:
+    total = _FRAMING_TOKENS + count(message.text)
+    if isinstance(message, Assistant):
+        total += sum(_FRAMING_TOKENS + count(call.name + call.arguments) for call in message.calls)
+    for item in message.attachments if isinstance(message, User) else ():
+        is_text = isinstance(item, Document) and item.media_type.startswith("text/")
+        total += count(item.data.decode(errors="replace")) if is_text else _ATTACHMENT_TOKENS
+    return total
+
+
+def fill_prompt(prompt: str, **values: object) -> str:
+    """Fill in a prompt's `{names}`. A value that the prompt does not name is appended, labelled."""
+    text = re.sub(r"\{(\w+)\}", lambda match: str(values.get(match[1], match[0])), prompt)
+    rest = (f"{n.capitalize()}: {v}" for n, v in values.items() if f"{{{n}}}" not in prompt)
+    return "\n\n".join([text, *rest])

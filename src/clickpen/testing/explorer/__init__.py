@@ -1,0 +1,1 @@
+"""The explorer, which searches every ordering of what can happen to a run."""

@@ -1,0 +1,132 @@
+"""What to explore: a machine, what may happen to it, what must hold, and how far to go."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, TypeAlias, get_args
+
+from clickpen.core.blueprint import MachineInfo, blueprint
+from clickpen.core.events import Info, Request, Shutdown, Undelivered
+from clickpen.core.machine import AnyMachine, Machine
+from clickpen.core.states import State
+from clickpen.core.supervisor import AddChild, ListChildren, RemoveChild, Supervisor
+from clickpen.core.typecheck import alternatives, format_type
+from clickpen.flows.conversation import CancelTurn, Conversation, GetChain
+from clickpen.flows.protocol import GetAnswer
+from clickpen.stateless import Command, GetAgent, Pause, Resume, Server
+from clickpen.testing.driver import Situation
+from clickpen.testing.explorer.outcomes import Given, input_of, samples
+
+Kind: TypeAlias = Literal[
+    "crash",
+    "unhandled",
+    "edge",
+    "unanswered",
+    "postponed",
+    "stuck",
+    "endless",
+    "chain",
+    "invariant",
+    "impure",
+]
+
+SAMPLE: Any = object()
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """The arguments of `explore`, as a value for `clickpen check`. See docs/explorer.md."""
+
+    machine: AnyMachine
+    input: Any = SAMPLE
+    _: KW_ONLY
+    context: Any = SAMPLE
+    casts: Sequence[Any] | None = None
+    calls: Sequence[Any] | None = None
+    outcomes: Given = field(default_factory=dict)
+    invariants: Sequence[Callable[[Situation], bool]] = ()
+    ignore: Sequence[Kind] = ()
+    max_messages: int = 3
+    max_failures: int = 1
+    max_restarts: int = 1
+    max_depth: int = 100
+    max_states: int = 20_000
+    walks: int = 100
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        plan = blueprint(self.machine)
+        for name in ("casts", "calls", "invariants", "ignore"):
+            if not isinstance(getattr(self, name), list | tuple | None):
+                raise TypeError(f"{name} is a list: write {name}=[...]")
+        for name, value in vars(self).items():
+            if name.startswith(("max_", "walks")) and not (type(value) is int and value >= 0):
+                raise ValueError(f"{name} is a whole number from 0, not {value!r}")
+        for kind in set(self.ignore) - set(get_args(Kind)):
+            raise ValueError(f"ignore takes some of {get_args(Kind)}, not {kind!r}")
+        if "impure" in self.ignore:
+            raise ValueError("an impure machine cannot be explored, so that cannot be ignored")
+        if self.input is SAMPLE:
+            object.__setattr__(self, "input", input_of(self.machine))
+        if self.context is SAMPLE:
+            hints = [h for member in plan.members.values() for h in member.machine.context_types()]
+            object.__setattr__(self, "context", next((v for h in hints for v in samples(h)), None))
+        if self.casts is None and self.calls is None:
+            casts, calls = _messages(plan.root)
+            object.__setattr__(self, "casts", casts)
+            object.__setattr__(self, "calls", calls)
+        for message in (*(self.casts or ()), *(self.calls or ())):
+            plan.check_message(message.message if isinstance(message, Info) else message, "")
+
+
+def _messages(root: MachineInfo) -> tuple[list[Any], list[Any]]:
+    """What to cast and what to call, from the types that a machine and its flows accept."""
+    casts: list[Any] = []
+    calls: list[Any] = []
+    for member in root.subtree():
+        match member.machine:
+            case Conversation():
+                calls += "hello", CancelTurn(), GetChain()
+            case Server():
+                calls += Command(), Pause(), Resume(), GetAgent()
+            case Supervisor(children=children, kinds=kinds):
+                calls += ListChildren(), *map(RemoveChild, children)
+                calls += [AddChild(f"new {kind}", kind) for kind in kinds]
+            case machine:
+                found = _of_types(member, alternatives(machine.accepts))
+                plain = [each for each in found if not isinstance(each, Request)]
+                calls += [each for each in found if isinstance(each, Request)]
+                names = names_used_by(type(machine))
+                called = "Call" in names and (found == plain or "Cast" not in names)
+                calls += [each for each in plain if called and not isinstance(each, Info)]
+                casts += [m for m in plain if "Cast" in names or not called or isinstance(m, Info)]
+    if not root.accepts(GetAnswer()):  # it is for an agent as a whole
+        calls = [each for each in calls if each != GetAnswer()]
+    return _distinct(casts), _distinct(calls)
+
+
+def names_used_by(cls: type) -> set[str]:
+    """The names that a class's code uses. They tell whether it expects calls, casts or both."""
+    members = (
+        value for base in cls.__mro__ if base is not Machine for value in vars(base).values()
+    )
+    functions = (value.function if isinstance(value, State) else value for value in members)
+    return {name for f in functions if inspect.isfunction(f) for name in f.__code__.co_names}
+
+
+def _of_types(member: MachineInfo, hints: list[Any]) -> list[Any]:
+    found: list[Any] = []
+    for hint in hints:
+        if not (values := samples(hint, 1)):
+            raise TypeError(
+                f"there are no samples of {format_type(hint)}, which {member.label} accepts: "
+                "list the messages to try, in casts=[...] and calls=[...]"
+            )
+        found += () if hint is Shutdown else map(Info, values) if hint is Undelivered else values
+    return found
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    return list({(type(value), repr(value)): value for value in values}.values())

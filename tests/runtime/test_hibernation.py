@@ -1,0 +1,65 @@
+"""A run that has been shrunk while it waits behaves like any other."""
+
+import asyncio
+
+import pytest
+
+from clickpen import Crashed, Runtime
+from clickpen.runtime import Emitted
+from clickpen.runtime.memory import AWAKE, Dozing
+from tests.durable.machines import Add, Alarm, Book, Read, Work
+
+book = Book()
+
+
+async def put_to_sleep(runtime, ref):
+    await asyncio.sleep(0.001)
+    for _ in range(AWAKE):
+        await runtime.spawn(book)
+    await asyncio.sleep(0.001)
+    return type(runtime._backend.host.processes[ref.id]) is Dozing
+
+
+async def test_it_keeps_its_data_timers_subscribers_message_ids_and_name():
+    async with Runtime() as runtime:
+        ref = await runtime.spawn(book, name="sleeper")
+        assert await ref.call(Add("a"), id="1") == 1
+        await ref.cast(Alarm("bell", 10))
+        result = asyncio.create_task(ref.result())
+        assert await put_to_sleep(runtime, ref)
+        stream = ref.stream()
+        await asyncio.sleep(10)
+        assert await put_to_sleep(runtime, ref)
+        assert await ref.call(Add("a"), id="1") == 1
+        await (await runtime.whereis("sleeper")).cast(Add("b"))
+        assert await put_to_sleep(runtime, ref)
+        assert await asyncio.to_thread(repr, ref) == f"<Book {ref.id!r} in open>"
+        await ref.cast("end")
+        assert await result == ("a", ("bell", 10), "b")
+        assert Emitted("b") in [update async for update in stream]
+
+
+async def test_a_crash_reports_the_transitions_from_before():
+    async with Runtime() as runtime:
+        ref = await runtime.spawn(book)
+        await ref.cast("close")
+        await ref.cast(Add("poison"))
+        assert await put_to_sleep(runtime, ref)
+        await ref.cast("open")
+        with pytest.raises(Crashed) as raised:
+            await ref.result()
+    assert raised.value.recent[:2] == ("Book: init -> open", "Book.open: Cast('close') -> closed")
+
+
+async def test_one_with_a_caller_or_a_task_stays_awake():
+    async with Runtime() as runtime:
+        called = await runtime.spawn(book)
+        await called.cast("close")
+        waiting = asyncio.create_task(called.call(Add("a")))
+        busy = await runtime.spawn(Book(lambda self, name: asyncio.sleep(5, name)))
+        await busy.cast(Work("job"))
+        assert not await put_to_sleep(runtime, called)
+        assert not await put_to_sleep(runtime, busy)
+        await called.cast("open")
+        await asyncio.sleep(5)
+        assert (await waiting, await busy.call(Read())) == (1, ("job",))
