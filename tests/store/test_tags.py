@@ -33,9 +33,7 @@ from clickpen.store.codec import _ENGINE
 from clickpen.supervision import Supervisor
 from clickpen.testing import ScriptedModel
 
-ROWS = [
-    (module, tag, home) for module, classes in tags.TAGS.items() for tag, home in classes.items()
-]
+ROWS = [(module, f"@{name}", home) for home, (module, name) in tags._BY_HOME.items()]
 
 
 class Counter(Agent):
@@ -74,13 +72,15 @@ def storable_classes():
 def test_every_released_tag_is_in_the_table():
     lines = (Path(__file__).parent / "released_tags.txt").read_text("utf-8").splitlines()
     released = {(where, tag) for where, *found in map(str.split, lines) for tag in found}
-    assert released <= {("/".join(module), tag) for module, tag, _ in ROWS}
+    assert released <= {(module.replace(".", "/"), tag) for module, tag, _ in ROWS}
 
 
 def test_every_entry_names_the_home_of_one_class():
     for _, _, home in ROWS:
         assert home_of(pkgutil.resolve_name(home)) == home
-    assert len({home for _, _, home in ROWS}) == len(ROWS)
+    entries = [f"{at}:{name}" for at, names in tags.RELEASED.items() for name in names.split()]
+    assert len(entries) == len(ROWS)
+    assert tags.MOVED.keys() <= set(entries)
 
 
 def test_every_class_that_can_be_stored_has_an_entry():
@@ -101,19 +101,19 @@ def test_classes_whose_python_name_is_stored_as_text_keep_that_name():
 
 
 @pytest.mark.parametrize(
-    ("module", "tag", "written"),
+    ("module", "name", "written"),
     [
-        (("flows", "conversation"), "@Talk", ["@Talk"]),
-        (("stateless", "server"), "@Life", ["clickpen", "stateless", "server:Life"]),
+        ("flows.conversation", "Talk", ["@Talk"]),
+        ("stateless.server", "Life", ["clickpen", "stateless", "server:Life"]),
     ],
 )
-def test_a_class_that_is_renamed_and_moved_keeps_its_tag(monkeypatch, module, tag, written):
+def test_a_class_that_is_renamed_and_moved_keeps_its_tag(monkeypatch, module, name, written):
     @dataclass(frozen=True)
     class Renamed:
         count: int
 
     Renamed.__module__, Renamed.__qualname__ = "clickpen.elsewhere", "Renamed"
-    monkeypatch.setitem(tags._BY_HOME, home_of(Renamed), (module, tag))
+    monkeypatch.setitem(tags._BY_HOME, home_of(Renamed), (module, name))
 
     class Holder(Machine[None, Renamed, None]):
         def init(self, input):
@@ -138,7 +138,7 @@ def test_a_renamed_subclass_that_no_annotation_names_is_found_by_its_tag(monkeyp
         pass
 
     Renamed.__module__, Renamed.__qualname__ = "clickpen.elsewhere", "Renamed"
-    monkeypatch.setitem(tags._BY_HOME, home_of(Renamed), (("flows",), "@Original"))
+    monkeypatch.setitem(tags._BY_HOME, home_of(Renamed), ("flows", "Original"))
 
     class Holder(Machine[None, Base, None]):
         def init(self, input):
