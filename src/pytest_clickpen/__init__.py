@@ -137,16 +137,17 @@ def _run_phase(
     opted_in = marked or _RUNTIME in item.stash or _SCRIPTED_MODEL in item.stash
     if not (opted_in or item.config.getini("clickpen_guard")):
         return (yield)
-    from clickpen.testing.interception import Asking, Complaint, Guard, intercepted
+    from clickpen.testing import interception
 
-    # A request to a real model is intercepted too, so that virtual time waits for it.
-    guard = intercepted(Asking.send, last_resort=True) if "real_model" in marked else Guard()
+    guard: AbstractContextManager[None] = interception.RealModelBlocker()
+    if "real_model" in marked:  # The request is still intercepted, so that virtual time waits.
+        guard = interception.intercepted(interception.InterceptedRequest.send, last_resort=True)
     try:
         with guard, recording:
             yield
             if script and script._overrun:
-                raise Complaint(script._overrun)
-    except Complaint as error:
+                raise interception.InterceptionError(script._overrun)
+    except interception.InterceptionError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
 
 

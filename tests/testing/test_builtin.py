@@ -149,13 +149,13 @@ def walk(scenario, dice):
     world, run_effects = apply_choice(explorer.origin, explorer.begin)
     yield explorer.begin, world, run_effects
     for _ in range(40):
-        moves = explorer.deep.of(world)
+        moves = explorer.walk_choices.of(world)
         timers = [move for move in moves if move.due is not None]
         if not moves or len(timers) > 1:
             return
-        prompt = [m for m in moves if m.words.endswith(("delivered", "wound up"))]
+        prompt = [m for m in moves if m.label.endswith(("delivered", "wound up"))]
         prompt += [m for m in timers if m.due - world.now < 1e-6]
-        move = prompt[0] if prompt else next(iter(explorer.wander(world, dice, 1)[0]))
+        move = prompt[0] if prompt else next(iter(explorer.random_walk(world, dice, 1)[0]))
         world, run_effects = apply_choice(world, move)
         yield move._replace(envelope=False) if prompt else move, world, run_effects
 
@@ -208,7 +208,7 @@ async def play(runtime, scenario, trace, gates):
         await asyncio.sleep(1e-6)
         expected += [str(each) for _, each in run_effects if isinstance(each, Transition)]
         if at + 1 < len(trace) and trace[at + 1][0].envelope is not False:
-            assert states(process.tree.runs) == states(world.runs), move.words
+            assert states(process.tree.runs) == states(world.runs), move.label
             seen = [str(each) for each in stream._backlog.items if isinstance(each, Transition)]
             assert seen == expected
     for call in calls:

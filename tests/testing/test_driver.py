@@ -6,6 +6,7 @@ from clickpen import (
     Call,
     Cast,
     Conversation,
+    Done,
     Info,
     NotRunning,
     ReAct,
@@ -18,9 +19,9 @@ from clickpen import (
 )
 from clickpen.core import effects
 from clickpen.llm import Assistant, Reply, ToolCall, ToolResult
-from clickpen.supervision import Name, Supervisor, Undelivered
+from clickpen.supervision import Down, Name, Supervisor, Undelivered, monitor
 from clickpen.testing import Driver, ScriptedModel, explore
-from tests.machines import Probe
+from tests.machines import Probe, Question
 from tests.runtime.workers import Worker
 from tests.testing.bugs import Billing, Cache, Get, Poller, Upload
 
@@ -107,8 +108,89 @@ def test_the_task_of_a_child_whose_name_is_taken_never_starts():
     assert (run.started("work"), len(run.tasks)) == (1, 1)
 
 
+class Widened(ReAct):
+    async def run_tool(self, call: ToolCall) -> ToolResult | None: ...
+
+
+def test_a_tool_is_counted_by_its_name_when_run_tool_has_a_wider_annotation():
+    def refund(order: int) -> str: ...
+
+    def never_started(run):
+        return run.started("refund") == 0
+
+    def never_finished(run):
+        return run.finished("refund") == 0
+
+    agent = Widened(ScriptedModel(), tools=[refund])
+    for invariant in never_started, never_finished:
+        report = explore(agent, invariants=[invariant], max_messages=0, max_restarts=0, walks=0)
+        assert [finding.kind for finding in report.findings] == ["invariant"]
+        assert "starts refund" in str(report)
+
+
 class Bouncing(Probe):
     accepts = Undelivered
+
+
+def collect(self, state, event, seen):
+    match event:
+        case Info(value) | Done(value):
+            return keep(data=(*seen, value))
+    return keep()
+
+
+def test_only_a_name_that_is_not_outside_bounces_and_is_down():
+    def first(self):
+        return [act for name in ("bank", "nobody") for act in (monitor(name), send(Name(name), 1))]
+
+    run = Driver(Bouncing(collect, first), (), outside=["bank"])
+    reason = "no run has that name"
+    assert run.data == (Down("nobody", reason), Undelivered("nobody", reason))
+    assert effects.SendTo("bank", 1) in run.effects
+
+
+def test_a_call_that_is_passed_to_a_run_outside_keeps_waiting():
+    def forward(self, state, event, data):
+        return keep(send(Name("desk"), Question("help", caller=event.caller)))
+
+    run = Driver(Probe(forward), outside=["desk"])
+    assert run.call("help").outcome is None
+    assert [effect.name for effect in run.effects if type(effect) is effects.SendTo] == ["desk"]
+
+
+def test_a_child_may_take_a_name_that_is_outside():
+    def on(self, state, event, seen):
+        if event == Cast("spawn"):
+            return keep(spawn(kid, None, name="bank"))
+        if event == Cast("send"):
+            return keep(send(Name("bank"), "end"))
+        return collect(self, state, event, seen)
+
+    class Parent(Probe):
+        accepts = str | Undelivered
+
+    kid = Probe(lambda self, state, event, data: self.stop("ended"))
+    run = Driver(Parent(on, lambda self: [monitor("bank")], kid), (), outside=["bank"])
+    for message in "spawn", "send", "send":
+        run.cast(message)
+    assert run.data == ("ended", Down("bank", None))
+
+
+def test_a_name_that_is_outside_reaches_a_child_in_the_step_that_spawns_it():
+    def on(self, state, event, seen):
+        if event == Cast(1):
+            return keep(monitor("bank"), spawn(kid, None, name="bank"), send(Name("bank"), "end"))
+        return collect(self, state, event, seen)
+
+    kid = Probe(lambda self, state, event, data: self.stop("ended"))
+    run = Driver(Probe(on, inner=kid), (), outside=["bank"])
+    run.cast(1)
+    assert run.data == ("ended", Down("bank", None))
+
+
+def test_outside_is_a_list_of_names():
+    with pytest.raises(TypeError, match=r"write outside=\['bank'\]"):
+        Driver(Probe(), outside="bank")
 
 
 @pytest.mark.parametrize(

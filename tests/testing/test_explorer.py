@@ -274,7 +274,7 @@ def test_no_task_runs_and_text_stays_text():
 
 
 def test_a_long_search_shows_progress(monkeypatch, capsys):
-    monkeypatch.setattr("clickpen.testing.explorer.explore.QUIET", 0)
+    monkeypatch.setattr("clickpen.testing.explorer.explore.PROGRESS_SECONDS", 0)
     explore(Poller(True))
     assert "exploring: 2 of at most 20,000 situations, 1 steps deep" in capsys.readouterr().err
 

@@ -1,4 +1,4 @@
-"""For testing machines and agents. docs/testing.md and docs/explorer.md describe these."""
+"""Tools for testing machines and agents. See docs/testing.md and docs/explorer.md."""
 
 from clickpen.testing.clock import VirtualTimeLoop, run_virtual
 from clickpen.testing.crashes import crash_test

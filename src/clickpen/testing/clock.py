@@ -1,8 +1,7 @@
 """An event loop whose clock jumps to the next timer whenever there is nothing else to do.
 
-While a thread works for the loop, time passes at its real speed instead, so a plain function is
-neither timed out unfairly nor waited for without end. Sockets get no such grace: use a real loop
-for them.
+While a thread works for the loop, time passes at its real speed, so that a sync function can finish
+within its timeout and can still exceed it. The clock does not wait for sockets.
 """
 
 import asyncio
@@ -16,34 +15,34 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 
-class _Selector(selectors.DefaultSelector):
+class _VirtualSelector(selectors.DefaultSelector):
     now = 0.0
 
     def __init__(self) -> None:
         super().__init__()
-        self.threads: set[asyncio.Future[Any]] = set()
+        self.waits: set[asyncio.Future[Any]] = set()
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         if ready := super().select(0):
             return ready
-        if timeout is not None and (timeout == 0 or not self.threads):
+        if timeout is not None and (timeout == 0 or not self.waits):
             self.now += timeout
             return []
-        began = time.monotonic()
+        started = time.monotonic()
         ready = super().select(timeout)
         if timeout is not None:
-            self.now += min(time.monotonic() - began, timeout) if ready else timeout
+            self.now += min(time.monotonic() - started, timeout) if ready else timeout
         return ready
 
 
 class VirtualTimeLoop(asyncio.SelectorEventLoop):
-    """A loop on virtual time, which starts at 0. Machines on it see that as `self.now`."""
+    """An event loop on virtual time, which starts at 0. Machines read that time as `self.now`."""
 
     def __init__(self) -> None:
-        self._virtual = _Selector()
+        self._virtual = _VirtualSelector()
         super().__init__(self._virtual)
-        # asyncio adds this to the time to see what is due, and a nanosecond is lost in rounding
-        # once months have passed.
+        # asyncio adds this to the time to find due timers. Its default of a nanosecond is lost in
+        # rounding once months have passed.
         self._clock_resolution = 1e-6
 
     def time(self) -> float:
@@ -59,21 +58,21 @@ class VirtualTimeLoop(asyncio.SelectorEventLoop):
         return future
 
     def expect_from_thread(self, future: asyncio.Future[Any]) -> None:
-        """Until a thread has settled this, time passes at its real speed."""
-        self._virtual.threads.add(future)
-        future.add_done_callback(self._virtual.threads.discard)
+        """Let time pass at its real speed until a thread has resolved this future."""
+        self._virtual.waits.add(future)
+        future.add_done_callback(self._virtual.waits.discard)
 
 
 @contextmanager
 def real_speed() -> Iterator[None]:
-    """Keep the running loop's clock from jumping, as while a socket is waited for."""
+    """Keep the running loop's clock from jumping, for example during a network request."""
     loop = asyncio.get_running_loop()
-    holds = loop._virtual.threads if isinstance(loop, VirtualTimeLoop) else set()
-    holds.add(hold := loop.create_future())
+    waits = loop._virtual.waits if isinstance(loop, VirtualTimeLoop) else set()
+    waits.add(wait := loop.create_future())
     try:
         yield
     finally:
-        holds.discard(hold)
+        waits.discard(wait)
 
 
 def run_virtual(main: Coroutine[Any, Any, T]) -> T:
@@ -86,12 +85,11 @@ def run_on(new_loop: Callable[[], VirtualTimeLoop], main: Coroutine[Any, Any, T]
     if asyncio._get_running_loop():
         main.close()
         raise RuntimeError("this needs an event loop of its own: call it from a plain `def` test")
-    runner = asyncio.Runner(loop_factory=new_loop)
-    with runner:
+    with asyncio.Runner(loop_factory=new_loop) as runner:
         try:
             return runner.run(main)
         finally:
             # Closing waits for the default pool's threads, under a timeout that must not jump.
             loop = runner.get_loop()
             assert isinstance(loop, VirtualTimeLoop)
-            loop._virtual.threads.add(loop.create_future())
+            loop._virtual.waits.add(loop.create_future())

@@ -1,9 +1,4 @@
-"""Coverage of declared states and edges, for one driver and for a whole test session.
-
-`Coverage` counts the machines of one class together. `SessionCoverage` credits a state to the class
-that defines it, whichever subclass ran it. It records only names, so that the counts of several
-processes can be merged.
-"""
+"""Coverage of declared states and edges, for one search of the explorer and for a test session."""
 
 from __future__ import annotations
 
@@ -13,45 +8,33 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 from weakref import WeakSet
 
-from clickpen.core.blueprint import MachineInfo, blueprint
+from clickpen.core.blueprint import blueprint
 from clickpen.core.events import state_name
 from clickpen.core.machine import AnyMachine, Machine, transition_observers
 from clickpen.core.states import Graph, State, covers, split_edge
 from clickpen.core.table import Table
-from clickpen.core.updates import Transition
 from clickpen.llm.text import escape_controls
-
-
-class Coverage:
-    def __init__(self) -> None:
-        self.seen: set[tuple[str, Hashable, Hashable]] = set()  # machine, source and target
-
-    def add(self, transition: Transition) -> None:
-        self.seen.add((transition.machine, transition.source, transition.target))
-
-    def edges(self, machine: AnyMachine) -> dict[str, bool]:
-        """Map each edge of a machine and its flows, as `Class: a -> b`, to True if it was taken."""
-        taken: dict[str, bool] = {}
-        for info in blueprint(machine).members.values():
-            for source, targets in info.graph.edges.items():
-                for target in targets:
-                    name = f"{info.label}: {state_name(source)} -> {state_name(target)}"
-                    taken[name] = self._was_taken(info, source, target)
-        return taken
-
-    def _was_taken(self, info: MachineInfo, source: Hashable, target: Hashable) -> bool:
-        target = split_edge(target)[1] if info.graph.functions else target
-        return any(
-            label == info.label and covers(source, before) and covers(target, after)
-            for label, before, after in self.seen
-        )
-
 
 # Maps a machine's name, and then (state,) or (source, target), to True if it was reached.
 Counts: TypeAlias = dict[str, dict[tuple[str, ...], bool]]
 
 
+def untaken_edges(machine: AnyMachine, taken: Collection[tuple[str, Any, Any]]) -> tuple[str, ...]:
+    """Return the declared edges that match no (class name, source, target) in `taken`."""
+    edges: dict[str, bool] = {}
+    for info in blueprint(machine).members.values():
+        own = [(before, after) for label, before, after in taken if label == info.label]
+        for source, targets in info.graph.edges.items():
+            for target in targets:
+                state = split_edge(target)[1] if info.graph.functions else target
+                name = f"{info.label}: {state_name(source)} -> {state_name(target)}"
+                edges[name] = any(covers(source, old) and covers(state, new) for old, new in own)
+    return tuple(name for name, was_taken in edges.items() if not was_taken)
+
+
 class SessionCoverage:
+    """Credits a state to the class that defines it. It keeps only names, so processes can merge."""
+
     def __init__(self, modules: Sequence[str]) -> None:
         self._prefixes = tuple(f"{name}." for name in modules)
         self._declared: WeakSet[Any] = WeakSet()  # classes and tables

@@ -1,10 +1,10 @@
-"""`crash_test`: a scenario, run again for each of its commits, with a crash there.
+"""`crash_test` runs a scenario again for each of its commits, with a crash at that commit.
 
-The scenario stands for clients, which outlive a worker. A crash drops every loaded run with its
-timers, tasks and uncommitted steps, and frees it in the store as the end of a lease would. The
-runtime then loads each from its rows, by the path that takes over a dead worker's runs.
+The scenario plays the clients, which outlive a worker. A crash drops every loaded run with its
+timers, tasks and uncommitted steps, and releases it in the store as an expired lease would. The
+runtime then loads each run with the code that takes over from a dead worker.
 
-The loop waits for each job of the store, so that commits come in one order and take no time.
+The loop blocks on each store job, so that commits have a fixed order and take no virtual time.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from clickpen.core.errors import format_error
 from clickpen.core.machine import TaskScope
@@ -34,13 +34,14 @@ from clickpen.store.connection import Connection
 from clickpen.store.db_thread import DbThread
 from clickpen.store.sqlite import SQLite
 from clickpen.testing.clock import VirtualTimeLoop, run_on
-from clickpen.testing.diff import Comparer, report
-from clickpen.testing.trial import TRIAL, Trial
+from clickpen.testing.diff import Comparer, format_differences
+from clickpen.testing.scripted import CRASH_ATTEMPT, CrashAttempt
+from clickpen.testing.simulation import find_work
 
 T = TypeVar("T")
 
-MAX_COMMITS = 1_000  # the time that a test takes grows with the square of its commits
-MAX_TIMERS = 200_000  # in the run with no crash; the others get ten times what that one needed
+MAX_COMMITS = 1_000  # A test's time grows with the square of its commits.
+MAX_TIMERS = 200_000  # for the baseline; an attempt with a crash gets ten times what that used
 MAX_FAILURES = 10
 FOREVER = 10 * 365 * 86_400.0
 
@@ -50,179 +51,170 @@ Moment = Literal["before", "after"]
 def crash_test(scenario: Callable[[Runtime], Awaitable[T]], *, machines: Machines = ()) -> T:
     """Run a scenario with no crash, and then with one just before and just after each commit.
 
-    Gives what it returned with no crash. Raises `AssertionError` if a crash makes it return
-    something else, raise, or never end.
-
-    Args:
-        scenario: An async function of a durable runtime, on virtual time and with an empty store.
-        machines: As for `Runtime`.
+    `scenario` gets a durable runtime with these `machines`, an empty store and virtual time. Return
+    its result with no crash. Raise `AssertionError` if a crash makes it differ, raise or hang.
     """
     __tracebackhide__ = True
     if not callable(scenario):
         raise TypeError("crash_test takes the scenario's function itself: crash_test(scenario)")
-    attempt = partial(
-        _attempt, scenario, list(machines) if isinstance(machines, Iterator) else machines
-    )
-    calm = attempt(None, MAX_TIMERS)
-    if calm.error:
-        calm.error.add_note("This was the run with no crash.")
-        raise calm.error
-    if not calm.commits:
+    if isinstance(machines, Iterator):
+        machines = list(machines)
+    attempt = partial(_attempt, scenario, machines)
+    baseline = attempt(None, MAX_TIMERS)
+    if baseline.error:
+        baseline.error.add_note("This was the run with no crash.")
+        raise baseline.error
+    if not baseline.commits:
         raise ValueError("the scenario commits nothing: spawn its runs on the runtime that it gets")
-    if calm.commits > MAX_COMMITS:
-        raise ValueError(
-            f"the scenario has {calm.commits:,} commits, over {MAX_COMMITS:,}: split it"
-        )
-    timers = 10 * calm.timers + 1_000
-    if lines := _compared(calm, attempt(None, timers), "first", "second"):
+    if (count := baseline.commits) > MAX_COMMITS:
+        raise ValueError(f"the scenario has {count:,} commits, over {MAX_COMMITS:,}: split it")
+    timers = 10 * baseline.timers + 1_000
+    if lines := _compare(baseline, attempt(None, timers), "first", "second"):
         raise AssertionError(
             "the scenario has two outcomes with no crash at all. Make inside it whatever it "
             "changes, and give each run an id.\n" + "\n".join(f"  {line}" for line in lines)
         )
     failures: dict[tuple[str, ...], list[list[str]]] = {}
     moments: tuple[Moment, ...] = "before", "after"
-    points = list(itertools.product(range(1, calm.commits + 1), moments))[1:]  # none before all
-    for commit, moment in points:
+    points = list(itertools.product(range(1, count + 1), moments))
+    for commit, moment in points[1:]:  # Nothing has happened before the first commit.
         crashed = attempt((commit, moment), timers)
-        if lines := _compared(calm, crashed, "no crash", "crash"):
+        if lines := _compare(baseline, crashed, "no crash", "crash"):
             failures.setdefault(tuple(lines), []).append(crashed.crash or ["A run with no crash"])
         if moment == "after" and sum(map(len, failures.values())) >= MAX_FAILURES:
             break
     if failures:
-        raise AssertionError(_failures(failures, calm.commits, commit))
-    return calm.value
+        raise AssertionError(_format_failures(failures, count, commit))
+    value: T = baseline.value
+    return value
 
 
 @dataclass
-class _Outcome(Generic[T]):
-    value: T = field(init=False)
+class _Result:
+    value: Any = None
     error: BaseException | None = None
     commits: int = 0
     timers: int = 0
-    crash: list[str] = field(default_factory=list)  # its description, if there was one
+    crash: list[str] = field(default_factory=list)  # the lines that describe the crash, if any
 
 
-class _Stalled(AssertionError):
+class _NeverEnds(AssertionError):
     pass
 
 
-class _Loop(VirtualTimeLoop):
-    """Does the store's jobs at once, counts commits and timers, and crashes at its `point`."""
+class _CrashLoop(VirtualTimeLoop):
+    """Runs store jobs synchronously, counts commits and timers, and crashes at `point`."""
 
-    def __init__(self, point: tuple[int, Moment] | None, timers: int, outcome: _Outcome[Any]):
+    def __init__(self, point: tuple[int, Moment] | None, timers: int, result: _Result) -> None:
         super().__init__()
-        self.worker: Worker | None = None  # while the scenario runs
-        self.limit: asyncio.Timeout | None = None
-        self.resumes: tuple[str, int] | None = None  # the run, and its first step after the crash
-        self._point, self._timers, self._outcome = point, timers, outcome
+        self.worker: Worker | None = None  # set while the scenario runs
+        self.timeout: asyncio.Timeout | None = None
+        self.resume_at: tuple[str, int] | None = None  # the run and its first step after the crash
+        self._point, self._timers, self._result = point, timers, result
 
     def call_at(self, *arguments: Any, **options: Any) -> asyncio.TimerHandle:  # type: ignore[override]
-        self._outcome.timers += 1
-        if self._outcome.timers == self._timers and self.limit and not self.limit.expired():
-            self.limit.reschedule(0)
+        self._result.timers += 1
+        if self._result.timers == self._timers and self.timeout and not self.timeout.expired():
+            self.timeout.reschedule(0)
         return super().call_at(*arguments, **options)
 
     def attach(self, worker: Worker) -> None:
         self.worker, db_thread = worker, worker.db_thread
-        worker._heartbeat.stop()  # there is no other process, and it goes by real time
-        vars(db_thread).update(
-            write=partial(self._job, db_thread), read=partial(self._job, db_thread, None)
-        )
+        worker._heartbeat.stop()  # It runs on real time, and no other process needs it.
+        run_job = partial(self._run_job, db_thread)
+        vars(db_thread).update(write=run_job, read=partial(run_job, None))
         assert isinstance(db_thread.db, SQLite)
-        db_thread.db.stop_syncing()  # no power is cut
+        db_thread.db.stop_syncing()  # A simulated crash cuts no power.
 
-    def _job(
-        self, db_thread: DbThread, about: str | None, func: Any, *args: Any
-    ) -> asyncio.Future[Any]:
-        future, moment = self.create_future(), self._reached(func, args)
+    def _run_job(self, db: DbThread, run: str | None, func: Any, *args: Any) -> asyncio.Future[Any]:
+        future, moment = self.create_future(), self._count_commit(func, args)
         if moment == "before" and func is commits.append_and_fetch:
             self._crash()
-            return future  # nobody is left to hear of it
-        if moment == "before":  # the run is let go, but without its last step
+            return future  # It never resolves, because its caller has crashed.
+        if moment == "before":  # Release the run without its last step.
             args = *args[:3], None, 0
-        job = db_thread.submit(func, about, *args)
-        if moment and func is commits.create:  # the run is loaded by then, but has done nothing
+        job = db.submit(func, run, *args)
+        if moment and func is commits.create:  # Crash when the run is loaded but has done nothing.
             future.add_done_callback(lambda _: self.call_soon(self._crash))
         elif moment:
-            future.add_done_callback(lambda _: self._crash())  # ahead of the commit's effects
-        self.call_soon(_settle, future, job.exception(), None if job.exception() else job.result())
+            future.add_done_callback(lambda _: self._crash())  # This precedes the commit's effects.
+        self.call_soon(_resolve, future, job.exception(), None if job.exception() else job.result())
         return future
 
-    def _reached(self, work: object, args: tuple[Any, ...]) -> Moment | None:
-        """Count a job that commits steps. If the crash belongs to it, describe that."""
-        commit = next((each for each in args if isinstance(each, commits.Commit)), None)
-        counts = work in (commits.create, commits.append_and_fetch) or (
-            work is commits.release and commit and commit.rows
-        )
-        if not (self.worker and commit and counts):
+    def _count_commit(self, func: object, args: tuple[Any, ...]) -> Moment | None:
+        """Count a job that commits steps. If it is the crash point, return the moment."""
+        commit = next((arg for arg in args if isinstance(arg, commits.Commit)), None)
+        if not (self.worker and commit):
             return None
-        self._outcome.commits += 1
-        if not self._point or self._point[0] != self._outcome.commits:
+        releases_steps = func is commits.release and commit.rows
+        if not (releases_steps or func in (commits.create, commits.append_and_fetch)):
             return None
-        if (moment := self._point[1]) == "before" and work is commits.create:
-            return None  # nothing has happened yet
+        self._result.commits += 1
+        if not self._point or self._point[0] != self._result.commits:
+            return None
+        if (moment := self._point[1]) == "before" and func is commits.create:
+            return None  # The run does not exist yet.
         steps = self.worker.db_thread.submit(_steps_of, None, commit).result()
-        when = (
-            "just before commit {}" if moment == "before" else "after commit {}, before its effects"
-        )
-        self._outcome.crash = [f"A crash {when.format(self._point[0])} (run {commit.run!r})"]
-        self._outcome.crash += _listed("lost" if moment == "before" else "stored", steps)
-        self.resumes = commit.run, commit.step + 1 + len(commit.rows) * (moment == "after")
+        if moment == "before":
+            when, fate, stored = f"just before commit {self._point[0]}", "lost", 0
+        else:
+            when = f"after commit {self._point[0]}, before its effects"
+            fate, stored = "stored", len(commit.rows)
+        self._result.crash = [f"A crash {when} (run {commit.run!r})", *_format_steps(fate, steps)]
+        self.resume_at = commit.run, commit.step + stored + 1
         return moment
 
     def _crash(self) -> None:
         if worker := self.worker:
-            for held in filter(None, map(worker.loaded, list(worker.host.processes))):
-                worker._unload(held)
-                worker._release(held.tree.id, held.tree.machine)
-                worker.views.follow(held.view)
+            for process in filter(None, map(worker.loaded, list(worker.host.processes))):
+                worker._unload(process)
+                worker._release(process.tree.id, process.tree.machine)
+                worker.views.follow(process.view)
 
-    def tries(self, scope: TaskScope) -> Hashable:
-        held = self.worker and self.worker.loaded(root_of(scope.run_id))
-        run = held.tree.runs.get(scope.run_id) if held else None
-        for frame in run.frames if run else ():
-            if isinstance(task := frame.work.get(work_id_of(scope.idempotency_key)), Task):
-                return task.failures, task.crashes
-        return None
+    def try_of(self, scope: TaskScope) -> Hashable:
+        process = self.worker and self.worker.loaded(root_of(scope.run_id))
+        run = process.tree.runs.get(scope.run_id) if process else None
+        task = find_work(run, work_id_of(scope.idempotency_key)) if run else None
+        return (task.failures, task.crashes) if isinstance(task, Task) else None
 
 
 def _attempt(
-    scenario: Callable[[Runtime], Awaitable[T]],
+    scenario: Callable[[Runtime], Awaitable[Any]],
     machines: Machines,
     point: tuple[int, Moment] | None,
     timers: int,
-) -> _Outcome[T]:
-    outcome: _Outcome[T] = _Outcome()
+) -> _Result:
+    result = _Result()
 
     async def main(store: Path) -> None:
         loop = asyncio.get_running_loop()
-        assert isinstance(loop, _Loop)
-        TRIAL.set(Trial(loop.tries))
+        assert isinstance(loop, _CrashLoop)
+        CRASH_ATTEMPT.set(CrashAttempt(loop.try_of))
         async with Runtime(store=store, machines=machines, lease=3600) as runtime:
-            runs = runtime._backend
-            assert isinstance(runs, StoreBackend)
-            loop.attach(runs.worker)
-            limit = asyncio.timeout(FOREVER)
+            assert isinstance(runtime._backend, StoreBackend)
+            loop.attach(runtime._backend.worker)
+            timeout = asyncio.timeout(FOREVER)
             try:
-                async with limit as loop.limit:
-                    outcome.value = await scenario(runtime)
-            except BaseException as error:  # pytest.fail and pytest.raises raise no Exception
-                if isinstance(error, KeyboardInterrupt | asyncio.CancelledError):
-                    raise
-                outcome.error = await _stalled(runtime) if limit.expired() else error
+                async with timeout as loop.timeout:
+                    result.value = await scenario(runtime)
+            except (KeyboardInterrupt, asyncio.CancelledError):
+                raise
+            except BaseException as error:  # `pytest.fail` raises an error that is no `Exception`.
+                result.error = await _never_ends(runtime) if timeout.expired() else error
             finally:
-                loop.worker = loop.limit = None
-            if loop.resumes:
-                run, step = loop.resumes
-                with suppress(LookupError):  # the scenario has deleted it
-                    outcome.crash += _listed("then", await runtime.store.history(run, step, step))
+                loop.worker = loop.timeout = None
+            if loop.resume_at:
+                run, step = loop.resume_at
+                with suppress(LookupError):  # The scenario may have deleted the run.
+                    resumed = await runtime.store.history(run, step, step)
+                    result.crash += _format_steps("then", resumed)
 
     with tempfile.TemporaryDirectory(prefix="clickpen-") as folder:
-        run_on(partial(_Loop, point, timers, outcome), main(Path(folder, "runs.db")))
-    return outcome
+        run_on(partial(_CrashLoop, point, timers, result), main(Path(folder, "runs.db")))
+    return result
 
 
-def _settle(future: asyncio.Future[Any], error: BaseException | None, result: object) -> None:
+def _resolve(future: asyncio.Future[Any], error: BaseException | None, result: object) -> None:
     if error and not future.done():
         future.set_exception(error)
     elif not future.done():
@@ -234,41 +226,45 @@ def _steps_of(db: Connection, commit: commits.Commit) -> list[history.Step]:
     return history.steps([*earlier, *commit.rows], commit.step + 1)
 
 
-def _listed(what: str, steps: list[history.Step]) -> list[str]:
-    """The transition with which each step began, and the last change of state that followed."""
+def _format_steps(what: str, steps: list[history.Step]) -> list[str]:
+    """Show each step's first transition, and the last change of state that followed it."""
     lines = []
     for step in steps:
-        moves = [each for each in step.transitions[1:] if " -> " in each][-1:]
-        told = " ... ".join([*step.transitions[:1], *moves]) or step.event
-        lines += [f"  {what + ':':7} {told}"] if told else []
+        changes = [item for item in step.transitions[1:] if " -> " in item][-1:]
+        text = " ... ".join([*step.transitions[:1], *changes]) or step.event
+        lines += [f"  {what + ':':7} {text}"] if text else []
     return lines
 
 
-async def _stalled(runtime: Runtime) -> _Stalled:
+async def _never_ends(runtime: Runtime) -> _NeverEnds:
     runs = await runtime.store.runs(limit=5)
     where = "; ".join(f"the run {run.id!r} is {run.status} in {run.state}" for run in runs)
-    return _Stalled(f"the scenario never ends: {where or 'it has no run'}")
+    return _NeverEnds(f"the scenario never ends: {where or 'it has no run'}")
 
 
-def _compared(calm: _Outcome[T], other: _Outcome[T], before: str, after: str) -> list[str]:
-    if isinstance(other.error, _Stalled):
+def _compare(baseline: _Result, other: _Result, before: str, after: str) -> list[str]:
+    if isinstance(other.error, _NeverEnds):
         return [str(other.error)]
     if other.error:
         frames = traceback.extract_tb(other.error.__traceback__)[1:2]
         lines = [f"{Path(f.filename).name}:{f.lineno}: {f.line}" for f in frames]
         lines += format_error(other.error).splitlines()[:12]
         return ["the scenario raises", *(f"  {escape_controls(line)}" for line in lines)]
-    if calm.value == other.value:
+    if baseline.value == other.value:
         return []
-    found = Comparer().differences("its result", calm.value, other.value)
-    return report(found, before, after)
+    found = Comparer().differences("its result", baseline.value, other.value)
+    return format_differences(found, before, after)
 
 
-def _failures(failures: dict[tuple[str, ...], list[list[str]]], commits: int, last: int) -> str:
+def _format_failures(
+    failures: dict[tuple[str, ...], list[list[str]]], commits: int, last: int
+) -> str:
     count = sum(map(len, failures.values()))
     changes = "1 crash changes" if count == 1 else f"{count} crashes change"
     lines = [f"{changes} the outcome of this scenario, which has {commits} commits."]
-    for outcome, crashes in failures.items():
+    for difference, crashes in failures.items():
         lines += ["", *(escape_controls(line) for crash in crashes for line in crash)]
-        lines += ["Outcome: " + outcome[0], *outcome[1:]]
-    return "\n".join(lines + ["", f"Commits after {last} were not tried."] * (last < commits))
+        lines += ["Outcome: " + difference[0], *difference[1:]]
+    if last < commits:
+        lines += ["", f"Commits after {last} were not tried."]
+    return "\n".join(lines)

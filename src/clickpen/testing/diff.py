@@ -1,4 +1,4 @@
-"""Where two values differ, and how that is shown: by the path to each part, and only that part."""
+"""Finds where two values differ, and formats each difference with the path that leads to it."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ import dataclasses
 import difflib
 import unicodedata
 from collections.abc import Iterable, Iterator
-from itertools import compress, count, islice, zip_longest
-from operator import ne
+from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
 from clickpen.core.errors import Crashed, error_to_parts, format_error
@@ -15,9 +14,9 @@ from clickpen.core.sequence import Seq
 from clickpen.core.storable import is_model
 from clickpen.llm.text import escape_controls
 
-WIDTH = 200  # characters of a value
-MAX_LINES = 40  # of a difference between texts
-MAX_SHOWN = 8  # differences
+MAX_WIDTH = 200  # characters shown of one value
+MAX_LINES = 40  # lines shown of one text diff
+MAX_SHOWN = 8  # differences shown in all
 
 
 class _Absent:
@@ -26,6 +25,7 @@ class _Absent:
 
 
 ABSENT = _Absent()
+Parts = dict[str, Any]
 
 
 class Difference(NamedTuple):
@@ -35,7 +35,7 @@ class Difference(NamedTuple):
 
 
 class Comparer:
-    """It remembers sequences that were equal, so one that grows costs only what is new."""
+    """Remembers the sequences that were equal, so that only their new items are compared again."""
 
     def __init__(self) -> None:
         self._equal: dict[tuple[int, int], tuple[Seq[Any], Seq[Any]]] = {}
@@ -48,11 +48,13 @@ class Comparer:
         elif isinstance(old, Seq):
             yield from self._sequences(where, old, new)
         elif (before := _parts(old)) is not None and (after := _parts(new)) is not None:
-            for key in before | after:
-                one, other = before.get(key, ABSENT), after.get(key, ABSENT)
-                yield from self.differences(where + key, one, other)
-        elif old != new and (old == old or new == new):  # two NaNs are the same
+            yield from self.differences_by_key(before, after, where)
+        elif old != new and (old == old or new == new):  # Two NaNs count as equal.
             yield Difference(where, old, new)
+
+    def differences_by_key(self, old: Parts, new: Parts, where: str = "") -> Iterator[Difference]:
+        for key in old | new:
+            yield from self.differences(where + key, old.get(key, ABSENT), new.get(key, ABSENT))
 
     def _sequences(self, where: str, old: Seq[Any], new: Seq[Any]) -> Iterator[Difference]:
         start, other = old[: len(new)], new[: len(old)]
@@ -68,11 +70,11 @@ class Comparer:
             old, new = old._before, new._before
 
 
-def _parts(value: Any) -> dict[str, Any] | None:
-    """What a value is made of, by how each part is reached from it."""
+def _parts(value: Any) -> Parts | None:
+    """Return a value's parts by their path suffix, such as `.name` or `[0]`, or None for a leaf."""
     if isinstance(value, BaseException):
         args, fields = error_to_parts(value)
-        if isinstance(value, Crashed):  # a runtime adds `recent`, and the arguments repeat the rest
+        if isinstance(value, Crashed):  # A runtime adds `recent`, and `args` repeats the fields.
             args, fields = (), fields | {"recent": ()}
         fields = {"args": args, **fields}
     elif dataclasses.is_dataclass(type(value)):
@@ -92,20 +94,21 @@ def _key(key: object) -> str:
     return f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]"
 
 
-def report(differences: Iterable[Difference], before: str, after: str) -> list[str]:
-    """Lines that show the first few, with these words for the two sides."""
+def format_differences(differences: Iterable[Difference], before: str, after: str) -> list[str]:
+    """Return lines for the first few differences. `before` and `after` label the two sides."""
     lines: list[str] = []
     width, shown = max(len(before), len(after)) + 1, list(islice(differences, MAX_SHOWN + 1))
     for where, old, new in shown[:MAX_SHOWN]:
         texts = isinstance(old, str) and isinstance(new, str)
-        alike = texts and _look(old) == _look(new)
-        if texts and not alike and "\n" in old and "\n" in new:
+        look_alike = texts and _words(old) == _words(new)
+        if texts and not look_alike and "\n" in old and "\n" in new:
             lines.append(f"{where} (- {before}, + {after})")
             lines += [f"  {line}" for line in changed_lines(old.split("\n"), new.split("\n"))]
         else:
-            old, new = _excerpts(*map(ascii if alike else _sketch, (old, new)))
+            old, new = _excerpts(*map(ascii if look_alike else _format_value, (old, new)))
             lines += [where, f"  {before + ':':{width}} {old}", f"  {after + ':':{width}} {new}"]
-    lines += ["and more"] * (len(shown) > MAX_SHOWN)
+    if len(shown) > MAX_SHOWN:
+        lines.append("and more")
     return [escape_controls(line).replace("\n", "\\n") for line in lines]
 
 
@@ -115,23 +118,22 @@ def changed_lines(old: list[str], new: list[str]) -> list[str]:
     return lines if len(lines) <= MAX_LINES else [*lines[:MAX_LINES], "..."]
 
 
-def _look(text: str) -> list[str]:
-    """What is left for a reader, who sees no difference in spacing or in how an accent is made."""
+def _words(text: str) -> list[str]:
+    """Normalize away what a reader cannot see: spacing, and how an accent is composed."""
     return unicodedata.normalize("NFKC", text).split()
 
 
-def _sketch(value: object) -> str:
-    return (
-        format_error(value).partition("\n")[0] if isinstance(value, BaseException) else repr(value)
-    )
+def _format_value(value: object) -> str:
+    if isinstance(value, BaseException):
+        return format_error(value).partition("\n")[0]
+    return repr(value)
 
 
 def _excerpts(old: str, new: str) -> list[str]:
-    """Each of two texts around the place where they part."""
-    long = max(len(old), len(new)) > WIDTH
-    same = next(compress(count(), map(ne, old, new)), min(len(old), len(new)))
-    start = max(0, same - WIDTH // 4) * long
-    return [
-        "..." * bool(start) + text[start : start + WIDTH] + "..." * (len(text) > start + WIDTH)
-        for text in (old, new)
-    ]
+    """Cut two long texts down to the part around their first difference."""
+    if max(len(old), len(new)) <= MAX_WIDTH:
+        return [old, new]
+    common = next((n for n, (a, b) in enumerate(zip_longest(old, new)) if a != b), len(old))
+    start = max(0, common - MAX_WIDTH // 4)
+    end, lead = start + MAX_WIDTH, "..." if start else ""
+    return [lead + text[start:end] + ("..." if len(text) > end else "") for text in (old, new)]

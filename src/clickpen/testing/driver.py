@@ -1,7 +1,6 @@
 """`Situation` inspects a run, and `Driver` steps it by hand. No event loop or real task runs."""
 
-from __future__ import annotations
-
+from collections.abc import Iterable
 from typing import Any
 
 from clickpen.core import effects
@@ -11,14 +10,13 @@ from clickpen.core.events import Call, Caller, Cast, Done, Event, Failed, Info
 from clickpen.core.lifecycle import not_running
 from clickpen.core.machine import AnyMachine
 from clickpen.core.run_tree import Envelope
-from clickpen.core.signals import Decide, Expired, Finished, Leave, WoundUp
-from clickpen.core.snapshot import Routed, Snapshot, parent_of
-from clickpen.core.states import suggest
+from clickpen.core.signals import Begin, Decide, Expired, Finished, Leave, WoundUp
+from clickpen.core.snapshot import Snapshot, parent_of
 from clickpen.core.step_state import work_id_of
 from clickpen.core.supervisor import shutdown_timeout
 from clickpen.core.updates import Transition
-from clickpen.testing.simulation import ROOT, Running, Simulation, genesis
-from clickpen.testing.task_kinds import tools_of
+from clickpen.testing.simulation import ROOT, RunningTask, Simulation, new_simulation
+from clickpen.testing.task_kinds import check_task_name
 
 MAX_TIMERS = 1_000_000  # One `advance` fires at most this many timers.
 
@@ -27,45 +25,43 @@ class Situation:
     """A run between two steps. It is the argument of an invariant, and the base of `Driver`."""
 
     def __init__(self, world: Simulation, asked: list[tuple[str, Any]] | None = None) -> None:
-        self._world, self._queries = world, asked
+        self._sim, self._queries = world, asked
 
     @property
     def state(self) -> Any:
-        return self._world.root.state
+        return self._sim.root.state
 
     @property
     def data(self) -> Any:
-        return self._world.root.data
+        return self._sim.root.data
 
     @property
     def outcome(self) -> Done | Failed | None:
         """The run's outcome, or None until it ends."""
-        return self._world.root.outcome
+        return self._sim.root.outcome
 
     @property
     def snapshots(self) -> list[Snapshot]:
         """The snapshots of the run and each child. A snapshot's `frames` has its delegates."""
-        return list(self._world.runs.values())
+        return list(self._sim.runs.values())
 
     @property
-    def tasks(self) -> list[Running]:
+    def tasks(self) -> list[RunningTask]:
         """The running tasks at any depth, each with its `name` and `args`."""
-        return list(self._world.tasks())
+        return list(self._sim.tasks())
 
     @property
     def timers(self) -> list[float]:
         """The seconds until each timer is due, the soonest first."""
-        return sorted(timer.due - self._world.now for timer in self._world.timers())
+        return sorted(timer.due - self._sim.now for timer in self._sim.timers())
 
     @property
     def approvals(self) -> list[Approval]:
-        return self._world.approvals()
+        return [work.approval for _, _, work in self._sim.pending_work("approval") if work.approval]
 
     @property
     def postponed(self) -> list[Event]:
-        frames = (frame for run in self._world.runs.values() for frame in run.frames)
-        items = (item for frame in frames for item in frame.postponed)
-        return [item.event if isinstance(item, Routed) else item for item in items]
+        return self._sim.postponed()
 
     def started(self, name: str) -> int:
         """Count the starts of a task or tool. Repeats of an idempotent task count once."""
@@ -90,27 +86,13 @@ class Situation:
     def _checked_name(self, name: str) -> str:
         """Reject an unknown name, which would count as zero and make a check that cannot fail."""
         if not (self._queries and any(name == known for _, known in self._queries)):
-            check_name(self._world, name)
+            check_task_name(self._sim.plan, name)
         return name
 
     def _count(self, kind: str, what: object) -> int:
         if self._queries is not None and (kind, what) not in self._queries:
             self._queries.append((kind, what))
-        return count(self._world, kind, what)
-
-
-def count(world: Simulation, kind: str, what: object) -> int:
-    values = (value for entry, value in reversed(world.history) if entry == kind)
-    return sum(isinstance(v, what) if isinstance(what, type) else v == what for v in values)
-
-
-def check_name(world: Simulation, name: str) -> None:
-    members = world.plan.members.values()
-    names = {method for member in members for method in member.tasks if method[0] != "_"}
-    names |= {tool for member in members for tool in tools_of(member)}
-    if name not in names and not any(name in member.tasks for member in members):
-        hint = suggest(name, sorted(names)).replace("Its states", "They")
-        raise LookupError(f"no task or tool is called {name!r}. {hint}")
+        return self._sim.count(kind, what)
 
 
 class PendingReply:
@@ -132,19 +114,29 @@ class Driver(Situation):
     """A run that takes one event at a time, from you. Its clock starts at 0.
 
     `effects` has the effects of the latest event, and `transitions` has every transition so far.
+    `outside` lists the names of other runs, which take any message and never end.
     """
 
-    def __init__(self, machine: AnyMachine, input: Any = None, *, context: Any = None) -> None:
-        world, first = genesis(machine, input, context, 0)
-        super().__init__(world)
+    def __init__(
+        self,
+        machine: AnyMachine,
+        input: Any = None,
+        *,
+        context: Any = None,
+        outside: Iterable[str] = (),
+    ) -> None:
+        if isinstance(outside, str):
+            raise TypeError(f"outside is a list of names: write outside=[{outside!r}]")
+        names = frozenset(outside)
+        super().__init__(new_simulation(machine, context, 0, durable=False, outside=names))
         self.effects: list[effects.Effect] = []
         self.transitions: list[str] = []
         self._replies: dict[int, PendingReply] = {}
-        self._apply(first)
+        self._apply((ROOT, Begin(input)))
 
     @property
     def now(self) -> float:
-        return self._world.now
+        return self._sim.now
 
     @property
     def result(self) -> Any:
@@ -163,16 +155,16 @@ class Driver(Situation):
         self._apply((self._recipient(message, to), Info(message)))
 
     def call(self, message: object, *, to: str | None = None) -> PendingReply:
-        caller = Caller(self._world.callers + 1, self._recipient(message, to))
+        caller = Caller(self._sim.call_count + 1, self._recipient(message, to))
         reply = self._replies[caller.id] = PendingReply()
         self._apply((caller.run, Call(message, caller)))
         return reply
 
-    def finish(self, task: str | Running, value: object = None) -> None:
+    def finish(self, task: str | RunningTask, value: object = None) -> None:
         """End a task with a result. Give its name or key, or one of `tasks`."""
         self._end_task(task, Done(value))
 
-    def fail(self, task: str | Running, error: Exception) -> None:
+    def fail(self, task: str | RunningTask, error: Exception) -> None:
         """End a task with an error, which its retry policy then sees."""
         self._end_task(task, Failed(error))
 
@@ -187,9 +179,9 @@ class Driver(Situation):
         """Let time pass, and fire each timer that comes due."""
         until, self.effects = self.now + seconds(time), []
         for _ in range(MAX_TIMERS):
-            timer = min(self._world.timers(), key=lambda timer: timer.due, default=None)
+            timer = min(self._sim.timers(), key=lambda timer: timer.due, default=None)
             if timer is None or timer.due > until:
-                self._world.now = until
+                self._sim.now = until
                 return
             self._deliver((timer.run, Expired(timer.timer.id)), max(self.now, timer.due))
         raise RuntimeError(f"{MAX_TIMERS:,} timers have fired: advance by less")
@@ -199,15 +191,15 @@ class Driver(Situation):
         self._apply(None)
 
     def stop(self) -> None:
-        self._apply((ROOT, Leave(shutdown_timeout(self._world.plan.root.machine, None))))
+        self._apply((ROOT, Leave(shutdown_timeout(self._sim.plan.root.machine, None))))
 
     def _recipient(self, message: object, to: str | None) -> str:
-        if (run := self._world.root if to is None else self._world.named(to)) is None:
+        if (run := self._sim.root if to is None else self._sim.named(to)) is None:
             raise LookupError(f"no child has the name {to!r}")
-        self._world.plan.check_message(message, run.frames[0].place.flow)
+        self._sim.plan.check_message(message, run.frames[0].place.flow)
         return run.id
 
-    def _end_task(self, task: str | Running, outcome: Done | Failed) -> None:
+    def _end_task(self, task: str | RunningTask, outcome: Done | Failed) -> None:
         tasks = self.tasks
         found = [running for running in tasks if task in (running, running.name, running.task.key)]
         if len(found) != 1:
@@ -227,14 +219,14 @@ class Driver(Situation):
         """Deliver one signal, and then every message and zero timer that results from it."""
         wind_ups: list[Envelope] = []
         for _ in range(MAX_TIMERS):
-            self._world, run_effects = self._world.after(envelope, now)
+            self._sim, run_effects = self._sim.after(envelope, now)
             for run, effect in run_effects:
                 self._record(effect)
                 if isinstance(effect, effects.WindUp):
                     wind_ups.append((run.id, WoundUp()))
-            due = [timer for timer in self._world.timers() if timer.due - now < 1e-9]
-            if self._world.post or wind_ups:
-                envelope = self._world.post[0] if self._world.post else wind_ups.pop(0)
+            due = [timer for timer in self._sim.timers() if timer.due - now < 1e-9]
+            if self._sim.mailbox or wind_ups:
+                envelope = self._sim.undelivered[0] if self._sim.mailbox else wind_ups.pop(0)
             elif due:
                 envelope = due[0].run, Expired(due[0].timer.id)
             else:

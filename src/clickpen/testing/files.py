@@ -1,4 +1,4 @@
-"""The kit's files, which users commit, merge and edit: JSON that is checked as it is read."""
+"""Reads and writes recordings and saved runs. Users edit and merge them, so reads validate."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from clickpen.llm.text import escape_controls
 
 T = TypeVar("T")
 
-MAX_FILE = 1_000_000_000  # bytes
+MAX_FILE_BYTES = 1_000_000_000
 
 
 def read(path: Path, kind: str, shape: type[T]) -> T:
-    """The contents, if this is a file of that kind and of format 1. Else a `ValueError`."""
+    """Return the contents. Raise `ValueError` unless it is a format 1 file of this kind."""
     from pydantic import TypeAdapter, ValidationError
 
-    if (size := path.stat().st_size) > MAX_FILE:
-        raise ValueError(f"{path} has {size:,} bytes, and the limit is {MAX_FILE:,}")
+    if (size := path.stat().st_size) > MAX_FILE_BYTES:
+        raise ValueError(f"{path} has {size:,} bytes, and the limit is {MAX_FILE_BYTES:,}")
     try:
         data: Any = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -31,17 +31,19 @@ def read(path: Path, kind: str, shape: type[T]) -> T:
     try:
         return TypeAdapter(shape).validate_python(data, strict=True, extra="forbid")
     except ValidationError as error:
-        first = max(error.errors(), key=lambda each: len(each["loc"]))
-        where = "".join(f"[{part!r}]" for part in first["loc"])
-        raise ValueError(escape_controls(f"{path} is damaged at {where}: {first['msg']}")) from None
+        deepest = max(error.errors(), key=lambda item: len(item["loc"]))
+        where = "".join(f"[{part!r}]" for part in deepest["loc"])
+        raise ValueError(
+            escape_controls(f"{path} is damaged at {where}: {deepest['msg']}")
+        ) from None
 
 
 def write(path: Path, text: str) -> None:
-    """All or nothing. A lone surrogate becomes its escape, which is the same in JSON."""
+    """Write atomically. A lone surrogate becomes its escape, which means the same in JSON."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{os.urandom(8).hex()}.tmp")
+    temporary = path.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
-        draft.write_bytes(text.encode(errors="backslashreplace"))
-        draft.replace(path)
+        temporary.write_bytes(text.encode(errors="backslashreplace"))
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -1,7 +1,7 @@
-"""Catching the requests of models that the code under test has made for itself.
+"""Intercepts the requests of models that the code under test has created for itself.
 
-Every model that has a name sends through one of two methods. They are replaced while anyone
-listens, for all threads, so it does not matter when or where a model was made.
+Every named model sends through `HttpModel.request` or `LocalModel.request`. Both are patched on the
+class while a handler is installed, so it does not matter when or on which thread a model was made.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ from clickpen.testing.clock import real_speed
 
 
 @dataclass(frozen=True, slots=True)
-class Asking:
-    """A request that has been caught, with the method that would have sent it."""
+class InterceptedRequest:
+    """A model request, with the original method that would have sent it."""
 
     model: Model
     method: Callable[..., Awaitable[Reply]]
@@ -39,23 +39,22 @@ class Asking:
         return self.model.label if isinstance(self.model, HttpModel) else type(self.model).__name__
 
     async def send(self) -> Reply:
-        """Make the request after all."""
         with real_speed():
             return await self.method(self.model, self.chain, self.tools, self.schema, self.on_text)
 
 
-Handler: TypeAlias = Callable[[Asking], Awaitable[Reply]]
+Handler: TypeAlias = Callable[[InterceptedRequest], Awaitable[Reply]]
 
-_handlers: list[Handler] = []  # the last one answers
+_handlers: list[Handler] = []  # The last handler answers.
 _patches = ExitStack()
 
 
 @contextmanager
 def intercepted(handler: Handler, *, last_resort: bool = False) -> Iterator[None]:
-    """Give this the requests of every named model. A `last_resort` yields to all other handlers."""
+    """Route every named model's requests to a handler. Other handlers override a `last_resort`."""
     if not _handlers:
         for cls in (HttpModel, LocalModel):
-            _patches.enter_context(diverted(cls, lambda asking: _handlers[-1](asking)))
+            _patches.enter_context(diverted(cls, lambda caught: _handlers[-1](caught)))
     _handlers.insert(0 if last_resort else len(_handlers), handler)
     try:
         yield
@@ -67,11 +66,11 @@ def intercepted(handler: Handler, *, last_resort: bool = False) -> Iterator[None
 
 @contextmanager
 def diverted(cls: type[Model], handler: Handler) -> Iterator[None]:
-    """Give this the requests of a class that defines `request`."""
+    """Route the requests of a class that defines `request` to a handler."""
     method = vars(cls)["request"]
 
-    async def request(self: Model, *parts: Any) -> Reply:
-        return await handler(Asking(self, method, *parts))
+    async def request(self: Model, *args: Any) -> Reply:
+        return await handler(InterceptedRequest(self, method, *args))
 
     cls.request = request  # type: ignore[method-assign, assignment]
     try:
@@ -80,49 +79,49 @@ def diverted(cls: type[Model], handler: Handler) -> Iterator[None]:
         cls.request = method  # type: ignore[method-assign]
 
 
-class Watch:
-    """A block that fails at its end with its first complaint, which an agent may have swallowed.
+class InterceptionError(AssertionError):
+    """The pytest plugin shows this error without a traceback, because its message says enough."""
 
-    It is no generator, so that a report of the failure shows no frame of `contextlib`.
+
+class Interceptor:
+    """A `with` block that raises its first error again at the end, in case an agent swallowed it.
+
+    It is not a generator, so that a failure's traceback has no `contextlib` frame.
     """
 
     def __init__(self, *patches: AbstractContextManager[None]) -> None:
-        self._patches, self._undo = patches, ExitStack()
-        self._complaint = ""
+        self._patches, self._stack = patches, ExitStack()
+        self._first_error = ""
 
-    def complain(self, why: str) -> Complaint:
-        self._complaint = self._complaint or why
-        return Complaint(why)
+    def fail(self, message: str) -> InterceptionError:
+        self._first_error = self._first_error or message
+        return InterceptionError(message)
 
     def finish(self) -> None:
-        """The block has ended well."""
+        """Run the final checks of a block that has ended without an error."""
 
     def __enter__(self) -> None:
         for patch in self._patches:
-            self._undo.enter_context(patch)
+            self._stack.enter_context(patch)
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         __tracebackhide__ = True
-        self._undo.close()
-        if self._complaint and kind is not KeyboardInterrupt:
-            raise Complaint(self._complaint) from None
+        self._stack.close()
+        if self._first_error and kind is not KeyboardInterrupt:
+            raise InterceptionError(self._first_error) from None
         if kind is None:
             self.finish()
 
 
-class Complaint(AssertionError):
-    """Its message says all, so it needs no traceback."""
-
-
-class Guard(Watch):
-    """Refuses each request that nobody else takes."""
+class RealModelBlocker(Interceptor):
+    """Fails every request that no other handler takes."""
 
     def __init__(self) -> None:
         super().__init__(intercepted(self._refuse, last_resort=True))
 
-    async def _refuse(self, asking: Asking) -> Reply:
-        raise self.complain(
-            f"this test asked the real model {asking.name}, after {asking.chain[-1]!r:.200}.\n"
+    async def _refuse(self, caught: InterceptedRequest) -> Reply:
+        raise self.fail(
+            f"this test asked the real model {caught.name}, after {caught.chain[-1]!r:.200}.\n"
             "Nothing was sent. Use the scripted_model fixture, or mark the test `recorded`, "
             "or mark it `real_model` to let it through."
         )

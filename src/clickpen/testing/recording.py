@@ -1,7 +1,11 @@
-"""`recorded`: a real model's replies, kept in a file and given again.
+"""`recorded` saves a real model's replies in a file, and replays them.
 
-A request gets the first unused exchange with the same content, so order among requests that differ
-does not matter. Nothing is sent or written unless the caller asks for that.
+A request gets the first unused exchange with the same content, so the order of different requests
+does not matter. Nothing is sent or written unless the caller asks to record.
+
+A request is compared in its stored form and never rebuilt, so an attachment is only a digest. The
+file has multi-line text as a list of lines, and a request that continues an earlier one has only
+its new messages. A change to one line of a prompt therefore changes one line of the file.
 """
 
 from __future__ import annotations
@@ -42,180 +46,157 @@ from clickpen.llm.model import Model
 from clickpen.llm.providers.http_model import HttpModel
 from clickpen.testing import files
 from clickpen.testing.clock import VirtualTimeLoop
-from clickpen.testing.diff import ABSENT, Comparer, Difference, report
-from clickpen.testing.interception import Asking, Complaint, Watch, diverted, intercepted
-from clickpen.testing.trial import Handouts
+from clickpen.testing.diff import Comparer, Difference, format_differences
+from clickpen.testing.interception import InterceptedRequest, Interceptor, diverted, intercepted
+from clickpen.testing.scripted import ReplyCursor
+
+Text: TypeAlias = str | list[str]
+Redact: TypeAlias = Callable[[str], str]
 
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
-_SHORTEST_SECRET = 16  # characters; a shorter value, such as "postgres", is likely to be a word too
-_PATIENCE = 10  # seconds more for a request to be cancelled, if it was so in the recording
+_MIN_SECRET_LENGTH = 16  # A shorter value, such as "postgres", is likely to be a word too.
+_CANCEL_GRACE = 10  # extra seconds that a replay waits for a recorded cancellation
 _HOW = "record it with pytest --clickpen-record, or with recorded(path, record=True)"
+_IF_INTENDED = f"\nIf that is intended, {_HOW}."
+_ERRORS = ("ModelUnavailable", "ChainTooLong", "ModelRefused", "ModelError")  # The base is last.
+_SETTINGS: dict[str, Any] = {"model": "", "system": "", "tools": [], "schema": None, "opening": ""}
 
-_INSIDE: ContextVar[bool] = ContextVar("clickpen recording", default=False)
+_RECORDING: ContextVar[bool] = ContextVar("clickpen recording", default=False)
 
 
 def recorded(
     path: str | os.PathLike[str], *, record: bool = False, models: Iterable[type[Model]] = ()
 ) -> AbstractContextManager[None]:
-    """In a `with` block, every model that has a name answers from this file.
+    """In a `with` block, answer every named model, and your own `models`, from this file.
 
-    Raises `AssertionError` at the end if a request was not in the file, or one in it was not made.
-
-    Args:
-        record: Ask the real models instead, and write the file if the block ends without an error.
-        models: Your own subclasses of `Model`, to treat likewise.
+    Raise `AssertionError` at the end if a request was not in the file, or one in it was not made.
+    With `record`, ask the real models instead, and write the file if the block raises no error.
     """
-    return _Session(Path(path), record, {*map(_sender, models)} - {HttpModel, LocalModel})
+    return _Recorder(Path(path), record, {*map(_request_owner, models)} - {HttpModel, LocalModel})
 
 
-class _Session(Watch):
+class _Recorder(Interceptor):
     def __init__(self, path: Path, record: bool, own: Iterable[type[Model]]) -> None:
         super().__init__(intercepted(self.answer), *(diverted(cls, self.answer) for cls in own))
         self._path, self._record = path.absolute(), record
         self._name = os.path.relpath(path) if self._path.is_relative_to(Path.cwd()) else str(path)
-        self._exchanges = load(path) if path.exists() and not record else []
-        self._given, self._used, self._asked = Handouts(), set[int](), 0
+        self._exchanges = _load(path) if path.exists() and not record else []
+        self._cursor, self._used, self._request_count = ReplyCursor(), set[int](), 0
         self._secrets: list[str] = []
 
-    async def answer(self, asking: Asking) -> Reply:
-        if _INSIDE.get():  # a model of the user's own asks another
-            return await asking.send()
-        holders = asking.model, getattr(asking.model, "_client", None)
-        keys = (getattr(each, name, None) for each in holders for name in ("_api_key", "api_key"))
-        self._learn([*keys, *(os.environ[n] for n in os.environ if _SECRET_NAME.search(n))])
-        request, known = request_of(asking, self._hide), len(self._exchanges)
-        self._asked += 1
-        number = self._given.take(lambda taken: self._choose(request, taken))
+    async def answer(self, caught: InterceptedRequest) -> Reply:
+        if _RECORDING.get():  # A user's own model is asking another model.
+            return await caught.send()
+        holders = caught.model, getattr(caught.model, "_client", None)
+        keys = (getattr(item, name, None) for item in holders for name in ("_api_key", "api_key"))
+        self._add_secrets([*keys, *(os.environ[n] for n in os.environ if _SECRET_NAME.search(n))])
+        request = _encode_request(caught, self._redact)
+        self._request_count += 1
+        number = self._cursor.take(lambda taken: self._choose(request, taken))
         self._used.add(number)
-        if number == known:
-            return await self._ask(asking, self._exchanges[number])
-        if self._exchanges[number]["request"] != request:  # a task asks otherwise after a crash
-            raise self.complain(self._mismatch(request, [self._exchanges[number]]))
-        if self._record and not self._exchanges[number].keys() & {"reply", "error"}:
-            return await self._ask(asking, self._exchanges[number])
-        return await self._replay(asking, self._exchanges[number])
+        exchange = self._exchanges[number]
+        if exchange["request"] != request:  # A task has made a different request after a crash.
+            raise self.fail(self._mismatch(request, [exchange]))
+        if self._record and not exchange.keys() & {"reply", "error"}:
+            return await self._record_exchange(caught, exchange)
+        return await self._replay_exchange(caught, exchange)
 
     def finish(self) -> None:
         __tracebackhide__ = True
         if self._record and (self._exchanges or self._path.exists()):
-            save(self._path, hidden(self._exchanges, self._hide))
+            _save(self._path, _redact_json(self._exchanges, self._redact))
         elif unused := [n for n in range(len(self._exchanges)) if n not in self._used]:
             last = self._exchanges[unused[0]]["request"]["messages"][-1:]
-            raise Complaint(
+            raise self.fail(
                 f"{len(unused)} of the {len(self._exchanges)} requests in {self._name} were not "
-                f"made. The first is number {unused[0] + 1}, which ends with {last!r:.200}.\n"
-                f"If that is intended, {_HOW}."
+                f"made. The first is number {unused[0] + 1}, which ends with {last!r:.200}."
+                + _IF_INTENDED
             )
 
     def _choose(self, request: dict[str, Any], taken: Collection[int]) -> int:
-        left = {n: each for n, each in enumerate(self._exchanges) if n not in taken}
-        for number, exchange in left.items():
+        unused = {n: item for n, item in enumerate(self._exchanges) if n not in taken}
+        for number, exchange in unused.items():
             if exchange["request"] == request:
                 return number
         if not self._record:
-            raise self.complain(self._mismatch(request, list(left.values())))
+            raise self.fail(self._mismatch(request, list(unused.values())))
         self._exchanges.append({"request": request})
         return len(self._exchanges) - 1
 
-    async def _ask(self, asking: Asking, exchange: Exchange) -> Reply:
+    async def _record_exchange(self, caught: InterceptedRequest, exchange: Exchange) -> Reply:
         pieces: list[str] = []
 
         def relay(text: str) -> None:
             pieces.append(text)
-            if asking.on_text:
-                asking.on_text(text)
+            if caught.on_text:
+                caught.on_text(text)
 
         outcome: Reply | ModelError | None = None
-        began, inside = time.monotonic(), _INSIDE.set(True)
+        started, token = time.monotonic(), _RECORDING.set(True)
         try:
-            outcome = await replace(asking, on_text=relay).send()
+            outcome = await replace(caught, on_text=relay).send()
             return outcome
         except ModelError as error:
             outcome = error
             raise
         except Exception as error:
-            self.complain(
-                f"only a ModelError can be recorded, not {self._hide(format_error(error))}"
-            )
+            self.fail(f"only a ModelError can be recorded, not {self._redact(format_error(error))}")
             raise
         finally:
-            _INSIDE.reset(inside)
-            exchange.pop("streamed", None)  # of an earlier try that a crash cut off
-            exchange.update(outcome_of(outcome, pieces, self._hide))
-            exchange["seconds"] = round(time.monotonic() - began, 2)
+            _RECORDING.reset(token)
+            exchange.pop("streamed", None)  # An earlier try may have been cut off by a crash.
+            exchange.update(_encode_outcome(outcome, pieces, self._redact))
+            exchange["seconds"] = round(time.monotonic() - started, 2)
 
-    async def _replay(self, asking: Asking, exchange: Exchange) -> Reply:
-        """On virtual time it takes as long as it did, so replies keep their order."""
+    async def _replay_exchange(self, caught: InterceptedRequest, exchange: Exchange) -> Reply:
+        """On virtual time, take as long as the real request did, so replies keep their order."""
         virtual = isinstance(asyncio.get_running_loop(), VirtualTimeLoop)
-        pieces, seconds = pieces_of(exchange), exchange.get("seconds", 0)
+        pieces, seconds = _streamed_pieces(exchange), exchange.get("seconds", 0)
         for piece in pieces:
             await asyncio.sleep(0)
-            if asking.on_text:
-                asking.on_text(piece)
+            if caught.on_text:
+                caught.on_text(piece)
         if exchange.keys() & {"reply", "error"}:
-            await asyncio.sleep(seconds * virtual)
-            return reply_of(exchange)
-        await asyncio.sleep(seconds + _PATIENCE)
-        raise self.complain(
-            f"a request in {self._name} was cancelled after {seconds:g} s, and now it is not.\n"
-            f"If that is intended, {_HOW}."
-        )
+            await asyncio.sleep(seconds if virtual else 0)
+            return _decode_reply(exchange)
+        await asyncio.sleep(seconds + _CANCEL_GRACE)
+        what = f"a request in {self._name} was cancelled after {seconds:g} s, and now it is not."
+        raise self.fail(what + _IF_INTENDED)
 
-    def _mismatch(self, request: dict[str, Any], left: list[Exchange]) -> str:
-        asked = f"request {self._asked}, to {request['model']},"
+    def _mismatch(self, request: dict[str, Any], unused: list[Exchange]) -> str:
+        which = f"request {self._request_count}, to {request['model']},"
         if not self._path.exists():
-            return f"there is no recording {self._name} for {asked} and nothing was sent: {_HOW}"
-        if left:
-            nearest = min((_differences(each["request"], request) for each in left), key=len)
-            lines = ["It differs from the nearest there in:", *report(nearest, "recorded", "now")]
+            return f"there is no recording {self._name} for {which} and nothing was sent: {_HOW}"
+        if unused:
+            nearest = min((_differences(item["request"], request) for item in unused), key=len)
+            lines = format_differences(nearest, "recorded", "now")
+            details = "\n  ".join(["It differs from the nearest there in:", *lines])
         else:
-            lines = [f"All those have been used. It ends with {request['messages'][-1]!r:.200}"]
-        told = "\n  ".join(lines)
-        return f"{asked} is not in {self._name}. {told}\nIf that is intended, {_HOW}."
+            details = f"All those have been used. It ends with {request['messages'][-1]!r:.200}"
+        return f"{which} is not in {self._name}. {details}{_IF_INTENDED}"
 
-    def _hide(self, text: str) -> str:
+    def _redact(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return text
 
-    def _learn(self, values: Iterable[object]) -> None:
-        """Line by line, as texts are kept. The longest go first, since one may hold another."""
+    def _add_secrets(self, values: Iterable[object]) -> None:
+        """Add each line, as texts are stored by line. Longest first, as one may contain another."""
         lines = (line.strip() for v in values if isinstance(v, str) for line in v.splitlines())
-        found = {line for line in lines if len(line) >= _SHORTEST_SECRET}
+        found = {line for line in lines if len(line) >= _MIN_SECRET_LENGTH}
         self._secrets = sorted({*self._secrets, *found}, key=lambda line: (-len(line), line))
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[Difference]:
-    before, after, comparer = flattened(old), flattened(new), Comparer()
-    found = [
-        difference
-        for name in before | after
-        for difference in comparer.differences(
-            name, before.get(name, ABSENT), after.get(name, ABSENT)
-        )
-    ]
-    return [each for each in found if not each.where.startswith("the order")] or found
+    found = list(Comparer().differences_by_key(_named_parts(old), _named_parts(new)))
+    return [item for item in found if not item.where.startswith("the order")] or found
 
 
-def _sender(cls: type[Model]) -> type[Model]:
-    """The class whose `request` this one uses."""
+def _request_owner(cls: type[Model]) -> type[Model]:
+    """Return the class that defines this class's `request` method."""
     if not (isinstance(cls, type) and issubclass(cls, Model)):
         raise TypeError(f"models are subclasses of Model, as in models=[{type(cls).__name__}]")
     return next(base for base in cls.__mro__ if "request" in vars(base))
-
-
-# MERGED: Requests and replies as a recording holds them.
-# MERGED:
-# MERGED: A request is compared in this form and is never built again, so an attachment is only a digest. In
-# MERGED: the file, text of several lines is a list of them, and a request that continues an earlier one has
-# MERGED: only what is new. So a changed prompt changes one line.
-
-
-Text: TypeAlias = str | list[str]
-Hide: TypeAlias = Callable[[str], str]
-
-_ERRORS = ("ModelUnavailable", "ChainTooLong", "ModelRefused", "ModelError")  # the base is last
-_SETTINGS: dict[str, Any] = {"model": "", "system": "", "tools": [], "schema": None, "opening": ""}
 
 
 class _Call(TypedDict):
@@ -229,7 +210,7 @@ class _Native(TypedDict):
     json: str
 
 
-class _Said(TypedDict, total=False):
+class _Assistant(TypedDict, total=False):
     assistant: Required[Text]
     calls: list[_Call]
     native: _Native
@@ -249,15 +230,15 @@ class _Error(TypedDict, total=False):
 
 
 class Exchange(TypedDict, total=False):
-    """With neither `reply` nor `error`, the request was cancelled."""
+    """An exchange with neither `reply` nor `error` is a request that was cancelled."""
 
     request: Required[dict[str, Any]]
-    reply: _Said
+    reply: _Assistant
     finish: Literal["stop", "length", "refusal"]
     usage: _Usage
     error: _Error
-    streamed: Text  # if that is not the reply's text
-    pieces: str  # the length of each
+    streamed: Text  # present if it differs from the reply's text
+    pieces: str  # the lengths of the streamed pieces
     seconds: float
 
 
@@ -265,67 +246,71 @@ class _File(TypedDict):
     exchanges: list[Exchange]
 
 
-def request_of(asking: Asking, hide: Hide) -> dict[str, Any]:
-    chain, schema = asking.chain, asking.schema
+def _encode_request(caught: InterceptedRequest, redact: Redact) -> dict[str, Any]:
+    chain, schema = caught.chain, caught.schema
     tools = [
-        {"name": t.name, "description": _lines(t.description or ""), "parameters": t.parameters}
-        for t in asking.tools
+        {"name": t.name, "description": _split(t.description or ""), "parameters": t.parameters}
+        for t in caught.tools
     ]
     request = {
-        "model": asking.name,
-        "system": _lines(chain.system or ""),
+        "model": caught.name,
+        "system": _split(chain.system or ""),
         "tools": tools,
         "schema": schema and {"name": schema.name, "json": schema.json},
         "opening": chain.opening,
-        "messages": [_message(each) for each in chain],
+        "messages": [_encode_message(item) for item in chain],
     }
-    return dict(hidden(request, hide))
+    return dict(_redact_json(request, redact))
 
 
-def outcome_of(outcome: Reply | ModelError | None, pieces: list[str], hide: Hide) -> Exchange:
+def _encode_outcome(
+    outcome: Reply | ModelError | None, pieces: list[str], redact: Redact
+) -> Exchange:
     written: dict[str, Any] = {}
     if isinstance(outcome, Reply):
         usage = {name: count for name, count in asdict(outcome.usage).items() if count}
-        written = {"reply": _message(outcome.message), "finish": outcome.finish, "usage": usage}
+        reply = _encode_message(outcome.message)
+        written = {"reply": reply, "finish": outcome.finish, "usage": usage}
     elif outcome:
         kind = next(name for name in _ERRORS if isinstance(outcome, getattr(errors, name)))
         written = {"error": {"type": kind, "message": str(outcome)}}
         if isinstance(outcome, ModelUnavailable) and outcome.retry_after is not None:
             written["error"]["retry_after"] = outcome.retry_after
     if "".join(pieces) != (outcome.message.text if isinstance(outcome, Reply) else ""):
-        written["streamed"] = _lines("".join(pieces))
+        written["streamed"] = _split("".join(pieces))
     if len(pieces) > 1:
         written["pieces"] = " ".join(str(len(piece)) for piece in pieces)
-    exchange: Exchange = hidden(written, hide)
+    exchange: Exchange = _redact_json(written, redact)
     return exchange
 
 
-def pieces_of(exchange: Exchange) -> list[str]:
-    """The last takes what is left, so that a text can be edited without its lengths."""
-    text = _text(exchange.get("streamed", exchange.get("reply", {"assistant": ""})["assistant"]))
+def _streamed_pieces(exchange: Exchange) -> list[str]:
+    """Split the text as it streamed. The last piece takes the rest, so the text can be edited."""
+    reply = exchange.get("reply", {"assistant": ""})
+    text = _join(exchange.get("streamed", reply["assistant"]))
     cuts = [0, *accumulate(map(int, exchange.get("pieces", "").split()[:-1])), None]
     return [piece for start, end in pairwise(cuts) if (piece := text[start:end])]
 
 
-def reply_of(exchange: Exchange) -> Reply:
-    """Raises the error, if that is what it has."""
+def _decode_reply(exchange: Exchange) -> Reply:
+    """Return the recorded reply, or raise the recorded error."""
     if error := exchange.get("error"):
         if error["type"] == "ModelUnavailable":
             raise ModelUnavailable(error["message"], error.get("retry_after"))
         raise getattr(errors, error["type"])(error["message"])
-    said = exchange["reply"]
-    calls = tuple(ToolCall(**call) for call in said.get("calls", ()))
-    native = Native(**said["native"]) if "native" in said else None
+    stored = exchange["reply"]
+    calls = tuple(ToolCall(**call) for call in stored.get("calls", ()))
+    native = Native(**stored["native"]) if "native" in stored else None
     usage = Usage(**exchange.get("usage", {"requests": 1}))
-    message = Assistant(_text(said["assistant"]), calls, native)
+    message = Assistant(_join(stored["assistant"]), calls, native)
     return Reply(message, usage, exchange.get("finish", "stop"))
 
 
-def save(path: Path, exchanges: list[Exchange]) -> None:
-    written, ends = [], dict[bytes, int]()
+def _save(path: Path, exchanges: list[Exchange]) -> None:
+    written, ends = [], dict[bytes, int]()  # Each exchange's number, by the digest of its messages.
     for number, exchange in enumerate(exchanges, 1):
         request, base, kept = exchange["request"], _SETTINGS, 0
-        digests, short = _digests(_continued(exchange)), dict[str, Any]()
+        digests, short = _prefix_digests(_messages_with_reply(exchange)), dict[str, Any]()
         for length, digest in enumerate(digests[: len(request["messages"])], 1):
             if digest in ends:
                 short, kept = {"continues": ends[digest]}, length
@@ -334,48 +319,48 @@ def save(path: Path, exchanges: list[Exchange]) -> None:
         short["messages"] = request["messages"][kept:]
         written.append({"request": short} | {k: v for k, v in exchange.items() if k != "request"})
         ends[digests[-1]] = number
-    whole = {"clickpen": "recording", "format": 1, "exchanges": written}
-    files.write(path, json.dumps(whole, indent=2, ensure_ascii=False) + "\n")
+    contents = {"clickpen": "recording", "format": 1, "exchanges": written}
+    files.write(path, json.dumps(contents, indent=2, ensure_ascii=False) + "\n")
 
 
-def load(path: Path) -> list[Exchange]:
+def _load(path: Path) -> list[Exchange]:
     exchanges = files.read(path, "recording", _File)["exchanges"]
     for number, exchange in enumerate(exchanges, 1):
         request, base, earlier = exchange["request"], _SETTINGS, []
-        if problem := _problem(exchange, number):
+        if problem := _find_damage(exchange, number):
             raise ValueError(f"{path} is damaged: exchange {number} {problem}")
         if before := request.pop("continues", None):
-            base, earlier = exchanges[before - 1]["request"], _continued(exchanges[before - 1])
+            previous = exchanges[before - 1]
+            base, earlier = previous["request"], _messages_with_reply(previous)
         exchange["request"] = base | request | {"messages": earlier + request["messages"]}
     return exchanges
 
 
-def flattened(request: dict[str, Any]) -> dict[str, Any]:
-    """A request's parts under names for a reader, with each text in one piece."""
+def _named_parts(request: dict[str, Any]) -> dict[str, Any]:
+    """Return a request's parts under the names that a failure shows, with each text joined."""
 
     def joined(fields: Any) -> Any:
         texts = ("system", "description", "user", "note", "assistant", "result")
         if not isinstance(fields, dict):
             return fields
-        return {name: _text(part) if name in texts else part for name, part in fields.items()}
+        return {name: _join(part) if name in texts else part for name, part in fields.items()}
 
     parts = {name: part for name, part in joined(request).items() if name in _SETTINGS}
     tools = [joined(tool) for tool in parts.pop("tools")]
     parts |= {f"tool {tool.get('name')}": tool for tool in tools}
-    parts |= {f"message {n}": joined(each) for n, each in enumerate(request["messages"], 1)}
+    parts |= {f"message {n}": joined(item) for n, item in enumerate(request["messages"], 1)}
     return parts | {"the order of tools": [tool.get("name") for tool in tools]}
 
 
-def hidden(node: Any, hide: Hide) -> Any:
-    """JSON, with each text passed through `hide`."""
+def _redact_json(node: Any, redact: Redact) -> Any:
     if isinstance(node, dict):
-        return {str(key): hidden(part, hide) for key, part in node.items()}
+        return {str(key): _redact_json(part, redact) for key, part in node.items()}
     if isinstance(node, list | tuple):
-        return [hidden(part, hide) for part in node]
-    return hide(node) if isinstance(node, str) else node
+        return [_redact_json(part, redact) for part in node]
+    return redact(node) if isinstance(node, str) else node
 
 
-def _problem(exchange: Exchange, number: int) -> str | None:
+def _find_damage(exchange: Exchange, number: int) -> str | None:
     request = exchange["request"]
     if unknown := request.keys() - {*_SETTINGS, "continues", "messages"}:
         return f"has a request with the unknown key {min(unknown)!r}"
@@ -386,18 +371,16 @@ def _problem(exchange: Exchange, number: int) -> str | None:
         before = request["continues"]
         if type(before) is not int or not 0 < before < number:
             return f"continues {before!r:.20}, which is not the number of an earlier one"
-    if not all(each.isdecimal() for each in exchange.get("pieces", "").split()):
+    if not all(item.isdecimal() for item in exchange.get("pieces", "").split()):
         return "has pieces that are not lengths"
     return None
 
 
-def _continued(exchange: Exchange) -> list[Any]:
-    """The messages with which a request that continues this one begins."""
+def _messages_with_reply(exchange: Exchange) -> list[Any]:
     return [*exchange["request"]["messages"], *filter(None, [exchange.get("reply")])]
 
 
-def _digests(messages: list[Any]) -> list[bytes]:
-    """Of each beginning of this list."""
+def _prefix_digests(messages: list[Any]) -> list[bytes]:
     running, digests = hashlib.sha256(), []
     for message in messages:
         running.update(json.dumps(message).encode())
@@ -405,28 +388,29 @@ def _digests(messages: list[Any]) -> list[bytes]:
     return digests
 
 
-def _message(message: Message) -> dict[str, Any]:
+def _encode_message(message: Message) -> dict[str, Any]:
     rest: dict[str, Any]
     match message:
         case User(_, attachments, note):
-            who, rest = "note" if note else "user", {"shown": [*map(_attachment, attachments)]}
+            role = "note" if note else "user"
+            rest = {"shown": [*map(_encode_attachment, attachments)]}
         case Assistant(_, calls, native):
-            who = "assistant"
+            role = "assistant"
             rest = {"calls": [*map(asdict, calls)], "native": native and asdict(native)}
         case ToolResult(call_id, _, error):
-            who, rest = "result", {"of": call_id, "error": error}
-    return {who: _lines(message.text)} | {name: part for name, part in rest.items() if part}
+            role, rest = "result", {"of": call_id, "error": error}
+    return {role: _split(message.text)} | {name: part for name, part in rest.items() if part}
 
 
-def _attachment(each: Image | Document) -> str:
-    digest = hashlib.sha256(each.data or each.url.encode(errors="replace"))  # a URL may be signed
-    words = type(each).__name__, each.name, each.media_type, f"sha256:{digest.hexdigest()[:16]}"
-    return " ".join(filter(None, words))
+def _encode_attachment(item: Image | Document) -> str:
+    digest = hashlib.sha256(item.data or item.url.encode(errors="replace"))  # A URL may be signed.
+    parts = type(item).__name__, item.name, item.media_type, f"sha256:{digest.hexdigest()[:16]}"
+    return " ".join(filter(None, parts))
 
 
-def _lines(text: str) -> Text:
+def _split(text: str) -> Text:
     return text.split("\n") if "\n" in text else text
 
 
-def _text(lines: Any) -> Any:
+def _join(lines: Any) -> Any:
     return "\n".join(map(str, lines)) if isinstance(lines, list) else lines

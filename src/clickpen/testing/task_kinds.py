@@ -6,11 +6,14 @@ The `task_kind` mark decides. The two `_guess` functions are the only fallback f
 from collections.abc import Mapping
 from typing import Any
 
-from clickpen.core.blueprint import MachineInfo
+from clickpen.core.blueprint import Blueprint, MachineInfo
+from clickpen.core.states import suggest
 from clickpen.flows.task_kinds import marked_kind
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Reply, ToolCall, ToolResult
 from clickpen.llm.tools import Tool, toolbox
+
+_ARGUMENTS = {"model": Chain, "tool": ToolCall, "screen": ToolCall}
 
 
 def kind_of(member: MachineInfo, method: str, args: tuple[Any, ...]) -> str | None:
@@ -41,11 +44,17 @@ def tools_of(member: MachineInfo) -> Mapping[str, Tool]:
     return toolbox(tools.values() if isinstance(tools, Mapping) else tools)
 
 
+def check_task_name(plan: Blueprint, name: str) -> None:
+    members = plan.members.values()
+    names = {method for member in members for method in member.tasks if method[0] != "_"}
+    names |= {tool for member in members for tool in tools_of(member)}
+    if name not in names and not any(name in member.tasks for member in members):
+        hint = suggest(name, sorted(names)).replace("Its states", "They")
+        raise LookupError(f"no task or tool is called {name!r}. {hint}")
+
+
 def first_of(cls: type, args: tuple[Any, ...]) -> Any:
     return next((arg for arg in args if isinstance(arg, cls)), None)
-
-
-_ARGUMENTS = {"model": Chain, "tool": ToolCall, "screen": ToolCall}
 
 
 def _inherited_mark(member: MachineInfo, method: str) -> str:

@@ -1,4 +1,4 @@
-"""What can be wrong with one step."""
+"""The safety checks, which look at one step at a time. search.py has the liveness checks."""
 
 from __future__ import annotations
 
@@ -14,93 +14,72 @@ from clickpen.core.typecheck import format_type
 from clickpen.core.updates import Transition
 from clickpen.flows.protocol import Outcome
 from clickpen.llm.chain import Chain, UnsendableChain
-from clickpen.testing.coverage import Coverage
 from clickpen.testing.driver import Situation
-from clickpen.testing.explorer.fingerprint import Copy, Fingerprints, changed
+from clickpen.testing.explorer.fingerprint import Copy, Hasher, first_changed
 from clickpen.testing.explorer.moves import Choice, apply_choice
 from clickpen.testing.explorer.outcomes import show
 from clickpen.testing.explorer.scenario import Kind, Scenario
-from clickpen.testing.simulation import Simulation
+from clickpen.testing.simulation import Simulation, find_work
 
-FIRST_REPEATS = 8  # of the first step that takes some transition
-EVERY = 50  # after that, one step in so many is taken twice
+FIRST_REPEATS = 8  # The first step to take a transition is repeated this often, to test its purity.
+REPEAT_EVERY = 50  # Of the other steps, one in this many is repeated once.
 
 
 class Fault(NamedTuple):
     kind: Kind
-    where: str  # two faults of one kind in one place are reported once
-    what: str
+    where: str  # Faults of the same kind in the same place are reported once.
+    message: str
 
 
-class Judge:
+class StepChecker:
     def __init__(self, scenario: Scenario) -> None:
-        self.scenario, self.prints, self.coverage = scenario, Fingerprints(), Coverage()
-        self.asked: list[tuple[str, Any]] = []  # what invariants count in the history
-        self.steps = self.transitions = 0
-        self._taken: set[tuple[Any, ...]] = set()
+        self.scenario, self.hasher, self.steps = scenario, Hasher(), 0
+        self.queries: list[tuple[str, Any]] = []  # the history counts that invariants have read
+        self.taken: set[tuple[tuple[str, Any, Any], type]] = set()  # each edge with its event type
 
     def step(
-        self, world: Simulation, move: Choice, copies: list[Copy]
+        self, sim: Simulation, choice: Choice, copies: list[Copy]
     ) -> tuple[Simulation, list[RunEffect], Fault | None]:
-        """Make a move, and say what is wrong with it. `copies` are those of the world."""
-        prints = self.prints
-        prints.reset()
-        if move.envelope:
-            prints.shape(getattr(move.envelope[1], "outcome", move.envelope[1]))
-        copies = copies + prints.copies
-        after, run_effects = apply_choice(world, move)
+        """Apply a choice and check the result. `copies` has the simulation's mutable values."""
+        self.hasher.reset()
+        if choice.envelope:
+            self.hasher.shape(getattr(choice.envelope[1], "outcome", choice.envelope[1]))
+        copies = copies + self.hasher.copies
+        after, run_effects = apply_choice(sim, choice)
         self.steps += 1
-        fault = self._impurity(world, move, after, run_effects, copies)
-        for each in () if fault else self._faults(after, run_effects):
-            if each.kind not in self.scenario.ignore:
-                return after, run_effects, each
-        return after, run_effects, fault
-
-    def _impurity(
-        self,
-        world: Simulation,
-        move: Choice,
-        after: Simulation,
-        run_effects: list[RunEffect],
-        copies: list[Copy],
-    ) -> Fault | None:
-        repeats, seen = int(self.steps % EVERY == 0), self.coverage.seen
-        taken = [each for _, each in run_effects if type(each) is Transition]
-        self.transitions += len(taken)
-        for each in taken:
-            seen.add(edge := (each.machine, each.source, each.target))
-            if (edge, type(each._event)) not in self._taken:
-                self._taken.add((edge, type(each._event)))
+        repeats = int(self.steps % REPEAT_EVERY == 0)
+        transitions = [effect for _, effect in run_effects if type(effect) is Transition]
+        for transition in transitions:
+            edge = transition.machine, transition.source, transition.target
+            if (edge, type(transition._event)) not in self.taken:
+                self.taken.add((edge, type(transition._event)))
                 repeats = FIRST_REPEATS
-        if (value := changed(copies)) is not None:
-            where = _place(world, taken)
-            what = f"the step that begins in {where} changes a {type(value).__name__} in place"
-            return Fault("impure", where, f"{what}, to {show(value)}: make a new one instead")
-        first = repeats and self._print(after, run_effects)
+        if (value := first_changed(copies)) is not None:
+            what = f"changes a {type(value).__name__} in place, to {show(value)}"
+            return after, run_effects, _impure(sim, transitions, f"{what}: make a new one instead")
+        expected = repeats and self._hash_step(after, run_effects)
         for _ in range(repeats):
-            if self._print(*apply_choice(world, move)) != first:
-                where = _place(world, taken)
-                what = f"the step that begins in {where} gave two results for one input"
-                why = "Read the time from self.now, and do anything else that varies in a task"
-                return Fault("impure", where, f"{what}. {why}")
-        return None
+            if self._hash_step(*apply_choice(sim, choice)) != expected:
+                advice = "Read the time from self.now, and do anything else that varies in a task"
+                what = f"gave two results for one input. {advice}"
+                return after, run_effects, _impure(sim, transitions, what)
+        for fault in self._faults(after, run_effects):
+            if fault.kind not in self.scenario.ignore:
+                return after, run_effects, fault
+        return after, run_effects, None
 
-    def _print(self, world: Simulation, run_effects: list[RunEffect]) -> int:
-        outward = [
-            (e.key, e.args) if isinstance(e, effects.StartTask) else (type(e).__name__, _parts(e))
-            for _, e in run_effects
-        ]
-        return self.prints.of(world, tuple(outward))
+    def _hash_step(self, sim: Simulation, run_effects: list[RunEffect]) -> int:
+        return self.hasher.fingerprint(sim, tuple(_fields(effect) for _, effect in run_effects))
 
-    def _faults(self, world: Simulation, run_effects: list[RunEffect]) -> Iterator[Fault]:
+    def _faults(self, sim: Simulation, run_effects: list[RunEffect]) -> Iterator[Fault]:
         for run, effect in run_effects:
             match effect:
                 case Transition():
                     if type(event := effect._event) is Failed:
                         yield from _crashes(event.error)
                 case effects.StartTask(id, args=args):
-                    task = next((f.work[id] for f in run.frames if id in f.work), None)
-                    if isinstance(task, Task) and not _runs_tools(world, task):
+                    task = find_work(run, id)
+                    if isinstance(task, Task) and not _runs_tools(sim, task):
                         yield from _unsendable(args, f"the task {task.method} is given")
                 case effects.Respond(outcome=Done(value)):
                     yield from _unsendable([value], "a caller is given")
@@ -108,23 +87,19 @@ class Judge:
                     yield Fault("postponed", message.partition(" with")[0], message)
                 case effects.Log(error=Exception() as error):
                     yield from _crashes(error)
-                case effects.End(Failed(error, partial=left)) | effects.Fall(
-                    Failed(error, partial=left)
-                ):
-                    yield from _crashes(error)
-                    yield from _unsendable([left], "a run that fails leaves")
+                case effects.End(Failed() as failed) | effects.Fall(Failed() as failed):
+                    yield from _crashes(failed.error)
+                    yield from _unsendable([failed.partial], "a run that fails leaves")
                 case effects.End(Done(value)):
                     yield from _unsendable([value], "a run ends with")
-        if isinstance(world.root.outcome, Done) and world.calls:
-            where = f"{world.plan.root.label}.{state_name(world.root.state)}"
-            asked = show(next(iter(world.calls.values())))
-            yield Fault("unanswered", where, f"{where} ends the run, and never answers {asked}")
-        if self.scenario.invariants:
-            yield from self._broken(Situation(world, self.asked))
+        if isinstance(sim.root.outcome, Done) and sim.calls:
+            where = f"{sim.plan.root.label}.{state_name(sim.root.state)}"
+            call = show(next(iter(sim.calls.values())))
+            yield Fault("unanswered", where, f"{where} ends the run, and never answers {call}")
+        if self.scenario.invariants and sim.root.frames[0].modules:  # A failed `init` has no data.
+            yield from self._broken_invariants(Situation(sim, self.queries))
 
-    def _broken(self, situation: Situation) -> Iterator[Fault]:
-        if not situation._world.root.frames[0].modules:  # its init failed, so it has no data
-            return
+    def _broken_invariants(self, situation: Situation) -> Iterator[Fault]:
         for invariant in self.scenario.invariants:
             name = getattr(invariant, "__name__", type(invariant).__name__)
             if name == "<lambda>":
@@ -139,16 +114,19 @@ class Judge:
                 raise TypeError(f"the invariant {name} must return True or False, not {holds!r}")
 
 
-def _parts(effect: object) -> tuple[Any, ...]:
-    if isinstance(effect, Transition):
-        return effect.source, effect.target
-    return tuple(getattr(effect, name) for name in effect.__match_args__)  # type: ignore[attr-defined]
+def _fields(effect: Any) -> tuple[Any, ...]:
+    if isinstance(effect, effects.StartTask):
+        return effect.key, effect.args
+    names = ("source", "target") if isinstance(effect, Transition) else effect.__match_args__
+    return type(effect).__name__, tuple(getattr(effect, name) for name in names)
 
 
-def _place(world: Simulation, taken: list[Transition]) -> str:
-    if not taken or (first := taken[0])._event is None:
-        return f"{world.plan.root.label}.{state_name(world.root.state or 'init')}"
-    return f"{first.machine}.{state_name(first.source)}, on {first.event},"
+def _impure(sim: Simulation, transitions: list[Transition], what: str) -> Fault:
+    if not transitions or (first := transitions[0])._event is None:
+        where = f"{sim.plan.root.label}.{state_name(sim.root.state or 'init')}"
+    else:
+        where = f"{first.machine}.{state_name(first.source)}, on {first.event},"
+    return Fault("impure", where, f"the step that begins in {where} {what}")
 
 
 def _crashes(error: Exception) -> Iterator[Fault]:
@@ -170,14 +148,14 @@ def _crashes(error: Exception) -> Iterator[Fault]:
 
 
 def _is_unhandled_failure(crash: Crashed) -> bool:
-    """As against an error that the state function raised, which has come through its code."""
+    """Return True if a state had no case for `Failed`. An error that it raised has a traceback."""
     cause = crash.__cause__
     return crash.event.startswith("Failed") and not (cause and cause.__traceback__)
 
 
-def _runs_tools(world: Simulation, task: Task) -> bool:
-    """Whether it may be the task that gives a chain's open calls their results."""
-    returns = format_type(world.plan.members[task.module].tasks[task.method][0])
+def _runs_tools(sim: Simulation, task: Task) -> bool:
+    """Return True if the task may be the one that answers a chain's open tool calls."""
+    returns = format_type(sim.plan.members[task.module].tasks[task.method][0])
     return "ToolResult" in returns or returns == "Chain"
 
 

@@ -1,11 +1,11 @@
-"""One number for each situation, the same for two that differ only in ids and in the time of day.
+"""Hashes a simulation, so that two which differ only in ids and in the time of day are equal.
 
-A value is hashed as its shape, with holes where it has ids or times. Both are remembered by the
-value's identity, so a step costs only what is new: one node of a chain, not the chain. The holes
-are filled last: ids by their order of appearance, and times as distances from now.
+A value is hashed as its shape, with holes where it has ids or times. Shapes and holes are cached by
+the value's identity, so a step hashes only what is new, such as one node of a chain. The holes are
+filled last: ids by their order of appearance, and times as distances from now.
 
-The explorer's clock starts at `EPOCH`, so a time is known by its size wherever a machine keeps it.
-Whatever could be changed in place is copied, and `changed` later says whether it was.
+The explorer's clock starts at `EPOCH`, so a float is recognised as a time by its size. Mutable
+values are copied on the way, so that `first_changed` can detect a change in place.
 """
 
 from __future__ import annotations
@@ -25,75 +25,76 @@ from clickpen.core.storable import is_model
 from clickpen.store.codec import fields_of, is_frozen
 from clickpen.testing.simulation import ROOT, Simulation
 
-Parts: TypeAlias = Callable[[Any], Iterable[Any]]
-Copy: TypeAlias = tuple[Any, Parts, list[Any]]  # a value, how to list its parts, and those
+GetParts: TypeAlias = Callable[[Any], Iterable[Any]]
+Copy: TypeAlias = tuple[Any, GetParts, list[Any]]  # a value, its parts function, and its old parts
 
 EPOCH = 2e9  # in May 2033
-_TIMES = EPOCH - 1e8, EPOCH + 2e9
-_MARK = ROOT + SEPARATOR
+_TIME_RANGE = EPOCH - 1e8, EPOCH + 2e9
+_ID_PREFIX = ROOT + SEPARATOR
 _ID = re.compile(f"{ROOT}(?:{SEPARATOR}[0-9]+)+")
 _ATOMS = {None: ("None",), True: ("True",), False: ("False",)}
-MAX_REMEMBERED = 200_000  # values
+_CALLER_PREFIX = f"{_ID_PREFIX}0{SEPARATOR}"
+MAX_CACHED = 200_000  # values
 
 
 def _entries(value: dict[Any, Any]) -> list[Any]:
     return [*value, *value.values()]
 
 
-_PARTS: dict[type, Parts] = {
+_PARTS: dict[type, GetParts] = {
     tuple: tuple,
     list: list,
     dict: _entries,
     set: lambda items: sorted(items, key=repr),
     frozenset: lambda items: sorted(items, key=repr),
-    Caller: lambda c: (f"{c.run if c.consults else _MARK + '0'}{SEPARATOR}{c.id}", c.run),
+    Caller: lambda c: (f"{c.run if c.consults else _ID_PREFIX + '0'}{SEPARATOR}{c.id}", c.run),
     Timer: attrgetter("due", "event"),
     Task: attrgetter(*(f.name for f in dataclasses.fields(Task) if f.name != "attempt")),
     Approval: attrgetter("name", "arguments", "why", "key"),
 }
 
 
-class Fingerprints:
-    """After `of`, `holes` has the ids and times that it met, and `copies` the mutable values."""
+class Hasher:
+    """After `fingerprint`, `holes` has the ids and times, and `copies` has the mutable values."""
 
     def __init__(self) -> None:
         self.holes: list[str | float] = []
         self.copies: list[Copy] = []
-        self._known: dict[int, tuple[Any, int, list[str | float], list[Copy]]] = {}
-        self._forms: dict[type, tuple[Parts | None, bool]] = {}
+        self._cache: dict[int, tuple[Any, int, list[str | float], list[Copy]]] = {}
+        self._layouts: dict[type, tuple[GetParts | None, bool]] = {}
 
-    def of(self, world: Simulation, extra: object = None) -> int:
+    def fingerprint(self, sim: Simulation, extra: object = None) -> int:
         self.reset()
         shape: list[Any] = [self.shape(extra)]
-        numbered = bool(world.post)  # so that it holds ids which cannot be told from numbers
-        for run in world.runs.values():
-            shape.append(self._run(run))
-            numbered = numbered or bool(run.life and run.life.held)
-        for id, message in world.calls.items():
-            self.holes.append(f"{_MARK}0{SEPARATOR}{id}")
+        exact_ids = bool(sim.mailbox)  # Queued signals hold ids as ints, which cannot be renamed.
+        for run in sim.runs.values():
+            shape.append(self._hash_run(run))
+            exact_ids = exact_ids or bool(run.life and run.life.held)
+        for id, message in sim.calls.items():
+            self.holes.append(f"{_CALLER_PREFIX}{id}")
             shape.append(self.shape(message))
-        if numbered:
-            shape += [self.shape(world.post), *(t.timer.id for t in world.timers())]
+        if exact_ids:
+            shape += [self.shape(sim.undelivered), *(t.timer.id for t in sim.timers())]
             shape += [hole for hole in self.holes if type(hole) is str]
         ids: dict[str, int] = {}
-        for hole in self.holes:  # doubled, since -1 hashes as -2 does
+        for hole in self.holes:  # Numbers are doubled, because hash(-1) == hash(-2).
             if isinstance(hole, str):
                 shape.append(ids.setdefault(hole, len(ids)))
             else:
-                shape.append(2 * round((hole - world.now) * 1e4))
+                shape.append(2 * round((hole - sim.now) * 1e4))
         return hash(tuple(shape))
 
-    def forgotten(self, world: Simulation) -> list[Any]:
-        """After `of`: the calls that wait, and whose callers the snapshots no longer hold."""
-        named = ((f"{_MARK}0{SEPARATOR}{id}", message) for id, message in world.calls.items())
-        return [message for caller, message in named if self.holes.count(caller) == 1]
+    def forgotten_calls(self, sim: Simulation) -> list[Any]:
+        """After `fingerprint`, return the unanswered calls whose callers no snapshot holds."""
+        count = self.holes.count
+        return [call for id, call in sim.calls.items() if count(f"{_CALLER_PREFIX}{id}") == 1]
 
     def reset(self) -> None:
-        if len(self._known) > MAX_REMEMBERED:
-            self._known = {}
+        if len(self._cache) > MAX_CACHED:
+            self._cache = {}
         self.holes, self.copies = [], []
 
-    def _run(self, run: Snapshot) -> int:
+    def _hash_run(self, run: Snapshot) -> int:
         shape, holes, id = self.shape, self.holes, run.id + SEPARATOR
         holes.append(run.id)
         parts = [shape(run.context), run.name, len(run.frames)]
@@ -115,7 +116,7 @@ class Fingerprints:
     def shape(self, value: Any) -> Any:
         cls = type(value)
         if cls is str:
-            if _MARK not in value:
+            if _ID_PREFIX not in value:
                 return value
             self.holes += _ID.findall(value)
             return _ID.sub(SEPARATOR, value), ROOT
@@ -123,22 +124,22 @@ class Fingerprints:
             return _ATOMS[value]
         if cls is int:
             return 2 * value
-        if known := self._known.get(id(value)):
-            self.holes += known[2]
-            self.copies += known[3]
-            return known[1]
+        if cached := self._cache.get(id(value)):
+            self.holes += cached[2]
+            self.copies += cached[3]
+            return cached[1]
         if cls is float:
-            if not _TIMES[0] < value < _TIMES[1]:
+            if not _TIME_RANGE[0] < value < _TIME_RANGE[1]:
                 return repr(value), "float"
             self.holes.append(value)
             return ("time",)
         holes, copies = len(self.holes), len(self.copies)
-        found = hash(self._sequence(value) if cls is Seq else self._record(value, cls))
-        self._known[id(value)] = value, found, self.holes[holes:], self.copies[copies:]
-        return found
+        shape = hash(self._sequence_shape(value) if cls is Seq else self._record_shape(value, cls))
+        self._cache[id(value)] = value, shape, self.holes[holes:], self.copies[copies:]
+        return shape
 
-    def _record(self, value: Any, cls: type) -> tuple[Any, ...]:
-        parts, frozen = self._forms.get(cls) or self._forms.setdefault(cls, _form(cls))
+    def _record_shape(self, value: Any, cls: type) -> tuple[Any, ...]:
+        parts, frozen = self._layouts.get(cls) or self._layouts.setdefault(cls, _layout(cls))
         if parts is None:
             return cls, repr(value)
         items = parts(value)
@@ -146,38 +147,38 @@ class Fingerprints:
             self.copies.append((value, parts, items := list(items)))
         return cls, *map(self.shape, items)
 
-    def _sequence(self, seq: Seq[Any]) -> tuple[Any, ...]:
+    def _sequence_shape(self, seq: Seq[Any]) -> tuple[Any, ...]:
         if not seq:
             return (Seq,)
-        fresh, before = [], seq._before
-        while before and id(before) not in self._known:
-            fresh.append(before)
+        uncached, before = [], seq._before
+        while before and id(before) not in self._cache:
+            uncached.append(before)
             before = before._before
         holes, copies = len(self.holes), len(self.copies)
-        for node in reversed(fresh):  # oldest first, so that none of them recurses
+        for node in reversed(uncached):  # Oldest first, so that none of them recurses.
             self.shape(node)
             del self.holes[holes:], self.copies[copies:]
         return self.shape(seq._before), self.shape(seq._last)
 
 
-def _form(cls: Any) -> tuple[Parts | None, bool]:
-    """How to list the parts of a class's instances, and whether those stay the same for life."""
+def _layout(cls: Any) -> tuple[GetParts | None, bool]:
+    """Return a function that lists an instance's parts, and True if the class is immutable."""
     if cls in _PARTS:
         return _PARTS[cls], cls not in (list, dict, set)
-    if issubclass(cls, BaseException):  # a runtime may add to one, so only its words count
+    if issubclass(cls, BaseException):  # A runtime may add attributes, so only the text counts.
         return (lambda error: (str(error),)), True
     if issubclass(cls, tuple | list | dict | set) and not issubclass(cls, Enum):
-        return _form(next(base for base in cls.__mro__ if base in _PARTS))
+        return _layout(next(base for base in cls.__mro__ if base in _PARTS))
     if dataclasses.is_dataclass(cls):
         names = [field.name for field in dataclasses.fields(cls)]
-        return attrgetter(*names, *["__class__.__name__"] * (2 - len(names))), is_frozen(cls)
+        padding = ["__class__.__name__"] * (2 - len(names))  # Two names make it return a tuple.
+        return attrgetter(*names, *padding), is_frozen(cls)
     if is_model(cls):
         return (lambda model: _entries(fields_of(model))), is_frozen(cls)
     return None, True
 
 
-def changed(copies: list[Copy]) -> Any:
-    """The first of these values that is no longer as it was, if any."""
+def first_changed(copies: list[Copy]) -> Any:
     for value, parts, before in copies:
         if list(parts(value)) != before:
             return value

@@ -1,9 +1,11 @@
-"""The outcomes that the explorer tries for a task: the user's, or samples by kind or type."""
+"""The outcomes that the explorer tries for a task: the user's, or samples by kind or type.
+
+The samples of a type have one value for each case that a `match` could tell apart.
+"""
 
 from __future__ import annotations
 
 import builtins
-import dataclasses
 import inspect
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -35,19 +37,22 @@ from clickpen.llm.output import Attempt, represent
 from clickpen.llm.tools import Tool
 from clickpen.stateless import AgentError, Server, Spawn, Stop
 from clickpen.stateless.server import RunResult
-from clickpen.testing.simulation import Running
-from clickpen.testing.task_kinds import first_of, kind_of, task_name, tools_of
+from clickpen.testing.simulation import RunningTask
+from clickpen.testing.task_kinds import first_of, kind_of, tools_of
 
-Given = Mapping[str, Sequence[Any] | Callable[..., Sequence[Any]]]
+GivenOutcomes = Mapping[str, Sequence[Any] | Callable[..., Sequence[Any]]]
 
-COST = Usage(1, 100, 10)
+SAMPLE_USAGE = Usage(1, 100, 10)
 MAX_SHOWN = 70  # A trace shows at most this many characters of a value.
+MAX_SAMPLES = 24
+MAX_NESTING = 4
+_FAILURE = RuntimeError("a sample failure")
 
 
 class Ending(NamedTuple):
-    words: str  # A trace shows this description.
+    label: str
     outcome: Done | Failed
-    fault: bool = False  # A fault counts against `max_failures`.
+    fails: bool = False  # A failure counts against `max_failures`.
 
 
 def printable(line: str) -> str:
@@ -65,16 +70,15 @@ def show(value: object) -> str:
 
 
 class Outcomes:
-    """Lists each task's endings. At most `rounds` replies to one question call tools."""
+    """Lists each task's endings. At most `tool_rounds` replies to one question call tools."""
 
-    def __init__(self, given: Given, rounds: int) -> None:
-        self._given, self._rounds = given, rounds
+    def __init__(self, given: GivenOutcomes, tool_rounds: int) -> None:
+        self._given, self._tool_rounds = given, tool_rounds
         self._cache: dict[object, Any] = {}
 
-    def of(self, member: MachineInfo, running: Running) -> list[Ending]:
+    def of(self, member: MachineInfo, running: RunningTask) -> list[Ending]:
         machine, method, args = member.machine, running.task.method, running.args
-        kind, chain = kind_of(member, method, args), first_of(Chain, args)
-        name = task_name(member, method, args)
+        name, kind, chain = running.name, kind_of(member, method, args), first_of(Chain, args)
         given = self._given.get(f"{member.label}.{name}", self._given.get(name))
         if given is not None:
             return _endings(name, given(*args) if callable(given) else given, kind, args)
@@ -115,28 +119,28 @@ class Outcomes:
         found: list[Any] = self._cache[id(hint)][1]
         if not found:
             raise TypeError(
-                f"there are no samples of {format_type(hint)}, the type of {what}: give it a more exact "
-                "one, or list what may come of it in outcomes={'name': [value, Error()]}"
+                f"there are no samples of {format_type(hint)}, the type of {what}: give it a more "
+                "exact one, or list what may come of it in outcomes={'name': [value, Error()]}"
             )
         return found
 
     def _replies(self, chain: Chain, tools: list[Tool]) -> list[Ending]:
-        def calling(*wanted: tuple[str, str]) -> Ending:
-            calls = (ToolCall(f"call_{len(chain)}_{n}", *call) for n, call in enumerate(wanted))
-            reply = Done(Reply(Assistant(calls=tuple(calls)), COST))
-            return Ending(f"the model calls {' and '.join(name for name, _ in wanted)}", reply)
+        def calling(*requests: tuple[str, str]) -> Ending:
+            calls = (ToolCall(f"call_{len(chain)}_{n}", *call) for n, call in enumerate(requests))
+            reply = Done(Reply(Assistant(calls=tuple(calls)), SAMPLE_USAGE))
+            return Ending(f"the model calls {' and '.join(name for name, _ in requests)}", reply)
 
-        endings = [Ending("the model answers", Done(Reply(Assistant("An answer."), COST)))]
-        if tools and _rounds_in(chain) < self._rounds:
+        endings = [Ending("the model answers", Done(Reply(Assistant("An answer."), SAMPLE_USAGE)))]
+        if tools and _count_tool_rounds(chain) < self._tool_rounds:
             calls = [(tool.name, self._arguments(tool)) for tool in tools]
             pairs = zip(calls, calls[1:] or calls, strict=False)
             endings += [*map(calling, calls), *(calling(*pair) for pair in pairs)]
             endings.append(calling(("no_such_tool", "{}")))
         unusable = {
-            "the model refuses": Reply(Assistant("No."), COST, "refusal"),
-            "the model is cut off": Reply(Assistant("An ans"), COST, "length"),
+            "the model refuses": Reply(Assistant("No."), SAMPLE_USAGE, "refusal"),
+            "the model is cut off": Reply(Assistant("An ans"), SAMPLE_USAGE, "length"),
         }
-        endings += [Ending(words, Done(reply), True) for words, reply in unusable.items()]
+        endings += [Ending(label, Done(reply), True) for label, reply in unusable.items()]
         return endings + _MODEL_ERRORS
 
     def _arguments(self, tool: Tool) -> str:
@@ -155,7 +159,6 @@ class Outcomes:
         return [*chosen, Ending("the classifier fails", Failed(_FAILURE), True)]
 
 
-_FAILURE = RuntimeError("a sample failure")
 _MODEL_ERRORS = [
     Ending("the model is unavailable", Failed(ModelUnavailable("overloaded")), True),
     Ending("the model rejects the request", Failed(ModelError("bad request")), True),
@@ -169,28 +172,30 @@ def _endings(
     """Make an ending of each value, wrapped as a `ToolResult` or `Reply` if the kind needs that."""
     if isinstance(values, str | bytes) or not isinstance(values, Sequence) or not values:
         raise TypeError(f"the outcomes of {name} are a list of values and exceptions")
-    endings, who = [], f"the task {name}"
+    endings, subject = [], f"the task {name}"
     for value in values:
         if isinstance(value, type) and issubclass(value, Exception):
             value = value()
         failed = isinstance(value, Exception)
-        words, outcome = f"{'raises' if failed else 'returns'} {show(value)}", value
+        label, outcome = f"{'raises' if failed else 'returns'} {show(value)}", value
         if kind == "tool" and not isinstance(value, ToolResult):
             text = f"{type(value).__name__}: {value}" if failed else to_text(value)
-            who, outcome = f"the tool {name}", ToolResult(first_of(ToolCall, args).id, text, failed)
+            subject = f"the tool {name}"
+            outcome = ToolResult(first_of(ToolCall, args).id, text, failed)
         elif kind == "model" and isinstance(value, str | Assistant):
             message = Assistant(value) if isinstance(value, str) else value
             length = len(first_of(Chain, args))
             calls = [replace(c, id=f"call_{length}_{n}") for n, c in enumerate(message.calls)]
-            who, outcome = "the model", Reply(replace(message, calls=tuple(calls)), COST)
+            subject = "the model"
+            outcome = Reply(replace(message, calls=tuple(calls)), SAMPLE_USAGE)
             listed = " and ".join(f"{call.name}({call.arguments})" for call in calls)
-            words = f"calls {show(listed)[1:-1]}" if calls else f"says {show(value)}"
+            label = f"calls {show(listed)[1:-1]}" if calls else f"says {show(value)}"
         ending = Failed(outcome) if isinstance(outcome, Exception) else Done(outcome)
-        endings.append(Ending(f"{who} {words}", ending, failed))
+        endings.append(Ending(f"{subject} {label}", ending, failed))
     return endings
 
 
-def _errors(member: MachineInfo, running: Running) -> list[Exception]:
+def _errors(member: MachineInfo, running: RunningTask) -> list[Exception]:
     """Return a generic error, the errors that the machine declares, and those that are retried."""
     retried = running.task.retry.on if running.task.retry else ()
     builtin = type(member.machine).__module__.startswith("clickpen.")
@@ -202,13 +207,13 @@ def _errors(member: MachineInfo, running: Running) -> list[Exception]:
     return [_FAILURE, *(error for cls in kinds for error in samples(cls))]
 
 
-def _rounds_in(chain: Chain) -> int:
-    rounds = 0
+def _count_tool_rounds(chain: Chain) -> int:
+    tool_rounds = 0
     for message in reversed(chain.messages):
         if isinstance(message, User) and not message.note:
             break
-        rounds += isinstance(message, Assistant) and bool(message.calls)
-    return rounds
+        tool_rounds += isinstance(message, Assistant) and bool(message.calls)
+    return tool_rounds
 
 
 def _screenings(tool: Tool, call: ToolCall, in_doubt: Sequence[str], edited: bool) -> list[Ending]:
@@ -227,11 +232,11 @@ def _attempts(chain: Chain, values: list[Any]) -> list[Ending]:
 
     endings = []
     for value in ["An answer."] if values == ["text", ""] else values:
-        words = "the model answers" if value == "An answer." else f"the model answers {show(value)}"
+        label = "the model answers" if value == "An answer." else f"the model answers {show(value)}"
         text = represent(value).strip() or json.dumps("")
-        endings.append(Ending(words, attempt(Reply(Assistant(text), COST), value)))
-    invalid = attempt(Reply(Assistant("Not valid."), COST), None, "a sample")
-    refusal = attempt(Reply(Assistant("No."), COST, "refusal"), None, "it was a refusal")
+        endings.append(Ending(label, attempt(Reply(Assistant(text), SAMPLE_USAGE), value)))
+    invalid = attempt(Reply(Assistant("Not valid."), SAMPLE_USAGE), None, "a sample")
+    refusal = attempt(Reply(Assistant("No."), SAMPLE_USAGE, "refusal"), None, "it was a refusal")
     endings.append(Ending("the model's reply is not valid", invalid, True))
     endings.append(Ending("the model refuses", refusal, True))
     return endings + _MODEL_ERRORS
@@ -244,18 +249,18 @@ def _verdicts(guard: Guardrail, method: str, checked: Any) -> list[Ending]:
     if not getattr(guard, "tools" if what == "tool" else what):
         return [Ending(f"the {what} has no check", Done(verdicts["passes"]))]
     steering = method == "check_steering"
-    verdicts["blocks"] = (
-        Blocked("input", "a sample reason") if steering else Block("a sample reason")
-    )
+    reason = "a sample reason"
+    verdicts["blocks"] = Blocked("input", reason) if steering else Block(reason)
     if what != "input":
-        verdicts["sends it back"] = SendBack("a sample reason")
+        verdicts["sends it back"] = SendBack(reason)
     endings = [Ending(f"the {what} check {k}", Done(v)) for k, v in verdicts.items()]
     return [*endings, Ending(f"the {what} check fails", Failed(_FAILURE), True)]
 
 
 def _summaries(chain: Chain, keep: int) -> list[Ending]:
     short = Chain(chain.system).note("A summary.").add(*chain.last(keep)) if chain else chain
-    return [Ending("the model summarises", Done(Outcome(None, short, COST))), _MODEL_ERRORS[0]]
+    summarised = Done(Outcome(None, short, SAMPLE_USAGE))
+    return [Ending("the model summarises", summarised), _MODEL_ERRORS[0]]
 
 
 def _server_runs(server: Server[Any], agent: Any, command: object, fresh: bool) -> list[Ending]:
@@ -265,18 +270,12 @@ def _server_runs(server: Server[Any], agent: Any, command: object, fresh: bool) 
         runs["has more to do"] = RunResult(agent, (), True)
         for name, child in server.children.items():
             runs[f"spawns {name}"] = RunResult(agent, (Spawn(name, input_of(child)),), False)
-    endings = [Ending(f"the agent's run {words}", Done(ran)) for words, ran in runs.items()]
+    endings = [Ending(f"the agent's run {label}", Done(result)) for label, result in runs.items()]
     failure = Failed(AgentError("execution", "a sample failure"))
     return [*endings, Ending("the agent's run fails", failure, True)]
 
 
-# MERGED: Sample values of a type, with one value for each case that a `match` could tell apart.
-
-
-MAX_SAMPLES = 24
-MAX_NESTING = 4
-
-_PLAIN: dict[Any, list[Any]] = {
+_SAMPLES: dict[Any, list[Any]] = {
     type(None): [None],
     bool: [True, False],
     int: [1, 0],
@@ -292,6 +291,7 @@ _PLAIN: dict[Any, list[Any]] = {
     Chain: [Chain().user("hello")],
 }
 _SECOND_VALUE = {str: "other", int: 2, float: 2.0}
+_BOUNDS = ("ge", "gt", "le", "lt")
 
 
 def samples(hint: Any, depth: int = 0) -> list[Any]:
@@ -307,9 +307,8 @@ def input_of(machine: AnyMachine) -> Any:
     for value in (None, "hello", *samples(root.input_type)):
         if root.fits_input(value):
             return value
-    raise TypeError(
-        f"there is no sample of {format_type(root.input_type)}: give {root.label} an input"
-    )
+    hint = format_type(root.input_type)
+    raise TypeError(f"there is no sample of {hint}: give {root.label} an input")
 
 
 def _samples_of_type(hint: Any, depth: int) -> list[Any]:
@@ -320,18 +319,13 @@ def _samples_of_type(hint: Any, depth: int) -> list[Any]:
         return ["text"] if depth else []
     if not isinstance(cls, type):
         return []
-    if cls in _PLAIN:
-        return _PLAIN[cls] if depth == 0 or cls is bool else _PLAIN[cls][:1]
+    if cls in _SAMPLES:
+        return _SAMPLES[cls] if depth == 0 or cls is bool else _SAMPLES[cls][:1]
     if issubclass(cls, Enum):
         return list(cls)
     if issubclass(cls, BaseException):
         return _sample_errors(cls)
-    if (
-        is_model(cls)
-        or dataclasses.is_dataclass(cls)
-        or is_typeddict(cls)
-        or hasattr(cls, "_fields")
-    ):
+    if is_model(cls) or is_dataclass(cls) or is_typeddict(cls) or hasattr(cls, "_fields"):
         return _records(cls, depth + 1) if depth < MAX_NESTING else []
     return _collections(cls, args, depth + 1) if issubclass(cls, Collection) else []
 
@@ -358,8 +352,8 @@ def _records(cls: Any, depth: int) -> list[Any]:
         }
     else:
         hints = get_type_hints(cls, localns={cls.__name__: cls}, include_extras=True)
-    if dataclasses.is_dataclass(cls):
-        hints = {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
+    if is_dataclass(cls):
+        hints = {field.name: hints[field.name] for field in fields(cls) if field.init}
     if issubclass(cls, Request):
         del hints["caller"]
     choices = {name: found for name, hint in hints.items() if (found := samples(hint, depth))}
@@ -379,27 +373,24 @@ def _vary_fields(choices: dict[Any, list[Any]]) -> list[dict[Any, Any]]:
 
 
 def _constrained(hint: Any, depth: int) -> list[Any]:
-    inner, *notes = get_args(hint)
-    notes = [item for note in notes for item in getattr(note, "metadata", [note]) if item]
+    inner, *metadata = get_args(hint)
+    rules = [rule for item in metadata for rule in getattr(item, "metadata", [item]) if rule]
     found = samples(inner, depth)
-    if not notes:
+    if not rules:
         return found
     from pydantic import TypeAdapter
 
     def valid(values: list[Any]) -> list[Any]:
-        kept = []
+        accepted = []
         for value in values:
             with suppress(Exception):
-                kept.append(TypeAdapter(hint).validate_python(value))
-        return kept
+                accepted.append(TypeAdapter(hint).validate_python(value))
+        return accepted
 
-    bounds = [getattr(note, name) for note in notes for name in _BOUNDS if hasattr(note, name)]
+    bounds = [getattr(rule, name) for rule in rules for name in _BOUNDS if hasattr(rule, name)]
     near = [bound + d for bound in bounds if isinstance(bound, int | float) for d in (0, 1, -1)]
-    near += ["x" * note.min_length for note in notes if hasattr(note, "min_length")]
+    near += ["x" * rule.min_length for rule in rules if hasattr(rule, "min_length")]
     return valid(found) or valid(near)[:1]
-
-
-_BOUNDS = ("ge", "gt", "le", "lt")
 
 
 def _sample_errors(cls: type[BaseException]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""What a search found, in words for someone who has never used a model checker."""
+"""The explorer's findings, worded for someone who has never used a model checker."""
 
 from __future__ import annotations
 
@@ -11,16 +11,15 @@ from clickpen.core.errors import Crashed, format_error
 from clickpen.core.events import Done, Failed, state_name
 from clickpen.core.run_tree import RunEffect
 from clickpen.core.updates import Transition
-from clickpen.testing.driver import Situation
 from clickpen.testing.explorer.outcomes import printable, show
-from clickpen.testing.explorer.scenario import Kind, Scenario
+from clickpen.testing.explorer.scenario import Kind
 from clickpen.testing.simulation import ROOT, Simulation
 
-MAX_CONSEQUENCES = 8  # that are shown of one step
+MAX_CONSEQUENCES = 8  # A trace shows at most this many lines under one step.
 
 
 @dataclass(frozen=True)
-class Happening:
+class TraceEntry:
     """One line of a trace: when, what happened, and what the machine did about it."""
 
     time: float
@@ -34,25 +33,23 @@ class Finding:
 
     kind: Kind
     message: str
-    trace: tuple[Happening, ...]
+    trace: tuple[TraceEntry, ...]
     steps: tuple[str, ...]
     shortest: bool  # False if a random walk found it
 
     def __str__(self) -> str:
         lines, last = [f"{self.kind}: {self.message}"], 0.0
-        for number, each in enumerate(self.trace):
-            later = f"{duration(each.time - last)} later, " if each.time > last else ""
-            lines += [
-                f"{number:4}. {later}{each.event}",
-                *(f"        {c}" for c in each.consequences),
-            ]
-            last = each.time
+        for number, entry in enumerate(self.trace):
+            later = f"{_duration(entry.time - last)} later, " if entry.time > last else ""
+            lines.append(f"{number:4}. {later}{entry.event}")
+            lines += [f"        {line}" for line in entry.consequences]
+            last = entry.time
         if not self.shortest:
             lines.append("A random walk found this, so there may be a shorter trace.")
         return "\n".join(map(printable, lines))
 
     def as_test(self, arguments: str = "...") -> str:
-        """A test that fails for as long as the fault is there."""
+        """Return the source of a test that fails until the fault is fixed."""
         steps = "".join(f"        {step!r},\n" for step in self.steps)
         call = f"explore({arguments}, replay=steps).verify()"
         return f"def test_{self.kind}():\n    steps = [\n{steps}    ]\n    {call}"
@@ -70,14 +67,14 @@ class Report:
     summary: str
 
     def verify(self, *, complete: bool = False) -> None:
-        """Raise `AssertionError` if anything was found; with `complete`, also if it was cut."""
+        """Raise `AssertionError` on any finding, and with `complete` on a cut search too."""
         __tracebackhide__ = True
         if self.findings or (complete and self.cut):
             raise AssertionError(f"\n{self}")
 
     def text(self, arguments: str = "...") -> str:
-        """The whole report. `arguments` are those of `explore` in the tests that it offers."""
-        parts = [f"{each}\n\nAs a test:\n\n{each.as_test(arguments)}" for each in self.findings]
+        """Return the whole report. Its suggested tests pass `arguments` to `explore`."""
+        parts = [f"{item}\n\nAs a test:\n\n{item.as_test(arguments)}" for item in self.findings]
         if self.untaken:
             edges = "".join(f"\n  {printable(edge)}" for edge in self.untaken)
             parts.append(f"Declared edges that were never taken:{edges}")
@@ -87,40 +84,28 @@ class Report:
         return self.text()
 
 
-def bounds(scenario: Scenario) -> str:
-    limits = {
-        "message": scenario.max_messages if scenario.casts or scenario.calls else 0,
-        "failure": scenario.max_failures,
-        "restart": scenario.max_restarts,
-    }
-    *first, last = (counted(number, noun) for noun, number in limits.items())
-    return f"{', '.join(first)} and {last}"
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def duration(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     for unit, size in (("days", 86_400), ("hours", 3_600), ("minutes", 60)):
         if seconds >= 2 * size:
             return f"{round(seconds / size, 2):g} {unit}"
     return f"{round(seconds, 3):g} s"
 
 
-def consequences(
-    before: Simulation, after: Simulation, run_effects: list[RunEffect]
-) -> tuple[str, ...]:
-    lines = list(_told(before, after, run_effects))
-    earlier, now = (len(Situation(world).postponed) for world in (before, after))
-    lines += ["it is postponed"] * (now > earlier)
+def consequences(old: Simulation, new: Simulation, run_effects: list[RunEffect]) -> tuple[str, ...]:
+    names = {(task.run, task.id): task.name for task in (*old.tasks(), *new.tasks())}
+    lines = list(_describe(run_effects, names))
+    if len(new.postponed()) > len(old.postponed()):
+        lines.append("it is postponed")
     if len(lines) > MAX_CONSEQUENCES:
         lines[3 : 4 - MAX_CONSEQUENCES] = ["..."]
     return tuple(lines)
 
 
-def _told(before: Simulation, after: Simulation, run_effects: list[RunEffect]) -> Iterator[str]:
-    names = {(each.run, each.id): each.name for w in (before, after) for each in w.tasks()}
+def _describe(run_effects: list[RunEffect], names: dict[tuple[str, int], str]) -> Iterator[str]:
     for run, effect in run_effects:
         match effect:
             case Transition(source, target, machine) if effect._event is None:

@@ -1,4 +1,4 @@
-"""What to explore: a machine, what may happen to it, what must hold, and how far to go."""
+"""`Scenario` holds a machine, what may happen to it, its invariants and the search's bounds."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from clickpen.flows.conversation import CancelTurn, Conversation, GetChain
 from clickpen.flows.protocol import GetAnswer
 from clickpen.stateless import Command, GetAgent, Pause, Resume, Server
 from clickpen.testing.driver import Situation
-from clickpen.testing.explorer.outcomes import Given, input_of, samples
+from clickpen.testing.explorer.outcomes import GivenOutcomes, input_of, samples
 
 Kind: TypeAlias = Literal[
     "crash",
@@ -45,7 +45,7 @@ class Scenario:
     context: Any = SAMPLE
     casts: Sequence[Any] | None = None
     calls: Sequence[Any] | None = None
-    outcomes: Given = field(default_factory=dict)
+    outcomes: GivenOutcomes = field(default_factory=dict)
     invariants: Sequence[Callable[[Situation], bool]] = ()
     ignore: Sequence[Kind] = ()
     max_messages: int = 3
@@ -74,15 +74,19 @@ class Scenario:
             hints = [h for member in plan.members.values() for h in member.machine.context_types()]
             object.__setattr__(self, "context", next((v for h in hints for v in samples(h)), None))
         if self.casts is None and self.calls is None:
-            casts, calls = _messages(plan.root)
+            casts, calls = _default_messages(plan.root)
             object.__setattr__(self, "casts", casts)
             object.__setattr__(self, "calls", calls)
         for message in (*(self.casts or ()), *(self.calls or ())):
             plan.check_message(message.message if isinstance(message, Info) else message, "")
 
 
-def _messages(root: MachineInfo) -> tuple[list[Any], list[Any]]:
-    """What to cast and what to call, from the types that a machine and its flows accept."""
+def bounds(scenario: Scenario) -> tuple[int, int, int]:
+    return scenario.max_messages, scenario.max_failures, scenario.max_restarts
+
+
+def _default_messages(root: MachineInfo) -> tuple[list[Any], list[Any]]:
+    """Return the casts and calls to try, from the types that a machine and its flows accept."""
     casts: list[Any] = []
     calls: list[Any] = []
     for member in root.subtree():
@@ -95,28 +99,26 @@ def _messages(root: MachineInfo) -> tuple[list[Any], list[Any]]:
                 calls += ListChildren(), *map(RemoveChild, children)
                 calls += [AddChild(f"new {kind}", kind) for kind in kinds]
             case machine:
-                found = _of_types(member, alternatives(machine.accepts))
-                plain = [each for each in found if not isinstance(each, Request)]
-                calls += [each for each in found if isinstance(each, Request)]
+                found = _sample_messages(member, alternatives(machine.accepts))
+                plain = [m for m in found if not isinstance(m, Request)]
+                calls += [m for m in found if isinstance(m, Request)]
                 names = names_used_by(type(machine))
                 called = "Call" in names and (found == plain or "Cast" not in names)
-                calls += [each for each in plain if called and not isinstance(each, Info)]
+                calls += [m for m in plain if called and not isinstance(m, Info)]
                 casts += [m for m in plain if "Cast" in names or not called or isinstance(m, Info)]
-    if not root.accepts(GetAnswer()):  # it is for an agent as a whole
-        calls = [each for each in calls if each != GetAnswer()]
+    if not root.accepts(GetAnswer()):  # It is meant only for an agent as a whole.
+        calls = [m for m in calls if m != GetAnswer()]
     return _distinct(casts), _distinct(calls)
 
 
 def names_used_by(cls: type) -> set[str]:
-    """The names that a class's code uses. They tell whether it expects calls, casts or both."""
-    members = (
-        value for base in cls.__mro__ if base is not Machine for value in vars(base).values()
-    )
+    """Return the names in a class's code, which show if it expects calls, casts or both."""
+    members = (item for base in cls.__mro__ if base is not Machine for item in vars(base).values())
     functions = (value.function if isinstance(value, State) else value for value in members)
     return {name for f in functions if inspect.isfunction(f) for name in f.__code__.co_names}
 
 
-def _of_types(member: MachineInfo, hints: list[Any]) -> list[Any]:
+def _sample_messages(member: MachineInfo, hints: list[Any]) -> list[Any]:
     found: list[Any] = []
     for hint in hints:
         if not (values := samples(hint, 1)):
@@ -124,7 +126,8 @@ def _of_types(member: MachineInfo, hints: list[Any]) -> list[Any]:
                 f"there are no samples of {format_type(hint)}, which {member.label} accepts: "
                 "list the messages to try, in casts=[...] and calls=[...]"
             )
-        found += () if hint is Shutdown else map(Info, values) if hint is Undelivered else values
+        if hint is not Shutdown:
+            found += map(Info, values) if hint is Undelivered else values
     return found
 
 
