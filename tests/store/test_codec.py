@@ -26,8 +26,8 @@ def holding(*types):
     return type("Holder", (Probe,), {"events": types})()
 
 
-def again(value, *types):
-    """The value after a restart: written by one codec, and read by another."""
+def round_trip(value, *types):
+    """Write the value with one codec and read it with another, as a restart does."""
     return Codec(holding(*types)).loads(Codec(holding(*types)).dumps(value))
 
 
@@ -64,16 +64,16 @@ def test_plain_values_come_back_exactly(value):
 
 def test_dict_shaped_like_a_tag_stays_a_dict():
     for value in ({"tuple": [1]}, {"@Done": {"value": 1, "key": ""}}, {"dict": {"a": 1}}):
-        assert again(value) == value
+        assert round_trip(value) == value
 
 
 def test_nan_sets_and_zones_come_back():
-    assert math.isnan(again(math.nan))
-    assert again([{1, "a"}, frozenset({(1, 2)})]) == [{1, "a"}, frozenset({(1, 2)})]
+    assert math.isnan(round_trip(math.nan))
+    assert round_trip([{1, "a"}, frozenset({(1, 2)})]) == [{1, "a"}, frozenset({(1, 2)})]
     at = datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Paris"))
     for each in (at, at.timetz(), at.replace(month=3, day=29)):  # the last is in the spring gap
-        assert repr(again(each)) == repr(each)
-    assert again(at) + timedelta(days=200) == at + timedelta(days=200)
+        assert repr(round_trip(each)) == repr(each)
+    assert round_trip(at) + timedelta(days=200) == at + timedelta(days=200)
 
 
 class Size(Enum):
@@ -142,20 +142,20 @@ def test_declared_classes_come_back_as_themselves():
     box = Box(Size.SMALL, Box(Size.SMALL))
     assert box.size == 1
     value = [box, Can.READ | Can.WRITE, {"at": Point(1)}, PurePosixPath("a/b")]
-    assert repr(again(value, Box[Size], Can, Row, PurePosixPath)) == repr(value)
+    assert repr(round_trip(value, Box[Size], Can, Row, PurePosixPath)) == repr(value)
 
 
 def test_union_members_and_subclasses_of_one_shape_are_told_apart():
     value = [Click(1), Refill(1, Point(2))]
-    assert again(value, Click | Refill) == value
-    assert again(value, Command) == value
+    assert round_trip(value, Click | Refill) == value
+    assert round_trip(value, Command) == value
 
 
 def test_pydantic_model_is_restored_and_not_validated_twice():
     order = Order(Code="1", what=Refill(1), link="https://example.com/a", note="extra")
     order._seen = 3
     for each in (order, Order(Code="2")):
-        loaded = again(each, Order)
+        loaded = round_trip(each, Order)
         assert loaded == each
         assert loaded.model_dump(exclude_unset=True) == each.model_dump(exclude_unset=True)
 
@@ -163,9 +163,9 @@ def test_pydantic_model_is_restored_and_not_validated_twice():
 def test_errors_are_the_same_after_a_restart():
     crash = Crashed("M", "s", "e", Raised("X", "why", ("Exception",)), "", ("one",))
     for error in (crash, OutOfStock("tea", 2), FileNotFoundError(2, "gone", "a"), KeyError("k")):
-        loaded = again(error)
+        loaded = round_trip(error)
         assert (type(loaded), str(loaded)) == (type(error), str(error))
-    assert again(OutOfStock("tea", 2)).left == 2
+    assert round_trip(OutOfStock("tea", 2)).left == 2
 
 
 def made(name, *fields, module="app"):
@@ -196,7 +196,7 @@ def test_value_that_no_longer_fits_is_refused_by_name(now, message):
 def test_classes_of_one_name_do_not_mix():
     types = [made("Done", ("n", int), module=m) for m in ("one", "two")] + [made("date")]
     value = [types[0](1), types[1](1), types[2](), datetime(2026, 1, 1).date()]
-    assert again(value, *types) == value
+    assert round_trip(value, *types) == value
 
 
 @pytest.mark.parametrize(
@@ -244,7 +244,7 @@ def test_nothing_is_lost_in_silence():
 def test_what_is_storable_does_not_depend_on_what_was_seen_before():
     run = Driver(type("Holder", (Probe,), {"events": Command})(lambda *_: keep(data=Point(1))))
     run.cast("go")  # Point is a field of a subclass that this machine has never met
-    assert again(run.data, Command) == Point(1)
+    assert round_trip(run.data, Command) == Point(1)
 
 
 @dataclass(slots=True)
@@ -253,9 +253,9 @@ class Slotted(Exception):
 
 
 def test_error_keeps_its_slots_and_a_stand_in_its_built_in_base():
-    assert again(Slotted(code=7), Slotted).code == 7
+    assert round_trip(Slotted(code=7), Slotted).code == 7
     run = Driver(Probe(lambda s, _, event, d: keep(data=event.error), lambda s: [task(s.work)]))
     run.finish("work", json.JSONDecodeError("bad", "", 0))
-    loaded = again(run.data)
+    loaded = round_trip(run.data)
     assert isinstance(loaded, ValueError) and isinstance(loaded, Raised)
     assert str(loaded) == str(run.data) and loaded.type == "JSONDecodeError"

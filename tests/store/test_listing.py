@@ -28,8 +28,8 @@ async def test_both_forms_of_a_filter_agree(store):
         for prefix, search, state, shown in product(
             ["", "a/"], ["", "%", "_", "aNN"], ["", "open"], ["", "waiting", "running", "failed"]
         ):
-            wanted = RunQuery(prefix=prefix, search=search, state=state, shown_status=shown)
-            assert await runtime.store._overview(wanted, 3, 0) == overview_of(listed, wanted, 3, 0)
+            query = RunQuery(prefix=prefix, search=search, state=state, shown_status=shown)
+            assert await runtime.store._overview(query, 3, 0) == overview_of(listed, query, 3, 0)
         page = await runtime.store._overview(RunQuery(), 3, 1)
         assert page == overview_of(listed, RunQuery(), 3, 1)
         assert [run.id for run in page.runs] == ["a/2", "b_3", "b/2"]

@@ -1,4 +1,4 @@
-"""Whatever happens to a family's data, its rows read back as that data."""
+"""Whatever happens to a run tree's data, its rows read back as that data."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -58,7 +58,7 @@ values = st.recursive(
 
 
 def changed(value, draw):
-    """One part, at any depth, changed in place or else in a copy."""
+    """Change one part at any depth, either in place or in a copy."""
     way = draw(st.integers(0, 6))
     at = draw(st.integers(0, len(value) - 1)) if hasattr(value, "__len__") and value else None
     match value:
@@ -115,7 +115,7 @@ def step(tree, writer):
 @settings(max_examples=300)
 @given(values, st.data())
 def test_rows_read_back_as_the_data_after_any_changes_and_reloads(first, data):
-    machine = Holder(lambda m, s, e, held: keep(data=[changed(held[0], data.draw)]))
+    machine = Holder(lambda m, s, e, box: keep(data=[changed(box[0], data.draw)]))
     codec = Codec(machine)
     tree, writer, rows = begin(machine, [first])
     for _ in range(8):

@@ -61,7 +61,7 @@ def home_of(cls):
 
 
 def storable_classes():
-    """The library's classes that the engine or a built-in machine can store."""
+    """Return the library's classes that the engine or a built-in machine can store."""
     classes = set(_ENGINE)
     for machine in built_in_machines():
         classes |= blueprint(machine).storable.classes()

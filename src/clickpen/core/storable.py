@@ -1,11 +1,9 @@
 """The closed set of classes that a machine's runs may hold.
 
-It is found by walking the machine's annotations, and includes subclasses of what they name. The
-engine refuses a value of any other class when it appears, and the codec builds no other class. So
-a machine that runs in memory can also be stored, and a stored row can construct nothing new.
+The set holds what the machine's annotations name, with its subclasses. The engine refuses a value
+of any other class when it appears, and the codec builds no other class. So a machine that runs in
+memory can also be stored, and a stored row can construct nothing new.
 """
-
-from __future__ import annotations
 
 import builtins
 import contextlib
@@ -34,7 +32,14 @@ TEXT_TYPES = frozenset(
 )
 CONTAINERS = frozenset({list, tuple, set, frozenset, dict, Seq})
 _ABSTRACT = {abc.Sequence, abc.Mapping, abc.Set, abc.Collection, abc.Iterable, abc.Hashable}
-_VAGUE = {Any, object, Exception, BaseException, Enum, events.Request}  # too wide to open up
+_TOO_WIDE = {
+    Any,
+    object,
+    Exception,
+    BaseException,
+    Enum,
+    events.Request,
+}  # too wide to admit subclasses
 
 
 def _exceptions(module: object) -> set[type]:
@@ -43,16 +48,16 @@ def _exceptions(module: object) -> set[type]:
 
 _EVENTS = {*get_args(events.Event), events.Caller, events.Shutdown, events.Down, Approval, Decision}
 _ERRORS = _exceptions(builtins) | _exceptions(errors)
-_ALWAYS = frozenset({*JSON_TYPES, *TEXT_TYPES, *CONTAINERS, *_EVENTS, *_ERRORS})
+_BUILT_IN = frozenset({*JSON_TYPES, *TEXT_TYPES, *CONTAINERS, *_EVENTS, *_ERRORS})
 
 
 def is_model(cls: type) -> bool:
-    """Whether this is a pydantic model, told without importing pydantic."""
+    """Return True for a pydantic model, without importing pydantic."""
     return hasattr(cls, "model_construct")
 
 
 def is_text(cls: type) -> bool:
-    """Whether this is a path or one of pydantic's URLs, which are made again from their text."""
+    """Return True for a path or a pydantic URL, which can be rebuilt from its text."""
     return issubclass(cls, PurePath) or hasattr(cls, "unicode_host")
 
 
@@ -60,13 +65,13 @@ class StorableTypes:
     """The classes that one machine, with all its flows, may hold."""
 
     def __init__(self) -> None:
-        self.named: set[type] = set()  # those that an annotation leads to
-        self._open: set[type] = set()  # those whose subclasses are admitted too
-        self._known: set[type] = set(_ALWAYS)
-        self._simple: set[type] = set(JSON_TYPES)
+        self.named: set[type] = set()  # the classes that an annotation leads to
+        self._bases: set[type] = set()  # the classes whose subclasses are admitted too
+        self._known: set[type] = set(_BUILT_IN)
+        self._simple: set[type] = set(JSON_TYPES)  # a cache of the classes that need no check
 
     def add(self, hint: Any, where: str) -> None:
-        """Admit all that an annotation leads to, or raise `Unstorable` and admit nothing."""
+        """Admit every class that an annotation leads to, or raise `Unstorable` and admit none."""
         found = self._walk(hint, where)
         self.named |= found
         self._admit(found)
@@ -74,35 +79,35 @@ class StorableTypes:
     def knows(self, cls: type) -> bool:
         if cls in self._known or issubclass(cls, errors.Raised):
             return True
-        self._take_in_subclasses()
+        self._admit_subclasses()
         return cls in self._known
 
     def is_simple(self, cls: type) -> bool:
-        """Whether `require` passes every value of this class, as far as has been seen."""
+        """Return True if `require` is already known to accept every value of this class."""
         return cls in self._simple
 
     def classes(self) -> set[type]:
         """Return every class that a run may hold."""
-        self._take_in_subclasses()
-        # dataclass(slots=True) leaves its first draft among the subclasses, so the last one wins.
-        family = [*self._known, *(sub for cls in self._open for sub in descendants(cls))]
-        found = (cls for cls in (*family, *self.named) if cls in self._known)
+        self._admit_subclasses()
+        # dataclass(slots=True) leaves the original class among the subclasses, so the last wins.
+        candidates = [*self._known, *(sub for cls in self._bases for sub in descendants(cls))]
+        found = (cls for cls in (*candidates, *self.named) if cls in self._known)
         return set({(c.__module__, c.__qualname__, c.__name__): c for c in found}.values())
 
-    def _take_in_subclasses(self) -> None:
-        """Admit all of them at once, so that no answer depends on what was asked before."""
-        pending = list(self._open)
+    def _admit_subclasses(self) -> None:
+        """Admit all subclasses at once, so that no answer depends on earlier questions."""
+        pending = list(self._bases)
         while pending:
             for sub in descendants(pending.pop()):
-                if sub not in self._open and _concrete(sub):
+                if sub not in self._bases and _is_concrete(sub):
                     with contextlib.suppress(Unstorable):
-                        found = self._walk(sub, sub.__name__) - self._open
+                        found = self._walk(sub, sub.__name__) - self._bases
                         self._admit(found)
                         pending += found
 
     def _admit(self, found: set[type]) -> None:
-        self._open |= found
-        self._known |= set(filter(_concrete, found))
+        self._bases |= found
+        self._known |= set(filter(_is_concrete, found))
 
     def require(self, value: Any, what: str, declare_in: str = "events") -> None:
         """Raise `Unstorable` unless the value, and any item in it, is of a known class."""
@@ -120,18 +125,18 @@ class StorableTypes:
             self._simple.add(cls)
 
     def plain(self, error: BaseException) -> Exception:
-        """The error as a restart would give it back: less any live attributes, or a `Raised`."""
+        """Return the error as it would be loaded: without live attributes, or as a `Raised`."""
         with contextlib.suppress(Exception):
             args, attributes = error_to_parts(error)
-            kept = {name: value for name, value in attributes.items() if self._holds(value)}
-            if isinstance(error, Exception) and self.knows(type(error)) and self._holds(args):
+            kept = {name: value for name, value in attributes.items() if self._accepts(value)}
+            if isinstance(error, Exception) and self.knows(type(error)) and self._accepts(args):
                 copy = error_from_parts(type(error), args, kept)
                 if isinstance(copy, Exception) and str(copy) == str(error):
                     copy.__cause__ = error
                     return error if len(kept) == len(attributes) else copy
         return as_raised(error)
 
-    def _holds(self, value: object) -> bool:
+    def _accepts(self, value: object) -> bool:
         try:
             self.require(value, "")
         except Unstorable:
@@ -144,14 +149,14 @@ class StorableTypes:
         pending = [(hint, where)]
         while pending:
             hint, where = pending.pop()
-            for each in alternatives(hint):
-                if each not in seen:
-                    seen.append(each)
-                    pending += self._visit(each, where, found)
+            for member in alternatives(hint):
+                if member not in seen:
+                    seen.append(member)
+                    pending += self._visit(member, where, found)
         return found
 
     def _visit(self, hint: Any, where: str, found: set[type]) -> list[tuple[Any, str]]:
-        """Note the class that a hint names, and give the hints inside it."""
+        """Add the class that a hint names to `found`, and return the hints inside it."""
         cls, args = get_origin(hint) or hint, get_args(hint)
         if cls is Literal:
             return [(type(arg), where) for arg in args]
@@ -161,30 +166,33 @@ class StorableTypes:
                 "define that class first and leave the quotes out, or write Literal[...] for text"
             )
         inside = [(arg, where) for arg in args if arg is not ...]
-        if cls in _ERRORS and cls not in _VAGUE:
-            found.add(cls)  # known already, but now its subclasses are too
-        if cls in _ALWAYS or cls in _ABSTRACT or cls in _VAGUE or cls in self.named:
+        if cls in _ERRORS and cls not in _TOO_WIDE:
+            found.add(cls)  # the class is known already, and this admits its subclasses
+        if cls in _BUILT_IN or cls in _ABSTRACT or cls in _TOO_WIDE or cls in self.named:
             return inside
-        if not isinstance(cls, type) or Machine in cls.__mro__:  # which may hold a key
-            raise _impossible(hint, where)
+        if not isinstance(cls, type) or Machine in cls.__mro__:  # a machine may hold an API key
+            raise _unsupported(hint, where)
         if cls.__module__.startswith("pydantic.") and not is_text(cls):
             if cls.__name__.startswith("Secret"):
                 raise Unstorable(f"{where} is a secret, and is never stored: put it on the machine")
             return []  # EmailStr and the like only describe a plain value
-        if not (_concrete(cls) or is_typeddict(cls) or _is_marker(cls)):
-            raise _impossible(cls, where)
+        if not (_is_concrete(cls) or is_typeddict(cls) or _is_marker(cls)):
+            raise _unsupported(cls, where)
         if not is_typeddict(cls):
             found.add(cls)
         inside.append((reply_type(cls)[0], f"the reply to {cls.__name__}"))
-        return inside + [(hint, f"{cls.__name__}.{name}") for name, hint in _fields(cls).items()]
+        return inside + [
+            (hint, f"{cls.__name__}.{name}") for name, hint in _field_hints(cls).items()
+        ]
 
 
 def unknown(cls: type, what: str, declare_in: str) -> Unstorable:
-    if not _concrete(cls):
-        return _impossible(cls, what)
+    """Return the error for a value of a class that the machine does not declare."""
+    if not _is_concrete(cls):
+        return _unsupported(cls, what)
     try:
         StorableTypes().add(cls, what)
-    except Unstorable as error:  # declaring it would not help
+    except Unstorable as error:  # declaring the class would not help
         return error
     return Unstorable(
         f"{what} has the type {cls.__name__}, which the machine does not declare, so a run could "
@@ -192,15 +200,15 @@ def unknown(cls: type, what: str, declare_in: str) -> Unstorable:
     )
 
 
-def _impossible(hint: Any, where: str) -> Unstorable:
+def _unsupported(hint: Any, where: str) -> Unstorable:
     return Unstorable(
         f"{where} has the type {getattr(hint, '__name__', hint)}, which cannot be stored. Use "
         "plain values, enums, dataclasses or pydantic models; live objects belong on the machine"
     )
 
 
-def _concrete(cls: type) -> bool:
-    """Whether the codec can take an instance apart and put it together."""
+def _is_concrete(cls: type) -> bool:
+    """Return True if the codec can write and rebuild an instance."""
     return (
         dataclasses.is_dataclass(cls)
         or is_model(cls)
@@ -211,7 +219,7 @@ def _concrete(cls: type) -> bool:
 
 
 def _is_marker(cls: type) -> bool:
-    """Whether this is a base class that only groups dataclasses."""
+    """Return True for a base class that only groups dataclasses."""
     stateless = cls.__init__ is object.__init__  # type: ignore[misc]
     return stateless and any(map(dataclasses.is_dataclass, descendants(cls)))
 
@@ -223,13 +231,13 @@ def descendants(cls: type) -> Iterator[type]:
         yield from descendants(sub)
 
 
-def _fields(cls: Any) -> dict[str, Any]:
+def _field_hints(cls: Any) -> dict[str, Any]:
     if is_model(cls):
         return {name: field.annotation for name, field in cls.model_fields.items()}
     if issubclass(cls, Enum) or is_text(cls):
         return {}
     if not (dataclasses.is_dataclass(cls) or is_typeddict(cls) or issubclass(cls, tuple)):
-        return {}  # such as an exception, of which a large program has thousands
+        return {}  # this skips exceptions, of which a large program has thousands
     try:
         hints = get_type_hints(cls, localns={cls.__name__: cls})
     except NameError as error:

@@ -1,12 +1,10 @@
-"""Snapshots, signals and a machine's values, to JSON and back, exactly.
+"""Converts snapshots, signals and a machine's values to JSON and back, exactly.
 
 `null`, booleans, numbers, strings and lists stand for themselves. Every other value is an object
-with one key, the name of its class: `{"Morning": {"cups": 2}}`, `{"tuple": [1, 2]}`. A dict is
-wrapped too, so no data can pass for a tag. A name is looked up only among the classes that the
-machine declares: nothing is imported, and no constructor or validator of the user's is run again.
+whose one key is its class's tag: `{"Morning": {"cups": 2}}`, `{"tuple": [1, 2]}`. A dict is wrapped
+too, so no data can pass for a tag. A tag is looked up only among the classes that the machine
+declares: nothing is imported, and no constructor or validator of the user's runs again.
 """
-
-from __future__ import annotations
 
 import base64
 import dataclasses
@@ -20,7 +18,7 @@ from decimal import Decimal
 from enum import Enum, Flag
 from functools import cached_property, lru_cache, partial
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeAlias, get_args
+from typing import Any, NamedTuple, get_args
 from uuid import UUID
 from weakref import WeakKeyDictionary
 from zoneinfo import ZoneInfo
@@ -42,49 +40,71 @@ _ENGINE = {
     *(snapshot.Task, snapshot.PendingWork, snapshot.Timer, snapshot.SupervisionState, Retry),
     *(Emitted, Retrying, Undelivered),
 }
+_CODECS: WeakKeyDictionary[Blueprint, "Codec"] = WeakKeyDictionary()
+
+REF = "$"  # the tag of a reference to a value that is written elsewhere
+
+# The output is ASCII, so a NUL is safe in any database. The codec's own JSON has no cycles.
+compact_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-REF = "$"  # the tag of a value that is written elsewhere
+def _write_time(value: datetime | time) -> list[Any]:
+    """Write a named zone by its name, which keeps arithmetic right across DST."""
+    if isinstance(value.tzinfo, ZoneInfo) and value.tzinfo.key:
+        return [value.replace(tzinfo=None).isoformat(), value.fold, value.tzinfo.key]
+    return [value.isoformat(), value.fold]
 
-Refs: TypeAlias = Callable[[int], Any]
+
+def _read_time(cls: type[datetime | time], parts: list[Any]) -> datetime | time:
+    value = cls.fromisoformat(parts[0]).replace(fold=parts[1])
+    return value.replace(tzinfo=ZoneInfo(parts[2])) if parts[2:] else value
+
+
+# The writer and the reader for each standard scalar type that JSON lacks.
+_SCALARS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+    float: (repr, float),  # only nan and the infinities come here
+    bytes: (lambda value: base64.b64encode(value).decode(), base64.b64decode),
+    Decimal: (str, Decimal),
+    UUID: (str, UUID),
+    date: (date.isoformat, date.fromisoformat),
+    time: (_write_time, partial(_read_time, time)),
+    datetime: (_write_time, partial(_read_time, datetime)),
+    timedelta: (lambda v: [v.days, v.seconds, v.microseconds], lambda parts: timedelta(*parts)),
+}
 
 
 class Encoding(NamedTuple):
     """How the instances of one class are written."""
 
     tag: str
-    contents: Callable[[Any], Any]  # a dict or list of values, or JSON if it is a `leaf`
+    contents: Callable[[Any], Any]  # returns a dict or list of values, or JSON for a leaf
     leaf: bool
     frozen: bool
 
 
 class Codec:
-    """Writes and reads the values of one machine's runs. With no machine, only built-in ones."""
+    """Writes and reads the values of one machine's runs, or only built-in values if it has none."""
 
     def __init__(self, machine: AnyMachine | None = None) -> None:
-        self._declared = StorableTypes() if machine is None else blueprint(machine).storable
-        standard = {*SCALARS, *CONTAINERS, *_ENGINE}
-        classes = {*standard, *self._declared.named}
+        self._storable = StorableTypes() if machine is None else blueprint(machine).storable
+        standard = {*_SCALARS, *CONTAINERS, *_ENGINE}
+        classes = {*standard, *self._storable.named}
         uses = Counter(map(short_tag, classes))
-        self._names = {
-            cls: short_tag(cls)
-            if uses[short_tag(cls)] == 1 or cls in standard
-            else qualified_tag(cls)
-            for cls in classes
-        }
-        self._classes = {name: cls for cls, name in self._names.items()}
-        self._forms: dict[type, Encoding] = {}
-        if len(self._classes) < len(self._names):
-            twice = Counter(self._names.values()).most_common(1)[0][0]
-            raise Unstorable(f"the machine declares two classes called {twice}: rename one")
+        clashing = {cls for cls in classes - standard if uses[short_tag(cls)] > 1}
+        self._tags = {c: qualified_tag(c) if c in clashing else short_tag(c) for c in classes}
+        self._classes = {tag: cls for cls, tag in self._tags.items()}
+        self._encodings: dict[type, Encoding] = {}
+        if len(self._classes) < len(self._tags):
+            duplicate = Counter(self._tags.values()).most_common(1)[0][0]
+            raise Unstorable(f"the machine declares two classes called {duplicate}: rename one")
 
     def dumps(self, value: object) -> str:
-        """JSON for a value, or `Unstorable`, which names the part that cannot be stored."""
-        with writing():
+        """Return the value's JSON, or raise `Unstorable`, naming the part that cannot be stored."""
+        with as_unstorable():
             return compact_json(self._write(value, "the value"))
 
     def loads(self, text: str) -> Any:
-        """The value that was written, or `Unreadable`, which names what no longer fits."""
+        """Return the value that was written, or raise `Unreadable`, naming what no longer fits."""
         with reading():
             return self._read(json.loads(text))
 
@@ -94,90 +114,84 @@ class Codec:
             return value
         if cls is list:
             return [self._write(item, where) for item in value]
-        form = self._encoding(cls, where)
-        contents = form.contents(value)
-        if form.leaf:
-            return {form.tag: contents}
+        encoding = self._encoding(cls, where)
+        contents = encoding.contents(value)
+        if encoding.leaf:
+            return {encoding.tag: contents}
         if type(contents) is list:
-            return {form.tag: self._write(contents, where)}
-        parts = contents.items()
-        return {form.tag: {k: self._write(v, part_of(cls, k, where)) for k, v in parts}}
+            return {encoding.tag: self._write(contents, where)}
+        fields = {key: self._write(item, label(cls, key, where)) for key, item in contents.items()}
+        return {encoding.tag: fields}
 
     def _encoding(self, cls: type, where: str) -> Encoding:
-        if cls in self._forms:
-            return self._forms[cls]
-        if cls not in _ENGINE and not self._declared.knows(cls):
+        if cls in self._encodings:
+            return self._encodings[cls]
+        if cls not in _ENGINE and not self._storable.knows(cls):
             raise unknown(cls, where, "events")
-        leaf: Callable[[Any], Any] | None = None
-        parts: Callable[[Any], Any] = list if cls in CONTAINERS else reader_of(cls)
-        if cls in SCALARS:
-            leaf = SCALARS[cls][0]
+        contents: Callable[[Any], Any]
+        leaf = cls in _SCALARS or issubclass(cls, Enum) or is_text(cls)
+        if cls in _SCALARS:
+            contents = _SCALARS[cls][0]
         elif issubclass(cls, Enum):
-            leaf = attrgetter("value" if issubclass(cls, Flag) else "name")
-        elif is_text(cls):
-            leaf = str
+            contents = attrgetter("value" if issubclass(cls, Flag) else "name")
+        elif leaf:
+            contents = str
         elif cls is dict:
-            parts = _entries
+            contents = _dict_contents
         elif cls in (set, frozenset):
-            parts = partial(sorted, key=self.dumps)
-        frozen = bool(leaf) or is_frozen(cls)
-        self._forms[cls] = Encoding(self._name(cls), leaf or parts, bool(leaf), frozen)
-        return self._forms[cls]
+            contents = partial(sorted, key=self.dumps)
+        else:
+            contents = list if cls in CONTAINERS else _fields_getter(cls)
+        # A user's class that no annotation names gets a tag that no later declaration can take.
+        default_tag = short_tag(cls) if is_library_class(cls) else qualified_tag(cls)
+        tag = self._tags.get(cls, default_tag)
+        self._encodings[cls] = Encoding(tag, contents, leaf, leaf or is_frozen(cls))
+        return self._encodings[cls]
 
-    def _read(self, node: Any, refs: Refs | None = None, lenient: bool = False) -> Any:
-        """If `lenient`, an object that no longer fits comes as a dict, an enum as its name."""
+    def _read(
+        self, node: Any, resolve: Callable[[Any], Any] | None = None, lenient: bool = False
+    ) -> Any:
+        """If `lenient`, read an object that no longer fits as a dict, and an enum as its name."""
         if isinstance(node, list):
-            return [self._read(item, refs, lenient) for item in node]
+            return [self._read(item, resolve, lenient) for item in node]
         if not isinstance(node, dict):
             return node
-        ((name, contents),) = node.items()
-        if name == REF and refs:
-            return refs(contents)
+        ((tag, contents),) = node.items()
+        if tag == REF and resolve:
+            return resolve(contents)
         if isinstance(contents, dict):
-            contents = {key: self._read(item, refs, lenient) for key, item in contents.items()}
+            contents = {key: self._read(item, resolve, lenient) for key, item in contents.items()}
         elif isinstance(contents, list):
-            contents = self._read(contents, refs, lenient)
+            contents = self._read(contents, resolve, lenient)
         try:
-            return _make(self._classes.get(name) or self._find(name), contents)
+            return _build(self._classes.get(tag) or self._find_class(tag), contents)
         except Unreadable:
             if not lenient:
                 raise
         return bare(contents)
 
-    def _name(self, cls: type) -> str:
-        """A class that no annotation names gets a name that no later declaration can take."""
-        if cls not in self._names:
-            self._names[cls] = short_tag(cls) if is_library_class(cls) else qualified_tag(cls)
-        return self._names[cls]
-
-    def _find(self, name: str) -> type:
-        """The class for a name that is not in the table: a subclass, or one that has moved."""
-        bare = class_name(name)
-        wanted = f"@{bare}" if name.startswith("@") else bare
-        found = {cls for cls in self._declared.classes() if short_tag(cls) == wanted}
-        found = {cls for cls in found if qualified_tag(cls) == name} or found
-        if len(found) != 1:
-            why = f"{len(found)} classes of that name" if found else "no such class"
-            raise Unreadable(f"a {bare} is stored, but the machine declares {why}")
-        self._classes[name] = found.pop()
-        return self._classes[name]
+    def _find_class(self, tag: str) -> type:
+        """Return the class for a tag that is not in the table: a subclass, or a moved class."""
+        name = class_name(tag)
+        short = f"@{name}" if tag.startswith("@") else name
+        matches = {cls for cls in self._storable.classes() if short_tag(cls) == short}
+        matches = {cls for cls in matches if qualified_tag(cls) == tag} or matches
+        if len(matches) != 1:
+            why = f"{len(matches)} classes of that name" if matches else "no such class"
+            raise Unreadable(f"a {name} is stored, but the machine declares {why}")
+        self._classes[tag] = matches.pop()
+        return self._classes[tag]
 
 
 def codec_of(machine: AnyMachine) -> Codec:
-    """One for each machine, since it takes a while to make."""
+    """Return the machine's codec, which is cached because it is slow to build."""
     if (plan := blueprint(machine)) not in _CODECS:
         _CODECS[plan] = Codec(machine)
     return _CODECS[plan]
 
 
-_CODECS: WeakKeyDictionary[Blueprint, Codec] = WeakKeyDictionary()
-
-# ASCII, so a NUL is safe in any database. It is given only trees that were made here.
-compact_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-
-
 @contextmanager
-def writing() -> Iterator[None]:
+def as_unstorable() -> Iterator[None]:
     try:
         yield
     except RecursionError:
@@ -196,40 +210,25 @@ def reading() -> Iterator[None]:
         raise Unreadable(f"the stored value is damaged: {error!r}") from error
 
 
-def part_of(cls: type, key: str, where: str) -> str:
-    """Where a part of a value is, for an error to say."""
+def label(cls: type, key: str, where: str) -> str:
+    """Return the name by which an error refers to a part of a value."""
     return where if cls is dict else f"{cls.__name__}.{key}"
 
 
 def bare(contents: Any) -> Any:
-    """An object's fields without the codec's own notes."""
+    """Return an object's fields without the codec's `$` entries."""
     if not isinstance(contents, dict):
         return contents
     fields = {name: item for name, item in contents.items() if not name.startswith("$")}
     return fields | contents.get("$extra", {})
 
 
-def _entries(value: dict[Any, Any]) -> dict[str, Any] | list[Any]:
+def _dict_contents(value: dict[Any, Any]) -> dict[str, Any] | list[Any]:
     return value if all(type(key) is str for key in value) else list(map(list, value.items()))
 
 
-def _make(cls: Any, contents: Any) -> Any:
-    if cls in SCALARS:
-        return SCALARS[cls][1](contents)
-    if issubclass(cls, Flag) or is_text(cls) or cls in CONTAINERS:
-        return cls(contents)
-    if issubclass(cls, Enum):
-        if contents not in cls.__members__:
-            raise Unreadable(f"{cls.__name__}.{contents} is stored, but no longer exists")
-        return cls[contents]
-    return build(cls, dict(contents))
-
-
-# MERGED: Dataclasses, models, named tuples and exceptions: to their fields, and back.
-
-
-def reader_of(cls: type) -> Callable[[Any], dict[str, Any]]:
-    """`fields_of` for one class. It is quicker for a dataclass that can hold nothing else."""
+def _fields_getter(cls: type) -> Callable[[Any], dict[str, Any]]:
+    """Return `fields_of`, or a faster equivalent for a slotted dataclass."""
     if cls.__dictoffset__ or not dataclasses.is_dataclass(cls) or len(_field_names(cls)) < 2:
         return fields_of
     names, values = _field_names(cls), attrgetter(*_field_names(cls))
@@ -237,7 +236,7 @@ def reader_of(cls: type) -> Callable[[Any], dict[str, Any]]:
 
 
 def fields_of(value: Any) -> dict[str, Any]:
-    """All that an object holds. Names with `$` are not fields, and cannot clash with one."""
+    """Return all that an object holds. Entries that are not fields start with `$`."""
     cls: Any = type(value)
     if isinstance(value, BaseException):
         args, attributes = error_to_parts(value)
@@ -245,13 +244,13 @@ def fields_of(value: Any) -> dict[str, Any]:
     if isinstance(value, tuple):
         return dict(value._asdict())  # type: ignore[attr-defined]
     if is_model(cls):
-        rest = {
+        metadata = {
             "$unset": sorted(cls.model_fields.keys() - value.model_fields_set),
             "$extra": value.model_extra,
             "$private": value.__pydantic_private__,
         }
         fields = {name: getattr(value, name) for name in cls.model_fields}
-        return fields | {name: part for name, part in rest.items() if part}
+        return fields | {name: part for name, part in metadata.items() if part}
     fields = {name: getattr(value, name) for name in _field_names(cls)}
     for name in getattr(value, "__dict__", {}).keys() - fields.keys():
         if not name.startswith("__") and not isinstance(getattr(cls, name, None), cached_property):
@@ -265,7 +264,7 @@ def _field_names(cls: Any) -> tuple[str, ...]:
 
 
 def is_frozen(cls: Any) -> bool:
-    """Whether an instance keeps the same parts for life. The parts themselves may change."""
+    """Return True if an instance's parts cannot be replaced. They may still change in place."""
     if is_model(cls):
         return bool(cls.model_config.get("frozen")) and not cls.__private_attributes__
     if dataclasses.is_dataclass(cls):
@@ -273,7 +272,16 @@ def is_frozen(cls: Any) -> bool:
     return issubclass(cls, tuple | frozenset)
 
 
-def build(cls: Any, fields: dict[str, Any]) -> Any:
+def _build(cls: Any, contents: Any) -> Any:
+    if cls in _SCALARS:
+        return _SCALARS[cls][1](contents)
+    if issubclass(cls, Flag) or is_text(cls) or cls in CONTAINERS:
+        return cls(contents)
+    if issubclass(cls, Enum):
+        if contents not in cls.__members__:
+            raise Unreadable(f"{cls.__name__}.{contents} is stored, but no longer exists")
+        return cls[contents]
+    fields = dict(contents)
     if issubclass(cls, BaseException):
         return error_from_parts(cls, tuple(fields.pop("$args")), fields)
     if issubclass(cls, tuple):
@@ -282,8 +290,7 @@ def build(cls: Any, fields: dict[str, Any]) -> Any:
         return named(**fields)
     if is_model(cls):
         return _build_model(cls, fields)
-    declared = dataclasses.fields(cls)
-    missing = dataclasses.MISSING
+    declared, missing = dataclasses.fields(cls), dataclasses.MISSING
     optional = {f.name: (f.default, f.default_factory) != (missing, missing) for f in declared}
     _check_fields(cls, fields, optional)
     value = object.__new__(cls)
@@ -300,14 +307,14 @@ def _build_model(cls: Any, fields: dict[str, Any]) -> Any:
     unset, extra = fields.pop("$unset", ()), fields.pop("$extra", {})
     private = fields.pop("$private", None)
     _check_fields(cls, fields, {name: not f.is_required() for name, f in cls.model_fields.items()})
-    given = {*fields, *extra} - set(unset)
+    fields_set = {*fields, *extra} - set(unset)
     for name in cls.model_fields.keys() - fields.keys():
         fields[name] = cls.model_fields[name].get_default(call_default_factory=True)
     value = cls.__new__(cls)
     value.__setstate__(
         {
             "__dict__": {name: fields[name] for name in cls.model_fields},
-            "__pydantic_fields_set__": given,
+            "__pydantic_fields_set__": fields_set,
             "__pydantic_extra__": extra if cls.model_config.get("extra") == "allow" else None,
             "__pydantic_private__": private or ({} if cls.__private_attributes__ else None),
         }
@@ -321,30 +328,3 @@ def _check_fields(cls: type, stored: dict[str, Any], optional: dict[str, bool]) 
     for name in optional.keys() - stored.keys():
         if not optional[name]:
             raise Unreadable(f"{cls.__name__}.{name} is not stored, and has no default")
-
-
-# MERGED: The standard types that JSON lacks and that hold no other value: each to JSON and back.
-
-
-def _write_clock(value: datetime | time) -> list[Any]:
-    """The reading and its fold, and the zone's name, which keeps arithmetic right across DST."""
-    if isinstance(value.tzinfo, ZoneInfo) and value.tzinfo.key:
-        return [value.replace(tzinfo=None).isoformat(), value.fold, value.tzinfo.key]
-    return [value.isoformat(), value.fold]
-
-
-def _read_clock(cls: type[datetime | time], parts: list[Any]) -> datetime | time:
-    value = cls.fromisoformat(parts[0]).replace(fold=parts[1])
-    return value.replace(tzinfo=ZoneInfo(parts[2])) if parts[2:] else value
-
-
-SCALARS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
-    float: (repr, float),  # only nan and the infinities come here
-    bytes: (lambda value: base64.b64encode(value).decode(), base64.b64decode),
-    Decimal: (str, Decimal),
-    UUID: (str, UUID),
-    date: (date.isoformat, date.fromisoformat),
-    time: (_write_clock, partial(_read_clock, time)),
-    datetime: (_write_clock, partial(_read_clock, datetime)),
-    timedelta: (lambda v: [v.days, v.seconds, v.microseconds], lambda parts: timedelta(*parts)),
-}

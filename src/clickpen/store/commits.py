@@ -1,109 +1,127 @@
-"""A worker's writes: taking a run, committing its steps, and letting it go.
+"""A worker's SQL writes: claiming a run, committing its steps, releasing it, and renewing a lease.
 
 A run has at most one owner. A commit names the owner and the step that it follows, so a worker that
-has lost a run can write nothing more to it. A worker's one lease covers all that it owns.
+has lost a run cannot write to it. A worker has one lease, which covers all the runs that it owns.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from clickpen.store import inbox
 from clickpen.store.connection import Connection
 from clickpen.store.inbox import ENDED, InboxMessage
 from clickpen.store.row_reader import Row
 
-# Hides the owner from PostgreSQL's planner, which would go through all the worker's runs for one.
+# `coalesce` keeps PostgreSQL off the index of owners, where it would scan all the worker's runs.
 OURS = "id = ? AND coalesce(owner, '-') = ?"
+_FENCE = f"{OURS} AND step = ? AND taken = ?"
 
 
 class Summary(NamedTuple):
-    """What can be said of a run without its machine. `error` and `approvals` are JSON."""
+    """The columns that describe a run to a reader without its machine."""
 
-    versions: str
+    versions: str  # JSON, as are `error` and `approvals`
     status: str
     state: str
     error: str | None
     approvals: str
-    aside: int  # the messages that it has taken and set aside
+    aside: int  # the number of messages that are consumed but postponed
 
 
 @dataclass(slots=True)
 class Commit:
-    """Turns of one run. Only `reopen` runs `errands`, which are calls of `inbox` functions."""
+    """Consecutive steps of one run tree, which are written in one transaction with their outbox."""
 
     run: str
     worker: str
-    step: int  # before these turns
-    consumed_before: int  # the number of the last message, before these turns
-    consumed_after: int  # and after them
+    step: int  # the number of the step that these rows follow
+    consumed_before: int  # the number of the last consumed message, before and after these steps
+    consumed_after: int
     time: float = 0
     summary: Summary | None = None
     rows: list[Row] = field(default_factory=list)
     outbox: list[inbox.OutboxItem] = field(default_factory=list)
-    errands: list[tuple[Callable[..., None], tuple[Any, ...]]] = field(default_factory=list)
 
 
 class ClaimRequest(NamedTuple):
     worker: str
     run: str
     machine: str
-    after: int | None  # the last message that the worker has, if it has the run loaded
+    after: int | None  # the last message that the worker has fetched, if it has the run loaded
 
 
 class ClaimResult(NamedTuple):
-    """What an owner needs. With `rows` it must load the run, whatever it had before."""
-
     started: float
     consumed: int
-    rows: list[Row]
+    rows: list[Row]  # if there are any, the worker must load the run from them
     messages: list[tuple[int, InboxMessage]]
     replies: dict[int, str]
 
 
 def create(db: Connection, commit: Commit, machine: str, name: str | None) -> bool:
-    """False if the id exists."""
+    """Insert a run with its first commit. Return False if its id is taken."""
     columns = "id, machine, name, started, changed, owner, keeper"
     values = commit.run, machine, name, commit.time, commit.time, commit.worker, commit.worker
-    insert = f"INSERT INTO clickpen_runs ({columns}) VALUES (?,?,?,?,?,?,?) ON CONFLICT DO NOTHING"
-    return bool(db.run(insert, *values)) and append(db, commit)
+    sql = f"INSERT INTO clickpen_runs ({columns}) VALUES (?,?,?,?,?,?,?) ON CONFLICT DO NOTHING"
+    return bool(db.run(sql, *values)) and _append(db, commit)
 
 
-def reopen(db: Connection, commit: Commit) -> None:
-    """Give a failed run another step, and leave it due, unless another has just done so."""
-    run, worker, still = commit.run, commit.worker, "id = ? AND status = 'failed' AND step = ?"
-    if row := db.row(f"SELECT taken FROM clickpen_runs WHERE {still}{db.lock}", run, commit.step):
-        db.run("UPDATE clickpen_runs SET owner = ?, keeper = ? WHERE id = ?", worker, worker, run)
-        release(db, worker, run, replace(commit, consumed_before=row[0], consumed_after=row[0]), 0)
-        for errand, arguments in commit.errands:
-            errand(db, commit.time, *arguments)
+def claim_run(
+    db: Connection, claim: ClaimRequest, seen: int | None, calls: list[int]
+) -> ClaimResult | None:
+    """Take a run and fetch its messages. Return None if it has another owner or has ended.
+
+    The result also has the replies to `calls`, and the rows after step `seen` for any subscribers.
+    """
+    worker, run, machine, after = claim
+    sql = "SELECT owner, status, started, taken, step FROM clickpen_runs"
+    row = db.row(f"{sql} WHERE id = ? AND machine = ?{db.for_update}", run, machine)
+    if row is None or row[0] not in (None, worker) or row[1] in ENDED:
+        return None
+    owner, _, started, consumed, step = row
+    sql = "UPDATE clickpen_runs SET owner = ?, keeper = ?, due = NULL WHERE id = ?"
+    db.run(sql, worker, worker, run)
+    if after is not None and owner:
+        return ClaimResult(started, consumed, [], inbox.fetch_unread(db, run, after), {})
+    rows = rows_from_checkpoint(db, run, step if seen is None else min(seen + 1, step), step)
+    replies = inbox.fetch_replies(db, [(run, call) for call in calls]).get(run, {})
+    return ClaimResult(started, consumed, rows, inbox.fetch_unread(db, run, consumed), replies)
 
 
-def append(db: Connection, commit: Commit) -> bool:
-    """False if the run is no longer this worker's."""
-    run, summary = commit.run, commit.summary
+def append_and_fetch(
+    db: Connection, commit: Commit, after: int
+) -> list[tuple[int, InboxMessage]] | None:
+    """Write a commit. Return the messages past `after`, if the commit may have caused any.
+
+    Return None if the worker no longer owns the run.
+    """
+    if not _append(db, commit):
+        return None
+    return inbox.fetch_unread(db, commit.run, after) if reaches_others(commit) else []
+
+
+def reaches_others(commit: Commit) -> bool:
+    """Return True if the commit may post to an inbox."""
+    return any(not isinstance(item, inbox.StoreReply) for item in commit.outbox)
+
+
+def _append(db: Connection, commit: Commit) -> bool:
+    """Write a commit. Return False if the worker no longer owns the run."""
+    run, summary, consumed = commit.run, commit.summary, commit.consumed_after
     assert summary
-    if not db.run(
+    sql = (
         "UPDATE clickpen_runs SET versions = ?, status = ?, state = ?, error = ?, approvals = ?, "
         "aside = ?, changed = coalesce(?, changed), step = step + ?, taken = ?, "
-        "due = CASE WHEN posted > ? THEN due END "
-        f"WHERE {OURS} AND step = ? AND taken = ?",
-        *summary,
-        *(
-            commit.time if commit.rows else None,
-            len(commit.rows),
-            commit.consumed_after,
-            commit.consumed_after,
-        ),
-        *(run, commit.worker, commit.step, commit.consumed_before),
-    ):
-        return _is_there(db, commit)
+        f"due = CASE WHEN posted > ? THEN due END WHERE {_FENCE}"
+    )
+    changed = commit.time if commit.rows else None
+    fence = run, commit.worker, commit.step, commit.consumed_before
+    if not db.run(sql, *summary, changed, len(commit.rows), consumed, consumed, *fence):
+        return _is_committed(db, commit)
     for row in commit.rows:
         db.run("INSERT INTO clickpen_steps VALUES (?,?,?,?,?)", run, *row)
-    if commit.consumed_after > commit.consumed_before:
-        inbox.consume(db, run, commit.consumed_before, commit.consumed_after)
+    if consumed > commit.consumed_before:
+        inbox.consume(db, run, commit.consumed_before, consumed)
     for item in commit.outbox:
         inbox.apply(db, commit.time, item)
     if summary.status in ENDED:
@@ -111,110 +129,75 @@ def append(db: Connection, commit: Commit) -> bool:
     return True
 
 
-def append_and_fetch(
-    db: Connection, commit: Commit, after: int
-) -> list[tuple[int, InboxMessage]] | None:
-    """`append`, and the mail past `after` if the commit may have caused some. None if it failed."""
-    if not append(db, commit):
-        return None
-    return inbox.unread(db, commit.run, after) if reaches_others(commit) else []
-
-
-def reaches_others(commit: Commit) -> bool:
-    return any(not isinstance(item, inbox.StoreReply) for item in commit.outbox)
-
-
-def _is_there(db: Connection, commit: Commit) -> bool:
-    """Whether an earlier try went through, though its answer was lost with the connection."""
+def _is_committed(db: Connection, commit: Commit) -> bool:
+    """Return True if an earlier attempt committed, and then lost its connection."""
     if not commit.rows or not commit.summary:
-        same = f"{OURS} AND step = ? AND taken = ?"
-        values = commit.run, commit.worker, commit.step, commit.consumed_after
-        return bool(db.row(f"SELECT 1 FROM clickpen_runs WHERE {same}", *values))
+        fence = commit.run, commit.worker, commit.step, commit.consumed_after
+        return bool(db.row(f"SELECT 1 FROM clickpen_runs WHERE {_FENCE}", *fence))
     last = commit.rows[-1]
     owner = db.row("SELECT owner FROM clickpen_runs WHERE id = ? AND step = ?", commit.run, last[0])
-    ours = owner == (None if commit.summary.status in ENDED else commit.worker,)
-    return ours and steps(db, commit.run, last.number, last.number) == [last]
-
-
-def claim_run(
-    db: Connection, claim: ClaimRequest, seen: int | None, waiting: list[int]
-) -> ClaimResult | None:
-    """Take a run if nobody has it, and fetch its mail. None if another has it, or it is over.
-
-    Args:
-        seen: The last step that subscribers have been shown, if there are any.
-        waiting: The calls whose replies are wanted.
-    """
-    worker, run, machine, after = claim
-    columns, this = "owner, status, started, taken, step", "id = ? AND machine = ?"
-    row = db.row(f"SELECT {columns} FROM clickpen_runs WHERE {this}{db.lock}", run, machine)
-    if row is None or row[0] not in (None, worker) or row[1] in ENDED:
-        return None
-    owner, _, started, taken, step = row
-    own = "UPDATE clickpen_runs SET owner = ?, keeper = ?, due = NULL WHERE id = ?"
-    db.run(own, worker, worker, run)
-    if after is not None and owner:
-        return ClaimResult(started, taken, [], inbox.unread(db, run, after), {})
-    rows = rows_from_checkpoint(db, run, step if seen is None else min(seen + 1, step), step)
-    messages = inbox.unread(db, run, taken)
-    replies = inbox.replies(db, [(run, call) for call in waiting]).get(run, {})
-    return ClaimResult(started, taken, rows, messages, replies)
+    expected = None if commit.summary.status in ENDED else commit.worker
+    return owner == (expected,) and steps(db, commit.run, last.number, last.number) == [last]
 
 
 def release(db: Connection, worker: str, run: str, last: Commit | None, due: float | None) -> None:
-    """Let go of a run until it is due. Only a `last` commit that fits shows that it can wait."""
-    if last is None or not append(db, last):
+    """Give up a run until `due`. Unless the commit `last` is written, the run is due at once."""
+    if last is None or not _append(db, last):
         due = 0
     when = "CASE WHEN posted > taken THEN 0 ELSE CAST(? AS DOUBLE PRECISION) END"
-    free = f"UPDATE clickpen_runs SET owner = NULL, due = {when} WHERE {OURS}"
-    db.run(free, due, run, worker)
+    db.run(f"UPDATE clickpen_runs SET owner = NULL, due = {when} WHERE {OURS}", due, run, worker)
+
+
+def reopen(db: Connection, commit: Commit) -> None:
+    """Add a retry step to a failed run and make it due, unless another retry came first."""
+    run, worker = commit.run, commit.worker
+    sql = "SELECT taken FROM clickpen_runs WHERE id = ? AND status = 'failed' AND step = ?"
+    if row := db.row(sql + db.for_update, run, commit.step):
+        db.run("UPDATE clickpen_runs SET owner = ?, keeper = ? WHERE id = ?", worker, worker, run)
+        release(db, worker, run, replace(commit, consumed_before=row[0], consumed_after=row[0]), 0)
 
 
 def set_keeper(db: Connection, worker: str, run: str) -> None:
+    """Make this worker's polls find the run, even if the worker does not serve its machine."""
     db.run("UPDATE clickpen_runs SET keeper = ? WHERE id = ?", worker, run)
 
 
 def steps(db: Connection, run: str, first: int, last: int) -> list[Row]:
-    these = "run = ? AND number >= ? AND number <= ? ORDER BY number"
-    found = db.rows(
-        f"SELECT number, time, whole, body FROM clickpen_steps WHERE {these}", run, first, last
-    )
-    return [Row(*row) for row in found]
+    where = "WHERE run = ? AND number >= ? AND number <= ?"
+    sql = f"SELECT number, time, whole, body FROM clickpen_steps {where} ORDER BY number"
+    return [Row(*row) for row in db.rows(sql, run, first, last)]
 
 
 def rows_from_checkpoint(db: Connection, run: str, first: int, last: int) -> list[Row]:
-    """These steps, from the whole one that they build on. If that is pruned, from the oldest.
+    """Return these steps from the checkpoint before them, or from the oldest row if it is pruned.
 
-    `last` should exist. If it does not, an empty row stands for it, so no run slips back unseen.
+    If step `last` is missing, an empty row stands for it, so that the run cannot silently go back.
     """
-    these = "run = ? AND number <= ? AND whole = 1 ORDER BY number DESC LIMIT 1"
-    whole = db.row(f"SELECT number FROM clickpen_steps WHERE {these}", run, first)
-    found = steps(db, run, whole[0] if whole else 0, last)
-    return found if found and found[-1].number == last else [*found, Row(last, 0, 0, "")]
+    sql = "SELECT number FROM clickpen_steps WHERE run = ? AND number <= ? AND whole = 1"
+    checkpoint = db.row(f"{sql} ORDER BY number DESC LIMIT 1", run, first)
+    rows = steps(db, run, checkpoint[0] if checkpoint else 0, last)
+    return rows if rows and rows[-1].number == last else [*rows, Row(last, 0, 0, "")]
 
 
 def renew_lease(
     db: Connection, worker: str, lease: float, suspects: set[str]
 ) -> tuple[set[str], set[str]]:
-    """Extend a lease, and free the runs of suspects whose leases are still out.
+    """Extend a lease, and free the runs of any suspect whose lease is still expired.
 
-    Gives the runs that this worker still has, and the next suspects. A worker is suspected first,
-    because a database that was stalled makes every lease look lost for a moment.
+    Return the runs that this worker still owns, and the new suspects. A worker is only suspected at
+    first, because every lease looks expired for a moment after the database has stalled.
     """
-    db.run(
-        f"INSERT INTO clickpen_workers VALUES (?, {db.clock} + ?) "
-        "ON CONFLICT (id) DO UPDATE SET lease = excluded.lease",
-        *(worker, lease),
-    )
-    found = db.rows(
+    insert = f"INSERT INTO clickpen_workers VALUES (?, {db.clock} + ?)"
+    db.run(f"{insert} ON CONFLICT (id) DO UPDATE SET lease = excluded.lease", worker, lease)
+    rows = db.rows(
         "SELECT owner FROM clickpen_runs WHERE owner IS NOT NULL UNION SELECT id FROM "
         f"clickpen_workers EXCEPT SELECT id FROM clickpen_workers WHERE lease > {db.clock}"
     )
-    silent = {id for (id,) in found}
-    for id in sorted(silent & suspects):
+    expired = {id for (id,) in rows}
+    for id in sorted(expired & suspects):
         remove_worker(db, id)
     owned = db.rows("SELECT id FROM clickpen_runs WHERE owner = ?", worker)
-    return {id for (id,) in owned}, silent - suspects
+    return {id for (id,) in owned}, expired - suspects
 
 
 def remove_worker(db: Connection, worker: str) -> None:

@@ -1,18 +1,17 @@
-"""What the rest of the store asks of a database. Its SQL is that which both databases speak."""
-
-from __future__ import annotations
+"""The interface that SQLite and PostgreSQL implement. The rest of the store uses common SQL."""
 
 import contextlib
 from typing import Any, ClassVar
 
 DB_TIMEOUT = 10.0  # seconds to wait for a lock or a server
+PAGE = 500  # the most runs or calls that one query names or returns
 
 
 class Connection:
-    """Connects on use, and again after a loss. Only the clerk's thread touches one."""
+    """Connects on first use, and again after a loss. Only a `DbThread` may use it."""
 
-    lock: ClassVar[str]  # ends a SELECT whose rows are about to be changed
-    clock: ClassVar[str]  # the database's time, in seconds since the epoch
+    for_update: ClassVar[str]  # the suffix of a SELECT whose rows are about to be changed
+    clock: ClassVar[str]  # SQL for the database's time, in seconds since the epoch
     label: str  # where the database is, without any password
     errors: type[Exception]
     _driver: Any = None
@@ -24,14 +23,14 @@ class Connection:
         return next(iter(self.rows(sql, *values)), None)
 
     def run(self, sql: str, *values: object) -> int:
-        """Gives the number of rows that were changed."""
+        """Execute a statement, and return the number of rows that it changed."""
         return int(self._execute(sql, values).rowcount)
 
     def commit(self) -> None:
         self._driver.commit()
 
-    def abandon(self) -> None:
-        """Roll back, or else let go of the connection."""
+    def rollback(self) -> None:
+        """Roll back, or close the connection if that fails."""
         try:
             if self._driver:
                 self._driver.rollback()
@@ -53,17 +52,12 @@ class Connection:
     def has_table(self, name: str) -> bool:
         raise NotImplementedError
 
-    def exclude_others(self) -> None:
-        """Until this transaction ends, make any other process that does this wait."""
+    def lock_schema(self) -> None:
+        """Make any other process that calls this wait until this transaction ends."""
 
     def is_retryable(self, error: Exception, committing: bool) -> bool:
-        """Whether the transaction has certainly not happened, and is worth trying again."""
+        """Return True if the transaction certainly did not commit, and is worth another try."""
         raise NotImplementedError
 
     def explain(self, error: Exception) -> str:
         raise NotImplementedError
-
-
-def marks(values: object) -> str:
-    """The inside of `IN (...)`. Both databases take NULL there, and it matches nothing."""
-    return ",".join("?" * len(values)) or "NULL"  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""What can go wrong with a store."""
+"""The errors that a store raises."""
 
 
 class StoreError(Exception):
@@ -6,4 +6,4 @@ class StoreError(Exception):
 
 
 class Unreadable(ValueError):
-    """What is stored does not fit the machine as it is now. Nothing was changed."""
+    """The stored data does not fit the current machine. Nothing was changed."""

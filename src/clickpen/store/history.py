@@ -1,6 +1,4 @@
-"""A run's past, read and rearranged without its machine."""
-
-from __future__ import annotations
+"""Reads, forks, deletes and prunes a run's history, without its machine."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,15 +10,8 @@ from clickpen.core.snapshot import FlowPath, Snapshot, root_of
 from clickpen.core.updates import Transition
 from clickpen.store import commits, inbox
 from clickpen.store.codec import compact_json, reading
-from clickpen.store.connection import Connection
-from clickpen.store.records import (
-    SnapshotRecord,
-    StepRecord,
-    TransitionRecord,
-    UpdateRecord,
-    stored_state,
-    tag_of,
-)
+from clickpen.store.connection import PAGE, Connection
+from clickpen.store.records import SnapshotRecord, StepRecord, UpdateRecord, stored_state, tag_of
 from clickpen.store.row_reader import Row, RowReader
 from clickpen.store.tags import class_name, short_tag
 
@@ -58,16 +49,23 @@ class Step:
     updates: tuple[Any, ...] = ()  # each a `Transition`, or another update as the codec's JSON
 
 
+def kept(db: Connection, run: str) -> tuple[int, int]:
+    """Return the numbers of the first step that is not pruned, and of the last step."""
+    oldest = "SELECT coalesce(min(number), 1) FROM clickpen_steps WHERE run = ?"
+    if row := db.row(f"SELECT ({oldest}), step FROM clickpen_runs WHERE id = ?", run, run):
+        return row[0], row[1]
+    raise no_such_run(db, run)
+
+
 def rows(db: Connection, run: str, first: int | None, last: int | None) -> list[Row]:
-    """What it takes to read those of these steps that are kept. None stands for the latest."""
+    """Return the rows needed to read these steps, less pruned ones. None means the latest step."""
     low, high = kept(db, run)
-    first, last = (high if each is None else each for each in (first, last))
+    first, last = (high if step is None else step for step in (first, last))
     return commits.rows_from_checkpoint(db, run, first, min(last, high)) if last >= low else []
 
 
 def rows_at(db: Connection, run: str, step: int | None) -> list[Row]:
-    low, high = kept(db, run)
-    check_kept(run, step, low, high)
+    check_kept(run, step, *kept(db, run))
     return rows(db, run, step, step)
 
 
@@ -76,19 +74,11 @@ def check_kept(run: str, step: int | None, low: int, high: int) -> None:
         raise LookupError(f"the run {run!r} has no step {step}: it has {low} to {high}")
 
 
-def kept(db: Connection, run: str) -> tuple[int, int]:
-    """The first step that has not been pruned, and the last."""
-    oldest = "SELECT coalesce(min(number), 1) FROM clickpen_steps WHERE run = ?"
-    if found := db.row(f"SELECT ({oldest}), step FROM clickpen_runs WHERE id = ?", run, run):
-        return found[0], found[1]
-    raise no_such_run(db, run)
-
-
 def run_named(db: Connection, name: str) -> tuple[str, str] | None:
-    """The id of the run that has a name, and the machine of its family."""
+    """Return the id of the run that has this name, and the machine at the root of its tree."""
     joined = "clickpen_names AS n JOIN clickpen_runs AS r ON r.id = n.run"
-    found = db.row(f"SELECT n.target, r.machine FROM {joined} WHERE n.name = ?", name)
-    return (found[0], found[1]) if found else None
+    row = db.row(f"SELECT n.target, r.machine FROM {joined} WHERE n.name = ?", name)
+    return (row[0], row[1]) if row else None
 
 
 def no_such_run(db: Connection, run: str) -> LookupError:
@@ -96,114 +86,101 @@ def no_such_run(db: Connection, run: str) -> LookupError:
 
 
 def steps(
-    found: list[Row],
+    rows: list[Row],
     first: int,
     reader: RowReader | None = None,
-    cut: Callable[[RowReader, Any], Any] = lambda reader, content: content,
+    shorten: Callable[[RowReader, Any], Any] = lambda reader, signal: signal,
 ) -> list[Step]:
-    """`reel` is at the step before these rows, and `cut` may shorten each signal."""
-    reader, told = reader or RowReader(), []
-    for row in found:
+    """Return the steps from `first` on. A `reader` must be at the step before these rows."""
+    reader, result = reader or RowReader(), []
+    for row in rows:
         body = reader.apply(row)
         if row.number >= first:
             with reading():
                 step = StepRecord(body)
-                content = reader.expand(cut(reader, step.signal))
+                content = reader.expand(shorten(reader, step.signal))
                 event = class_name(tag_of(content)) if content else step.note
-                updates = tuple(_update(reader, update) for update in step.updates)
-            moves = tuple(str(each) for each in updates if isinstance(each, Transition))
-            told.append(Step(row.number, row.time, event, content, moves, updates))
-    return told
+                updates = tuple(_read_update(reader, update) for update in step.updates)
+            transitions = tuple(str(item) for item in updates if isinstance(item, Transition))
+            result.append(Step(row.number, row.time, event, content, transitions, updates))
+    return result
 
 
-def _update(reader: RowReader, update: TransitionRecord | UpdateRecord) -> Any:
+def _read_update(reader: RowReader, update: Any) -> Any:
     if isinstance(update, UpdateRecord):
         return reader.expand(update.value)
     source, target = map(stored_state, reader.expand([update.source, update.target]))
     return Transition(source, target, update.machine, tuple(update.path), update.event)
 
 
-def forked(reader: RowReader, old: str, new: str) -> tuple[str, commits.Summary]:
-    """The first row of a copy under another id, and so with other keys. Names stay behind."""
-    snapshot, place = short_tag(Snapshot), short_tag(FlowPath)
-    fields = {short_tag(cls): name for cls, name in _RUN_ID_FIELDS.items()}
+def fork_body(reader: RowReader, old: str, new: str) -> tuple[str, commits.Summary]:
+    """Return a fork's first row body and its summary. A fork has new work keys, and no names."""
+    snapshot_tag, path_tag = short_tag(Snapshot), short_tag(FlowPath)
+    id_fields = {short_tag(cls): name for cls, name in _RUN_ID_FIELDS.items()}
 
-    def moved(id: str) -> str:
+    def new_id(id: str) -> str:
         return new + id.removeprefix(old) if root_of(id) == old else id
 
     def edit(tag: str, contents: Any) -> Any:
-        if tag in fields:
-            contents[fields[tag]] = moved(contents[fields[tag]])
-        if tag == snapshot:
+        if tag in id_fields:
+            contents[id_fields[tag]] = new_id(contents[id_fields[tag]])
+        if tag == snapshot_tag:
             contents["name"] = None
-        if tag == place:
-            contents["via"]["tuple"] = list(map(moved, contents["via"]["tuple"]))
+        if tag == path_tag:
+            contents["via"]["tuple"] = list(map(new_id, contents["via"]["tuple"]))
         return contents
 
     with reading():
-        trees = {
-            suffix: reader.expand(tree, edit) for suffix, tree in reader.document["runs"].items()
-        }
-        root = SnapshotRecord(trees[""])
-        whole = reader.document | {
-            "runs": trees,
-            "mail": reader.expand(reader.document["mail"], edit),
-        }
+        source = reader.document
+        runs = {suffix: reader.expand(node, edit) for suffix, node in source["runs"].items()}
+        document = source | {"runs": runs, "mail": reader.expand(source["mail"], edit)}
+        root = SnapshotRecord(runs[""])
         state = state_column(stored_state(root.frames[0].state))
     if root.outcome:
         raise ValueError(f"the run {old!r} had ended at step {reader.step}: fork an earlier one")
     note = f"Forked from {old} at step {reader.step}"
-    summary = commits.Summary(
-        compact_json(reader.document["versions"]), "running", state, None, "[]", 0
-    )
-    return compact_json({"all": whole, "updates": [], "note": note}), summary
+    summary = commits.Summary(compact_json(source["versions"]), "running", state, None, "[]", 0)
+    return compact_json({"all": document, "updates": [], "note": note}), summary
 
 
 def fork(db: Connection, old: str, commit: commits.Commit) -> None:
-    # Its messages are numbered on from the source's, so that no reply finds a new caller.
-    if (found := db.row("SELECT machine, posted FROM clickpen_runs WHERE id = ?", old)) is None:
+    if (row := db.row("SELECT machine, posted FROM clickpen_runs WHERE id = ?", old)) is None:
         raise no_such_run(db, old)
-    if not commits.create(db, commit, found[0], None):
+    machine, last = row
+    if not commits.create(db, commit, machine, None):
         raise ValueError(f"there is a run {commit.run!r} already")
-    db.run(
-        "UPDATE clickpen_runs SET posted = ?, taken = ? WHERE id = ?",
-        found[1],
-        found[1],
-        commit.run,
-    )
+    # Message numbers continue from the source's, so that no old reply reaches a new caller.
+    db.run("UPDATE clickpen_runs SET posted = ?, taken = ? WHERE id = ?", last, last, commit.run)
     commits.release(db, commit.worker, commit.run, None, 0)
 
 
 def delete(db: Connection, now: float, run: str) -> bool:
     if not db.run("DELETE FROM clickpen_runs WHERE id = ?", run):
         return False
-    inbox.vanish(db, now, run, "it was deleted")
+    inbox.unregister(db, now, run, "it was deleted")
     for table in ("clickpen_steps", "clickpen_messages"):
         db.run(f"DELETE FROM {table} WHERE run = ?", run)
     return True
 
 
-def older(db: Connection, before: float, after: str) -> list[str]:
-    """A page of the runs that started before this time."""
-    page = "started < ? AND id > ? ORDER BY id LIMIT 500"
-    return [id for (id,) in db.rows(f"SELECT id FROM clickpen_runs WHERE {page}", before, after)]
+def started_before(db: Connection, before: float, after: str) -> list[str]:
+    """Return the page of ids that follows the id `after`."""
+    sql = f"SELECT id FROM clickpen_runs WHERE started < ? AND id > ? ORDER BY id LIMIT {PAGE}"
+    return [id for (id,) in db.rows(sql, before, after)]
 
 
 def prune(db: Connection, run: str, before: float) -> bool:
-    """Gives whether the whole run has gone."""
-    row = db.row(f"SELECT status, changed FROM clickpen_runs WHERE id = ?{db.lock}", run)
+    """Delete a run's old steps and messages. Return True if the whole run was deleted."""
+    row = db.row(f"SELECT status, changed FROM clickpen_runs WHERE id = ?{db.for_update}", run)
     if row and row[0] in inbox.ENDED and row[1] < before:
         return delete(db, before, run)
-    db.run(
-        "DELETE FROM clickpen_steps WHERE run = ? AND number < "
-        "(SELECT max(number) FROM clickpen_steps WHERE run = ? AND whole = 1 AND time < ?)",
-        *(run, run, before),
-    )
-    over = "body IS NULL AND (kind = 'signal' OR reply IS NOT NULL)"
-    db.run(f"DELETE FROM clickpen_messages WHERE run = ? AND time < ? AND {over}", run, before)
+    newest = "SELECT max(number) FROM clickpen_steps WHERE run = ? AND whole = 1 AND time < ?"
+    db.run(f"DELETE FROM clickpen_steps WHERE run = ? AND number < ({newest})", run, run, before)
+    handled = "body IS NULL AND (kind = 'signal' OR reply IS NOT NULL)"
+    db.run(f"DELETE FROM clickpen_messages WHERE run = ? AND time < ? AND {handled}", run, before)
     return False
 
 
 def state_column(state: str) -> str:
-    """A state's name as its column has it."""
+    """Return a state's name as the `state` column holds it: printable, and of bounded length."""
     return (state if state.isprintable() else ascii(state))[:200]

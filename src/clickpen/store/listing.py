@@ -1,15 +1,13 @@
 """Lists of runs. Each query has one form in SQL, and one over `RunInfo`s for Temporal."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from typing import NamedTuple
 
-from clickpen.store import inbox
 from clickpen.store.codec import reading
 from clickpen.store.connection import Connection
 from clickpen.store.history import RunInfo
+from clickpen.store.inbox import builtin_codec
 
 # A run that waits for an approval is `running` in the store for as long as it also has a task.
 _SHOWN_STATUS = "CASE WHEN approvals <> '[]' THEN 'waiting' ELSE status END"
@@ -30,7 +28,7 @@ class RunQuery(NamedTuple):
     """The conditions on a list of runs. An empty field matches every run."""
 
     id: str = ""
-    prefix: str = ""  # of the id
+    prefix: str = ""  # the start of the id
     search: str = ""  # a part of the id or name, in any case
     machine: str = ""
     state: str = ""
@@ -73,33 +71,29 @@ class Overview(NamedTuple):
 
 
 def runs(
-    db: Connection, wanted: RunQuery, limit: int, offset: int, order: str = "started DESC, id"
+    db: Connection, query: RunQuery, limit: int, offset: int, order: str = "started DESC, id"
 ) -> list[RunInfo]:
-    where, values = wanted.sql()
-    found = db.rows(
-        "SELECT id, machine, name, status, state, step, started, changed, posted - taken, error, "
-        f"approvals FROM clickpen_runs WHERE {where} ORDER BY {order} LIMIT ? OFFSET ?",
-        *(*values, limit, offset),
-    )
+    where, values = query.sql()
+    columns = "id, machine, name, status, state, step, started, changed, posted - taken"
+    sql = f"SELECT {columns}, error, approvals FROM clickpen_runs WHERE {where} ORDER BY {order}"
+    rows, loads = db.rows(f"{sql} LIMIT ? OFFSET ?", *values, limit, offset), builtin_codec().loads
     with reading():
         return [
-            RunInfo(
-                *row[:9], row[9] and json.loads(row[9]), tuple(inbox.builtin_codec().loads(row[10]))
-            )  # type: ignore[call-arg]
-            for row in found
+            RunInfo(*head, error and json.loads(error), tuple(loads(approvals)))  # type: ignore[call-arg]
+            for *head, error, approvals in rows
         ]
 
 
-def overview(db: Connection, wanted: RunQuery, limit: int, offset: int) -> Overview:
-    where, values = wanted._replace(shown_status="", state="").sql()
+def overview(db: Connection, query: RunQuery, limit: int, offset: int) -> Overview:
+    where, values = query._replace(shown_status="", state="").sql()
     sql = f"SELECT {_SHOWN_STATUS}, state, count(*) FROM clickpen_runs WHERE {where} GROUP BY 1, 2"
     counts = {(status, state): count for status, state, count in db.rows(sql, *values)}
-    return Overview(runs(db, wanted, limit, offset, f"{_URGENCY}, started DESC, id"), counts)
+    return Overview(runs(db, query, limit, offset, f"{_URGENCY}, started DESC, id"), counts)
 
 
-def overview_of(listed: list[RunInfo], wanted: RunQuery, limit: int, offset: int) -> Overview:
+def overview_of(listed: list[RunInfo], query: RunQuery, limit: int, offset: int) -> Overview:
     """Return the overview of these runs, as `overview` does for a table."""
-    counted = filter(wanted._replace(shown_status="", state="").matches, listed)
+    counted = filter(query._replace(shown_status="", state="").matches, listed)
     counts = Counter(sorted((_shown_status(run), run.state) for run in counted))
-    found = sorted(filter(wanted.matches, listed), key=lambda r: (_urgency(r), -r.started, r.id))
-    return Overview(found[offset : offset + limit], counts)
+    runs = sorted(filter(query.matches, listed), key=lambda r: (_urgency(r), -r.started, r.id))
+    return Overview(runs[offset : offset + limit], counts)

@@ -1,6 +1,4 @@
-"""From stored JSON to a family that today's machine can step, or to an error that says why not."""
-
-from __future__ import annotations
+"""Loads stored JSON into a run tree for the current machine, migrating its data if need be."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -14,27 +12,26 @@ from clickpen.core.machine import AnyMachine
 from clickpen.core.run_tree import RunTree
 from clickpen.core.snapshot import Frame, Snapshot, Task
 from clickpen.core.typecheck import format_type
-from clickpen.store.codec import bare, codec_of, reading
+from clickpen.store.codec import Codec, bare, codec_of, reading
 from clickpen.store.errors import Unreadable
-from clickpen.store.records import SnapshotRecord, StepRecord, without
+from clickpen.store.records import SnapshotRecord, StepRecord, fields_in, without
 from clickpen.store.row_reader import Row, RowReader
 
 
 def versions_of(machine: AnyMachine) -> dict[str, int]:
-    """The data versions above 1, by the path of the flow that declares each."""
+    """Return the data versions other than 1, by the path of the flow that declares each."""
     members = blueprint(machine).members.items()
     return {path: v for path, member in members if (v := member.machine.data_version) != 1}
 
 
 def newer_version_reason(machine: AnyMachine, versions: str | dict[str, int]) -> str | None:
-    """Why this code must leave a run alone, if newer code has written it."""
+    """Return why this code cannot load a run that newer code wrote, or None if it can."""
     members = blueprint(machine).members
     stored: dict[str, int] = json.loads(versions) if isinstance(versions, str) else versions
     for path, version in stored.items():
         if path in members and version > (ours := members[path].machine.data_version):
-            return (
-                f"{members[path].label} is stored with data_version {version}, and here is {ours}"
-            )
+            label = members[path].label
+            return f"{label} is stored with data_version {version}, and here is {ours}"
     return None
 
 
@@ -56,66 +53,62 @@ def load_tree(machine: AnyMachine, id: str, reader: RowReader) -> RunTree:
     with opening_run(id):
         if why := newer_version_reason(machine, reader.document["versions"]):
             raise Unreadable(why)
-        root, *children = [_run(machine, reader, node) for node in reader.document["runs"].values()]
+        root, *children = [_load_run(machine, reader, n) for n in reader.document["runs"].values()]
         tree = RunTree(machine, root)
         tree.runs |= {child.id: child for child in children}
-        mail = reader.read(codec_of(machine), reader.document["mail"])
-        tree.pending.extend((id + suffix, signal) for suffix, signal in mail)
+        pending = reader.read(codec_of(machine), reader.document["mail"])
+        tree.pending.extend((id + suffix, signal) for suffix, signal in pending)
     return tree
 
 
 def check_same_start(first: Row, tree: RunTree, input: object) -> None:
-    """Raise unless the run whose first row this is had the same input and context."""
+    """Raise unless the stored run, whose first row is `first`, has this input and context."""
     reader, codec = RowReader(), codec_of(tree.machine)
-    if (signal := StepRecord(reader.apply(first)).signal) is None:  # a fork
+    if (signal := StepRecord(reader.apply(first)).signal) is None:  # a fork has no input
         return
-    with suppress(Unreadable):  # its classes have changed since
-        begun = reader.read(codec, signal)
+    with suppress(Unreadable):  # the classes have changed, so nothing can be compared
+        begin = reader.read(codec, signal)
         context = reader.read(codec, reader.root.context)
-        compared = ("input", begun.input, input), ("context", context, tree.root.context)
-        for what, then, now in compared:
-            if then != now and codec.dumps(then) != codec.dumps(now):
+        compared = ("input", begin.input, input), ("context", context, tree.root.context)
+        for what, stored, given in compared:
+            if stored != given and codec.dumps(stored) != codec.dumps(given):
                 raise ValueError(
                     f"the run {tree.id!r} is in the store with another {what}: use a new id, "
                     "or runtime.get(id) to go on with that run"
                 )
 
 
-def _run(machine: AnyMachine, reader: RowReader, tree: Any) -> Snapshot:
+def _load_run(machine: AnyMachine, reader: RowReader, node: Any) -> Snapshot:
     plan, codec = blueprint(machine), codec_of(machine)
-    run: Snapshot = reader.read(codec, without(tree, "frames"))
-    frames = []
-    for stored in SnapshotRecord(tree).frames:
+    run: Snapshot = reader.read(codec, without(node, "frames"))
+    run.frames = ()
+    for stored in SnapshotRecord(node).frames:
         frame: Frame = reader.read(codec, without(stored.node, "state", "data"))
         member = _member(plan, frame.place.flow)
         version = reader.document["versions"].get(member.name, 1)
         if frame.modules and version < member.machine.data_version:
             state = reader.read(codec, stored.state, lenient=True)
-            data = _old_data(machine, reader, stored.data)
+            data = _read_old_data(codec, reader, stored.data)
             try:
                 frame.state, frame.data = member.machine.migrate(version, state, data)
             except Exception as error:
-                why = (
-                    f"migrating {member.label} from version {version} failed: {format_error(error)}"
-                )
-                raise Unreadable(why) from error
+                what = f"migrating {member.label} from version {version}"
+                raise Unreadable(f"{what} failed: {format_error(error)}") from error
         else:
             frame.state, frame.data = reader.read(codec, [stored.state, stored.data])
         if frame.modules and not run.outcome:
-            _check(plan, member, frame)
-        frames.append(frame)
+            _check_frame(plan, member, frame)
+        run.frames += (frame,)
     for path in run.enclosing:
         _member(plan, path)
-    run.frames = tuple(frames)
     return run
 
 
-def _old_data(machine: AnyMachine, reader: RowReader, node: Any) -> Any:
-    if isinstance(node, dict) and "dict" not in node:
-        (contents,) = node.values()
-        if isinstance(contents, dict):
-            return bare(reader.read(codec_of(machine), {"dict": contents}, lenient=True))
-    return reader.read(codec_of(machine), node, lenient=True)
+def _read_old_data(codec: Codec, reader: RowReader, node: Any) -> Any:
+    """Read data for `migrate`, which gets an object as a dict of its fields."""
+    if isinstance(node, dict) and "dict" not in node and isinstance(fields_in(node), dict):
+        return bare(reader.read(codec, {"dict": fields_in(node)}, lenient=True))
+    return reader.read(codec, node, lenient=True)
 
 
 def _member(plan: Blueprint, path: str) -> MachineInfo:
@@ -124,7 +117,7 @@ def _member(plan: Blueprint, path: str) -> MachineInfo:
     return plan.members[path]
 
 
-def _check(plan: Blueprint, member: MachineInfo, frame: Frame) -> None:
+def _check_frame(plan: Blueprint, member: MachineInfo, frame: Frame) -> None:
     advice = "raise its data_version, and write migrate"
     top = [_member(plan, path) for path in frame.modules][-1]
     if not top.graph.has(frame.state):
@@ -136,8 +129,5 @@ def _check(plan: Blueprint, member: MachineInfo, frame: Frame) -> None:
             f"{format_type(member.data_type)}: {advice}"
         )
     for work in frame.work.values():
-        if (
-            isinstance(work, Task)
-            and work.method not in (owner := _member(plan, work.module)).tasks
-        ):
-            raise Unreadable(f"it runs the task {owner.label}.{work.method}, which is gone")
+        if isinstance(work, Task) and work.method not in (flow := _member(plan, work.module)).tasks:
+            raise Unreadable(f"it runs the task {flow.label}.{work.method}, which is gone")

@@ -1,30 +1,26 @@
-"""A worker's reads: which runs are due, and what has become of those that it follows."""
-
-from __future__ import annotations
+"""A worker's SQL reads: which runs are due, and what has happened to the runs that it follows."""
 
 import sys
 import time
 from typing import NamedTuple
 
 from clickpen.store import commits, inbox
-from clickpen.store.connection import Connection, marks
+from clickpen.store.connection import PAGE, Connection
 from clickpen.store.row_reader import Row
 
-LATEST = sys.maxsize  # as the step of an `Subscription` that wants no rows
+LATEST = sys.maxsize  # the `step` of a subscription that wants no rows
 
 
 class PollFilter(NamedTuple):
     machines: list[str]
-    newer: list[str]  # machines' names, each followed by versions that this worker cannot read
+    newer: list[str]  # a machine's name joined to each `versions` that this worker cannot read
     limit: int
 
 
 class Subscription(NamedTuple):
-    """How far a follower has come with one run."""
-
-    step: int
-    current: bool  # whether it can go on from that step, with no earlier rows
-    every_step: bool  # whether it wants each step since, or only the latest
+    step: int  # the last step that the subscriber has seen
+    current: bool  # True if it can continue from that step without a checkpoint
+    every_step: bool  # False if it wants only the latest step
     calls: list[int]
 
 
@@ -40,56 +36,59 @@ class RunUpdate(NamedTuple):
     machine: str
     started: float
     ended: bool
-    due: DueRun | None  # if it is due, and has no owner
+    due: DueRun | None  # set if the run is due and has no owner
     rows: list[Row]
     replies: dict[int, str]
 
 
 class PollResult(NamedTuple):
     due: list[DueRun]
-    next_due: float | None  # when the next run of any is due
+    next_due: float | None  # the next time at which any run is due
     updates: dict[str, RunUpdate]
-    seconds: float  # that the look took
+    seconds: float  # how long the poll took
 
 
 def poll(
-    db: Connection, worker: str, search: PollFilter, now: float, interests: dict[str, Subscription]
+    db: Connection, worker: str, wanted: PollFilter, now: float, followed: dict[str, Subscription]
 ) -> PollResult:
-    began, (machines, newer, limit) = time.monotonic(), search
-    columns = "SELECT id, machine, versions, step FROM clickpen_runs WHERE due <= ?"
-    shunned = f"AND machine || versions NOT IN ({marks(newer)})" if newer else ""
-    ours = db.rows(f"{columns} AND owner || '' = ?", now, worker)  # not by the index of owners
-    free = db.rows(
-        f"{columns} AND owner IS NULL AND (keeper = ? OR machine IN ({marks(machines)})) "
-        f"{shunned} ORDER BY due LIMIT ?",
-        *(now, worker, *machines, *newer, limit),
-    )
-    (soon,) = db.row("SELECT min(due) FROM clickpen_runs WHERE due > ?", now)
-    due = [DueRun(*row)._replace(ours=True) for row in ours] + [DueRun(*row) for row in free]
-    return PollResult(due, soon, run_updates(db, interests, now), time.monotonic() - began)
+    began, (machines, newer, limit) = time.monotonic(), wanted
+    select = "SELECT id, machine, versions, step FROM clickpen_runs WHERE due <= ?"
+    # The concatenation makes the planner use the index of due runs, and not that of owners.
+    owned = db.rows(f"{select} AND owner || '' = ?", now, worker)
+    served = f"(keeper = ? OR machine IN ({_placeholders(machines)}))"
+    readable = f"AND machine || versions NOT IN ({_placeholders(newer)})" if newer else ""
+    sql = f"{select} AND owner IS NULL AND {served} {readable} ORDER BY due LIMIT ?"
+    free = db.rows(sql, now, worker, *machines, *newer, limit)
+    (next_due,) = db.row("SELECT min(due) FROM clickpen_runs WHERE due > ?", now)
+    due = [DueRun(*row)._replace(ours=True) for row in owned] + [DueRun(*row) for row in free]
+    return PollResult(due, next_due, run_updates(db, followed, now), time.monotonic() - began)
 
 
 def run_updates(
-    db: Connection, interests: dict[str, Subscription], now: float
+    db: Connection, followed: dict[str, Subscription], now: float
 ) -> dict[str, RunUpdate]:
-    """A run that is not in the store is left out."""
-    ids, found = list(interests), {}
-    replies = inbox.replies(db, [(id, call) for id in ids for call in interests[id].calls])
-    columns = "id, machine, versions, step, started, status, owner, due"
-    for at in range(0, len(ids), 500):
-        some = ids[at : at + 500]
-        these = db.rows(f"SELECT {columns} FROM clickpen_runs WHERE id IN ({marks(some)})", *some)
-        for id, machine, versions, step, started, status, owner, when in these:
-            seen, current, every, _ = interests[id]
+    """Return an update for each of these runs that is in the store."""
+    ids, updates = list(followed), {}
+    replies = inbox.fetch_replies(db, [(id, call) for id in ids for call in followed[id].calls])
+    select = "SELECT id, machine, versions, step, started, status, owner, due FROM clickpen_runs"
+    for start in range(0, len(ids), PAGE):
+        page = ids[start : start + PAGE]
+        runs = db.rows(f"{select} WHERE id IN ({_placeholders(page)})", *page)
+        for id, machine, versions, step, started, status, owner, due_at in runs:
+            seen, current, every_step, _ = followed[id]
             if step <= seen:
                 rows = []
             elif current:
                 rows = commits.steps(db, id, seen + 1, step)
             else:
-                rows = commits.rows_from_checkpoint(db, id, seen + 1 if every else step, step)
-            free = owner is None and when is not None and when <= now
-            due = DueRun(id, machine, versions, step) if free else None
-            found[id] = RunUpdate(
-                machine, started, status in inbox.ENDED, due, rows, replies.get(id, {})
-            )
-    return found
+                rows = commits.rows_from_checkpoint(db, id, seen + 1 if every_step else step, step)
+            claimable = owner is None and due_at is not None and due_at <= now
+            due = DueRun(id, machine, versions, step) if claimable else None
+            ended = status in inbox.ENDED
+            updates[id] = RunUpdate(machine, started, ended, due, rows, replies.get(id, {}))
+    return updates
+
+
+def _placeholders(values: list[str]) -> str:
+    """Return the inside of `IN (...)`. Both databases accept NULL there, which matches nothing."""
+    return ",".join("?" * len(values)) or "NULL"

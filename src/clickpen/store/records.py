@@ -3,7 +3,7 @@
 The engine's structure (snapshots, frames, steps, signals, work) is read through the views here. A
 machine's own values stay `Json`, because their classes are unknown. A view copies no more than it
 is asked for, so it is cheap on a large run. It does not resolve shared values: a caller that needs
-long texts or sequences passes the node through `Reel.expand` first.
+long texts or sequences passes the node through `RowReader.expand` first.
 """
 
 from __future__ import annotations
@@ -30,8 +30,6 @@ _tag: Callable[[Any], str] = cache(short_tag)
 
 
 class SnapshotRecord:
-    """A stored `Snapshot`."""
-
     def __init__(self, node: Json) -> None:
         self._fields = fields = node["@Snapshot"]
         self.name: Json = fields["name"]
@@ -69,7 +67,7 @@ class SnapshotRecord:
 
 
 class FrameRecord:
-    """A stored `Frame`, with the fields of its `Place`."""
+    """A stored `Frame`, with the fields of its `FlowPath`."""
 
     def __init__(self, node: Json) -> None:
         self.node, self._fields = node, node["@Frame"]
@@ -158,7 +156,7 @@ def view(hint: Any, node: Json) -> Any:
         return node
     ((tag, contents),) = node.items()
     hints = _hints_by_tag(hint)
-    if (found := hints.get(tag) or _base_of(tag, contents, hints)) is None:
+    if (found := hints.get(tag) or _matching_base(tag, contents, hints)) is None:
         return node
     if tag == "float":
         return float(contents)
@@ -170,7 +168,7 @@ def view(hint: Any, node: Json) -> Any:
     return value
 
 
-def _base_of(tag: str, contents: Json, hints: dict[str, Any]) -> Any:
+def _matching_base(tag: str, contents: Json, hints: dict[str, Any]) -> Any:
     if tag.startswith("@") or not isinstance(contents, dict):
         return None
     classes = (cls for name, cls in hints.items() if name.startswith("@"))
@@ -227,17 +225,17 @@ def without(node: Json, *names: str) -> Json:
 
 def every(cls: type, *nodes: Json) -> list[Json]:
     """Return each outermost value of this library class in these nodes."""
-    return _every(_tag(cls), nodes)
+    return _find_tagged(_tag(cls), nodes)
 
 
 def chains_in(*nodes: Json) -> list[ChainRecord]:
     return [
         ChainRecord(fields["system"], fields["opening"], fields["messages"][SEQ], {CHAIN: fields})
-        for fields in map(fields_in, _every(CHAIN, nodes))
+        for fields in map(fields_in, _find_tagged(CHAIN, nodes))
     ]
 
 
-def _every(tag: str, nodes: tuple[Json, ...]) -> list[Json]:
+def _find_tagged(tag: str, nodes: tuple[Json, ...]) -> list[Json]:
     found, pending = [], list(nodes)
     for node in pending:
         if isinstance(node, list):
@@ -260,7 +258,7 @@ def output_of(result: Json) -> Json:
 
 
 def stored_state(state: Any) -> str:
-    """A state's name."""
+    """Return the name of a stored state."""
     if not isinstance(state, dict):
         return str(state)
     ((tag, contents),) = state.items()
@@ -268,7 +266,7 @@ def stored_state(state: Any) -> str:
 
 
 def plain(node: Any) -> Any:
-    """A value as ordinary JSON, without its classes."""
+    """Return a stored value as ordinary JSON, without its tags."""
     if isinstance(node, list):
         return [plain(item) for item in node]
     if not isinstance(node, dict):
@@ -283,7 +281,7 @@ def plain(node: Any) -> Any:
 
 
 def spoken(node: Any) -> str:
-    """A value much as Python prints it, less its chains and the empty fields of our own classes."""
+    """Format a stored value like `repr`, but omit chains and the library's empty fields."""
     if isinstance(node, list):
         return f"[{', '.join(map(spoken, node))}]"
     if not isinstance(node, dict):
@@ -291,10 +289,12 @@ def spoken(node: Any) -> str:
     ((tag, contents),) = node.items()
     if tag == CHAIN:
         return f"<{len(contents['messages'][SEQ])} messages>"
-    if tag in LISTS or not isinstance(contents, dict):
-        return spoken(contents) if tag in LISTS else f"{tag.lstrip('@')}({spoken(contents)})"
+    if tag in LISTS:
+        return spoken(contents)
+    if not isinstance(contents, dict):
+        return f"{tag.lstrip('@')}({spoken(contents)})"
     if tag == "dict":
         return f"{{{', '.join(f'{key!r}: {spoken(item)}' for key, item in contents.items())}}}"
-    unset: tuple[Any, ...] = (None, "", {"tuple": []}) if tag[0] == "@" else ()
-    fields = [f"{k}={spoken(v)}" for k, v in contents.items() if v not in unset and k[0] != "$"]
+    empty: tuple[Any, ...] = (None, "", {"tuple": []}) if tag[0] == "@" else ()
+    fields = [f"{k}={spoken(v)}" for k, v in contents.items() if v not in empty and k[0] != "$"]
     return f"{tag.lstrip('@')}({', '.join([*map(spoken, contents.get('$args', ())), *fields])})"

@@ -1,6 +1,4 @@
-"""Reading a family's rows, one after another, into the JSON of the whole. `tape` wrote them."""
-
-from __future__ import annotations
+"""Applies a run tree's rows in order, to rebuild its JSON. `row_writer` wrote the rows."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -15,7 +13,7 @@ from clickpen.store.tags import SEQ
 
 
 class Row(NamedTuple):
-    """One stored step. A `whole` one can be read without those before it."""
+    """One stored step. A checkpoint (`whole`) can be read without the rows before it."""
 
     number: int
     time: float
@@ -24,14 +22,14 @@ class Row(NamedTuple):
 
 
 class RowReader:
-    """`tree` has `runs`, by what their ids add to the root's, `mail` and `versions`."""
+    """`document` has `runs` by id suffix, the pending signals as `mail`, and `versions`."""
 
     def __init__(self, rows: Iterable[Row] = ()) -> None:
-        self.step = self.size = 0  # `size`: the characters from the last whole row on
+        self.step = self.size = 0  # `size` counts the characters from the last checkpoint on
         self.document: dict[str, Any] = {}
         self.trace = ""  # the W3C traceparent of the run's first span, if it was traced
-        self.defined: dict[int, Any] = {}
-        self.values: dict[int, Any] = {}  # those definitions that have been read
+        self.defined: dict[int, Any] = {}  # the JSON of each shared value, by number
+        self.values: dict[int, Any] = {}  # a cache of the shared values, decoded
         for row in rows:
             self.apply(row)
 
@@ -45,7 +43,7 @@ class RowReader:
         return SnapshotRecord(node).frames if node else []
 
     def apply(self, row: Row) -> dict[str, Any]:
-        """Move on by one row, and give that row's JSON."""
+        """Advance by one row, and return that row's body."""
         if not row.body:
             raise Unreadable(f"the store is damaged: step {row.number} is missing")
         with reading():
@@ -56,7 +54,7 @@ class RowReader:
             elif row.number != self.step + 1 or not self.document:
                 raise Unreadable(f"the store is damaged: step {row.number - 1} is missing")
             elif "patch" in body:
-                self.document = _patched(self.document, body["patch"])
+                self.document = _apply_patch(self.document, body["patch"])
             for number, node in body.get("define", {}).items():
                 if int(number) in self.defined:  # an item has changed in place
                     self.values = {}
@@ -65,31 +63,30 @@ class RowReader:
         return body
 
     def read(self, codec: Codec, node: Any, *, lenient: bool = False) -> Any:
-        """The value that a part of the tree, or of the latest row, stands for."""
+        """Decode a node of the document or of the latest row."""
         values = {} if lenient else self.values
 
-        def refer(number: int) -> Any:
+        def resolve(number: int) -> Any:
             if number not in values and not isinstance(self.defined[number], list):
                 values[number] = codec._read(self.defined[number])
-            missing = self._line(number, values.__contains__)
-            for each in missing:
-                before, item = self.defined[each]
-                values[each] = values.get(before, Seq()).append(codec._read(item, refer, lenient))
+            for new in self._line(number, values.__contains__):
+                before, item = self.defined[new]
+                values[new] = values.get(before, Seq()).append(codec._read(item, resolve, lenient))
             return values[number]
 
         with reading():
-            return codec._read(node, refer, lenient)
+            return codec._read(node, resolve, lenient)
 
     def update(self, codec: Codec, parts: Iterable[Any]) -> Any:
-        """An update of the latest row. A transition is stored as its fields, any other whole."""
-        first, *more = self.read(codec, list(parts), lenient=True)
-        if not more:
+        """Decode an update of the latest row. A transition is stored as a list of its fields."""
+        first, *rest = self.read(codec, list(parts), lenient=True)
+        if not rest:
             return first
-        target, machine, path, event = more
+        target, machine, path, event = rest
         return Transition(first, target, machine, tuple(path), event)
 
     def expand(self, node: Any, edit: Callable[[str, Any], Any] | None = None) -> Any:
-        """A part as the codec would write it. `edit` may change the contents under each tag."""
+        """Return a node with its shared values inlined. `edit` may change any tag's contents."""
         if isinstance(node, list):
             return [self.expand(item, edit) for item in node]
         if not isinstance(node, dict):
@@ -98,7 +95,7 @@ class RowReader:
         if tag == REF and not isinstance(self.defined[contents], list):
             return self.defined[contents]
         if tag == REF:
-            tag, contents = SEQ, [self.defined[each][1] for each in self._line(contents)]
+            tag, contents = SEQ, [self.defined[number][1] for number in self._line(contents)]
         if isinstance(contents, dict):
             contents = {key: self.expand(item, edit) for key, item in contents.items()}
         else:
@@ -106,17 +103,17 @@ class RowReader:
         return {tag: edit(tag, contents) if edit else contents}
 
     def _line(self, number: int, known: Callable[[int], bool] = lambda _: False) -> list[int]:
-        """The nodes of a sequence up to this one, oldest first, less those that are known."""
-        line = []
+        """Return the numbers of a sequence's nodes up to this one, after the last `known` node."""
+        numbers = []
         while number and not known(number):
-            line.append(number)
+            numbers.append(number)
             if (before := self.defined[number][0]) >= number:
                 raise Unreadable("the store is damaged: a sequence contains itself")
             number = before
-        return line[::-1]
+        return numbers[::-1]
 
 
-def _patched(node: Any, patch: Any) -> Any:
+def _apply_patch(node: Any, patch: Any) -> Any:
     if isinstance(patch, list):
         return patch[0]
     if isinstance(node, dict):
@@ -124,10 +121,10 @@ def _patched(node: Any, patch: Any) -> Any:
             if change == []:
                 del node[key]
             else:
-                node[key] = _patched(node.get(key), change)
+                node[key] = _apply_patch(node.get(key), change)
         return node
     pieces, items = patch[REF], []
-    if pieces and pieces[0] == [0, len(node)]:  # it grows, so there is no need to copy it
+    if pieces and pieces[0] == [0, len(node)]:  # the list only grows, so it needs no copy
         pieces, items = pieces[1:], node
     for piece in pieces:
         if len(piece) == 1:
@@ -135,5 +132,5 @@ def _patched(node: Any, patch: Any) -> Any:
         elif isinstance(piece[1], int):
             items += node[piece[0] : piece[1]]
         else:
-            items.append(_patched(node[piece[0]], piece[1]))
+            items.append(_apply_patch(node[piece[0]], piece[1]))
     return items

@@ -1,14 +1,14 @@
-"""A family's turns, as rows.
+"""Writes a run tree's steps as rows, in the format of docs/store-format.md.
 
-A row holds the change that its turn made. When the rows since the last whole one have grown to
-several times the family's size, the next is whole, so loading costs no more than that.
+A row holds the patch that its step made. Once the rows since the last checkpoint have grown to
+several times the tree's size, the next row is a checkpoint. That bounds the cost of loading.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import compress, count
 from operator import is_not
 from typing import Any
@@ -22,36 +22,42 @@ from clickpen.core.sequence import Seq
 from clickpen.core.signals import Finished, Signal
 from clickpen.core.storable import JSON_TYPES
 from clickpen.core.updates import Transition
-from clickpen.store.codec import REF, Codec, Encoding, codec_of, compact_json, part_of, writing
+from clickpen.store.codec import REF, Codec, Encoding, as_unstorable, codec_of, compact_json, label
 from clickpen.store.load import versions_of
 from clickpen.store.row_reader import Row, RowReader
 from clickpen.store.tags import SEQ
 
-MAX_ROW = 250_000_000  # characters; both databases stop at four times this
-SLACK = 4  # times the family's size
-SMALL = 64_000  # characters that are always cheap to read
+MAX_ROW = 250_000_000  # characters; the limit of both databases is four times this
+CHECKPOINT_RATIO = 4  # a checkpoint must replace rows of this many times its size
+SMALL = 64_000  # rows of fewer characters in all are cheap to read, and need no checkpoint
+MIN_SHARED = 100  # text or bytes of this length are written once, and then referred to
+
+_ABSENT = object()
+_PLAIN = JSON_TYPES - {float}  # the commonest types, for which a loop skips the recursive call
+_LIST = Encoding("", list, leaf=False, frozen=False)
+_SEQ = Encoding(SEQ, list, leaf=True, frozen=True)
 
 
 class RowWriter:
-    """Follows one family, from its start or from the rows that it was read from."""
+    """Writes the rows of one run tree, from its start or from where `reader` loaded it."""
+
+    _differ: Differ
+    _runs: dict[str, Any]  # the baseline of each run, by id suffix
+    _pending: Any  # the baseline of the pending signals
 
     def __init__(self, tree: RunTree, reader: RowReader | None = None) -> None:
         self._tree, self._codec = tree, codec_of(tree.machine)
-        self.versions = versions_of(tree.machine)
         self.step = reader.step if reader else 0
+        self.trace = reader.trace if reader else ""  # every checkpoint repeats this
         self._size = reader.size if reader else 0
-        self._review_at = max(SMALL, _power_of_two_above(self._size))
-        self.trace = reader.trace if reader else ""  # which every whole row repeats
-        self._note = ""  # for the history, on a row that has no signal
-        self._follows = False  # whether the shadows are what the rows say
+        self._checkpoint_at = _threshold(self._size)
+        self._in_sync = False  # True while the baselines match the stored rows
         if reader:
             differ = Differ(self._codec, reader.values, max(reader.defined, default=0))
-            with writing():
-                shadows, document = self._survey(differ)
-            self._differ, (self._runs, self._mail) = differ, shadows
-            self._follows = (
-                document == reader.document and not differ.defined
-            )  # else the classes have changed
+            with as_unstorable():
+                document = self._checkpoint(differ)["all"]
+            # The two differ if the machine's classes have changed since the rows were written.
+            self._in_sync = document == reader.document and not differ.defined
 
     def row(
         self,
@@ -61,53 +67,52 @@ class RowWriter:
         runs: Iterable[str] | None = None,
         note: str = "",
     ) -> Row | None:
-        """The latest turn, or None if it did nothing. After `Unstorable`, a scribe is of no use."""
-        whole, self._note = not self._follows, note
-        with writing():
-            if whole:
-                self._differ, body = self._whole(envelope, updates)
+        """Return the latest step's row, or None if it did nothing.
+
+        `runs` overrides the tree's list of changed runs. `note` explains a row with no signal.
+        After `Unstorable`, the baselines are invalid, and the writer must not be used again.
+        """
+        checkpoint = not self._in_sync
+        with as_unstorable():
+            if checkpoint:
+                change = self._checkpoint(Differ(self._codec))
             else:
-                patch = self._patch(self._tree.changed if runs is None else runs)
-                if not (patch or updates or self._differ.defined):
-                    return None
-                body = self._body(
-                    self._differ, {"patch": patch} if patch else {}, envelope, updates
-                )
-                if self._size + len(body) > self._review_at:
-                    kept = self._runs, self._mail
-                    differ, other = self._whole(envelope, updates)
-                    if whole := len(other) * SLACK < self._size and len(other) <= MAX_ROW:
-                        self._differ, body = differ, other
-                    else:
-                        self._runs, self._mail = kept
-                        self._review_at = max(self._review_at * 2, _review_for(other))
+                change = self._patch(self._tree.changed if runs is None else runs)
+            if not (change or updates or self._differ.defined):
+                return None
+            body = self._body(change, envelope, updates, note)
+            if not checkpoint and self._size + len(body) > self._checkpoint_at:
+                saved = self._differ, self._runs, self._pending
+                full = self._body(self._checkpoint(Differ(self._codec)), envelope, updates, note)
+                worth_it_at = len(full) * CHECKPOINT_RATIO
+                if worth_it_at < self._size and len(full) <= MAX_ROW:
+                    checkpoint, body = True, full
+                else:
+                    self._differ, self._runs, self._pending = saved
+                    self._checkpoint_at = max(self._checkpoint_at * 2, _threshold(worth_it_at))
         if len(body) > MAX_ROW:
             raise Unstorable(f"a step has {len(body):,} characters, and the limit is {MAX_ROW:,}")
-        if whole:
-            self._size, self._review_at = 0, _review_for(body)
-        self.step, self._size, self._follows = self.step + 1, self._size + len(body), True
-        return Row(self.step, now, int(whole), body)
+        if checkpoint:
+            self._size, self._checkpoint_at = 0, _threshold(len(body) * CHECKPOINT_RATIO)
+        self.step, self._size, self._in_sync = self.step + 1, self._size + len(body), True
+        return Row(self.step, now, int(checkpoint), body)
 
     def force_checkpoint(self) -> None:
-        """Make the next row a whole one."""
-        self._follows = False
+        self._in_sync = False
 
-    def _whole(
-        self, envelope: Envelope | None, updates: Sequence[tuple[str, object]]
-    ) -> tuple[Differ, str]:
-        differ = Differ(self._codec)
-        (self._runs, self._mail), tree = self._survey(differ)
-        body = {"all": tree, "trace": self.trace} if self.trace else {"all": tree}
-        return differ, self._body(differ, body, envelope, updates)
-
-    def _survey(self, differ: Differ) -> tuple[tuple[dict[str, Any], Any], dict[str, Any]]:
-        runs = {self._suffix(id): differ.shade(run, "") for id, run in self._tree.runs.items()}
-        mail = differ.shade(self._letters(), "a message")
-        trees = {suffix: differ.tree(shadow) for suffix, shadow in runs.items()}
-        return (runs, mail), {"runs": trees, "mail": differ.tree(mail), "versions": self.versions}
+    def _checkpoint(self, differ: Differ) -> dict[str, Any]:
+        """Take new baselines of the whole tree, and return the start of a checkpoint's body."""
+        tree, self._differ = self._tree, differ
+        self._runs = {self._suffix(id): differ.baseline(run, "") for id, run in tree.runs.items()}
+        self._pending = differ.baseline(self._envelopes(), "a message")
+        runs = {suffix: differ.encode(baseline) for suffix, baseline in self._runs.items()}
+        pending = differ.encode(self._pending)
+        document = {"runs": runs, "mail": pending, "versions": versions_of(tree.machine)}
+        return {"all": document, "trace": self.trace} if self.trace else {"all": document}
 
     def _patch(self, changed: Iterable[str]) -> dict[str, Any]:
-        runs, patch = {}, {}
+        """Update the baselines, and return the start of a patch's body."""
+        runs = {}
         for id in changed:
             suffix, change = self._suffix(id), None
             if run := self._tree.runs.get(id):
@@ -116,32 +121,28 @@ class RowWriter:
                 change = []
             if change is not None:
                 runs[suffix] = change
-        if runs:
-            patch["runs"] = runs
-        if self._tree.pending or self._mail.parts:
-            self._mail, change = self._differ.diff(self._mail, self._letters(), "a message")
+        patch = {"runs": runs} if runs else {}
+        if self._tree.pending or self._pending.parts:
+            self._pending, change = self._differ.diff(self._pending, self._envelopes(), "a message")
             if change is not None:
                 patch["mail"] = change
-        return patch
+        return {"patch": patch} if patch else {}
 
     def _body(
-        self,
-        differ: Differ,
-        body: dict[str, Any],
-        envelope: Envelope | None,
-        updates: Sequence[tuple[str, object]],
+        self, body: dict[str, Any], envelope: Envelope | None, updates: Iterable[Any], note: str
     ) -> str:
+        differ = self._differ
         if envelope:
             signal = differ.write(storable_signal(self._tree.machine, envelope[1]), "the message")
             body["event"] = [self._suffix(envelope[0]), signal]
-        if self._note:
-            body["note"] = self._note
-        body["updates"] = [[self._suffix(id), *_update(differ, each)] for id, each in updates]
+        if note:
+            body["note"] = note
+        body["updates"] = [[self._suffix(id), *_write_update(differ, item)] for id, item in updates]
         if differ.defined:
             body["define"], differ.defined = differ.defined, {}
         return compact_json(body)
 
-    def _letters(self) -> list[Any]:
+    def _envelopes(self) -> list[Any]:
         return [[self._suffix(id), signal] for id, signal in self._tree.pending]
 
     def _suffix(self, id: str) -> str:
@@ -149,242 +150,230 @@ class RowWriter:
 
 
 def storable_signal(machine: AnyMachine, signal: Signal) -> Signal:
-    """A task's result as the engine would take it, should it hold what cannot be stored."""
+    """Return the signal, with a task's unstorable outcome replaced as the engine replaces it."""
     if not isinstance(signal, Finished):
         return signal
-    declared = blueprint(machine).storable
+    storable = blueprint(machine).storable
     if isinstance(signal.outcome, Failed):
-        error = declared.plain(signal.outcome.error)
+        error = storable.plain(signal.outcome.error)
         return replace(signal, outcome=replace(signal.outcome, error=error))
     try:
-        with writing():
-            declared.require(signal.outcome.value, "a task's result")
+        with as_unstorable():
+            storable.require(signal.outcome.value, "a task's result")
     except Unstorable as error:
         return replace(signal, outcome=Failed(error))
     return signal
 
 
-def _update(differ: Differ, update: object) -> list[Any]:
+def _write_update(differ: Differ, update: object) -> list[Any]:
     if not isinstance(update, Transition):
         return [differ.write(update, "the emitted value")]
     states = differ.write(update.source, "the state"), differ.write(update.target, "the state")
     return [*states, update.machine, update.path, None if update._event is None else update.event]
 
 
-def _review_for(whole: str) -> int:
-    """The size of rows below which a family of this size is not worth writing whole."""
-    return max(SMALL, _power_of_two_above(len(whole) * SLACK))
+def _threshold(size: int) -> int:
+    """Return the size of rows at which to try a checkpoint.
+
+    It is a power of two, so that every process that loads the run agrees, and tries stay rare.
+    """
+    return max(SMALL, 1 << size.bit_length())
 
 
-def _power_of_two_above(size: int) -> int:
-    """The same for every process that loads the run, so that reviews stay rare."""
-    return 1 << size.bit_length()
-
-
-# MERGED: Writing what has changed in a value since it was last written. `reel` reads it back.
-# MERGED:
-# MERGED: The tape keeps a shadow of the value: its parts, as they were. A part that cannot change is known by
-# MERGED: identity and costs nothing. Any other is compared at each step, so a change in place is written too.
-# MERGED:
-# MERGED: Long texts and the nodes of a `Seq` are defined once, under a number, and `{"$": number}` stands for
-# MERGED: them wherever they appear. docs/store-format.md has the format.
-
-
-LONG = 100  # characters or bytes
-
-_PLAIN = JSON_TYPES - {float}  # most parts are of these, so the loops below spare them a call
-_LIST = Encoding("", list, leaf=False, frozen=False)
-_SEQ = Encoding(SEQ, list, leaf=True, frozen=True)
-
-
+@dataclass(slots=True, eq=False)
 class Baseline:
-    """A value that is not plain JSON. A plain one is its own shadow."""
+    """A value as it was last written. A plain JSON value needs none, and stands for itself."""
 
-    __slots__ = ("form", "frozen", "marks", "parts", "value")
+    value: Any
+    encoding: Encoding
+    parts: Any  # a dict or list of baselines, a leaf's JSON, or a `Seq`'s last node
+    frozen: bool  # True if nothing in the value can change in place
+    keys: Sequence[Any] = ()  # these identify the items of a list of parts when they move
 
-    def __init__(self, value: Any, form: Encoding, parts: Any, frozen: bool) -> None:
-        self.value, self.form, self.parts, self.frozen = value, form, parts, frozen
-        self.marks: list[Any] = []  # of a list's items: what they are recognised by when they move
 
+class _SeqNode:
+    """The baseline of a `Seq`'s last item. `mutable` is the nearest earlier one that can change."""
 
-class _Node:
-    """A node of a `Seq`. `loose` is the nearest before it whose item can change in place."""
+    __slots__ = ("before", "frozen", "item", "mutable", "number", "seq")
 
-    __slots__ = ("before", "frozen", "item", "loose", "number", "seq")
-
-    def __init__(self, seq: Seq[Any], number: int, before: _Node | None, item: Any) -> None:
+    def __init__(self, seq: Seq[Any], number: int, before: _SeqNode | None, item: Any) -> None:
         self.seq, self.number, self.before, self.item = seq, number, before, item
-        self.loose: _Node | None = before and (before.loose if _frozen(before.item) else before)
-        self.frozen = self.loose is None and _frozen(item)
+        self.mutable: _SeqNode | None = _last_mutable(before)
+        self.frozen = self.mutable is None and _is_frozen(item)
 
 
 class Differ:
-    """`known` has the values that earlier rows defined, and `last` is the highest number used."""
+    """Computes patches against baselines.
+
+    An immutable part is compared by identity. Any other is compared at each step, so that a change
+    in place is written too. Long texts and the nodes of a `Seq` are defined once, under a number.
+    `known` has the values that earlier rows defined, and `last` is the highest number in use.
+    """
 
     def __init__(self, codec: Codec, known: dict[int, Any] | None = None, last: int = 0) -> None:
         self._codec, self._last = codec, last
         numbered = (known or {}).items()
         self._texts = {value: n for n, value in numbered if type(value) is not Seq}
-        self._known = {id(value): (n, value) for n, value in numbered if type(value) is Seq}
-        self._nodes: dict[int, _Node] = {}
-        self.defined: dict[int, Any] = {}  # since the caller last emptied it
+        self._loaded_seqs = {id(value): (n, value) for n, value in numbered if type(value) is Seq}
+        self._nodes: dict[int, _SeqNode] = {}
+        self.defined: dict[int, Any] = {}  # the definitions that are not yet in a row
 
     def write(self, value: Any, where: str) -> Any:
-        """JSON for a value that is not followed further."""
-        return self.tree(self.shade(value, where))
+        """Return the JSON of a value that will not be diffed later."""
+        return self.encode(self.baseline(value, where))
 
-    def shade(self, value: Any, where: str) -> Any:
+    def baseline(self, value: Any, where: str) -> Any:
         cls = type(value)
         if cls in JSON_TYPES and (cls is not float or math.isfinite(value)):
             return value
         if cls is Seq:
-            node = self._node(value, where)
+            node = self._seq_node(value, where)
             return Baseline(value, _SEQ, node, node is None or node.frozen)
-        form = _LIST if cls is list else self._codec._encoding(cls, where)
-        contents = form.contents(value)
-        if form.leaf:
-            return Baseline(value, form, contents, True)
-        parts, frozen, listed = contents.copy(), form.frozen, type(contents) is list
-        pairs: Any = enumerate(contents) if listed else contents.items()
+        encoding = _LIST if cls is list else self._codec._encoding(cls, where)
+        contents = encoding.contents(value)
+        if encoding.leaf:
+            return Baseline(value, encoding, contents, True)
+        parts, frozen, is_list = contents.copy(), encoding.frozen, type(contents) is list
+        pairs: Any = enumerate(contents) if is_list else contents.items()
         for key, item in pairs:
             if type(item) not in _PLAIN:
-                part = parts[key] = self.shade(item, where if listed else part_of(cls, key, where))
+                part = parts[key] = self.baseline(
+                    item, where if is_list else label(cls, key, where)
+                )
                 if type(part) is Baseline and not part.frozen:
                     frozen = False
-        shadow = Baseline(value, form, parts, frozen)
-        if listed:
-            shadow.marks = list(value) if cls is dict else contents
-        return shadow
+        if not is_list:
+            return Baseline(value, encoding, parts, frozen)
+        return Baseline(value, encoding, parts, frozen, list(value) if cls is dict else contents)
 
-    def tree(self, shadow: Any) -> Any:
-        if type(shadow) is not Baseline:
-            long = type(shadow) is str and len(shadow) >= LONG
-            return self._text(shadow, shadow) if long else shadow
-        form, parts = shadow.form, shadow.parts
-        if form is _SEQ:
-            return {REF: parts.number} if parts else {form.tag: []}
-        if form.leaf:
-            long = type(shadow.value) is bytes and len(shadow.value) >= LONG
-            return self._text(shadow.value, {form.tag: parts}) if long else {form.tag: parts}
-        trees = parts.copy()
+    def encode(self, baseline: Any) -> Any:
+        if type(baseline) is not Baseline:
+            shared = type(baseline) is str and len(baseline) >= MIN_SHARED
+            return self._share(baseline, baseline) if shared else baseline
+        encoding, parts = baseline.encoding, baseline.parts
+        if encoding is _SEQ:
+            return {REF: parts.number} if parts else {SEQ: []}
+        if encoding.leaf:
+            node, value = {encoding.tag: parts}, baseline.value
+            shared = type(value) is bytes and len(value) >= MIN_SHARED
+            return self._share(value, node) if shared else node
+        nodes = parts.copy()
         for key, part in parts.items() if type(parts) is dict else enumerate(parts):
-            if type(part) is Baseline or (type(part) is str and len(part) >= LONG):
-                trees[key] = self.tree(part)
-        return trees if form is _LIST else {form.tag: trees}
+            if type(part) is Baseline or (type(part) is str and len(part) >= MIN_SHARED):
+                nodes[key] = self.encode(part)
+        return nodes if encoding is _LIST else {encoding.tag: nodes}
 
     def diff(self, old: Any, value: Any, where: str) -> tuple[Any, Any]:
-        """The new shadow, and the patch that leads to it, or None if nothing has changed."""
+        """Return the new baseline and the patch from `old`. The patch is None for no change."""
         if type(old) is not Baseline:
-            if old is value or (type(old) is type(value) and old == value and old != 0):  # -0.0
+            # Zeros are rewritten, because 0.0 == -0.0.
+            if old is value or (type(old) is type(value) and old == value and old != 0):
                 return old, None
-        elif (old.value is value and old.frozen) or (
-            type(old.value) is type(value) is dict and not (value or old.parts)
-        ):
-            return old, None
-        elif type(old.value) is type(value) and not old.form.leaf:
-            contents = old.form.contents(value)
+        elif type(old.value) is type(value):
+            if (old.value is value and old.frozen) or (
+                type(value) is dict and not (value or old.parts)
+            ):
+                return old, None
+            if old.encoding.leaf:
+                new = self.baseline(value, where)
+                same = type(new) is Baseline and new.parts == old.parts
+                return new, None if same else [self.encode(new)]
+            contents = old.encoding.contents(value)
             if type(contents) is list is type(old.parts):
                 return self._diff_items(old, value, contents, where)
-            if type(contents) is dict is type(old.parts) and _in_order(old.parts, contents):
+            if type(contents) is dict is type(old.parts) and _keeps_order(old.parts, contents):
                 return self._diff_fields(old, value, contents, where)
-        elif type(old.value) is type(value):
-            new = self.shade(value, where)
-            if type(new) is Baseline and new.parts == old.parts:
-                return new, None
-            return new, [self.tree(new)]
-        new = self.shade(value, where)
-        return new, [self.tree(new)]
+        new = self.baseline(value, where)
+        return new, [self.encode(new)]
 
-    def _diff_fields(
-        self, old: Baseline, value: Any, contents: dict[str, Any], where: str
-    ) -> tuple[Baseline, Any]:
-        before, parts, patch, frozen = old.parts, {}, {}, old.form.frozen
-        for key, item in contents.items():
+    def _diff_fields(self, old: Baseline, value: Any, fields: Any, where: str) -> tuple[Any, Any]:
+        before, encoding = old.parts, old.encoding
+        parts, patch, frozen = {}, {}, encoding.frozen
+        for key, item in fields.items():
             part = before.get(key, _ABSENT)
-            if part is not item and not (
-                type(part) is Baseline and part.value is item and part.frozen
-            ):
-                part, change = self.diff(part, item, part_of(type(value), key, where))
+            same = part is item or (type(part) is Baseline and part.value is item and part.frozen)
+            if not same:
+                part, change = self.diff(part, item, label(type(value), key, where))
                 if change is not None:
                     patch[key] = change
-                frozen = frozen and _frozen(part)
+                frozen = frozen and _is_frozen(part)
             parts[key] = part
-        if patch or len(before) != len(parts):  # else no key is new, so none has gone
+        if patch or len(before) != len(parts):  # otherwise no key is new, so none is gone
             for key in before.keys() - parts.keys():
                 patch[key] = []
-        return Baseline(value, old.form, parts, frozen), {old.form.tag: patch} if patch else None
+        return Baseline(value, encoding, parts, frozen), {encoding.tag: patch} if patch else None
 
-    def _diff_items(
-        self, old: Baseline, value: Any, items: list[Any], where: str
-    ) -> tuple[Baseline, Any]:
-        before, keyed = old.parts, type(value) is dict
-        marks = list(value) if keyed else items
-        same = 0
-        if old.frozen:  # so a long tuple that grows is passed over at the speed of C
-            moved = compress(count(), map(is_not, old.marks, marks))
-            same = next(moved, min(len(before), len(items)))
-        parts, pieces = before[:same], [[0, same]] if same else []
-        sources = _sources(old.marks[same:], marks[same:], keyed)
-        for item, source in zip(items[same:], sources, strict=True):
-            at = -1 if source is None else source + same
-            part, change = self.diff(before[at] if at >= 0 else _ABSENT, item, where)
+    def _diff_items(self, old: Baseline, value: Any, items: Any, where: str) -> tuple[Any, Any]:
+        before, encoding, is_dict = old.parts, old.encoding, type(value) is dict
+        keys = list(value) if is_dict else items
+        prefix = 0
+        if old.frozen:  # itertools skips the unchanged start of a long tuple at the speed of C
+            differences = compress(count(), map(is_not, old.keys, keys))
+            prefix = next(differences, min(len(before), len(items)))
+        parts, pieces = before[:prefix], [[0, prefix]] if prefix else []
+        sources = _match_items(old.keys[prefix:], keys[prefix:], is_dict)
+        for item, source in zip(items[prefix:], sources, strict=True):
+            index = -1 if source is None else source + prefix
+            part, change = self.diff(before[index] if index >= 0 else _ABSENT, item, where)
             parts.append(part)
-            if at < 0:
+            if index < 0:
                 pieces.append(change)
             elif change is not None:
-                pieces.append([at, change])
-            elif pieces and len(pieces[-1]) == 2 and pieces[-1][1] == at:
-                pieces[-1][1] = at + 1
+                pieces.append([index, change])
+            elif pieces and len(pieces[-1]) == 2 and pieces[-1][1] == index:
+                pieces[-1][1] = index + 1
             else:
-                pieces.append([at, at + 1])
-        new = Baseline(value, old.form, parts, old.form.frozen and all(map(_frozen, parts[same:])))
-        new.marks = marks
+                pieces.append([index, index + 1])
+        frozen = encoding.frozen and all(map(_is_frozen, parts[prefix:]))
+        new = Baseline(value, encoding, parts, frozen, keys)
         if pieces == ([[0, len(before)]] if before else []):
             return new, None
-        patch = {REF: pieces}
-        return new, patch if old.form is _LIST else {old.form.tag: patch}
+        return new, {REF: pieces} if encoding is _LIST else {encoding.tag: {REF: pieces}}
 
-    def _text(self, value: str | bytes, node: Any) -> Any:
+    def _share(self, value: str | bytes, node: Any) -> Any:
         if value not in self._texts:
             self._texts[value] = self._last = self._last + 1
             self.defined[self._last] = node
         return {REF: self._texts[value]}
 
-    def _node(self, seq: Seq[Any], where: str) -> _Node | None:
-        fresh = []
+    def _seq_node(self, seq: Seq[Any], where: str) -> _SeqNode | None:
+        """Define the new nodes of a `Seq`, redefine any that changed, and return its last node."""
+        added = []
         while seq and id(seq) not in self._nodes:
-            fresh.append(seq)
+            added.append(seq)
             seq = seq._before
         node = self._nodes.get(id(seq))
-        loose = node if node and not _frozen(node.item) else node and node.loose
-        while loose:
-            loose.item, change = self.diff(loose.item, loose.seq._last, where)
+        mutable = _last_mutable(node)
+        while mutable:
+            mutable.item, change = self.diff(mutable.item, mutable.seq._last, where)
             if change is not None:
-                self._define(loose)
-            loose = loose.loose
-        for seq in reversed(fresh):
-            item = self.shade(seq._last, where)
-            if known := self._known.pop(id(seq), None):
-                node = _Node(seq, known[0], node, item)
+                self._define(mutable)
+            mutable = mutable.mutable
+        for seq in reversed(added):
+            item = self.baseline(seq._last, where)
+            if loaded := self._loaded_seqs.pop(id(seq), None):
+                node = _SeqNode(seq, loaded[0], node, item)
             else:
                 self._last += 1
-                self._define(node := _Node(seq, self._last, node, item))
+                self._define(node := _SeqNode(seq, self._last, node, item))
             self._nodes[id(seq)] = node
         return node
 
-    def _define(self, node: _Node) -> None:
-        self.defined[node.number] = [node.before.number if node.before else 0, self.tree(node.item)]
+    def _define(self, node: _SeqNode) -> None:
+        before = node.before.number if node.before else 0
+        self.defined[node.number] = [before, self.encode(node.item)]
 
 
-_ABSENT = object()
+def _is_frozen(baseline: Any) -> bool:
+    return type(baseline) is not Baseline or baseline.frozen
 
 
-def _frozen(shadow: Any) -> bool:
-    return type(shadow) is not Baseline or shadow.frozen
+def _last_mutable(node: _SeqNode | None) -> _SeqNode | None:
+    return node.mutable if node and _is_frozen(node.item) else node
 
 
-def _in_order(old: dict[str, Any], new: dict[str, Any]) -> bool:
-    """Whether removing keys, and adding others at the end, leads from one to the other."""
+def _keeps_order(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Return True if removing keys and appending others turns `old` into `new`."""
     keys = list(new)
     if keys == list(old):
         return True
@@ -392,25 +381,26 @@ def _in_order(old: dict[str, Any], new: dict[str, Any]) -> bool:
     return keys[: len(kept)] == kept
 
 
-def _sources(old: list[Any], new: list[Any], keyed: bool) -> list[int | None]:
-    """For each new item, the old one to make it from: itself, or else one whose place it took."""
+def _match_items(old: Sequence[Any], new: list[Any], is_dict: bool) -> list[int | None]:
+    """Return the old index to diff each new item against: its own, or that of one it replaced."""
     if not old:
         return [None] * len(new)
     if len(old) == len(new) == 1:
-        return [None if keyed and old != new else 0]
-    if not keyed:
+        return [None if is_dict and old != new else 0]
+    if not is_dict:
         old, new = list(map(id, old)), list(map(id, new))
-    places = {mark: at for at, mark in enumerate(old)}
-    wanted, taken, next_up = set(new), set(), 0
-    found: list[int | None] = []
-    for mark in new:
-        at: int | None = next_up if next_up < len(old) else None
-        if at is None or old[at] != mark:
-            at = places.get(mark, None if at is None or keyed or old[at] in wanted else at)
-        if at in taken:  # a reader patches in place, so no item may serve twice
-            at = None
-        if at is not None:
-            taken.add(at)
-            next_up = at + 1
-        found.append(at)
-    return found
+    indexes = {key: index for index, key in enumerate(old)}
+    kept, used, cursor = set(new), set(), 0
+    matches: list[int | None] = []
+    for key in new:
+        index: int | None = cursor if cursor < len(old) else None
+        if index is None or old[index] != key:
+            replaced = None if index is None or is_dict or old[index] in kept else index
+            index = indexes.get(key, replaced)
+        if index in used:  # a reader patches in place, so no old item may be used twice
+            index = None
+        if index is not None:
+            used.add(index)
+            cursor = index + 1
+        matches.append(index)
+    return matches

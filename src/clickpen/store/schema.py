@@ -70,25 +70,25 @@ CREATE TABLE clickpen_workers (id TEXT PRIMARY KEY, lease DOUBLE PRECISION NOT N
 
 
 def exists(db: Connection) -> bool:
-    """Whether there is a store here. Raises if it is one that this code cannot use."""
+    """Return True if the database has a store. Raise if this code cannot use its format."""
     if found := db.has_table("clickpen_format"):
         check(db)
     return found
 
 
 def check(db: Connection) -> None:
-    if (found := db.rows("SELECT version FROM clickpen_format")) == [(VERSION,)]:
+    if (rows := db.rows("SELECT version FROM clickpen_format")) == [(VERSION,)]:
         return
-    if len(found) != 1 or not isinstance(found[0][0], int) or found[0][0] < VERSION:
+    if len(rows) != 1 or not isinstance(rows[0][0], int) or rows[0][0] < VERSION:
         raise StoreError(f"the store {db.label} is damaged: it does not say which format it has")
     raise StoreError(
-        f"the store {db.label} has format {found[0][0]}, and this clickpen reads up to "
+        f"the store {db.label} has format {rows[0][0]}, and this clickpen reads up to "
         f"{VERSION}: upgrade clickpen. Nothing was changed"
     )
 
 
 def create(db: Connection) -> None:
-    db.exclude_others()
+    db.lock_schema()
     if not exists(db):
         for statement in _TABLES.split(";"):
             db.run(statement)

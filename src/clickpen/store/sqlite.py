@@ -1,6 +1,4 @@
-"""A store in one SQLite file: a write-ahead log, synced at every commit."""
-
-from __future__ import annotations
+"""A store in one SQLite file, with a write-ahead log that is synced at every commit."""
 
 import sqlite3
 from pathlib import Path
@@ -19,39 +17,39 @@ _ADVICE = {
 
 
 class SQLite(Connection):
-    lock = ""  # a writer has the whole file
+    for_update = ""  # a writer locks the whole file
     clock = "((julianday('now') - 2440587.5) * 86400)"
     errors = sqlite3.Error
     _synchronous = "FULL"
 
     def __init__(self, path: Path) -> None:
-        self.label, self._logs = str(path), False
+        self.label, self._configured = str(path), False
         self._path = path.absolute()
 
     def begin(self, write: bool) -> None:
         if self._driver is None:
-            # SQLite's own waits grow so long that a busy neighbour would starve this process.
+            # `DbThread` retries. SQLite's own backoff would let a busy process starve this one.
             self._driver = sqlite3.connect(self._path, timeout=0.02, isolation_level=None)
-            self._logs = False
-        if write and not self._logs:  # not before, so that a file which is refused stays as it was
+            self._configured = False
+        if write and not self._configured:  # a read must not change a file that we may refuse
             self.rows("PRAGMA journal_mode = WAL")
             self.rows(f"PRAGMA synchronous = {self._synchronous}")
-            self._logs = True
+            self._configured = True
         self._driver.execute("BEGIN IMMEDIATE" if write else "BEGIN")
 
     def stop_syncing(self) -> None:
-        """For a test's store, which is thrown away."""
-        self._synchronous, self._logs = "OFF", False
+        """Skip fsync, for a test's throwaway store."""
+        self._synchronous, self._configured = "OFF", False
 
     def has_table(self, name: str) -> bool:
         return bool(self.rows("SELECT 1 FROM sqlite_master WHERE name = ?", name))
 
     def is_retryable(self, error: Exception, committing: bool) -> bool:
-        return _code(error) == sqlite3.SQLITE_BUSY
+        return _primary_code(error) == sqlite3.SQLITE_BUSY
 
     def explain(self, error: Exception) -> str:
-        return f"{_ADVICE.get(_code(error), 'failed')} ({error})"
+        return f"{_ADVICE.get(_primary_code(error), 'failed')} ({error})"
 
 
-def _code(error: Exception) -> int:
+def _primary_code(error: Exception) -> int:
     return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF

@@ -1,6 +1,4 @@
-"""`Store`: the runs in a database, for a process that need not have their machines."""
-
-from __future__ import annotations
+"""The public interface to stored runs, for a process that need not have their machines."""
 
 import asyncio
 import os
@@ -32,23 +30,22 @@ from clickpen.store.row_reader import Row, RowReader
 
 
 class Store:
-    """Use as `async with Store("runs.db") as store`, or through `runtime.store`. It runs nothing.
+    """The runs in a database. It reads them and posts to them, but executes nothing.
 
-    Args:
-        where: A SQLite file, or a `postgresql://` URL.
-        create: Whether to make the store if there is none. Else that is a `StoreError`.
+    Use it as `async with Store("runs.db") as store`, or through `runtime.store`. `where` is a
+    SQLite file or a `postgresql://` URL. A missing store raises `StoreError`, unless `create`.
     """
 
     def __init__(self, where: str | os.PathLike[str] = "runs.db", *, create: bool = False) -> None:
         self._db, self._create = _connection(where, create), create
         self._label = self._db.label
-        self._open: DbThread | None = None
-        self._on_change: Callable[[], None] = lambda: None  # so that a runtime can look at once
+        self._thread: DbThread | None = None
+        self._on_change: Callable[[], None] = lambda: None  # lets a runtime poll at once
 
     async def __aenter__(self) -> Self:
-        if self._open:
+        if self._thread:
             raise RuntimeError("this Store is open already")
-        db_thread = self._open = DbThread(self._db)
+        db_thread = self._thread = DbThread(self._db)
         try:
             if not await db_thread.read(schema.exists):
                 if not self._create:
@@ -60,14 +57,14 @@ class Store:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        db_thread, self._open = self._db_thread, None
+        db_thread, self._thread = self._db_thread, None
         await db_thread.close()
 
     @property
     def _db_thread(self) -> DbThread:
-        if self._open is None:
+        if self._thread is None:
             raise RuntimeError("this Store is not open: write `async with Store(...) as store`")
-        return self._open
+        return self._thread
 
     async def runs(
         self,
@@ -79,42 +76,41 @@ class Store:
         limit: int = 100,
         offset: int = 0,
     ) -> list[RunInfo]:
-        """Runs, the newest first. `state` and `machine` are names; `prefix` begins an id."""
+        """List runs, newest first. `state` and `machine` are names, and `prefix` starts an id."""
         if status not in (None, *get_args(Status)):
             raise ValueError(f"status is one of {get_args(Status)}, not {status!r}")
         if limit < 0 or offset < 0:
             raise ValueError("limit and offset cannot be negative")
-        wanted = RunQuery(
+        query = RunQuery(
             prefix=prefix and checked_id(prefix),
             machine=history.state_column(machine or ""),
             state=history.state_column(state or ""),
             status=status or "",
         )
-        return await self._list(wanted, limit, offset)
+        return await self._list(query, limit, offset)
 
     async def run(self, id: str) -> RunInfo:
-        """One run. Here and below, an id that is not in the store is a `LookupError`."""
+        """Return one run. In every method, an id that is not in the store raises `LookupError`."""
         return await self._info(checked_id(id))
 
     async def history(self, id: str, first: int = 1, last: int | None = None) -> list[Step]:
-        """The run's steps, with those of its children. They are numbered from 1."""
+        """Return the steps of a run and its children, which are numbered from 1."""
         rows = await self._rows(checked_id(id), first, last)
         return await asyncio.to_thread(history.steps, rows, first)
 
     async def snapshot(self, id: str, machine: AnyMachine, step: int | None = None) -> Snapshot:
-        """A run, or a child of one, as it was after a step; by default the latest."""
+        """Return a run or a child as it was after a step, by default the latest."""
         reader = await self._reader_at(root_of(id), step)
-        if (found := load_tree(machine, root_of(id), reader).runs.get(id)) is None:
+        if (run := load_tree(machine, root_of(id), reader).runs.get(id)) is None:
             raise LookupError(f"there is no child {id!r} at step {reader.step}")
-        return found
+        return run
 
     async def dump(self, id: str, step: int | None = None) -> dict[str, Any]:
-        """The snapshots of a run and its children by id, as the codec's JSON."""
+        """Return the snapshots of a run and its children by id, as the codec's JSON."""
         reader = await self._reader_at(id, step)
         with reading():
-            return {
-                id + suffix: reader.expand(tree) for suffix, tree in reader.document["runs"].items()
-            }
+            runs = reader.document["runs"].items()
+            return {id + suffix: reader.expand(node) for suffix, node in runs}
 
     async def send(
         self, run: str, message: object, *, id: str | None = None, machine: AnyMachine | None = None
@@ -122,23 +118,20 @@ class Store:
         """Cast to a run. A message that is not made of built-in types needs the run's `machine`."""
         if machine is not None:
             blueprint(machine).check_message(message, "")
-        body = (inbox.builtin_codec() if machine is None else codec_of(machine)).dumps(
-            Cast(message)
-        )
+        codec = inbox.builtin_codec() if machine is None else codec_of(machine)
+        body = codec.dumps(Cast(message))
         id = None if id is None else checked_name(id, "a message's id")
-        # If it fits the run's own machine, a worker that cannot read it leaves it to newer code.
         name = (await self.run(run)).machine
+        # A worker that cannot read a checked message leaves it for newer code, and refuses others.
         checked = machine is not None and type(machine).__name__ == name
-        await self._post(
-            inbox.InboxMessage(_now(), run, "signal", id, None if checked else "", body)
-        )
+        sender = None if checked else ""
+        await self._post(inbox.InboxMessage(_now(), run, "signal", id, sender, body))
         self._on_change()
 
     async def decide(self, id: str, decision: Decision, which: str | None = None) -> Approval:
-        """Record a decision for a worker to act on, and give what it is about.
+        """Record a decision for a worker to act on, and return the approval that it decides.
 
-        Args:
-            which: An approval's id or key. It may be left out if only one waits.
+        `which` is an approval's id or key. It may be omitted if only one approval waits.
         """
         approval = select_approval(list((await self.run(id)).approvals), which)
         await self._decide(id, approval, decision)
@@ -146,26 +139,26 @@ class Store:
         return approval
 
     async def fork(self, run: str, step: int | None = None, *, id: str | None = None) -> str:
-        """Copy a run as it was after a step, and give the copy's id. A worker carries it on."""
+        """Copy a run as it was after a step, and return the copy's id. A worker continues it."""
         id = os.urandom(16).hex() if id is None else checked_id(id)
-        body, summary = history.forked(await self._reader_at(run, step), run, id)
+        body, summary = history.fork_body(await self._reader_at(run, step), run, id)
         await self._fork(run, id, Row(1, _now(), 1, body), summary)
         self._on_change()
         return id
 
     async def delete(self, id: str) -> None:
-        """Remove a run with all its rows. A live one takes no more steps, not even a last."""
+        """Remove a run with all its rows. A live run stops without a last step."""
         if not await self._db_thread.write(id, history.delete, _now(), checked_id(id)):
             raise history.no_such_run(self._db, id)
         self._on_change()
 
     async def prune(self, older_than: float | timedelta) -> int:
-        """Delete the runs that ended this long ago, and give their number.
+        """Delete the runs that ended at least this long ago, and return their number.
 
-        Other runs lose such old steps as they can be loaded without, and such old message ids.
+        Other runs lose their message ids of that age, and the old steps that loading does not need.
         """
         before, after, deleted = _now() - seconds(older_than), "", 0
-        while page := await self._db_thread.read(history.older, before, after):
+        while page := await self._db_thread.read(history.started_before, before, after):
             jobs = [self._db_thread.write(id, history.prune, id, before) for id in page]
             deleted, after = deleted + sum(await asyncio.gather(*jobs)), page[-1]
         return deleted
@@ -173,18 +166,18 @@ class Store:
     async def _reader_at(self, id: str, step: int | None) -> RowReader:
         return await asyncio.to_thread(read_rows, id, await self._rows_at(checked_id(id), step))
 
-    # Temporal's counterpart has its own of each of these.
+    # The Temporal subclass overrides every method below.
 
-    async def _list(self, wanted: RunQuery, limit: int, offset: int) -> list[RunInfo]:
-        return await self._db_thread.read(listing.runs, wanted, limit, offset)
+    async def _list(self, query: RunQuery, limit: int, offset: int) -> list[RunInfo]:
+        return await self._db_thread.read(listing.runs, query, limit, offset)
 
-    async def _overview(self, wanted: RunQuery, limit: int, offset: int) -> Overview:
-        return await self._db_thread.read(listing.overview, wanted, limit, offset)
+    async def _overview(self, query: RunQuery, limit: int, offset: int) -> Overview:
+        return await self._db_thread.read(listing.overview, query, limit, offset)
 
     async def _info(self, id: str) -> RunInfo:
-        if not (found := await self._list(RunQuery(id=id), 1, 0)):
+        if not (runs := await self._list(RunQuery(id=id), 1, 0)):
             raise history.no_such_run(self._db, id)
-        return found[0]
+        return runs[0]
 
     async def _step_range(self, id: str) -> tuple[int, int]:
         return await self._db_thread.read(history.kept, id)
@@ -193,7 +186,7 @@ class Store:
         return await self._db_thread.read(history.rows, id, first, last)
 
     async def _steps(self, id: str, first: int, last: int) -> list[Row]:
-        """Without the earlier rows that they build on."""
+        """Return only these rows, without the earlier rows that they build on."""
         return await self._db_thread.read(commits.steps, id, first, last)
 
     async def _rows_at(self, id: str, step: int | None) -> list[Row]:
@@ -216,7 +209,7 @@ class Store:
 
 
 def _now() -> float:
-    return float(getattr(asyncio.get_running_loop(), "wall_time", time.time)())  # virtual time
+    return float(getattr(asyncio.get_running_loop(), "wall_time", time.time)())  # may be virtual
 
 
 def _connection(where: str | os.PathLike[str], create: bool) -> Connection:

@@ -1,6 +1,4 @@
-"""What the list of runs says about a family, kept up to date from the runs that change."""
-
-from __future__ import annotations
+"""Maintains a run tree's `Summary`, looking only at the runs that each step changes."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -18,32 +16,32 @@ from clickpen.store.inbox import builtin_codec
 from clickpen.store.load import versions_of
 
 
-class _Part(NamedTuple):
-    busy: bool
-    parked: str | None
+class _RunSummary(NamedTuple):
+    busy: bool  # True if the run has a task
+    parked: str | None  # the reason
     approvals: list[Approval]
-    aside: int
+    postponed: int
 
 
 class SummaryBuilder:
     def __init__(self, tree: RunTree) -> None:
         self._tree, self._versions = tree, compact_json(versions_of(tree.machine))
-        self._parts: dict[str, _Part] = {}  # only of the runs that have anything to say
+        self._parts: dict[str, _RunSummary] = {}  # only the runs that affect the summary
         self.update(tree.runs)
 
     def update(self, changed: Iterable[str]) -> None:
-        self._root, self._has_mail = self._tree.root, bool(self._tree.pending)
+        self._root, self._has_pending = self._tree.root, bool(self._tree.pending)
         for id in changed:
             run = self._tree.runs.get(id)
-            if run and any(part := _part(run)):
+            if run and any(part := _summarize(run)):
                 self._parts[id] = part
             else:
                 self._parts.pop(id, None)
 
     def summary(self) -> Summary:
-        """As of the last count."""
+        """Return the summary as of the last `update`, even if the tree has advanced since."""
         root, parts = self._root, self._parts.values()
-        approvals = [each for part in parts for each in part.approvals]
+        approvals = [approval for part in parts for approval in part.approvals]
         error = next((part.parked for part in parts if part.parked), None)
         if isinstance(root.outcome, Done):
             status, error, approvals = "done", None, []
@@ -51,7 +49,7 @@ class SummaryBuilder:
             status, error, approvals = "failed", format_error(root.outcome.error), []
         elif error:
             status = "parked"
-        elif self._has_mail or any(part.busy for part in parts):
+        elif self._has_pending or any(part.busy for part in parts):
             status = "running"
         else:
             status = "waiting" if approvals else "idle"
@@ -61,18 +59,18 @@ class SummaryBuilder:
             state_column(state_name(root.state)),
             error and compact_json(error),
             builtin_codec().dumps(approvals) if approvals else "[]",
-            max((part.aside for part in parts), default=0),
+            max((part.postponed for part in parts), default=0),
         )
 
 
-def _part(run: Snapshot) -> _Part:
-    busy, approvals, aside = False, [], len(run.life.held) if run.life else 0
+def _summarize(run: Snapshot) -> _RunSummary:
+    busy, approvals, postponed = False, [], len(run.life.held) if run.life else 0
     for frame in run.frames:
-        aside += len(frame.postponed)
+        postponed += len(frame.postponed)
         for work in frame.work.values():
             busy = busy or isinstance(work, Task)
             if isinstance(work, PendingWork) and work.approval:
                 approvals.append(work.approval)
-    down = suspension(run.life)
-    parked = f"{run.name or run.id}: {down}" if down and down.parked else None
-    return _Part(busy, parked, approvals, aside)
+    suspended = suspension(run.life)
+    parked = f"{run.name or run.id}: {suspended}" if suspended and suspended.parked else None
+    return _RunSummary(busy, parked, approvals, postponed)
