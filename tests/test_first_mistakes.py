@@ -20,7 +20,7 @@ from clickpen import (
     state_timeout,
 )
 from clickpen.cli.loading import load_file
-from clickpen.cli.report import WrongUsage
+from clickpen.cli.output import WrongUsage
 from clickpen.core import InvalidAction, InvalidMachine
 from clickpen.core.effects import Log
 from clickpen.llm import ModelError, Tool, toolbox

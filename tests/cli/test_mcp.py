@@ -55,7 +55,6 @@ def test_server_that_cannot_be_used_is_wrong_usage(cli, server):
 
 def test_missing_extra_is_named(cli, monkeypatch):
     monkeypatch.delitem(sys.modules, "clickpen.mcp")
-    monkeypatch.delitem(sys.modules, "clickpen.cli.mcp", raising=False)
     monkeypatch.setitem(sys.modules, "mcp", None)
     assert 'pip install "clickpen[mcp]"' in one_line(cli("ask", "?", "--mcp", "server"), 2)
 

@@ -207,5 +207,5 @@ def test_wrong_usage_gets_one_line_and_status_2(arguments, message, cli, stored)
 def test_help_loads_no_store_or_renderer():
     command = [sys.executable, "-X", "importtime", "-m", "clickpen", "--help"]
     loaded = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
-    assert "clickpen.cli.app" in loaded
+    assert "clickpen.cli.commands" in loaded
     assert not {"clickpen.store", "rich", "pydantic", "sqlite3", "openai"} & set(loaded)

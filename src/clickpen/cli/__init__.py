@@ -1,5 +1,5 @@
 """The `clickpen` command."""
 
-from clickpen.cli.app import main
+from clickpen.cli.commands import main
 
 __all__ = ["main"]

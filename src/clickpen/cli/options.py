@@ -5,9 +5,9 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-VARIABLE = "CLICKPEN_STORE"
+STORE_ENV = "CLICKPEN_STORE"
 DEFAULT_STORE = "runs.db"
-INSPECTOR_PORT = 8001  # beside that of `serve`
+INSPECTOR_PORT = 8001  # It differs from the port of `serve`, so both can run at once.
 TARGET = "FILE.py:NAME"
 
 Target = Annotated[
@@ -20,29 +20,29 @@ Targets = Annotated[
         help="Add =STORED if the store knows one by another name than that of its class.",
     ),
 ]
-Run = Annotated[str, typer.Argument(metavar="ID", help="The run's id.")]
-Id = Annotated[
+RunId = Annotated[str, typer.Argument(metavar="ID", help="The run's id.")]
+OptionalId = Annotated[
     str | None, typer.Option("--id", metavar="ID", help="The run's id. By default a random one.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print id, status, output and error as JSON.")]
 Store = Annotated[
     str,
-    typer.Option(metavar="FILE|URL", envvar=VARIABLE, help="A SQLite file or postgresql:// URL."),
+    typer.Option(metavar="FILE|URL", envvar=STORE_ENV, help="A SQLite file or postgresql:// URL."),
 ]
-MaybeStore = Annotated[
+OptionalStore = Annotated[
     str | None,
     typer.Option(
         metavar="FILE|URL",
-        envvar=VARIABLE,
+        envvar=STORE_ENV,
         help="Keep the run in this SQLite file or postgresql:// URL, so that it can be continued.",
     ),
 ]
-Shared = Annotated[
+StoreOrDefault = Annotated[
     str | None,
     typer.Option(
         "--store",
         metavar="FILE|URL",
-        envvar=VARIABLE,
+        envvar=STORE_ENV,
         help=f"A SQLite file or postgresql:// URL. By default {DEFAULT_STORE}, and with --temporal "
         "none: there it holds only large values.",
     ),
@@ -106,16 +106,15 @@ Why = Annotated[str, typer.Option(metavar="TEXT", help="The reason, which is rec
 Bound = Annotated[int | None, typer.Option(min=0, metavar="N")]
 
 
-class Cluster(NamedTuple):
+class TemporalLocation(NamedTuple):
     address: str
     store: str | None
 
 
-Place = str | Cluster
+Location = str | TemporalLocation  # A string is a store's file or URL.
 
 
-def place(store: str | None, temporal: str | None) -> Place:
-    """Where the runs are."""
+def locate(store: str | None, temporal: str | None) -> Location:
     if temporal is None:
         return DEFAULT_STORE if store is None else store
-    return Cluster(temporal, store)
+    return TemporalLocation(temporal, store)

@@ -1,4 +1,4 @@
-"""The tools that `clickpen ask` has unless it is given others."""
+"""The default tools of `clickpen ask`."""
 
 import ast
 import math
@@ -12,7 +12,7 @@ from zoneinfo import ZoneInfo
 from clickpen.llm.tools import tool
 
 _MAX_LENGTH = 500
-_MAX_BITS = 10_000  # about 3,000 digits; beyond that, 9**9**9 would run for hours
+_MAX_BITS = 10_000  # This is about 3,000 digits. With no limit, 9**9**9 would run for hours.
 
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -26,7 +26,7 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.USub: operator.neg,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"abs": abs, "sqrt": math.sqrt, "round": round}
-_SPELLINGS = str.maketrans({"\u00d7": "*", "\u00f7": "/", "\u2212": "-", "^": "**"})
+_SYMBOLS = str.maketrans({"\u00d7": "*", "\u00f7": "/", "\u2212": "-", "^": "**"})
 _USAGE = "use numbers without separators, brackets, + - * / // % **, sqrt, abs and round"
 
 
@@ -36,7 +36,7 @@ def calculator(expression: str) -> str:
     if len(expression) > _MAX_LENGTH:
         raise ValueError(f"an expression has at most {_MAX_LENGTH} characters")
     try:
-        value = _evaluate(ast.parse(expression.translate(_SPELLINGS).strip(), mode="eval").body)
+        value = _evaluate(ast.parse(expression.translate(_SYMBOLS).strip(), mode="eval").body)
     except SyntaxError:
         raise ValueError(_USAGE) from None
     except ZeroDivisionError:
@@ -45,7 +45,7 @@ def calculator(expression: str) -> str:
 
 
 def _evaluate(node: ast.expr) -> Fraction:
-    """In fractions, so that 0.1 + 0.2 is 0.3."""
+    """Evaluate in fractions, so that 0.1 + 0.2 is 0.3."""
     result: Any
     match node:
         case ast.Constant(value=int() | float() as result) if not isinstance(result, bool):

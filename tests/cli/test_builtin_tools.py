@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from clickpen.cli.builtin import calculator, clock
+from clickpen.cli.builtin_tools import calculator, clock
 
 
 @pytest.mark.parametrize(

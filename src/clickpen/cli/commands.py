@@ -1,0 +1,409 @@
+"""The entry point, and each command's options and help.
+
+A command imports its implementation only when it is called, so that `--help` is quick.
+"""
+
+import io
+import logging
+import sys
+from typing import Annotated, Any, Literal
+
+import typer
+from typer.core import TyperGroup
+
+from clickpen.cli import options as o
+from clickpen.cli.output import CommandResult, EscapingFormatter, run_command
+from clickpen.core.errors import redact_passwords
+
+
+class _RedactingGroup(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except typer.TyperException as error:  # The message can quote a URL given without --store.
+            error.message = redact_passwords(error.message)
+            raise
+
+
+app = typer.Typer(
+    cls=_RedactingGroup,
+    help="LLM agents as state machines.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # They print local variables, which may hold keys.
+    rich_markup_mode=None,
+)
+
+
+@app.callback(invoke_without_command=True)
+def global_options(
+    show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    if show_version:
+        from importlib.metadata import version
+
+        print(f"clickpen {version('clickpen')}")
+        raise typer.Exit
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # An encoding must not lose an answer.
+    if logging.lastResort:  # This handler is used unless the user's code sets up logging.
+        logging.lastResort.setFormatter(EscapingFormatter("clickpen: %(message)s"))
+    app(prog_name="clickpen")
+
+
+@app.command()
+def ask(
+    question: Annotated[str, typer.Argument(metavar="QUESTION")],
+    model: o.Model = None,
+    base_url: o.BaseUrl = None,
+    tools: o.Tools = None,
+    mcp: o.Mcp = None,
+    max_turns: o.MaxTurns = None,
+    tool_timeout: o.ToolTimeout = None,
+    store: o.OptionalStore = None,
+    id: o.OptionalId = None,
+    as_json: o.Json = False,
+) -> None:
+    """Answer a question with an agent that can use tools."""
+    from clickpen.cli.run import AgentOptions, RunSession, ask_spec
+
+    agent = AgentOptions(model, base_url, tools, max_turns, tool_timeout, mcp or None)
+    session = RunSession(store, id, as_json)
+    run_command(lambda: session.run(ask_spec(question, agent)), session.id, as_json)
+
+
+@app.command()
+def run(
+    target: o.Target,
+    input: Annotated[
+        str | None, typer.Argument(metavar="INPUT", help="Text, or JSON for any other type.")
+    ] = None,
+    context: o.Context = None,
+    store: o.OptionalStore = None,
+    id: o.OptionalId = None,
+    as_json: o.Json = False,
+) -> None:
+    """Run a machine to its end, and print its result."""
+    from clickpen.cli.run import RunSession, run_spec
+
+    session = RunSession(store, id, as_json)
+    run_command(lambda: session.run(run_spec(target, input, context)), session.id, as_json)
+
+
+@app.command()
+def chat(
+    target: Annotated[
+        str | None,
+        typer.Argument(
+            metavar=o.TARGET, help="A Conversation or any flow. By default ask's agent."
+        ),
+    ] = None,
+    model: o.Model = None,
+    base_url: o.BaseUrl = None,
+    tools: o.Tools = None,
+    mcp: o.Mcp = None,
+    max_turns: o.MaxTurns = None,
+    tool_timeout: o.ToolTimeout = None,
+    context: o.Context = None,
+    store: o.OptionalStore = None,
+    id: o.OptionalId = None,
+    as_json: o.Json = False,
+) -> None:
+    """Hold a conversation: each line of input is a message."""
+    from clickpen.cli.run import AgentOptions, RunSession, chat_spec
+
+    agent = AgentOptions(model, base_url, tools, max_turns, tool_timeout, mcp or None)
+    session = RunSession(store, id, as_json)
+    run_command(lambda: session.chat(chat_spec(target, agent, context)), session.id, as_json)
+
+
+@app.command()
+def retry(
+    id: o.RunId,
+    target: Annotated[
+        str | None,
+        typer.Argument(metavar=o.TARGET, help="The run's machine. By default ask's agent."),
+    ] = None,
+    skip: Annotated[
+        bool, typer.Option("--skip", help="Leave out the message that it failed on.")
+    ] = False,
+    model: o.Model = None,
+    base_url: o.BaseUrl = None,
+    tools: o.Tools = None,
+    mcp: o.Mcp = None,
+    max_turns: o.MaxTurns = None,
+    tool_timeout: o.ToolTimeout = None,
+    store: o.Store = o.DEFAULT_STORE,
+    as_json: o.Json = False,
+) -> None:
+    """Carry on a failed or parked run from the step before."""
+    from clickpen.cli.run import AgentOptions, RunSession, machine_spec
+
+    agent = AgentOptions(model, base_url, tools, max_turns, tool_timeout, mcp or None)
+    session = RunSession(store, id, as_json)
+    run_command(lambda: session.retry(machine_spec(target, agent), skip), id, as_json)
+
+
+@app.command()
+def worker(
+    targets: o.Targets,
+    grace: o.Grace = 20,
+    store: o.StoreOrDefault = None,
+    temporal: o.Temporal = None,
+    as_json: o.Json = False,
+) -> None:
+    """Carry on all stored runs of these machines, until stopped."""
+    from clickpen.cli.serve import run_worker
+
+    run_command(lambda: run_worker(targets, o.locate(store, temporal), grace), None, as_json)
+
+
+@app.command()
+def serve(
+    targets: o.Targets,
+    host: o.Host = "127.0.0.1",
+    port: o.Port = 8000,
+    token: o.Token = None,
+    auth: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.py:FUNCTION", help="Your own authentication hook."),
+    ] = None,
+    allow_host: o.AllowHost = None,
+    allow_origin: o.AllowOrigin = None,
+    context: o.Context = None,
+    grace: o.Grace = 20,
+    store: o.StoreOrDefault = None,
+    temporal: o.Temporal = None,
+    as_json: o.Json = False,
+) -> None:
+    """Serve these machines' runs over HTTP, until stopped."""
+    from clickpen.cli.serve import ListenOptions, serve_http
+
+    listen = ListenOptions(host, port, token, allow_host or [], allow_origin or [])
+    location = o.locate(store, temporal)
+    run_command(lambda: serve_http(targets, location, listen, auth, context, grace), None, as_json)
+
+
+@app.command()
+def inspect(
+    targets: Annotated[
+        list[str] | None,
+        typer.Argument(metavar=o.TARGET, help="The runs' machines, to draw them and send to them."),
+    ] = None,
+    host: o.Host = "127.0.0.1",
+    port: o.Port = o.INSPECTOR_PORT,
+    token: o.Token = None,
+    allow_host: o.AllowHost = None,
+    store: o.StoreOrDefault = None,
+    temporal: o.Temporal = None,
+) -> None:
+    """Show a store's runs in a browser, without carrying them on."""
+    from clickpen.cli.serve import ListenOptions, serve_inspector
+
+    listen = ListenOptions(host, port, token, allow_host or [], [])
+    run_command(lambda: serve_inspector(targets or [], o.locate(store, temporal), listen))
+
+
+@app.command()
+def mcp(
+    targets: Annotated[list[str], typer.Argument(metavar=o.TARGET, help="Flows, or FlowTools.")],
+    description: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="What a model is told that it is for.")
+    ] = None,
+    context: o.Context = None,
+    store: o.OptionalStore = None,
+) -> None:
+    """Serve flows as MCP tools, on standard input and output."""
+    from clickpen.cli.serve import serve_mcp
+
+    run_command(lambda: serve_mcp(targets, description, context, store))
+
+
+@app.command()
+def runs(
+    status: Annotated[
+        Literal["running", "idle", "waiting", "parked", "done", "failed"] | None,
+        typer.Option(help="Only those with this status."),
+    ] = None,
+    state: Annotated[str | None, typer.Option(help="Only those in this state.")] = None,
+    machine: Annotated[str | None, typer.Option(help="Only those with this stored name.")] = None,
+    limit: Annotated[int, typer.Option(min=1, max=10**9, help="The most to list.")] = 100,
+    offset: Annotated[int, typer.Option(min=0, max=10**9, help="How many to skip.")] = 0,
+    store: o.StoreOrDefault = None,
+    temporal: o.Temporal = None,
+    as_json: o.Json = False,
+) -> None:
+    """List stored runs, the newest first."""
+    from clickpen.cli.stores import list_runs
+
+    filters = {"status": status, "state": state, "machine": machine}
+    run_command(lambda: list_runs(o.locate(store, temporal), limit, offset, filters), None, as_json)
+
+
+@app.command()
+def show(
+    id: o.RunId,
+    step: Annotated[
+        int | None, typer.Option(min=1, max=10**18, help="Show it as it was after this step.")
+    ] = None,
+    last: Annotated[int, typer.Option(min=1, help="How many steps the timeline has.")] = 50,
+    store: o.StoreOrDefault = None,
+    temporal: o.Temporal = None,
+    as_json: o.Json = False,
+) -> None:
+    """Print a stored run's timeline and chain."""
+    from clickpen.cli.stores import show_run
+
+    run_command(lambda: show_run(o.locate(store, temporal), id, step, last), id, as_json)
+
+
+@app.command()
+def approve(
+    id: o.RunId,
+    call: o.Call = None,
+    arguments: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Use these in place of all those shown.")
+    ] = None,
+    by: o.By = None,
+    why: o.Why = "",
+    store: o.StoreOrDefault = None,
+    temporal: o.Temporal = None,
+    as_json: o.Json = False,
+) -> None:
+    """Let a call that waits for a person go ahead."""
+    from clickpen.cli.stores import decide
+
+    location = o.locate(store, temporal)
+    run_command(lambda: decide(location, id, True, call, by, why, arguments), id, as_json)
+
+
+@app.command()
+def deny(
+    id: o.RunId,
+    call: o.Call = None,
+    by: o.By = None,
+    why: o.Why = "",
+    store: o.StoreOrDefault = None,
+    temporal: o.Temporal = None,
+    as_json: o.Json = False,
+) -> None:
+    """Refuse a call that waits for a person."""
+    from clickpen.cli.stores import decide
+
+    location = o.locate(store, temporal)
+    run_command(lambda: decide(location, id, False, call, by, why, None), id, as_json)
+
+
+@app.command()
+def send(
+    id: o.RunId,
+    text: Annotated[str | None, typer.Argument(metavar="TEXT")] = None,
+    data: Annotated[str | None, typer.Option(metavar="JSON", help="Send this, not text.")] = None,
+    machine: Annotated[
+        str | None,
+        typer.Option(metavar=o.TARGET, help="Read and check the message as one that this accepts."),
+    ] = None,
+    type: Annotated[
+        str | None, typer.Option(metavar="CLASS", help="Which of the machine's messages it is.")
+    ] = None,
+    message_id: Annotated[
+        str | None, typer.Option(metavar="ID", help="Makes sending it again harmless.")
+    ] = None,
+    store: o.StoreOrDefault = None,
+    temporal: o.Temporal = None,
+    as_json: o.Json = False,
+) -> None:
+    """Cast a message to a stored run."""
+    from clickpen.cli.stores import cast
+
+    location = o.locate(store, temporal)
+    run_command(lambda: cast(location, id, text, data, machine, type, message_id), id, as_json)
+
+
+@app.command()
+def fork(
+    run: o.RunId,
+    step: Annotated[
+        int | None, typer.Option(min=1, max=10**18, help="By default the latest.")
+    ] = None,
+    id: Annotated[
+        str | None, typer.Option(metavar="NEW", help="The copy's id. By default a random one.")
+    ] = None,
+    store: o.StoreOrDefault = None,
+    temporal: o.Temporal = None,
+    as_json: o.Json = False,
+) -> None:
+    """Copy a run as it was after a step, and print the copy's id."""
+    from clickpen.cli import stores
+
+    run_command(lambda: stores.fork(o.locate(store, temporal), run, step, id), id, as_json)
+
+
+@app.command()
+def delete(id: o.RunId, store: o.Store = o.DEFAULT_STORE, as_json: o.Json = False) -> None:
+    """Remove a run and its history, whether or not it has ended."""
+    from clickpen.cli import stores
+
+    run_command(lambda: stores.delete(store, id), id, as_json)
+
+
+@app.command()
+def prune(
+    older_than: Annotated[str, typer.Option(metavar="AGE", help="Such as 30d, 12h, 5m or 0s.")],
+    store: o.StoreOrDefault = None,
+    temporal: o.Temporal = None,
+    as_json: o.Json = False,
+) -> None:
+    """Remove runs that ended long ago, and others' old steps."""
+    from clickpen.cli import stores
+
+    run_command(lambda: stores.prune(o.locate(store, temporal), older_than), None, as_json)
+
+
+@app.command()
+def check(
+    target: Annotated[str, typer.Argument(metavar=o.TARGET, help="A machine or a Scenario.")],
+    input: Annotated[
+        str | None, typer.Argument(metavar="INPUT", help="By default a sample of its type.")
+    ] = None,
+    max_messages: o.Bound = None,
+    max_failures: o.Bound = None,
+    max_restarts: o.Bound = None,
+    max_depth: o.Bound = None,
+    max_states: o.Bound = None,
+    walks: o.Bound = None,
+    seed: o.Bound = None,
+    complete: Annotated[
+        bool, typer.Option("--complete", help="Fail also if a bound cuts the search.")
+    ] = False,
+    inspect: Annotated[
+        bool, typer.Option("--inspect", help="Show what is found in a browser, until stopped.")
+    ] = False,
+    port: o.Port = o.INSPECTOR_PORT,
+    as_json: o.Json = False,
+) -> None:
+    """Look for bugs in every ordering of what can happen to a machine."""
+    from clickpen.cli.check import check_machine
+
+    bounds = {
+        "max_messages": max_messages,
+        "max_failures": max_failures,
+        "max_restarts": max_restarts,
+        "max_depth": max_depth,
+        "max_states": max_states,
+        "walks": walks,
+        "seed": seed,
+    }
+    serve_at = port if inspect else None
+    run_command(lambda: check_machine(target, input, complete, bounds, serve_at), None, as_json)
+
+
+@app.command()
+def graph(target: o.Target) -> None:
+    """Print a machine's states and edges as a Mermaid diagram."""
+    from clickpen.cli.loading import load_diagram
+
+    run_command(lambda: CommandResult(text=load_diagram(target)))

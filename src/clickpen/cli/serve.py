@@ -1,0 +1,208 @@
+"""The commands that run until they are stopped: `worker`, `serve`, `inspect` and `mcp`.
+
+Each command imports its own extra when it is called, so that the others work without it.
+"""
+
+import asyncio
+import contextlib
+import importlib
+import math
+import signal
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from clickpen.cli.loading import Modules, load_function, load_machine, load_machines, read_context
+from clickpen.cli.options import Location
+from clickpen.cli.output import CommandResult, Interrupted, WrongUsage, notice, wrong_usage
+from clickpen.cli.stores import make_runtime, store_errors, with_store
+from clickpen.cli.terminal import format_approval, run_until_signal
+from clickpen.core.errors import Failure, redact_passwords
+from clickpen.core.machine import AnyMachine
+from clickpen.core.snapshot import root_of
+from clickpen.flows.flow_tool import FlowTool
+
+_BACKLOG = 2_048
+_LINGER_SECONDS = 2  # A response has this long to finish after the runs are handed over.
+
+
+class ListenOptions(NamedTuple):
+    host: str
+    port: int
+    token: str | None
+    allowed_hosts: list[str]
+    allowed_origins: list[str]
+
+
+def run_worker(targets: list[str], location: Location, grace: float) -> CommandResult:
+    _check_grace(grace)
+    machines = load_machines(targets, {})
+
+    async def main() -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            with store_errors():
+                runtime = make_runtime(location, machines=machines, grace=grace)
+                await stack.enter_async_context(runtime)
+            host, label = runtime._backend.host, runtime.store._label
+            host.on_approval = lambda call: notice(f"{root_of(call.id)}: {format_approval(call)}")
+            notice(f"serving {', '.join(machines)} in {label}. Ctrl-C or SIGTERM stops")
+            await asyncio.Event().wait()
+
+    with contextlib.suppress(Interrupted):
+        run_until_signal(main)
+    notice("stopped. Unfinished runs are left to the next worker")
+    return CommandResult({"machines": list(machines)})
+
+
+def _check_grace(seconds: float) -> None:
+    if not 0 <= seconds < math.inf:
+        raise WrongUsage("--grace is a number of seconds, from 0")
+
+
+def serve_http(
+    targets: list[str],
+    location: Location,
+    listen: ListenOptions,
+    auth: str | None,
+    context: str | None,
+    grace: float,
+) -> CommandResult:
+    modules: Modules = {}
+    machines, hook = load_machines(targets, modules), auth and load_function(auth, modules)
+    _check_grace(grace)
+    options: dict[str, Any] = {"authenticate": hook, "grace": grace}
+    if machines and (context is not None or not hook):  # Otherwise the hook supplies the context.
+        values = [read_context([machine], context) for machine in machines.values()]
+        if any(value != values[0] for value in values):
+            raise WrongUsage("these machines need contexts of different types: serve each alone")
+        options["context"] = values[0]
+    _serve_app(machines, location, listen, **options)
+    notice("stopped. Unfinished runs are left to the next server or worker")
+    return CommandResult({"machines": list(machines)})
+
+
+def serve_inspector(targets: list[str], location: Location, listen: ListenOptions) -> CommandResult:
+    importlib.import_module("clickpen.serve")  # Fail on a missing extra before loading any file.
+    show_inspector(load_machines(targets, {}), location, listen)
+    return CommandResult()
+
+
+def show_inspector(
+    machines: Mapping[str, AnyMachine], location: Location, listen: ListenOptions, **options: Any
+) -> None:
+    """Serve the inspector from an app that knows these machines but runs none of them."""
+    from clickpen.serve.inspector.routes import introduce
+
+    _serve_app({}, location, listen, lambda app: introduce(app, machines, **options))
+
+
+def _serve_app(
+    machines: dict[str, AnyMachine],
+    location: Location,
+    listen: ListenOptions,
+    setup: Any = None,
+    **options: Any,
+) -> None:
+    from clickpen.serve import create_app
+    from clickpen.serve.auth import is_loopback
+
+    host, port, token, hosts, origins = listen
+    if not (is_loopback(host) or token or options.get("authenticate")):
+        advice = "set CLICKPEN_TOKEN, or give --auth" if machines else "set CLICKPEN_TOKEN"
+        raise WrongUsage(f"anyone who reaches {host!r} could drive these runs: {advice}")
+    url_host = f"[{host}]" if ":" in host else host
+    if host and not is_loopback(host):
+        hosts = [*hosts, url_host]
+    options |= {"token": token, "hosts": hosts, "origins": origins}
+    with store_errors():
+        if isinstance(location, str):
+            app, label = create_app(machines, store=location, **options), redact_passwords(location)
+        else:
+            runtime = make_runtime(location, machines=machines, grace=options.pop("grace", 0))
+            app, label = create_app(runtime, **options), f"Temporal at {location.address}"
+        if setup:
+            setup(app)
+    with _bind(host, port) as listener, contextlib.suppress(Interrupted):
+        url = f"http://{url_host}:{listener.getsockname()[1]}"
+        banner = f"serving {', '.join(machines) or 'the runs'} in {label} at {url} (Ctrl-C stops)"
+        run_until_signal(lambda: _run_uvicorn(app, listener, banner))
+
+
+async def _run_uvicorn(app: Any, listener: socket.socket, banner: str) -> None:
+    import uvicorn
+
+    class NoSignalsServer(uvicorn.Server):
+        @contextlib.contextmanager
+        def capture_signals(self) -> Iterator[None]:
+            yield  # Uvicorn's handler would wait for streams, which end only when the app does.
+
+    config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, ws="none")
+    server = NoSignalsServer(config)
+    serving = None
+    try:
+        async with contextlib.AsyncExitStack() as stack:
+            with store_errors():
+                await stack.enter_async_context(app.lifespan())
+            serving = asyncio.create_task(server.serve([listener]))
+            stack.callback(setattr, server, "should_exit", True)  # Free the port for a successor.
+            notice(banner)
+            await asyncio.shield(serving)
+    finally:
+        if serving:
+            await asyncio.wait([serving], timeout=_LINGER_SECONDS)
+            for connection in list(server.server_state.connections):  # Their clients do not read.
+                connection.transport.abort()
+            await serving
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except (OSError, TypeError) as error:
+        why = getattr(error, "strerror", str(error)).partition(" (while")[0]
+        raise Failure(f"cannot listen on {host}, port {port}: {why}") from None
+    # Connections inherit this option. asyncio sets it only on a socket made with IPPROTO_TCP.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def serve_mcp(
+    targets: list[str], description: str | None, context: str | None, store: str | None
+) -> CommandResult:
+    from clickpen.mcp import mcp_server
+
+    if description is not None and len(targets) > 1:
+        raise WrongUsage("--description is for one flow: make each of several a FlowTool")
+    modules: Modules = {}
+    with wrong_usage(TypeError, ValueError):
+        tools = [_load_flow_tool(target, modules, description) for target in targets]
+        value = read_context([tool.flow for tool in tools], context)
+        server = mcp_server(*tools, context=value, store=store)
+    if store is not None:  # Fail on a bad store now, and not at each call.
+        with_store(store, lambda opened: opened.runs(limit=1), create=True)
+
+    async def main() -> None:
+        from mcp import stdio_server
+
+        async with contextlib.AsyncExitStack() as stack:
+            with contextlib.redirect_stdout(sys.__stdout__):  # Only the protocol may write there.
+                read, write = await stack.enter_async_context(stdio_server())
+            await server.run(read, write, server.create_initialization_options())
+
+    notice(f"serving {', '.join(tool.name for tool in tools)} on standard input and output")
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # The SDK's wait for input cannot be cancelled.
+    asyncio.run(main())
+    return CommandResult()
+
+
+def _load_flow_tool(target: str, modules: Modules, description: str | None) -> FlowTool:
+    found = load_machine(target, modules, FlowTool)
+    if isinstance(found, FlowTool):
+        found.description = description or found.description
+        return found
+    if description is None and type(found).__module__.startswith("clickpen."):
+        raise WrongUsage(f"say what {target} is for, with --description or as a FlowTool")
+    name = target.rpartition(":")[2]
+    return FlowTool(found, None if name == type(found).__name__ else name, description)
