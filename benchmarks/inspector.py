@@ -18,10 +18,10 @@ from clickpen import ReAct, Runtime
 from clickpen.testing import ScriptedModel, calls
 
 SIZE = 10_000  # runs in the store, and steps of the longest
-PEERS = DEFAULT_PEERS = ("small",)  # the same, with a hundredth of each
+PEERS = DEFAULT_PEERS = ("small",)  # a store with a hundredth of the runs and steps
 REPEATS = 5
 
-# An observer, since Playwright's own waiting polls too seldom to time anything.
+# This uses an observer, because Playwright's own waiting polls too seldom to time anything.
 _SHOWN = """(selector) => new Promise((resolve) => {
   const look = () => document.querySelector(selector) && requestAnimationFrame(resolve);
   new MutationObserver(look).observe(document, {subtree: true, childList: true, attributes: true});
@@ -45,7 +45,7 @@ def run(size: int, peers: Sequence[str]) -> Iterator[Figures]:
             with sync_playwright() as playwright:
                 browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
                 visits = []
-                for _ in range(REPEATS):  # each on a new server, which has nothing cached
+                for _ in range(REPEATS):  # Each repeat has a new server, with nothing cached.
                     with _server(store) as url, browser.new_page() as page:
                         visits.append(_visit(page, url, runs, steps))
         medians = {key: round(statistics.median(each[key] for each in visits)) for key in visits[0]}
@@ -59,7 +59,7 @@ def ratios(figures: Mapping[str, Figures]) -> Iterator[str]:
 
 
 async def _fill(store: str, count: int) -> int:
-    """One agent whose chain grows by a message at each step, and many that answer at once."""
+    """Store one run whose chain grows by a message at each step, and many short runs."""
     lines = [calls(("look_up", {"page": page})) for page in range(count // 2 - 1)]
     long = ReAct(ScriptedModel(*lines, "Done."), tools=[look_up], max_turns=count)
     short, numbers = ReAct(ScriptedModel(*["Hello."] * count)), iter(range(count - 1))

@@ -84,7 +84,7 @@ def check(heard: list[list[int]], steps: int) -> None:
 
 
 class _Client:
-    """On a bare socket, so that a thousand leave the CPU to the server."""
+    """A client on a bare socket, so that a thousand clients leave the CPU to the server."""
 
     def __init__(self, port: int, run: int, hang_up_at: int) -> None:
         self._port, self._run, self._hang_up_at, self._last = port, run, hang_up_at, "0"
@@ -94,7 +94,7 @@ class _Client:
 
     async def listen(self) -> None:
         await self._until(self._hang_up_at - 1)
-        await asyncio.sleep(3 * PAUSE)  # so that there is something to catch up with
+        await asyncio.sleep(3 * PAUSE)  # Miss a few steps, to have some to catch up on.
         await self._until(STEPS - 1)
 
     async def _until(self, tick: int) -> None:
@@ -141,7 +141,7 @@ async def _request(
 
 @contextlib.contextmanager
 def _server(name: str) -> Iterator[tuple[int, int]]:
-    """Its process id and its port."""
+    """Start a server, and yield its process id and port."""
     with tempfile.TemporaryDirectory() as folder:
         ours = ["clickpen", "serve", f"{__file__}:Ticker", "--store", f"{folder}/runs.db"]
         bare = ["uvicorn", "benchmarks.peers.sse:app", "--no-access-log"]

@@ -1,4 +1,4 @@
-"""What the page is told, without a browser."""
+"""The JSON that the page receives, tested without a browser."""
 
 import asyncio
 import contextlib
@@ -11,13 +11,29 @@ from pathlib import Path
 
 import pytest
 
-from clickpen import Answer, Cast, Conversation, Event, Machine, Next, ReAct, Runtime, Table, goto
-from clickpen.llm import Assistant, ModelError, Reply, Usage
+from clickpen import (
+    Answer,
+    Cast,
+    Chain,
+    Conversation,
+    Done,
+    Event,
+    Machine,
+    Next,
+    ReAct,
+    Runtime,
+    Table,
+    goto,
+    keep,
+    state,
+    task,
+)
+from clickpen.llm import Assistant, ModelError, Reply, ToolCall, ToolResult, Usage
 from clickpen.serve import Access, create_app
-from clickpen.serve.inspector import player, router
-from clickpen.serve.inspector.changes import changes
+from clickpen.serve.inspector import router, timeline
 from clickpen.serve.inspector.findings import store_finding
 from clickpen.serve.inspector.routes import introduce
+from clickpen.serve.inspector.step_view import diff
 from clickpen.store import Store
 from clickpen.supervision import Supervisor
 from clickpen.testing import ScriptedModel, calls, explore
@@ -48,7 +64,7 @@ def file(tmp_path):
 
 @contextlib.asynccontextmanager
 async def inspecting(store, **machines):
-    """As `clickpen inspect` does."""
+    """Serve the store as `clickpen inspect` does."""
     introduce(app := create_app(store=store), machines)
     async with app.lifespan(), client_of(app) as client:
         yield client
@@ -74,7 +90,7 @@ def shapes(shape):
         yield from shapes(each)
 
 
-def lit(step):
+def active(step):
     return [each["text"] for each in shapes(step["diagram"]) if each.get("here")]
 
 
@@ -136,7 +152,7 @@ async def test_page_has_a_strict_policy_and_makes_no_markup_from_text(file):
         refused(await client.get("/inspector/static/..%2Froutes.py"), 404)
     assert "default-src 'none'" in policy and "trusted-types 'none'" in policy
     assert "unsafe" not in policy
-    sources = [each.read_text() for each in Path(player.__file__).parent.glob("static/*.js")]
+    sources = [each.read_text() for each in Path(timeline.__file__).parent.glob("static/*.js")]
     assert sources and not re.search(r"HTML\b|document\.write|\beval\(", "".join(sources))
 
 
@@ -158,6 +174,33 @@ async def test_chain_is_the_one_that_the_model_received(file):
         assert (cut["earlier"], len(cut["messages"])) == (2, 1)
 
 
+class OwnAgent(Machine[None, None, None]):
+    def init(self, input: None) -> Next[None]:
+        return goto(self.working, task(self.think, Chain().user("Refund it")))
+
+    async def think(self, chain: Chain) -> Reply:
+        return Reply(Assistant("", (ToolCall("1", "refund", "{}"),)))
+
+    async def act(self, call: ToolCall) -> ToolResult:
+        return ToolResult(call.id, "paid")
+
+    @state
+    def working(self, event: Event, data: None) -> Next[None]:
+        match event:
+            case Done(Reply(message)):
+                return keep(task(self.act, message.calls[0]))
+        return keep()
+
+
+async def test_model_and_tool_tasks_are_recognised_by_their_arguments(file):
+    async with serving(OwnAgent(), file) as client:
+        await start(client)
+        await settled(client)
+        steps = [await get(client, "step", run="a", step=number) for number in (1, 2, 3)]
+    assert steps[0]["chains"] == ["As the model received it"]
+    assert [step["title"] for step in steps] == ["started", "model", "refund"]
+
+
 async def test_failed_turn_is_shown_and_keys_in_errors_are_not(file):
     def fetch() -> str:
         """Fetch it."""
@@ -175,7 +218,7 @@ async def test_failed_turn_is_shown_and_keys_in_errors_are_not(file):
 
 async def test_steps_read_the_same_from_any_bookmark_and_after_pruning(file, monkeypatch):
     monkeypatch.setattr("clickpen.store.row_writer.SMALL", 2_000)
-    monkeypatch.setattr("clickpen.serve.inspector.survey.BATCH", 4)
+    monkeypatch.setattr("clickpen.serve.inspector.stats.BATCH_SIZE", 4)
     async with serving(chat(*["Hello " * 30] * 12), file) as client:
         await start(client)
         for number in range(12):
@@ -190,7 +233,7 @@ async def test_steps_read_the_same_from_any_bookmark_and_after_pruning(file, mon
             return found, await get(client, "steps", run="a", first=first)
 
     whole, entries = await read(range(1, last + 1))
-    monkeypatch.setattr(player, "EVERY", 3)
+    monkeypatch.setattr(timeline, "BOOKMARK_INTERVAL", 3)
     assert await read(range(last, 0, -1)) == (whole, entries)
     assert len(whole[last]["chain"]["messages"]) == 24
 
@@ -216,7 +259,7 @@ async def test_inspecting_runs_nothing_and_draws_what_was_seen_without_the_machi
         await asyncio.sleep(0.2)
         run = await get(client, "run", run="a")
     assert (run["step"], run["unread"]) == (step, 1)
-    assert lit(seen) == lit(declared) == ["working", "approving"]
+    assert active(seen) == active(declared) == ["working", "approving"]
     assert states(seen) == {"idle", "working", "reasoning", "calling_tools", "approving"}
     assert states(declared) > states(seen) | {"summarizing", "formatting"}
     assert [(each["kind"], each["flow"]) for each in seen["pending"]["items"]] == [
@@ -236,11 +279,11 @@ class Counter(Machine[None, None, None]):
     def init(self, input: None) -> Next[None]:
         return goto(("off", 0))
 
-    def handle_event(self, state, event: Event, data: None) -> Next[None]:
+    def handle_event(self, current, event: Event, data: None) -> Next[None]:
         return goto(Counting(len(event.message))) if isinstance(event, Cast) else None
 
 
-async def test_children_modules_and_states_of_any_value_are_lit(file):
+async def test_children_modules_and_states_of_any_value_are_active(file):
     counter = Counter()
     tree = Supervisor({"a": counter, "b": Supervisor({"c": counter}), "d": Person()})
     async with Runtime(store=file) as runtime:
@@ -249,7 +292,7 @@ async def test_children_modules_and_states_of_any_value_are_lit(file):
         await (await runtime.whereis("d")).call(date(2030, 1, 5))
     async with inspecting(file, Supervisor=tree) as client:
         step = await latest(client)
-    assert lit(step) == ["running", "('off', 0)", "running", "Counting", "relaxing"]
+    assert active(step) == ["running", "('off', 0)", "running", "Counting", "relaxing"]
 
 
 async def test_nothing_in_a_diagram_overlaps_with_every_flow_open(file):
@@ -314,7 +357,7 @@ async def test_each_kind_of_finding_has_its_trace_as_steps(file, name):
     ],
 )
 def test_changes_name_the_part_that_changed(old, new, expected):
-    assert list(changes(old, new)) == expected
+    assert list(diff(old, new)) == expected
 
 
 def test_command_does_not_make_a_store_to_look_at(tmp_path):

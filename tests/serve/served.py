@@ -145,7 +145,7 @@ def chat(*lines, **fields):
 
 
 def client_of(app, **options):
-    """Without a socket, so a response comes only when it is whole."""
+    """Return a client with no socket. It receives a response only when that is complete."""
     transport = httpx2.ASGITransport(app, client=options.pop("client", ("127.0.0.1", 1)))
     return httpx2.AsyncClient(transport=transport, **{"base_url": "http://localhost"} | options)
 
@@ -159,7 +159,7 @@ async def serving(machines, store, **options):
 
 @contextlib.asynccontextmanager
 async def listening(machines, store, **options):
-    """On a real socket."""
+    """Serve on a real socket, and yield a client."""
     app, listener = create_app(machines, store=store, **options), socket.socket()
     listener.bind(("127.0.0.1", 0))
     listener.listen()

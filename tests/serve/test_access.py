@@ -1,4 +1,4 @@
-"""Who is let in, and to what."""
+"""Authentication, permissions, and the Host and Origin checks."""
 
 import json
 
@@ -73,7 +73,7 @@ async def test_the_hook_sets_the_context_and_each_caller_lists_their_own_runs(st
                 )
                 assert ok(said) == {"reply": name}
         assert len(ok(await client.get("/runs", headers=user("staff")))) == 2 * len(names)
-        for total, name in enumerate(["ada", "staff"], 1):  # a key is its sender's own
+        for total, name in enumerate(["ada", "staff"], 1):  # Each caller has their own keys.
             said = await client.post("/runs/ada:a/call", json=add(1), headers=user(name) | key("x"))
             assert ok(said)["reply"]["total"] == total
         client.auth = "", TOKEN

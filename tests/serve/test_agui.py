@@ -29,8 +29,8 @@ EVENT = TypeAdapter(ag.Event)
 
 
 @pytest.fixture(autouse=True)
-def quick_looks(monkeypatch):
-    monkeypatch.setattr(agui, "LOOK", 0.02)
+def quick_polls(monkeypatch):
+    monkeypatch.setattr(agui, "POLL", 0.02)
 
 
 class Thread:

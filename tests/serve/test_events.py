@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from clickpen import Runtime
-from clickpen.serve import create_app, following
+from clickpen.serve import create_app, sse
 from clickpen.store import Store
 from tests.serve.served import (
     Add,
@@ -37,20 +37,20 @@ def ids(events):
 async def test_a_client_resumes_on_another_server_and_misses_nothing(store):
     async with listening(Till(), store) as one, listening(Till(), store) as two:
         await start(one)
-        heard = []
+        received = []
         for reader, writer in ((one, one), (two, one), (one, two)):
             ok(await writer.post("/runs/a/call", json=add(1)))  # while nobody listens
-            last = {"Last-Event-ID": heard[-1][0]} if heard else {}
+            last = {"Last-Event-ID": received[-1][0]} if received else {}
             async with reader.stream("GET", "/runs/a/events", headers=last) as response:
                 async for id, kind, data in events_of(response):
                     if kind == "step":
-                        heard.append((id, kind, data))
+                        received.append((id, kind, data))
                     elif data["step"] % 2:
                         break
                     elif not data["unread"]:
                         ok(await writer.post("/runs/a/call", json=add(1)))
-        assert ids(heard) == list("1234567")
-        emitted = [u for _, _, step in heard for u in step["updates"] if u["kind"] == "emitted"]
+        assert ids(received) == list("1234567")
+        emitted = [u for _, _, step in received for u in step["updates"] if u["kind"] == "emitted"]
         assert [each["value"]["total"] for each in emitted] == [1, 2, 3, 4, 5, 6]
 
 
@@ -82,20 +82,20 @@ async def test_progress_stands_between_the_steps_that_it_came_between(file):
 
 
 async def test_a_client_that_falls_behind_catches_up_from_the_store(file, monkeypatch):
-    monkeypatch.setattr(following, "RECENT", 5)
-    monkeypatch.setattr(following, "PAGE", 7)
+    monkeypatch.setattr(sse, "BUFFER_SIZE", 5)
+    monkeypatch.setattr(sse, "PAGE_SIZE", 7)
     async with Runtime(store=file, machines=[till := Till()]) as runtime:
         ref = await runtime.spawn(till, id="a")
-        followers = following.Followers(runtime.store, runtime, {"Till": till})
+        streams = sse.EventStreams(runtime.store, runtime, {"Till": till})
         info = await runtime.store.run("a")
-        slow, quick = followers.events(info, 0), followers.events(info, 0)
-        heard = await anext(slow)
+        slow, quick = streams.events(info, 0), streams.events(info, 0)
+        received = await anext(slow)
         await asyncio.gather(*(ref.cast(Add(1)) for _ in range(40)))
         await ref.cast("close")
-        for events, before in ((quick, []), (slow, heard)):
+        for events, before in ((quick, []), (slow, received)):
             all = before + [each async for batch in events for each in batch]
             assert [each.id for each in all if each.id] == [*map(str, range(1, 43)), "42-end"]
-        assert following.Event("gap", {"steps": 0}) in all
+        assert sse.SseEvent("gap", {"steps": 0}) in all
 
 
 async def test_pruned_steps_are_a_gap(file):
@@ -119,7 +119,7 @@ async def test_pruned_steps_are_a_gap(file):
 
 
 async def test_a_stream_stops_when_its_run_is_deleted_and_leaves_nothing_behind(file, monkeypatch):
-    monkeypatch.setattr(following, "PING", 0)
+    monkeypatch.setattr(sse, "PING_SECONDS", 0)
     async with serving(Till(), file) as client:
         await start(client)
     async with listening((), file) as client, Store(file) as store:

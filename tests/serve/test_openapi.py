@@ -40,7 +40,7 @@ def test_the_document_has_the_machines_own_types():
 
 
 def test_schemathesis_finds_no_server_error(file, request):
-    """Most requests go to runs that exist, and none is let wait for long."""
+    """Most requests go to runs that exist, and none may wait for long."""
     app = create_app({"till": Till(), "chat": chat(), "agent": agent(REFUND)}, store=file)
     examples, statuses = request.config.getoption("--requests"), set()
     with TestClient(app, "http://localhost") as client:

@@ -25,7 +25,7 @@ from clickpen import (
     reply,
     state,
 )
-from clickpen.serve.wire import jsonable
+from clickpen.serve.schemas import jsonable
 from clickpen.store import Store
 from clickpen.testing import ScriptedModel
 from tests.serve.served import (

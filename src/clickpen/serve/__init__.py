@@ -1,4 +1,4 @@
-"""Machines over HTTP, as an ASGI app. docs/serving.md has the routes."""
+"""An ASGI app that serves machines over HTTP. docs/serving.md lists the routes."""
 
 from clickpen.extras import requires_extra
 

@@ -1,38 +1,49 @@
-"""AG-UI for conversations. A thread is a run, and one of AG-UI's runs is a turn of it.
+"""The AG-UI endpoint. An AG-UI thread is a conversation's run, and an AG-UI run is one turn.
 
-The stored chain is the truth, so of a client's messages only the user's latest are read. Each goes
-in under its own id, and so a request that is sent again joins the turn that it began.
+The stored chain is authoritative, so only the latest user messages of a request are read. Each is
+sent with its id as the idempotency key, so a resent request joins the turn that it started.
 """
 
 import asyncio
 import base64
 import contextlib
-from collections.abc import AsyncIterator, Iterable
+import json
+import os
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import dropwhile, takewhile
+from typing import Any, NamedTuple
 
 from ag_ui import core as ag
 from ag_ui.encoder import EventEncoder
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 from fastapi.sse import EventSourceResponse
-from starlette.responses import Response
 
-from clickpen.core.approvals import Decision
+from clickpen.core.approvals import Approval, Decision
 from clickpen.flows.conversation import Conversation
 from clickpen.llm.messages import Document, Image, User
 from clickpen.runtime.ref import Ref
-from clickpen.serve import wire
-from clickpen.serve.auth import as_problem
-from clickpen.serve.following import STREAMING, Event
-from clickpen.serve.narration import Narrator
-from clickpen.serve.problems import Error, Problem, closing, invalid
-from clickpen.serve.visit import NotWaiting, Visit, Visiting
+from clickpen.serve.context import Ctx, NotWaiting, RequestContext
+from clickpen.serve.errors import ApiError, invalid_request, server_stopping, to_api_error
+from clickpen.serve.schemas import jsonable
+from clickpen.serve.sse import SSE_HEADERS, SseEvent
 from clickpen.store import RunInfo
 from clickpen.store.inbox import ENDED
 
-LOOK = 0.25  # seconds between looks at whether the turn waits for a person
+POLL = 0.25  # seconds between checks for a pending approval
+
+Events = Iterator[ag.BaseEvent]
 
 _ATTACHMENTS: dict[str, type[Image | Document]] = {"image": Image, "document": Document}
+_RESUME_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "approved": {"type": "boolean"},
+        "why": {"type": "string"},
+        "editedArgs": {"type": "object"},
+    },
+    "required": ["approved"],
+}
 
 router = APIRouter()
 
@@ -40,159 +51,286 @@ router = APIRouter()
 @router.post(
     "/ag-ui", response_class=Response, responses={200: {"content": {"text/event-stream": {}}}}
 )
-async def ag_ui(visit: Visiting, body: ag.RunAgentInput, machine: str | None = None) -> Response:
-    """A turn of the conversation `threadId`, which is started if it is new, as AG-UI's events."""
-    talkers = [k for k, each in visit.served.items() if isinstance(each.machine, Conversation)]
-    if not talkers:
-        raise Problem(404, "NotFound", "AG-UI needs a conversation: serve Conversation(flow)")
-    served = visit.chosen(talkers[0] if machine is None and len(talkers) == 1 else machine)
-    if served.name not in talkers:
-        raise invalid(f"{served.name} is no Conversation: serve Conversation(flow) for AG-UI")
-    said = {each.id: _user(each) for each in _latest(body.messages)}
-    decisions = {each.interrupt_id: _decision(each, visit) for each in body.resume or ()}
-    if not await visit.find(id := visit.new_id(body.thread_id, None)):
-        await visit.start(served, None, id)
-    if (info := await visit.run(id)).machine != served.name:
-        raise Problem(409, "Conflict", f"the run {id!r} is a {info.machine}")
-    turn = _Turn(visit, await visit.ref(info), info, body)
-    return EventSourceResponse(turn.frames(said, decisions), headers=STREAMING)
+async def ag_ui(ctx: Ctx, body: ag.RunAgentInput, machine: str | None = None) -> Response:
+    """Run one turn of the conversation `threadId`, starting it if new, and stream AG-UI events."""
+    chats = [name for name, item in ctx.served.items() if isinstance(item.machine, Conversation)]
+    if not chats:
+        raise ApiError(404, "NotFound", "AG-UI needs a conversation: serve Conversation(flow)")
+    served = ctx.select_machine(chats[0] if machine is None and len(chats) == 1 else machine)
+    if served.name not in chats:
+        reason = f"{served.name} is no Conversation: serve Conversation(flow) for AG-UI"
+        raise invalid_request(reason)
+    messages = {message.id: _to_user(message) for message in _latest_user_messages(body.messages)}
+    decisions = {entry.interrupt_id: _to_decision(entry, ctx) for entry in body.resume or ()}
+    if not await ctx.find_run(id := ctx.new_run_id(body.thread_id, None)):
+        await ctx.start(served, None, id)
+    if (info := await ctx.get_run(id)).machine != served.name:
+        raise ApiError(409, "Conflict", f"the run {id!r} is a {info.machine}")
+    turn = _AgUiTurn(ctx, await ctx.ref(info), info, messages, decisions)
+    return EventSourceResponse(turn.frames(AgUiTranslator(body)), headers=SSE_HEADERS)
 
 
-def _latest(messages: list[Any]) -> list[ag.UserMessage]:
-    """The user's last message, and any that stand directly before it."""
-    found: list[ag.UserMessage] = []
-    for message in reversed(messages):
-        if isinstance(message, ag.UserMessage):
-            found.append(message)
-        elif found:
-            break
-    return found[::-1]
+def _latest_user_messages(messages: list[Any]) -> list[ag.UserMessage]:
+    """Return the last unbroken sequence of user messages."""
+    earlier = dropwhile(lambda message: message.role != "user", reversed(messages))
+    return list(takewhile(lambda message: message.role == "user", earlier))[::-1]
 
 
-def _user(message: ag.UserMessage) -> User:
+def _to_user(message: ag.UserMessage) -> User:
     if isinstance(message.content, str):
         return User(message.content)
     texts = [part.text for part in message.content if isinstance(part, ag.TextPart)]
-    others = [_attachment(part) for part in message.content if not isinstance(part, ag.TextPart)]
-    return User("\n".join(texts), tuple(others))
+    files = [_to_attachment(part) for part in message.content if not isinstance(part, ag.TextPart)]
+    return User("\n".join(texts), tuple(files))
 
 
-def _attachment(part: Any) -> Image | Document:
-    kind = _ATTACHMENTS.get(part.type)
+def _to_attachment(part: Any) -> Image | Document:
+    cls = _ATTACHMENTS.get(part.type)
     try:
-        if kind and isinstance(part.source, ag.DataSource):
-            return kind(base64.b64decode(part.source.value), part.source.mime_type)
-        if kind and isinstance(part.source, ag.UrlSource):
-            return kind(url=part.source.value, media_type=part.source.mime_type or "")
+        if cls and isinstance(part.source, ag.DataSource):
+            return cls(base64.b64decode(part.source.value), part.source.mime_type)
+        if cls and isinstance(part.source, ag.UrlSource):
+            return cls(url=part.source.value, media_type=part.source.mime_type or "")
     except ValueError as error:
-        raise invalid(f"the {part.type} cannot be read: {error}") from None
-    raise invalid("a message may have text, images and documents, as data or by URL")
+        raise invalid_request(f"the {part.type} cannot be read: {error}") from None
+    raise invalid_request("a message may have text, images and documents, as data or by URL")
 
 
-def _decision(entry: ag.ResumeEntry, visit: Visit) -> Decision:
-    visit.require(visit.access.may_decide, "approve or deny")
-    said: Any = {"approved": False} if entry.status == "cancelled" else entry.payload
+def _to_decision(entry: ag.ResumeEntry, ctx: RequestContext) -> Decision:
+    ctx.require(ctx.access.may_decide, "approve or deny")
+    payload: Any = {"approved": False} if entry.status == "cancelled" else entry.payload
     with contextlib.suppress(TypeError, KeyError):
-        return Decision(
-            said["approved"],
-            by=visit.access.user,
-            why=said.get("why", ""),
-            arguments=said.get("editedArgs"),
+        approved, why = payload["approved"], payload.get("why", "")
+        return Decision(approved, by=ctx.access.user, why=why, arguments=payload.get("editedArgs"))
+    raise invalid_request('the payload that resumes an approval is {"approved": true} or false')
+
+
+class AgUiTranslator:
+    """Translates a conversation's events to AG-UI's, and closes every message before the end.
+
+    AG-UI cannot retract text, so a failed attempt is undone by a snapshot of the other messages.
+    """
+
+    def __init__(self, request: ag.RunAgentInput) -> None:
+        self.ids: dict[str, Any] = {"thread_id": request.thread_id, "run_id": request.run_id}
+        self.answer: Any = None
+        self._messages = list(request.messages)  # mirrors the client's list
+        self._open_texts: dict[Any, tuple[str, list[str]]] = {}  # message id and deltas, by task
+        self._last_text: ag.AssistantMessage | None = None
+        self._open_calls: set[str] = set()  # tool calls that the client has no result for
+        for message in request.messages:
+            if isinstance(message, ag.AssistantMessage):
+                self._open_calls |= {call.id for call in message.tool_calls or ()}
+            elif isinstance(message, ag.ToolMessage):
+                self._open_calls.discard(message.tool_call_id)
+
+    def translate(self, event: SseEvent) -> Events:
+        match event.kind, event.data:
+            case "progress", {"value": str(text), "key": key, "path": path} if text:
+                if self._open_calls.isdisjoint(path):  # Skip the text of a flow used as a tool.
+                    yield from self._append_text((key, *path), text)
+            case "step", {"event": signal, "updates": updates}:
+                for update in updates:
+                    if update["kind"] == "retrying":
+                        yield from self._retract_text((update["key"], *update["path"]))
+                if signal == "Finished":
+                    yield from self._close_texts()
+                for update in updates:
+                    yield from self._translate_update(update)
+
+    def _translate_update(self, update: dict[str, Any]) -> Events:
+        match update:
+            case {"kind": "approval", "key": id, "name": name, "arguments": arguments}:
+                yield from self._tool_call(id, name, json.dumps(arguments))
+            case {"type": "ToolCall", "value": {"id": id, "name": name, "arguments": arguments}}:
+                yield from self._tool_call(id, name, arguments)
+            case {"type": "ToolResult", "value": {"call_id": id, "text": text}}:
+                if id in self._open_calls:
+                    self._open_calls.remove(id)
+                    result = ag.ToolMessage(id=_new_id(), tool_call_id=id, content=_utf8(text))
+                    self._messages.append(result)
+                    yield ag.ToolCallResultEvent(
+                        message_id=result.id, tool_call_id=id, content=result.content, role="tool"
+                    )
+            case {"kind": "transition", "source": None, "path": ["turn"]}:
+                self._last_text = None  # It belongs to an earlier turn.
+            case {"type": "Answered", "path": [], "value": {"output": output, "error": None}}:
+                self.answer = output
+
+    def finish(self, approvals: Sequence[Approval]) -> Events:
+        yield from self._close_texts()
+        for approval in approvals:
+            yield from self._tool_call(approval.key, approval.name, json.dumps(approval.arguments))
+        if approvals:
+            outcome = ag.RunFinishedInterruptOutcome(interrupts=list(map(_interrupt, approvals)))
+            yield ag.RunFinishedEvent(**self.ids, outcome=outcome)
+        else:
+            yield from self._send_answer(self.answer)
+            yield ag.RunFinishedEvent(**self.ids, outcome=ag.RunFinishedSuccessOutcome())
+
+    def fail(self, error: ApiError) -> Events:
+        yield from self._close_texts()
+        yield ag.RunErrorEvent(message=_utf8(error.body["message"]), code=error.body["type"])
+
+    def _send_answer(self, answer: Any) -> Events:
+        """Send the answer if the client lacks it, as when it joined late or at another server."""
+        text = _utf8(answer if isinstance(answer, str) else json.dumps(answer))
+        last = self._last_text or next(reversed(self._messages), None)
+        shown = (last.content or "").strip() if isinstance(last, ag.AssistantMessage) else ""
+        if answer is None or shown == text.strip():
+            return
+        if self._last_text and shown in text:
+            yield self._snapshot_without(self._last_text.id)
+        yield from self._append_text("answer", text)
+        yield from self._close_texts()
+
+    def _append_text(self, task: Any, text: str) -> Events:
+        if task not in self._open_texts:
+            self._open_texts[task] = _new_id(), []
+            yield ag.TextMessageStartEvent(message_id=self._open_texts[task][0], role="assistant")
+        id, deltas = self._open_texts[task]
+        deltas.append(_utf8(text))
+        yield ag.TextMessageContentEvent(message_id=id, delta=deltas[-1])
+
+    def _close_texts(self) -> Events:
+        for id, deltas in self._open_texts.values():
+            self._last_text = ag.AssistantMessage(id=id, content="".join(deltas))
+            self._messages.append(self._last_text)
+            yield ag.TextMessageEndEvent(message_id=id)
+        self._open_texts.clear()
+
+    def _retract_text(self, task: Any) -> Events:
+        if task in self._open_texts:
+            id = self._open_texts[task][0]
+            yield from self._close_texts()
+            yield self._snapshot_without(id)
+
+    def _snapshot_without(self, id: str) -> ag.BaseEvent:
+        self._messages = [message for message in self._messages if message.id != id]
+        self._last_text = None
+        return ag.MessagesSnapshotEvent(messages=self._messages)
+
+    def _tool_call(self, id: str, name: str, arguments: str) -> Events:
+        if id in self._open_calls:
+            return
+        self._open_calls.add(id)
+        function = ag.FunctionCall(name=_utf8(name), arguments=_utf8(arguments))
+        call = ag.ToolCall(id=id, function=function)
+        self._messages.append(ag.AssistantMessage(id=_new_id(), tool_calls=[call]))
+        self._last_text = None
+        yield ag.ToolCallStartEvent(
+            tool_call_id=id, tool_call_name=function.name, parent_message_id=self._messages[-1].id
         )
-    raise invalid('the payload that resumes an approval is {"approved": true} or false')
+        yield ag.ToolCallArgsEvent(tool_call_id=id, delta=function.arguments)
+        yield ag.ToolCallEndEvent(tool_call_id=id)
+
+
+class _TurnEnd(NamedTuple):
+    """How the response ends, once the steps up to `info.step` have been streamed."""
+
+    info: RunInfo
+    replied: bool = False
+    reply: Any = None
+    error: ApiError | None = None
 
 
 @dataclass(frozen=True)
-class _End:
-    """How a request ends, once the steps up to that of `info` are told."""
+class _AgUiTurn:
+    """Sends one request's decisions and messages to the run, and streams the events that follow."""
 
+    ctx: RequestContext
+    ref: Ref[Any]
     info: RunInfo
-    answer: tuple[Any, ...] = ()  # the reply, if there is one
-    error: Error | None = None
+    messages: dict[str, User]
+    decisions: dict[str, Decision]
 
-
-class _Turn:
-    def __init__(self, visit: Visit, ref: Ref[Any], info: RunInfo, body: ag.RunAgentInput) -> None:
-        self._visit, self._ref, self._info = visit, ref, info
-        self._narrator = Narrator(body)
-        self._step = info.step  # the last that has been told
-
-    async def frames(
-        self, said: dict[str, User], decisions: dict[str, Decision]
-    ) -> AsyncIterator[str]:
-        narrator, batches = self._narrator, self._visit.followers.events(self._info, self._step)
-        yield _encoded([narrator.started()])
-        hearing = asyncio.ensure_future(anext(batches, None))
-        talking = asyncio.create_task(self._talk(hearing, said, decisions))
+    async def frames(self, translator: AgUiTranslator) -> AsyncIterator[str]:
+        step, batches = self.info.step, self.ctx.streams.events(self.info, self.info.step)
+        yield _encode([ag.RunStartedEvent(**translator.ids)])
+        reading = asyncio.ensure_future(anext(batches, None))
+        sending = asyncio.create_task(self._send(reading))
         try:
-            while not (talking.done() and self._step >= talking.result().info.step):
-                if not hearing.done():
-                    either = [each for each in (hearing, talking) if not each.done()]
-                    await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-                elif (batch := hearing.result()) is not None:
-                    hearing = asyncio.ensure_future(anext(batches, None))
-                    yield "".join(map(self._told, batch))
-                elif self._visit.followers.closed:
-                    raise closing()
-                else:  # the run has ended, or cannot be followed
+            while not (sending.done() and step >= sending.result().info.step):
+                if not reading.done():
+                    pending = [task for task in (reading, sending) if not task.done()]
+                    await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+                elif (batch := reading.result()) is not None:
+                    reading = asyncio.ensure_future(anext(batches, None))
+                    step = max((e.data["number"] for e in batch if e.kind == "step"), default=step)
+                    yield "".join(
+                        e.frame.decode() if e.kind == "ping" else _encode(translator.translate(e))
+                        for e in batch
+                    )
+                elif self.ctx.streams.closed:
+                    raise server_stopping()
+                else:  # The run has ended, or cannot be read.
                     break
-            end = await talking
-            if end.error:
-                yield _encoded(narrator.failed(end.error))
-            elif end.answer:
-                yield _encoded(narrator.answered(wire.jsonable(end.answer[0])))
-            else:
-                waiting = end.info.approvals if self._visit.access.may_decide else ()
-                yield _encoded(narrator.finished(waiting))
+            if (end := await sending).error:
+                raise end.error
+            if end.replied:
+                translator.answer = jsonable(end.reply)
+            interrupted = not end.replied and self.ctx.access.may_decide
+            yield _encode(translator.finish(end.info.approvals if interrupted else ()))
         except Exception as error:
-            yield _encoded(narrator.failed(as_problem(error).error))
+            yield _encode(translator.fail(to_api_error(error)))
         finally:
-            hearing.cancel()  # and with it `batches`. The turn itself goes on
-            talking.cancel()
+            reading.cancel()  # This also closes `batches`. The turn itself continues.
+            sending.cancel()
 
-    def _told(self, event: Event) -> str:
-        if event.kind == "step":
-            self._step = event.data["number"]
-        return (
-            event.frame.decode() if event.kind == "ping" else _encoded(self._narrator.tell(event))
-        )
-
-    async def _talk(
-        self, listening: asyncio.Future[Any], said: dict[str, User], decisions: dict[str, Decision]
-    ) -> _End:
-        await asyncio.wait([listening])  # or the first tokens could come before anyone hears them
-        visit, messages = self._visit, [(self._visit.key(f"ag-ui {k}"), v) for k, v in said.items()]
-        call = None
+    async def _send(self, first_batch: asyncio.Future[Any]) -> _TurnEnd:
+        await asyncio.wait([first_batch])  # Subscribe first, so that no token is missed.
+        ctx, call = self.ctx, None
+        messages = [(ctx.scoped_key(f"ag-ui {id}"), user) for id, user in self.messages.items()]
         try:
-            for approval, decision in decisions.items():
-                with contextlib.suppress(NotWaiting):  # it is a resend, or someone was quicker
-                    await visit.decide(self._info, approval, decision)
+            for approval_id, decision in self.decisions.items():
+                with contextlib.suppress(NotWaiting):  # This is a resend, or someone else decided.
+                    await ctx.decide(self.info, approval_id, decision)
             for key, message in messages[:-1]:
-                await visit.outcome(self._ref.cast(message, id=key))
+                await ctx.map_errors(self.ref.cast(message, id=key))
             for key, message in messages[-1:]:
-                call = asyncio.create_task(visit.outcome(self._ref.call(message, id=key)))
-            return await self._end(call)
-        except Problem as problem:
-            return _End(await visit.run(self._info.id), error=problem.error)
+                call = asyncio.create_task(ctx.map_errors(self.ref.call(message, id=key)))
+            return await self._wait_for_end(call)
+        except ApiError as error:
+            return _TurnEnd(await ctx.get_run(self.info.id), error=error)
         finally:
             if call:
                 call.cancel()
 
-    async def _end(self, call: asyncio.Task[Any] | None) -> _End:
-        """For a caller who cannot decide, a wait for approval is only a long turn."""
-        stops = ("waiting",) if self._visit.access.may_decide else ()
+    async def _wait_for_end(self, call: asyncio.Task[Any] | None) -> _TurnEnd:
+        """A pending approval ends the response only if the caller may decide it."""
+        interrupts = ("waiting",) if self.ctx.access.may_decide else ()
+        stops = interrupts if call else (*interrupts, "idle", "parked")
         while True:
-            await (asyncio.wait([call], timeout=LOOK) if call else asyncio.sleep(LOOK))
+            await (asyncio.wait([call], timeout=POLL) if call else asyncio.sleep(POLL))
             if call and call.done():
-                answer = (call.result(),)
-                return _End(await self._visit.run(self._info.id), answer)
-            if call and not stops:
+                reply = call.result()
+                return _TurnEnd(await self.ctx.get_run(self.info.id), True, reply)
+            if not stops:
                 continue
-            info = await self._visit.run(self._info.id)
-            rests = stops if call else (*stops, "idle", "parked")
-            if (info.status in rests and not info.unread) or (not call and info.status in ENDED):
-                return _End(info)
+            info = await self.ctx.get_run(self.info.id)
+            if (info.status in stops and not info.unread) or (not call and info.status in ENDED):
+                return _TurnEnd(info)
 
 
-def _encoded(events: Iterable[ag.BaseEvent]) -> str:
+def _interrupt(approval: Approval) -> ag.Interrupt:
+    reason = f": {approval.why}" if approval.why else ""
+    return ag.Interrupt(
+        id=approval.id,
+        reason="tool_call",
+        message=_utf8(f"{approval.name} needs approval{reason}"),
+        tool_call_id=approval.key,
+        response_schema=_RESUME_SCHEMA,
+    )
+
+
+def _encode(events: Iterable[ag.BaseEvent]) -> str:
     return "".join(map(EventEncoder().encode, events))
+
+
+def _utf8(text: str) -> str:
+    """Replace lone surrogates, which a file name can contain and AG-UI's encoder refuses."""
+    return text.encode(errors="replace").decode()
+
+
+def _new_id() -> str:
+    return os.urandom(16).hex()

@@ -1,4 +1,4 @@
-"""The inspector: a page, in `static`, and the routes that only it needs."""
+"""The inspector: a web page in `static`, and the routes that only this page uses."""
 
 from clickpen.serve.inspector.routes import router
 

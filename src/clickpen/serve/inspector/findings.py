@@ -1,6 +1,4 @@
-"""The explorer's findings as stored runs, so that the page opens them as it does any other."""
-
-from __future__ import annotations
+"""Stores the explorer's findings as runs, so that the inspector opens them like any other run."""
 
 from collections.abc import Iterator, Sequence
 
@@ -21,34 +19,34 @@ from clickpen.testing.simulation import Simulation
 
 
 async def store_finding(store: Store, scenario: Scenario, findings: Sequence[Finding]) -> None:
-    """Each has failed, with its message as the error, so that no worker would carry it on."""
+    """Store each finding as a failed run, so that no worker resumes it."""
     explorer, machine = Explorer(scenario), type(scenario.machine).__name__
     for number, finding in enumerate(findings, 1):
-        rows, world, error = [], explorer.origin, finding.message
+        rows, simulation, error = [], explorer.origin, finding.message
         try:
-            for row, world in _replayed(explorer, finding):  # noqa: B007
+            for row, simulation in _replay(explorer, finding):  # noqa: B007
                 rows.append(row)
-        except Unstorable as why:
-            error += f"\nThe trace is cut short here: {why}"
+        except Unstorable as reason:
+            error += f"\nThe trace is cut short here: {reason}"
         id = f"{number:0{len(str(len(findings)))}}-{finding.kind}"
-        state = state_column(state_name(world.root.state))
+        state = state_column(state_name(simulation.root.state))
         summary = commits.Summary("{}", "failed", state, compact_json(error), "[]", 0)
         commit = commits.Commit(id, "", 0, 0, 0, explorer.origin.now, summary, rows)
         await store._db_thread.write(id, commits.create, commit, machine, None)
 
 
-def _replayed(explorer: Explorer, finding: Finding) -> Iterator[tuple[Row, Simulation]]:
-    """Every row is whole, so that a step which changes nothing has one too."""
-    world, moves = explorer.origin, explorer.follow(finding.steps)[1]
+def _replay(explorer: Explorer, finding: Finding) -> Iterator[tuple[Row, Simulation]]:
+    """Every row is a checkpoint, so that a step that changes nothing gets a row too."""
+    simulation, moves = explorer.origin, explorer.follow(finding.steps)[1]
     for number, (move, happening) in enumerate(zip(moves, finding.trace, strict=False), 1):
-        world, run_effects = apply_choice(world, move)
-        tree = RunTree(explorer.scenario.machine, world.root)
-        tree.runs = world.runs
+        simulation, effects = apply_choice(simulation, move)
+        tree = RunTree(explorer.scenario.machine, simulation.root)
+        tree.runs = simulation.runs
         updates = [
             (run.id, effect.update if isinstance(effect, Publish) else effect)
-            for run, effect in run_effects
+            for run, effect in effects
             if isinstance(effect, Transition | Publish)
         ]
-        row = RowWriter(tree).row(move.envelope, world.now, updates, note=happening.event)
+        row = RowWriter(tree).row(move.envelope, simulation.now, updates, note=happening.event)
         assert row
-        yield row._replace(number=number), world
+        yield row._replace(number=number), simulation

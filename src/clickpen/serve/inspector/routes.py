@@ -1,41 +1,46 @@
-"""The page, and what it reads. These routes are the page's own, and no part of the API.
+"""The inspector's page and the routes that it calls. They are not part of the public API.
 
-Each is for a caller who `may_inspect`, and reaches a run only through the `Visit`.
+Every route requires `may_inspect`, and looks up runs only through the `RequestContext`.
 """
 
 import asyncio
 import json
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
+from enum import Enum
 from functools import cache, cached_property
 from importlib.resources import files
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_origin
 
-from fastapi import APIRouter, Depends, FastAPI, Query, Request
-from starlette.responses import Response
+from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 
+from clickpen.core import events
 from clickpen.core.approvals import Approval
+from clickpen.core.blueprint import blueprint
 from clickpen.core.machine import AnyMachine
-from clickpen.serve.auth import prefix
-from clickpen.serve.inspector import charts, timeline
-from clickpen.serve.inspector.forms import form
-from clickpen.serve.inspector.listing import listing
-from clickpen.serve.inspector.player import Bookmarks
-from clickpen.serve.inspector.portrait import Portrait, Wishes
-from clickpen.serve.inspector.scene import cut
-from clickpen.serve.inspector.survey import Survey, Surveys
-from clickpen.serve.problems import Problem, scrubbed
-from clickpen.serve.runs import MAX_STEP, Key, Send
-from clickpen.serve.shapes import Served
-from clickpen.serve.visit import Visiting
-from clickpen.serve.wire import Json
+from clickpen.serve.auth import id_prefix
+from clickpen.serve.context import Ctx, no_machine
+from clickpen.serve.errors import ApiError, redact, redacted_line
+from clickpen.serve.inspector.diagram import Chart, declared_chart
+from clickpen.serve.inspector.stats import RunStats
+from clickpen.serve.inspector.step_view import StepView
+from clickpen.serve.inspector.timeline import Bookmarks, apply_step, timeline_entry, truncate
+from clickpen.serve.routes import MAX_STEP, Key, Offset, SendBody
+from clickpen.serve.schemas import JsonResponse, ServedMachine, jsonable
+from clickpen.store import RunInfo, Store
+from clickpen.store.codec import codec_of
 from clickpen.store.inbox import ENDED
 from clickpen.store.listing import RunQuery
+from clickpen.testing.explorer.outcomes import samples
+from clickpen.testing.explorer.scenario import names_used_by
 
-PAGE = 100  # runs or steps
+PAGE_SIZE = 100  # runs or steps
 MAX_MESSAGES = 10**6  # of a chain
+MAX_STATE_FILTERS = 200
+MAX_CACHED_STATS = 64
 
-_POLICY = (
+_CSP = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'self'; "
     "require-trusted-types-for 'script'; trusted-types 'none'"
@@ -43,51 +48,65 @@ _POLICY = (
 _TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 
 Text = Annotated[str, Query(max_length=2_000, pattern=r"^[^\x00]*$")]
-Number = Annotated[int, Query(ge=1, le=MAX_STEP)]
-Limit = Annotated[int, Query(ge=1, le=PAGE)]
+StepNumber = Annotated[int, Query(ge=1, le=MAX_STEP)]
+Limit = Annotated[int, Query(ge=1, le=PAGE_SIZE)]
 
 
 class Inspector:
-    """What an app's page knows. `known` are the machines to draw, whether or not the app runs them.
+    """An app's caches, and the machines that its page can draw, even if the app does not run them.
 
-    With `traces`, the runs are the explorer's findings, and the page offers to change nothing.
+    With `traces`, the runs are the explorer's findings, and the page is read-only.
     """
 
-    def __init__(self, known: Mapping[str, Served], traces: bool = False) -> None:
-        self.known, self.traces, self.bookmarks = known, traces, Bookmarks()
-        self.surveys = Surveys(self.bookmarks, known)
+    def __init__(self, machines: Mapping[str, ServedMachine], traces: bool = False) -> None:
+        self.machines, self.traces, self.bookmarks = machines, traces, Bookmarks()
+        self._stats: dict[tuple[str, float], RunStats] = {}  # an LRU cache
 
     @cached_property
-    def charts(self) -> dict[str, dict[str, charts.Chart]]:
-        return {name: charts.declared(served.machine) for name, served in self.known.items()}
+    def charts(self) -> dict[str, dict[str, Chart]]:
+        """Each machine's charts, keyed by the names that snapshots use for flows and modules."""
+        charts = {}
+        for name, served in self.machines.items():
+            members, codec = blueprint(served.machine).members, codec_of(served.machine)
+            charts[name] = {flow: declared_chart(member, codec) for flow, member in members.items()}
+        return charts
 
     @cached_property
     def forms(self) -> list[dict[str, Any]]:
-        return [form(served) for served in self.known.values()]
+        return [_form(served) for served in self.machines.values()]
+
+    async def stats(self, store: Store, run: RunInfo) -> RunStats:
+        key = run.id, run.started  # An id can be deleted and reused.
+        bookmarks = None if run.machine in self.machines else self.bookmarks
+        stats = self._stats[key] = self._stats.pop(key, RunStats(bookmarks))
+        if len(self._stats) > MAX_CACHED_STATS:
+            del self._stats[next(iter(self._stats))]
+        await stats.catch_up(store, run)
+        return stats
 
 
 def introduce(app: FastAPI, machines: Mapping[str, AnyMachine], *, traces: bool = False) -> None:
-    """Tell the page of an app that runs nothing about these machines."""
-    app.state.inspector = Inspector({n: Served(n, each) for n, each in machines.items()}, traces)
+    """Let the inspector draw these machines, in an app that does not run them."""
+    served = {name: ServedMachine(name, machine) for name, machine in machines.items()}
+    app.state.inspector = Inspector(served, traces)
 
 
-async def _inspector(request: Request, visit: Visiting) -> Inspector:
-    visit.require(visit.access.may_inspect, "inspect runs")
+async def _get_inspector(request: Request, ctx: Ctx) -> Any:
+    ctx.require(ctx.access.may_inspect, "inspect runs")
     if not hasattr(state := request.app.state, "inspector"):
-        state.inspector = Inspector(visit.served)
-    inspector: Inspector = state.inspector
-    return inspector
+        state.inspector = Inspector(ctx.served)
+    return state.inspector
 
 
-Inspecting = Annotated[Inspector, Depends(_inspector)]
+InspectorDep = Annotated[Inspector, Depends(_get_inspector)]
 
-router = APIRouter(include_in_schema=False, dependencies=[Depends(_inspector)])
+router = APIRouter(include_in_schema=False, dependencies=[Depends(_get_inspector)])
 
 
 @cache
-def _static() -> dict[str, bytes]:
+def _static_files() -> dict[str, bytes]:
     folder = files(__package__) / "static"
-    return {each.name: each.read_bytes() for each in folder.iterdir() if each.is_file()}
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
 
 
 @router.get("/")
@@ -97,104 +116,153 @@ async def page() -> Response:
 
 @router.get("/inspector/static/{name}")
 async def static(name: str) -> Response:
-    if name not in _static() or not (kind := _TYPES.get(name.rpartition(".")[2])):
-        raise Problem(404, "NotFound", f"the page has no file {name!r:.100}")
-    return Response(_static()[name], media_type=kind, headers={"Content-Security-Policy": _POLICY})
+    content, media_type = _static_files().get(name), _TYPES.get(name.rpartition(".")[2])
+    if content is None or not media_type:
+        raise ApiError(404, "NotFound", f"the page has no file {name!r:.100}")
+    return Response(content, media_type=media_type, headers={"Content-Security-Policy": _CSP})
 
 
 @router.get("/inspector/about")
-async def about(visit: Visiting, inspector: Inspecting) -> Response:
-    machines = [each | {"served": each["name"] in visit.served} for each in inspector.forms]
-    may_decide = visit.access.may_decide and not inspector.traces
-    return Json({"machines": machines, "may_decide": may_decide, "traces": inspector.traces})
+async def about(ctx: Ctx, inspector: InspectorDep) -> Response:
+    machines = [form | {"served": form["name"] in ctx.served} for form in inspector.forms]
+    may_decide = ctx.access.may_decide and not inspector.traces
+    return JsonResponse(
+        {"machines": machines, "may_decide": may_decide, "traces": inspector.traces}
+    )
+
+
+def _form(served: ServedMachine) -> dict[str, Any]:
+    """Return example JSON for a machine's input and messages. None means plain text."""
+    if served.input.name == "None":
+        input: str | None = "null"
+    elif served.input.accepts("any text"):
+        input = None
+    else:
+        values = samples(blueprint(served.machine).root.input_type)
+        input = _example([value for value in values if value is not None])
+    return {"name": served.name, "input": input, "messages": list(_message_forms(served))}
+
+
+def _message_forms(served: ServedMachine) -> Iterator[dict[str, Any]]:
+    """A message is sent as a call if it is a request, or if the machine never matches `Cast`."""
+    names = names_used_by(type(served.machine))
+    only_calls = "Call" in names and "Cast" not in names
+    for name, message in served.messages.items():
+        hint = message.hint
+        is_request = isinstance(hint, type) and issubclass(hint, events.Request)
+        form = {"type": name, "call": is_request or only_calls, "fixed": False}
+        if hint is str:
+            yield form | {"label": "text", "example": None}
+        elif get_origin(hint) is Literal or (isinstance(hint, type) and issubclass(hint, Enum)):
+            for value in hint.__args__ if get_origin(hint) else hint:
+                label = value.name if isinstance(value, Enum) else str(value)
+                yield form | {"label": label, "example": _example([value]), "fixed": True}
+        else:
+            yield form | {"label": name, "example": _example(samples(hint))}
+
+
+def _example(values: list[Any]) -> str:
+    return json.dumps(jsonable(values[0]), ensure_ascii=False) if values else "{}"
 
 
 @router.get("/inspector/runs")
 async def runs(
-    visit: Visiting,
+    ctx: Ctx,
     search: Text = "",
     status: Text = "",
     state: Text = "",
-    offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
-    limit: Limit = PAGE,
+    offset: Offset = 0,
+    limit: Limit = PAGE_SIZE,
 ) -> Response:
-    wanted = RunQuery(prefix=prefix(visit.access), search=search, state=state, shown_status=status)
-    return Json(await listing(visit.store, wanted, offset, limit))
+    """List runs, with those that need a person first. Each count ignores only its own filter."""
+    query = RunQuery(prefix=id_prefix(ctx.access), search=search, state=state, shown_status=status)
+    infos, counts = await ctx.store._overview(query, limit, offset)
+    statuses, states = Counter[str](), Counter[str]()
+    for (run_status, run_state), count in counts.items():
+        statuses[run_status] += count if state in ("", run_state) else 0
+        states[run_state] += count if status in ("", run_status) else 0
+    total = statuses[status] if status else statuses.total()
+    filters = {"statuses": +statuses, "states": (+states).most_common(MAX_STATE_FILTERS)}
+    return JsonResponse({"total": total, **filters, "runs": list(map(_list_item, infos))})
+
+
+def _list_item(info: RunInfo) -> dict[str, Any]:
+    waits = truncate(", ".join(dict.fromkeys(approval.name for approval in info.approvals)))
+    item = _pick(info, "id", "name", "machine", "status", "state", "changed")
+    return item | {"error": info.error and truncate(redacted_line(info.error)), "waits": waits}
 
 
 @router.get("/inspector/run")
-async def one_run(visit: Visiting, run: str) -> Response:
-    info = await visit.run(run)
-    first, _ = await visit.store._step_range(info.id)
-    names = "id", "machine", "status", "step", "started", "unread"
-    return Json(
-        {name: getattr(info, name) for name in names}
+async def one_run(ctx: Ctx, run: str) -> Response:
+    info = await ctx.get_run(run)
+    first, _ = await ctx.store._step_range(info.id)
+    return JsonResponse(
+        _pick(info, "id", "machine", "status", "step", "started", "unread")
         | {"first": first, "ended": info.status in ENDED}
-        | {"error": info.error and scrubbed(cut(info.error, 10_000))}
-        | {"approvals": list(map(_approval, info.approvals[:PAGE]))}
+        | {"error": info.error and redact(truncate(info.error, 10_000))}
+        | {"approvals": list(map(_approval_json, info.approvals[:PAGE_SIZE]))}
     )
 
 
-def _approval(approval: Approval) -> dict[str, Any]:
-    """Its arguments are text, which a browser cannot round, and in which nothing is invisible."""
+def _approval_json(approval: Approval) -> dict[str, Any]:
+    """Arguments go as text, so a browser cannot round numbers. Invisible characters are escaped."""
     text = json.dumps(approval.arguments, indent=2, ensure_ascii=False)
-    shown = "".join(c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in text)
-    names = "id", "name", "why", "since"
-    return {name: getattr(approval, name) for name in names} | {"arguments": shown}
+    escaped = "".join(c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in text)
+    return _pick(approval, "id", "name", "why", "since") | {"arguments": escaped}
+
+
+def _pick(value: object, *names: str) -> dict[str, Any]:
+    return {name: getattr(value, name) for name in names}
 
 
 @router.get("/inspector/steps")
 async def steps(
-    visit: Visiting, inspector: Inspecting, run: str, first: Number, limit: Limit = PAGE
+    ctx: Ctx, inspector: InspectorDep, run: str, first: StepNumber, limit: Limit = PAGE_SIZE
 ) -> Response:
-    info = await visit.run(run)
-    reader, rows = await inspector.bookmarks.read(visit.store, info, first, first + limit - 1)
-    return Json(await asyncio.to_thread(timeline.page, reader, rows))
+    info = await ctx.get_run(run)
+    reader, rows = await inspector.bookmarks.seek(ctx.store, info, first, first + limit - 1)
+    entries = await asyncio.to_thread(lambda: [timeline_entry(apply_step(reader, r)) for r in rows])
+    return JsonResponse(entries)
 
 
 @router.get("/inspector/spent")
-async def spent(visit: Visiting, inspector: Inspecting, run: str, step: Number) -> Response:
-    """Apart from the step, which need not wait while a long history is read."""
-    survey = await inspector.surveys.of(visit.store, await visit.run(run))
-    return Json(asdict(survey.spent(step)))
+async def spent(ctx: Ctx, inspector: InspectorDep, run: str, step: StepNumber) -> Response:
+    """Usage has its own route, so that showing a step need not wait for a long history."""
+    stats = await inspector.stats(ctx.store, await ctx.get_run(run))
+    return JsonResponse(asdict(stats.usage_until(step)))
 
 
 @router.get("/inspector/step")
 async def one_step(
-    visit: Visiting,
-    inspector: Inspecting,
+    ctx: Ctx,
+    inspector: InspectorDep,
     run: str,
-    step: Number,
+    step: StepNumber,
     open: Text = "",
     closed: Text = "",
     aspect: Annotated[float, Query(ge=0.1, le=10)] = 2,
     chain: Annotated[int, Query(ge=0)] = 0,
-    messages: Annotated[int, Query(ge=1, le=MAX_MESSAGES)] = PAGE,
+    messages: Annotated[int, Query(ge=1, le=MAX_MESSAGES)] = PAGE_SIZE,
 ) -> Response:
-    info = await visit.run(run)
-    reader, rows = await inspector.bookmarks.read(visit.store, info, step, step)
+    info = await ctx.get_run(run)
+    reader, rows = await inspector.bookmarks.seek(ctx.store, info, step, step)
     if not rows:
-        raise Problem(404, "NotFound", f"the run has no step {step}")
+        raise ApiError(404, "NotFound", f"the run has no step {step}")
     declared = inspector.charts.get(info.machine, {})
-    survey = Survey() if declared else await inspector.surveys.of(visit.store, info)
-    chosen = dict.fromkeys(open.split(","), True) | dict.fromkeys(closed.split(","), False)
-    portrait, wishes = (
-        Portrait(info.machine, declared, survey),
-        Wishes(chosen, aspect, chain, messages),
-    )
-    return Json(await asyncio.to_thread(portrait.of, reader, rows[0], wishes))
+    stats = RunStats() if declared else await inspector.stats(ctx.store, info)
+    expanded = dict.fromkeys(open.split(","), True) | dict.fromkeys(closed.split(","), False)
+    view = StepView(info.machine, declared, stats, expanded, aspect, chain, messages)
+    return JsonResponse(await asyncio.to_thread(view.render, reader, rows[0]))
 
 
 @router.post("/inspector/cast", status_code=202)
 async def cast(
-    visit: Visiting, inspector: Inspecting, run: str, body: Send, key: Key = None
+    ctx: Ctx, inspector: InspectorDep, run: str, body: SendBody, key: Key = None
 ) -> Response:
-    """To a run that this server knows the machine of, and leaves to a worker."""
-    info = await visit.run(run)
-    if (served := inspector.known.get(info.machine)) is None:
-        raise Problem(409, "NoMachine", f"this server does not have the machine {info.machine}")
-    message = served.read_message(body.message, body.type)
-    await visit.outcome(
-        visit.store.send(info.id, message, id=visit.key(key), machine=served.machine)
-    )
+    """Send a message to a run whose machine this server knows but leaves to a worker to run."""
+    info = await ctx.get_run(run)
+    if (served := inspector.machines.get(info.machine)) is None:
+        raise no_machine(info)
+    message, key = served.parse_message(body.message, body.type), ctx.scoped_key(key)
+    await ctx.map_errors(ctx.store.send(info.id, message, id=key, machine=served.machine))
     return Response(status_code=202)

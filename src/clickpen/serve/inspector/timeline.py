@@ -1,8 +1,16 @@
-"""Steps in a few words each."""
+"""Reads a run's stored steps from any point, and summarises each in one line.
+
+No machine is needed, so all values stay in the codec's JSON. Errors are redacted as in the API.
+"""
 
 from __future__ import annotations
 
+import asyncio
+import copy
 import json
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from clickpen.core import signals
@@ -10,19 +18,26 @@ from clickpen.core.approvals import Approval
 from clickpen.core.events import Call, Cast, Done, Failed, Info
 from clickpen.core.signals import Begin, Decide, Expired, Finished, Signal
 from clickpen.core.snapshot import PendingWork, Task
-from clickpen.llm.messages import Reply, ToolCall, ToolResult
-from clickpen.serve.inspector.player import Player
-from clickpen.serve.inspector.scene import cut
-from clickpen.serve.inspector.survey import cost
-from clickpen.store import records
-from clickpen.store.codec import reading
-from clickpen.store.records import Json, StepRecord, spoken, stored_state, view, view_as
+from clickpen.flows.protocol import Outcome
+from clickpen.llm.messages import Reply, ToolCall, ToolResult, Usage
+from clickpen.serve.errors import redact
+from clickpen.store import RunInfo, Store, records
+from clickpen.store.codec import REF, reading
+from clickpen.store.records import Json, StepRecord, every, spoken, view, view_as
 from clickpen.store.row_reader import Row, RowReader
-from clickpen.store.tags import class_name
+from clickpen.store.tags import SEQ, class_name, short_tag
 
-WIDTH = 200  # of an entry's texts
+BOOKMARK_INTERVAL = 100  # steps
+MAX_BOOKMARKS = 8  # Each is as large as its run.
+MAX_LABEL = 200  # characters
 
-_PLAIN = {
+# A row does not store a task's kind, so a `Chain` argument means a model task and a `ToolCall`
+# argument a tool task. These built-in tasks are the exceptions.
+OTHER_TASKS = ("screen", "check_call", "check_input", "summarize")
+
+_TOOL_RESULT = short_tag(ToolResult)
+_SEQUENCES_LOCK = threading.RLock()  # Readers in several threads share their `values`.
+_SIGNAL_TITLES = {
     signals.Stop: "stopped",
     signals.Leave: "asked to stop",
     signals.Restarted: "restarted",
@@ -32,118 +47,244 @@ _PLAIN = {
 }
 
 
-class Move(NamedTuple):
-    """A transition. Its states are the codec's JSON, and `event` is None for `init`."""
+class CachingReader(RowReader):
+    """Expands each item of a sequence once, however many chains and steps share it.
 
+    This also makes a long chain quick to compare with its previous version. `values` maps each
+    node of a sequence to a list that starts with that node's items, and to their count.
+    """
+
+    time: float | None = None  # of the last row
+
+    def apply(self, row: Row) -> dict[str, Any]:
+        self.time = row.time
+        return super().apply(row)
+
+    def clone(self) -> CachingReader:
+        """`values` can be shared, because a reader replaces that dict and never clears it."""
+        other = copy.copy(self)
+        other.document, other.defined = copy.deepcopy(self.document), self.defined.copy()
+        return other
+
+    def expand(self, node: Any, edit: Callable[[str, Any], Any] | None = None) -> Any:
+        if not (isinstance(node, dict) and REF in node and type(self.defined[node[REF]]) is list):
+            return super().expand(node, _redact_error)
+        with _SEQUENCES_LOCK:
+            for number in self._line(node[REF], self.values.__contains__):
+                previous, item = self.defined[number]
+                items, length = self.values.get(previous) or ([], 0)
+                item = self.expand(item)
+                items = items if len(items) == length else items[:length]  # A branch needs a copy.
+                items.append(item)
+                self.values[number] = items, length + 1
+            items, length = self.values[node[REF]]
+            return {SEQ: items[:length]}
+
+
+def _redact_error(tag: str, contents: Json) -> Json:
+    if tag == _TOOL_RESULT and contents["error"]:
+        return contents | {"text": redact(contents["text"])}
+    if tag != "dict" and type(contents) is dict and "$args" in contents:
+        return _redact_outside_chains(contents)
+    return contents
+
+
+def _redact_outside_chains(node: Json) -> Json:
+    if isinstance(node, list):
+        return [_redact_outside_chains(item) for item in node]
+    if isinstance(node, dict) and records.CHAIN not in node:
+        return {key: _redact_outside_chains(item) for key, item in node.items()}
+    return redact(node) if isinstance(node, str) else node
+
+
+class Bookmarks:
+    """An LRU cache of readers near recently viewed steps, to avoid replaying from a checkpoint."""
+
+    def __init__(self) -> None:
+        self._cache: dict[tuple[str, float, int], asyncio.Future[CachingReader]] = {}
+
+    async def seek(
+        self, store: Store, run: RunInfo, first: int, last: int
+    ) -> tuple[CachingReader, list[Row]]:
+        """Return a reader positioned before step `first`, and the unpruned rows up to `last`."""
+        mark = (min(first, run.step) - 1) // BOOKMARK_INTERVAL * BOOKMARK_INTERVAL
+        rows = await store._steps(run.id, mark + 1, min(last, run.step))
+        has_mark = mark and rows and rows[0].number == mark + 1
+        start = await self._reader_at(store, run, mark) if has_mark else CachingReader()
+
+        def advance() -> CachingReader:
+            reader = start.clone()
+            for row in rows:
+                if row.number < first:
+                    reader.apply(row)
+            return reader
+
+        return await asyncio.to_thread(advance), [row for row in rows if row.number >= first]
+
+    async def _reader_at(self, store: Store, run: RunInfo, step: int) -> CachingReader:
+        async def load() -> CachingReader:
+            try:
+                return await asyncio.to_thread(CachingReader, await store._rows(run.id, step, step))
+            except BaseException:
+                self._cache.pop(key, None)
+                raise
+
+        key = run.id, run.started, step  # An id can be deleted and reused.
+        loading = self._cache.pop(key) if key in self._cache else asyncio.ensure_future(load())
+        self._cache[key] = loading
+        if len(self._cache) > MAX_BOOKMARKS:
+            del self._cache[next(iter(self._cache))]
+        return await asyncio.shield(loading)
+
+
+@dataclass(slots=True)
+class FlowNode:
+    snapshot: records.SnapshotRecord
+    frame: records.FrameRecord
+    key: str  # a child's name or key; empty for the root and for a delegate
+    nested: list[FlowNode] = field(default_factory=list)  # delegates and children
+
+    @property
+    def module(self) -> str:
+        """The blueprint name of the module that has the current state."""
+        return self.frame.modules[-1] if self.frame.modules else self.frame.flow
+
+    @property
+    def down(self) -> Json:
+        """The outcome of a supervised child that is waiting for its restart, or None."""
+        return self.snapshot.down if self.key else None
+
+
+FlowTree = dict[tuple[str, ...], FlowNode]  # keyed by `via`, with parents first
+
+
+def flow_tree(reader: RowReader) -> FlowTree:
+    flows: FlowTree = {}
+    for run, node in reader.document.get("runs", {}).items():
+        snapshot = records.SnapshotRecord(reader.expand(node))
+        for depth, frame in enumerate(snapshot.frames):
+            key = (snapshot.name or frame.path[-1]) if run and not depth else ""
+            flows[tuple(frame.via)] = FlowNode(snapshot, frame, key)
+    flows = dict(sorted(flows.items(), key=lambda pair: len(pair[0])))
+    for via, flow in flows.items():
+        if via and via[:-1] in flows:
+            flows[via[:-1]].nested.append(flow)
+    return flows
+
+
+class TransitionRow(NamedTuple):
     machine: str
-    source: Any
-    target: Any
-    event: str | None
-    depth: int  # of its flow; -1 if the step has ended that
+    source: Json
+    target: Json
+    event: str | None  # None for `init`
+    depth: int  # of its flow, or -1 if the step ended that flow
 
 
-class Played(NamedTuple):
-    """`work` is the task or job that the step's signal was about, as it was before."""
-
-    step: StepRecord
+class AppliedStep(NamedTuple):
+    row: Row
+    record: StepRecord
     stored_signal: Json
     signal: Signal | None
-    work: Task | PendingWork | None
-    moves: list[Move]
-    after: float | None  # seconds since the step before
+    work: Task | PendingWork | None  # that the signal refers to, as it was before the step
+    transitions: list[TransitionRow]
+    elapsed: float | None  # seconds since the previous step
 
 
-def play(reader: Player, row: Row) -> Played:
+def apply_step(reader: CachingReader, row: Row) -> AppliedStep:
     with reading():
-        # A patch changes the tree in place, so the work is looked up first.
-        work = _work(reader, StepRecord(json.loads(row.body))) if row.body else None
-        after = None if reader.time is None else max(0, row.time - reader.time)
-        step = StepRecord(reader.apply(row))
-        signal = reader.expand(step.signal)
-        moves = [_move(reader, transition) for transition in step.transitions]
-        return Played(step, signal, view(Signal, signal), work, moves, after)
+        # Applying a row changes the document in place, so the work is looked up first.
+        work = _find_work(reader, StepRecord(json.loads(row.body))) if row.body else None
+        elapsed = None if reader.time is None else max(0, row.time - reader.time)
+        record = StepRecord(reader.apply(row))
+        signal, transitions = reader.expand(record.signal), []
+        for run, source, target, machine, path, event in record.transitions:
+            depth = len(path) if any(frame.path == path for frame in reader.frames(run)) else -1
+            source, target = reader.expand(source), reader.expand(target)
+            transitions.append(TransitionRow(machine, source, target, event, depth))
+        return AppliedStep(row, record, signal, view(Signal, signal), work, transitions, elapsed)
 
 
-def _move(reader: RowReader, transition: records.TransitionRecord) -> Move:
-    run, source, target, machine, path, event = transition
-    depth = len(path) if any(frame.path == path for frame in reader.frames(run)) else -1
-    return Move(machine, reader.expand(source), reader.expand(target), event, depth)
-
-
-def _work(reader: RowReader, step: StepRecord) -> Task | PendingWork | None:
-    if signal := view_as(Finished, step.signal) or view_as(Decide, step.signal):
-        for frame in reader.frames(step.run):
+def _find_work(reader: RowReader, record: StepRecord) -> Task | PendingWork | None:
+    if signal := view_as(Finished, record.signal) or view_as(Decide, record.signal):
+        for frame in reader.frames(record.run):
             if node := frame.stored_work.get(signal.id):
                 work: Task | PendingWork = view(Task | PendingWork, reader.expand(node))
                 return work
     return None
 
 
-def page(reader: Player, rows: list[Row]) -> list[dict[str, Any]]:
-    return [entry(row, play(reader, row)) for row in rows]
-
-
-def entry(row: Row, played: Played) -> dict[str, Any]:
+def timeline_entry(step: AppliedStep) -> dict[str, Any]:
     with reading():
-        kind, title, detail = _words(played)
-        if played.step.note:
-            title, detail = played.step.note, ""
-        changes = [m for m in played.moves if m.event is None or m.source != m.target]
-        changes.sort(key=lambda move: move.depth)
-        usage = cost(played.step)
+        kind, title, detail = _summarize(step)
+        if step.record.note:
+            title, detail = step.record.note, ""
+        changes = [t for t in step.transitions if t.event is None or t.source != t.target]
+        changes.sort(key=lambda transition: transition.depth)
+        usage = step_usage(step.record)
     return {
-        "number": row.number,
-        "time": row.time,
-        "after": played.after,
+        "number": step.row.number,
+        "time": step.row.time,
+        "after": step.elapsed,
         "kind": kind,
-        "title": cut(title, WIDTH),
-        "detail": cut(detail, WIDTH),
-        "state": cut(stored_state(changes[-1].target), WIDTH) if changes else "",
+        "title": truncate(title),
+        "detail": truncate(detail),
+        "state": truncate(records.stored_state(changes[-1].target)) if changes else "",
         "tokens": usage.tokens if usage else 0,
     }
 
 
+def step_usage(record: StepRecord) -> Usage | None:
+    """Return the usage of the `Outcome`, or else the replies, that a task returned in this step."""
+    match view_as(Finished, record.signal):
+        case Finished(outcome=Done(result)):
+            if nodes := every(Outcome, result) or every(Reply, result):
+                return sum((view(Usage, records.fields_in(n)["usage"]) for n in nodes), Usage())
+    return None
+
+
 def work_name(work: Task | PendingWork | None) -> str:
-    """That of a task's tool if it has one, and else of its method."""
+    """Return the tool's name for a tool task, and the method's name for any other task."""
     match work:
-        case Task(method="run_tool", args=(argument,)) if call := view_as(ToolCall, argument):
-            return call.name
-        case Task(method=name) | PendingWork(approval=Approval(name=name)) | PendingWork(key=name):
+        case Task(method=name):
+            calls = (view_as(ToolCall, arg) for arg in work.args if name not in OTHER_TASKS)
+            return next((call.name for call in calls if call), name)
+        case PendingWork(approval=Approval(name=name)) | PendingWork(key=name):
             return name
     return "work"
 
 
-def _words(played: Played) -> tuple[str, str, str]:
-    """A kind, which the page has a colour for; a title; and what else there is room to say."""
-    name = work_name(played.work)
-    match played.signal:
+def _summarize(step: AppliedStep) -> tuple[str, str, str]:
+    """Return the entry's kind, which selects its colour, and its title and detail."""
+    name = work_name(step.work)
+    match step.signal:
         case None:
             return "other", "carried on", ""
         case Begin(input):
-            return "other", "started", _brief(input)
+            return "other", "started", _as_text(input)
         case Call(message) | Cast(message) | Info(message):
-            return "message", type(played.signal).__name__.lower(), _brief(message)
-        case Finished(outcome=Done(value)) if replies := records.every(Reply, value):
+            return "message", type(step.signal).__name__.lower(), _as_text(message)
+        case Finished(outcome=Done(value)) if replies := every(Reply, value):
             message = view(Reply, replies[-1]).message
             calls = ", ".join(call.name for call in message.calls)
             return "model", "model", f"calls {calls}" if calls else message.text
         case Finished(outcome=Done(value)) if result := view_as(ToolResult, value):
             return "error" if result.error else "task", name, result.text
         case Finished(outcome=Done(value)):
-            return "task", name, _brief(value)
+            return "task", name, _as_text(value)
         case Finished(outcome=Failed(error)):
-            return "error", f"{name} failed", _brief(error)
+            return "error", f"{name} failed", _as_text(error)
         case Decide(decision=decision):
             by = f" by {decision.by}" if decision.by else ""
             return "person", "approved" if decision.approved else "denied", name + by
         case Expired():
-            return "timer", "timer", next((m.event for m in played.moves if m.event), "")
-    return (
-        "other",
-        _PLAIN.get(type(played.signal), class_name(records.tag_of(played.stored_signal))),
-        "",
-    )
+            return "timer", "timer", next((t.event for t in step.transitions if t.event), "")
+    title = _SIGNAL_TITLES.get(type(step.signal)) or class_name(records.tag_of(step.stored_signal))
+    return "other", title, ""
 
 
-def _brief(value: Any) -> str:
+def _as_text(value: Json) -> str:
     return "" if value is None else value if isinstance(value, str) else spoken(value)
+
+
+def truncate(text: str, width: int = MAX_LABEL) -> str:
+    return text if len(text) <= width else f"{text[: width - 1]}…"

@@ -1,19 +1,19 @@
-// The server. Every URL is relative, so the page works under any prefix.
+// The HTTP client. Every URL is relative, so the page works under any prefix.
 
 import { $ } from "./dom.js";
 
-// `status` is 0 if no answer came, so that the request may or may not have been taken.
-export class Refusal extends Error {
+// `status` is 0 if no response came, in which case the server may or may not have acted.
+export class RequestError extends Error {
   constructor(message, status) {
     super(message);
     this.status = status;
   }
 }
 
-// Without the name and password that the page's own address may have, which fetch refuses.
+// The base omits any user name and password in the page's address, because fetch refuses them.
 export const url = (path) => new URL(path, location.origin + location.pathname);
 
-export const ofRun = (id, ending) => `runs/${encodeURIComponent(id)}/${ending}`;
+export const runPath = (id, ending) => `runs/${encodeURIComponent(id)}/${ending}`;
 
 async function request(path, options) {
   let response, text;
@@ -21,12 +21,12 @@ async function request(path, options) {
     response = await fetch(url(path), options);
     text = await response.text();
   } catch {
-    throw new Refusal("The server cannot be reached.", 0);
+    throw new RequestError("The server cannot be reached.", 0);
   }
   const isJson = response.headers.get("content-type")?.startsWith("application/json");
   const body = isJson ? JSON.parse(text) : null;
   if (response.ok) return body;
-  throw new Refusal(body?.error?.message ?? `The server answered ${response.status}.`, response.status);
+  throw new RequestError(body?.error?.message ?? `The server answered ${response.status}.`, response.status);
 }
 
 export function get(what, query = {}) {
@@ -36,8 +36,8 @@ export function get(what, query = {}) {
 
 let unanswered = null;
 
-// `fields` are JSON texts, since parsing would round a person's large integers.
-// What got no answer keeps its key, so sending it again is harmless.
+// `fields` are JSON texts, because parsing would round large integers.
+// A request that got no response keeps its idempotency key, so resending it is harmless.
 export async function post(path, fields = {}) {
   const pairs = Object.entries(fields).filter(([, text]) => text !== null);
   const body = `{${pairs.map(([name, text]) => `"${name}":${text}`)}}`;
@@ -55,17 +55,17 @@ export async function post(path, fields = {}) {
 
 export const json = JSON.stringify;
 
-// What a person typed, if it is one JSON value.
-export function typed(text) {
+// Returns the text unchanged, or throws if it is not one JSON value.
+export function checkedJson(text) {
   try {
     JSON.parse(text);
   } catch (error) {
-    throw new Refusal(`That is not JSON: ${error.message}`, 422);
+    throw new RequestError(`That is not JSON: ${error.message}`, 422);
   }
   return text;
 }
 
-// Runs `work` one at a time. Calls that come meanwhile share one more run.
+// Returns a function that runs `work`. Calls made while it is running share one further run.
 export function coalesced(work) {
   let running = null;
   let again = false;
@@ -74,7 +74,7 @@ export function coalesced(work) {
     running ??= (async () => {
       while (again) {
         again = false;
-        await Promise.resolve().then(work).catch(complain);
+        await Promise.resolve().then(work).catch(showError);
       }
       running = null;
     })();
@@ -82,12 +82,12 @@ export function coalesced(work) {
   };
 }
 
-let fading;
+let noticeTimer;
 
-export function complain(error) {
-  if (!(error instanceof Refusal)) reportError(error);
+export function showError(error) {
+  if (!(error instanceof RequestError)) reportError(error);
   $("notice").textContent = error.message;
   $("notice").hidden = false;
-  clearTimeout(fading);
-  fading = setTimeout(() => ($("notice").hidden = true), error.status ? 8000 : 3000);
+  clearTimeout(noticeTimer);
+  noticeTimer = setTimeout(() => ($("notice").hidden = true), error.status ? 8000 : 3000);
 }

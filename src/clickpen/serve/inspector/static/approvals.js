@@ -1,21 +1,21 @@
-// What waits for a person: approve it, edit it first, or deny it.
+// A card for each pending approval, where the user can approve, edit or deny it.
 
-import { json, ofRun, post, typed } from "./api.js";
+import { checkedJson, json, post, runPath } from "./api.js";
 import { $, el } from "./dom.js";
 import { moment } from "./format.js";
 
-const cards = new Map(); // by approval; a card stays as it is, since someone may be typing in it
+const cards = new Map(); // by approval. A card is never redrawn, because the user may be typing in it.
 
 export function showApprovals(run, mayDecide, changed) {
   const key = (approval) => json([approval.id, approval.since]);
   const waiting = new Set(run.approvals.map(key));
-  for (const [each, node] of cards) {
-    if (waiting.has(each)) continue;
+  for (const [item, node] of cards) {
+    if (waiting.has(item)) continue;
     if (node.contains(document.activeElement)) $("talk").focus();
     node.remove();
-    cards.delete(each);
+    cards.delete(item);
   }
-  for (const approval of run.approvals.filter((each) => !cards.has(key(each)))) {
+  for (const approval of run.approvals.filter((item) => !cards.has(key(item)))) {
     cards.set(key(approval), $("approvals").appendChild(card(run.id, approval, mayDecide, changed)));
   }
 }
@@ -39,12 +39,12 @@ function card(run, approval, mayDecide, changed) {
   }
 
   async function decide(verb, click) {
-    if (click.detail > 1) return; // by its second half, a double click may be on the next approval
+    if (click.detail > 1) return; // The second click of a double click could land on the next approval.
     problem.textContent = "";
     try {
-      const edited = verb === "approve" && !editor.hidden ? typed(editor.value) : null;
+      const edited = verb === "approve" && !editor.hidden ? checkedJson(editor.value) : null;
       controls.disabled = editor.readOnly = true;
-      await post(ofRun(run, verb), { approval: json(approval.id), why: json(why.value), arguments: edited });
+      await post(runPath(run, verb), { approval: json(approval.id), why: json(why.value), arguments: edited });
       $("talk").focus();
       changed();
     } catch (error) {

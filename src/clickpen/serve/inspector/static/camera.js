@@ -1,9 +1,9 @@
-// Which part of the diagram is in view. It keeps to the current state until a person moves it.
+// Pans and zooms the diagram. The view follows the current state until the user moves it.
 
 import { $ } from "./dom.js";
 
 const MARGIN = 10;
-const [LEGIBLE, CLOSE, LARGEST] = [0.55, 0.8, 1.2]; // scales
+const [MIN_LEGIBLE, CLOSE_UP, LARGEST] = [0.55, 0.8, 1.2]; // scales
 
 const picture = $("diagram");
 let size = null;
@@ -20,7 +20,7 @@ export function frame(nextSize = size, nextFocus = focus) {
   if (mode !== "free") {
     const [width, height] = [picture.clientWidth, picture.clientHeight];
     let scale = Math.min(LARGEST, (width - 2 * MARGIN) / size.w, (height - 2 * MARGIN) / size.h);
-    if (scale < LEGIBLE && mode === "follow" && focus) scale = CLOSE;
+    if (scale < MIN_LEGIBLE && mode === "follow" && focus) scale = CLOSE_UP;
     const along = (room, length, at) =>
       length * scale <= room
         ? (room - length * scale) / 2
@@ -56,14 +56,14 @@ picture.addEventListener("wheel", (event) => {
   else pan(-event.deltaX, -event.deltaY);
 }, { passive: false });
 
-let held = null;
-picture.addEventListener("pointerdown", (event) => (held = [event.clientX, event.clientY]));
+let dragFrom = null;
+picture.addEventListener("pointerdown", (event) => (dragFrom = [event.clientX, event.clientY]));
 picture.addEventListener("pointermove", (event) => {
-  if (!held || !event.buttons) return void (held = null);
-  const [dx, dy] = [event.clientX - held[0], event.clientY - held[1]];
-  if (!picture.hasPointerCapture(event.pointerId) && Math.hypot(dx, dy) < 4) return; // still a click
+  if (!dragFrom || !event.buttons) return void (dragFrom = null);
+  const [dx, dy] = [event.clientX - dragFrom[0], event.clientY - dragFrom[1]];
+  if (!picture.hasPointerCapture(event.pointerId) && Math.hypot(dx, dy) < 4) return; // This is a click, not a drag.
   picture.setPointerCapture(event.pointerId);
-  held = [event.clientX, event.clientY];
+  dragFrom = [event.clientX, event.clientY];
   pan(dx, dy);
 });
 

@@ -1,7 +1,7 @@
-// Sending a run a message: text, or any other type that its machine accepts.
+// The form that sends a run a message: text, or any other type that its machine accepts.
 
-import { json, ofRun, post, typed } from "./api.js";
-import { $, offer } from "./dom.js";
+import { checkedJson, json, post, runPath } from "./api.js";
+import { $, setOptions } from "./dom.js";
 
 let run = null;
 let machine = null;
@@ -16,8 +16,8 @@ export function showComposer(next, itsMachine, whenSent) {
   $("composer").hidden = run.ended || !machine?.messages.length;
   if (!other || !machine?.messages.length) return;
   const text = machine.messages.findIndex(({ example }) => example === null);
-  offer($("type"), machine.messages.map(({ label }, index) => [index, label]), text);
-  $("how").hidden = !machine.served; // only a process that runs the machine can wait for a reply
+  setOptions($("type"), machine.messages.map(({ label }, index) => [index, label]), text);
+  $("how").hidden = !machine.served; // Only a server that runs the machine can wait for a reply.
   reset();
 }
 
@@ -28,10 +28,10 @@ function reset() {
   $("message").placeholder = example === null ? "Write a message" : "The message, as JSON";
   $("message").classList.toggle("json", example !== null);
   $("how").value = call && machine.served ? "call" : "cast";
-  tell("");
+  showReply("");
 }
 
-function tell(text, isProblem = false) {
+function showReply(text, isProblem = false) {
   Object.assign($("reply"), { textContent: text, hidden: !text, className: isProblem ? "problem" : "" });
 }
 
@@ -40,18 +40,18 @@ async function send(event) {
   const [{ id }, { type, example }, text, how] = [run, kind(), $("message").value, $("how").value];
   if (sending || !text.trim()) return;
   const path = machine.served
-    ? ofRun(id, how === "call" ? "call?timeout=10" : how)
+    ? runPath(id, how === "call" ? "call?timeout=10" : how)
     : `inspector/cast?${new URLSearchParams({ run: id })}`;
   sending = true;
-  tell(how === "call" ? "Waiting for the reply…" : "");
+  showReply(how === "call" ? "Waiting for the reply…" : "");
   try {
-    const answer = await post(path, { type: json(type), message: example === null ? json(text) : typed(text) });
+    const answer = await post(path, { type: json(type), message: example === null ? json(text) : checkedJson(text) });
     if (run.id !== id) return;
     if (example === null && $("message").value === text) $("message").value = "";
-    if (how === "call") tell("reply" in answer ? `Reply: ${json(answer.reply, null, 1)}` : "It was sent, and has no reply yet.");
+    if (how === "call") showReply("reply" in answer ? `Reply: ${json(answer.reply, null, 1)}` : "It was sent, and has no reply yet.");
     sent();
   } catch (error) {
-    if (run.id === id) tell(error.message, true);
+    if (run.id === id) showReply(error.message, true);
   } finally {
     sending = false;
   }

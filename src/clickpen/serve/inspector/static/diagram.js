@@ -1,12 +1,12 @@
-// The diagram that the server has laid out, as SVG.
+// Draws the server's diagram layout as SVG.
 
 import { frame } from "./camera.js";
 import { $, put, stale, svg } from "./dom.js";
 
 const CORNER = 6;
-const HEAD = 7; // of an arrow
+const ARROWHEAD = 7;
 
-// toggle(key, open) is called when a person opens or closes a flow.
+// toggle(key, open) is called when the user opens or closes a flow.
 export function showDiagram(root, toggle) {
   const picture = $("diagram");
   if (!stale(picture, root)) return;
@@ -20,7 +20,7 @@ const placed = ({ x = 0, y = 0 }) => ({ transform: `translate(${x} ${y})` });
 
 function box(shape, toggle) {
   const { key, title, open, w, h, indent = 0 } = shape;
-  const top = indent && 26; // its title is in the line of its state's name
+  const top = indent && 26; // An indented title shares a line with its state's name.
   const flip = () => toggle(key, !open);
   const button = key && {
     role: "button",
@@ -44,13 +44,13 @@ function box(shape, toggle) {
       svg("text", { x: key ? 23 : 10, y: 16.5 }, title),
     ),
     (shape.edges ?? []).toSorted((a, b) => a.taken - b.taken).map(edge),
-    (shape.nodes ?? []).map((each) => node(each, toggle)),
+    (shape.nodes ?? []).map((item) => node(item, toggle)),
   );
 }
 
 function node(shape, toggle) {
   const { name, text, here, w, h } = shape;
-  const inside = shape.boxes.map((each) => box(each, toggle));
+  const inside = shape.boxes.map((item) => box(item, toggle));
   if (shape.start) return svg("circle.start", placed(shape), { cx: w / 2, cy: h / 2, r: w / 2 });
   if (name === undefined) return svg("g", placed(shape), inside);
   return svg(
@@ -72,22 +72,22 @@ function edge({ points, taken, label, at }) {
   const angle = (Math.atan2(tip[1] - before[1], tip[0] - before[0]) * 180) / Math.PI;
   return svg(
     `g.edge.${taken ? "taken" : ""}`,
-    svg("path.shaft", { d: `${path}L${toward(tip, before, HEAD - 2)}` }),
-    svg("path.tip", { d: `M0 0L${-HEAD} -3.6V3.6Z`, transform: `translate(${tip}) rotate(${angle})` }),
+    svg("path.shaft", { d: `${path}L${toward(tip, before, ARROWHEAD - 2)}` }),
+    svg("path.tip", { d: `M0 0L${-ARROWHEAD} -3.6V3.6Z`, transform: `translate(${tip}) rotate(${angle})` }),
     label && svg("text", { x: at[0], y: at[1] + 4 }, label),
   );
 }
 
-// So far from one point toward another, and at most half of the way.
+// Returns the point `distance` along the segment, but no further than halfway.
 function toward([x, y], [toX, toY], distance) {
   const part = Math.min(0.5, distance / (Math.hypot(toX - x, toY - y) || 1));
   return [x + (toX - x) * part, y + (toY - y) * part];
 }
 
-// The middle of the innermost state that is lit.
+// Finds the centre of the innermost active state.
 function centre(shape, left = 0, top = 0, depth = 0) {
   const [x, y] = [left + (shape.x ?? 0), top + (shape.y ?? 0)];
-  const inner = (shape.nodes ?? shape.boxes ?? []).map((each) => centre(each, x, y, depth + 1));
+  const inner = (shape.nodes ?? shape.boxes ?? []).map((item) => centre(item, x, y, depth + 1));
   const own = shape.here ? { at: [x + shape.w / 2, y + shape.h / 2], depth } : null;
-  return inner.reduce((best, each) => (each && each.depth > (best?.depth ?? -1) ? each : best), own);
+  return inner.reduce((best, item) => (item && item.depth > (best?.depth ?? -1) ? item : best), own);
 }

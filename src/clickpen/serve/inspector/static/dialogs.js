@@ -1,7 +1,7 @@
-// Starting a run, and asking before what cannot be undone.
+// The dialogs that start a run and that confirm an irreversible action.
 
-import { json, post, typed } from "./api.js";
-import { $, offer } from "./dom.js";
+import { checkedJson, json, post } from "./api.js";
+import { $, setOptions } from "./dom.js";
 
 export function confirmed(question, consequence, verb) {
   [$("question").textContent, $("consequence").textContent, $("yes").textContent] = [question, consequence, verb];
@@ -12,11 +12,11 @@ export function confirmed(question, consequence, verb) {
   });
 }
 
-export function offerToStart(machines, started) {
+export function setUpStartDialog(machines, started) {
   const form = $("starter").querySelector("form");
   const problem = form.querySelector(".problem");
   const { machine, run, input } = form.elements;
-  const example = () => machines.find((each) => each.name === machine.value).input;
+  const example = () => machines.find((item) => item.name === machine.value).input;
 
   function chosen() {
     input.value = example() ?? "";
@@ -25,7 +25,7 @@ export function offerToStart(machines, started) {
   }
 
   if (!machines.length) return;
-  offer(machine, machines.map(({ name }) => [name, name]));
+  setOptions(machine, machines.map(({ name }) => [name, name]));
   machine.parentNode.hidden = machines.length === 1;
   machine.addEventListener("change", chosen);
   $("new").hidden = false;
@@ -42,7 +42,7 @@ export function offerToStart(machines, started) {
       const { id } = await post("runs", {
         machine: json(machine.value),
         id: json(run.value.trim() || null),
-        input: example() === null ? json(input.value) : typed(input.value),
+        input: example() === null ? json(input.value) : checkedJson(input.value),
       });
       $("starter").close();
       started(id);

@@ -1,4 +1,4 @@
-// Making elements. A string only ever becomes a text node, so no data can become markup.
+// Builds DOM elements. A string only ever becomes a text node, so no data can become markup.
 
 export const $ = (id) => document.getElementById(id);
 
@@ -33,14 +33,14 @@ export function put(node, ...children) {
 
 const drawn = new WeakMap();
 
-// Whether `node` must be drawn again for this value. Leaving it alone keeps focus and selection.
+// Returns true if `node` was last drawn for another value. Skipping a redraw keeps focus and selection.
 export function stale(node, value) {
   const key = JSON.stringify(value);
   return drawn.get(node) !== key && Boolean(drawn.set(node, key));
 }
 
-// `choices` are pairs of a value and its label. The choice stays, if it is still among them.
-export function offer(select, choices, chosen = select.value) {
+// `choices` are pairs of a value and its label. The selection is kept if it is still among them.
+export function setOptions(select, choices, chosen = select.value) {
   if (stale(select, choices)) put(select, choices.map(([value, label]) => el("option", { value }, label)));
   select.value = chosen;
   if (select.selectedIndex < 0) select.selectedIndex = 0;

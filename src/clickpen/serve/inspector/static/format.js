@@ -1,4 +1,4 @@
-// Numbers and times, in words.
+// Formats numbers and times.
 
 export const number = (value) => value.toLocaleString("en");
 

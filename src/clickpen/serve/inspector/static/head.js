@@ -1,6 +1,6 @@
-// The line above a run: what it is, what it has cost, and forking and stopping it.
+// A run's header: its status, its token usage, and the Fork and Stop buttons.
 
-import { coalesced, complain, get, json, ofRun, post } from "./api.js";
+import { coalesced, get, json, post, runPath, showError } from "./api.js";
 import { confirmed } from "./dialogs.js";
 import { $, el, put, stale } from "./dom.js";
 import { counted, duration, moment, number } from "./format.js";
@@ -21,9 +21,9 @@ export function showHead(run, step, about, machine, changed) {
 
   $("fork").hidden = !about.may_decide;
   $("fork").disabled = step.ended;
-  $("fork").onclick = () => fork(run.id, step.number).then(changed, complain);
+  $("fork").onclick = () => fork(run.id, step.number).then(changed, showError);
   $("cancel").hidden = run.ended || !machine?.served;
-  $("cancel").onclick = () => cancel(run.id).then(changed, complain);
+  $("cancel").onclick = () => cancel(run.id).then(changed, showError);
 }
 
 const keyOf = ({ run, step }) => json([run.id, run.started, step.number]);
@@ -56,12 +56,12 @@ function showFacts() {
 async function fork(id, step) {
   const consequence = "The copy goes on by itself, with new idempotency keys. Its tools really run, so it may repeat what this run did after that step.";
   if (await confirmed(`Fork from step ${step}?`, consequence, "Fork")) {
-    place.go((await post(ofRun(id, "fork"), { step: json(step) })).id);
+    place.go((await post(runPath(id, "fork"), { step: json(step) })).id);
   }
 }
 
 async function cancel(id) {
   if (await confirmed("Stop this run?", "It ends after the messages that it has been sent, and its tasks are cancelled.", "Stop")) {
-    await post(ofRun(id, "cancel"));
+    await post(runPath(id, "cancel"));
   }
 }

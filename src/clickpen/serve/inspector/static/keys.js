@@ -1,8 +1,8 @@
-// Single keys, and the list of them. None of them changes a run.
+// Keyboard shortcuts and their help list. No shortcut changes a run.
 
 import { $, el, put } from "./dom.js";
 
-// Each binding is its keys, what it does in words, and its action.
+// Each binding is [keys, description, action].
 export function bind(bindings) {
   const NAMES = { ArrowLeft: "←", ArrowRight: "→" };
   put($("bindings"), bindings.map(([keys, words]) => [el("dt", keys.map((key) => el("kbd", NAMES[key] ?? key))), el("dd", words)]));

@@ -1,20 +1,20 @@
 // A list box of any length: only the rows in view exist, and their pages are fetched on demand.
 
-import { complain } from "./api.js";
+import { showError } from "./api.js";
 import { el, put, stale } from "./dom.js";
 
 const PAGE = 100;
 const MARGIN = 5; // rows beyond the edges
-const KEPT = 30; // pages
+const MAX_CACHED_PAGES = 30;
 
 export class List {
   #pages = new Map(); // each {items, fresh}
   #loading = 0;
-  #era = 0;
+  #generation = 0;
   #count = 0;
   #cursor = -1;
 
-  // load(offset, limit) gives items; draw(item) a row's children; choose(item, index) is the action.
+  // load(offset, limit) fetches items, draw(item) returns a row's children, and choose(item, index) opens one.
   // A row is selected if isChosen(item).
   constructor(node, { height, load, draw, choose, isChosen }) {
     Object.assign(this, { node, height, load, draw, choose, isChosen });
@@ -25,7 +25,7 @@ export class List {
     node.role = "listbox";
     node.addEventListener("scroll", () => this.render());
     node.addEventListener("keydown", (event) => this.#key(event));
-    // On the list, since a row may be drawn again between a press and its release.
+    // The listener is on the list, because a row may be redrawn between a press and its release.
     node.addEventListener("click", (event) => {
       const index = Math.floor((event.clientY - this.rows.getBoundingClientRect().top) / height);
       if (this.rows.contains(event.target)) this.go(index);
@@ -34,7 +34,7 @@ export class List {
   }
 
   clear() {
-    this.#era += 1;
+    this.#generation += 1;
     this.#pages.clear();
     this.#cursor = -1;
     this.node.scrollTop = 0;
@@ -45,17 +45,17 @@ export class List {
     this.rows.style.height = `${count * this.height}px`;
   }
 
-  // Fetch again what is in view from this row on. The old rows stay until then.
+  // Refetches the visible rows from this index on. The old rows stay until the new ones arrive.
   refresh(from = 0) {
     for (const [number, page] of this.#pages) if ((number + 1) * PAGE > from) page.fresh = false;
     this.render();
   }
 
-  // A page that its owner has fetched already.
-  give(items, number = 0) {
+  // Caches a page of items that has already been fetched.
+  setPage(items, number = 0) {
     this.#pages.delete(number);
     this.#pages.set(number, { items, fresh: true });
-    if (this.#pages.size > KEPT) this.#pages.delete(this.#pages.keys().next().value);
+    if (this.#pages.size > MAX_CACHED_PAGES) this.#pages.delete(this.#pages.keys().next().value);
   }
 
   reveal(index) {
@@ -73,11 +73,11 @@ export class List {
     if (!this.#count) return;
     const index = Math.max(0, Math.min(this.#count - 1, wanted));
     this.reveal(index);
-    await this.have(index);
+    await this.ensureLoaded(index);
     if (index === this.#cursor && this.#item(index)) this.choose(this.#item(index), index);
   }
 
-  async have(index) {
+  async ensureLoaded(index) {
     if (!this.#item(index)) await this.#fetch(Math.floor(index / PAGE));
   }
 
@@ -94,7 +94,7 @@ export class List {
     }
     if (!stale(node, [shown, this.#count])) return;
     node.removeAttribute("aria-activedescendant");
-    put(this.rows, shown.map((each) => this.#row(...each)));
+    put(this.rows, shown.map((item) => this.#row(...item)));
   }
 
   #row(index, item, chosen) {
@@ -114,16 +114,16 @@ export class List {
   }
 
   async #fetch(number) {
-    const [era, count] = [this.#era, this.#count];
+    const [generation, count] = [this.#generation, this.#count];
     this.#loading += 1;
     try {
       const items = await this.load(number * PAGE, PAGE);
-      if (era === this.#era) {
-        this.give(items, number);
+      if (generation === this.#generation) {
+        this.setPage(items, number);
         this.#pages.get(number).fresh = count === this.#count || items.length === PAGE;
       }
     } catch (error) {
-      return complain(error); // the next scroll or refresh tries again
+      return showError(error); // The next scroll or refresh retries.
     } finally {
       this.#loading -= 1;
     }

@@ -1,12 +1,12 @@
-// The inspector: puts its parts together, and looks for news.
+// The entry point, which connects the page's parts and polls the server.
 
 import { get } from "./api.js";
 import { fit, zoom } from "./camera.js";
-import { offerToStart } from "./dialogs.js";
+import { setUpStartDialog } from "./dialogs.js";
 import { $ } from "./dom.js";
 import { bind } from "./keys.js";
 import { place } from "./place.js";
-import { showNothing, showRun } from "./run.js";
+import { showPlaceholder, showRun } from "./run.js";
 import { showRuns } from "./runs.js";
 import { switchTheme } from "./theme.js";
 import { follow, goTo, stepBy } from "./timeline.js";
@@ -14,15 +14,15 @@ import { follow, goTo, stepBy } from "./timeline.js";
 const POLL = 2000; // ms
 
 function start(about) {
-  const served = about.machines.filter((each) => each.served);
+  const served = about.machines.filter((item) => item.served);
   const refresh = () => Promise.all([runs.refresh(), refreshRun()]);
   const refreshRun = showRun(about, refresh);
   const runs = showRuns(about, (first, filtered) => {
     if (place.run !== null) return;
     if (first.length) place.go(first[0].id, null, { replace: true });
-    else showNothing(filtered ? "No run matches." : `There are no runs yet.${served.length ? " Start one with New run." : ""}`);
+    else showPlaceholder(filtered ? "No run matches." : `There are no runs yet.${served.length ? " Start one with New run." : ""}`);
   });
-  offerToStart(served, async (id) => {
+  setUpStartDialog(served, async (id) => {
     place.go(id);
     await refresh();
     $("message").focus();
@@ -49,10 +49,10 @@ function start(about) {
     [["?"], "These keys", help],
   ]);
 
-  const look = () => document.hidden || refresh();
-  document.addEventListener("visibilitychange", look);
-  setInterval(look, POLL);
+  const poll = () => document.hidden || refresh();
+  document.addEventListener("visibilitychange", poll);
+  setInterval(poll, POLL);
   refresh();
 }
 
-get("about").then(start, (error) => showNothing(error.message));
+get("about").then(start, (error) => showPlaceholder(error.message));

@@ -1,7 +1,7 @@
 // The list of runs, and its filters.
 
 import { coalesced, get } from "./api.js";
-import { $, el, offer } from "./dom.js";
+import { $, el, setOptions } from "./dom.js";
 import { ago, counted, number } from "./format.js";
 import { List } from "./list.js";
 import { place } from "./place.js";
@@ -9,12 +9,12 @@ import { place } from "./place.js";
 const STATUSES = ["waiting", "parked", "running", "idle", "failed", "done"];
 
 const filters = () => ({ search: $("search").value.trim(), status: $("status").value, state: $("state").value });
-const aged = (runs) => runs.map((run) => ({ ...run, age: ago(run.changed) }));
+const withAge = (runs) => runs.map((run) => ({ ...run, age: ago(run.changed) }));
 
 export function showRuns(about, whenListed) {
   const list = new List($("runs"), {
     height: 52,
-    load: async (offset, limit) => aged((await get("runs", { ...filters(), offset, limit })).runs),
+    load: async (offset, limit) => withAge((await get("runs", { ...filters(), offset, limit })).runs),
     draw: (run) => [
       el(`i.dot.${run.waits ? "waiting" : run.status}`),
       el("b.id", { title: run.id }, run.name ?? run.id),
@@ -28,17 +28,17 @@ export function showRuns(about, whenListed) {
   });
 
   const refresh = coalesced(async () => {
-    const asked = filters();
-    const found = await get("runs", asked);
-    if (JSON.stringify(asked) !== JSON.stringify(filters())) return;
+    const query = filters();
+    const found = await get("runs", query);
+    if (JSON.stringify(query) !== JSON.stringify(filters())) return;
     const statuses = STATUSES.map((status) => [status, found.statuses[status] ?? 0]);
     choices($("status"), "Any status", statuses.filter(([, count]) => count));
     choices($("state"), "Any state", found.states);
     $("count").textContent = counted(found.total, about.traces ? "finding" : "run");
     list.count = found.total;
-    list.give(aged(found.runs));
+    list.setPage(withAge(found.runs));
     list.refresh(found.runs.length);
-    whenListed(found.runs, Object.values(asked).some(Boolean));
+    whenListed(found.runs, Object.values(query).some(Boolean));
   });
 
   $("filters").hidden = about.traces;
@@ -59,5 +59,5 @@ const describe = ({ status, state, machine }) => [...new Set([status, state, mac
 
 function choices(select, any, counts) {
   const kept = select.value && !counts.some(([name]) => name === select.value) ? [[select.value, 0]] : [];
-  offer(select, [["", any], ...[...counts, ...kept].map(([name, count]) => [name, `${name} (${number(count)})`])]);
+  setOptions(select, [["", any], ...[...counts, ...kept].map(([name, count]) => [name, `${name} (${number(count)})`])]);
 }

@@ -1,4 +1,4 @@
-// What one step did, what it left under way, and the data after it.
+// Shows one step: its transitions, its pending work, and the data after it.
 
 import { $, el, put, stale } from "./dom.js";
 import { duration } from "./format.js";
@@ -9,7 +9,7 @@ export function showStep(step) {
     const moved = moves.items.filter((move) => move.source !== move.target);
     put(
       $("step"),
-      section("Under way", pending, underWay),
+      section("Under way", pending, pendingItem),
       moved.length > 0 && section("Transitions", { items: moved }, transition),
       outcome !== null && section("Result", { items: [outcome] }, value),
       section("Event", { items: [event ?? step.title] }, value),
@@ -30,7 +30,7 @@ const rows = (some, draw) => [some.items.map(draw), some.more && el("p.more", `O
 // Long values are folded to a few lines, and open on a click or with the focus.
 const value = (text) => el("code.value", text.length > 150 ? { tabindex: 0 } : null, text);
 
-const underWay = ({ kind, name, detail, flow, left }) =>
+const pendingItem = ({ kind, name, detail, flow, left }) =>
   el(
     "div.line",
     el(`span.tag.${kind}`, kind),

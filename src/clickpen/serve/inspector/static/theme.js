@@ -1,4 +1,4 @@
-// Light or dark: the system's, until a person switches.
+// The light or dark theme. It follows the system until the user switches it.
 
 const KEY = "clickpen-theme";
 const root = document.documentElement;

@@ -34,14 +34,14 @@ const list = new List($("timeline"), {
   isChosen: (step) => step.number === current(),
 });
 
-// The rows come first, or a busy run would keep the view ahead of them, and blank.
-const keepUp = coalesced(async () => {
+// Load the rows before scrolling. Otherwise the view of a busy run stays ahead of them, and blank.
+const scrollToLatest = coalesced(async () => {
   const [{ id }, index] = [run, run.step - run.first];
-  await list.have(index);
+  await list.ensureLoaded(index);
   if (place.step === null && run.id === id) list.reveal(index);
 });
 
-// Gives the number of the step to show.
+// Returns the number of the step to show.
 export function showTimeline(next) {
   const before = run;
   run = next;
@@ -51,7 +51,7 @@ export function showTimeline(next) {
   }
   const step = current();
   list.count = run.step - run.first + 1;
-  if (step !== shown && place.step === null) keepUp();
+  if (step !== shown && place.step === null) scrollToLatest();
   else if (step !== shown) list.reveal(step - run.first);
   list.refresh(before?.step === run.step ? Infinity : (before?.step ?? 0) - run.first + 1);
   for (const input of [$("slider"), $("number")]) {

@@ -1,0 +1,290 @@
+"""Everything that the page shows for one step: its event, data changes, chains and pending work."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+from clickpen.core.approvals import Approval
+from clickpen.core.events import Call, Done
+from clickpen.core.signals import Decide, Expired, Finished
+from clickpen.core.snapshot import PendingWork, Task, Timer
+from clickpen.core.updates import Emitted
+from clickpen.flows.conversation import Answered
+from clickpen.llm.messages import Assistant, Message, Reply, ToolCall, ToolResult, Usage, User
+from clickpen.serve.inspector import timeline
+from clickpen.serve.inspector.diagram import BoxBuilder, Chart, FlowInstance, lay_out
+from clickpen.serve.inspector.stats import RunStats
+from clickpen.serve.inspector.timeline import AppliedStep, FlowNode, FlowTree, truncate
+from clickpen.store import records
+from clickpen.store.codec import bare, reading
+from clickpen.store.records import Json, fields_in, spoken, stored_state, view_as
+from clickpen.store.row_reader import Row
+from clickpen.store.tags import class_name
+
+MAX_ITEMS, MAX_CHAINS = 200, 50  # in each list, and in the list of chains
+MAX_VALUE, MAX_MESSAGE = 10_000, 100_000  # characters
+
+_ATOMIC = (Usage, Reply, ToolCall, ToolResult, User, Assistant)  # A diff shows these whole.
+
+Change = tuple[str, str | None, str | None]  # path, value before, value after; None is absent
+
+
+@dataclass(frozen=True)
+class StepView:
+    machine: str  # the run's machine, as the store names it
+    declared: Mapping[str, Chart]
+    stats: RunStats  # supplies the charts if the machine is unknown
+    expanded: Mapping[str, bool]  # the boxes that the user has opened or closed
+    aspect: float
+    chain_index: int
+    max_messages: int
+
+    def render(self, reader: timeline.CachingReader, row: Row) -> dict[str, Any]:
+        """Apply the reader's next row, and return the page's JSON for that step."""
+        with reading():
+            before = timeline.flow_tree(reader)
+            step = timeline.apply_step(reader, row)
+            after = timeline.flow_tree(reader)
+            updates = (u.value for u in step.record.updates if isinstance(u, records.UpdateRecord))
+            emitted = [reader.expand(e.value) for node in updates if (e := view_as(Emitted, node))]
+            answers = [answer for node in emitted if (answer := view_as(Answered, node))]
+            chains, root = list(islice(_chains(after, step), MAX_CHAINS)), after[()].snapshot
+            if answers:  # Show the kept chain first, because the last reply may be a critic's.
+                chains.sort(key=lambda chain: chain.sent)
+            index = self.chain_index if self.chain_index < len(chains) else 0
+            succeeded = records.is_a(root.outcome, Done)
+            details = {
+                "event": step.stored_signal and _format(_user_event(step)),
+                "moves": _capped(map(_transition_json, step.transitions)),
+                "emitted": _capped(map(_format, emitted)),
+                "changes": _capped(self._changes(before, after)),
+                "pending": _capped(self._pending(after, row.time)),
+                "data": _capped(map(self._data, after.values())),
+                "ended": root.outcome is not None,
+                "outcome": _format(records.output_of(root.result)) if succeeded else None,
+                # The chain does not show why a conversation has no answer.
+                "refusal": next((_format(a.error) for a in answers if a.error), None),
+                "chains": [chain.title for chain in chains],
+                "chain": chains[index].to_json(self.max_messages) if chains else None,
+            }
+        roots = [FlowInstance("", tree[()], tree is after) for tree in (after, before) if tree]
+        box = BoxBuilder(self._chart, step.transitions, self.expanded).build("", roots)
+        return timeline.timeline_entry(step) | details | {"diagram": lay_out(box, self.aspect)}
+
+    def _chart(self, name: str) -> Chart:
+        return self.declared.get(name) or self.stats.chart(self._label(name))
+
+    def _label(self, name: str) -> str:
+        if name in self.declared:
+            return self.declared[name].label
+        return self.stats.labels.get(name) or name or self.machine
+
+    def _flow_title(self, flow: FlowNode) -> str:
+        label = self._label(flow.frame.flow)
+        return f"{label} ({flow.key})" if flow.key else label
+
+    def _changes(self, before: FlowTree, after: FlowTree) -> Iterator[dict[str, Any]]:
+        """The innermost flow comes first, because outer flows mostly just update counters."""
+        for via, flow in reversed(after.items()):
+            if via in before:
+                changes: Iterable[Change] = diff(before[via].frame.data, flow.frame.data)
+            else:
+                changes = [] if flow.frame.data is None else [("", None, spoken(flow.frame.data))]
+            for path, *values in changes:
+                old, new = (value and truncate(value, MAX_VALUE) for value in values)
+                yield {"flow": self._flow_title(flow), "path": path, "before": old, "after": new}
+
+    def _pending(self, flows: FlowTree, now: float) -> Iterator[dict[str, Any]]:
+        for flow in reversed(flows.values()):
+            for kind, name, detail, timer in _pending_items(flow):
+                left = timer.due - now if timer and math.isfinite(timer.due) else None
+                item = {"kind": kind, "name": truncate(name), "detail": truncate(detail, MAX_VALUE)}
+                yield item | {"flow": self._flow_title(flow), "left": left}
+
+    def _data(self, flow: FlowNode) -> dict[str, Any]:
+        data = flow.frame.data
+        contents = next(iter(data.values())) if isinstance(data, dict) else None
+        fields = bare(contents) if isinstance(contents, dict) else {"data": data}
+        if not flow.frame.flow and flow.snapshot.context is not None:
+            fields = {"(context)": flow.snapshot.context} | fields
+        return {
+            "flow": self._flow_title(flow),
+            "state": stored_state(flow.frame.state),
+            "fields": _capped([name, _format(value)] for name, value in fields.items()),
+        }
+
+
+def _pending_items(flow: FlowNode) -> Iterator[tuple[str, str, str, Timer | None]]:
+    """Yield the kind, name, detail and timer of everything that the flow is waiting for."""
+    for work in flow.frame.work:
+        name = timeline.work_name(work)
+        match work:
+            case Task():
+                attempt = f" (attempt {work.attempt})" if work.attempt > 1 else ""
+                arguments = ", ".join(map(spoken, work.args))
+                yield "task" if work.running else "retry", name + attempt, arguments, work.timer
+            case PendingWork(approval=Approval() as approval):
+                yield "approval", name, spoken(approval.arguments), None
+            case PendingWork() if work.kind != "delegate":  # The diagram shows delegates.
+                yield work.kind, name, "", None
+    for slot, timer in flow.frame.timers.items():
+        assert timer.event  # Only a task's timer has no event.
+        content = "" if timer.event.content is None else spoken(timer.event.content)
+        yield "timer", timer.event.name or f"{slot} timeout", content, timer
+    if flow.down:
+        yield "down", flow.key, spoken(flow.down), None
+    held = flow.snapshot.held if flow.key else []
+    for kind, events in (("postponed", flow.frame.postponed), ("held", held)):
+        for event in events:
+            content = spoken(fields_in(event).get("message", event))
+            yield kind, class_name(records.tag_of(event)), content, None
+
+
+def _user_event(step: AppliedStep) -> Json:
+    """Return the signal as a state function receives it, without the runtime's ids."""
+    match step.signal:
+        case Finished():
+            return fields_in(step.stored_signal)["outcome"]
+        case Decide():
+            return fields_in(step.stored_signal)["decision"]
+        case Call() | Expired():
+            return records.without(step.stored_signal, "caller", "id")
+    return step.stored_signal
+
+
+def _transition_json(transition: timeline.TransitionRow) -> dict[str, Any]:
+    source = None if transition.event is None else stored_state(transition.source)
+    return transition._asdict() | {"source": source, "target": stored_state(transition.target)}
+
+
+def _format(value: Json) -> str:
+    return truncate(spoken(value), MAX_VALUE)
+
+
+def _capped(items: Iterable[Any]) -> dict[str, Any]:
+    first = list(islice(items, MAX_ITEMS + 1))
+    return {"items": first[:MAX_ITEMS], "more": len(first) > MAX_ITEMS}
+
+
+class ChainView(NamedTuple):
+    title: str
+    chain: records.ChainRecord
+    sent: bool = False
+    reply: Json = None
+
+    def to_json(self, max_messages: int) -> dict[str, Any]:
+        return {
+            "system": self.chain.system and _message_text(self.chain.system),
+            "opening": _message_text(self.chain.opening),
+            "earlier": max(0, len(self.chain.messages) - max_messages),
+            "messages": list(map(_message_json, self.chain.messages[-max_messages:])),
+            "sent": self.sent,
+            "reply": self.reply and _message_json(self.reply),
+        }
+
+
+def _chains(flows: FlowTree, step: AppliedStep) -> Iterator[ChainView]:
+    """Yield the chain of a task that just finished, then of pending tasks, then the kept chains."""
+    if isinstance(step.signal, Finished) and isinstance(step.work, Task):
+        replies = records.every(Reply, step.stored_signal)
+        yield from _task_chain(step.work, fields_in(replies[0])["message"] if replies else None)
+    for flow in flows.values():
+        for work in flow.frame.work:
+            if isinstance(work, Task):
+                yield from _task_chain(work, None, flow.key)
+    for via, flow in flows.items():
+        if (flow.key or not via) and (chain := flow.snapshot.main_chain):
+            yield ChainView(f"Kept by {flow.key or 'the run'}", chain)
+
+
+def _task_chain(task: Task, reply: Json, key: str = "") -> Iterator[ChainView]:
+    for chain in records.chains_in(*task.args)[:1]:
+        is_model = reply or (chain.node in task.args and task.method not in timeline.OTHER_TASKS)
+        title = (
+            "As the model received it" if is_model else f"As given to {timeline.work_name(task)}"
+        )
+        yield ChainView(f"{title} ({key})" if key else title, chain, True, reply)
+
+
+def _message_json(node: Json) -> dict[str, Any]:
+    message: Message = records.view(Message, node)
+    body: dict[str, Any] = {"text": _message_text(message.text), "calls": [], "extras": []}
+    match message:
+        case ToolResult(call_id, error=error):
+            return body | {"role": "error" if error else "result", "id": call_id}
+        case User(_, attachments, note):
+            for file in attachments:
+                name = file.name or file.url or file.media_type
+                body["extras"].append(truncate(f"{type(file).__name__.lower()} {name}"))
+            return body | {"role": "note" if note else "user"}
+        case Assistant(_, calls, native):
+            body["calls"] = [asdict(c) | {"arguments": _message_text(c.arguments)} for c in calls]
+            if native:
+                body["extras"].append(f"blocks that only {native.provider} reads")
+            return body | {"role": "assistant"}
+
+
+def _message_text(text: str) -> str:
+    if len(text) <= MAX_MESSAGE:
+        return text
+    return f"{text[:MAX_MESSAGE]}\n[the page shows {MAX_MESSAGE:,} of {len(text):,} characters]"
+
+
+def diff(old: Json, new: Json, path: str = "") -> Iterator[Change]:
+    if _same(old, new):
+        return
+    (tag, before), (new_tag, after) = _unpack(old), _unpack(new)
+    if tag != new_tag or tag is None or records.is_a(new, *_ATOMIC):
+        yield path, spoken(old), spoken(new)
+    elif tag == records.CHAIN:  # Its usage is skipped, because the replies already show it.
+        yield from diff(before["messages"], after["messages"], path)
+        for name in ("system", "opening"):
+            yield from diff(before[name], after[name], f"{path}.{name}")
+    elif isinstance(before, dict):
+        for name in before | after:
+            subpath = f"{path}[{name}]" if tag == "dict" else f"{path}.{name}".lstrip(".")
+            if name in before and name in after:
+                yield from diff(before[name], after[name], subpath)
+            elif name in before:
+                yield subpath, spoken(before[name]), None
+            else:
+                yield subpath, None, spoken(after[name])
+    else:
+        yield from _diff_lists(before, after, path)
+
+
+def _unpack(node: Json) -> tuple[str | None, Any]:
+    """Return a container's tag and contents, or (None, None) for a scalar."""
+    if isinstance(node, list):
+        return "list", node
+    if not isinstance(node, dict):
+        return None, None
+    ((tag, contents),) = node.items()
+    if tag == "dict":
+        pairs = contents.items() if isinstance(contents, dict) else contents
+        return tag, {spoken(key): item for key, item in pairs}
+    return (tag, contents) if tag in records.LISTS or isinstance(contents, dict) else (None, None)
+
+
+def _diff_lists(old: list[Json], new: list[Json], path: str) -> Iterator[Change]:
+    """Skip the common prefix and suffix, and compare the rest."""
+    prefix, suffix, shorter = 0, 0, min(len(old), len(new))
+    while prefix < shorter and _same(old[prefix], new[prefix]):
+        prefix += 1
+    while prefix + suffix < shorter and _same(old[-1 - suffix], new[-1 - suffix]):
+        suffix += 1
+    removed, added = old[prefix : len(old) - suffix], new[prefix : len(new) - suffix]
+    if len(removed) == len(added):
+        for index, pair in enumerate(zip(removed, added, strict=True), prefix):
+            yield from diff(*pair, f"{path}[{index}]")
+        return
+    for index, item in enumerate(removed, prefix):
+        yield f"{path}[{index}]", spoken(item), None
+    for index, item in enumerate(added, prefix):
+        yield f"{path}[{index}]", None, spoken(item)
+
+
+def _same(old: Json, new: Json) -> bool:
+    return old is new or (type(old) is type(new) and old == new)
