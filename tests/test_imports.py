@@ -1,7 +1,10 @@
 """An import loads only what its names need."""
 
+import ast
+import inspect
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 
@@ -26,3 +29,11 @@ def test_names_that_load_on_use_are_listed_and_found():
     program = "import clickpen.core; clickpen.core.effects.StartTask; print(*dir(clickpen))"
     listed = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert set(clickpen.__all__) <= set(listed)
+
+
+@pytest.mark.parametrize("package", ["clickpen", "clickpen.core", "clickpen.flows"])
+def test_a_lazy_name_is_the_one_that_type_checkers_see(package):
+    module = import_module(package)
+    for node in ast.walk(ast.parse(inspect.getsource(module))):
+        for alias in node.names if isinstance(node, ast.ImportFrom) else ():
+            assert getattr(module, alias.name) is getattr(import_module(node.module), alias.name)

@@ -83,27 +83,27 @@ if TYPE_CHECKING:
     from clickpen.llm.tools import tool
     from clickpen.runtime.ref import Ref
     from clickpen.runtime.runtime import Runtime, run, run_sync
-else:  # Modules are imported in order until one has the name, so the light ones are first.
-    __getattr__ = lazy_exports(
-        __name__,
-        ".functions",
-        ".llm.tools",
-        ".runtime.runtime",
-        ".llm.names",
-        ".flows.protocol",
-        ".core.diagram",
-        ".flows.answer",
-        ".flows.budget",
-        ".flows.conversation",
-        ".flows.guardrail",
-        ".flows.orchestrate",
-        ".flows.react",
-        ".flows.reflect",
-        ".flows.router",
-        ".llm.chain",
-        ".llm.model",
-        ".runtime.ref",
-    )
+else:
+    _EXPORTS = {
+        ".core.diagram": "diagram",
+        ".flows.answer": "Answer",
+        ".flows.budget": "Budget",
+        ".flows.conversation": "Conversation",
+        ".flows.guardrail": "Guardrail",
+        ".flows.orchestrate": "Orchestrate",
+        ".flows.protocol": "Outcome",
+        ".flows.react": "ReAct",
+        ".flows.reflect": "Reflect",
+        ".flows.router": "Router",
+        ".functions": "Context IdempotencyKey",
+        ".llm.chain": "Chain",
+        ".llm.model": "Model",
+        ".llm.names": "load_model",
+        ".llm.tools": "tool",
+        ".runtime.ref": "Ref",
+        ".runtime.runtime": "Runtime run run_sync",
+    }
+    __getattr__ = lazy_exports(__name__, _EXPORTS)
 
 __all__ = [
     "Action",

@@ -71,7 +71,6 @@ class Function:
         doc = inspect.getdoc(source) or (target.__doc__ if inspect.isfunction(target) else None)
         self.description, docs = _read_docstring(inspect.cleandoc(doc or ""))
         self.context_types: tuple[Any, ...] = ()
-        self.takes_state = False
         self._function = function
         self._state_params: dict[str, tuple[Any, Any]] = {}  # name -> (TypeAdapter, default)
         self._injected: dict[str, _Injected] = {}
@@ -94,17 +93,15 @@ class Function:
             injected, inner = _find_injection(hint)
             if injected is _Injected.STATE:
                 self._state_params[name] = TypeAdapter(inner), default
-                self.takes_state = True
-                continue
-            if injected:
+            elif injected:
                 self._injected[name] = injected
                 if injected is _Injected.CONTEXT:
                     self.context_types += (hint,)
-                continue
-            # The name is an alias, so that a parameter may be called `schema`, `json` or `_id`.
-            self._fields[name] = field = f"field_{len(fields)}"
-            doc_args: dict[str, Any] = {"description": docs[name]} if name in docs else {}
-            fields[field] = (Annotated[hint, Field(alias=name, **doc_args)], default)
+            else:  # The name is an alias, so that a parameter may be `schema`, `json` or `_id`.
+                self._fields[name] = field = f"field_{len(fields)}"
+                doc_args: dict[str, Any] = {"description": docs[name]} if name in docs else {}
+                fields[field] = (Annotated[hint, Field(alias=name, **doc_args)], default)
+        self.takes_state = bool(self._state_params)
         try:
             self._model = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
             self.parameters: dict[str, Any] = json_schema(TypeAdapter(self._model))
@@ -132,12 +129,9 @@ class Function:
     @property
     def defaults(self) -> dict[str, Any]:
         """The default value of each optional parameter."""
-        fields = {name: self._model.model_fields[field] for name, field in self._fields.items()}
-        return {
-            name: field.get_default(call_default_factory=True)
-            for name, field in fields.items()
-            if not field.is_required()
-        }
+        fields = ((name, self._model.model_fields[field]) for name, field in self._fields.items())
+        optional = {name: field for name, field in fields if not field.is_required()}
+        return {name: f.get_default(call_default_factory=True) for name, f in optional.items()}
 
     def bind(
         self,
@@ -229,7 +223,6 @@ def layers(function: Any) -> list[Any]:
 
 
 def unwrap(function: Any) -> Any:
-    """Return the callable under all decorators and partials."""
     return layers(function)[-1]
 
 

@@ -5,19 +5,16 @@ from collections.abc import Callable
 from importlib import import_module
 
 
-def lazy_exports(package: str, *modules: str) -> Callable[[str], object]:
-    """Return a `__getattr__` that finds each name of the package's `__all__` in these modules.
-
-    The modules are imported in order until one has the name. A module of the same name goes first.
-    """
+def lazy_exports(package: str, exports: dict[str, str]) -> Callable[[str], object]:
+    """Return a package's `__getattr__`. `exports` maps a module to its names, split by spaces."""
+    homes = {name: module for module, names in exports.items() for name in names.split()}
 
     def __getattr__(name: str) -> object:
-        namespace = vars(sys.modules[package])
-        if name in namespace["__all__"]:
-            for module in sorted(modules, key=lambda path: not path.endswith(f".{name.lower()}")):
-                # The name may be the module's own, which the import adds to the package.
-                if name in (names := vars(import_module(module, package)) | namespace):
-                    return namespace.setdefault(name, names[name])
-        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        module, namespace = import_module(homes[name], package), vars(sys.modules[package])
+        if name not in namespace:  # If the export is the module itself, the import has added it.
+            namespace[name] = getattr(module, name)
+        return namespace[name]
 
     return __getattr__

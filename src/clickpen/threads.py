@@ -17,9 +17,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class DaemonThreadExecutor(
-    ThreadPoolExecutor
-):  # A loop's default executor must have this base class.
+class DaemonThreadExecutor(ThreadPoolExecutor):  # A loop's default executor must have this base.
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
 

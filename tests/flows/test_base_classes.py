@@ -1,8 +1,6 @@
 """Agents and wrappers of a user's own, as the docs write them, behave like the built-in ones."""
 
-import copy
 import inspect
-import pickle
 import sys
 from dataclasses import dataclass
 from types import ModuleType
@@ -29,17 +27,14 @@ from clickpen import (
     tool,
 )
 from clickpen.flows import (
-    Blocked,
     BudgetExceeded,
     GetAnswer,
-    NotAccepted,
     SendBack,
     ToolLoop,
     Turn,
-    TurnLimit,
     task_kind,
 )
-from clickpen.llm import Assistant, Reply, ToolCall, ToolResult, Usage
+from clickpen.llm import Assistant, Reply, ToolCall, ToolResult
 from clickpen.testing import Driver, ScriptedModel, calls, explore
 from tests.ecosystem.test_spans import traces  # noqa: F401
 from tests.test_docs import ROOT, code_of
@@ -227,19 +222,3 @@ async def test_marked_tasks_have_no_span_of_their_own(traces):  # noqa: F811
     assert traces.lines("task", "chat") == [
         "invoke_workflow Bare > state working > chat ScriptedModel"
     ]
-
-
-LIMITS = TurnLimit, BudgetExceeded, NotAccepted
-
-
-@pytest.mark.parametrize(
-    "clone", [copy.copy, copy.deepcopy, lambda e: pickle.loads(pickle.dumps(e))]
-)
-@pytest.mark.parametrize(
-    "error", [*(cls("why", Chain().user("hi"), Usage(1)) for cls in LIMITS), Blocked("tool", "no")]
-)
-def test_errors_are_pickled_and_copied_whole(error, clone):
-    error.add_note("a note")
-    again = clone(error)
-    assert (type(again), again.args, str(again)) == (type(error), error.args, str(error))
-    assert vars(again) == vars(error)

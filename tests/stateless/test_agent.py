@@ -1,5 +1,3 @@
-import copy
-import pickle
 import threading
 from dataclasses import FrozenInstanceError, dataclass
 from datetime import date
@@ -10,8 +8,6 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from clickpen import tool
-from clickpen.extras import MissingExtra
-from clickpen.functions import InvalidArguments
 from clickpen.stateless import Agent, AgentError, Instruction, action
 from tests.stateless.shop import Address, Clerk, Order, add, double, giving, names, sign
 
@@ -218,18 +214,3 @@ def test_unknown_key_inside_a_dataclass_is_kept_like_any_other(first):
     assert post.set({"to": "Bergen"}).validate().size == Size(1, 2)
     refused("validation", "deep", Post(state=first).set, odd, strict=True)
     refused("validation", "lid", post.set, {"box": {"lid": True}})
-
-
-@pytest.mark.parametrize(
-    "duplicate", [copy.copy, copy.deepcopy, lambda error: pickle.loads(pickle.dumps(error))]
-)
-def test_errors_survive_pickle_and_copy(duplicate):
-    by_keyword = AgentError(kind="timeout", reason="slow", action="pay", attempts=2)
-    by_keyword.results, by_keyword.uncompensated = (("add", {"cents": 1}),), (("add", "down"),)
-    by_keyword.add_note("a note")
-    raised = refused("planning", "not registered", Clerk().plan, "unknown")
-    for error in (by_keyword, raised, InvalidArguments("bad"), MissingExtra("no", name="mcp")):
-        other = duplicate(error)
-        assert (type(other), other.args, vars(other)) == (type(error), error.args, vars(error))
-        assert str(other) == str(error)
-        assert getattr(other, "name", None) == getattr(error, "name", None)

@@ -5,18 +5,18 @@ Everything for writing a machine is imported from `clickpen`.
 
 from typing import TYPE_CHECKING
 
+from clickpen.core import signals
+from clickpen.core.errors import InvalidAction, InvalidMachine, Unstorable
+from clickpen.core.table import Cursor
 from clickpen.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from clickpen.core import effects, signals
+    from clickpen.core import effects
     from clickpen.core.engine import start, step
-    from clickpen.core.errors import InvalidAction, InvalidMachine, Unstorable
     from clickpen.core.snapshot import Snapshot
-    from clickpen.core.table import Cursor
 else:
-    __getattr__ = lazy_exports(
-        __name__, ".errors", ".table", ".engine", ".effects", ".signals", ".snapshot"
-    )
+    _EXPORTS = {".effects": "effects", ".engine": "start step", ".snapshot": "Snapshot"}
+    __getattr__ = lazy_exports(__name__, _EXPORTS)
 
 __all__ = [
     "Cursor",

@@ -15,7 +15,7 @@ from clickpen.core import orders
 from clickpen.core.approvals import json_arguments
 from clickpen.core.errors import Failure, InvalidAction
 from clickpen.core.events import Caller, Done, Enter, Event, Failed, Internal, Request, Timeout
-from clickpen.core.orders import Action, FlowKind, Name, RunFlow, Scope, Visibility
+from clickpen.core.orders import Action, Name, RunFlow, Scope, Visibility
 from clickpen.core.retry import Retry
 
 if TYPE_CHECKING:
@@ -81,9 +81,8 @@ def timeout(name: str, after: When, content: object = None) -> Action:
     """Get a `Timeout` after this long, in any state. Its content defaults to its name."""
     if not isinstance(name, str):
         raise InvalidAction(f"timeout takes a name first, as in timeout('reminder', {name!r})")
-    return orders.SetTimer(
-        _timer_delay(after), Timeout(name if content is None else content, "named", name)
-    )
+    event = Timeout(name if content is None else content, "named", name)
+    return orders.SetTimer(_timer_delay(after), event)
 
 
 def push_module(module: AnyMachine | type[AnyMachine]) -> Action:
@@ -136,9 +135,8 @@ def task(
     if retry is not None and not idempotent:
         raise InvalidAction("a task that is retried must be safe to repeat: add idempotent=True")
     limit = None if timeout is None else _finite_seconds(timeout)
-    return orders.RunTask(
-        method, args, _checked_key(key), _checked_scope(scope), limit, retry, idempotent
-    )
+    _check_work(key, scope)
+    return orders.RunTask(method, args, key, scope, limit, retry, idempotent)
 
 
 def delegate(
@@ -156,7 +154,7 @@ def delegate(
         progress: `"mute"` drops all that the flow publishes, and `"hold"` keeps that from
             subscribers until `release(key)`.
     """
-    return _run_flow("delegate", flow, input, key, scope, progress)
+    return _checked_flow(RunFlow("delegate", flow, input, key, scope, progress))
 
 
 def spawn(
@@ -174,16 +172,14 @@ def spawn(
         name: Registers the child, so that others can reach it. If the name is taken, it fails.
     """
     name = None if name is None else checked_name(name)
-    action = _run_flow("child", flow, input, key, scope, progress)
-    action.name = name
-    return action
+    return _checked_flow(RunFlow("child", flow, input, key, scope, progress, name))
 
 
 def monitor(name: str, *, key: str | None = None, scope: Scope = "state") -> Action:
     """Get `Done(Down(name, reason))` when the run of this name ends, or at once if none has it."""
-    return orders.Monitor(
-        checked_name(name), name if key is None else _checked_key(key), _checked_scope(scope)
-    )
+    checked_name(name)
+    _check_work(key, scope)
+    return orders.Monitor(name, name if key is None else key, scope)
 
 
 def approval(
@@ -198,25 +194,22 @@ def approval(
     if not (isinstance(name, str) and isinstance(why, str)):
         raise InvalidAction("an approval's name and why are text")
     copied = json_arguments({} if arguments is None else arguments)
-    return orders.RequestApproval(
-        name, copied, why, name if key is None else _checked_key(key), _checked_scope(scope)
-    )
+    _check_work(key, scope)
+    return orders.RequestApproval(name, copied, why, name if key is None else key, scope)
 
 
 def consult(request: Request[Any], *, key: str | None = None, scope: Scope = "state") -> Action:
     """Ask the nearest enclosing flow that `answers` this type. With none, get `Done(None)`."""
     if not isinstance(request, Request):
         raise InvalidAction(f"consult takes a Request, not {type(request).__name__}")
-    return orders.Consult(
-        request, type(request).__name__ if key is None else _checked_key(key), _checked_scope(scope)
-    )
+    _check_work(key, scope)
+    return orders.Consult(request, type(request).__name__ if key is None else key, scope)
 
 
 def send(to: str | Name, message: object) -> Action:
     """Cast to the delegate, or every child, under this key; or to any run, as `Name("audit")`."""
-    return orders.SendMessage(
-        Name(checked_name(to.text)) if isinstance(to, Name) else _checked_key(to), message
-    )
+    to = Name(checked_name(to.text)) if isinstance(to, Name) else _checked_key(to)
+    return orders.SendMessage(to, message)
 
 
 def cancel(key: str) -> Action:
@@ -251,14 +244,12 @@ def _caller_of(to: object) -> Caller:
     return caller
 
 
-def _run_flow(
-    kind: FlowKind, flow: AnyMachine, input: Any, key: str | None, scope: Scope, mode: Visibility
-) -> RunFlow:
-    if hasattr(input, "_graph") and not hasattr(flow, "_graph"):
+def _checked_flow(action: RunFlow) -> RunFlow:
+    if hasattr(action.input, "_graph") and not hasattr(action.flow, "_graph"):
         raise InvalidAction("the flow comes first, and then its input")
-    action = RunFlow(kind, flow, input, _checked_key(key), _checked_scope(scope), mode)
-    if mode not in ("live", "hold", "mute"):
-        raise InvalidAction(f"progress is 'live', 'hold' or 'mute', not {mode!r}")
+    _check_work(action.key, action.scope)
+    if action.progress not in ("live", "hold", "mute"):
+        raise InvalidAction(f"progress is 'live', 'hold' or 'mute', not {action.progress!r}")
     return action
 
 
@@ -288,7 +279,8 @@ def _checked_key(key: T) -> T:
     return key
 
 
-def _checked_scope(scope: Scope) -> Scope:
+def _check_work(key: str | None, scope: Scope) -> None:
+    if key is not None:
+        _checked_key(key)
     if scope not in ("state", "machine"):
         raise InvalidAction(f"scope is 'state' or 'machine', not {scope!r}")
-    return scope

@@ -3,8 +3,6 @@
 Both classes hold only plain values, so a process without the machine's code can list and decide.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass

@@ -43,9 +43,7 @@ class MachineInfo:
         self.accepts, self.answers = checker(machine.accepts), checker(machine.answers)
         self.intercepts = checker(machine.intercepts)
         self.is_flow = overrides(cls, "init")  # With no `init`, it is only a callback module.
-        self.parts: list[
-            tuple[str, MachineInfo]
-        ] = []  # the machines in its fields, with their paths
+        self.parts: list[tuple[str, MachineInfo]] = []  # the machines in its fields, with paths
         self.paths: dict[MachineInfo, list[str]] = {}  # the paths of each of those machines
         self.tasks: dict[str, tuple[Any, Check]] = {}  # each method's return type and its check
 
@@ -86,7 +84,7 @@ class Blueprint:
         self.storable = StorableTypes()
         pending = [self.root]
         for info in pending:
-            for path, machine in _parts(info.machine):
+            for path, machine in _machines_in_fields(info.machine, "", _MAX_CONTAINER_DEPTH):
                 if id(machine) not in self._by_identity:
                     name = f"{info.name}.{path}" if info.name else path
                     self.members[name] = self._by_identity[id(machine)] = MachineInfo(name, machine)
@@ -236,7 +234,6 @@ def blueprint(machine: AnyMachine) -> Blueprint:
 
 
 def not_accepted(info: MachineInfo, message: object) -> str:
-    """Return the error message for a message that a machine does not accept."""
     if isinstance(message, type):
         return f"{info.label} was sent the class {message.__name__}: send an instance of it"
     kind = type(message).__name__
@@ -249,15 +246,12 @@ def not_accepted(info: MachineInfo, message: object) -> str:
 
 
 def field_of(path: str) -> str:
-    """Return the name of the field with which a path starts."""
     return path.replace("[", ".").partition(".")[0]
 
 
-def _parts(machine: AnyMachine) -> Iterator[tuple[str, AnyMachine]]:
-    for field in dataclasses.fields(machine):
-        yield from _find_machines(
-            getattr(machine, field.name, None), field.name, _MAX_CONTAINER_DEPTH
-        )
+def _machines_in_fields(value: Any, prefix: str, depth: int) -> Iterator[tuple[str, AnyMachine]]:
+    for field in dataclasses.fields(value):
+        yield from _find_machines(getattr(value, field.name, None), prefix + field.name, depth)
 
 
 def _find_machines(value: object, path: str, depth: int) -> Iterator[tuple[str, AnyMachine]]:
@@ -268,7 +262,4 @@ def _find_machines(value: object, path: str, depth: int) -> Iterator[tuple[str, 
             if not isinstance(item, str | int | float):
                 yield from _find_machines(item, f"{path}[{state_name(key)}]", depth - 1)
     elif depth and dataclasses.is_dataclass(type(value)):
-        for field in dataclasses.fields(value):  # type: ignore[arg-type]
-            yield from _find_machines(
-                getattr(value, field.name, None), f"{path}.{field.name}", depth - 1
-            )
+        yield from _machines_in_fields(value, f"{path}.", depth - 1)

@@ -4,8 +4,6 @@ Ids have only ASCII letters, digits and underscores, and labels are escaped, so 
 syntax.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Hashable
 
@@ -23,7 +21,7 @@ MAX_FLOWS = 1_000  # boxes in one diagram; a flow that is used twice is drawn tw
 def diagram(machine: AnyMachine) -> str:
     """Return Mermaid source for a machine, its modules, and the flows in its fields."""
     writer = _DiagramWriter()
-    writer.flow(blueprint(machine).root, "", 1, ())
+    writer.flow(blueprint(machine).root, "", 1, [])
     return "\n".join(["stateDiagram-v2", *writer.lines, *writer.module_edges()]) + "\n"
 
 
@@ -33,15 +31,13 @@ class _DiagramWriter:
         self._ids: set[str] = set()
         self._nodes: list[tuple[MachineInfo, dict[Hashable, str]]] = []
 
-    def flow(
-        self, info: MachineInfo, prefix: str, depth: int, ancestors: tuple[MachineInfo, ...]
-    ) -> None:
+    def flow(self, info: MachineInfo, prefix: str, depth: int, outer: list[MachineInfo]) -> None:
         if len(self._nodes) >= MAX_FLOWS:
             raise ValueError(f"the diagram would have over {MAX_FLOWS:,} flows: draw a part of it")
         graph, pad = info.graph, "    " * depth
         ids = {state: self._id(prefix + state_name(state)) for state in graph.edges}
         self._nodes.append((info, ids))
-        ancestors, placed = (*ancestors, info), set[str]()
+        outer, placed = [*outer, info], set[str]()
         for state, id in ids.items():
             runs = graph.functions[str(state)].runs if graph.functions else ()
             inside = [(path, part) for path, part in info.parts if field_of(path) in runs]
@@ -49,37 +45,34 @@ class _DiagramWriter:
             if inside:
                 self.lines.append(f'{pad}state "{_escape(state_name(state))}" as {id} {{')
                 for path, part in inside:
-                    self._box(path, part, f"{id}_", depth + 1, ancestors)
+                    self._box(path, part, f"{id}_", depth + 1, outer)
                 self.lines.append(f"{pad}}}")
             elif id != state_name(state) or not graph.edges[state]:
                 self.lines.append(f'{pad}state "{_escape(state_name(state))}" as {id}')
         if info.is_flow:
             for start in graph.initial:
                 self.lines += [f"{pad}[*] --> {ids[node]}" for node in graph.nodes(start)]
-        labels = _labels(info.machine)
+        events = edge_events(info.machine)
         for state, targets in graph.edges.items():
             for node in (node for target in targets for node in graph.nodes(target)):
-                label = labels.get((state, node), "")
+                names = ", ".join(events.get((state, node), ()))
+                # Mermaid misreads "direction" at the end of a line too, so pad it for `_escape`.
+                label = f": {_escape(names + ' ')}".rstrip() if (state, node) in events else ""
                 self.lines.append(f"{pad}{ids[state]} --> {ids[node]}{label}")
         for path, part in info.parts:
             if path not in placed:
-                self._box(path, part, prefix, depth, ancestors)
+                self._box(path, part, prefix, depth, outer)
 
     def _box(
-        self,
-        path: str,
-        part: MachineInfo,
-        prefix: str,
-        depth: int,
-        ancestors: tuple[MachineInfo, ...],
+        self, path: str, part: MachineInfo, prefix: str, depth: int, outer: list[MachineInfo]
     ) -> None:
         id = self._id(prefix + path)
         opening = f'{"    " * depth}state "{_escape(f"{path} ({part.label})")}" as {id}'
-        if part in ancestors:  # The flow contains itself.
+        if part in outer:  # The flow contains itself.
             self.lines.append(opening)
             return
         self.lines.append(opening + " {")
-        self.flow(part, f"{id}_", depth + 1, ancestors)
+        self.flow(part, f"{id}_", depth + 1, outer)
         self.lines.append("    " * depth + "}")
 
     def module_edges(self) -> list[str]:
@@ -109,13 +102,6 @@ def edge_events(machine: AnyMachine) -> dict[tuple[Hashable, Hashable], list[str
         for (source, event), target in machine.transitions.items():
             events.setdefault((source, target), []).append(event.name)
     return events
-
-
-def _labels(machine: AnyMachine) -> dict[tuple[Hashable, Hashable], str]:
-    """Return the label of each edge of a table."""
-    events = edge_events(machine)
-    # Mermaid also misreads "direction" at the end of a line, so pad it for `_escape` to match.
-    return {edge: f": {_escape(', '.join(names) + ' ')}".rstrip() for edge, names in events.items()}
 
 
 def _escape(text: str) -> str:

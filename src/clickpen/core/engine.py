@@ -18,8 +18,6 @@ So a queued event that cancels some work is handled before that work's result is
 `work` and `tasks` start and cancel work, and `lifecycle` stops and restarts whole runs.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from clickpen.core import lifecycle, routing, tasks, transition, work
@@ -66,15 +64,11 @@ def initial_snapshot(
 
 
 def checked_id(id: str) -> str:
-    if (
-        not (isinstance(id, str) and id.isprintable() and 0 < len(id) <= MAX_NAME)
-        or SEPARATOR in id
-    ):
-        raise ValueError(
-            f"a run's id is 1 to {MAX_NAME} printable characters without {SEPARATOR!r}, "
-            f"not {id!r:.80}"
-        )
-    return id
+    if isinstance(id, str) and id.isprintable() and 0 < len(id) <= MAX_NAME and SEPARATOR not in id:
+        return id
+    raise ValueError(
+        f"a run's id is 1 to {MAX_NAME} printable characters without {SEPARATOR!r}, not {id!r:.80}"
+    )
 
 
 def step(
@@ -133,11 +127,9 @@ def _drain(run: StepState) -> None:
 def _receive(run: StepState, signal: Signal | Routed) -> None:
     # The most frequent signals are tested first, because a class pattern is slower than `if`.
     if type(signal) is Finished:
-        work.finished(run, signal)
-        return
+        return work.finished(run, signal)
     if isinstance(signal, (Cast, Call, Info)):
-        routing.route(run, Routed(signal))
-        return
+        return routing.route(run, Routed(signal))
     root = run.flows[0]
     match signal:
         case Routed():

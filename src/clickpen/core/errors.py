@@ -17,8 +17,6 @@ from typing import Any, TypeVar, cast
 
 E = TypeVar("E", bound=Exception)
 
-_PASSWORD = r"(:/+[^\s:/]*:)\S*(?=@)|(\bpassword=)[^\s&]*"
-
 
 class InvalidMachine(TypeError):
     """A machine's declarations are wrong."""
@@ -36,13 +34,20 @@ class Unstorable(TypeError):
     """A value has a type that the machine does not declare, or that JSON cannot hold."""
 
 
+def reduce_error(error: BaseException) -> tuple[Any, ...]:
+    """Pickle or copy an error. The default calls `__init__` with `args`, which may not fit it."""
+    args, attributes = error_to_parts(error)
+    return _new_error, (type(error), args), attributes | vars(error)  # `vars` has the notes.
+
+
 class Failure(Exception):
     """A machine or its work ended without a result. `fail("why")` makes one."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # The default calls the class with `args`, which fails if `__init__` takes anything else.
-        notes = {"__notes__": self.__notes__} if hasattr(self, "__notes__") else None
-        return _new_error, (type(self), *error_to_parts(self)), notes
+    __reduce__ = reduce_error
+
+    def __setstate__(self, state: dict[str, Any] | None) -> None:
+        for name, value in (state or {}).items():
+            object.__setattr__(self, name, value)  # A subclass may be a frozen dataclass.
 
 
 @dataclass(eq=False)
@@ -149,7 +154,7 @@ def format_error(error: BaseException) -> str:
 
 def redact_passwords(text: str) -> str:
     """Return the text with the passwords in its URLs and connection strings masked."""
-    return re.sub(_PASSWORD, r"\1\2***", text)
+    return re.sub(r"(:/+[^\s:/]*:)\S*(?=@)|(\bpassword=)[^\s&]*", r"\1\2***", text)
 
 
 def class_names(error: BaseException) -> tuple[str, ...]:
@@ -169,14 +174,12 @@ def retry_after_seconds(error: BaseException) -> float | None:
 
 
 def as_raised(error: BaseException) -> Raised:
-    """Return the `Raised` that represents an exception."""
     try:
         message = str(error)
     except Exception:
         message = "(its __str__ failed)"
-    raised = _new_raised(
-        type(error).__name__, message, class_names(error)[1:], retry_after_seconds(error)
-    )
+    name, bases = type(error).__name__, class_names(error)[1:]
+    raised = _new_raised(name, message, bases, retry_after_seconds(error))
     raised.__cause__ = error
     return raised
 
@@ -222,25 +225,22 @@ def error_to_parts(error: BaseException) -> tuple[tuple[Any, ...], dict[str, Any
 def error_from_parts(
     cls: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]
 ) -> BaseException:
-    """Rebuild an exception from the result of `error_to_parts`."""
     if issubclass(cls, Raised):
         return _new_raised(**attributes)
-    return _new_error(cls, args, attributes)
-
-
-def _new_error(
-    cls: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]
-) -> BaseException:
-    """Run only the built-in base's `__init__`, because a subclass's signature is unknown."""
-    error = cls.__new__(cls, *args)
-    builtin: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
-    builtin.__init__(error, *args)
+    error = _new_error(cls, args)
     for name, value in attributes.items():
         object.__setattr__(error, name, value)
     return error
 
 
+def _new_error(cls: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+    """Run only the built-in base's `__init__`, because a subclass's signature is unknown."""
+    error = cls.__new__(cls, *args)
+    builtin: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    builtin.__init__(error, *args)
+    return error
+
+
 def replace_error(error: E, **attributes: Any) -> E:
-    """Return a copy of an error with some attributes replaced."""
     args, attrs = error_to_parts(error)
     return cast(E, error_from_parts(type(error), args, attrs | attributes))

@@ -178,7 +178,6 @@ def _summarize(value: object) -> str:
 
 
 def state_name(state: object) -> str:
-    """Return a state's name as it appears in messages and diagrams."""
     if isinstance(state, Enum):
         return state.name
     if isinstance(state, type):

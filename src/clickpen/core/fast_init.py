@@ -7,8 +7,6 @@ counted by cachegrind). The classes must stay frozen: most are public, and the s
 frozen value by identity when it looks for changes.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any, TypeVar
 

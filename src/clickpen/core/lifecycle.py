@@ -8,8 +8,6 @@ while it is down. Its supervisor decides whether to restart it. It can be down i
   step again.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 
@@ -39,7 +37,6 @@ from clickpen.core.signals import (
     WoundUp,
 )
 from clickpen.core.snapshot import (
-    PendingWork,
     Routed,
     Snapshot,
     SupervisionState,
@@ -109,7 +106,14 @@ def suspension(life: SupervisionState | None) -> Suspended | None:
 
 def finished_work_ids(snapshot: Snapshot, signals: list[Signal]) -> tuple[int, ...]:
     """Return the ids of the work whose results are among these signals. A restart skips them."""
-    return tuple(s.id for s in signals if isinstance(s, Finished) and _is_awaited(snapshot, s))
+    entries = {id: entry for frame in snapshot.frames for id, entry in frame.work.items()}
+
+    def is_awaited(signal: Finished) -> bool:
+        if isinstance(entry := entries.get(signal.id), Task):
+            return entry.running and entry.attempt == signal.attempt
+        return entry is not None
+
+    return tuple(s.id for s in signals if isinstance(s, Finished) and is_awaited(s))
 
 
 def _failed_task(run: StepState, signal: Signal) -> tuple[WorkingFrame, int, Task] | None:
@@ -125,18 +129,7 @@ def _failed_task(run: StepState, signal: Signal) -> tuple[WorkingFrame, int, Tas
     return None
 
 
-def _is_awaited(snapshot: Snapshot, signal: Finished) -> bool:
-    for frame in snapshot.frames:
-        entry = frame.work.get(signal.id)
-        if isinstance(entry, PendingWork) or (
-            entry and entry.running and entry.attempt == signal.attempt
-        ):
-            return True
-    return False
-
-
 def receive_while_down(run: StepState, signal: Signal) -> None:
-    """Handle a signal for a supervised run that is down."""
     life, suspended = run.life, suspension(run.life)
     assert life
     match signal:
@@ -269,7 +262,6 @@ def _suspend(run: StepState, signal: Signal, error: Crashed) -> StepState:
 
 
 def _report_down(run: StepState) -> None:
-    """Tell the supervisor that this run is down."""
     assert run.life and run.life.down
     down = run.life.down
     run.cancel_timer(run.deadline)
@@ -311,10 +303,9 @@ def _not_running(run: StepState, outcome: Done | Failed | None) -> NotRunning:
     return not_running(run.before.name or run.id, outcome, "down" if run.life else "over")
 
 
-def not_running(name: str, outcome: Done | Failed | None, now: str = "over") -> NotRunning:
-    """Return the error for a message that an ended run will never answer."""
+def not_running(name: str, outcome: Done | Failed | None, status: str = "over") -> NotRunning:
     cause = outcome.error if isinstance(outcome, Failed) else None
     how = f"failed with {format_error(cause)}" if cause else "has its result"
-    error = NotRunning(f"the run {name!r} is {now}: it {how}")
+    error = NotRunning(f"the run {name!r} is {status}: it {how}")
     error.__cause__ = cause
     return error

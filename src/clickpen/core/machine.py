@@ -55,7 +55,6 @@ CURRENT_SCOPE: ContextVar[StepScope | TaskScope | None] = ContextVar("clickpen",
 
 
 def _read_scope(name: str, where: str) -> Any:
-    """Return a value of the current step or task, or raise an error that says where it exists."""
     try:
         return getattr(CURRENT_SCOPE.get(), name)
     except AttributeError:
@@ -184,9 +183,8 @@ class Machine(Generic[In, D, R, C]):
         If the data is an object, it comes as a dict of its fields. So does any object inside it
         that no longer fits its class. An enum member that no longer exists comes as its name.
         """
-        raise NotImplementedError(
-            f"{type(self).__name__} has no migrate(self, version, state, data)"
-        )
+        name = type(self).__name__
+        raise NotImplementedError(f"{name} has no migrate(self, version, state, data)")
 
     def context_types(self) -> Iterable[Any]:
         """Return the types that the context must have. Override this if configuration sets them."""
@@ -277,10 +275,9 @@ def _check_names(cls: type[AnyMachine]) -> None:
     for reserved in vars(Machine):
         plain_field = reserved in declared and "ClassVar" not in str(declared[reserved])
         if plain_field or isinstance(vars(cls).get(reserved), State):
-            message = f"{name}.{reserved} hides Machine.{reserved}: rename it"
-            if plain_field:
-                message += ", or drop the annotation if it is meant as that declaration"
-            raise InvalidMachine(message)
+            more = ", or drop the annotation if it is meant as that declaration"
+            fix = f"rename it{more}" if plain_field else "rename it"
+            raise InvalidMachine(f"{name}.{reserved} hides Machine.{reserved}: {fix}")
     for inherited in getattr(cls, "__dataclass_fields__", {}).values():
         is_field = "ClassVar" not in str(inherited.type)
         if is_field and inherited.name in vars(cls) and inherited.name not in declared:
@@ -307,13 +304,11 @@ def _check_declarations(cls: type[AnyMachine]) -> None:
             hint = suggest(rest, graph.edges)
             raise InvalidMachine(f"{name}.rests has {rest!r}, which is no state. {hint}")
     for state in graph.functions.values():
-        params = inspect.signature(state.function).parameters
+        where, params = f"{name}.{state.name}", inspect.signature(state.function).parameters
         too_few = len(params) < 3 and all(p.kind is not p.VAR_POSITIONAL for p in params.values())
         if too_few or list(params)[2:3] == ["event"]:
-            raise InvalidMachine(
-                f"{name}.{state.name} must take (self, event, data), in that order"
-            )
+            raise InvalidMachine(f"{where} must take (self, event, data), in that order")
         for flow in state.runs:
             if flow not in cls.__dataclass_fields__:
                 hint = suggest(flow, cls.__dataclass_fields__).replace("states", "fields")
-                raise InvalidMachine(f"{name}.{state.name} runs {flow!r}: no such field. {hint}")
+                raise InvalidMachine(f"{where} runs {flow!r}: no such field. {hint}")

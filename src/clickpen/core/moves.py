@@ -1,7 +1,5 @@
 """The results of a state callback: gen_statem's `next_state`, `keep_state` and the like."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeAlias, TypeVar

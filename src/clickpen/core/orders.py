@@ -13,7 +13,6 @@ from clickpen.core.signals import Leave, Revive
 if TYPE_CHECKING:
     from clickpen.core.machine import AnyMachine
 
-FlowKind: TypeAlias = Literal["delegate", "child"]
 Scope: TypeAlias = Literal["state", "machine"]
 Visibility: TypeAlias = Literal["live", "hold", "mute"]
 
@@ -83,7 +82,7 @@ class RunTask(Action):
 
 @dataclass(slots=True)
 class RunFlow(Action):
-    kind: FlowKind
+    kind: Literal["delegate", "child"]
     flow: AnyMachine
     input: object
     key: str | None

@@ -1,7 +1,5 @@
 """The retry policy of a task. It is plain data, and computes its waits with no random source."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,10 +36,8 @@ class Retry:
         max_wait: float | timedelta = 120,
         on: type[Exception] | UnionType | Sequence[type[Exception] | str] = Exception,
     ) -> None:
-        backoff, max_wait = (
-            wait.total_seconds() if isinstance(wait, timedelta) else wait
-            for wait in (backoff, max_wait)
-        )
+        backoff = backoff.total_seconds() if isinstance(backoff, timedelta) else backoff
+        max_wait = max_wait.total_seconds() if isinstance(max_wait, timedelta) else max_wait
         if not (attempts >= 1 and backoff >= 0 and max_wait >= 0):
             raise ValueError("Retry needs at least one attempt, and waits that are not negative")
         errors = alternatives(on)
@@ -57,6 +53,5 @@ class Retry:
         if requested > self.max_wait:
             return None
         jitter = 1 - zlib.crc32(f"{seed} {failures}".encode()) / 2**34
-        return max(
-            requested, min(self.backoff * 2.0 ** min(failures - 1, 64), self.max_wait) * jitter
-        )
+        backoff = min(self.backoff * 2.0 ** min(failures - 1, 64), self.max_wait)
+        return max(requested, backoff * jitter)

@@ -6,8 +6,7 @@ across runs. A flow's own events are never routed. A delegate or child records i
 in `owed`, so that no caller is left waiting when it ends.
 """
 
-from __future__ import annotations
-
+from collections import deque
 from collections.abc import Callable
 
 from clickpen.core.effects import Deliver, Log, Refuse, Respond
@@ -97,10 +96,8 @@ def pass_inward(run: StepState, flow: WorkingFrame) -> None:
 
 def requeue_unread(run: StepState, flow: WorkingFrame) -> None:
     """Requeue an ending delegate's unread messages, and fail the calls that it has not answered."""
-    unread = []
-    for item in (*flow.postponed, *flow.queue):
-        if isinstance(item, Routed):
-            unread.append(Routed(item.event, min(item.floor, flow.depth - 1)))
+    messages = (item for item in (*flow.postponed, *flow.queue) if isinstance(item, Routed))
+    unread = [Routed(item.event, min(item.floor, flow.depth - 1)) for item in messages]
     run.inbox.extendleft(reversed(unread))  # They are older than the signals in the inbox.
     requeued = {item.event.caller for item in unread if isinstance(item.event, Call)}
     for caller in [caller for caller in flow.owed if caller not in requeued]:
@@ -143,9 +140,8 @@ def report_unhandled(run: StepState, flow: WorkingFrame, event: Call | Cast | In
     if isinstance(event, Call):
         respond(run, event.caller, Failed(Unhandled(message)))
     else:
-        if isinstance(event.message, Request):
-            message += ": a Request is sent with call"
-        run.effects.append(Log(message))
+        hint = ": a Request is sent with call" if isinstance(event.message, Request) else ""
+        run.effects.append(Log(message + hint))
 
 
 def respond(run: StepState, caller: Caller, outcome: Done | Failed) -> None:
@@ -176,16 +172,12 @@ def withdraw(run: StepState, caller: Caller) -> None:
 
 
 def drop_events(flow: WorkingFrame, unwanted: Callable[[object], bool]) -> None:
-    """Drop the postponed and queued events that `unwanted` selects."""
-
     def stays(item: object) -> bool:
         return not unwanted(item.event if isinstance(item, Routed) else item)
 
     if not all(map(stays, (*flow.postponed, *flow.queue))):
         flow.postponed = Seq[Event | Routed](filter(stays, flow.postponed))
-        queued = list(filter(stays, flow.queue))
-        flow.queue.clear()
-        flow.queue.extend(queued)
+        flow.queue = deque(filter(stays, flow.queue))
 
 
 def has_responder(run: StepState, flow: WorkingFrame, request: object) -> bool:

@@ -29,14 +29,12 @@ class Seq(Sequence[T]):
         return _EMPTY.extend(items)
 
     def append(self, item: T) -> Seq[T]:
-        """Return this sequence with one more item."""
         longer: Seq[T] = object.__new__(Seq)
         longer._before, longer._last, longer._length = self, item, self._length + 1
         longer.validated, longer._memo = False, None
         return longer
 
     def extend(self, items: Iterable[T]) -> Seq[T]:
-        """Return this sequence with more items."""
         for item in items:
             self = self.append(item)
         return self

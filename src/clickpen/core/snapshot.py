@@ -135,9 +135,7 @@ class Snapshot:
     def approvals(self) -> list[Approval]:
         """The approvals that wait in this run and its delegates."""
         work = (entry for frame in self.frames for entry in frame.work.values())
-        return [
-            entry.approval for entry in work if isinstance(entry, PendingWork) and entry.approval
-        ]
+        return [item.approval for item in work if isinstance(item, PendingWork) and item.approval]
 
 
 _NO_EVENTS: Seq[Any] = Seq()

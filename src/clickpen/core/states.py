@@ -32,7 +32,11 @@ class State(Generic[D]):
     ) -> None:
         self.function = function
         self.name = function.__name__
-        self.to, self.runs = (_checked_names(self.name, names) for names in (to, runs))
+        for names in (to, runs):
+            if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+                problem = f"@state on {self.name} takes lists of names, as in to=['done']"
+                raise InvalidMachine(problem)
+        self.to, self.runs = tuple(to), tuple(runs)
         self.__doc__ = function.__doc__
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -50,12 +54,6 @@ class State(Generic[D]):
 
     def __call__(self, machine: Any, event: Event, data: D) -> Next[D]:
         return self.function(machine, event, data)
-
-
-def _checked_names(state: str, names: Sequence[str]) -> tuple[str, ...]:
-    if isinstance(names, str) or not all(isinstance(name, str) for name in names):
-        raise InvalidMachine(f"@state on {state} takes lists of names, as in to=['done']")
-    return tuple(names)
 
 
 @overload
@@ -134,7 +132,6 @@ def split_edge(edge: Hashable) -> tuple[str, str]:
 
 
 def read_graph(cls: type[Any], has_handle_event: bool) -> Graph:
-    """Build and check the graph of a machine's class."""
     names = dict.fromkeys(name for base in reversed(cls.__mro__) for name in vars(base))
     attributes = {name: inspect.getattr_static(cls, name) for name in names}
     functions = {name: value for name, value in attributes.items() if isinstance(value, State)}
@@ -170,9 +167,8 @@ def read_graph(cls: type[Any], has_handle_event: bool) -> Graph:
     graph = Graph(functions, edges, tuple(cls.initial or list(edges)[:1]))
     for start in graph.initial:
         if not graph.has(start):
-            raise InvalidMachine(
-                f"{cls.__name__}.initial has {start!r}, which is no state. {suggest(start, edges)}"
-            )
+            hint = suggest(start, edges)
+            raise InvalidMachine(f"{cls.__name__}.initial has {start!r}, which is no state. {hint}")
     return graph
 
 

@@ -127,5 +127,4 @@ class StepState:
 
 
 def work_id_of(name: str) -> int:
-    """Return the id inside a name from `StepState.work_name`."""
     return int(name.rpartition(SEPARATOR)[2])

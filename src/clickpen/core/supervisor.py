@@ -163,9 +163,8 @@ class SupervisorData:
     verdict: Exception | None = None  # the error to end with, once the children have stopped
 
     def with_child(self, name: str, **changes: Any) -> SupervisorData:
-        return replace(
-            self, children=self.children | {name: replace(self.children[name], **changes)}
-        )
+        child = replace(self.children[name], **changes)
+        return replace(self, children=self.children | {name: child})
 
     def without(self, *names: str) -> SupervisorData:
         children = self.children.copy()
@@ -203,7 +202,8 @@ class Supervisor(Machine[None, SupervisorData, None, Any]):
             if not isinstance(given := getattr(self, name), Mapping):
                 raise TypeError(f"a Supervisor's {name} is a dict by name: {{'db': Database()}}")
             specs = {
-                checked_name(n): c if isinstance(c, Child) else Child(c) for n, c in given.items()
+                checked_name(key): spec if isinstance(spec, Child) else Child(spec)
+                for key, spec in given.items()
             }
             object.__setattr__(self, name, specs)
         for name in self.children:
@@ -382,7 +382,10 @@ class Supervisor(Machine[None, SupervisorData, None, Any]):
                 raise NameTaken(f"there is a child {name!r} already")
             if request.kind not in self.kinds:
                 raise ValueError(f"{request.kind!r} is not one of the kinds {list(self.kinds)}")
-            self._check_input(name, child)
+            input = self._input(name, child)
+            if why := blueprint(self._spec(name, child).machine).root.input_error(input):
+                raise TypeError(why)
+            blueprint(self).storable.require(input, f"the input of {name!r}")
             if len(data.children) >= MAX_WORK:
                 raise Overloaded(f"a supervisor may have {MAX_WORK:,} children")
         except (Failure, TypeError, ValueError) as error:
@@ -405,20 +408,11 @@ class Supervisor(Machine[None, SupervisorData, None, Any]):
                     return keep(*actions, *then, data=data.without(name))
         return None
 
-    def _check_input(self, name: str, child: ChildState) -> None:
-        input = self._input(name, child)
-        if why := blueprint(self._spec(name, child).machine).root.input_error(input):
-            raise TypeError(why)
-        blueprint(self).storable.require(input, f"the input of {name!r}")
-
     def _start(self, name: str, child: ChildState) -> Action:
-        spec = self._spec(name, child)
-        registered_name = name if spec.register else None
+        spec, input = self._spec(name, child), self._input(name, child)
+        address = name if spec.register else None
         resume = False if spec.restart == "temporary" else spec.resume
-        input = self._input(name, child)
-        return RunFlow(
-            "child", spec.machine, input, name, "machine", "live", registered_name, True, resume
-        )
+        return RunFlow("child", spec.machine, input, name, "machine", "live", address, True, resume)
 
     def _stop(self, name: str, child: ChildState) -> tuple[Action, ...]:
         spec = self._spec(name, child)

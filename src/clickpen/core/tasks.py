@@ -4,8 +4,6 @@ These rules are in the step so that every driver shares them and they survive a 
 is not idempotent is never started twice.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from clickpen.core.blueprint import Blueprint
@@ -46,23 +44,22 @@ def finished(run: StepState, flow: WorkingFrame, task: Task, signal: Finished) -
         return  # That attempt has timed out.
     run.cancel_timer(task.timer)
     if isinstance(signal.outcome, Failed):
-        _retry_or_fail(
-            run, flow, signal.id, task, run.blueprint.storable.plain(signal.outcome.error)
-        )
+        error = run.blueprint.storable.plain(signal.outcome.error)
+        _retry_or_fail(run, flow, signal.id, task, error)
         return
     del flow.work[signal.id]
     info, value = run.blueprint.members[task.module], signal.outcome.value
-    declared, fits = info.tasks[task.method]
+    hint, fits = info.tasks[task.method]
     try:
         if not fits(value):
             raise TypeError(
                 f"{info.label}.{task.method} ran, but what it returned "
-                f"({format_type(type(value))}) is not the {format_type(declared)} that it declares"
+                f"({format_type(type(value))}) is not the {format_type(hint)} that it declares"
             )
         if not run.blueprint.storable.is_simple(type(value)):
             run.blueprint.storable.require(value, f"the result of {info.label}.{task.method}")
-    except (TypeError, RecursionError) as error:
-        flow.queue.append(Failed(error, task.key))
+    except (TypeError, RecursionError) as invalid:
+        flow.queue.append(Failed(invalid, task.key))
     else:
         flow.queue.append(Done(value, task.key))
 
@@ -74,9 +71,8 @@ def expired(run: StepState, flow: WorkingFrame, id: int, task: Task) -> None:
         return
     run.effects.append(CancelTask(id))
     message = f"{task.method} did not finish in {task.timeout:g} s"
-    _retry_or_fail(
-        run, flow, id, task, TimedOut(message) if task.idempotent else _outcome_unknown(message)
-    )
+    error = TimedOut(message) if task.idempotent else _outcome_unknown(message)
+    _retry_or_fail(run, flow, id, task, error)
 
 
 def restarted(run: StepState, flow: WorkingFrame, id: int, task: Task) -> None:

@@ -20,8 +20,6 @@ scope "state", before new work starts at the end of stage 4. A callback that ret
 event unhandled: a message goes on to the enclosing flow, and the flow's own event is a crash.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 
@@ -295,10 +293,8 @@ def _check_outcome(run: StepState, info: MachineInfo, outcome: Done | Failed) ->
         run.blueprint.storable.require(outcome.error, "the error", "raises")
         return
     if not info.fits_result(outcome.value):
-        raise TypeError(
-            f"the result of {info.label} is {format_type(info.result_type)}, "
-            f"not {format_type(type(outcome.value))}"
-        )
+        expected, actual = format_type(info.result_type), format_type(type(outcome.value))
+        raise TypeError(f"the result of {info.label} is {expected}, not {actual}")
     run.blueprint.storable.require(outcome.value, "the result", "Machine[Input, Data, Result]")
 
 

@@ -5,6 +5,7 @@ Containers are checked item by item. The fields of other objects are not checked
 
 from __future__ import annotations
 
+import operator
 import types
 from collections.abc import Callable, Collection, Mapping
 from functools import cache, lru_cache
@@ -87,9 +88,7 @@ def _single_checker(hint: Any, deep: bool) -> Check:
         if isinstance(value, Mapping) and len(args) == 2:
             return all(map(inner()[0], value)) and all(map(inner()[1], value.values()))
         if cls is tuple and args[-1] is not ...:
-            return len(value) == len(args) and all(
-                check(item) for check, item in zip(inner(), value, strict=True)
-            )
+            return len(value) == len(args) and all(map(operator.call, inner(), value))
         return len(inner()) != 1 or all(map(inner()[0], value))
 
     return fits
@@ -104,7 +103,6 @@ def reply_type(request: type) -> tuple[Any, Check]:
 
 
 def format_type(hint: Any) -> str:
-    """Format an annotation as its author would write it."""
     return " | ".join(map(_format_one, alternatives(hint))) or "nothing"
 
 

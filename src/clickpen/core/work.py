@@ -5,8 +5,6 @@ its flow's `work`. Cancelling removes the entry, and a result with no entry is d
 work never delivers an event. A gate holds or mutes the updates that a delegate or child publishes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any, Literal
@@ -52,17 +50,17 @@ _NO_RESPONDER = Done()  # the answer to a consultation that no flow takes
 
 def apply_immediate(run: StepState, flow: WorkingFrame, action: object) -> bool:
     """Carry out a reply, emit or release. Return False for any other action."""
-    declared = run.blueprint.storable
+    storable = run.blueprint.storable
     if isinstance(action, orders.Emit):
-        declared.require(action.value, "the emitted value")
+        storable.require(action.value, "the emitted value")
         run.effects.append(Publish(Emitted(action.value, flow.place.path), flow.place.via))
     elif isinstance(action, orders.ReplyAction):
         if isinstance(outcome := action.outcome, Done):
             poll = flow.owed.get(action.caller)
             _check_reply(action.request if poll is None else type(poll), outcome.value)
-            declared.require(outcome.value, "the reply")
+            storable.require(outcome.value, "the reply")
         else:
-            declared.require(outcome.error, "the error", "raises")
+            storable.require(outcome.error, "the error", "raises")
         routing.respond(run, action.caller, outcome)
     elif isinstance(action, orders.Release):
         held = [id for id, gate in flow.gates.items() if gate == (action.key, "hold")]
@@ -92,9 +90,8 @@ def perform(run: StepState, flow: WorkingFrame, action: orders.Action) -> None:
     elif type(action) is orders.SendMessage and action.to is not None:
         _send(run, flow, action.to, action.message)
     elif type(action) is orders.Monitor:
-        flow.work[id := run.new_id()] = PendingWork(
-            action.key, action.scope, "monitor", action.name
-        )
+        id = run.new_id()
+        flow.work[id] = PendingWork(action.key, action.scope, "monitor", action.name)
         run.effects.append(Watch(id, action.name))
     elif type(action) is orders.RequestApproval:
         id, key, path = run.new_id(), action.key, flow.place.path
@@ -161,10 +158,8 @@ def _begin_flow(run: StepState, flow: WorkingFrame, action: orders.RunFlow) -> N
     key = action.key if action.key is not None else fields[0] if fields else info.label
     stale = [id for id, gate in flow.gates.items() if gate[0] == key and id not in flow.work]
     _end_gates(run, flow, stale, "discard")
-    flow.work[id := run.new_id()] = PendingWork(
-        key, action.scope, action.kind, info.name, action.supervised
-    )
-    name = run.work_name(id)
+    name = run.work_name(id := run.new_id())
+    flow.work[id] = PendingWork(key, action.scope, action.kind, info.name, action.supervised)
     if action.progress != "live":
         flow.gates[id] = key, action.progress
         run.effects.append(Gate(name, action.progress))
@@ -202,10 +197,8 @@ def _send(run: StepState, flow: WorkingFrame, key: str | orders.Name, message: o
         run.blueprint.storable.require(message, "the message")
         run.effects.append(SendTo(key.text, message))
         return
-    keyed = [(id, entry) for id, entry in flow.work.items() if entry.key == key]
-    targets = [
-        (id, e) for id, e in keyed if isinstance(e, PendingWork) and e.kind in ("delegate", "child")
-    ]
+    keyed = [(id, e) for id, e in flow.work.items() if isinstance(e, PendingWork) and e.key == key]
+    targets = [(id, entry) for id, entry in keyed if entry.kind in ("delegate", "child")]
     if not targets:
         keys = sorted({entry.key for entry in flow.work.values()})
         raise InvalidAction(
@@ -334,11 +327,10 @@ def _close(run: StepState, flow: WorkingFrame, outcome: Done | Failed) -> Done |
         run.cancel_timer(timer)
     if flow.depth:
         routing.requeue_unread(run, flow)
+        run.flows.pop()
     elif flow.postponed and isinstance(outcome, Done):
         _warn_unread(run, flow)
     flow.timers, flow.postponed = {}, flow.postponed[:0]
-    if flow.depth:
-        run.flows.pop()
     return outcome
 
 

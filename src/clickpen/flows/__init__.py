@@ -6,10 +6,10 @@ can be copied. The other agents use private helpers, so write your own on `Wrapp
 
 from typing import TYPE_CHECKING
 
+from clickpen.core.events import Poll
 from clickpen.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from clickpen.core.events import Poll
     from clickpen.flows.budget import BudgetExceeded
     from clickpen.flows.classifiers import ByExamples, ByLength, ByModel, ByPattern
     from clickpen.flows.conversation import Answered, CancelTurn, GetChain
@@ -31,24 +31,23 @@ if TYPE_CHECKING:
     from clickpen.flows.tool_loop import ToolLoop
     from clickpen.flows.turn import Turn, plain_answer
     from clickpen.flows.wrapper import Wrapper, as_chain, input_for
-else:  # Modules are imported in order until one has the name, so those that ReAct needs are first.
-    __getattr__ = lazy_exports(
-        __name__,
-        ".protocol",
-        ".task_kinds",
-        ".turn",
-        ".wrapper",
-        ".flow_tool",
-        ".tool_loop",
-        ".budget",
-        ".classifiers",
-        ".conversation",
-        ".guardrail",
-        ".orchestrate",
-        ".reflect",
-        ".router",
-        "clickpen.core.events",
-    )
+else:
+    _EXPORTS = {
+        ".budget": "BudgetExceeded",
+        ".classifiers": "ByExamples ByLength ByModel ByPattern",
+        ".conversation": "Answered CancelTurn GetChain",
+        ".flow_tool": "FlowTool",
+        ".guardrail": "Block Blocked Rewrite SendBack",
+        ".orchestrate": "Subtask",
+        ".protocol": "AfterModel BeforeModel BeforeTool GetAnswer Paused Steering TurnLimit",
+        ".reflect": "Critique NotAccepted",
+        ".router": "Chosen Route",
+        ".task_kinds": "task_kind",
+        ".tool_loop": "ToolLoop",
+        ".turn": "Turn plain_answer",
+        ".wrapper": "Wrapper as_chain input_for",
+    }
+    __getattr__ = lazy_exports(__name__, _EXPORTS)
 
 __all__ = [
     "AfterModel",

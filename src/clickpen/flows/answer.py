@@ -66,10 +66,8 @@ class Answer(Wrapper[str | Chain, AnswerData, T], Generic[T]):
                 if error := attempt.final_error(self.corrections - data.corrected):
                     return fail(error)
                 chain, corrected = attempt.with_correction(self.correction), data.corrected + 1
-                return keep(
-                    consult(BeforeModel()),
-                    data=AnswerData(None, chain, data.usage, None, corrected),
-                )
+                data = AnswerData(None, chain, data.usage, corrected=corrected)
+                return keep(consult(BeforeModel()), data=data)
         return self.otherwise("asking", event, data)
 
     @builtin_task

@@ -5,19 +5,17 @@ The budget ends the run itself, so no inner flow can mistake a refusal for a tra
 The clock stops during a wait for approval, except for the time of other flows' model requests.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import KW_ONLY, dataclass, replace
 from datetime import timedelta
 from typing import Any
 
 from clickpen.core.actions import delegate, internal, reply, seconds, state_timeout
-from clickpen.core.events import Call, Caller, Done, Dropped, Event, Internal, Timeout
+from clickpen.core.events import Call, Done, Dropped, Event, Internal, Timeout
 from clickpen.core.machine import AnyMachine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.orders import Action
-from clickpen.core.snapshot import SEPARATOR, root_of
+from clickpen.core.snapshot import lineage, root_of
 from clickpen.core.states import state
 from clickpen.flows.protocol import AfterModel, BeforeModel, LimitReached, Outcome, Paused
 from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for
@@ -33,9 +31,9 @@ class BudgetExceeded(LimitReached):
 @dataclass(frozen=True)
 class BudgetData(Outcome[Any]):
     replies: int = 0  # `usage.requests` differs, because it counts a request when it is allowed.
-    left: float = math.inf  # This many seconds were left at the time `since`.
+    left: float = math.inf  # the seconds that were left at the time `since`
     since: float = 0
-    paused: frozenset[str] = frozenset()  # These runs wait for a person.
+    paused: frozenset[str] = frozenset()  # the ids of the runs that wait for a person
 
 
 class Budget(Wrapper[str | Chain, BudgetData, Any]):
@@ -68,8 +66,10 @@ class Budget(Wrapper[str | Chain, BudgetData, Any]):
 
     @state(to=["stopping", "done"], runs=["flow"])
     def spending(self, event: Event, data: BudgetData) -> Next[BudgetData]:
-        if data.paused:
-            data = replace(data, paused=_under_root(data.paused, root_of(self.run_id)))
+        if data.paused:  # A fork copies the original's run ids, so put them under the current root.
+            root = root_of(self.run_id)
+            paused = frozenset(root + run.removeprefix(root_of(run)) for run in data.paused)
+            data = replace(data, paused=paused)
         match event:
             case Call(BeforeModel() as request, caller):
                 if self.requests is not None and data.usage.requests >= self.requests:
@@ -81,7 +81,7 @@ class Budget(Wrapper[str | Chain, BudgetData, Any]):
                 usage = data.usage + Usage(requests=1)
                 # A flow that is dropped while paused never reports the end of its wait. Its
                 # parent's next request shows that the wait is over.
-                paused = _without_caller(data.paused, caller)
+                paused = frozenset(run for run in data.paused if caller.run not in lineage(run))
                 return self._update_clock(replace(data, usage=usage), reply(request, True), paused)
             case Call(AfterModel(cost) as request):
                 usage = data.usage + replace(cost, requests=0)
@@ -116,13 +116,3 @@ class Budget(Wrapper[str | Chain, BudgetData, Any]):
         left = max(0, data.left - max(0, spent))
         clock = state_timeout(None if paused and left else left)
         return keep(answer, clock, data=replace(data, left=left, since=self.now, paused=paused))
-
-
-def _under_root(runs: frozenset[str], root: str) -> frozenset[str]:
-    """Return these ids under the current root id, because a fork copies the original's ids."""
-    return frozenset(root + run.removeprefix(root_of(run)) for run in runs)
-
-
-def _without_caller(runs: frozenset[str], caller: Caller) -> frozenset[str]:
-    """Return these runs without the caller's run and its descendants."""
-    return frozenset(r for r in runs if not (r + SEPARATOR).startswith(caller.run + SEPARATOR))

@@ -1,7 +1,5 @@
 """Built-in classifiers for a Router. Each has `routes`, which the Router checks when built."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field

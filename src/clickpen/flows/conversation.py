@@ -5,8 +5,6 @@ Each message that a turn takes is answered once, when that turn ends. The chain 
 from the last finished turn, so it is sendable and has passed any guardrail.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import timedelta
@@ -56,7 +54,7 @@ from clickpen.llm.text import estimate_tokens, message_tokens
 MidTurn = Literal["queue", "steer", "interrupt", "refuse"]
 
 SUMMARY_SECONDS = 300  # Messages wait while a summary is written, so it needs a timeout.
-MAX_DOUBTS = 20  # A summary keeps at most this many calls of unknown outcome.
+MAX_DOUBTS = 20  # calls of unknown outcome that a summary keeps
 
 
 @dataclass(frozen=True)
@@ -87,10 +85,10 @@ class UserMessage:
 @dataclass(frozen=True)
 class ConversationData:
     chain: Chain
-    asked: Chain  # This is `chain` plus the user's messages that no turn has added to it yet.
+    asked: Chain  # `chain` plus the user's messages that no turn has added to it yet
     usage: Usage = field(default_factory=Usage)
-    output: Any = None  # This is the output of the last successful turn.
-    taken: tuple[UserMessage, ...] = ()  # The running turn answers these messages.
+    output: Any = None  # the output of the last successful turn
+    taken: tuple[UserMessage, ...] = ()  # the messages that the running turn answers
 
 
 class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
@@ -161,7 +159,8 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
                 return self._end_turn(replace(data, output=output), chain)
             case Failed(error, _, partial):
                 chain = self._chain_after(data, partial)
-                if _would_fail_again(error):  # A rejected question would fail later turns too.
+                # A question that the model rejects would fail later turns too.
+                if isinstance(error, ModelError) and not isinstance(error, ModelUnavailable):
                     chain = _drop_unanswered(chain)
                 return self._end_turn(data, chain, error)
             case Call(Steering() as request) if self.mid_turn == "steer":
@@ -215,10 +214,8 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
                 data = replace(data, chain=chain, asked=chain, usage=data.usage + cost)
                 return self._go_idle(data)
             case Failed(error):
-                why = Failure(
-                    f"the summary failed, so the chain stays whole: {format_error(error)}"
-                )
-                return self._go_idle(data, emit(why))
+                why = f"the summary failed, so the chain stays whole: {format_error(error)}"
+                return self._go_idle(data, emit(Failure(why)))
             case Call(CancelTurn()) | Cast(CancelTurn()):  # It may target a waiting message.
                 return self._go_idle(data, postpone())
         return self._otherwise(event, data)
@@ -318,14 +315,10 @@ def _drop_unanswered(chain: Chain) -> Chain:
     return chain.fork(length)
 
 
-def _would_fail_again(error: Exception) -> bool:
-    return isinstance(error, ModelError) and not isinstance(error, ModelUnavailable)
-
-
 def _tokens(chain: Chain) -> int:
     return sum(message_tokens(message, estimate_tokens) for message in chain)
 
 
 def _first_model(flow: AnyMachine) -> Model | None:
-    models = (getattr(member.machine, "model", None) for member in blueprint(flow).root.subtree())
+    models = (getattr(info.machine, "model", None) for info in blueprint(flow).root.subtree())
     return next((model for model in models if isinstance(model, Model)), None)

@@ -5,8 +5,6 @@ starts only after its call has passed. With output checks the flow is muted, bec
 results are unchecked, and the text is published after it passes. A check that raises fails the run.
 """
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -54,7 +52,6 @@ class SendBack:
     feedback: str
 
 
-Verdict: TypeAlias = Rewrite | Block | SendBack | None
 Stage: TypeAlias = Literal["input", "output", "tool"]
 
 
@@ -65,13 +62,10 @@ class Blocked(Failure):
         super().__init__(f"the {'tool call' if stage == 'tool' else stage} was blocked: {reason}")
         self.stage, self.reason = stage, reason
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.stage, self.reason), vars(self)
-
 
 @dataclass(frozen=True)
 class GuardrailData(Outcome[Any]):
-    asked: Chain | None = None  # The input is set here once it has passed.
+    asked: Chain | None = None  # the input, once it has passed its checks
     corrected: int = 0
     waiting: dict[str, BeforeTool | Steering] = field(default_factory=dict)
 
@@ -245,18 +239,16 @@ class Guardrail(Wrapper[str | Chain, GuardrailData, Any]):
     ) -> Rewrite | Block | SendBack:
         """Return the first `Block` or `SendBack`, or else the value after all rewrites."""
         for check in checks:
-            match verdict := await call_with_context(check, value, self.context):
-                case Rewrite(new):
-                    value = convert(new)
-                case Block() | SendBack():
-                    return verdict
-                case None:
-                    pass
-                case _:
-                    raise TypeError(
-                        "a check returns None to pass, or else Rewrite(value), Block(reason) or "
-                        f"SendBack(feedback), not {type(verdict).__name__}"
-                    )
+            verdict = await call_with_context(check, value, self.context)
+            if isinstance(verdict, Block | SendBack):
+                return verdict
+            if isinstance(verdict, Rewrite):
+                value = convert(verdict.value)
+            elif verdict is not None:
+                raise TypeError(
+                    "a check returns None to pass, or else Rewrite(value), Block(reason) or "
+                    f"SendBack(feedback), not {type(verdict).__name__}"
+                )
         return Rewrite(value)
 
     def context_types(self) -> Iterable[Any]:

@@ -4,8 +4,6 @@ Above the last level a subtask goes to this same flow, which makes it recursive.
 plan does not split goes straight to the worker, so the recursion also ends by itself.
 """
 
-from __future__ import annotations
-
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Annotated, Any
 
@@ -25,7 +23,7 @@ from clickpen.llm.model import Model
 from clickpen.llm.output import represent
 from clickpen.llm.text import fill_prompt
 
-MAX_WORKERS = 1_000  # This bounds the last level when every plan has `max_subtasks` parts.
+MAX_WORKERS = 1_000  # at the last level, if every plan has `max_subtasks` parts
 
 
 @dataclass(frozen=True)
@@ -84,16 +82,13 @@ class Orchestrate(Wrapper[str | Chain | SubtaskInput, OrchestrateData, str]):
         plan: Any = Annotated[list[str], Field(max_length=self.max_subtasks)]
         worker = Answer(model) if self.worker is None else self.worker
         check_flow(worker, "a worker")
-        object.__setattr__(self, "model", model)
-        object.__setattr__(self, "worker", worker)
-        object.__setattr__(self, "planner", Answer(model, output=plan))
-        object.__setattr__(self, "merger", Answer(model))
+        planner, merger = Answer(model, output=plan), Answer(model)
+        vars(self).update(model=model, worker=worker, planner=planner, merger=merger)
 
     def init(self, input: str | Chain | SubtaskInput) -> Next[OrchestrateData]:
         chain = as_chain(input.chain if isinstance(input, SubtaskInput) else input)
-        data = OrchestrateData(
-            None, chain, Usage(), input.depth if isinstance(input, SubtaskInput) else 0
-        )
+        depth = input.depth if isinstance(input, SubtaskInput) else 0
+        data = OrchestrateData(None, chain, Usage(), depth)
         prompt = chain.prefill("").note(fill_prompt(self.plan, limit=self.max_subtasks))
         return goto(self.planning, delegate(self.planner, prompt, progress="mute"), data=data)
 
@@ -134,9 +129,8 @@ class Orchestrate(Wrapper[str | Chain | SubtaskInput, OrchestrateData, str]):
         first, all_failed = data.ended[0], not any(isinstance(r, str) for r in data.ended.values())
         if all_failed and isinstance(first, Exception):
             return self.give_up("working", first, replace(data, ended={}))
-        prompt = fill_prompt(
-            self.merge, results=_format_results(data), question=data.chain.question
-        )
+        results = _format_results(data)
+        prompt = fill_prompt(self.merge, results=results, question=data.chain.question)
         data = replace(data, chain=data.chain.note(prompt))
         return goto(self.merging, delegate(self.merger, data.chain), data=data)
 

@@ -30,9 +30,6 @@ class LimitReached(Failure):
         super().__init__(message)
         self.chain, self.usage = chain, usage
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.chain, self.usage), vars(self)
-
 
 class TurnLimit(LimitReached):
     """An agent used all its turns without an answer. Run it on `chain` to carry on."""

@@ -51,9 +51,8 @@ class ReAct(ToolLoop[T], Generic[T]):
         if self.max_turns is not None and not self.max_turns >= 1:
             raise ValueError(f"max_turns is at least 1, not {self.max_turns}")
         super().__post_init__()
-        formatter = None
-        if self.output is not str:
-            formatter = Answer(self.model, output=self.output, retry=self.retry)
+        typed = self.output is not str
+        formatter = Answer(self.model, output=self.output, retry=self.retry) if typed else None
         object.__setattr__(self, "formatter", formatter)
 
     def init(self, input: str | Chain) -> Next[Turn]:

@@ -1,7 +1,5 @@
 """Reflect: drafting -> critiquing, and back to drafting until the draft is accepted."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
@@ -82,14 +80,12 @@ class Reflect(Wrapper[str | Chain, ReflectData, Any]):
     def drafting(self, event: Event, data: ReflectData) -> Next[ReflectData]:
         if not isinstance(event, Done):
             return self.otherwise("drafting", event, data)
-        data = self.merge_result(data, event.value)
-        prompt = fill_prompt(
-            self.review, question=data.chain.question, draft=represent(data.output)
-        )
-        if isinstance(self.critic, Machine):
-            review = delegate(
-                self.critic, input_for(self.critic, as_chain(prompt)), key="critic", progress="mute"
-            )
+        data, critic = self.merge_result(data, event.value), self.critic
+        draft = represent(data.output)
+        prompt = fill_prompt(self.review, question=data.chain.question, draft=draft)
+        if isinstance(critic, Machine):
+            input = input_for(critic, as_chain(prompt))
+            review = delegate(critic, input, key="critic", progress="mute")
         else:
             review = task(self.criticise, data.output, idempotent=True)
         return goto(self.critiquing, review, data=data)

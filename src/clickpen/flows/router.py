@@ -1,7 +1,5 @@
 """Router: classifying -> answering, by the one route that was chosen."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
@@ -43,7 +41,7 @@ class Route:
 
 @dataclass(frozen=True)
 class RouterData(Outcome[Any]):
-    system: str | None = None  # The input's system prompt is restored after the route has run.
+    system: str | None = None  # the input's system prompt, which is restored after the route
     route: str = ""
 
 
@@ -96,9 +94,8 @@ class Router(Wrapper[str | Chain, RouterData, Any]):
 
     @state(to=["done"], runs=["routes"])
     def answering(self, event: Event, data: RouterData) -> Next[RouterData]:
-        match event:
-            case Done(result):
-                return self.finish(self.merge_result(data, result))
+        if isinstance(event, Done):
+            return self.finish(self.merge_result(data, event.value))
         return self.otherwise("answering", event, data)
 
     def main_flow(self, data: RouterData) -> Any:
@@ -119,9 +116,9 @@ class Router(Wrapper[str | Chain, RouterData, Any]):
         return [hints.get("return")]
 
     def context_types(self) -> Iterable[Any]:
-        return (
-            () if isinstance(self.classify, Machine) else context_parameters(self.classify).values()
-        )
+        if isinstance(self.classify, Machine):
+            return ()
+        return context_parameters(self.classify).values()
 
     def _route_name(self, choice: object) -> Any:
         name = getattr(choice, "route", choice)
@@ -134,18 +131,16 @@ class Router(Wrapper[str | Chain, RouterData, Any]):
         if not (isinstance(name, str) and name in self.routes):
             # A model may guess wrong, but a function that names no route has a bug.
             if name is not None and not isinstance(self.classify, Machine):
-                return fail(
-                    ValueError(f"classify gave {name!r}: the routes are {list(self.routes)}")
-                )
+                why = f"classify gave {name!r}: the routes are {list(self.routes)}"
+                return fail(ValueError(why))
             name = self.fallback
         flow, chain = self.routes[name], data.chain
         input: object = Chosen(name, choice, chain)
         if takes(flow, "") or takes(flow, chain):
             fields = json.loads(to_text(choice)) if hasattr(choice, "route") else {}
             if fields := {key: value for key, value in fields.items() if key != "route"}:
-                chain = chain.note(
-                    fill_prompt(self.note, fields=json.dumps(fields, ensure_ascii=False))
-                )
+                notes = json.dumps(fields, ensure_ascii=False)
+                chain = chain.note(fill_prompt(self.note, fields=notes))
             input = input_for(flow, chain)
         start = delegate(flow, input, key=name)
         data = replace(data, chain=chain, route=name)

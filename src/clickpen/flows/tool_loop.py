@@ -94,12 +94,10 @@ class ToolLoop(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
         task(self.ask_model, Chain(), True, retry=self.retry, idempotent=True)
         if not isinstance(self.tools, Iterable):
             raise TypeError("tools is a list: write tools=[function]")
-        object.__setattr__(self, "model", as_model(self.model))
+        model = as_model(self.model)
         tools = toolbox(FlowTool(t) if isinstance(t, Machine) else t for t in self.tools)
         flows = {name: tool.flow for name, tool in tools.items() if isinstance(tool, FlowTool)}
-        object.__setattr__(self, "tools", tuple(tools.values()))
-        object.__setattr__(self, "_tools", tools)
-        object.__setattr__(self, "flows", flows)
+        vars(self).update(model=model, tools=tuple(tools.values()), _tools=tools, flows=flows)
 
     def query_model(
         self,

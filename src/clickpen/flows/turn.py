@@ -35,16 +35,16 @@ class Turn:
 
     chain: Chain
     usage: Usage = field(default_factory=Usage)
-    number: int = 0  # This counts the model's replies.
-    reply: Reply = field(default_factory=lambda: Reply(Assistant()))  # It is the latest.
-    results: tuple[ToolResult, ...] = ()  # These answer the calls of `reply`.
-    observation: str | None = None  # A request without tools sets this, and not `reply`.
-    pending: dict[str, ToolCall] = field(default_factory=dict)  # These are not yet allowed.
-    held: dict[str, str] = field(default_factory=dict)  # It says why a pending call needs approval.
-    edits: dict[str, Decision] = field(default_factory=dict)  # These changed a call's arguments.
-    allowed: tuple[ToolCall, ...] = ()  # These may run, and have not started.
+    number: int = 0  # how many replies the model has given
+    reply: Reply = field(default_factory=lambda: Reply(Assistant()))  # the latest with tools on
+    results: tuple[ToolResult, ...] = ()  # the results of the calls of `reply`
+    observation: str | None = None  # the text of a later reply to a request without tools
+    pending: dict[str, ToolCall] = field(default_factory=dict)  # calls not yet allowed, by id
+    held: dict[str, str] = field(default_factory=dict)  # why a pending call needs approval, by id
+    edits: dict[str, Decision] = field(default_factory=dict)  # decisions that changed arguments
+    allowed: tuple[ToolCall, ...] = ()  # calls that may run and have not started
     running: tuple[ToolCall, ...] = ()
-    doubts: tuple[InDoubtCall, ...] = ()  # These come from the whole chain.
+    doubts: tuple[InDoubtCall, ...] = ()  # the calls of unknown outcome in the whole chain
     budgeted: bool = False
     answer: Any = None
 

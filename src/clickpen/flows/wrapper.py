@@ -39,6 +39,7 @@ from clickpen.llm.output import represent
 In = TypeVar("In", contravariant=True)
 D = TypeVar("D", covariant=True, bound=Outcome[Any])
 T = TypeVar("T", covariant=True, default=Any)
+_CHECKERS: dict[int, tuple[Any, Check]] = {}  # Each entry keeps its hint alive, so no id is reused.
 
 
 class Wrapper(Machine[In, D, Outcome[T], Any], Generic[In, D, T]):
@@ -128,29 +129,19 @@ def as_model(model: Model | str | None) -> Model:
 
 
 def takes(flow: AnyMachine, value: object) -> bool:
-    """Return True if the value fits the flow's input type."""
-    return _checker_of(flow._types[0])(value)
-
-
-def _checker_of(hint: Any) -> Check:
+    hint = flow._types[0]
     if id(hint) not in _CHECKERS:
         _CHECKERS[id(hint)] = hint, checker(hint)
-    return _CHECKERS[id(hint)][1]
-
-
-_CHECKERS: dict[int, tuple[Any, Check]] = {}  # Each entry keeps its hint alive, so no id is reused.
+    return _CHECKERS[id(hint)][1](value)
 
 
 def check_flow(flow: object, role: str, *, also: object = "") -> None:
-    """Raise unless this is a machine that takes text or a chain."""
     if not isinstance(flow, Machine):
         kind = f"the class {flow.__name__}" if isinstance(flow, type) else type(flow).__name__
         raise TypeError(f"{role} must be a machine, such as Answer(model), not {kind}")
     if not any(takes(flow, sample) for sample in ("", Chain(), also)):
-        raise TypeError(
-            f"{role} must take str or Chain, but {type(flow).__name__} takes "
-            f"{format_type(flow._types[0])}"
-        )
+        name, input = type(flow).__name__, format_type(flow._types[0])
+        raise TypeError(f"{role} must take str or Chain, but {name} takes {input}")
 
 
 def input_for(flow: AnyMachine, chain: Chain) -> str | Chain:

@@ -1,13 +1,7 @@
 """The errors of a model request. Each message is one line, says what to do, and holds no key."""
 
-from typing import Any
-
+from clickpen.core.errors import reduce_error
 from clickpen.extras import missing_extra_message
-
-
-def reduce_error(error: BaseException) -> tuple[Any, ...]:
-    """Pickle or copy an error without calling `__init__`, whose parameters are not its `args`."""
-    return type(error).__new__, (type(error), *error.args), vars(error)
 
 
 class ModelError(Exception):
@@ -33,6 +27,5 @@ class ModelRefused(ModelError):
 
 
 def missing_extra(extra: str, error: ModuleNotFoundError) -> ModelError:
-    """Return the error for a model whose extra is not installed."""
     alternative = ", or name another model, such as openai:NAME" if extra == "local" else ""
     return ModelError(missing_extra_message("this model", extra, error) + alternative)

@@ -25,9 +25,8 @@ class _Attachment:
     def __post_init__(self) -> None:
         kind = type(self).__name__
         if not isinstance(self.data, bytes) or bool(self.data) == bool(self.url):
-            raise ValueError(
-                f"write {kind}.read(path), {kind}(data, media_type) or {kind}(url=...)"
-            )
+            forms = f"{kind}.read(path), {kind}(data, media_type) or {kind}(url=...)"
+            raise ValueError(f"write {forms}")
         if self.data and not self.media_type:
             raise ValueError(f"give the {kind}'s media type, such as image/png or application/pdf")
         _check_size(len(self.data), self.name or f"the {kind}")
@@ -37,10 +36,8 @@ class _Attachment:
         """Read a file. Without `media_type`, the type is guessed from the file's name."""
         path = Path(path)
         _check_size(path.stat().st_size, path.name)
-        media_type = (
-            media_type or _MEDIA_TYPES.get(path.suffix.lower()) or mimetypes.guess_type(path)[0]
-        )
-        if not media_type:
+        guess = _MEDIA_TYPES.get(path.suffix.lower())
+        if not (media_type := media_type or guess or mimetypes.guess_type(path)[0]):
             raise ValueError(f"the name {path.name} does not tell its type: give media_type=")
         if not (data := path.read_bytes()):
             raise ValueError(f"{path} is empty")
@@ -85,9 +82,8 @@ class ToolCall:
         """The parsed arguments. Raises `ValueError` unless they are a JSON object."""
         import pydantic_core
 
-        parsed = pydantic_core.from_json(
-            self.arguments.encode(errors="replace"), allow_inf_nan=False
-        )
+        encoded = self.arguments.encode(errors="replace")
+        parsed = pydantic_core.from_json(encoded, allow_inf_nan=False)
         if not isinstance(parsed, dict):
             raise ValueError("expected an object")
         return parsed

@@ -15,9 +15,9 @@ from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from itertools import count
-from typing import Any, TypeAlias, TypeVar, overload
+from typing import Any, TypeAlias
 
-from typing_extensions import TypeForm
+from typing_extensions import TypeForm, TypeVar
 
 from clickpen import tracing
 from clickpen.core.retry import Retry
@@ -28,7 +28,7 @@ from clickpen.llm.output import CORRECTION, Schema, parser_for
 from clickpen.llm.text import fill_prompt, transcript
 from clickpen.llm.tools import Tool, toolbox
 
-T = TypeVar("T")
+T = TypeVar("T", default=str)
 
 OnText: TypeAlias = Callable[[str], None] | None
 
@@ -113,37 +113,16 @@ class Model:
             message = replace(message, calls=tuple(calls))
         return reply if message is reply.message else replace(reply, message=message)
 
-    @overload
     async def ask(
         self,
         chain: Chain | str,
+        output: TypeForm[T] = str,  # type: ignore[assignment]
         *,
         corrections: int = 2,
         correction: str = CORRECTION,
         retry: Retry = RETRY,
         on_text: OnText = None,
-    ) -> tuple[str, Chain]: ...
-    @overload
-    async def ask(
-        self,
-        chain: Chain | str,
-        output: TypeForm[T],
-        *,
-        corrections: int = 2,
-        correction: str = CORRECTION,
-        retry: Retry = RETRY,
-        on_text: OnText = None,
-    ) -> tuple[T, Chain]: ...
-    async def ask(
-        self,
-        chain: Chain | str,
-        output: Any = str,
-        *,
-        corrections: int = 2,
-        correction: str = CORRECTION,
-        retry: Retry = RETRY,
-        on_text: OnText = None,
-    ) -> tuple[Any, Chain]:
+    ) -> tuple[T, Chain]:
         """Return the model's answer as a value of type `output`, and the chain that ends with it.
 
         Args:
@@ -166,12 +145,7 @@ class Model:
             chain, corrections = attempt.with_correction(correction), corrections - 1
 
     async def summarize(
-        self,
-        chain: Chain,
-        *,
-        keep: int = 6,
-        prompt: str = SUMMARY,
-        lead: str = SUMMARY_LEAD,
+        self, chain: Chain, *, keep: int = 6, prompt: str = SUMMARY, lead: str = SUMMARY_LEAD
     ) -> Chain:
         """Return `chain.last(keep)`, preceded by a note that summarises the other messages."""
         kept = chain.last(keep)
@@ -181,9 +155,8 @@ class Model:
         older = chain[: len(chain) - len(kept) + 1]
         if older[-1] is kept[0]:
             older.pop()
-        summary, summary_chain = await self.ask(
-            fill_prompt(prompt, conversation=transcript(None, older))
-        )
+        request = fill_prompt(prompt, conversation=transcript(None, older))
+        summary, summary_chain = await self.ask(request)
         start = Chain(chain.system, usage=chain.usage + summary_chain.usage)
         summarised = start.note(fill_prompt(lead, summary=summary)).add(*kept)
         return summarised.prefill(chain.opening)

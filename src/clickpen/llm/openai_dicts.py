@@ -18,11 +18,8 @@ def to_dict(message: Message) -> dict[str, Any]:
         case Assistant(text, ()):
             return {"role": "assistant", "content": text}
         case Assistant(text, calls):
-            return {
-                "role": "assistant",
-                "content": text or None,
-                "tool_calls": [*map(_write_call, calls)],
-            }
+            written = [*map(_write_call, calls)]
+            return {"role": "assistant", "content": text or None, "tool_calls": written}
         case ToolResult(call_id, text):
             return {"role": "tool", "tool_call_id": call_id, "content": text}
 
@@ -59,9 +56,8 @@ def from_dicts(entries: Iterable[Any]) -> tuple[str | None, list[tuple[int, Mess
             if entry["role"] not in ("system", "developer"):
                 messages.append((index, _from_dict(entry)))
             elif messages:
-                raise ValueError(
-                    "a chain's system prompt comes first: move it, or make it a user's"
-                )
+                why = "a chain's system prompt comes first: move it, or make it a user's"
+                raise ValueError(why)
             else:
                 system.append(_text(entry["content"]))
         except KeyError as error:

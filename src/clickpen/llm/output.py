@@ -60,7 +60,6 @@ class Attempt:
         return InvalidOutput(self.problem or "", self.chain) if corrections <= 0 else None
 
     def with_correction(self, correction: str) -> Chain:
-        """Return the chain with the correction added, ready to send again."""
         return self.chain.note(fill_prompt(correction, problem=self.problem))
 
 
@@ -103,7 +102,6 @@ class OutputParser:
         )
 
     def parse(self, chain: Chain, reply: Reply) -> Attempt:
-        """Parse a reply to this chain into its value, or the problem with it."""
         if reply.message.calls:  # No tools were offered, so these calls could never get results.
             reply = dataclasses.replace(reply, message=Assistant(reply.message.text))
         try:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import Any
 
-from clickpen.llm.messages import Assistant, Document, Message, ToolResult, User
+from clickpen.llm.messages import Assistant, Document, Image, Message, ToolResult, User
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _FRAMING_TOKENS = 4  # A chat template puts about this many around a message.
@@ -24,10 +24,7 @@ def transcript(system: str | None, messages: Iterable[Message], opening: str = "
     for message in messages:
         match message:
             case User(text, attachments):
-                labels = [
-                    f"[{type(a).__name__.lower()} {a.name or a.url or a.media_type}]"
-                    for a in attachments
-                ]
+                labels = [f"[{type(a).__name__.lower()} {_label(a)}]" for a in attachments]
                 lines.append(("note" if message.note else "user", " ".join([text, *labels])))
             case Assistant(text, calls):
                 if text or not calls:
@@ -51,12 +48,16 @@ def to_records(system: str | None, messages: Iterable[Message]) -> list[dict[str
 def _record(message: Message) -> dict[str, Any]:
     match message:
         case User(text, attachments, note):
-            names = [item.name or item.url or item.media_type for item in attachments]
+            names = list(map(_label, attachments))
             return {"role": "user", "text": text, "note": note, "attachments": names}
         case Assistant(text, calls):
             return {"role": "assistant", "text": text, "calls": [asdict(call) for call in calls]}
         case ToolResult():
             return {"role": "tool", **asdict(message)}
+
+
+def _label(attachment: Image | Document) -> str:
+    return attachment.name or attachment.url or attachment.media_type
 
 
 def estimate_tokens(text: str) -> int:

@@ -26,7 +26,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 ApprovalRule: TypeAlias = bool | Callable[..., Any]
 
-_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # This is the strictest provider's rule.
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # the strictest provider's rule
+_RENAME = "rename one with tool(function, name=...)"
 
 
 @overload
@@ -72,7 +73,6 @@ def tool(
 
 
 def is_tool(value: object) -> bool:
-    """Return True if `@tool` marked this value."""
     return inspect.isroutine(value) and hasattr(value, TOOL_MARK)
 
 
@@ -144,10 +144,8 @@ class Tool(Function):
 
     def _check_rule(self, rule: Callable[..., Any]) -> list[str]:
         """Check an approval rule's signature, and return the names of the parameters it takes."""
-        known, params = (
-            [*self._parameter_names(), *self._context_names],
-            inspect.signature(rule).parameters,
-        )
+        known = [*self._parameter_names(), *self._context_names]
+        params = inspect.signature(rule).parameters
         for name, param in params.items():
             by_name = param.kind not in (param.POSITIONAL_ONLY, param.VAR_POSITIONAL)
             optional = param.default is not param.empty or param.kind is param.VAR_KEYWORD
@@ -178,10 +176,6 @@ def toolbox(functions: Iterable[Callable[..., Any] | Tool]) -> dict[str, Tool]:
             raise TypeError(f"{function!r:.60} is several tools: unpack it, as in tools=[*them]")
         new = function if isinstance(function, Tool) else Tool(function)
         if (first := tools.setdefault(new.name, new)) is not new:
-            advice = (
-                new._rename_advice
-                or first._rename_advice
-                or "rename one with tool(function, name=...)"
-            )
+            advice = new._rename_advice or first._rename_advice or _RENAME
             raise ValueError(f"two tools are called {new.name!r}: {advice}")
     return tools

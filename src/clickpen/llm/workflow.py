@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, overload
 
-from clickpen.llm.errors import reduce_error
+from clickpen.core.errors import reduce_error
 
 T = TypeVar("T")
 R = TypeVar("R")

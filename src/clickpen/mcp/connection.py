@@ -1,10 +1,11 @@
-"""The connection to one MCP server, which reconnects on the next call after it is lost.
+"""The connection to one MCP server, a command or a URL. If it is lost, the next call reconnects.
 
 It runs on its own thread and event loop. The SDK's client must be entered and exited by one task,
 but an agent outlives tasks and loops: it may be created at import time and run under many loops.
 The thread also keeps a caller's cancellation from interrupting the SDK while it stops a server.
 
-A call is resent only if the server has said that it did not read the first request.
+A call is resent only if the server has said that it did not read the first request. Arguments,
+paths and headers can contain secrets, so logs and errors name a server by `label` only.
 """
 
 from __future__ import annotations
@@ -12,24 +13,42 @@ from __future__ import annotations
 import asyncio
 import atexit
 import contextvars
+import logging
 import os
+import re
+import shlex
 import threading
-from collections.abc import AsyncIterator, Coroutine
+from collections import deque
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
-from typing import Any, Self, TypeVar
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, Self, TypeAlias, TypeVar
+from urllib.parse import urlsplit
 
 import anyio
 import httpx2
 from mcp import Client, ConnectionClosedError, MCPError, SessionNotFoundError, types
+from mcp.client.stdio import StdioServerParameters, stdio_client
+from mcp.client.streamable_http import streamable_http_client
 
 from clickpen.core.errors import OutcomeUnknown, format_error
-from clickpen.mcp.transports import HTTP_STATUSES, MCPTransport, log
+from clickpen.llm.providers.http_model import is_http_url
+from clickpen.runtime.logs import RunFilter
 
 T = TypeVar("T")
+StrPath: TypeAlias = str | os.PathLike[str]
+
+log = logging.getLogger("clickpen.mcp")
+log.addFilter(RunFilter())
 
 MAX_TOOLS = 10_000  # per server
+MAX_EVENT_BYTES = 50_000_000  # The SDK's default limit is too small for a screenshot.
+HTTP_STATUSES: ContextVar[list[int]] = ContextVar("statuses")
+"""Collects the status of each POST in the current context, because the SDK's errors omit it."""
 
+_LAUNCHER = re.compile(r"(python[\d.]*|node|npx|bunx|uvx|pipx)(\.exe|\.cmd)?")
 _UNSENT_ERRORS = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
 _NO_ANSWER_CODES = (types.CONNECTION_CLOSED, types.PARSE_ERROR, types.REQUEST_TIMEOUT)
 
@@ -43,6 +62,7 @@ class MCPConnection:
 
     def __init__(self, transport: MCPTransport, timeout: float) -> None:
         self.transport, self._timeout = transport, timeout
+        self._server = f"the MCP server {transport.label}"
         self.pid = os.getpid()  # A forked child lacks the thread, and must not stop the server.
         self._loop = asyncio.new_event_loop()
         self._lock, self._is_open = threading.Lock(), True
@@ -105,13 +125,10 @@ class MCPConnection:
             self._track(session.task)
         await session.connect_finished.wait()
         if session.client is None:
-            raise ConnectionError(
-                f"cannot reach the MCP server {self.transport.label}: {session.failure}"
-            )
+            raise ConnectionError(f"cannot reach {self._server}: {session.failure}")
         return session, session.client
 
     async def list_tools(self) -> list[types.Tool]:
-        """Return the tools from every page of the server's list."""
         try:
             _, client = await self._connect()
         except ConnectionError as error:
@@ -131,9 +148,7 @@ class MCPConnection:
                     cursor = page.next_cursor
         except Exception as error:
             reason = _describe_error(error, self._timeout)
-            raise ConnectionError(
-                f"the MCP server {self.transport.label} did not list its tools: {reason}"
-            ) from None
+            raise ConnectionError(f"{self._server} did not list its tools: {reason}") from None
         return list(tools.values())
 
     async def call_tool(
@@ -141,7 +156,6 @@ class MCPConnection:
     ) -> types.CallToolResult:
         """Call a tool. Raise `OutcomeUnknown` if the server may or may not have run it."""
         session, client = await self._connect()
-        label = self.transport.label
         HTTP_STATUSES.set(statuses := list[int]())
         session.active_calls += 1
         try:
@@ -153,15 +167,13 @@ class MCPConnection:
                 session.stale = True  # The server has restarted, and did not read the request.
             elif isinstance(error.__cause__, _UNSENT_ERRORS) and not statuses:
                 session.stale = True
-                raise ConnectionError(f"cannot reach the MCP server {label}: {reason}") from None
+                raise ConnectionError(f"cannot reach {self._server}: {reason}") from None
             elif _is_refusal(error, status):
                 raise ToolError(reason) from None
             else:
                 session.stale |= isinstance(error, ConnectionClosedError)
-                log.warning(
-                    "the MCP server %s did not answer a call of %s: %s", label, name, reason
-                )
-                raise OutcomeUnknown(f"the MCP server {label} did not answer: {reason}") from None
+                log.warning("%s did not answer a call of %s: %s", self._server, name, reason)
+                raise OutcomeUnknown(f"{self._server} did not answer: {reason}") from None
         finally:
             session.active_calls -= 1
             if session.stale and not session.active_calls:
@@ -195,7 +207,7 @@ class _ServerSession:
 
     def __init__(self, transport: MCPTransport, timeout: float) -> None:
         self.client: Client | None = None
-        self.failure = "the connection was closed"  # This is reported if `client` is None.
+        self.failure = "the connection was closed"  # the reason to report if `client` is None
         self.stale = False  # If True, new calls need a new session.
         self.active_calls = 0
         self.connect_finished = asyncio.Event()
@@ -259,3 +271,111 @@ class _EofWatcher:
 
     async def __aexit__(self, *exception: object) -> None:
         await self._stream.aclose()
+
+
+class StdioTransport:
+    """Runs a server as a subprocess, and talks to it over its standard input and output."""
+
+    def __init__(
+        self, command: str | Sequence[StrPath], env: Mapping[str, str] | None, cwd: StrPath | None
+    ) -> None:
+        if isinstance(command, str):
+            try:
+                command = shlex.split(command.replace("\\", "\\\\") if os.name == "nt" else command)
+            except ValueError as error:
+                raise ValueError(f"an MCP server's command cannot be read: {error}") from None
+        words = [os.fspath(word) for word in command]
+        if not words:
+            raise ValueError("an MCP server is a command or a URL, and this one is empty")
+        if re.match(r"\w+=", words[0]):
+            raise ValueError(
+                "no shell runs an MCP server's command: write `env NAME=VALUE COMMAND`, "
+                "or give MCPTools env={...}"
+            )
+        self.label = Path(words[0]).name
+        program = next((word for word in words[1:] if not word.startswith("-")), "")
+        if _LAUNCHER.fullmatch(self.label) and re.fullmatch(r"[\w@./\\ -]+", program):
+            self.label += f" {Path(program).name}"
+        self.stderr_tail: deque[str] = deque(maxlen=3)
+        self._parameters = StdioServerParameters(
+            command=words[0], args=words[1:], env=dict(env or {}), cwd=Path(cwd) if cwd else None
+        )
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Any]:
+        # The server's stderr goes to the log, because ours may not be a file, as in a notebook.
+        self.stderr_tail.clear()
+        read_fd, write_fd = os.pipe()
+        reader = threading.Thread(target=self._log, args=[read_fd], name="clickpen", daemon=True)
+        reader.start()
+        try:
+            with os.fdopen(write_fd, "w", encoding="utf-8") as stderr:
+                async with stdio_client(self._parameters, stderr) as streams:
+                    yield streams
+        finally:
+            for _ in range(50):  # The wait is bounded: the server's children may hold the pipe.
+                if reader.is_alive():
+                    await asyncio.sleep(0.01)
+
+    def _log(self, stderr_fd: int) -> None:
+        secrets = [value for value in (self._parameters.env or {}).values() if len(value) >= 8]
+        with os.fdopen(stderr_fd, encoding="utf-8", errors="replace") as stderr:
+            while line := stderr.readline(10_000):
+                for secret in secrets:
+                    line = line.replace(secret, "***")
+                if line := line.strip():
+                    self.stderr_tail.append(line[:300])
+                    log.info("%s: %s", self.label, line)
+
+
+class StreamableHttpTransport:
+    stderr_tail: Sequence[str] = ()
+
+    def __init__(self, url: str, headers: Mapping[str, str] | None) -> None:
+        if not is_http_url(url):
+            raise ValueError("an MCP server's URL is written like http://localhost:8000/mcp")
+        self.label = urlsplit(url).netloc.rpartition("@")[2]
+        self._url = url
+        self._headers = {name: value.strip() for name, value in (headers or {}).items()}
+        for name, value in self._headers.items():
+            if not (value.isascii() and value.isprintable()):
+                raise ValueError(f"the header {name} has a line break or a non-ASCII character")
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Any]:
+        async def record_status(response: httpx2.Response) -> None:
+            if response.request.method == "POST":
+                HTTP_STATUSES.get([]).append(response.status_code)
+
+        async with (
+            httpx2.AsyncClient(
+                headers=self._headers,
+                timeout=httpx2.Timeout(30, read=None),  # The agent limits how long a call takes.
+                event_hooks={"response": [record_status]},
+            ) as http,
+            streamable_http_client(
+                self._url,
+                http_client=http,
+                max_sse_event_size=MAX_EVENT_BYTES,
+                keep_open_on_network_error=True,
+            ) as streams,
+        ):
+            yield streams
+
+
+MCPTransport: TypeAlias = StdioTransport | StreamableHttpTransport
+
+
+def make_transport(
+    server: str | Sequence[StrPath],
+    env: Mapping[str, str] | None,
+    cwd: StrPath | None,
+    headers: Mapping[str, str] | None,
+) -> MCPTransport:
+    if isinstance(server, str) and re.match(r"\s*\w+://", server):
+        if env or cwd:
+            raise ValueError("env and cwd are for a command, and this MCP server is a URL")
+        return StreamableHttpTransport(server.strip(), headers)
+    if headers:
+        raise ValueError("headers are for a URL, and this MCP server is a command")
+    return StdioTransport(server, env, cwd)

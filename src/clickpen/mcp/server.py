@@ -1,7 +1,5 @@
 """Serves flows as the tools of an MCP server. Each call is one run, which ends with the call."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 from typing import Any
@@ -21,7 +19,7 @@ from clickpen.functions import InvalidArguments
 from clickpen.llm.errors import ModelError
 from clickpen.llm.output import represent
 from clickpen.llm.tools import toolbox
-from clickpen.mcp.transports import log
+from clickpen.mcp.connection import log
 from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Approver, Runtime, result_with_approver
 

@@ -4,8 +4,6 @@ An agent's tools are part of its configuration, which steps read and which never
 server's tool list is therefore read once, before the agent is created.
 """
 
-from __future__ import annotations
-
 import asyncio
 import hashlib
 import math
@@ -29,8 +27,7 @@ from clickpen.core.actions import Duration, seconds
 from clickpen.functions import InvalidArguments, format_validation_errors, to_text
 from clickpen.llm.messages import ToolCall
 from clickpen.llm.tools import ApprovalRule, Tool, tool
-from clickpen.mcp.connection import MCPConnection, ToolError, closed_error
-from clickpen.mcp.transports import make_transport
+from clickpen.mcp.connection import MCPConnection, ToolError, closed_error, make_transport
 
 T = TypeVar("T")
 
@@ -207,13 +204,9 @@ class RemoteTool(Tool):
         approval: ApprovalRule,
     ) -> None:
         self._definition, self._send = definition, send
-        properties = {
-            name: _object_schema(schema)
-            for name, schema in (definition.input_schema.get("properties") or {}).items()
-        }
-        self._argument_defaults = {
-            name: schema.get("default") for name, schema in properties.items()
-        }
+        given = definition.input_schema.get("properties") or {}
+        properties = {key: _object_schema(schema) for key, schema in given.items()}
+        self._argument_defaults = {key: schema.get("default") for key, schema in properties.items()}
         super().__init__(tool(lambda: None, name=name, idempotent=idempotent, approval=approval))
         self.description = definition.description or definition.title or ""
         # OpenAI requires `properties`, even if it is empty.
@@ -243,9 +236,8 @@ class RemoteTool(Tool):
         with suppress(SchemaError, Unresolvable, re.error):  # A bad schema is left to the server.
             errors = islice(self._validator.iter_errors(values), 20)
             if invalid := [{"loc": item.absolute_path, "msg": item.message} for item in errors]:
-                raise InvalidArguments(
-                    f"{self.name} did not run. {format_validation_errors(invalid, 'arguments')}"
-                )
+                reason = format_validation_errors(invalid, "arguments")
+                raise InvalidArguments(f"{self.name} did not run. {reason}")
         return dict(values)
 
     @cached_property

@@ -11,17 +11,8 @@ from clickpen.llm.messages import Assistant, Message, Reply, ToolCall, ToolResul
 from clickpen.llm.model import Model
 from clickpen.llm.providers.http_model import HttpModel
 
-_OPTIONS = {
-    "frequency_penalty": ("frequency_penalty", float),
-    "max_completion_tokens": ("max_tokens", int),
-    "max_output_tokens": ("max_tokens", int),
-    "max_tokens": ("max_tokens", int),
-    "presence_penalty": ("presence_penalty", float),
-    "seed": ("seed", int),
-    "temperature": ("temperature", float),
-    "top_k": ("top_k", int),
-    "top_p": ("top_p", float),
-}
+_FLOAT_OPTIONS = ("frequency_penalty", "presence_penalty", "temperature", "top_p")
+_INT_OPTIONS = ("max_completion_tokens", "max_output_tokens", "max_tokens", "seed", "top_k")
 
 
 def model_attributes(model: Model) -> dict[str, Any]:
@@ -33,9 +24,10 @@ def model_attributes(model: Model) -> dict[str, Any]:
     else:
         kind = type(model).__name__
         return {"gen_ai.provider.name": kind, "gen_ai.request.model": kind}
-    for option, (key, convert) in _OPTIONS.items():
+    for option in (*_FLOAT_OPTIONS, *_INT_OPTIONS):
         if isinstance(value := model._options.get(option), int | float):
-            extra[f"gen_ai.request.{key}"] = convert(value)
+            key = "max_tokens" if option.startswith("max_") else option
+            extra[f"gen_ai.request.{key}"] = int(value) if option in _INT_OPTIONS else float(value)
     named = {"gen_ai.provider.name": provider, "gen_ai.request.model": name}
     return named | extra | {"gen_ai.request.stream": True}
 

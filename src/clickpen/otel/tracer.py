@@ -26,8 +26,9 @@ from clickpen.core import effects
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.blueprint import blueprint
 from clickpen.core.errors import Stopped, Suspended, class_names, format_error
-from clickpen.core.events import Call, Done, Dropped, Enter, Failed, Internal, state_name
+from clickpen.core.events import Done, Dropped, Enter, Failed, Internal, state_name
 from clickpen.core.machine import AnyMachine, HasOutput
+from clickpen.core.routing import is_consultation
 from clickpen.core.run_tree import RunEffect, RunTree
 from clickpen.core.snapshot import Snapshot, parent_of
 from clickpen.core.updates import Emitted, Retrying, Transition
@@ -132,10 +133,10 @@ class OtelTracer:
 class _FlowSpans:
     path: tuple[str, ...]
     span: Span
-    attributes: dict[str, Any]  # All spans inside the flow share these.
-    tool_span: Span | None  # This encloses `span` if a model called the flow as a tool.
+    attributes: dict[str, Any]  # shared by all spans inside the flow
+    tool_span: Span | None  # encloses `span`, if a model called the flow as a tool
     state_span: Span | None = None
-    calls: dict[str, ToolCall] = field(default_factory=dict)  # The current state emitted these.
+    calls: dict[str, ToolCall] = field(default_factory=dict)  # emitted in the current state
 
     @property
     def current(self) -> Span:
@@ -147,7 +148,7 @@ class RunSpans:
 
     def __init__(self, tracer: OtelTracer, tree: RunTree, origin: str | None) -> None:
         self._tracer, self._tree = tracer, tree
-        self._members = blueprint(tree.machine).members
+        self._machines = blueprint(tree.machine).members
         # A stored run continues its own trace, not the trace of the caller that woke it.
         carrier = {"traceparent": origin or ""}
         self._parent = context.get_current() if origin is None else _W3C.extract(carrier, Context())
@@ -230,8 +231,10 @@ class RunSpans:
             self._end_flows(run.id, depth, "stopped")
             machine = self._machine(run, path, transition.machine)
             flow = self._start_flow(run, path, machine, resumed=False)
-        name = transition.event if self._tracer.content else _redact_event(transition.event)
-        routine = event is None or isinstance(event, Done | Enter | Internal) or _is_consult(event)
+        name = transition.event
+        if not self._tracer.content and "('" in name:  # A one-word message may be a user's text.
+            name = name.partition("('")[0] + "(str)"
+        routine = isinstance(event, Done | Enter | Internal | None) or is_consultation(event)
         if target is not None and (event is None or target != source):
             self._enter_state(flow, target, name)
         elif not routine:
@@ -271,8 +274,8 @@ class RunSpans:
         """Find a flow's machine. A delegate that ended in this step has only its label left."""
         for frame in run.frames:
             if frame.place.path == path:
-                return self._members[frame.place.flow].machine
-        labelled = (member.machine for member in self._members.values() if member.label == label)
+                return self._machines[frame.place.flow].machine
+        labelled = (info.machine for info in self._machines.values() if info.label == label)
         return next(labelled, self._tree.machine)
 
     def _start_flow(
@@ -348,18 +351,9 @@ def _depth(run: Snapshot, path: tuple[str, ...]) -> int:
     return len(path) - len(run.frames[0].place.path)
 
 
-def _is_consult(event: object) -> bool:
-    return isinstance(event, Call) and event.caller.consults
-
-
 def _bare_state_name(state: object) -> str:
     """Return a state's name, without the values that a state such as `Paying(card)` holds."""
     if type(state) is tuple:
         return f"({', '.join(map(_bare_state_name, state))})"
-    return state_name(state) if isinstance(state, str | int | Enum | type) else type(state).__name__
-
-
-def _redact_event(event: str) -> str:
-    """Remove a one-word message from an event's name, because the word may be a user's text."""
-    kind, quoted, _ = event.partition("('")
-    return f"{kind}(str)" if quoted else event
+    is_plain = isinstance(state, str | int | Enum | type) and not isinstance(state, tuple)
+    return state_name(state) if is_plain else type(state).__name__

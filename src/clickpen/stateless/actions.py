@@ -4,8 +4,6 @@ An action is a typed function. An instruction is plain data that names an action
 parameters. Every attempt at a call gets fresh copies, so no attempt sees an earlier one's changes.
 """
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -74,8 +72,6 @@ def action(
 
 
 class ActionFunction(Function):
-    """A function together with its `@action` options."""
-
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         options = _options_of(function)
@@ -85,7 +81,6 @@ class ActionFunction(Function):
         self.compensation = None if compensate is None else ActionFunction(compensate)
 
     def select_params(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the values that the action has a parameter for."""
         return {name: values[name] for name in self.parameters["properties"] if name in values}
 
     def matches(self, ref: ActionRef) -> bool:
@@ -216,11 +211,9 @@ class ActionCall:
         action = self.action
         for hint in action.context_types:
             if not checker(hint)(self.context):
-                raise AgentError(
-                    "validation",
-                    f"it needs a context of type {format_type(hint)}, but got "
-                    f"{format_type(type(self.context))}: plan it with context=...",
-                )
+                expected, actual = format_type(hint), format_type(type(self.context))
+                reason = f"it needs a context of type {expected}, but got {actual}"
+                raise AgentError("validation", f"{reason}: plan it with context=...")
         state = deep_copy(self.state) if action.takes_state else None
         context = deep_copy(self.context) if action.context_types else None
         try:

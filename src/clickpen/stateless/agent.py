@@ -273,12 +273,6 @@ class Agent(Generic[S]):
             raise AgentError("planning", reason, action=name)
         return name
 
-    def _get_action(self, name: str) -> ActionFunction:
-        if action := self._known.get(self._allowed_name(name)):
-            return action
-        reason = "its function stayed with the server that this agent came from: register it again"
-        raise AgentError("planning", reason)
-
 
 def _refuse_mutation(agent: Agent[Any], name: str, value: object = None) -> NoReturn:
     raise FrozenInstanceError(
@@ -289,8 +283,7 @@ def _refuse_mutation(agent: Agent[Any], name: str, value: object = None) -> NoRe
 
 # A frozen dataclass may not define these methods in its body, and the generated ones let an
 # instance of a subclass gain attributes.
-for _method in ("__setattr__", "__delattr__"):
-    setattr(Agent, _method, _refuse_mutation)
+Agent.__setattr__ = Agent.__delattr__ = _refuse_mutation  # type: ignore[assignment]
 
 
 def _flatten(actions: Iterable[Any]) -> list[ActionRef]:
@@ -433,7 +426,9 @@ class Run:
     async def _run_instruction(self, instruction: Instruction, feed: object, key: str) -> Any:
         name, agent = instruction.action, self._agent
         with error_location(agent.name, name):
-            action = agent._get_action(name)
+            if not (action := agent._known.get(agent._allowed_name(name))):
+                reason = "its function stayed with the server that this agent came from"
+                raise AgentError("planning", f"{reason}: register it again")
             if isinstance(feed, dict):
                 feed = action.select_params(feed)  # Selecting first leaves less to copy.
             params = action.select_params(copy_fields(feed, "the feed") or {})

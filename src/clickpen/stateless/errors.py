@@ -35,10 +35,6 @@ class AgentError(Failure):
         lines += [f"Could not compensate {name}: {reason}" for name, reason in self.uncompensated]
         return "\n".join(lines)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # The default calls __init__(*self.args), and `args` lacks the fields passed by keyword.
-        return type(self).__new__, (type(self), *self.args), vars(self)
-
 
 @contextmanager
 def error_location(agent: str, action: str | None = None, attempts: int = 0) -> Iterator[None]:

@@ -36,9 +36,9 @@ from clickpen.stateless.agent import (
     Agent,
     Changes,
     CommandOptions,
-    Settings,
     Run,
     Runner,
+    Settings,
     chain,
     check_runner,
     one,
@@ -102,8 +102,6 @@ class Resume(Request[None]):
 
 @dataclass(frozen=True, slots=True)
 class ServerData:
-    """The server's data."""
-
     agent: Agent[Any]
     command: Command | None = None  # the current command
     runs: int = 0  # how many runs the current command has finished
@@ -275,7 +273,12 @@ class Server(Machine[A | None, ServerData, A, Any], Generic[A]):
         """Handle events that all states treat alike. `go` makes the move after Pause or Resume."""
         match event:
             case Call(Command() as command) | Cast(Command() as command):
-                return self._check_command(command) or _queue_command(command, data)
+                if refusal := self._check_command(command):
+                    return refusal
+                if data.behind:
+                    return keep(postpone())
+                batch = (*data.batch, command)
+                return keep(data=replace(data, batch=batch, behind=len(batch) == BATCH_SIZE))
             case Call(Pause() | Resume() as message) | Cast(Pause() | Resume() as message):
                 data = replace(data, pausing=isinstance(message, Pause))
                 return go(data, *_reply_if_call(message, None))
@@ -286,17 +289,9 @@ class Server(Machine[A | None, ServerData, A, Any], Generic[A]):
             case Done():
                 return keep(emit(event))
             case Failed(error, child):
-                return keep(
-                    emit(event), self._log(f"the child {child!r} failed: {format_error(error)}")
-                )
+                report = self._log(f"the child {child!r} failed: {format_error(error)}")
+                return keep(emit(event), report)
         return None
-
-
-def _queue_command(command: Command, data: ServerData) -> Next[ServerData]:
-    if data.behind:
-        return keep(postpone())
-    batch = (*data.batch, command)
-    return keep(data=replace(data, batch=batch, behind=len(batch) == BATCH_SIZE))
 
 
 def _reply_if_call(request: Request[Any], value: object) -> list[Action]:
@@ -321,9 +316,8 @@ class _AgentHost:
     def admit(self, agent: Agent[Any]) -> Agent[Any]:
         """Check that the server can run this agent, and return it as plain data."""
         if type(agent) is not self._agent_class:
-            raise TypeError(
-                f"this server runs a {self._agent_class.__name__}, not {type(agent).__name__}"
-            )
+            expected = self._agent_class.__name__
+            raise TypeError(f"this server runs a {expected}, not {type(agent).__name__}")
         with error_location(agent.name):
             self.check_actions(agent)
             self.check_step(agent, ())
@@ -341,16 +335,8 @@ class _AgentHost:
                 self.check_storable(agent._state, "the state")
         run = Run(agent, command.settings, key, self, context)
         agent, directives = await run._execute(self._runners[command.runner])
-        for_server: list[Spawn | Stop] = []
-        for directive in directives:
-            match directive:
-                case Spawn(child, Agent() as input):  # The child server declares the functions.
-                    for_server.append(Spawn(child, _detach_actions(input)))
-                case Spawn() | Stop():
-                    for_server.append(directive)
-        return RunResult(
-            _detach_actions(agent), tuple(for_server), bool(agent._pending and run._steps)
-        )
+        own = tuple(_storable_form(item) for item in directives if isinstance(item, Spawn | Stop))
+        return RunResult(_detach_actions(agent), own, bool(agent._pending and run._steps))
 
     def attach_actions(self, agent: Agent[Any]) -> Agent[Any]:
         """Give the agent every function that the server declares, so that names resolve."""
@@ -375,10 +361,8 @@ class _AgentHost:
         for name in agent.actions:
             declared = self._actions.get(name)
             if declared is None or not declared.matches(known.get(name, declared).function):
-                raise AgentError(
-                    "planning",
-                    f"the server does not declare {name}: add it, as in Server(actions=[{name}])",
-                )
+                why = f"the server does not declare {name}: add it, as in Server(actions=[{name}])"
+                raise AgentError("planning", why)
 
     def check_step(self, agent: Agent[Any], directives: Iterable[Directive]) -> None:
         self.check_storable(agent._state, "the state")
@@ -401,12 +385,16 @@ class _AgentHost:
             raise AgentError("planning", reason + (", ".join(children) or "none"))
         child = blueprint(self._server).member(children[name], "Spawn")
         if not child.fits_input(directive.input):
-            raise AgentError(
-                "validation",
-                f"the child {name!r} takes {format_type(child.input_type)} as input, "
-                f"not {format_type(type(directive.input))}",
-            )
+            expected, actual = format_type(child.input_type), format_type(type(directive.input))
+            reason = f"the child {name!r} takes {expected} as input, not {actual}"
+            raise AgentError("validation", reason)
         self.check_storable(directive.input, f"the input of {name!r}")
+
+
+def _storable_form(directive: Spawn | Stop) -> Spawn | Stop:
+    if isinstance(directive, Spawn) and isinstance(directive.input, Agent):
+        return Spawn(directive.child, _detach_actions(directive.input))  # Its server has them.
+    return directive
 
 
 def _detach_actions(agent: Agent[Any]) -> Agent[Any]:

@@ -11,15 +11,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any, TypeVar, cast
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    Field,
-    RootModel,
-    ValidationError,
-    ValidationInfo,
-    create_model,
-)
+from pydantic import AfterValidator, BaseModel, Field, RootModel, ValidationError, create_model
 
 from clickpen.core.errors import format_error
 from clickpen.core.storable import JSON_TYPES
@@ -54,7 +46,7 @@ def plain_copy(value: Any, label: str, *, keep_models: bool = False, depth: int 
     if isinstance(value, BaseModel) and not keep_models:
         if isinstance(value, RootModel):
             return recurse(value.root)
-        value = _model_fields(value)
+        value = _fields_of(value)
     if isinstance(value, Mapping):
         return {key: recurse(item) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -64,10 +56,8 @@ def plain_copy(value: Any, label: str, *, keep_models: bool = False, depth: int 
 
 def copy_fields(value: Any, label: str) -> dict[str, Any] | None:
     """Copy the fields of a mapping, model or dataclass. Return None for any other value."""
-    if dataclasses.is_dataclass(type(value)):
-        value = _dataclass_fields(value)
-    elif isinstance(value, BaseModel):
-        value = value.root if isinstance(value, RootModel) else _model_fields(value)
+    if isinstance(value, BaseModel) or dataclasses.is_dataclass(type(value)):
+        value = value.root if isinstance(value, RootModel) else _fields_of(value)
     return plain_copy(value, label, keep_models=True) if isinstance(value, Mapping) else None
 
 
@@ -79,14 +69,12 @@ def require_fields(value: object, label: str) -> dict[str, Any]:
     return fields
 
 
-def _model_fields(model: BaseModel) -> dict[str, Any]:
+def _fields_of(value: Any) -> dict[str, Any]:
+    if dataclasses.is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     # `model_dump` would run serializers, which may drop a field or change its type.
-    fields = {name: getattr(model, name) for name in type(model).model_fields}
-    return fields | (model.model_extra or {})
-
-
-def _dataclass_fields(value: Any) -> dict[str, Any]:
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    fields = {name: getattr(value, name) for name in type(value).model_fields}
+    return {**fields, **(value.model_extra or {})}
 
 
 class StateSchema:
@@ -96,7 +84,8 @@ class StateSchema:
         self.model = model
         # pydantic returns no values when a field is missing, but it passes the valid ones to the
         # validators of later fields. This subclass adds a last field that captures them.
-        last: Any = Annotated[None, AfterValidator(_capture)], Field(None, validate_default=True)
+        capture = AfterValidator(lambda _, info: info.context.update(info.data))
+        last: Any = Annotated[None, capture], Field(None, validate_default=True)
         self._capturing_model = create_model(model.__name__, __base__=model, clickpen_tap=last)
 
     def defaults(self) -> dict[str, Any]:
@@ -124,16 +113,10 @@ class StateSchema:
 
 
 def to_model(model: type[M], state: dict[str, Any], strict: bool) -> M:
-    """Return the state as an instance of its model. Every required field must be present."""
     try:
         return _validate(model, state, strict)
     except ValidationError as error:
         raise AgentError("validation", format_validation_errors(error, "state")) from None
-
-
-def _capture(value: None, info: ValidationInfo) -> None:
-    assert info.context is not None
-    info.context.update(info.data)
 
 
 def _deep_merge(old: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -153,7 +136,7 @@ def _deep_merge(old: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 def _keep_unknown_keys(valid: Any, raw: Any) -> Any:
     """Turn each dataclass that was given unknown keys into a dict, which has room for them."""
     if dataclasses.is_dataclass(type(valid)) and isinstance(raw, dict):
-        fields = _dataclass_fields(valid)
+        fields = _fields_of(valid)
         kept = _keep_unknown_keys(fields, raw)
         extra = getattr(valid, "__dict__", {}).keys() - fields.keys()  # pydantic puts them here.
         unknown = {key: item for key, item in raw.items() if key in extra}
@@ -168,15 +151,11 @@ def _keep_unknown_keys(valid: Any, raw: Any) -> Any:
 
 
 def _validate(model: type[M], state: dict[str, Any], strict: bool, context: object = None) -> M:
-    forbid = strict or model.model_config.get("extra") == "forbid"
+    extra: Any = "forbid" if strict or model.model_config.get("extra") == "forbid" else "allow"
     state = plain_copy(state, "the state")  # A validator may mutate its input.
     try:
         return model.model_validate(
-            state,
-            extra="forbid" if forbid else "allow",
-            by_alias=False,
-            by_name=True,
-            context=context,
+            state, extra=extra, by_alias=False, by_name=True, context=context
         )
     except ValidationError:
         raise

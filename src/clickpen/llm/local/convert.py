@@ -52,7 +52,6 @@ class _Tensor:
 
 
 def check(folder: Path) -> None:
-    """Raise `UnsupportedModel` unless the model described in this folder can be converted."""
     _add_metadata(gguf.GGUFWriter(None, "llama"), folder)
 
 

@@ -46,9 +46,8 @@ def locate(source: str) -> Path:
 def _check_gguf(path: Path) -> Path:
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":
-            raise ModelError(
-                f"{path} is not a GGUF file: give the path of one, or download it again"
-            )
+            advice = "give the path of one, or download it again"
+            raise ModelError(f"{path} is not a GGUF file: {advice}")
     return path
 
 
@@ -85,7 +84,12 @@ def _download_and_convert(repo: str) -> Path:
 
     target.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(target.with_suffix(".lock"))
-    with _locked(lock, f"Waiting for another process to prepare {repo}."):
+    try:
+        held = lock.acquire(blocking=False)
+    except TimeoutError:
+        _notify(f"Waiting for another process to prepare {repo}.")
+        held = lock.acquire()
+    with held:
         if target.exists():
             return target
         try:
@@ -111,17 +115,6 @@ def _download_and_convert(repo: str) -> Path:
 class _SilentProgress(tqdm):  # type: ignore[misc]
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **{**kwargs, "disable": True})
-
-
-@contextmanager
-def _locked(lock: FileLock, notice: str) -> Iterator[None]:
-    try:
-        held = lock.acquire(blocking=False)
-    except TimeoutError:
-        _notify(notice)
-        held = lock.acquire()
-    with held:
-        yield
 
 
 @contextmanager

@@ -63,10 +63,8 @@ class LocalModel(Model):
             raise ModelError(f"context_size must be from 256 to {2**20}, not {context_size!r}")
         if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= 512):
             raise ModelError(f"threads must be from 1 to 512, not {threads!r}")
-        self.source = source
-        self.prompt = prompt
-        self._context_size = context_size
-        self._threads = threads
+        self.source, self.prompt = source, prompt
+        self._context_size, self._threads = context_size, threads
         self._options = _DEFAULT_OPTIONS | checked_options(options, CHAT.reserved)
         self._server: LlamaServer | None = None
 

@@ -6,8 +6,6 @@ key so that the model chooses among names: given a choice of two keys, a small m
 guessing. Worked examples teach the pattern.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence, Set
@@ -174,7 +172,6 @@ class JsonReplyParser:
         self._answer = ""
 
     def add(self, piece: str) -> str:
-        """Consume a piece of JSON, and return the text that it adds to the answer."""
         self._buffer += piece
         if not self._answering:
             if not (opening := _ANSWER_START.match(self._buffer)):

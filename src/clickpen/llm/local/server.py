@@ -55,11 +55,9 @@ class LlamaServer:
                     f"cannot load {path} ({self.exit_reason()}): "
                     "check that it is a whole GGUF file of a chat model, and that it fits in memory"
                 )
-            headers = {"Authorization": f"Bearer {key}"}
-            props = httpx2.get(
-                f"{self.address}/props", headers=headers, trust_env=False, timeout=60
-            )
-            caps = props.json()["chat_template_caps"]
+            url, headers = f"{self.address}/props", {"Authorization": f"Bearer {key}"}
+            props = httpx2.get(url, headers=headers, trust_env=False, timeout=60).json()
+            caps = props["chat_template_caps"]
             self.native_tools: bool = caps["supports_tools"] and caps["supports_tool_calls"]
             self.endpoint = Endpoint(_SERVICE, f"{self.address}/v1", key)
             self.stop = cleanup.pop_all().close

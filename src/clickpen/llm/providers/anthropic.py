@@ -72,12 +72,7 @@ class Anthropic(HttpModel):
         return bool(_BEFORE_4_6.search(self.name))
 
     async def _send(
-        self,
-        chain: Chain,
-        tools: Sequence[Tool],
-        schema: Schema | None,
-        options: Json,
-        on_text: OnText,
+        self, chain: Chain, tools: list[Tool], schema: Schema | None, options: Json, on_text: OnText
     ) -> Reply:
         options = _DEFAULTS | options
         if schema:

@@ -26,10 +26,7 @@ class IncompleteReply(Exception):
 
 
 class InBandError(Exception):
-    """The server reported an error in a response whose status was 200."""
-
-    def __init__(self, body: object) -> None:
-        self.body = body
+    """A response with the status 200 reported an error. The argument is that error's JSON."""
 
 
 class ReplyBuilder(Protocol):

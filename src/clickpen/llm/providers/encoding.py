@@ -28,11 +28,11 @@ from clickpen.llm.messages import (
 )
 from clickpen.llm.model import OnText
 
-EMPTY = "(empty)"  # This replaces an empty user message, which servers refuse.
+EMPTY = "(empty)"  # sent in place of an empty user message, which servers refuse
 PDF = ("application/pdf",)
 IMAGE_TYPES = ("image/gif", "image/jpeg", "image/png", "image/webp")
 
-_LEGAL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")  # This is the strictest provider's rule.
+_LEGAL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")  # the strictest provider's rule
 _ILLEGAL = re.compile(r"[^A-Za-z0-9_-]")
 _FINITE_ENCODER = json.JSONEncoder(allow_nan=False)
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False)
@@ -139,7 +139,6 @@ def valid_arguments(call: ToolCall) -> str:
 
 
 def call_ids(chain: Iterable[Message]) -> set[str]:
-    """Return the ids of the calls in a sendable chain."""
     return {message.call_id for message in chain if isinstance(message, ToolResult)}
 
 

@@ -79,9 +79,8 @@ class HttpModel(Model):
         self._base_url = None if base_url is None else checked_url(base_url)
         self._api_key, self._client = api_key, client
         self._prefill = self._supports_prefill() if prefill is None else prefill is not False
-        self._prefill_options = checked_options(
-            prefill if isinstance(prefill, Mapping) else {}, self.service.reserved
-        )
+        prefill_options = prefill if isinstance(prefill, Mapping) else {}
+        self._prefill_options = checked_options(prefill_options, self.service.reserved)
         self._schema_prompt = schema_prompt
         self._options = checked_options(options, self.service.reserved)
         self._cached_endpoint: tuple[tuple[str, str], Endpoint] | None = None
@@ -96,15 +95,10 @@ class HttpModel(Model):
             )
         options = self._options | (self._prefill_options if chain.opening else {})
         joiner = PrefillJoiner(chain, on_text)
-        return joiner.trim(await self._send(joiner.chain, tools, schema, options, joiner.relay))
+        return joiner.trim(await self._send(joiner.chain, [*tools], schema, options, joiner.relay))
 
     async def _send(
-        self,
-        chain: Chain,
-        tools: Sequence[Tool],
-        schema: Schema | None,
-        options: Json,
-        on_text: OnText,
+        self, chain: Chain, tools: list[Tool], schema: Schema | None, options: Json, on_text: OnText
     ) -> Reply:
         """Make the request in the provider's protocol. A prefill has no trailing whitespace."""
         raise NotImplementedError

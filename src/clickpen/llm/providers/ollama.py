@@ -11,11 +11,7 @@ from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError
 from clickpen.llm.output import Schema
 from clickpen.llm.providers.encoding import MediaSupport
-from clickpen.llm.providers.openai_chat import (
-    CHAT,
-    OpenAIChat,
-    response_format,
-)
+from clickpen.llm.providers.openai_chat import CHAT, OpenAIChat, response_format
 from clickpen.llm.providers.schemas import Json
 
 _SERVER_SETTING = "start it with OLLAMA_CONTEXT_LENGTH, or set the parameter in a Modelfile"

@@ -58,12 +58,7 @@ class OpenAIChat(HttpModel):
     _media = encoding.MediaSupport(images=None, documents=encoding.PDF, by_url=(Image,))
 
     async def _send(
-        self,
-        chain: Chain,
-        tools: Sequence[Tool],
-        schema: Schema | None,
-        options: Json,
-        on_text: OnText,
+        self, chain: Chain, tools: list[Tool], schema: Schema | None, options: Json, on_text: OnText
     ) -> Reply:
         if schema:
             chain, options = self._ask_for_schema(chain, schema, options)
@@ -89,7 +84,6 @@ def schema_spec(schema: Schema, *, strict: bool) -> Json:
 
 
 def response_format(schema: Schema, *, strict: bool = False) -> Json:
-    """Return the request option that asks for a reply in this schema."""
     spec = schema_spec(schema, strict=strict)
     return {"response_format": {"type": "json_schema", "json_schema": spec}}
 
@@ -220,15 +214,11 @@ class ChatReplyBuilder:
             call = self._calls[-1]  # For example, a signature that follows its call.
         # Some servers give every call the same index, or none, and some repeat a call's id and
         # name in each fragment. So a name starts a new call only together with other evidence.
-        if call is None or (
-            name
-            and call.name
-            and (
-                call is previous
-                or (id != call.id if id else index is None)
-                or (name != call.name and any(call.arguments))
-            )
-        ):
+        if call and name and call.name:
+            other_id = id != call.id if id else index is None
+            if call is previous or other_id or (name != call.name and any(call.arguments)):
+                call = None
+        if call is None:
             call = self._by_index[index] = _PartialCall()
             self._calls.append(call)
         call.id = call.id or id
@@ -281,9 +271,7 @@ class ChatReplyBuilder:
             returned["reasoning_details"] = self._details
         if "extra_content" in self._unknown:
             returned["extra_content"] = self._unknown.pop("extra_content")
-        extras = {
-            call.id: raw.extra for call, raw in zip(calls, partials, strict=True) if raw.extra
-        }
+        extras = {c.id: raw.extra for c, raw in zip(calls, partials, strict=True) if raw.extra}
         # Unknown message fields are stored but not sent back: a server may refuse its own field.
         native = {"returned": returned, "calls": extras, "unknown": self._unknown}
         message = Assistant(text, calls)

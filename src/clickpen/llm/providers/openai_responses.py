@@ -51,18 +51,12 @@ class OpenAIResponses(HttpModel):
         self, chain: Chain, tools: Sequence[Tool], schema: Schema | None, on_text: OnText
     ) -> Reply:
         if chain.opening:
-            raise ModelError(
-                f"{self.label} cannot continue a prefill: ask for the opening in words"
-            )
+            advice = "ask for the opening in words"
+            raise ModelError(f"{self.label} cannot continue a prefill: {advice}")
         return await super().request(chain, tools, schema, on_text)
 
     async def _send(
-        self,
-        chain: Chain,
-        tools: Sequence[Tool],
-        schema: Schema | None,
-        options: Json,
-        on_text: OnText,
+        self, chain: Chain, tools: list[Tool], schema: Schema | None, options: Json, on_text: OnText
     ) -> Reply:
         if schema:
             chain = self._with_schema_prompt(chain, schema, needed=False)
@@ -72,9 +66,8 @@ class OpenAIResponses(HttpModel):
         endpoint = self._connect()
         # Only the same model at the same host can decrypt a reply's reasoning.
         origin = str(Fingerprint(endpoint.host, self.name))
-        encoded, unsent = EncodedMessages.for_chain(
-            chain, _MEDIA, self.label, Fingerprint(), origin
-        )
+        start = Fingerprint()
+        encoded, unsent = EncodedMessages.for_chain(chain, _MEDIA, self.label, start, origin)
         for message in unsent:
             encoded.items += map(encode_json, _input_items(message, origin))
         functions = (tool_definition(tool)["function"] for tool in tools)
@@ -222,9 +215,8 @@ class ResponsesReplyBuilder:
             raise IncompleteReply("ended its reply before it was complete")
         counts = field(self._response, "usage", dict)
         cached = field(field(counts, "input_tokens_details", dict), "cached_tokens", int)
-        usage = Usage(
-            1, field(counts, "input_tokens", int), field(counts, "output_tokens", int), cached
-        )
+        input, output = field(counts, "input_tokens", int), field(counts, "output_tokens", int)
+        usage = Usage(1, input, output, cached)
         finish = self._finish_reason(self._response, usage)
         text, calls, layout = self._split_items(finish)
         if finish == "refusal":

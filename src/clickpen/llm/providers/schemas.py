@@ -14,6 +14,7 @@ Json: TypeAlias = dict[str, Any]
 
 _FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uuid")
 _UNSUPPORTED_KEYWORDS = {"additionalProperties", "allOf", "not", "patternProperties", "prefixItems"}
+_KEPT_KEYWORDS = {"const", "description", "enum", "type"}
 _DROPPED_KEYWORDS = {"$defs", "discriminator", "required", "title"}
 
 
@@ -69,18 +70,15 @@ def _strict(
             result[key] = _strict(value, rules, definitions, ancestors)
         elif key in ("anyOf", "oneOf"):
             result["anyOf"] = [_strict(child, rules, definitions, ancestors) for child in value]
-        elif key in ("type", "enum", "const", "description") or (
-            key == "format" and value in _FORMATS
-        ):
+        elif key in _KEPT_KEYWORDS or (key == "format" and value in _FORMATS):
             result[key] = value
         elif key in _UNSUPPORTED_KEYWORDS:
             if value is not False:
                 raise _Inexpressible
         elif key not in _DROPPED_KEYWORDS:
             rest[key] = value
-    if not result.keys() & {"type", "anyOf"} or any(
-        isinstance(value, dict | list) for value in [*result.get("enum", ()), result.get("const")]
-    ):
+    values = [*result.get("enum", ()), result.get("const")]
+    if not result.keys() & {"type", "anyOf"} or any(isinstance(v, dict | list) for v in values):
         raise _Inexpressible
     if result.get("type") == "object":
         result |= {"required": _required(node, rules), "additionalProperties": False}

@@ -85,13 +85,13 @@ class Endpoint:
                         on_text(text)
             return builder.reply()
         except _RequestFailed as failed:
-            if isinstance(failed.error, self._sdk.APIConnectionError):
+            if isinstance(failed.args[0], self._sdk.APIConnectionError):
                 # If the reply had finished, a lost connection costs only the usage counts.
                 with suppress(IncompleteReply, MalformedReply):
                     return builder.reply()
-            failure = errors.from_exception(failed.error, self._sdk)
+            failure = errors.from_exception(failed.args[0], self._sdk)
         except InBandError as error:
-            failure = errors.from_response(None, error.body, {})
+            failure = errors.from_response(None, error.args[0], {})
         except IncompleteReply as error:
             failure = ModelUnavailable(f"{errors.where} {errors.redact(error)}: try again")
         except MalformedReply as error:
@@ -161,9 +161,6 @@ class Endpoint:
 class _RequestFailed(Exception):
     """Wraps a request's error, to tell it from an error in `on_text`, which passes unchanged."""
 
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-
 
 def _unstreamed_reply(response: httpx2.Response, builder: ReplyBuilder) -> object:
     """Return the body from a server that ignored `stream`."""
@@ -225,7 +222,6 @@ class ErrorTranslator:
                 self._secrets.add(value.removeprefix("Bearer "))
 
     def from_exception(self, error: Exception, sdk: Any) -> ModelError:
-        """Translate an exception that the SDK raised."""
         if isinstance(error, sdk.APIError):
             self.add_secrets(error.request.headers)
         if isinstance(error, sdk.APITimeoutError | httpx2.TimeoutException):
@@ -250,7 +246,6 @@ class ErrorTranslator:
     def from_response(
         self, status: int | None, body: object, headers: Mapping[str, str]
     ) -> ModelError:
-        """Translate an error that the server sent."""
         code, labels, message = _parse_error_body(body)
         status = status or (int(code) if re.fullmatch(r"[45]\d\d", code) else None)
         detail = f" ({self.redact(message)})" if message else ""
