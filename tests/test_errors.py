@@ -128,8 +128,8 @@ def test_a_copy_keeps_the_type_text_arguments_attributes_and_notes(error, duplic
 @pytest.mark.parametrize("cls", [Failure, ModelUnavailable])
 def test_an_attribute_may_refer_back_to_its_error(cls, duplicate):
     error = cls("why")
-    error.attempts = [error]
-    assert str(duplicate(error).attempts[0]) == "why"
+    error.first = error
+    assert str(duplicate(error).first) == "why"
 
 
 def ping() -> str:

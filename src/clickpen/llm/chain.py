@@ -48,8 +48,10 @@ class Chain:
     usage: Usage = field(default=Usage(), compare=False)
 
     def __post_init__(self) -> None:
-        system = self.system
-        if not (system is None or isinstance(system, str)) or type(self.messages) is not Seq:
+        if (
+            not (self.system is None or isinstance(self.system, str))
+            or type(self.messages) is not Seq
+        ):
             raise TypeError(
                 "Chain takes a system prompt: add messages with Chain().add(*messages), "
                 "or convert dictionaries with Chain.from_openai(messages)"
