@@ -258,7 +258,7 @@ async def test_each_step_is_stored_with_the_time_that_it_saw(opened, monkeypatch
     async with opened(probe := Probe(on, first, child)) as runtime:
         await (ref := await runtime.spawn(probe)).result()
         steps = await runtime.store.history(ref.id)
-    assert births == {seen[0]}  # although they take more than one turn to start
+    assert births == {seen[0]}  # although they take more than one advance to start
     assert [step.time for step in steps if step.transitions][:3] == seen
 
 

@@ -1,4 +1,4 @@
-"""A family that is loaded in a new process goes on, whichever turn the old one was lost after."""
+"""A run tree that is loaded in a new process continues, after whichever advance it was lost."""
 
 from collections import Counter, deque
 
@@ -19,20 +19,20 @@ pytestmark = pytest.mark.in_memory  # `lose` goes through JSON
 A, B, C = (f"root~{number}" for number in (1, 2, 3))
 
 
-class World:
+class Simulation:
     """A runtime without a loop. `script` has (time, run, signal), and outlasts the process."""
 
     def __init__(self, machine, script, lost_after=(), result=None):
         self.machine, self.codec, self.now = machine, Codec(machine), 0
         self.tree = RunTree(machine, initial_snapshot(machine, "root", None))
         self.timers, self.tasks, self.envelopes = {}, {}, deque()
-        self.answers, self.started, self.turns = [], Counter(), 0
+        self.answers, self.started, self.advances = [], Counter(), 0
         self.script, self.result = deque([(0, "root", Begin(None)), *script]), result
         while not self.tree.root.outcome and (self.tree.pending or self.advance()):
             envelope = None if self.tree.pending else self.envelopes.popleft()
             self.carry_out(self.tree.advance(envelope, self.now))
-            self.turns += 1
-            for _ in range(lost_after.count(self.turns)):
+            self.advances += 1
+            for _ in range(lost_after.count(self.advances)):
                 self.lose()
 
     def advance(self):
@@ -70,9 +70,9 @@ class World:
 
     def lose(self):
         old = self.tree
-        runs, mail = self.codec.loads(self.codec.dumps([old.runs, list(old.pending)]))
+        runs, pending = self.codec.loads(self.codec.dumps([old.runs, list(old.pending)]))
         self.tree = RunTree(self.machine, runs["root"])
-        self.tree.runs, self.tree.pending = runs, deque(mail)
+        self.tree.runs, self.tree.pending = runs, deque(pending)
         self.timers, self.tasks, self.envelopes = {}, {}, deque()
         self.carry_out(self.tree.restart(self.now))
 
@@ -158,14 +158,14 @@ STORIES = {
 }
 
 
-@pytest.fixture(autouse=True, params=[1, 500], ids=["mail is left", "whole turns"])
-def turn(request, monkeypatch):
+@pytest.fixture(autouse=True, params=[1, 500], ids=["signals stay pending", "whole advances"])
+def max_steps(request, monkeypatch):
     monkeypatch.setattr("clickpen.core.run_tree.MAX_STEPS", request.param)
 
 
-def losses(turns):
-    """After each turn; and twice after every one."""
-    return [*([n] for n in range(1, turns + 1)), [*range(1, 10 * turns)] * 2]
+def losses(advances):
+    """After each advance; and twice after every one."""
+    return [*([n] for n in range(1, advances + 1)), [*range(1, 10 * advances)] * 2]
 
 
 @pytest.mark.parametrize("story", STORIES)
@@ -173,11 +173,14 @@ def test_lost_process_changes_nothing_in_any_phase_of_a_childs_life(story):
     make, script, expected = STORIES[story]
     notes = Notes()
     machine = make(notes.workers("ab", Steady))
-    calm = World(machine, script)
+    calm = Simulation(machine, script)
     assert calm.seen() == calm.seen() | expected
     happened = notes.take()
-    for lost in losses(calm.turns):
-        assert (World(machine, script, lost).seen(), notes.take()) == (calm.seen(), happened), lost
+    for lost in losses(calm.advances):
+        assert (Simulation(machine, script, lost).seen(), notes.take()) == (
+            calm.seen(),
+            happened,
+        ), lost
 
 
 def payer(handles, **options):
@@ -197,17 +200,17 @@ def test_task_of_a_suspended_child_ends_once_and_an_unsafe_one_starts_once(idemp
     machine = payer(True, idempotent=idempotent)
     script = [(1, A, Cast("crash")), order(9, RetryChild("a", skip=True))]
     heard = set()
-    for lost in losses(World(machine, script, result=Done("paid")).turns):
-        world = World(machine, script, lost, Done("paid"))
+    for lost in losses(Simulation(machine, script, result=Done("paid")).advances):
+        world = Simulation(machine, script, lost, Done("paid"))
         heard.update(world.seen()["data"])
         assert len(world.started) == 1 and (idempotent or world.started.total() == 1), lost
     assert heard == ({"paid"} if idempotent else {"paid", "unknown"})
 
 
 def test_lost_task_that_a_child_does_not_handle_parks_it_and_never_runs_again():
-    begun = World(payer(False), []).turns
+    begun = Simulation(payer(False), []).advances
     for lost in ([begun], [begun, begun], range(begun, 100)):
-        world = World(payer(False), [], lost)
+        world = Simulation(payer(False), [], lost)
         assert (world.seen()["children"], world.started.total()) == ({"a": "parked"}, 1), lost
 
 
@@ -217,6 +220,6 @@ def test_timeout_that_suspended_a_child_is_handled_once():
 
     probe = Probe(on, lambda self: [state_timeout(1)])
     machine, faults = Supervisor({"a": Child(probe, 0, resume=True)}, backoff=1), [1, 0]
-    for lost in losses(World(machine, []).turns):
+    for lost in losses(Simulation(machine, []).advances):
         faults = [1, 1, 0]
-        assert World(machine, [], lost).seen()["data"] == [1], lost
+        assert Simulation(machine, [], lost).seen()["data"] == [1], lost

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from clickpen import Decision
 from clickpen.store import Store
 from tests.durable.kills_desk import Journal
-from tests.durable.kills_worker import MOMENTS, Gone, crew
+from tests.durable.kills_worker import MOMENTS, Gone, worker_pool
 
 LEASE = 0.2
 CUSTOMERS = 10  # at a time
@@ -42,7 +42,7 @@ class Record:
 
 async def storm(store, folder, kills, seed, fault=None):
     record = Record(Journal(folder))
-    async with crew(record.journal, fault) as start, Store(store, create=True) as runs:
+    async with worker_pool(record.journal, fault) as start, Store(store, create=True) as runs:
         await _Storm(store, runs, start, record, seed).run(kills)
     return record
 

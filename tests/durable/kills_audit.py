@@ -64,7 +64,8 @@ class Audit:
             self._note("chain unsendable", [f"{id}: {error}"])
         turns = []
         for message in chain:
-            turns += [[]] * isinstance(message, User)
+            if isinstance(message, User):
+                turns.append([])
             turns[-1].append(message)
         asked = [turn[0].text for turn in turns]
         self._note("message lost", [text for text in accepted if text not in asked])

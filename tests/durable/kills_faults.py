@@ -20,11 +20,11 @@ FAULTS = {}
 
 def instead_of(owner, name):
     """The fault gets the function that it replaces as its first argument."""
+    real = getattr(owner, name)  # so that a renamed target fails at import
 
     def register(fault):
         def apply():
-            real = getattr(owner, name)
-            setattr(owner, name, lambda *arguments: fault(real, *arguments))
+            setattr(owner, name, lambda *args, **kwargs: fault(real, *args, **kwargs))
 
         FAULTS[fault.__name__] = apply
         return fault
@@ -32,10 +32,10 @@ def instead_of(owner, name):
     return register
 
 
-@instead_of(DurableProcess, "_send")
-def effects_before_the_commit(send, held, commit, run_effects, *more):
-    held.execute(run_effects)
-    held._flight = held.host.loop.call_soon(send, held, commit, [], *more)
+@instead_of(DurableProcess, "_commit")
+def effects_before_the_commit(send, process, commit, run_effects, confirming=False):
+    process.execute(run_effects)
+    process._in_flight = process.host.loop.call_soon(send, process, commit, [], confirming)
 
 
 @instead_of(commits, "append")
@@ -52,19 +52,19 @@ def message_ids_ignored(post, db, message, *more):
 
 
 @instead_of(DurableProcess, "resume")
-def casts_lost_at_a_takeover(resume, held, messages):
-    resume(held, [(n, m._replace(body=None) if m.kind == "signal" else m) for n, m in messages])
+def casts_lost_at_a_takeover(resume, process, messages):
+    resume(process, [(n, m._replace(body=None) if m.kind == "signal" else m) for n, m in messages])
 
 
 @instead_of(Worker, "_load")
-def steps_replayed_at_a_takeover(load, worker, id, machine, found):
-    earlier = load_tree(machine, id, RowReader(found.rows[:-3] or found.rows))
+def steps_replayed_at_a_takeover(load, worker, id, machine, claimed):
+    earlier = load_tree(machine, id, RowReader(claimed.rows[:-3] or claimed.rows))
     for run, effect in earlier.restart(worker.host.now()):
         if isinstance(effect, effects.StartTask):
             TaskScheduler(worker.host, lambda run, signal: None).start_task(
-                run, effect, Publisher(run)
+                run, effect, Publisher(run), None
             )
-    load(worker, id, machine, found)
+    load(worker, id, machine, claimed)
 
 
 @instead_of(tasks, "restarted")
@@ -73,8 +73,8 @@ def unsafe_work_repeated(restarted, run, flow, id, task):
 
 
 @instead_of(TaskScheduler, "start_task")
-def new_key_at_each_attempt(start_task, scheduler, run, effect, feed):
-    start_task(scheduler, run, replace(effect, idempotency_key=os.urandom(8).hex()), feed)
+def new_key_at_each_attempt(start_task, scheduler, run, effect, *more):
+    start_task(scheduler, run, replace(effect, idempotency_key=os.urandom(8).hex()), *more)
 
 
 @instead_of(Turn, "closed")
@@ -82,10 +82,10 @@ def cut_off_calls_left_open(closed, turn):
     return turn if any("cut off" in result.text for result in turn.results) else closed(turn)
 
 
-@instead_of(DurableProcess, "took")
-def timers_lost_at_a_takeover(took, held, envelope, now, run_effects, receipt):
-    kept = [deed for deed in run_effects if envelope or not isinstance(deed[1], effects.StartTimer)]
-    took(held, envelope, now, kept, receipt)
+@instead_of(DurableProcess, "after_advance")
+def timers_lost_at_a_takeover(after_advance, process, envelope, now, run_effects, receipt):
+    kept = [item for item in run_effects if envelope or not isinstance(item[1], effects.StartTimer)]
+    after_advance(process, envelope, now, kept, receipt)
 
 
 @instead_of(Turn, "decided")

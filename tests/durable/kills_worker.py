@@ -78,7 +78,7 @@ class Worker:
 
 
 @contextlib.asynccontextmanager
-async def crew(journal, fault=None):
+async def worker_pool(journal, fault=None):
     """Gives a function that starts a worker. None outlives the block."""
     started = []
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -147,10 +148,11 @@ async def doomed(store, **options):
     try:
         yield runtime
     finally:
-        runs = runtime._durable
-        runs.worker.closing = True
-        runs.worker._heartbeat.stop()
-        for held in list(runs.host.processes.values()):
-            held.dismiss()
-        await runs.store.__aexit__()
-        await runs.host.close()
+        backend = runtime._durable
+        backend.worker.closing = True
+        backend.worker._heartbeat.stop()
+        for process in list(backend.host.processes.values()):
+            process.unload()
+        gc.callbacks.remove(backend.host.callback_timer.on_gc)
+        await backend.store.__aexit__()
+        await backend.host.close()

@@ -121,7 +121,7 @@ async def test_a_runtime_forgets_the_machines_of_runs_that_ended_elsewhere(store
             await web.get(id, Book())
         await (await worker.get("a")).stop()
         await worker.store.delete("b")
-        await until(lambda: not web._durable.worker.catalog._given, within=5)
+        await until(lambda: not web._durable.worker.catalog._attached, within=5)
 
 
 async def test_a_parked_run_is_unloaded_for_good(store, monkeypatch):
@@ -176,10 +176,10 @@ async def test_a_retry_repeats_a_task_whose_failure_was_handed_over(store):
         book = await runtime.spawn(Book(body), id="b")
         await book.cast(Work("think", safe=True))
         await book.call(Read())
-        held = runtime._durable.worker.loaded("b")
-        held._paused = True  # as it is from the moment of leaving
+        process = runtime._durable.worker.loaded("b")
+        process._paused = True  # as it is from the moment of leaving
         finish.set()
-        await until(lambda: held.mailbox)
+        await until(lambda: process.mailbox)
     failing.clear()
     async with Runtime(store=store, machines=[Book(body)]) as runtime:
         await status_is(runtime, "b", "failed")

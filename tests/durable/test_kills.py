@@ -19,7 +19,7 @@ from clickpen.store.connection import Connection
 from tests.durable.kills import LEASE, storm
 from tests.durable.kills_audit import UNKNOWN, Audit
 from tests.durable.kills_desk import Journal, desk
-from tests.durable.kills_worker import crew
+from tests.durable.kills_worker import worker_pool
 from tests.durable.machines import until
 from tests.machines import Probe
 from tests.stores import sql
@@ -83,7 +83,7 @@ async def test_the_crash_test_notices_a_broken_runtime(tmp_path):
 
 
 async def test_a_killed_worker_is_taken_over_with_the_default_lease(store, journal):
-    async with crew(journal) as start:
+    async with worker_pool(journal) as start:
         first = await start(store)
         await first.ask("cast", "c", "m1: look_slowly")
         await until(lambda: starts(journal, "look_slowly"))
@@ -96,7 +96,7 @@ async def test_a_killed_worker_is_taken_over_with_the_default_lease(store, journ
 
 async def test_p10_a_live_owner_keeps_a_run_whose_tool_takes_many_leases(store, journal):
     lease = 1
-    async with crew(journal) as start:
+    async with worker_pool(journal) as start:
         call = await at_work(await start(store, lease=lease), journal, "pay_slowly")
         other = await start(store, lease=lease)
         resend = asyncio.create_task(other.ask("call", "c", "m1: pay_slowly"))
@@ -109,7 +109,7 @@ async def test_p10_a_live_owner_keeps_a_run_whose_tool_takes_many_leases(store, 
 
 
 async def test_p10_a_worker_that_is_frozen_past_its_lease_cannot_commit(store, journal):
-    async with crew(journal) as start:
+    async with worker_pool(journal) as start:
         frozen = await start(store, lease=LEASE)
         call = await at_work(frozen, journal, "pay_slowly")
         await freeze(frozen, journal, "a step waits")
@@ -124,7 +124,7 @@ async def test_p10_a_worker_that_is_frozen_past_its_lease_cannot_commit(store, j
 
 
 async def test_a_worker_that_thaws_starts_no_tool_of_a_run_that_it_has_lost(store, journal):
-    async with crew(journal) as start:
+    async with worker_pool(journal) as start:
         frozen = await start(store, lease=LEASE)
         call = asyncio.create_task(frozen.ask("call", "c", "m1: look_slowly, charge"))
         await until(lambda: starts(journal, "look_slowly"))
@@ -160,7 +160,7 @@ async def test_nor_does_it_start_the_tasks_of_a_first_step(store, monkeypatch):
 
 async def test_postgres_undoes_the_transaction_of_a_frozen_worker(postgres, journal):
     store = postgres.new_store()
-    async with crew(journal) as start:
+    async with worker_pool(journal) as start:
         frozen = await start(store, lease=LEASE)
         call = await at_work(frozen, journal, "pay_slowly")
         await freeze(frozen, journal, "a step is written")
@@ -172,7 +172,7 @@ async def test_postgres_undoes_the_transaction_of_a_frozen_worker(postgres, jour
 
 async def test_a_worker_that_is_frozen_with_sqlites_lock_stalls_all_and_loses_nothing(journal):
     store = str(journal.folder / "runs.db")
-    async with crew(journal) as start:
+    async with worker_pool(journal) as start:
         frozen = await start(store, lease=1)
         call = await at_work(frozen, journal, "pay_slowly")
         other = await start(store, lease=1)
@@ -192,7 +192,7 @@ async def test_p8_two_processes_send_to_one_conversation_at_once(store, journal)
         texts = [f"{name}{number}: look charge" for number in range(8)]
         return {text: await worker.ask("call", "c", text) for text in texts}
 
-    async with crew(journal) as start:
+    async with worker_pool(journal) as start:
         workers = [await start(store), await start(store)]
         a, b = await asyncio.gather(*map(talk, workers, "ab"))
     chain = list(await chain_of(store, "c"))
@@ -208,7 +208,7 @@ async def test_p9_ten_processes_write_first_to_an_empty_database(store, journal)
         return await worker.ask("call", "c", text)
 
     texts = [f"m{number}: look" for number in range(10)]
-    async with crew(journal) as start:
+    async with worker_pool(journal) as start:
         workers = [await start() for _ in texts]
         await asyncio.gather(*(worker.ask("ping") for worker in workers))
         answers = await asyncio.gather(*map(write, workers, texts))

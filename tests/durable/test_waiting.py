@@ -87,7 +87,7 @@ async def test_a_caller_whose_reply_was_pruned_before_it_was_read_is_told(store,
         await until(lambda: sql(store, "SELECT 1 FROM clickpen_runs WHERE aside = 1"))
         worker = other._durable.worker
         monkeypatch.setattr(worker, "poke", lambda: None)
-        await until(lambda: not worker._looking)
+        await until(lambda: not worker._polling)
         await book.cast("open")
         await book.call(Read())
         await runs.prune(0)

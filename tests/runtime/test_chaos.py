@@ -160,11 +160,11 @@ class Complaints(logging.Handler):
 
 @settings(max_examples=150, phases=[Phase.generate])  # to shrink takes minutes
 @given(trees, scripts, one_of(["at rest", "at once", "in a hurry"]), one_of([500, 1, 3]))
-def test_random_crashes_leave_no_stray_task_and_no_waiting_caller(tree, script, ending, turn):
+def test_random_crashes_leave_no_stray_task_and_no_waiting_caller(tree, script, ending, max_steps):
     root, complaints = logging.getLogger(), Complaints()
     handlers, root.handlers = root.handlers, [complaints]
     try:
-        with patch("clickpen.core.run_tree.MAX_STEPS", turn):  # a short turn stands for a busy tree
+        with patch("clickpen.core.run_tree.MAX_STEPS", max_steps):  # a low limit mimics a busy tree
             run_virtual(play(tree, script, ending))
     finally:
         root.handlers = handlers

@@ -1,4 +1,4 @@
-"""A run that has been shrunk while it waits behaves like any other."""
+"""A hibernating run behaves like any other."""
 
 import asyncio
 
@@ -6,18 +6,18 @@ import pytest
 
 from clickpen import Crashed, Runtime
 from clickpen.runtime import Emitted
-from clickpen.runtime.memory import AWAKE, Dozing
+from clickpen.runtime.memory import MAX_AWAKE
 from tests.durable.machines import Add, Alarm, Book, Read, Work
 
 book = Book()
 
 
-async def put_to_sleep(runtime, ref):
+async def hibernates(runtime, ref):
     await asyncio.sleep(0.001)
-    for _ in range(AWAKE):
+    for _ in range(MAX_AWAKE):
         await runtime.spawn(book)
     await asyncio.sleep(0.001)
-    return type(runtime._backend.host.processes[ref.id]) is Dozing
+    return runtime._backend.host.processes[ref.id]._hibernated is not None
 
 
 async def test_it_keeps_its_data_timers_subscribers_message_ids_and_name():
@@ -26,13 +26,13 @@ async def test_it_keeps_its_data_timers_subscribers_message_ids_and_name():
         assert await ref.call(Add("a"), id="1") == 1
         await ref.cast(Alarm("bell", 10))
         result = asyncio.create_task(ref.result())
-        assert await put_to_sleep(runtime, ref)
+        assert await hibernates(runtime, ref)
         stream = ref.stream()
         await asyncio.sleep(10)
-        assert await put_to_sleep(runtime, ref)
+        assert await hibernates(runtime, ref)
         assert await ref.call(Add("a"), id="1") == 1
         await (await runtime.whereis("sleeper")).cast(Add("b"))
-        assert await put_to_sleep(runtime, ref)
+        assert await hibernates(runtime, ref)
         assert await asyncio.to_thread(repr, ref) == f"<Book {ref.id!r} in open>"
         await ref.cast("end")
         assert await result == ("a", ("bell", 10), "b")
@@ -44,7 +44,7 @@ async def test_a_crash_reports_the_transitions_from_before():
         ref = await runtime.spawn(book)
         await ref.cast("close")
         await ref.cast(Add("poison"))
-        assert await put_to_sleep(runtime, ref)
+        assert await hibernates(runtime, ref)
         await ref.cast("open")
         with pytest.raises(Crashed) as raised:
             await ref.result()
@@ -58,8 +58,8 @@ async def test_one_with_a_caller_or_a_task_stays_awake():
         waiting = asyncio.create_task(called.call(Add("a")))
         busy = await runtime.spawn(Book(lambda self, name: asyncio.sleep(5, name)))
         await busy.cast(Work("job"))
-        assert not await put_to_sleep(runtime, called)
-        assert not await put_to_sleep(runtime, busy)
+        assert not await hibernates(runtime, called)
+        assert not await hibernates(runtime, busy)
         await called.cast("open")
         await asyncio.sleep(5)
         assert (await waiting, await busy.call(Read())) == (1, ("job",))

@@ -27,8 +27,8 @@ from clickpen import (
 from clickpen.core.registry import MAX_UNREAD
 from clickpen.core.run_tree import MAX_STEPS
 from clickpen.runtime import Overloaded
-from clickpen.runtime.memory import BUSY
-from clickpen.runtime.process import SHARE
+from clickpen.runtime.memory import BACKPRESSURE
+from clickpen.runtime.process import DRAIN_BUDGET
 from clickpen.supervision import AddChild, Child, Name, NameTaken, Supervisor, Undelivered
 from tests.machines import Probe
 from tests.runtime.workers import Worker, quiet, tell, total
@@ -71,11 +71,11 @@ async def test_fast_sender_is_slowed_and_loses_nothing(supervised):
     async with Runtime() as runtime:
         ref = await start(runtime, gate(heard), supervised)
         await ref.cast("open")
-        for number in range(3 * BUSY):
+        for number in range(3 * BACKPRESSURE):
             await ref.cast(number)
             ahead = max(ahead, number - len(heard))
         await ref.call(-1)
-    assert heard == [*range(3 * BUSY), -1] and BUSY // 2 < ahead <= BUSY
+    assert heard == [*range(3 * BACKPRESSURE), -1] and BACKPRESSURE // 2 < ahead <= BACKPRESSURE
 
 
 async def test_machine_that_sends_to_a_full_mailbox_is_told():
@@ -153,7 +153,7 @@ async def test_machine_that_never_rests_starves_no_other_run(supervised, again):
         await quiet()
         before = len(steps)
         assert await other.call(1) == 1
-        assert before > 10 and len(steps) - before <= 3 * SHARE
+        assert before > 10 and len(steps) - before <= 3 * DRAIN_BUDGET
 
 
 async def test_child_that_never_rests_starves_neither_its_sibling_nor_its_supervisor():
@@ -165,7 +165,7 @@ async def test_child_that_never_rests_starves_neither_its_sibling_nor_its_superv
         before = len(steps)
         await (await runtime.whereis("b")).cast("crash")
         assert await total(runtime, "b") == 0  # a restart takes several rounds of the loop
-        assert before > 10 and len(steps) - before <= 10 * SHARE
+        assert before > 10 and len(steps) - before <= 10 * DRAIN_BUDGET
 
 
 async def test_children_that_never_rest_let_their_parent_and_other_runs_answer():
@@ -269,7 +269,6 @@ def block(monkeypatch):
     spent = []
     clock = SimpleNamespace(perf_counter=lambda: sum(spent), time=None)
     monkeypatch.setattr("clickpen.runtime.process.time", clock)
-    monkeypatch.setattr("clickpen.runtime.process._sweep", {"start": 0, "stop": 0})
     return spent.append
 
 

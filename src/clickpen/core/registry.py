@@ -55,7 +55,7 @@ class RemoveMonitor:
 class ReportDown:
     run: str
     down: Down
-    release: bool  # False for a supervised child, which keeps its name until its last end
+    release: bool  # False for a supervised child, which keeps its name until its final end
 
 
 Operation: TypeAlias = ClaimName | SendByName | AddMonitor | RemoveMonitor | ReportDown
@@ -97,7 +97,7 @@ class MemoryNames:
 
 
 def initial_names(tree: RunTree) -> dict[str, str]:
-    """Return the holders after the first turn. A run starts only if it can claim them all."""
+    """Return the holders after the first advance. A run starts only if it can claim them all."""
     holders: dict[str, str] = {}
     for run in tree.runs.values():
         if run.name and holders.setdefault(run.name, run.id) != run.id:

@@ -1,8 +1,8 @@
 """A run with all its children, stepped together.
 
-A turn takes one signal from outside, and then the signals that the runs give each other, until
-none is left or the turn is long enough. What is left stays in `mail`. So between two turns, `runs`
-and `mail` are all that there is, and the effects that a turn returns all concern the world outside.
+`advance` takes one signal from outside, and then the signals that the runs send each other, until
+none is left or it has made `MAX_STEPS` steps. The rest stay in `pending`. Between two advances,
+`runs` and `pending` are the tree's whole state. Every returned effect concerns the outside world.
 """
 
 from __future__ import annotations
@@ -31,16 +31,16 @@ from clickpen.core.snapshot import SEPARATOR, Snapshot
 from clickpen.core.step_state import CallbackObserver
 from clickpen.core.work import refuse_late_decision
 
-Envelope: TypeAlias = tuple[str, Signal]  # with the id of the run that it is for
-RunEffect: TypeAlias = tuple[Snapshot, Effect]  # with the run that asks for it, after that step
+Envelope: TypeAlias = tuple[str, Signal]  # a signal with the id of its target run
+RunEffect: TypeAlias = tuple[Snapshot, Effect]  # an effect with its run, as it is after the step
 
-MAX_STEPS = 500  # steps
+MAX_STEPS = 500
 MAX_PENDING = 100_000
-_AMONG_RUNS = {StartChild, CancelChild, Deliver}
+_WITHIN_TREE = {StartChild, CancelChild, Deliver}
 
 
 class RunTree:
-    """`runs` has the root, even after its end, and each child until its end."""
+    """`runs` has the root, even after its end, and approval child until its end."""
 
     __slots__ = ("changed", "id", "machine", "pending", "runs")
 
@@ -48,7 +48,7 @@ class RunTree:
         self.machine, self.id = machine, root.id
         self.runs = {root.id: root}
         self.pending: deque[Envelope] = deque()
-        self.changed: dict[str, Snapshot] = {}  # by the latest turn, those that ended included
+        self.changed: dict[str, Snapshot] = {}  # by the latest advance, including ended runs
 
     @property
     def root(self) -> Snapshot:
@@ -61,42 +61,42 @@ class RunTree:
     def begin(
         self, input: object, now: float, observe: CallbackObserver | None = None
     ) -> list[RunEffect]:
-        """Start the root and its first children. They are stored as one step, at one time."""
+        """Start the root and its first children. They are stored as one step, index one time."""
         run_effects = self.advance((self.id, Begin(input)), now, observe)
         while self.starting:
             run_effects += self.advance(None, now, observe)
         return run_effects
 
     def approvals(self, id: str) -> list[Approval]:
-        """What waits for a person in this run and below it."""
+        """Return the approvals that wait in a run and its descendants."""
         below = id + SEPARATOR
         runs = (run for run in self.runs.values() if run.id == id or run.id.startswith(below))
-        return [each for run in runs for each in run.approvals]
+        return [approval for run in runs for approval in run.approvals]
 
     def advance(
         self, envelope: Envelope | None, now: float, observe: CallbackObserver | None = None
     ) -> list[RunEffect]:
-        """Take a signal, behind any mail that is left, and give what is to be done."""
+        """Queue a signal behind the pending signals, step through them, and return the effects."""
         run_effects: list[RunEffect] = []
         self.changed = {}
-        mail, left = self.pending, MAX_STEPS
+        pending, left = self.pending, MAX_STEPS
         if envelope is None:
             pass
         elif envelope[0] not in self.runs and isinstance(envelope[1], Cast | Info):
             run_effects.append((self.root, Refuse(NotRunning(f"the run {envelope[0]!r} is over"))))
-        elif mail and lifecycle.is_name_clash(envelope[1]):  # before it can count as started
-            mail.appendleft(envelope)
+        elif pending and lifecycle.is_name_clash(envelope[1]):  # before the child counts as started
+            pending.appendleft(envelope)
         else:
-            mail.append(envelope)
-        while mail and left:
-            id, signal = mail.popleft()
+            pending.append(envelope)
+        while pending and left:
+            id, signal = pending.popleft()
             self._step(id, signal, now, observe, run_effects)
             left -= 1
-        if mail and len(mail) > MAX_PENDING:
+        if pending and len(pending) > MAX_PENDING:
             error = Overloaded(f"over {MAX_PENDING:,} messages wait between a run and its children")
             self._step(self.id, Stop(error), now, observe, run_effects)
-        if mail and self.root.outcome:
-            mail.clear()
+        if pending and self.root.outcome:
+            pending.clear()
         return run_effects
 
     def restart(self, now: float, coming: Envelope | None = None) -> list[RunEffect]:
@@ -107,7 +107,7 @@ class RunTree:
         for id, signal in (*self.pending, *filter(None, [coming])):
             waiting.setdefault(id, []).append(signal)
         for id in list(self.runs):
-            if id in self.runs:  # else its parent's restart has cancelled it
+            if id in self.runs:  # the parent's restart may have cancelled this child
                 finished = lifecycle.finished_work_ids(self.runs[id], waiting.get(id, []))
                 self._step(id, Restarted(finished), now, None, run_effects)
         return run_effects
@@ -136,7 +136,7 @@ class RunTree:
             if id == self.id and isinstance(signal, Begin):
                 raise
             after, effects = step(self.machine, before, Stop(as_raised(error)), now)
-            if isinstance(signal, Call) and not signal.caller.consults:  # lost with that step
+            if isinstance(signal, Call) and not signal.caller.consults:  # the step lost the call
                 lost = lifecycle.not_running(before.name or id, Failed(as_raised(error)))
                 effects = [Respond(signal.caller, Failed(lost)), *effects]
         self.runs[id] = self.changed[id] = after
@@ -146,7 +146,7 @@ class RunTree:
             run_effects.append((after, Register(after.name)))
         first: list[Envelope] = []
         for effect in effects:
-            if type(effect) not in _AMONG_RUNS:
+            if type(effect) not in _WITHIN_TREE:
                 run_effects.append((after, effect))
             elif isinstance(effect, StartChild):
                 child = effect.snapshot
@@ -156,7 +156,7 @@ class RunTree:
                 self._cancel(effect.run, now, observe, run_effects)
             elif isinstance(effect, Deliver):
                 (first if effect.run == id else self.pending).append((effect.run, effect.signal))
-        # So a child's children start before its siblings, and what a run had held is not overtaken.
+        # A child's children start before its siblings, and a run's held signals are not overtaken.
         if first:
             self.pending.extendleft(reversed(first))
 
@@ -167,16 +167,16 @@ class RunTree:
             return
         self._step(id, Stop(), now, observe, run_effects)
         after = self.changed[id]
-        known = before.life and before.life.down and not lifecycle.suspension(before.life)
+        reported = before.life and before.life.down and not lifecycle.suspension(before.life)
         error = after.outcome.error if isinstance(after.outcome, Failed) else None
-        if isinstance(error, Crashed) and not known:
+        if isinstance(error, Crashed) and not reported:
             run_effects.append((after, Log("a child crashed as it was cancelled", error)))
 
 
 def refusal_in(run_effects: list[RunEffect]) -> Exception | None:
-    """Take out the refusal of a turn's own message, which is the last if there are several."""
-    for at in reversed(range(len(run_effects))):
-        if isinstance(effect := run_effects[at][1], Refuse):
-            del run_effects[at]
+    """Remove and return the refusal of the advance's own message, which is the last refusal."""
+    for index in reversed(range(len(run_effects))):
+        if isinstance(effect := run_effects[index][1], Refuse):
+            del run_effects[index]
             return effect.error
     return None

@@ -1,6 +1,6 @@
-"""What a run tells those who watch it. `Runtime`, `Ref` and `run` are imported from `clickpen`.
+"""The updates in a run's stream. `Runtime`, `Ref` and `run` are imported from `clickpen`.
 
-This package carries out the effects of `step` on asyncio, and decides nothing itself.
+This package executes the effects of `step` on asyncio, and has no rules of its own.
 """
 
 from clickpen.core.errors import Overloaded

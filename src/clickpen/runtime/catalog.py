@@ -1,7 +1,7 @@
-"""Which stored runs this process has the code for, and which it must leave alone.
+"""Which stored runs this worker has the code for, and which it must leave alone.
 
-A row holds only the name of its machine. A runtime carries on every run of the machines that it
-serves, and of other machines only the runs that it has been given by id.
+The store keeps only the name of a run's machine. A worker continues every run of the machines that
+it serves. It continues a run of another machine only if that run has been attached by its id.
 """
 
 from __future__ import annotations
@@ -19,21 +19,20 @@ from clickpen.store.polling import DueRun, PollFilter
 
 Machines: TypeAlias = Iterable[AnyMachine] | Mapping[str, AnyMachine]
 
-ROUND = 500
+CHECK_BATCH = 500  # attached runs that are checked at each lease renewal
 
 
 def machines_by_name(machines: Machines) -> dict[str, AnyMachine]:
     if not isinstance(machines, Iterable):
         raise TypeError("machines is a list of machines, or a dict of them by name")
-    pairs = (
-        list(machines.items())
-        if isinstance(machines, Mapping)
-        else [(type(machine).__name__, machine) for machine in machines]
-    )
+    if isinstance(machines, Mapping):
+        pairs = list(machines.items())
+    else:
+        pairs = [(type(machine).__name__, machine) for machine in machines]
     served: dict[str, AnyMachine] = {}
     for name, machine in pairs:
         checked_name(name, "a machine's name")
-        codec_of(machine)  # refuses what is no machine, or cannot be stored
+        codec_of(machine)  # raises unless this is a machine that can be stored
         if served.setdefault(name, machine) is not machine:
             raise ValueError(f"two machines are called {name}: give them as a dict by name")
     return served
@@ -43,10 +42,10 @@ class MachineCatalog:
     def __init__(self, machines: Machines) -> None:
         self.served = machines_by_name(machines)
         self._names = {id(machine): name for name, machine in self.served.items()}
-        self._given: dict[str, AnyMachine] = {}  # those that are not served, by the run's id
-        self._round: list[str] = []
-        self._shunned: dict[str, tuple[int, Exception]] = {}  # until the run is past this step
-        self._newer: dict[str, None] = {}
+        self._attached: dict[str, AnyMachine] = {}  # machines that are not served, by run id
+        self._unchecked: list[str] = []
+        self._unloadable: dict[str, tuple[int, Exception]] = {}  # until the run passes this step
+        self._newer_versions: dict[str, None] = {}
 
     def name_of(self, machine: AnyMachine) -> str:
         return self._names.get(id(machine), type(machine).__name__)
@@ -56,9 +55,9 @@ class MachineCatalog:
         self._names[id(machine)] = checked_name(name, "a machine's name")
 
     def find(self, run: str, name: str) -> AnyMachine | None:
-        """The machine for a run whose row has this name."""
-        given = self._given.get(run)
-        return given if given and self.name_of(given) == name else self.served.get(name)
+        """Return the machine for a run that is stored under this machine name."""
+        machine = self._attached.get(run)
+        return machine if machine and self.name_of(machine) == name else self.served.get(name)
 
     def choose(self, run: str, name: str, given: AnyMachine | None) -> AnyMachine:
         if (machine := given or self.find(run, name)) is None:
@@ -74,41 +73,38 @@ class MachineCatalog:
             raise ValueError(f"the run {run!r} is in the store as a {name}, not a {ours}")
 
     def attach(self, run: str, machine: AnyMachine) -> bool:
-        """Gives whether it takes that to find the run again."""
+        """Remember a run's machine. Return True if it is not served, so polling would miss it."""
         if unserved := self.served.get(self.name_of(machine)) is not machine:
-            self._given[run] = machine
+            self._attached[run] = machine
         return unserved
 
     def forget(self, run: str) -> None:
-        self._given.pop(run, None)
-        self._shunned.pop(run, None)
+        self._attached.pop(run, None)
+        self._unloadable.pop(run, None)
 
-    def some_given(self) -> list[str]:
-        """The next few of the runs that were given by id. Each has its turn."""
-        self._round = self._round or list(self._given)
-        some, self._round[-ROUND:] = self._round[-ROUND:], []
-        return some
+    def next_attached(self) -> list[str]:
+        """Return the ids of the next batch of attached runs, in rotation."""
+        self._unchecked = self._unchecked or list(self._attached)
+        batch, self._unchecked[-CHECK_BATCH:] = self._unchecked[-CHECK_BATCH:], []
+        return batch
 
-    def search(self, room: int) -> PollFilter:
-        return PollFilter(list(self.served), list(self._newer), room and room + len(self._shunned))
+    def filter(self, limit: int) -> PollFilter:
+        limit = limit + len(self._unloadable) if limit else 0  # unloadable runs are polled too
+        return PollFilter(list(self.served), list(self._newer_versions), limit)
 
-    def shun(self, run: str, step: int, error: Exception) -> None:
-        self._shunned[run] = step, error
+    def mark_unloadable(self, run: str, step: int, error: Exception) -> None:
+        self._unloadable[run] = step, error
 
     def refusal(self, due: DueRun, machine: AnyMachine) -> Exception | None:
-        """Why this process cannot take a run that is due."""
-        step, error = self._shunned.get(due.id, (None, None))
+        """Return the reason that this worker cannot take a due run, if there is a reason."""
+        step, error = self._unloadable.get(due.id, (None, None))
         if step == due.step:
             return error
-        self._shunned.pop(due.id, None)
+        self._unloadable.pop(due.id, None)
         if why := newer_version_reason(machine, due.versions):
-            if due.machine + due.versions not in self._newer:
-                self._newer[due.machine + due.versions] = None
-                log.warning(
-                    "runs such as %r are left to newer code: %s",
-                    due.id,
-                    why,
-                    extra=log_fields(due.id),
-                )
+            if due.machine + due.versions not in self._newer_versions:
+                self._newer_versions[due.machine + due.versions] = None
+                text = "runs such as %r are left to newer code: %s"
+                log.warning(text, due.id, why, extra=log_fields(due.id))
             return Unreadable(f"cannot open the run {due.id!r}: {why}")
         return None

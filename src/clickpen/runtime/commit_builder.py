@@ -1,4 +1,7 @@
-"""A family's turns, gathered into a commit: their rows, and what they ask of the store."""
+"""Building a commit: the rows, outbox items and consumed messages of a tree's latest steps.
+
+`decode_message` goes the other way, from a stored message to the signal that a run takes.
+"""
 
 from __future__ import annotations
 
@@ -25,64 +28,59 @@ from clickpen.store.summary import SummaryBuilder
 
 
 class CommitBuilder:
-    """`commit` has what is not yet on its way to the store, and `deeds` what must wait for that."""
+    """`commit` collects the steps that are not sent yet. Their `run_effects` must wait for it."""
 
     def __init__(
-        self, tree: RunTree, worker: str, taken: int, reader: RowReader | None = None
+        self, tree: RunTree, worker: str, consumed: int, reader: RowReader | None = None
     ) -> None:
-        self.tree, self.writer, self._tally = (
-            tree,
-            RowWriter(tree, reader),
-            SummaryBuilder(tree),
-        )
-        self.commit = Commit(tree.id, worker, self.writer.step, taken, taken)
+        self.tree, self.writer = tree, RowWriter(tree, reader)
+        self._summary = SummaryBuilder(tree)
+        self.commit = Commit(tree.id, worker, self.writer.step, consumed, consumed)
         self.run_effects: list[RunEffect] = []
         self._gates = {gate.id for _, gate in gates_of(tree)}
 
     def begin(self, input: object, now: float, run_effects: list[RunEffect]) -> None:
-        """Add a run's first turn. Unless it can have all its names, it is not to be made."""
+        """Add a run's first step. The store creates the run only if all its names are free."""
         for name, run in registry.initial_names(self.tree).items():
             self.commit.outbox.append(inbox.RequireName(run, name))
-        others = [deed for deed in run_effects if not isinstance(deed[1], effects.Register)]
+        others = [item for item in run_effects if not isinstance(item[1], effects.Register)]
         self.record((self.tree.id, Begin(input)), now, others)
 
     def record(self, envelope: Envelope | None, now: float, run_effects: list[RunEffect]) -> None:
-        """Add the latest turn. If that is `Unstorable`, nothing of it is added."""
-        shown = [
+        """Add the latest step. If this raises `Unstorable`, nothing has been added."""
+        updates = [
             (run.id, update)
-            for run, each in run_effects
-            if (update := self._visible_update(run, each))
+            for run, effect in run_effects
+            if (update := self._visible_update(run, effect))
         ]
         before = len(self.commit.outbox)
         try:
             for run, effect in run_effects:
-                self._plan(run, effect)
-            row = self.writer.row(envelope, now, shown)
+                self._add_to_outbox(run, effect)
+            row = self.writer.row(envelope, now, updates)
         except Unstorable:
             del self.commit.outbox[before:]
             raise
         if row:
             self.commit.rows.append(row)
-        self._tally.update(self.tree.changed)
+        self._summary.update(self.tree.changed)
         self.run_effects += run_effects
 
-    def mark_consumed(
-        self, number: int, message: inbox.InboxMessage, error: Exception | None
-    ) -> None:
-        """Note that a message has had its turn, and tell whoever should know of a refusal."""
+    def mark_consumed(self, number: int, message: InboxMessage, error: Exception | None) -> None:
+        """Record that a message was consumed, and report any refusal to its sender or the log."""
         self.commit.consumed_after = number
         if message.kind == "receipted":
             caller = Caller(number, message.target)
-            outcome = self.reply(caller, rejection(error) if error else Done())
-            # First, since this turn may have ended the run, and that fails whoever still waits.
+            outcome = self._store_reply(caller, rejection(error) if error else Done())
+            # The reply goes first, since the same step may end the run and so fail every caller.
             self.run_effects.insert(0, (self.tree.root, effects.Respond(caller, outcome)))
         elif error and message.sender:
             self.commit.outbox.append(inbox.PostSignal(*inbox.bounce(message.sender, str(error))))
         elif error:
             self.run_effects.append((self.tree.root, effects.Refuse(error)))
 
-    def reply(self, caller: Caller, outcome: Done | Failed) -> Done | Failed:
-        """Store a reply, and give it as its caller will have it."""
+    def _store_reply(self, caller: Caller, outcome: Done | Failed) -> Done | Failed:
+        """Add a reply to the outbox, and return it in the form that its caller will read."""
         machine = self.tree.machine
         if isinstance(outcome, Failed):
             outcome = replace(outcome, error=blueprint(machine).storable.plain(outcome.error))
@@ -92,18 +90,16 @@ class CommitBuilder:
         return outcome
 
     def build(self, now: float) -> tuple[Commit, list[RunEffect]]:
-        """Give what has been gathered, and begin the next commit."""
+        """Return the commit and its effects, and start the next commit."""
         commit, run_effects = self.commit, self.run_effects
-        commit.time, commit.summary = now, self._tally.summary()
-        step = commit.step + len(commit.rows)
-        self.commit = Commit(
-            commit.run, commit.worker, step, commit.consumed_after, commit.consumed_after
-        )
+        commit.time, commit.summary = now, self._summary.summary()
+        step, consumed = commit.step + len(commit.rows), commit.consumed_after
+        self.commit = Commit(commit.run, commit.worker, step, consumed, consumed)
         self.run_effects = []
         return commit, run_effects
 
     def _visible_update(self, run: Snapshot, effect: effects.Effect) -> object:
-        """What a follower is shown of this: nothing that a guard has yet to pass."""
+        """What a follower is updates of this: nothing that a guard has yet to pass."""
         match effect:
             case Transition():
                 return effect
@@ -117,14 +113,14 @@ class CommitBuilder:
                 return outcome
         return None
 
-    def _plan(self, run: Snapshot, effect: effects.Effect) -> None:
+    def _add_to_outbox(self, run: Snapshot, effect: effects.Effect) -> None:
         outbox = self.commit.outbox
         match effect:
             case Transition() | effects.StartTask():
                 pass
             case effects.Respond(caller, outcome):
-                effect.outcome = self.reply(caller, outcome)
-                if caller.run != run.id and SEPARATOR in caller.run:  # a child passed it on
+                effect.outcome = self._store_reply(caller, outcome)
+                if caller.run != run.id and SEPARATOR in caller.run:  # a child forwarded it
                     outbox.append(inbox.PostSignal(caller.run, Withdrawn(caller)))
             case _ if op := registry.operation(run, effect):
                 if isinstance(op, registry.SendByName):
@@ -135,7 +131,7 @@ class CommitBuilder:
 
 
 def gates_of(tree: RunTree) -> list[tuple[str, effects.Gate]]:
-    """What is being held or muted, with the run whose flow does that."""
+    """Return every gate that holds or mutes updates, with the id of its run."""
     return [
         (run.id, effects.Gate(f"{run.id}{SEPARATOR}{id}", kind))
         for run in tree.runs.values()
@@ -144,32 +140,26 @@ def gates_of(tree: RunTree) -> list[tuple[str, effects.Gate]]:
     ]
 
 
-# MERGED: From a message that has waited as text, to the signal that its run takes.
-
-
 def decode_message(
     tree: RunTree, number: int, message: InboxMessage
 ) -> tuple[Envelope | None, Exception | None]:
-    """Its letter if it has one, and else any reason to refuse it.
+    """Return a message's envelope, if it has one, and any reason to refuse the message.
 
-    Raises `Unreadable` for a message that newer code has checked, and so must be left to take.
+    Raises `Unreadable` for a message that newer code has validated, and that must wait for it.
     """
+    if message.body is None:  # the message has bounced back to its sender
+        return None, None
+    machine, target = tree.machine, message.target
     try:
-        return _letter(tree, number, message), None
+        signal = codec_of(machine).loads(message.body)
+        if message.kind == "call":
+            return (target, Call(signal.message, Caller(number, target))), None
+        if message.sender is not None and (run := tree.runs.get(target)):
+            blueprint(machine).check_message(signal.message, run.frames[0].place.flow)
     except (Unreadable, TypeError) as error:
         if message.sender is None:
             why = f"a message to the run {tree.id!r} cannot be read here: {error}"
             raise Unreadable(why) from None
         return None, error
-
-
-def _letter(tree: RunTree, number: int, message: InboxMessage) -> Envelope | None:
-    if message.body is None:  # it has gone back to its sender
-        return None
-    machine, target = tree.machine, message.target
-    signal = codec_of(machine).loads(message.body)
-    if message.kind == "call":
-        return target, Call(signal.message, Caller(number, target))
-    if message.sender is not None and (run := tree.runs.get(target)):
-        blueprint(machine).check_message(signal.message, run.frames[0].place.flow)
-    return None if log_unwanted_bounce(tree, (target, signal)) else (target, signal)
+    envelope = target, signal
+    return (None if log_unwanted_bounce(tree, envelope) else envelope), None

@@ -1,4 +1,7 @@
-"""The runs of a runtime that has a store: starting one, and finding one that is there."""
+"""The backend with a store: how it starts, finds and retries runs, and how a `Ref` reaches them.
+
+Every message goes through the run's inbox in the store, whichever worker owns the run.
+"""
 
 from __future__ import annotations
 
@@ -25,11 +28,12 @@ from clickpen.runtime.process import Host, wait_cancelled
 from clickpen.runtime.stream import Answer, settle, unwrap
 from clickpen.runtime.view import RunView, ViewAddress, runtime_closed
 from clickpen.runtime.worker import Worker
-from clickpen.store import commits, history, inbox, polling, retry
+from clickpen.store import commits, history, inbox, retry
 from clickpen.store.codec import codec_of
 from clickpen.store.errors import StoreError
-from clickpen.store.inbox import InboxMessage, Kind, PostResult
+from clickpen.store.inbox import InboxMessage, PostResult
 from clickpen.store.load import check_same_start, load_tree, read_rows
+from clickpen.store.polling import RunUpdate, Subscription, run_updates
 from clickpen.store.row_reader import RowReader
 from clickpen.store.store import Store
 from clickpen.tracing import trace_run
@@ -38,156 +42,148 @@ from clickpen.tracing import trace_run
 class StoreBackend:
     def __init__(self, store: Store, worker: Worker, grace: float) -> None:
         self.host, self.store, self.worker, self._grace = worker.host, store, worker, grace
-        self.catalog = worker.catalog
+        self.catalog, self._db_thread = worker.catalog, worker.db_thread
         store._on_change = worker.poll_now
 
     @classmethod
     async def open(
-        cls, where: str | os.PathLike[str], machines: Machines, lease: float, grace: float
+        cls, location: str | os.PathLike[str], machines: Machines, lease: float, grace: float
     ) -> StoreBackend:
         catalog = MachineCatalog(machines)
-        async with contextlib.AsyncExitStack() as undo:
-            store = await undo.enter_async_context(Store(where, create=True))
+        async with contextlib.AsyncExitStack() as cleanup:
+            store = await cleanup.enter_async_context(Store(location, create=True))
             await (worker := Worker(Host(), store._db_thread, catalog, lease)).open()
-            undo.pop_all()
+            cleanup.pop_all()
         return cls(store, worker, grace)
 
     @property
     def closing(self) -> bool:
         return self.worker.closing
 
-    def follow(self, view: RunView) -> None:
-        self.worker.views.follow(view)
-
     async def start(
-        self, tree: RunTree, first: list[RunEffect], input: object, now: float
+        self, tree: RunTree, run_effects: list[RunEffect], input: object, now: float
     ) -> StoreAddress:
-        """A new run; or, if its id is in the store, that run."""
+        """Create a run. If its id is in the store already, return the stored run."""
         id, worker = tree.id, self.worker
-        if held := worker.loaded(id):  # if that was deleted, its commits must not reach a new run
-            await self.refresh(held.view)
-        if worker.loaded(id) or (view := await self._create(tree, first, input, now)) is None:
-            return await self._rejoin(tree, input)
-        return StoreAddress(self, view, id)
+        if process := worker.loaded(id):  # a deleted run's commits must not reach its successor
+            await self.refresh(process.view)
+        if not worker.loaded(id) and (view := await self._create(tree, run_effects, input, now)):
+            return StoreAddress(self, view, id)
+        self.catalog.check(id, (await self.store.run(id)).machine, tree.machine)
+        for row in await self._db_thread.read(commits.steps, id, 1, 1):  # none, if it is pruned
+            check_same_start(row, tree, input)
+        return await self.get(id, tree.machine)
 
     def _create(
-        self, tree: RunTree, first: list[RunEffect], input: object, now: float
+        self, tree: RunTree, run_effects: list[RunEffect], input: object, now: float
     ) -> asyncio.Future[RunView | None]:
-        """Gives None if the id exists. Cancelling this does not cut off the run's first work."""
+        """Resolve to None if the id exists. The run still begins if the future is cancelled."""
         id, machine, worker = tree.id, tree.machine, self.worker
         if worker.closing:
             raise NotRunning("this Runtime has closed")
         builder = CommitBuilder(tree, worker.id, 0)
         if run_tracer := trace_run(tree):
             builder.writer.trace = run_tracer.origin()
-        builder.begin(input, now, first)
+        builder.begin(input, now, run_effects)
         commit, run_effects = builder.build(now)
         started: asyncio.Future[RunView | None] = self.host.loop.create_future()
 
-        def created(job: asyncio.Future[bool]) -> None:
+        def on_created(job: asyncio.Future[bool]) -> None:
             error = job.exception() or (None if job in worker.starting else runtime_closed(id))
             worker.starting.discard(job)
-            held = worker.hold(builder, now, run_tracer) if not error and job.result() else None
-            if run_tracer and not held:
+            created = not error and job.result()
+            process = worker.add_created(builder, now, run_tracer) if created else None
+            if run_tracer and not process:
                 run_tracer.leave("not_started")
             if error and not started.cancelled():
                 started.set_exception(error)
             elif not started.cancelled():
-                started.set_result(held.view if held else None)
-            if held:
-                held.begin(commit, run_effects, sent)  # behind the starter, which may subscribe
+                started.set_result(process.view if process else None)
+            if process:  # the starter resumes before the effects, so that it can subscribe
+                process.begin(commit, run_effects, sent_at)
                 if commits.reaches_others(commit):
                     worker.poll_now()
-            elif isinstance(error, StoreError):  # it may have been committed all the same
+            elif isinstance(error, StoreError):  # the commit may have succeeded anyway
                 worker.claim(id, machine)
 
-        name, sent = worker.catalog.name_of(machine), time.monotonic()
-        job = worker.db_thread.write(id, commits.create, commit, name, tree.root.name)
-        job.add_done_callback(created)
+        name, sent_at = self.catalog.name_of(machine), time.monotonic()
+        job = self._db_thread.write(id, commits.create, commit, name, tree.root.name)
+        job.add_done_callback(on_created)
         worker.starting.add(job)
         return started
-
-    async def _rejoin(self, tree: RunTree, input: object) -> StoreAddress:
-        id, catalog = tree.id, self.worker.catalog
-        catalog.check(id, (await self.store.run(id)).machine, tree.machine)
-        for row in await self.worker.db_thread.read(commits.steps, id, 1, 1):  # unless it is pruned
-            check_same_start(row, tree, input)
-        return await self.get(id, tree.machine)
 
     async def get(self, id: str, machine: AnyMachine | None) -> StoreAddress:
         return StoreAddress(self, await self._view(id, machine), id)
 
     async def find(self, name: str, machine: AnyMachine | None = None) -> StoreAddress | None:
-        """`machine` is used if the run is one of its kind, and this runtime has no other."""
-        if (found := await self.worker.db_thread.read(history.run_named, name)) is None:
+        """Look up a name. `machine` is used only if the catalog has no machine for the run."""
+        if (found := await self._db_thread.read(history.run_named, name)) is None:
             return None
-        target, kind = found
-        catalog = self.worker.catalog
-        known = catalog.find(root_of(target), kind)
-        if known is None and machine and catalog.name_of(machine) != kind:
-            raise NameTaken(f"the name {name!r} is taken by a {kind}")
-        view = await self._view(root_of(target), known or machine)
-        return StoreAddress(self, view, target, name) if target in view.publishers else None
+        id, machine_name = found
+        known = self.catalog.find(root_of(id), machine_name)
+        if known is None and machine and self.catalog.name_of(machine) != machine_name:
+            raise NameTaken(f"the name {name!r} is taken by a {machine_name}")
+        view = await self._view(root_of(id), known or machine)
+        return StoreAddress(self, view, id, name) if id in view.publishers else None
 
     async def _view(self, id: str, machine: AnyMachine | None) -> RunView:
-        worker = self.worker
-        if not worker.loaded(id) and (view := worker.views.get(id)) and not view.ended:
+        views = self.worker.views
+        if not self.worker.loaded(id) and (view := views.live(id)):
             await self.refresh(view)
-        if (view := worker.views.get(id)) is None or view.ended:
-            wants = {id: polling.Subscription(0, False, False, [])}
-            news = (await worker.db_thread.read(polling.run_updates, wants, self.host.now())).get(
-                id
-            )
-            if news is None:
-                raise history.no_such_run(worker.db_thread.db, id)
-            if (view := worker.views.get(id)) is None or view.ended:
-                return await self._open(id, worker.catalog.choose(id, news.machine, machine), news)
+        if (view := views.live(id)) is None:
+            if (update := await self._read_update(id, Subscription(0, False, False, []))) is None:
+                raise history.no_such_run(self._db_thread.db, id)
+            if (view := views.live(id)) is None:  # another task may have opened a view meanwhile
+                machine = self.catalog.choose(id, update.machine, machine)
+                return await self._open_view(id, machine, update)
         if machine:
-            worker.catalog.check(id, worker.catalog.name_of(view.machine), machine)
-        worker.catalog.attach(id, view.machine)
+            self.catalog.check(id, self.catalog.name_of(view.machine), machine)
+        self.catalog.attach(id, view.machine)
         return view
 
-    async def _open(self, id: str, machine: AnyMachine, news: polling.RunUpdate) -> RunView:
-        worker, tree = self.worker, load_tree(machine, id, reader := read_rows(id, news.rows))
-        view = worker.views.open(tree, news.started, reader.step)
+    async def _open_view(self, id: str, machine: AnyMachine, update: RunUpdate) -> RunView:
+        tree = load_tree(machine, id, reader := read_rows(id, update.rows))
+        view = self.worker.views.open(tree, update.started, reader.step)
         view.publish_snapshots(tree)
-        if not view.ended and worker.catalog.attach(id, machine):
-            await worker.db_thread.write(id, commits.set_keeper, worker.id, id)
-        worker.poll_now()
+        if not view.ended and self.catalog.attach(id, machine):
+            await self._db_thread.write(id, commits.set_keeper, self.worker.id, id)
+        self.worker.poll_now()
         return view
+
+    async def _read_update(self, id: str, subscription: Subscription) -> RunUpdate | None:
+        updates = await self._db_thread.read(run_updates, {id: subscription}, self.host.now())
+        return updates.get(id)
 
     async def refresh(self, view: RunView) -> None:
-        asked = view.interest()
-        news = await self.worker.db_thread.read(
-            polling.run_updates, {view.id: asked}, self.host.now()
-        )
-        self.worker.learn(view, asked, news.get(view.id))
+        subscription = view.subscription()
+        self.worker.apply_update(view, subscription, await self._read_update(view.id, subscription))
+
+    def follow(self, view: RunView) -> None:
+        self.worker.views.follow(view)
 
     async def retry(self, id: str, machine: AnyMachine | None, skip: bool) -> StoreAddress:
         worker, info = self.worker, await self.store.run(id)
-        machine = worker.catalog.choose(id, info.machine, machine)
+        machine = self.catalog.choose(id, info.machine, machine)
         if info.status not in ("failed", "parked"):
             raise ValueError(f"the run {id!r} is {info.status}, not failed or parked")
         if info.status == "parked":
             tree = load_tree(machine, id, await self.store._reader_at(id, None))
             for supervisor, key in retry.parked_children(tree):
                 body = codec_of(machine).dumps(Cast(RetryChild(key, skip)))
-                message = inbox.InboxMessage(
-                    self.host.now(), supervisor, "signal", None, None, body
-                )
-                await worker.db_thread.write(id, inbox.post, message, False)
+                message = InboxMessage(self.host.now(), supervisor, "signal", None, None, body)
+                await self._db_thread.write(id, inbox.post, message, False)
         else:
-            rows = await worker.db_thread.read(history.rows, id, max(1, info.step - 1), info.step)
+            rows = await self._db_thread.read(history.rows, id, max(1, info.step - 1), info.step)
             commit = retry.retry_commit(machine, id, rows, skip, worker.id, self.host.now())
-            await worker.db_thread.write(id, commits.reopen, commit)
-            view = worker.views.get(id)  # it may not have seen the failure yet
-            if view and not view.ended and view.step <= info.step:
+            await self._db_thread.write(id, commits.reopen, commit)
+            view = worker.views.live(id)
+            if view and view.step <= info.step:  # the view has not seen the failure yet
                 view.end(load_tree(machine, id, RowReader(rows)).root.outcome)  # type: ignore[arg-type]
-        worker.catalog.forget(id)
-        worker.catalog.attach(id, machine)
-        found = await self.get(id, machine)
+        self.catalog.forget(id)
+        self.catalog.attach(id, machine)
+        address = await self.get(id, machine)
         worker.claim(id, machine)
-        return found
+        return address
 
     async def close(self) -> None:
         try:
@@ -196,16 +192,13 @@ class StoreBackend:
             await self.store.__aexit__()
 
 
-# MERGED: How a `Ref` reaches a stored run: through its inbox, whichever process holds it.
-
-
 class StoreAddress(ViewAddress[StoreBackend, RunView]):
     __slots__ = ()
 
     async def send(self, event: Cast | Info, id: str | None) -> None:
         try:
             unwrap(await self._deliver("signal", event, id))
-        except inbox.NeedsReceipt:  # only the machine knows whether it would postpone this too
+        except inbox.NeedsReceipt:  # only the machine knows if it would postpone this message too
             unwrap(await self._deliver("receipted", event, id))
 
     async def approvals(self) -> list[Approval]:
@@ -213,70 +206,69 @@ class StoreAddress(ViewAddress[StoreBackend, RunView]):
             return []
         self._check_open()
         waiting = (await self._backend.store.run(self._view.id)).approvals
-        return [each for each in waiting if each.id.startswith(self.id + SEPARATOR)]
+        return [approval for approval in waiting if approval.id.startswith(self.id + SEPARATOR)]
 
     async def decide(self, approval: str, decision: Decision) -> None:
         signal = Decide(work_id_of(approval), decision)
-        unwrap(await self._post("receipted", None, inbox.decide, self.host.now(), approval, signal))
+        unwrap(await self._post(None, inbox.decide, self.host.now(), approval, signal))
 
     async def _send(self, message: InboxMessage) -> Done | Failed:
-        terms = True, self._view.started, self._publisher.outcome is not None
-        return await self._post(
-            message.kind, message, inbox.post, message, *terms, refusals=NotRunning
-        )
+        args = message, True, self._view.started, self._publisher.outcome is not None
+        return await self._post(message, inbox.post, *args, raises=NotRunning)
 
-    async def _ask_to_leave(self, message: InboxMessage) -> Done | Failed:
-        return await self._post("signal", message, inbox.post, message, False, self._view.started)
+    async def _send_stop(self, message: InboxMessage) -> Done | Failed:
+        return await self._post(message, inbox.post, message, False, self._view.started)
 
     async def _wait_for_tasks(self) -> None:
-        if held := self._view.holder():
-            await wait_cancelled(held.scheduler.tasks_of(self.id))
+        if process := self._view.last_process():
+            await wait_cancelled(process.scheduler.tasks_of(self.id))
 
     async def _post(
         self,
-        kind: Kind,
         message: InboxMessage | None,
-        work: Callable[..., PostResult | Exception],
-        *arguments: Any,
-        refusals: Any = (),
+        write: Callable[..., PostResult | Exception],
+        *args: Any,
+        raises: Any = (),
     ) -> Done | Failed:
-        """Wait until a message is in the inbox, and for its reply if that kind has one."""
+        """Write a message (None for a decision) to the inbox, and wait for its reply, if any."""
         self._check_open()
         view, worker = self._view, self._backend.worker
         answer: Answer = self.host.loop.create_future()
 
-        def posted(job: asyncio.Future[PostResult | Exception]) -> None:
-            """Even if its sender has given up, and before any later commit is acted on."""
+        # This callback runs even if the sender has given up, and before any later commit's effects.
+        def on_posted(job: asyncio.Future[PostResult | Exception]) -> None:
             result = job.exception() or job.result()
-            if isinstance(result, refusals) and not answer.done():
+            if isinstance(result, raises) and not answer.done():
                 answer.set_exception(result)
             elif isinstance(result, Exception):
                 settle(answer, Failed(result))
             elif isinstance(result, PostResult):
-                self._await_reply(view, kind, result, answer, message is None or bool(message.id))
-                held = worker.loaded(view.id)
-                if held and message and not result.duplicate and result.number == held.received + 1:
-                    held.receive([(result.number, message)])
+                self._expect_reply(view, message, result, answer)
+                process = worker.loaded(view.id)
+                is_next = process and not result.duplicate and result.number == process.received + 1
+                if process and message and is_next:
+                    process.receive([(result.number, message)])
                 elif result.owner in (None, worker.id) and not view.ended:
                     worker.claim(view.id, view.machine)
 
-        worker.db_thread.write(view.id, work, *arguments).add_done_callback(posted)
+        worker.db_thread.write(view.id, write, *args).add_done_callback(on_posted)
         return await answer
 
-    def _await_reply(
-        self, view: RunView, kind: Kind, posted: PostResult, answer: Answer, keep: bool
+    def _expect_reply(
+        self, view: RunView, message: InboxMessage | None, posted: PostResult, answer: Answer
     ) -> None:
         worker = self._backend.worker
         if posted.reply:
             settle(answer, view.decode(posted.reply))
-        elif kind == "signal":
+        elif message and message.kind == "signal":
             settle(answer, Done())
         elif worker.closing:
             settle(answer, Failed(runtime_closed(view.id)))
-        elif outcome := view.publishers[view.id].outcome:  # and the run has been retried since
+        elif outcome := view.publishers[view.id].outcome:  # the run failed, and was retried since
             settle(answer, Failed(not_running(view.id, outcome)))
         else:
             view.expect(posted.number, answer)
             worker.views.follow(view)
-            if not keep:
-                answer.add_done_callback(lambda _: worker.spent.append((view.id, posted.number)))
+            if message and not message.id:  # no resend can ask for this reply
+                reply = view.id, posted.number
+                answer.add_done_callback(lambda _: worker.used_replies.append(reply))

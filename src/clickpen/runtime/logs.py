@@ -13,20 +13,19 @@ from clickpen.core.snapshot import Snapshot
 
 
 class RunFilter(logging.Filter):
-    """Gives each record `run`, `machine` and `state`, which are None outside a run.
+    """Adds `run`, `machine` and `state` to each record. They are None outside a run.
 
-    clickpen's own records have them. Add this to a handler, and so do all that it gets, such as
-    those of your tools, tasks and state functions. It drops none.
+    clickpen's own records always have them. Add this filter to a handler to set them on all its
+    records, such as those of your tools, tasks and state functions. It drops no record.
     """
 
     def filter(self, record: logging.LogRecord) -> bool:
         scope, fields = CURRENT_SCOPE.get(), vars(record)
         # A run's callbacks see the scope of whatever started it, which may be another run's task.
-        known = (
-            log_fields(scope.run_id, *scope.at)
-            if scope and "run" not in fields
-            else log_fields(None)
-        )
+        if scope and "run" not in fields:
+            known = log_fields(scope.run_id, *scope.at)
+        else:
+            known = log_fields(None)
         for name, value in known.items():
             fields.setdefault(name, value)
         return True
@@ -37,12 +36,12 @@ log.addFilter(RunFilter())
 
 
 def log_fields(run: str | None, machine: str | None = None, state: Any = None) -> dict[str, Any]:
-    """The `extra` of a record."""
+    """Return the `extra` of a log record."""
     return {"run": run, "machine": machine, "state": None if state is None else state_name(state)}
 
 
 def run_log_fields(root: AnyMachine, run: Snapshot) -> dict[str, Any]:
-    """The same for a snapshot of the machine `root`, or of a child of that."""
+    """Return the `extra` for a run of the machine `root`, or for a child of such a run."""
     return log_fields(run.id, blueprint(root).members[run.frames[0].place.flow].label, run.state)
 
 
@@ -53,7 +52,6 @@ def log_run(
 
 
 def log_effect(root: AnyMachine, run: Snapshot, effect: Log | Refuse) -> None:
-    """What a step has nobody else to tell."""
     if isinstance(effect, Refuse):
         dropped = "a message to the run %r was dropped: %s"
         log_run(logging.ERROR, root, run, None, dropped, run.id, effect.error)

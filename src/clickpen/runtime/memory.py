@@ -1,327 +1,325 @@
-"""Runs that live in memory alone: their registry, and how a `Ref` reaches them."""
+"""The backend without a store: its registry, its processes, and how a `Ref` reaches them.
+
+An idle process hibernates, as in Erlang: it drops its empty queues and tables, and shrinks from
+4.7 KB to under 1 KB. Code on the loop gets a process from `MemoryBackend.process_of` or
+`MemoryAddress.process`, which wake it. Other threads read only what hibernation keeps.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import itertools
 import sys
-import threading
 from collections import OrderedDict, deque
-from datetime import timedelta
-from typing import Any
+from typing import Any, Self, cast
 from weakref import WeakKeyDictionary
 
-from clickpen import tracing
 from clickpen.core import effects, registry
+from clickpen.core.actions import Duration
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.blueprint import blueprint
 from clickpen.core.errors import NotRunning
 from clickpen.core.events import Call, Caller, Cast, Done, Failed, Info
 from clickpen.core.lifecycle import is_name_clash, not_running
-from clickpen.core.machine import AnyMachine
+from clickpen.core.machine import Any, Self
 from clickpen.core.routing import MAX_POSTPONED, is_rejection, rejection
 from clickpen.core.run_tree import Envelope, RunEffect, RunTree
-from clickpen.core.signals import Decide, Leave, Signal, Withdrawn
-from clickpen.core.snapshot import Snapshot, parent_of, root_of
+from clickpen.core.signals import Decide, Leave, Signal, Stop, Withdrawn
+from clickpen.core.snapshot import SEPARATOR, Snapshot, parent_of, root_of
 from clickpen.core.step_state import work_id_of
 from clickpen.core.supervisor import shutdown_timeout
 from clickpen.runtime.logs import log_unwanted_bounce
 from clickpen.runtime.process import RECENT, Host, Process, TaskScheduler, wait_cancelled
 from clickpen.runtime.ref import Address
-from clickpen.runtime.stream import Answer, Publisher, Stream, settle, unwrap
+from clickpen.runtime.stream import (
+    Answer,
+    Publisher,
+    Stream,
+    fail_all,
+    nearest_publisher,
+    settle,
+    unwrap,
+)
+from clickpen.tracing import trace_run
 
-BUSY = 1_000  # with this many unread, a sender that can wait does so
-AWAKE = 100  # idle runs that keep all their parts
-REMEMBERED = 10_000  # ids of messages, for each run
+BACKPRESSURE = 1_000  # with this many unread messages, a sender waits until its message is taken
+MAX_AWAKE = 100  # idle runs that do not hibernate
+MAX_MESSAGE_IDS = 10_000  # remembered per run
+_EMPTY: dict[Any, Any] = {}  # safe to share, since a step copies a frame's tables to change them
 
 
 class MemoryBackend:
-    """The runs of a runtime that has no store."""
-
     def __init__(self, host: Host) -> None:
-        self.host = host
+        self.host, self.closing = host, False
         self.names = registry.MemoryNames()
-        self.idle: OrderedDict[MemoryProcess, None] = OrderedDict()  # and not yet dozing
+        self.call_ids = itertools.count(1)
+        self.idle: OrderedDict[MemoryProcess, None] = OrderedDict()  # still awake, oldest first
+        self._processes = cast(dict[str, MemoryProcess], host.processes)
 
     async def start(
-        self, tree: RunTree, first: list[RunEffect], input: object, now: float
+        self, tree: RunTree, run_effects: list[RunEffect], input: object, now: float
     ) -> MemoryAddress:
-        if tree.id in self.host.processes:
+        if tree.id in self._processes:
             raise ValueError(f"a run with the id {tree.id!r} is running already")
-        named = registry.initial_names(tree)
-        for name in named:
+        names = registry.initial_names(tree)
+        for name in names:
             if self.names.lookup(name):
                 raise registry.name_taken(name)
         process = MemoryProcess(self, tree)
-        for name, id in named.items():  # now, so that the next line can look them up
-            process.by_name(tree.runs[id], effects.Register(name))
-        owed = []
-        for run, effect in first:
+        # Names and monitors are not deferred: the starter's next line may look up a name, or end
+        # a monitored run.
+        for name, id in names.items():
+            process.update_registry(tree.runs[id], effects.Register(name))
+        deferred = []
+        for run, effect in run_effects:
             if isinstance(effect, effects.Watch) and self.names.lookup(effect.name):
-                process.by_name(run, effect)  # and so that it cannot end one unseen
+                process.update_registry(run, effect)
             else:
-                owed.append((run, effect))
-        process.owe(owed)
+                deferred.append((run, effect))
+        process.defer(deferred)
         return MemoryAddress(process, tree.id)
 
     async def get(self, id: str, machine: AnyMachine | None) -> MemoryAddress:
-        if not isinstance(process := self.host.processes.get(id), MemoryProcess):
+        if (process := self._processes.get(id)) is None:
             raise LookupError(f"there is no run {id!r}. Without a store, one that ends is gone")
         return MemoryAddress(process, id)
 
     async def find(self, name: str, machine: AnyMachine | None = None) -> MemoryAddress | None:
-        return self.named(name)
+        return self.address_of(name)
 
-    def named(self, name: str) -> MemoryAddress | None:
-        with contextlib.suppress(KeyError):  # at any step: another thread may read a `Ref`
-            process = self.host.processes[root_of(id := self.names.holders[name])]
-            assert isinstance(process, MemoryProcess)
-            return MemoryAddress(process, id, name)
-        return None
+    def address_of(self, name: str) -> MemoryAddress | None:
+        try:  # any lookup may fail, since a `Ref` calls this from other threads too
+            id = self.names.holders[name]
+            return MemoryAddress(self._processes[root_of(id)], id, name)
+        except KeyError:
+            return None
+
+    def process_of(self, run: str) -> MemoryProcess | None:
+        process = self._processes.get(root_of(run))
+        return process.wake() if process else None
 
     def post(self, run: str, signal: Signal) -> None:
-        if process := self.host.processes.get(root_of(run)):
+        if process := self.process_of(run):
             process.post(run, signal)
 
     async def close(self) -> None:
-        """Stop every run, the latest first, after the messages that it has been sent."""
-        processes = list(reversed(self.host.processes.values()))
+        """Stop every run, newest first, after the messages that it has already been sent."""
+        self.closing = True
+        processes = list(reversed(self._processes.values()))
         try:
             for process in processes:
-                process.post(process.tree.id, Leave(shutdown_timeout(process.tree.machine, None)))
+                process.wake().post(process.tree.id, Leave(shutdown_timeout(process.machine, None)))
                 process.drain(len(process.mailbox))
             for process in processes:
-                await process.publishers[process.tree.id].ended(heeding=False)
+                await process.root_publisher.ended(reports_error=False)
         finally:
-            for process in list(self.host.processes.values()):
-                process.kill()
+            for process in list(self._processes.values()):
+                process.wake().kill()
 
 
 class MemoryProcess(Process):
-    __slots__ = ("kept", "memory", "seen")
+    __slots__ = ("_hibernated", "_sent", "backend", "callers", "machine", "root_publisher")
 
-    def __init__(self, memory: MemoryBackend, tree: RunTree) -> None:
-        super().__init__(memory.host, tree, tracing.trace_run(tree))
-        self.memory = memory
-        self.kept: Any = None  # while it dozes
-        # By the message's id. The key is weak, so they last while a reference to that run does.
-        self.seen: WeakKeyDictionary[Publisher, OrderedDict[str, Answer]] | None = None
+    def __init__(self, backend: MemoryBackend, tree: RunTree) -> None:
+        self.backend, self.machine = backend, tree.machine
+        self.root_publisher = Publisher(tree.root)
+        super().__init__(backend.host, tree, trace_run(tree), {tree.id: self.root_publisher})
+        self.callers: dict[int, Answer] = {}
+        self._hibernated: tuple[Any, ...] | None = None  # the scheduler, then recent transitions
+        # Answers by message id. The key is weak, so they last as long as a reference to the run.
+        self._sent: WeakKeyDictionary[Publisher, OrderedDict[str, Answer]] | None = None
 
-    def rest(self) -> None:
-        idle = self.memory.idle
-        if self.tree.root.outcome:
-            idle.pop(self, None)
-            self.scheduler.disband()
-        elif not self.scheduler.running:
-            idle[self] = None
-            idle.move_to_end(self)
-            if len(idle) > AWAKE:
-                doze(idle.popitem(last=False)[0], Dozing)
+    def check_accepts(self, run: Snapshot, message: object) -> None:
+        blueprint(self.machine).check_message(message, run.frames[0].place.flow)
+        if outcome := run.outcome or self.tree.runs[self.tree.id].outcome:
+            raise not_running(run.name or run.id, outcome)
 
-    def recall(self, run: Publisher, id: str | None) -> Answer | None:
-        seen = self.seen.get(run) if self.seen else None
-        return seen.get(id) if seen and id else None
+    def is_behind(self, id: str) -> bool:
+        run, unread = self.tree.runs[id], len(self.mailbox)
+        postponed = len(run.life.held) if run.life else 0
+        for frame in run.frames:
+            postponed += frame.postponed._length
+        return unread >= BACKPRESSURE or postponed + unread >= MAX_POSTPONED
+
+    def post_with_receipt(self, run: str, signal: Signal) -> Answer:
+        answer: Answer = self.host.loop.create_future()
+        self.post(run, signal, lambda error: settle(answer, rejection(error) if error else Done()))
+        return answer
+
+    def earlier_answer(self, run: Publisher, id: str | None) -> Answer | None:
+        answers = self._sent.get(run) if self._sent else None
+        return answers.get(id) if answers and id else None
 
     def remember(self, run: Publisher, id: str | None, answer: Answer) -> None:
-        """Keep a message's answer for its resends, unless it turns out not to have been read."""
+        """Keep a message's answer for resends, unless the message is rejected unread."""
         if id is None:
             return
-        self.seen = self.seen or WeakKeyDictionary()
-        seen = self.seen.setdefault(run, OrderedDict())
-        seen[id] = answer
-        if len(seen) > REMEMBERED:
-            seen.popitem(last=False)
-        answer.add_done_callback(lambda _: is_rejection(answer.result()) and seen.pop(id, None))
+        self._sent = self._sent or WeakKeyDictionary()
+        answers = self._sent.setdefault(run, OrderedDict())
+        answers[id] = answer
+        if len(answers) > MAX_MESSAGE_IDS:
+            answers.popitem(last=False)
+        answer.add_done_callback(lambda _: is_rejection(answer.result()) and answers.pop(id, None))
 
     def respond(self, caller: Caller, outcome: Done | Failed) -> None:
-        """A child that passed this call on is told, or it would keep track of it for ever."""
-        super().respond(caller, outcome)
-        home = self.host.processes.get(root_of(caller.run))
-        called = home.tree.runs.get(caller.run) if home else None
-        if called and any(caller in frame.owed for frame in called.frames):
-            self.memory.post(caller.run, Withdrawn(caller))
+        called = self.backend.process_of(caller.run)  # another tree, if the call was forwarded
+        if answer := (called or self).callers.get(caller.id):
+            settle(answer, outcome)
+        run = called.tree.runs.get(caller.run) if called else None
+        if run and any(caller in frame.owed for frame in run.frames):
+            self.backend.post(caller.run, Withdrawn(caller))  # or it would track the call for ever
 
-    def by_name(self, run: Snapshot, effect: effects.Effect) -> None:
+    def fail_callers(self, error: Exception) -> bool:
+        return fail_all(self.callers.values(), error)
+
+    def update_registry(self, run: Snapshot, effect: effects.Effect) -> None:
         if (op := registry.operation(run, effect)) is None:
             return
-        envelopes = registry.apply(op, self.memory.names, self._deliver)
+        envelopes = registry.apply(op, self.backend.names, self._deliver)
         for envelope in envelopes:
             self._notify(envelope)
         if isinstance(op, registry.ClaimName) and not envelopes and run.id not in self.publishers:
-            self.publishers[run.id] = Publisher(run, self.feed_of(run.id))
+            self.publishers[run.id] = Publisher(run, nearest_publisher(self.publishers, run.id))
 
     def _notify(self, envelope: Envelope) -> None:
         if is_name_clash(envelope[1]):
             self.mailbox.appendleft((envelope, None))
             self.schedule()
         elif not log_unwanted_bounce(self.tree, envelope):
-            self.memory.post(*envelope)
+            self.backend.post(*envelope)
 
     def _deliver(self, holder: str, send: registry.SendByName) -> str | None:
         def receipt(refusal: Exception | None) -> None:
-            if refusal:
-                self._notify(registry.bounce(send.sender, send.name, str(refusal)))
+            if refusal:  # the sender may have hibernated by now
+                self.wake()._notify(registry.bounce(send.sender, send.name, str(refusal)))
 
-        if (to := self.memory.named(send.name)) is None:
+        if (address := self.backend.address_of(send.name)) is None:
             return registry.NO_SUCH_NAME
+        receiver = address.process
         try:
-            to.admit(send.message)
+            receiver.check_accepts(address.publisher.snapshot, send.message)
         except (NotRunning, TypeError) as error:
             return str(error)
-        if len(to.process.mailbox) >= registry.MAX_UNREAD:
+        if len(receiver.mailbox) >= registry.MAX_UNREAD:
             return registry.MAILBOX_FULL
-        to.process.post(holder, Cast(send.message), receipt)
+        receiver.post(holder, Cast(send.message), receipt)
         return None
 
+    def kill(self) -> None:
+        """Stop the run before returning, ahead of its unread messages."""
+        self.tree.pending.clear()
+        self.mailbox.appendleft(((self.tree.id, Stop()), None))
+        self.drain(1)
 
-class Dozing(MemoryProcess):
-    """Most of its parts are gone. To ask for one makes it an `MemoryProcess` again."""
+    def on_drained(self) -> None:
+        idle = self.backend.idle
+        if self.tree.root.outcome:
+            idle.pop(self, None)
+            self.scheduler.post = lambda run, signal: None  # break the cycle, to free both at once
+        elif not self.scheduler.running:
+            idle[self] = None
+            idle.move_to_end(self)
+            if len(idle) > MAX_AWAKE and not self.backend.closing:
+                idle.popitem(last=False)[0].hibernate()
 
-    __slots__ = ()
+    def hibernate(self) -> None:
+        """Drop the parts that `wake` can rebuild, unless the run has work, children or a trace."""
+        tree, scheduler = self.tree, self.scheduler
+        busy = self._scheduled or self.can_advance() or self.callers or scheduler.busy
+        if busy or self.run_tracer or len(tree.runs) > 1 or len(self.publishers) > 1:
+            return
+        self.root_publisher.snapshot = tree.root
+        for frame in tree.root.frames:
+            frame.timers, frame.work = frame.timers or _EMPTY, frame.work or _EMPTY
+            frame.gates, frame.owed = frame.gates or _EMPTY, frame.owed or _EMPTY
+        scheduler.post = self.backend.post  # so that a timer wakes the process
+        recent = (sys.intern(str(transition)) for transition in self._recent.get(tree.id, ()))
+        self._hibernated = scheduler if scheduler.timers else None, *recent
+        self.publishers = _EMPTY  # another thread may still look up a child that has just ended
+        del self.tree, self.mailbox, self.callers, self.scheduler, self._recent, self._deferred
 
-    def __getattr__(self, name: str) -> Any:
-        wake(self, MemoryProcess)
-        return object.__getattribute__(self, name)
+    def wake(self) -> Self:
+        if self._hibernated:
+            (scheduler, *recent), self._hibernated = self._hibernated, None
+            self.tree = RunTree(self.machine, root := self.root_publisher.snapshot)
+            self.publishers = {root.id: self.root_publisher}
+            self._recent = {root.id: deque(recent, RECENT)}
+            self.mailbox, self.callers, self._deferred = deque(), {}, []
+            self.scheduler = scheduler or TaskScheduler(self.host, self.post)
+        return self
 
 
 class MemoryAddress(Address):
-    """The address of a run in memory. With `follows`, of whichever run has that name."""
+    """The address of a run in memory. With `name`, it moves on to later runs of that name."""
 
-    __slots__ = ("_follows", "_publisher", "host", "process")
+    __slots__ = ("_name", "_process", "_publisher", "host")
 
-    def __init__(self, process: MemoryProcess, id: str, follows: str | None = None) -> None:
-        self.process, self._publisher, self._follows = process, process.publishers[id], follows
-        self.host = process.host
-
-    def _follow(self) -> MemoryProcess:
-        name = self._follows
-        if name and self._publisher.outcome and (heir := self.process.memory.named(name)):
-            self.process, self._publisher = heir.process, heir._publisher
-        return self.process
+    def __init__(self, process: MemoryProcess, id: str, name: str | None = None) -> None:
+        self._process, self._name, self.host = process, name, process.host
+        self._publisher = process.publishers[id] if SEPARATOR in id else process.root_publisher
 
     @property
     def publisher(self) -> Publisher:
-        self._follow()
+        name = self._name
+        if name and self._publisher.outcome and (later := self._process.backend.address_of(name)):
+            self._process, self._publisher = later._process, later._publisher
         return self._publisher
 
     @property
+    def process(self) -> MemoryProcess:
+        return self._process.wake()
+
+    @property
     def root_machine(self) -> AnyMachine:
-        return self.process.tree.machine
+        return self._process.machine
 
     @property
     def outcome(self) -> Done | Failed | None:
         return self.publisher.snapshot.outcome
 
-    def admit(self, message: object) -> None:
-        run, tree = self._publisher.snapshot, self.process.tree
-        blueprint(tree.machine).check_message(message, run.frames[0].place.flow)
-        if outcome := run.outcome or tree.runs[tree.id].outcome:
-            raise not_running(run.name or run.id, outcome)
-
     async def call(self, message: object, id: str | None) -> Done | Failed:
-        process, run = self._follow(), self.id
-        if earlier := process.recall(self._publisher, id):
+        publisher, process = self.publisher, self._process.wake()
+        if earlier := process.earlier_answer(publisher, id):
             return await asyncio.shield(earlier)
-        self.admit(message)
-        caller = Caller(next(self.host.calls), run)
+        process.check_accepts(run := publisher.snapshot, message)
+        caller = Caller(next(process.backend.call_ids), run.id)
         answer: Answer = self.host.loop.create_future()
         process.callers[caller.id] = answer
         answer.add_done_callback(lambda _: process.callers.pop(caller.id))
-        process.post(run, Call(message, caller))
-        process.remember(self._publisher, id, answer)
+        process.post(run.id, Call(message, caller))
+        process.remember(publisher, id, answer)
         return await (answer if id is None else asyncio.shield(answer))
 
     async def send(self, event: Cast | Info, id: str | None) -> None:
-        """With an id or near a limit, wait until the machine has it, and so learn of a refusal."""
-        process, publisher = self._follow(), self._publisher
-        if id is None or (taken := process.recall(publisher, id)) is None:
-            self.admit(event.message)
-            if id is None and not self._is_behind():
-                process.post(publisher.snapshot.id, event)
+        """Post a message. With an id or near a limit, wait until it is taken or refused."""
+        publisher, process = self.publisher, self._process.wake()
+        if id is None or (answer := process.earlier_answer(publisher, id)) is None:
+            process.check_accepts(run := publisher.snapshot, event.message)
+            if id is None and not process.is_behind(run.id):
+                process.post(run.id, event)
                 return
-            taken = self._post(publisher.snapshot.id, event)
-            process.remember(publisher, id, taken)
-        unwrap(await asyncio.shield(taken))
-
-    def _is_behind(self) -> bool:
-        run, unread = (
-            self.process.tree.runs[self._publisher.snapshot.id],
-            len(self.process.mailbox),
-        )
-        waiting = len(run.life.held) if run.life else 0
-        for frame in run.frames:
-            waiting += frame.postponed._length
-        return unread >= BUSY or waiting + unread >= MAX_POSTPONED
+            answer = process.post_with_receipt(run.id, event)
+            process.remember(publisher, id, answer)
+        unwrap(await asyncio.shield(answer))
 
     async def approvals(self) -> list[Approval]:
-        return self._follow().tree.approvals(self.id)
+        id = self.id  # read first, since this may move the address to a later run
+        return self.process.tree.approvals(id)
 
     async def decide(self, approval: str, decision: Decision) -> None:
         if outcome := self.process.tree.root.outcome:
             raise not_running(self.id, outcome)
-        unwrap(await self._post(parent_of(approval), Decide(work_id_of(approval), decision)))
-
-    def _post(self, run: str, signal: Signal) -> Answer:
-        taken: Answer = self.host.loop.create_future()
-
-        def receipt(error: Exception | None) -> None:
-            settle(taken, rejection(error) if error else Done())
-
-        self.process.post(run, signal, receipt)
-        return taken
+        signal = Decide(work_id_of(approval), decision)
+        unwrap(await self.process.post_with_receipt(parent_of(approval), signal))
 
     async def ended(self) -> Done | Failed:
         return await self.publisher.ended()
 
-    async def stop(self, within: float | timedelta | None) -> None:
+    async def stop(self, within: Duration | None) -> None:
         publisher, id, process = self.publisher, self.id, self.process
         process.post(id, self.leave_signal(within))
-        await publisher.ended(heeding=False)
-        await wait_cancelled(process.scheduler.tasks_of(id))
+        await publisher.ended(reports_error=False)
+        await wait_cancelled(process.wake().scheduler.tasks_of(id))
 
     def stream(self, backlog: int) -> Stream:
         return self.publisher.subscribe(backlog)
-
-
-# MERGED: A run that only waits keeps little but its snapshot, as a hibernating Erlang process does.
-# MERGED:
-# MERGED: Its queues and tables are several times the size of that, and all are empty. So they are deleted,
-# MERGED: and the process takes a class that makes them again when one is asked for. A process that is awake
-# MERGED: pays nothing for this. Another thread may read a `Ref`, and so wake one: hence the lock.
-
-
-_LOCK = threading.Lock()
-_EMPTY: dict[Any, Any] = {}  # a step copies a frame's tables before it changes them
-
-
-def doze(process: MemoryProcess, kind: type[MemoryProcess]) -> None:
-    """Unless it has children, or has found something to do."""
-    tree, scheduler = process.tree, process.scheduler
-    busy = process.mailbox or process._owed or process.callers or scheduler.busy or tree.pending
-    if busy or process.run_tracer or len(tree.runs) > 1 or len(process.publishers) > 1:
-        return
-    publisher = process.publishers[tree.id]
-    publisher.snapshot = tree.root
-    for frame in tree.root.frames:
-        frame.timers, frame.work = frame.timers or _EMPTY, frame.work or _EMPTY
-        frame.gates, frame.owed = frame.gates or _EMPTY, frame.owed or _EMPTY
-    recent = (sys.intern(str(each)) for each in process._recent.get(tree.id, ()))
-    with _LOCK:
-        process.kept = tree.machine, publisher, scheduler if scheduler.timers else None, *recent
-        # An idle run takes 4.7 KB awake and under 1 KB like this. The class is swapped because
-        # `__getattr__` on `MemoryProcess` itself would make every step a tenth slower (Python 3.11).
-        process.__class__ = kind
-        del process.tree, process.publishers, process.mailbox, process.callers
-        del process.scheduler, process._recent, process._owed
-
-
-def wake(process: MemoryProcess, kind: type[MemoryProcess]) -> None:
-    with _LOCK:
-        if process.kept is None:
-            return
-        (machine, publisher, scheduler, *recent), process.kept = process.kept, None
-        process.tree = RunTree(machine, root := publisher.snapshot)
-        process.publishers, process._recent = {root.id: publisher}, {root.id: deque(recent, RECENT)}
-        process.mailbox, process.callers, process._owed = deque(), {}, []
-        process.scheduler = scheduler or TaskScheduler(process.host, process.post)
-        process.__class__ = kind

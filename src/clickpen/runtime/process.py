@@ -1,7 +1,8 @@
-"""One family on the loop: its mailbox, its turns, and the carrying out of what they ask for.
+"""Run trees on the event loop: their mailboxes, and the execution of their effects.
 
-A process is not an asyncio task. Its mailbox is drained by a callback on the loop, so steps never
-overlap, and a run that waits costs only its data.
+A `Host` has what all runs of one runtime share. A `Process` advances one tree, and its
+`TaskScheduler` runs that tree's timers and tasks. A process is not an asyncio task: a loop callback
+drains its mailbox, so steps never overlap and a waiting run costs only its data.
 """
 
 from __future__ import annotations
@@ -9,8 +10,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
-import gc
-import itertools
 import logging
 import threading
 import time
@@ -29,29 +28,97 @@ from clickpen.core.events import Caller, Done, Failed, state_name
 from clickpen.core.lifecycle import not_running
 from clickpen.core.machine import CURRENT_SCOPE, TaskScope
 from clickpen.core.run_tree import Envelope, RunEffect, RunTree, refusal_in
-from clickpen.core.signals import Expired, Finished, Signal, Stop, WoundUp
+from clickpen.core.signals import Expired, Finished, Signal, WoundUp
 from clickpen.core.snapshot import SEPARATOR, Snapshot, lineage, root_of
 from clickpen.core.updates import Progress, Transition
 from clickpen.runtime.logs import log, log_effect, log_fields, log_run
-from clickpen.runtime.stream import Answer, Publisher, fail_all, nearest_publisher, settle
+from clickpen.runtime.stream import Publisher, nearest_publisher
 from clickpen.threads import invoke
 from clickpen.tracing import RunTracer
 
-Receipt: TypeAlias = Callable[[Exception | None], None]  # told when a message is taken or refused
+T = TypeVar("T")
+Receipt: TypeAlias = Callable[[Exception | None], None]  # called when a message is taken or refused
 
-RECENT = 8  # transitions in a crash's report
-SHARE = 100  # steps, before the other runs have theirs
+RECENT = 8  # transitions in a crash report
+DRAIN_BUDGET = 100  # signals that one tree takes before the loop serves other runs
+CANCEL_GRACE = 5.0  # seconds that a cancelled task has to clean up before it is cancelled again
+SLOW = 0.25  # seconds that a state function may take before a warning names it
+
+
+class Host:
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.now: Callable[[], float] = getattr(self.loop, "wall_time", time.time)  # virtual time
+        self.processes: dict[str, Process] = {}  # by the id of the root
+        self.tasks: set[asyncio.Task[None]] = set()
+        self.on_approval: Callable[[Approval], object] | None = None
+        self.callback_timer = CallbackTimer()
+        self.observe = self.callback_timer.observe
+        self._lock = threading.Lock()
+        self._submitted: set[Future[Any]] | None = set()  # None once the host has closed
+
+    def submit_threadsafe(self, work: Coroutine[Any, Any, T]) -> Future[T] | None:
+        """Start a coroutine from another thread. Return None if the runtime has closed."""
+        with self._lock:
+            if (submitted := self._submitted) is None:
+                return None
+            submitted.add(future := asyncio.run_coroutine_threadsafe(work, self.loop))
+        future.add_done_callback(submitted.discard)
+        return future
+
+    async def close(self) -> None:
+        """Wait for other threads' calls and for cancelled tasks, after every run has ended."""
+        with self._lock:
+            submitted, self._submitted = set(self._submitted or ()), None
+        try:
+            await asyncio.gather(*map(asyncio.wrap_future, submitted), return_exceptions=True)
+        finally:
+            await wait_cancelled(self.tasks)
+
+
+class CallbackTimer:
+    """Warns once about each state function that blocks the loop."""
+
+    def __init__(self) -> None:
+        self._current: tuple[float, str, object, Any] | None = None  # start, machine, state, scope
+        self._warned: set[str] = set()
+        self._last_gc = {"start": 0.0, "stop": 0.0}
+
+    def on_gc(self, phase: str, info: dict[str, int]) -> None:
+        """Time full collections. An open `Runtime` keeps this method in `gc.callbacks`.
+
+        A collection takes 0.3 s with 100,000 idle runs, and is no state function's fault. This
+        hook costs a step nothing, whereas `gc.get_stats()` adds 1.5 microseconds to a step of 11.
+        """
+        if info["generation"] == 2:
+            self._last_gc[phase] = time.perf_counter()
+
+    def observe(self, machine: str = "", state: object = None) -> None:
+        """Stop timing the previous callback, and start timing the given callback, if any."""
+        now, previous = time.perf_counter(), self._current
+        self._current = (now, machine, state, CURRENT_SCOPE.get()) if machine else None
+        if previous is None or now - previous[0] <= SLOW:
+            return
+        start, machine, state, scope = previous
+        gc_start, gc_stop = self._last_gc["start"], self._last_gc["stop"]
+        in_gc = gc_stop - gc_start if gc_start >= start else 0
+        name = f"{machine}.{state_name(state)}"
+        if now - start - in_gc > SLOW and name not in self._warned:
+            self._warned.add(name)
+            text = "%s blocked the event loop for %.1f s, and so every other run. "
+            advice = "Move its slow work into a task."
+            fields = log_fields(scope.run_id, machine, state)
+            log.warning(text + advice, name, now - start, extra=fields)
 
 
 class Process:
-    """What is the same in memory and with a store. A subclass says how names are kept."""
+    """The base of `MemoryProcess` and `DurableProcess`, which supply replies and the registry."""
 
     __slots__ = (
-        "_draining",
-        "_owed",
+        "_context",
+        "_deferred",
         "_recent",
-        "_variables",
-        "callers",
+        "_scheduled",
         "host",
         "mailbox",
         "publishers",
@@ -61,95 +128,80 @@ class Process:
     )
 
     def __init__(
-        self,
-        host: Host,
-        tree: RunTree,
-        run_tracer: RunTracer | None,
-        publisher: Publisher | None = None,
+        self, host: Host, tree: RunTree, tracer: RunTracer | None, publishers: dict[str, Publisher]
     ) -> None:
-        self.host, self.tree, self.run_tracer = host, tree, run_tracer
+        self.host, self.tree, self.run_tracer = host, tree, tracer
+        self.publishers = publishers  # for the root and each named child
         self.mailbox: deque[tuple[Envelope | None, Receipt | None]] = deque()
-        self.publishers = {
-            tree.id: publisher or Publisher(tree.root)
-        }  # of the root and each named child
-        self.callers: dict[int, Answer] = {}
         self.scheduler = TaskScheduler(host, self.post)
         self._recent: dict[str, deque[Transition | str]] = {}
-        self._owed: list[RunEffect] = []
-        self._draining = False
-        self._variables = contextvars.copy_context()  # the starter's, never a later caller's
+        self._deferred: list[RunEffect] = []
+        self._scheduled = False
+        self._context = contextvars.copy_context()  # steps see the starter's variables only
         host.processes[tree.id] = self
 
-    def owe(self, first: list[RunEffect]) -> None:
-        """Carry out the first turn's effects soon, so that a subscriber can still see them."""
-        self._owed = first
+    def defer(self, run_effects: list[RunEffect]) -> None:
+        """Execute the first effects at the next drain, so that the starter can subscribe first."""
+        self._deferred = run_effects
         self.schedule()
 
     def post(self, run: str, signal: Signal, receipt: Receipt | None = None) -> None:
         if self.tree.runs[self.tree.id].outcome is None:
             self.mailbox.append(((run, signal), receipt))
-            if not self._draining:
+            if not self._scheduled:
                 self.schedule()
 
     def schedule(self) -> None:
-        if not self._draining:
-            self._draining = True
-            self.host.loop.call_soon(self.drain, context=self._variables)
+        if not self._scheduled:
+            self._scheduled = True
+            self.host.loop.call_soon(self.drain, context=self._context)
 
-    def drain(self, share: int = SHARE) -> None:
-        self._draining = False
+    def drain(self, budget: int = DRAIN_BUDGET) -> None:
+        self._scheduled = False
         tree, host, observe = self.tree, self.host, self.host.observe
-        if self._owed:
-            owed, self._owed = self._owed, []
-            self.execute(owed)
-        while share > 0 and self.can_advance():
+        if self._deferred:
+            self._execute_deferred()
+        while budget > 0 and self.can_advance():
             envelope, receipt = self.mailbox.popleft() if self.mailbox else (None, None)
             run_effects = tree.advance(envelope, now := host.now(), observe)
             observe()
-            self.took(envelope, now, run_effects, receipt)
-            share -= SHARE if tree.pending else 1
+            self.after_advance(envelope, now, run_effects, receipt)
+            budget -= DRAIN_BUDGET if tree.pending else 1
         if self.can_advance():
             self.schedule()
         else:
-            self.rest()
+            self.on_drained()
 
     def can_advance(self) -> bool:
         return bool(self.mailbox or self.tree.pending)
 
-    def rest(self) -> None:
-        """Nothing is left to take."""
-
-    def took(
+    def after_advance(
         self,
         envelope: Envelope | None,
         now: float,
         run_effects: list[RunEffect],
         receipt: Receipt | None,
     ) -> None:
-        """Go on from a turn."""
         if receipt:
             receipt(refusal_in(run_effects))
         self.execute(run_effects)
 
-    def kill(self) -> None:
-        """Stop before this returns, whatever is unread."""
-        self.tree.pending.clear()
-        self.mailbox.appendleft(((self.tree.id, Stop()), None))
-        self.drain(1)
-
-    def feed_of(self, run: str) -> Publisher:
-        return nearest_publisher(self.publishers, run)
+    def _execute_deferred(self) -> None:
+        run_effects, self._deferred = self._deferred, []
+        self.execute(run_effects)
 
     def execute(self, run_effects: list[RunEffect]) -> None:
         scheduler, last, debugging = self.scheduler, None, log.isEnabledFor(logging.DEBUG)
+        publishers = self.publishers
         if self.run_tracer:
             self.run_tracer.record(run_effects)
         for run, effect in run_effects:
             if run is not last:
-                last, publisher = run, self.publishers.get(run.id) or self.feed_of(run.id)
+                last = run
+                publisher = publishers.get(run.id) or nearest_publisher(publishers, run.id)
                 if publisher.snapshot.id == run.id:
                     publisher.snapshot = run
-            if type(effect) is Transition:  # the commonest, so ahead of the `match`
+            if type(effect) is Transition:  # the most common effect skips the `match`
                 if (recent := self._recent.get(run.id)) is None:
                     recent = self._recent[run.id] = deque(maxlen=RECENT)
                 recent.append(effect)
@@ -179,74 +231,169 @@ class Process:
                 case effects.Log() | effects.Refuse():
                     log_effect(self.tree.machine, run, effect)
                 case effects.Fall(outcome):
-                    self._fall(run, outcome)
-                    self.by_name(run, effect)
+                    self._log_child_down(run, outcome)
+                    self.update_registry(run, effect)
                 case effects.End(outcome):
-                    self.by_name(run, effect)
+                    self.update_registry(run, effect)
                     self._end(run, outcome)
                 case _:
-                    self.by_name(run, effect)
-                    last = None  # it may have a feed of its own now
+                    self.update_registry(run, effect)
+                    last = None  # a child that has registered gets its own publisher
 
-    def respond(self, caller: Caller, outcome: Done | Failed) -> None:
-        home = self.host.processes.get(root_of(caller.run), self)  # it may have been passed on
-        if answer := home.callers.get(caller.id):
-            settle(answer, outcome)
-
-    def by_name(self, run: Snapshot, effect: effects.Effect) -> None:
-        """Carry out what concerns the registry."""
-        raise NotImplementedError
-
-    def _error(self, run: Snapshot, outcome: Done | Failed) -> Exception | None:
-        """What went wrong, if anything did, with the transitions that led there."""
+    def _error_to_report(self, run: Snapshot, outcome: Done | Failed) -> Exception | None:
+        """Return the error, with its recent transitions, unless the run finished or was stopped."""
         error = outcome.error if isinstance(outcome, Failed) else None
         error = error.error if isinstance(error, Suspended) else error
         if isinstance(error, Crashed) and not error.recent:
             error.recent = tuple(map(str, self._recent.get(run.id, ())))
         return None if isinstance(error, Stopped) else error
 
-    def _fall(self, run: Snapshot, outcome: Done | Failed) -> None:
-        if error := self._error(run, outcome):
-            what = format_error(error).partition("\n")[0]
-            log_run(
-                logging.WARNING,
-                self.tree.machine,
-                run,
-                error,
-                "the child %r is down: %s",
-                run.name or run.id,
-                what,
-            )
+    def _log_child_down(self, run: Snapshot, outcome: Done | Failed) -> None:
+        if error := self._error_to_report(run, outcome):
+            summary = format_error(error).partition("\n")[0]
+            message = "the child %r is down: %s", run.name or run.id, summary
+            log_run(logging.WARNING, self.tree.machine, run, error, *message)
 
     def _end(self, run: Snapshot, outcome: Done | Failed) -> None:
-        error = self._error(run, outcome)
+        error = self._error_to_report(run, outcome)
         self._recent.pop(run.id, None)
-        if run.enclosing:  # its parent has been told
+        if run.enclosing:  # a child's error goes to its parent
             if publisher := self.publishers.pop(run.id, None):
                 publisher.close(outcome)
             return
         self.host.processes.pop(run.id, None)
-        waiting = self.fail_callers(not_running(run.name or run.id, outcome))
+        had_callers = self.fail_callers(not_running(run.name or run.id, outcome))
         while self.mailbox:
             if receipt := self.mailbox.popleft()[1]:
                 receipt(not_running(run.name or run.id, outcome))
         publisher = self.publishers[run.id]
-        if error and not (publisher.heard or waiting):
-            log_run(
-                logging.ERROR,
-                self.tree.machine,
-                run,
-                error,
-                "the run %r failed, and nobody waits for it",
-                run.id,
-            )
+        if error and not (publisher.outcome_is_awaited or had_callers):
+            text = "the run %r failed, and nobody waits for it"
+            log_run(logging.ERROR, self.tree.machine, run, error, text, run.id)
         publisher.close(outcome)
 
+    def on_drained(self) -> None:
+        pass
+
+    def respond(self, caller: Caller, outcome: Done | Failed) -> None:
+        raise NotImplementedError
+
     def fail_callers(self, error: Exception) -> bool:
-        return fail_all(self.callers.values(), error)
+        raise NotImplementedError
+
+    def update_registry(self, run: Snapshot, effect: effects.Effect) -> None:
+        raise NotImplementedError
 
 
-# MERGED: The timers and tasks of one family. Each ends by posting a signal to the run that asked.
+class TaskScheduler:
+    """The timers and tasks of one tree. Each ends by posting a signal to its run."""
+
+    __slots__ = ("_host", "_tasks", "post", "running", "timers")
+
+    def __init__(self, host: Host, post: Callable[[str, Signal], None]) -> None:
+        self._host, self.post = host, post
+        self.running: dict[tuple[str, int], asyncio.Task[None]] = {}
+        self.timers: dict[tuple[str, int], asyncio.TimerHandle] = {}
+        # A task is listed under its run and each ancestor until it finishes, even if cancelled.
+        self._tasks: dict[str, set[asyncio.Task[None]]] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._tasks)
+
+    def tasks_of(self, run: str) -> list[asyncio.Task[None]]:
+        return list(self._tasks.get(run, ()))
+
+    def start_timer(self, run: str, id: int, due: float) -> None:
+        self.cancel_timer(run, id)
+        host = self._host
+        self.timers[run, id] = host.loop.call_later(due - host.now(), self._expire, run, id)
+
+    def _expire(self, run: str, id: int) -> None:
+        del self.timers[run, id]
+        self.post(run, Expired(id))
+
+    def cancel_timer(self, run: str, id: int) -> None:
+        if timer := self.timers.pop((run, id), None):
+            timer.cancel()
+
+    def start_task(
+        self, run: Snapshot, effect: StartTask, publisher: Publisher, run_tracer: RunTracer | None
+    ) -> None:
+        traced = run_tracer.perform(effect) if run_tracer else None
+        work = self._run_task(run.id, run.context, effect, publisher, traced)
+        name = f"{effect.idempotency_key} {effect.key}"
+        self.running[run.id, effect.id] = self._track(work, name, run.id)
+
+    async def _run_task(
+        self,
+        run: str,
+        context: Any,
+        effect: StartTask,
+        publisher: Publisher,
+        traced: Callable[[], Awaitable[Any]] | None,
+    ) -> None:
+        task, key = asyncio.current_task(), (run, effect.id)
+        assert task
+        # The task's own context holds `progress`, so a strong reference would be a cycle.
+        loop_thread, weak_task = threading.get_ident(), ref(task)
+
+        def publish(value: Any) -> None:
+            if key in self.running and self.running[key] is weak_task():
+                update = Progress(value, effect.key, effect.attempt, effect.place.path)
+                publisher.publish(update, effect.place.via)
+
+        def progress(value: Any) -> None:
+            if threading.get_ident() == loop_thread:
+                publish(value)
+            else:
+                with contextlib.suppress(RuntimeError):  # the thread has outlived the loop
+                    self._host.loop.call_soon_threadsafe(publish, value)
+
+        outcome = await run_task(run, context, effect, progress, traced)
+        if self.running.get(key) is task:
+            del self.running[key]
+            self._untrack(run, task)
+            self.post(run, Finished(effect.id, outcome, effect.attempt))
+
+    def cancel_task(self, run: str, id: int) -> None:
+        if task := self.running.pop((run, id), None):
+            task.add_done_callback(partial(self._untrack, run))
+            task.cancel()
+
+    def wind_up(self, run: str) -> None:
+        """Post `WoundUp` once the cancelled tasks of a run and its children have finished."""
+
+        async def wait() -> None:
+            await wait_cancelled(tasks)
+            self.post(run, WoundUp())
+
+        if tasks := self.tasks_of(run):
+            waiter = self._track(wait(), f"{run} winding up", run)
+            waiter.add_done_callback(partial(self._untrack, run))
+        else:
+            self.post(run, WoundUp())
+
+    def dismiss(self) -> None:
+        """Cancel every timer and task, and post no signal."""
+        for key in list(self.timers):
+            self.cancel_timer(*key)
+        for key in list(self.running):
+            self.cancel_task(*key)
+
+    def _track(self, work: Coroutine[Any, Any, None], name: str, run: str) -> asyncio.Task[None]:
+        task = self._host.loop.create_task(work, name=name)
+        for id in lineage(run):
+            self._tasks.setdefault(id, set()).add(task)
+        self._host.tasks.add(task)
+        return task
+
+    def _untrack(self, run: str, task: asyncio.Task[None]) -> None:
+        for id in lineage(run):
+            self._tasks[id].remove(task)
+            if not self._tasks[id]:
+                del self._tasks[id]
+        self._host.tasks.discard(task)
 
 
 async def run_task(
@@ -266,204 +413,12 @@ async def run_task(
         return Failed(error)  # type: ignore[arg-type]
 
 
-class TaskScheduler:
-    __slots__ = ("_host", "_post", "_tasks", "running", "timers")
-
-    def __init__(self, host: Host, post: Callable[[str, Signal], None]) -> None:
-        self._host, self._post = host, post
-        self.running: dict[tuple[str, int], asyncio.Task[None]] = {}
-        self.timers: dict[tuple[str, int], asyncio.TimerHandle] = {}
-        # Under its run and each run above that. Cancelled ones too, until they finish.
-        self._tasks: dict[str, set[asyncio.Task[None]]] = {}
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._tasks)
-
-    def start_timer(self, run: str, id: int, due: float) -> None:
-        self.cancel_timer(run, id)
-        host = self._host
-        self.timers[run, id] = host.loop.call_later(due - host.now(), self._expire, run, id)
-
-    def cancel_timer(self, run: str, id: int) -> None:
-        if timer := self.timers.pop((run, id), None):
-            timer.cancel()
-
-    def start_task(
-        self, run: Snapshot, effect: StartTask, publisher: Publisher, run_tracer: RunTracer | None
-    ) -> None:
-        traced = run_tracer.perform(effect) if run_tracer else None
-        work = self._work(run.id, run.context, effect, publisher, traced)
-        name = f"{effect.idempotency_key} {effect.key}"
-        self.running[run.id, effect.id] = self._own(work, name, run.id)
-
-    def cancel_task(self, run: str, id: int) -> None:
-        if task := self.running.pop((run, id), None):
-            task.add_done_callback(partial(self._forget, run))
-            task.cancel()
-
-    def tasks_of(self, run: str) -> list[asyncio.Task[None]]:
-        """Of this run and its children."""
-        return list(self._tasks.get(run, ()))
-
-    def wind_up(self, run: str) -> None:
-        async def wait() -> None:
-            await wait_cancelled(tasks)
-            self._post(run, WoundUp())
-
-        if tasks := self.tasks_of(run):
-            self._own(wait(), f"{run} winding up", run).add_done_callback(
-                partial(self._forget, run)
-            )
-        else:
-            self._post(run, WoundUp())
-
-    def dismiss(self) -> None:
-        """Cancel everything, and tell no run."""
-        for key in list(self.timers):
-            self.cancel_timer(*key)
-        for key in list(self.running):
-            self.cancel_task(*key)
-
-    def disband(self) -> None:
-        """The family has ended. Let go of its process, so that both are freed at once."""
-        self._post = lambda run, signal: None
-
-    def _expire(self, run: str, id: int) -> None:
-        del self.timers[run, id]
-        self._post(run, Expired(id))
-
-    def _own(self, work: Coroutine[Any, Any, None], name: str, run: str) -> asyncio.Task[None]:
-        """Until it is forgotten: by itself at its end, or after that if it is cancelled."""
-        task = self._host.loop.create_task(work, name=name)
-        for each in lineage(run):
-            self._tasks.setdefault(each, set()).add(task)
-        self._host.tasks.add(task)
-        return task
-
-    def _forget(self, run: str, task: asyncio.Task[None]) -> None:
-        for each in lineage(run):
-            self._tasks[each].remove(task)
-            if not self._tasks[each]:
-                del self._tasks[each]
-        self._host.tasks.discard(task)
-
-    async def _work(
-        self,
-        run: str,
-        context: Any,
-        effect: StartTask,
-        publisher: Publisher,
-        traced: Callable[[], Awaitable[Any]] | None,
-    ) -> None:
-        task, key = asyncio.current_task(), (run, effect.id)
-        assert task
-        progress = partial(self._progress, threading.get_ident(), key, ref(task), effect, publisher)
-        outcome = await run_task(run, context, effect, progress, traced)
-        if self.running.get(key) is task:
-            del self.running[key]
-            self._forget(run, task)
-            self._post(run, Finished(effect.id, outcome, effect.attempt))
-
-    def _progress(
-        self,
-        home: int,
-        key: tuple[str, int],
-        task: ref[Any],
-        effect: StartTask,
-        publisher: Publisher,
-        value: Any,
-    ) -> None:
-        """`task` is weak, since its own context holds this."""
-        if threading.get_ident() != home:
-            with contextlib.suppress(RuntimeError):  # the thread has outlived the loop
-                again = partial(self._progress, home, key, task, effect, publisher, value)
-                self._host.loop.call_soon_threadsafe(again)
-        elif key in self.running and self.running[key] is task():
-            update = Progress(value, effect.key, effect.attempt, effect.place.path)
-            publisher.publish(update, effect.place.via)
-
-
-# MERGED: What the runs of one runtime share: the loop, the clock, the table of runs, and their tasks.
-
-
-T = TypeVar("T")
-
-GRACE = 5.0  # seconds that a cancelled task has to clean up, before it is cancelled once more
-SLOW = 0.25  # seconds that a state function may take before it is named in a warning
-
-_sweep = {"start": 0.0, "stop": 0.0}  # of the latest full garbage collection
-
-
-def _note_sweep(phase: str, info: dict[str, int]) -> None:
-    if info["generation"] == 2:
-        _sweep[phase] = time.perf_counter()
-
-
-def _swept(since: float) -> float:
-    """The seconds that the collector has taken, which are no state function's fault."""
-    return _sweep["stop"] - _sweep["start"] if _sweep["start"] >= since else 0
-
-
-# A full collection takes 0.3 s with 100,000 idle runs, which is over `SLOW`. The callback costs a
-# step nothing, whereas polling `gc.get_stats()` would add 1.5 microseconds to a step of 11.
-gc.callbacks.append(_note_sweep)
-
-
-class Host:
-    def __init__(self) -> None:
-        self.loop = asyncio.get_running_loop()
-        self.now: Callable[[], float] = getattr(self.loop, "wall_time", time.time)  # virtual time
-        self.calls = itertools.count(1)
-        self.processes: dict[str, Process] = {}  # by the id of the root
-        self.tasks: set[asyncio.Task[None]] = set()
-        self.on_approval: Callable[[Approval], object] | None = None
-        self._door = threading.Lock()
-        self._visits: set[Future[Any]] | None = set()  # None once it has closed
-        self._timed: tuple[str, object, float, Any] | None = None
-        self._named: set[str] = set()
-
-    def observe(self, machine: str = "", state: object = None) -> None:
-        """Time a callback, until the next begins. With no arguments, only end the last."""
-        now, last = time.perf_counter(), self._timed
-        self._timed = (machine, state, now, CURRENT_SCOPE.get()) if machine else None
-        if last is None or now - last[2] <= SLOW or now - last[2] - _swept(last[2]) <= SLOW:
-            return
-        if (name := f"{last[0]}.{state_name(last[1])}") not in self._named:
-            self._named.add(name)
-            log.warning(
-                "%s blocked the event loop for %.1f s, and so every other run. "
-                "Move its slow work into a task.",
-                name,
-                now - last[2],
-                extra=log_fields(last[3].run_id, last[0], last[1]),
-            )
-
-    def submit_threadsafe(self, work: Coroutine[Any, Any, T]) -> Future[T] | None:
-        """From another thread: start this on the loop, unless the runtime has closed."""
-        with self._door:
-            if (visits := self._visits) is None:
-                return None
-            visits.add(future := asyncio.run_coroutine_threadsafe(work, self.loop))
-        future.add_done_callback(visits.discard)
-        return future
-
-    async def close(self) -> None:
-        """Once every run has ended: see other threads off, and wait for cancelled tasks."""
-        with self._door:
-            visits, self._visits = set(self._visits or ()), None
-        try:
-            await asyncio.gather(*map(asyncio.wrap_future, visits), return_exceptions=True)
-        finally:
-            await wait_cancelled(self.tasks)
-
-
 async def wait_cancelled(tasks: Collection[asyncio.Task[Any]]) -> None:
     """Wait until cancelled tasks have finished, even if the waiter is cancelled meanwhile."""
     pending = set(tasks) - {asyncio.current_task()}
     interrupted: asyncio.CancelledError | None = None
     for _ in range(2):
-        deadline = asyncio.get_running_loop().time() + GRACE
+        deadline = asyncio.get_running_loop().time() + CANCEL_GRACE
         while pending and (left := deadline - asyncio.get_running_loop().time()) > 0:
             try:
                 _, pending = await asyncio.wait(pending, timeout=left)
@@ -473,7 +428,7 @@ async def wait_cancelled(tasks: Collection[asyncio.Task[Any]]) -> None:
         for task in pending:
             task.cancel()
     for task in pending:
-        name = task.get_name()  # which begins with its run's id
+        name = task.get_name()  # a task's name begins with the id of its run
         extra = log_fields(root_of(name) if SEPARATOR in name else None)
         log.error("the task %s ignores cancellation, and is left running", name, extra=extra)
     if interrupted:

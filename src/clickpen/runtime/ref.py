@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class Address(Protocol):
-    """Where a run is. Its coroutines run on the loop of its `host`."""
+    """A backend's way to reach one run. Its coroutines run on the loop of `host`."""
 
     __slots__ = ()
     host: Host
@@ -61,7 +61,7 @@ class Address(Protocol):
 
 
 class Ref(Generic[R]):
-    """A run, whose result is an `R`. A `Runtime` makes one."""
+    """A handle to a run whose result is an `R`. A `Runtime` creates it."""
 
     __slots__ = ("_address",)
 
@@ -79,7 +79,7 @@ class Ref(Generic[R]):
 
     @property
     def partial(self) -> Any:
-        """If the run failed or was stopped: what it had by then, as its `settle` gave it."""
+        """The partial result of a run that failed or was stopped, as its `settle` returned it."""
         outcome = self._address.outcome
         return outcome.partial if isinstance(outcome, Failed) else None
 
@@ -100,17 +100,17 @@ class Ref(Generic[R]):
         `TimeoutError` after `timeout`. A call that has timed out may still be handled.
 
         Args:
-            id: Makes a resend harmless: the message is handled once, and each gets its reply.
+            id: Makes a resend harmless: the message is handled once, and each send gets the reply.
         """
-        return await self._at_home(self._call(message, timeout, id))
+        return await self._on_loop(self._call(message, timeout, id))
 
     async def cast(self, message: object, *, id: str | None = None) -> None:
         """Send a message. This waits only while the machine is far behind."""
-        await self._at_home(self._address.send(Cast(message), _checked(id)))
+        await self._on_loop(self._address.send(Cast(message), _checked_id(id)))
 
     async def info(self, message: object, *, id: str | None = None) -> None:
-        """Like `cast`, but it arrives as an `Info`."""
-        await self._at_home(self._address.send(Info(message), _checked(id)))
+        """Like `cast`, but the message arrives as an `Info`."""
+        await self._on_loop(self._address.send(Info(message), _checked_id(id)))
 
     @overload
     def call_sync(
@@ -123,16 +123,16 @@ class Ref(Generic[R]):
     def call_sync(
         self, message: object, *, timeout: Duration | None = None, id: str | None = None
     ) -> Any:
-        """`call`, from a plain thread."""
+        """Like `call`, but for a thread with no event loop."""
         return self._from_thread(self._call(message, timeout, id), "call")
 
     def cast_sync(self, message: object, *, id: str | None = None) -> None:
-        """`cast`, from a plain thread."""
-        self._from_thread(self._address.send(Cast(message), _checked(id)), "cast")
+        """Like `cast`, but for a thread with no event loop."""
+        self._from_thread(self._address.send(Cast(message), _checked_id(id)), "cast")
 
     async def approvals(self) -> list[Approval]:
-        """What waits for a person now, at any depth of flow or child."""
-        return await self._at_home(self._address.approvals())
+        """Return the approvals that wait now, in this run's flows and children at any depth."""
+        return await self._on_loop(self._address.approvals())
 
     async def approve(
         self,
@@ -142,30 +142,30 @@ class Ref(Generic[R]):
         why: str = "",
         arguments: dict[str, Any] | None = None,
     ) -> None:
-        """Let what waits go ahead. Raises `LookupError` if it waits no longer.
+        """Grant a waiting approval. Raises `LookupError` if it no longer waits.
 
         Args:
             which: An approval's id or key. It may be left out if only one waits.
-            arguments: To use in place of those that were shown.
+            arguments: Replace the arguments that the approval showed.
         """
         await self._decide(which, Decision(True, by=by, why=why, arguments=arguments))
 
     async def deny(self, which: str | None = None, *, by: str = "", why: str = "") -> None:
-        """The opposite of `approve`."""
+        """Refuse a waiting approval. `which` selects it, as for `approve`."""
         await self._decide(which, Decision(False, by=by, why=why))
 
     async def result(self) -> R:
-        """Wait for the end. Gives the result, or raises what the run failed with."""
-        return cast(R, unwrap(await self._at_home(self._address.ended())))
+        """Wait for the run to end. Return its result, or raise the error that it failed with."""
+        return cast(R, unwrap(await self._on_loop(self._address.ended())))
 
     async def stop(self, within: Duration | None = None) -> None:
-        """End the run after the messages already sent, and wait for its tasks to wind up.
+        """End the run after the messages already sent, and wait for its tasks to finish.
 
         Args:
             within: How long a machine that accepts `Shutdown` has to end by itself. By default
                 five seconds, and for a supervisor as long as its children take.
         """
-        await self._at_home(self._address.stop(within))
+        await self._on_loop(self._address.stop(within))
 
     def stream(self, backlog: int = BACKLOG) -> Stream:
         """Subscribe, for `async for`. Past `backlog` unread updates, the oldest become a `Gap`."""
@@ -179,7 +179,7 @@ class Ref(Generic[R]):
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         try:
             async with asyncio.timeout(seconds):
-                outcome = await self._address.call(message, _checked(id))
+                outcome = await self._address.call(message, _checked_id(id))
         except TimeoutError:
             raise TimeoutError(
                 f"{self!r} did not answer {type(message).__name__} in {seconds:g} s"
@@ -188,24 +188,25 @@ class Ref(Generic[R]):
 
     async def _decide(self, which: str | None, decision: Decision) -> None:
         approval = select_approval(await self.approvals(), which)
-        await self._at_home(self._address.decide(approval.id, decision))
+        await self._on_loop(self._address.decide(approval.id, decision))
 
-    def _at_home(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+    def _on_loop(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
         host = self._address.host
-        if asyncio.get_running_loop() is not host.loop and (visit := host.submit_threadsafe(work)):
-            return asyncio.wrap_future(visit)
+        if asyncio.get_running_loop() is not host.loop and (future := host.submit_threadsafe(work)):
+            return asyncio.wrap_future(future)
         return work
 
     def _from_thread(self, work: Coroutine[Any, Any, T], name: str) -> T:
         if asyncio._get_running_loop():
             work.close()
             raise RuntimeError(f"{name}_sync would block the event loop: use `await ref.{name}`")
-        visit = self._address.host.submit_threadsafe(work)
-        return visit.result() if visit else asyncio.run(work)  # which says that the run is over
+        future = self._address.host.submit_threadsafe(work)
+        # After the runtime has closed, `work` only reports that the run has ended.
+        return future.result() if future else asyncio.run(work)
 
     def __repr__(self) -> str:
         return f"<{type(self._address.machine).__name__} {self.id!r} in {state_name(self.state)}>"
 
 
-def _checked(id: str | None) -> str | None:
+def _checked_id(id: str | None) -> str | None:
     return None if id is None else checked_name(id, "a message's id")

@@ -1,9 +1,10 @@
-"""`Runtime`, which owns runs."""
+"""`Runtime`, which owns runs, and `run`, which opens a runtime for a single run."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import (
@@ -39,27 +40,24 @@ if TYPE_CHECKING:
 
 In = TypeVar("In")
 R = TypeVar("R")
+Approver: TypeAlias = Callable[[Approval], Decision | bool | Awaitable[Decision | bool]]
 
 
-class Backend(Protocol):
-    """Where a runtime keeps its runs."""
+class DurableBackend(Protocol):
+    """Keeps a runtime's runs in a store or on Temporal. `MemoryBackend` is the other kind."""
 
     host: Host
-
-    async def start(
-        self, tree: RunTree, first: list[RunEffect], input: object, now: float
-    ) -> Address: ...
-    async def get(self, id: str, machine: AnyMachine | None) -> Address: ...
-    async def find(self, name: str, machine: AnyMachine | None = None) -> Address | None: ...
-    async def close(self) -> None: ...
-
-
-class DurableBackend(Backend, Protocol):
     catalog: MachineCatalog
 
     @property
     def store(self) -> Store: ...
+    async def start(
+        self, tree: RunTree, run_effects: list[RunEffect], input: object, now: float, /
+    ) -> Address: ...
+    async def get(self, id: str, machine: AnyMachine | None) -> Address: ...
+    async def find(self, name: str, machine: AnyMachine | None = None) -> Address | None: ...
     async def retry(self, id: str, machine: AnyMachine | None, skip: bool) -> Address: ...
+    async def close(self) -> None: ...
 
 
 class Runtime:
@@ -69,8 +67,8 @@ class Runtime:
 
     Args:
         store: A SQLite file, or a `postgresql://` URL. It makes every run durable.
-        machines: Whose stored runs this carries on, whoever started them. The store knows each by
-            the name of its class, or by its key if this is a dict.
+        machines: The machines whose stored runs this runtime continues, whoever started them. The
+            store knows each by its class name, or by its key if this is a dict.
         lease: How long this process may be silent before others take its runs.
         grace: How long leaving waits for tasks that are not safe to repeat.
     """
@@ -89,45 +87,47 @@ class Runtime:
             raise ValueError("a lease is from 0.1 seconds to an hour")
         self._where, self._times = store, (seconds(lease), seconds(grace))
         self._machines = list(machines) if isinstance(machines, Iterator) else machines
-        self._open: MemoryBackend | DurableBackend | None = None
+        self._opened: MemoryBackend | DurableBackend | None = None
 
     async def __aenter__(self) -> Self:
-        if self._open:
+        if self._opened:
             raise RuntimeError("this Runtime is open already")
-        self._open = await self._open_backend()
+        self._opened = await self._open_backend()
+        gc.callbacks.append(self._opened.host.callback_timer.on_gc)
         return self
 
     async def _open_backend(self) -> MemoryBackend | DurableBackend:
         if self._where is None:
             return MemoryBackend(Host())
-        from clickpen.runtime.durable import StoreBackend  # so that others need not load it
+        from clickpen.runtime.durable import StoreBackend  # only a durable runtime loads this
 
         return await StoreBackend.open(self._where, self._machines, *self._times)
 
     async def __aexit__(self, *exception: object) -> None:
-        runs, self._open = self._backend, None
+        backend, self._opened = self._backend, None
         try:
-            await runs.close()
+            await backend.close()
         finally:
-            await runs.host.close()
+            gc.callbacks.remove(backend.host.callback_timer.on_gc)
+            await backend.host.close()
 
     @property
     def _backend(self) -> MemoryBackend | DurableBackend:
-        if self._open is None:
+        if self._opened is None:
             raise RuntimeError("this Runtime is not open: write `async with Runtime() as runtime`")
-        if asyncio.get_running_loop() is not self._open.host.loop:
+        if asyncio.get_running_loop() is not self._opened.host.loop:
             raise RuntimeError("a Runtime is used on its own event loop: give other threads a Ref")
-        return self._open
+        return self._opened
 
     @property
     def _durable(self) -> DurableBackend:
-        if isinstance(runs := self._backend, MemoryBackend):
+        if isinstance(backend := self._backend, MemoryBackend):
             raise RuntimeError("this Runtime has no store: write Runtime(store='runs.db')")
-        return runs
+        return backend
 
     @property
     def store(self) -> Store:
-        """The list of runs, their histories, and fork, delete and prune."""
+        """The open store, which lists, reads, forks, deletes and prunes runs."""
         return self._durable.store
 
     @overload
@@ -158,54 +158,54 @@ class Runtime:
         name: str | None = None,
         context: Any = None,
     ) -> Ref[Any]:
-        """Start a run. If `init` fails, so does this.
+        """Start a run. Raises the error of `init`, if that fails.
 
         A stream that is opened before the next `await` sees the run from its first transition.
 
         Args:
-            id: By default a random one. Idempotency keys derive from it, so do not reuse one.
-                If the store has it, this gives that run, whose input and context must be the same.
-            name: What others reach it by, until it ends. Raises `NameTaken` if a run has it.
-            context: What every flow, task and tool of the run can read, and no model can.
+            id: Random by default. Idempotency keys derive from the id, so do not reuse an id. If
+                the store has it, that run is returned, and its input and context must match.
+            name: A name that reaches the run until it ends. Raises `NameTaken` if it is in use.
+            context: A value that every flow, task and tool of the run can read, but no model.
         """
-        runs = self._backend
-        id, host = os.urandom(16).hex() if id is None else id, runs.host
-        tree = RunTree(
-            machine,
-            initial_snapshot(machine, id, context, name, not isinstance(runs, MemoryBackend)),
-        )
+        backend = self._backend
+        id, host = os.urandom(16).hex() if id is None else id, backend.host
+        durable = not isinstance(backend, MemoryBackend)
+        tree = RunTree(machine, initial_snapshot(machine, id, context, name, durable))
         try:
-            first = tree.begin(input, now := host.now(), host.observe)
+            run_effects = tree.begin(input, now := host.now(), host.observe)
         finally:
             host.observe()
         if isinstance(tree.root.outcome, Failed) and not tree.root.frames[0].modules:
             raise tree.root.outcome.error
-        return Ref(await runs.start(tree, first, input, now))
+        return Ref(await backend.start(tree, run_effects, input, now))
 
     @overload
     async def get(self, id: str) -> Ref[Any]: ...
     @overload
     async def get(self, id: str, machine: Machine[Any, Any, R, Any]) -> Ref[R]: ...
     async def get(self, id: str, machine: AnyMachine | None = None) -> Ref[Any]:
-        """The run with this id, or `LookupError`. A stored one is carried on, or else followed.
+        """Return the run with this id, or raise `LookupError`.
+
+        A stored run is continued here, or followed while another process owns it.
 
         Args:
-            machine: The run's own, if it is not among this runtime's `machines`.
+            machine: The run's machine, if it is not among this runtime's `machines`.
         """
         return Ref(await self._backend.get(checked_id(id), machine))
 
     async def retry(
         self, id: str, machine: AnyMachine | None = None, *, skip: bool = False
     ) -> Ref[Any]:
-        """Let a stored run that failed, or its parked children, go on from the step before.
+        """Resume a failed stored run, or its parked children, from the step before the failure.
 
         Args:
-            skip: Leave out the message that it failed on, which otherwise comes again.
+            skip: Drop the message that caused the failure. Otherwise it is delivered again.
         """
         return Ref(await self._durable.retry(checked_id(id), machine, skip))
 
     async def whereis(self, name: str) -> Ref[Any] | None:
-        """The run that has this name. The reference goes on to any later run of that name."""
+        """Return the run with this name, or None. The `Ref` follows the name to later runs."""
         address = await self._backend.find(checked_name(name))
         return None if address is None else Ref(address)
 
@@ -220,21 +220,18 @@ class Runtime:
     async def get_or_spawn(
         self, name: str, machine: AnyMachine, input: Any = None, *, context: Any = None
     ) -> Ref[Any]:
-        """The run that has this name, or else a new one. However many ask at once, one starts."""
+        """Return the run with this name, or start it. Concurrent calls start only one run."""
         while (found := await self._backend.find(checked_name(name), machine)) is None:
             try:
                 started = await self.spawn(machine, input, name=name, context=context)
             except NameTaken:
-                if await self._backend.find(name, machine) is None:  # it is a child's that is taken
+                if await self._backend.find(name, machine) is None:  # a child's name is taken
                     raise
             else:
-                return await self.whereis(name) or started  # so that it follows the name too
+                return await self.whereis(name) or started  # this `Ref` follows the name
         if type(found.machine) is not type(machine):
             raise NameTaken(f"the name {name!r} is taken by a {type(found.machine).__name__}")
         return Ref(found)
-
-
-# MERGED: `run`: a runtime with one run.
 
 
 class RunOptions(TypedDict, total=False):
@@ -275,17 +272,19 @@ async def run(
     An agent's result is its output alone; with `full=True`, its output, chain and usage.
 
     Args:
-        approve: Decides whatever needs a person's approval. Without it, that is an error, or with
-            a store a wait for another process to decide.
-        store: Makes the run durable. Cancelling then leaves it to be carried on.
-        id: With a store, the same call again goes on with that run, or gives its result.
+        approve: Decides each approval. Without it, an approval is an error, unless there is a
+            store, where another process can decide.
+        store: Makes the run durable. Cancelling then leaves the run in the store, to be continued.
+        id: With a store, repeating the call continues that run, or returns its result.
     """
     if type(machine) is Table:
         raise TypeError("a Table never ends: use table.start(), or spawn it and send it events")
     async with Runtime(store=store) as runtime:
         ref: Ref[Any] = await runtime.spawn(machine, input, id=id, context=context)
-        elsewhere = store is not None and approve is None  # another process may decide
-        result = await (ref.result() if elsewhere else result_with_approver(ref, approve))
+        if store is not None and approve is None:  # another process may decide
+            result = await ref.result()
+        else:
+            result = await result_with_approver(ref, approve)
     return result.output if isinstance(result, HasOutput) and not full else result
 
 
@@ -315,69 +314,64 @@ def run_sync(
     id: str | None = None,
     full: bool = False,
 ) -> Any:
-    """`run`, for code that has no event loop."""
+    """Like `run`, but for code that has no event loop."""
     if asyncio._get_running_loop():
         raise RuntimeError("run_sync would block the running event loop: use `await run(...)`")
     options = RunOptions(context=context, approve=approve, store=store, id=id)
     return asyncio.run(run(machine, input, full=full, **options))  # type: ignore[call-overload]
 
 
-# MERGED: Who decides for `run`, whose caller has no `Ref` to approve through.
-
-
-Approver: TypeAlias = Callable[[Approval], Decision | bool | Awaitable[Decision | bool]]
-
-
 async def result_with_approver(ref: Ref[Any], approver: Approver | None) -> Any:
-    """The run's result, with each approval put to the approver, one at a time."""
-    turn, asking = asyncio.Lock(), dict[asyncio.Task[None], Approval]()
-    cut = asyncio.timeout(None)  # ends the wait, and leaves it to the runtime to stop the run
-    trouble: list[Exception] = []
+    """Wait for a run's result, and put its approvals to the approver one at a time."""
+    lock, pending = asyncio.Lock(), dict[asyncio.Task[None], Approval]()
+    abort = asyncio.timeout(None)  # ends only the wait: the runtime stops the run
+    errors: list[Exception] = []
 
     async def ask(approval: Approval) -> None:
         try:
-            earlier, waiting = list(asking.items()), await ref.approvals()
-            for task, other in earlier:  # one whose deadline has passed must not hold this up
+            earlier, waiting = list(pending.items()), await ref.approvals()
+            for task, other in earlier:  # an expired approval must not block the next
                 if other not in waiting:
                     task.cancel()
-            async with turn:
+            async with lock:
                 if approval in await ref.approvals():
-                    decision = await _decision(approver, approval)
-                    with contextlib.suppress(LookupError, NotRunning):  # its deadline has passed
+                    decision = await _ask_approver(approver, approval)
+                    with contextlib.suppress(LookupError, NotRunning):  # the approval has expired
                         await ref._address.decide(approval.id, decision)
         except Exception as error:
-            trouble.append(error)
+            errors.append(error)
             with contextlib.suppress(RuntimeError):  # the wait is ending already
-                cut.reschedule(0)
+                abort.reschedule(0)
 
-    def asked(approval: Approval) -> None:
-        if approval not in asking.values():
-            asking[task := asyncio.create_task(ask(approval))] = approval
-            task.add_done_callback(asking.pop)
+    def on_approval(approval: Approval) -> None:
+        if approval not in pending.values():
+            pending[task := asyncio.create_task(ask(approval))] = approval
+            task.add_done_callback(pending.pop)
 
-    ref._address.host.on_approval = asked
+    ref._address.host.on_approval = on_approval
     try:
-        async with cut:
+        async with abort:
             for approval in await ref.approvals():  # a stored run may have asked long ago
-                asked(approval)
+                on_approval(approval)
             return await ref.result()
     except Exception:
-        if trouble:
-            raise trouble[0] from trouble[0].__cause__
+        if errors:
+            raise errors[0] from errors[0].__cause__
         raise
     finally:
         ref._address.host.on_approval = None
-        for task in asking:
+        for task in pending:
             task.cancel()
-        if asking:
-            await asyncio.wait(asking)
+        if pending:
+            await asyncio.wait(pending)
 
 
-async def _decision(approver: Approver | None, approval: Approval) -> Decision:
+async def _ask_approver(approver: Approver | None, approval: Approval) -> Decision:
     if approver is None:
+        why = f" ({approval.why})" if approval.why else ""
         raise RuntimeError(
-            f"{approval.name} needs approval{f' ({approval.why})' * bool(approval.why)}, and there "
-            "is nobody to ask: pass approve=function to run, or use a Runtime and ref.approve()"
+            f"{approval.name} needs approval{why}, and there is nobody to ask: "
+            "pass approve=function to run, or use a Runtime and ref.approve()"
         )
-    said = await invoke(approver, approval)
-    return said if isinstance(said, Decision) else Decision(said)
+    answer = await invoke(approver, approval)
+    return answer if isinstance(answer, Decision) else Decision(answer)

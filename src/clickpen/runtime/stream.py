@@ -1,7 +1,7 @@
-"""From a run, and all its children, to its subscribers.
+"""Delivery of updates from a run and its children to subscribers.
 
-Publishing never waits. Each subscriber, and each flow whose progress is held, has a bounded backlog
-that drops its oldest updates and says how many.
+Publishing never waits. Each subscriber, and each gate that holds back a flow's progress, has a
+bounded backlog that drops its oldest updates and counts them.
 """
 
 from __future__ import annotations
@@ -18,13 +18,13 @@ from clickpen.core.snapshot import Snapshot, parent_of
 from clickpen.core.updates import Gap, Update
 
 T = TypeVar("T")
-Answer: TypeAlias = asyncio.Future[Done | Failed]
+Answer: TypeAlias = asyncio.Future[Done | Failed]  # the reply that a sender waits for
 
 BACKLOG = 10_000
 
-# Most feeds never have a gate or a waiter, so these stand in until one does. They stay empty.
+# Most publishers never have a gate or a waiter, so they share these, which stay empty.
 _NO_GATES: dict[str, Any] = {}
-_NOBODY: set[asyncio.Future[None]] = set()
+_NO_WAITERS: set[asyncio.Future[None]] = set()
 
 
 class _Backlog(Generic[T]):
@@ -33,20 +33,21 @@ class _Backlog(Generic[T]):
         self.missed = 0
 
     def add(self, item: T) -> None:
-        self.missed += len(self.items) == self.items.maxlen
+        if len(self.items) == self.items.maxlen:
+            self.missed += 1
         self.items.append(item)
 
 
 class Publisher:
-    """A root or a named child as it is seen: its subscribers, its latest snapshot, its outcome."""
+    """The subscribers, latest snapshot and outcome of a root run or a named child."""
 
     __slots__ = (
         "__weakref__",
+        "_end_waiters",
         "_gates",
         "_parent",
-        "_readers",
         "_streams",
-        "_watchers",
+        "_update_waiters",
         "outcome",
         "snapshot",
     )
@@ -55,21 +56,20 @@ class Publisher:
         self.snapshot, self._parent = snapshot, parent
         self.outcome: Done | Failed | None = None
         self._gates: dict[str, _Backlog[tuple[Update, tuple[str, ...]]] | None] = _NO_GATES
-        self._streams: WeakSet[Stream] | None = None  # weak, so an abandoned one costs nothing
-        self._readers = self._watchers = _NOBODY  # woken by any update; and by the end
+        self._streams: WeakSet[Stream] | None = None  # an abandoned stream costs nothing
+        self._update_waiters = self._end_waiters = _NO_WAITERS
 
     @property
-    def heard(self) -> bool:
-        """Whether anyone would learn of the run's end."""
-        return bool(self._streams or self._watchers)
+    def outcome_is_awaited(self) -> bool:
+        return bool(self._streams or self._end_waiters)
 
     @property
     def has_streams(self) -> bool:
         return bool(self._streams)
 
     @property
-    def awaited(self) -> bool:
-        return self.heard or bool(self._readers)
+    def has_waiters(self) -> bool:
+        return self.outcome_is_awaited or bool(self._update_waiters)
 
     def subscribe(self, backlog: int) -> Stream:
         if self._streams is None:
@@ -80,49 +80,50 @@ class Publisher:
     def publish(self, update: Update, via: tuple[str, ...] = ()) -> None:
         for depth in reversed(range(len(via))) if self._gates else ():
             if via[depth] in self._gates:
-                if (held := self._gates[via[depth]]) is not None:
-                    held.add((update, via[:depth]))
+                if (backlog := self._gates[via[depth]]) is not None:
+                    backlog.add((update, via[:depth]))
                 return
         if self._streams:
             for stream in self._streams:
                 stream._backlog.add(update)
-            _wake(self._readers)
+            _wake(self._update_waiters)
         if self._parent:
             self._parent.publish(update, via)
 
     def apply_gate(self, gate: Gate) -> None:
         if gate.change in ("hold", "mute"):
             self._gates = self._gates or {}
-            held = self._gates.get(gate.id)  # a run that is loaded again says so again
-            self._gates[gate.id] = (held or _Backlog(BACKLOG)) if gate.change == "hold" else None
-        elif (held := self._gates.pop(gate.id, None)) and gate.change == "release":
-            if held.missed:
-                self.publish(Gap(held.missed), held.items[0][1])
-            for update, via in held.items:
+            backlog = self._gates.get(gate.id)  # a reloaded run repeats its gates
+            hold = gate.change == "hold"
+            self._gates[gate.id] = (backlog or _Backlog(BACKLOG)) if hold else None
+        elif (backlog := self._gates.pop(gate.id, None)) and gate.change == "release":
+            if backlog.missed:
+                self.publish(Gap(backlog.missed), backlog.items[0][1])
+            for update, via in backlog.items:
                 self.publish(update, via)
 
     def close(self, outcome: Done | Failed) -> None:
         self.outcome = outcome
-        _wake(self._readers)
-        _wake(self._watchers)
+        _wake(self._update_waiters)
+        _wake(self._end_waiters)
 
     def interrupt(self, error: Exception) -> None:
-        """Raise this in all who wait now."""
-        for waiter in (*self._readers, *self._watchers):
+        """Raise an error in every current waiter."""
+        for waiter in (*self._update_waiters, *self._end_waiters):
             if not waiter.done():
                 waiter.set_exception(error)
 
-    async def ended(self, *, heeding: bool = True) -> Done | Failed:
-        """The outcome. A waiter that is not `heeding` it does not keep a crash out of the log."""
+    async def ended(self, *, reports_error: bool = True) -> Done | Failed:
+        """Wait for the outcome. A crash is logged unless some waiter `reports_error`."""
         while self.outcome is None:
-            await self._wait(heeding)
+            await self._wait(for_end=reports_error)
         return self.outcome
 
-    async def _wait(self, for_the_end: bool) -> None:
-        if for_the_end:
-            waiters = self._watchers = self._watchers or set()
+    async def _wait(self, for_end: bool) -> None:
+        if for_end:
+            waiters = self._end_waiters = self._end_waiters or set()
         else:
-            waiters = self._readers = self._readers or set()
+            waiters = self._update_waiters = self._update_waiters or set()
         waiters.add(waiter := asyncio.get_running_loop().create_future())
         try:
             await waiter
@@ -131,13 +132,13 @@ class Publisher:
 
 
 class Stream:
-    """A run's updates from now on. The last is `Done(result)`; if the run fails, it raises."""
+    """A run's updates from now on. The last is `Done(result)`, and a failed run raises instead."""
 
     def __init__(self, publisher: Publisher, backlog: int) -> None:
         self._publisher = publisher
         self._backlog: _Backlog[Update] = _Backlog(backlog)
-        self._over = False
-        self._check: Callable[[], None] | None = None  # raises if there is no point in waiting
+        self._finished = False
+        self._before_wait: Callable[[], None] | None = None  # raises if no update can come
 
     def __aiter__(self) -> Stream:
         return self
@@ -145,22 +146,22 @@ class Stream:
     async def __anext__(self) -> Update:
         backlog = self._backlog
         while not backlog.items and self._publisher.outcome is None:
-            if self._check:
-                self._check()
-            await self._publisher._wait(False)
+            if self._before_wait:
+                self._before_wait()
+            await self._publisher._wait(for_end=False)
         if backlog.missed:
             gap, backlog.missed = Gap(backlog.missed), 0
             return gap
         if backlog.items:
             return backlog.items.popleft()
-        if self._over or self._publisher.outcome is None:
+        if self._finished or self._publisher.outcome is None:
             raise StopAsyncIteration
-        self._over = True
+        self._finished = True
         return Done(unwrap(self._publisher.outcome))
 
 
 def nearest_publisher(publishers: dict[str, Publisher], run: str) -> Publisher:
-    """The feed of this run, or else of the nearest above it that has one."""
+    """Return the publisher of this run, or else of its nearest ancestor with a publisher."""
     while run not in publishers:
         run = parent_of(run)
     return publishers[run]
@@ -173,7 +174,7 @@ def unwrap(outcome: Done | Failed) -> object:
 
 
 def settle(answer: Answer, outcome: Done | Failed) -> None:
-    if not answer.done():  # else its caller gave up, or has had it
+    if not answer.done():  # the caller may have given up, or have its answer already
         answer.set_result(outcome)
 
 

@@ -1,4 +1,7 @@
-"""A stored family as this process sees it, whichever process holds it. It shows only commits."""
+"""A stored run tree as this process sees it, whichever worker owns it.
+
+A view shows only committed steps. The store and Temporal backends share these classes.
+"""
 
 from __future__ import annotations
 
@@ -27,18 +30,18 @@ from clickpen.store.load import load_tree, opening_run
 from clickpen.store.polling import LATEST, Subscription
 from clickpen.store.row_reader import Row, RowReader
 
-UNWANTED = 5.0  # seconds that a run is still followed after anyone waited for it
+FOLLOW_FOR = 5.0  # seconds that a run is still followed after its last waiter has gone
 
 
 class RunView:
-    """It lives while a reference or a stream needs it, or while the family is held here."""
+    """A view lives while a `Ref` or a stream needs it, or while its tree is loaded here."""
 
     __slots__ = (
         "__weakref__",
         "callers",
-        "holder",
         "host",
         "id",
+        "last_process",
         "machine",
         "publishers",
         "reader",
@@ -48,12 +51,12 @@ class RunView:
 
     def __init__(self, host: Host, tree: RunTree, started: float, step: int) -> None:
         self.host, self.id, self.machine = host, tree.id, tree.machine
-        self.started, self.step = started, step  # `started` tells it from a later run of that id
-        self.publishers = {tree.id: Publisher(tree.root)}  # of the root and each named child
-        self.callers: dict[Any, list[Answer]] = {}  # by their message's number, or its key
-        self.reader: RowReader | None = None  # at `step`, while another process is being followed
-        # What last held it here. That lasts for as long as its tasks take to wind up.
-        self.holder: Callable[[], Process | None] = _nobody
+        self.started, self.step = started, step  # `started` tells apart runs with the same id
+        self.publishers = {tree.id: Publisher(tree.root)}  # for the root and each named child
+        self.callers: dict[Any, list[Answer]] = {}  # by the message's number or key
+        self.reader: RowReader | None = None  # at `step`, while another worker owns the run
+        # This weak reference resolves until the process's cancelled tasks have finished.
+        self.last_process: Callable[[], Process | None] = _no_process
 
     @property
     def ended(self) -> bool:
@@ -61,17 +64,13 @@ class RunView:
 
     @property
     def has_waiters(self) -> bool:
-        return bool(self.callers) or any(
-            publisher.awaited for publisher in self.publishers.values()
-        )
+        publishers = self.publishers.values()
+        return bool(self.callers) or any(publisher.has_waiters for publisher in publishers)
 
-    def interest(self) -> Subscription:
-        every = (
-            len(self.publishers) > 1
-            or self.publishers[self.id].has_streams
-            or bool(self.host.on_approval)
-        )
-        return Subscription(self.step, self.reader is not None, every, list(self.callers))
+    def subscription(self) -> Subscription:
+        has_streams = self.publishers[self.id].has_streams
+        every_step = has_streams or len(self.publishers) > 1 or bool(self.host.on_approval)
+        return Subscription(self.step, self.reader is not None, every_step, list(self.callers))
 
     def expect(self, message: int | str, answer: Answer) -> None:
         def forget(_: object) -> None:
@@ -83,8 +82,8 @@ class RunView:
         answer.add_done_callback(forget)
 
     def answer(self, message: int | str, outcome: Done | Failed) -> None:
-        for each in self.callers.get(message, ()):
-            settle(each, outcome)
+        for answer in self.callers.get(message, ()):
+            settle(answer, outcome)
 
     def read_replies(self, replies: dict[int, str]) -> None:
         for message, reply in replies.items():
@@ -98,7 +97,7 @@ class RunView:
         return outcome
 
     def catch_up(self, rows: list[Row], reader: RowReader) -> RunTree:
-        """Show the steps that another process has taken, and give the family as it is now."""
+        """Publish the steps that another worker has committed, and return the current tree."""
         self.reader = None
         with opening_run(self.id):
             for row in rows:
@@ -134,9 +133,8 @@ class RunView:
             self.end(tree.root.outcome)
 
     def add_child(self, child: Snapshot) -> None:
-        self.publishers.setdefault(
-            child.id, Publisher(child, nearest_publisher(self.publishers, child.id))
-        )
+        parent = nearest_publisher(self.publishers, child.id)
+        self.publishers.setdefault(child.id, Publisher(child, parent))
 
     def end(self, outcome: Done | Failed) -> None:
         self.reader = None
@@ -144,11 +142,11 @@ class RunView:
         for publisher in self.publishers.values():
             publisher.close(outcome)
 
-    def vanish(self) -> None:
+    def mark_deleted(self) -> None:
         self.end(Failed(NotRunning(f"the run {self.id!r} was deleted")))
 
     def interrupt(self, error: Exception) -> None:
-        """Tell all who wait that there is no point for now. The run itself goes on."""
+        """Raise an error in every current waiter. The run itself continues."""
         self.fail_callers(error)
         for publisher in self.publishers.values():
             publisher.interrupt(error)
@@ -158,48 +156,50 @@ class RunView:
 
 
 class RunViews:
-    """The latest view of each run that is known here, and those among them that are followed."""
+    """The latest view of each run in this worker. Followed views are polled for updates."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
         self.latest: WeakValueDictionary[str, RunView] = WeakValueDictionary()
-        self.followed: WeakKeyDictionary[RunView, float] = WeakKeyDictionary()  # when last wanted
+        self.followed: WeakKeyDictionary[RunView, float] = (
+            WeakKeyDictionary()
+        )  # time of last waiter
 
     def get(self, id: str) -> RunView | None:
         return self.latest.get(id)
 
+    def live(self, id: str) -> RunView | None:
+        view = self.latest.get(id)
+        return view if view and not view.ended else None
+
     def open(self, tree: RunTree, started: float, step: int) -> RunView:
-        """An earlier view of this id is over, or else of a run that has been deleted."""
-        if (old := self.get(tree.id)) and not old.ended:
-            old.vanish()
+        if old := self.live(tree.id):  # the id has been reused
+            old.mark_deleted()
         view = self.latest[tree.id] = RunView(self._host, tree, started, step)
         return view
 
     def follow(self, view: RunView) -> None:
         self.followed[view] = self._host.loop.time()
 
-    def interests(self) -> dict[RunView, Subscription]:
-        asked, now = {}, self._host.loop.time()
-        for view, wanted_at in list(self.followed.items()):
-            wanted = view.has_waiters
-            if view.ended or not (wanted or now - wanted_at <= UNWANTED):
+    def subscriptions(self) -> dict[RunView, Subscription]:
+        found, now = {}, self._host.loop.time()
+        for view, last_waited in list(self.followed.items()):
+            has_waiters = view.has_waiters
+            if view.ended or not (has_waiters or now - last_waited <= FOLLOW_FOR):
                 view.reader = None
                 del self.followed[view]
                 continue
-            if wanted:
+            if has_waiters:
                 self.followed[view] = now
             if view.id not in self._host.processes:
-                asked[view] = view.interest()
-            elif view.callers:  # a run in another process may answer in its place
-                asked[view] = Subscription(LATEST, False, False, list(view.callers))
-        return asked
+                found[view] = view.subscription()
+            elif view.callers:  # a call may have been forwarded to a run in another worker
+                found[view] = Subscription(LATEST, False, False, list(view.callers))
+        return found
 
 
-def _nobody() -> None:
+def _no_process() -> None:
     return None
-
-
-# MERGED: What is the same about a `Ref` to any run that is seen through a `RunView`.
 
 
 class ViewBackend(Protocol):
@@ -212,23 +212,18 @@ class ViewBackend(Protocol):
     def follow(self, view: Any) -> None: ...
 
 
-Runs = TypeVar("Runs", bound=ViewBackend)
+B = TypeVar("B", bound=ViewBackend)
 V = TypeVar("V", bound=RunView)
 
 
-class ViewAddress(Address, Generic[Runs, V]):
-    """With `follows`, the address of whichever run has that name."""
+class ViewAddress(Address, Generic[B, V]):
+    """The address of a viewed run. With `name`, it moves on to later runs of that name."""
 
-    __slots__ = ("_backend", "_follows", "_publisher", "_view", "host")
+    __slots__ = ("_backend", "_name", "_publisher", "_view", "host")
 
-    def __init__(self, runs: Runs, view: V, id: str, follows: str | None = None) -> None:
-        self._backend, self._view, self._publisher, self._follows = (
-            runs,
-            view,
-            view.publishers[id],
-            follows,
-        )
-        self.host = runs.host
+    def __init__(self, backend: B, view: V, id: str, name: str | None = None) -> None:
+        self._backend, self._view, self._name, self.host = backend, view, name, backend.host
+        self._publisher = view.publishers[id]
 
     @property
     def publisher(self) -> Publisher:
@@ -254,18 +249,17 @@ class ViewAddress(Address, Generic[Runs, V]):
         if self._publisher.outcome and not await self._follow_name():
             return
         body = builtin_codec().dumps(self.leave_signal(within))
-        sent = await self._ask_to_leave(
-            InboxMessage(self.host.now(), self.id, "signal", None, None, body)
-        )
+        message = InboxMessage(self.host.now(), self.id, "signal", None, None, body)
+        sent = await self._send_stop(message)
         if isinstance(sent, Failed) and not isinstance(sent.error, NotRunning):
             raise sent.error
         self._follow()
-        await self._publisher.ended(heeding=False)
+        await self._publisher.ended(reports_error=False)
         await self._wait_for_tasks()
 
     def stream(self, backlog: int) -> Stream:
         stream = self._publisher.subscribe(backlog)
-        stream._check = type(self)(self._backend, self._view, self._view.id)._follow
+        stream._before_wait = type(self)(self._backend, self._view, self._view.id)._follow
         self._backend.follow(self._view)
         return stream
 
@@ -273,11 +267,10 @@ class ViewAddress(Address, Generic[Runs, V]):
         """Wait until a message is accepted, and for its reply if its kind has one."""
         raise NotImplementedError
 
-    async def _ask_to_leave(self, message: InboxMessage) -> Done | Failed:
+    async def _send_stop(self, message: InboxMessage) -> Done | Failed:
         return await self._send(message)
 
     async def _wait_for_tasks(self) -> None:
-        """Wait for the tasks of a run that has ended."""
         raise NotImplementedError
 
     def _follow(self) -> None:
@@ -290,22 +283,22 @@ class ViewAddress(Address, Generic[Runs, V]):
             raise not_running(self.id, outcome) if outcome else runtime_closed(self.id)
 
     async def _follow_name(self) -> bool:
-        """Go on to a later run of the name, if there is one."""
-        if self._follows is None or self._backend.closing:
+        """Move to a later run with the same name. Return False if there is none."""
+        if self._name is None or self._backend.closing:
             return False
-        heir = await self._backend.find(self._follows, self._view.machine)
-        if heir is None or heir._publisher.outcome:
+        later = await self._backend.find(self._name, self._view.machine)
+        if later is None or later._publisher.outcome:
             return False
-        self._view, self._publisher = heir._view, heir._publisher
+        self._view, self._publisher = later._view, later._publisher
         return True
 
     async def _deliver(self, kind: Kind, event: Cast | Info, id: str | None) -> Done | Failed:
-        send = partial(self._message, kind, event, id)
+        send = partial(self._send_event, kind, event, id)
         if self._publisher.outcome:
             await self._follow_name()
         try:
             return await send()
-        except NotRunning:  # so it was not accepted
+        except NotRunning:  # the message was not accepted, so resending it is safe
             if not self._backend.closing:
                 await self._backend.refresh(self._view)
             if await self._follow_name():
@@ -315,10 +308,10 @@ class ViewAddress(Address, Generic[Runs, V]):
                 raise not_running(self._publisher.snapshot.name or self.id, outcome) from cause
             raise
 
-    async def _message(self, kind: Kind, event: Cast | Info, id: str | None) -> Done | Failed:
+    async def _send_event(self, kind: Kind, event: Cast | Info, id: str | None) -> Done | Failed:
         machine = self._view.machine
         blueprint(machine).check_message(event.message, self.flow)
-        if self._publisher.outcome and id is None:  # with an id, it may have had its reply
+        if self._publisher.outcome and id is None:  # a message with an id may have a stored reply
             raise not_running(self.id, self._publisher.outcome)
         body = codec_of(machine).dumps(event)
         return await self._send(InboxMessage(self.host.now(), self.id, kind, id, None, body))
