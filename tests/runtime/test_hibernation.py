@@ -4,10 +4,13 @@ import asyncio
 
 import pytest
 
-from clickpen import Crashed, Runtime
+from clickpen import Crashed, Runtime, Stopped, send
 from clickpen.runtime import Emitted
 from clickpen.runtime.memory import MAX_AWAKE
+from clickpen.supervision import Down, Name, Undelivered, monitor
 from tests.durable.machines import Add, Alarm, Book, Read, Work
+from tests.machines import Probe
+from tests.runtime.test_names import Sender, noting
 
 book = Book()
 
@@ -63,3 +66,38 @@ async def test_one_with_a_caller_or_a_task_stays_awake():
         await called.cast("open")
         await asyncio.sleep(5)
         assert (await waiting, await busy.call(Read())) == (1, ("job",))
+
+
+async def test_a_send_by_name_and_a_monitor_wake_it():
+    events = []
+    async with Runtime() as runtime:
+        target = await runtime.spawn(book, name="target")
+        watcher = await runtime.spawn(noting(events, lambda self: [monitor("target")]))
+        assert await hibernates(runtime, target) and await hibernates(runtime, watcher)
+        await runtime.spawn(Probe(first=lambda self: [send(Name("target"), "end")]))
+        await asyncio.sleep(0.001)
+        assert [event.value for event in events] == [Down("target", None)]
+
+
+async def test_a_sender_that_hibernates_before_its_message_is_refused_gets_the_bounce():
+    events = []
+    async with Runtime() as runtime:
+        target = await runtime.spawn(book, name="target")
+        await asyncio.sleep(0.001)
+        await runtime.spawn(noting(events, lambda self: [send(Name("target"), "close")], Sender))
+        for _ in range(MAX_AWAKE):  # these drain after the sender, and before the target
+            await runtime.spawn(book)
+        await target.cast("end")
+        await asyncio.sleep(0.001)
+        assert [type(event.message) for event in events] == [Undelivered]
+
+
+async def test_reading_a_ref_from_another_thread_does_not_wake_it():
+    async with Runtime() as runtime:
+        await runtime.spawn(book, name="sleeper")
+        ref = await runtime.whereis("sleeper")
+        assert await hibernates(runtime, ref)
+        await asyncio.to_thread(lambda: (repr(ref), ref.state, ref.partial))
+        assert runtime._backend.host.processes[ref.id]._hibernated
+    with pytest.raises(Stopped):
+        await ref.result()

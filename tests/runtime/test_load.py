@@ -306,6 +306,13 @@ async def test_a_long_garbage_collection_is_blamed_on_no_state_function(block, c
     assert not caplog.messages
 
 
+async def test_garbage_collection_is_timed_only_while_a_runtime_is_open():
+    before = list(gc.callbacks)
+    async with Runtime():
+        assert len(gc.callbacks) == len(before) + 1
+    assert gc.callbacks == before
+
+
 async def test_init_and_terminate_that_block_are_named(block, caplog):
     slow = Probe(first=lambda self: block(1) or (), last=lambda *_: block(1))
     async with Runtime() as runtime:

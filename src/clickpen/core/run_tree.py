@@ -40,7 +40,7 @@ _WITHIN_TREE = {StartChild, CancelChild, Deliver}
 
 
 class RunTree:
-    """`runs` has the root, even after its end, and approval child until its end."""
+    """`runs` has the root even after it has ended, and each child until that child ends."""
 
     __slots__ = ("changed", "id", "machine", "pending", "runs")
 
@@ -61,7 +61,7 @@ class RunTree:
     def begin(
         self, input: object, now: float, observe: CallbackObserver | None = None
     ) -> list[RunEffect]:
-        """Start the root and its first children. They are stored as one step, index one time."""
+        """Start the root and its first children. They are stored as one step, at one time."""
         run_effects = self.advance((self.id, Begin(input)), now, observe)
         while self.starting:
             run_effects += self.advance(None, now, observe)

@@ -96,7 +96,7 @@ class MachineCatalog:
         self._unloadable[run] = step, error
 
     def refusal(self, due: DueRun, machine: AnyMachine) -> Exception | None:
-        """Return the reason that this worker cannot take a due run, if there is a reason."""
+        """Return the reason that this worker cannot take a due run, or None."""
         step, error = self._unloadable.get(due.id, (None, None))
         if step == due.step:
             return error

@@ -99,7 +99,7 @@ class CommitBuilder:
         return commit, run_effects
 
     def _visible_update(self, run: Snapshot, effect: effects.Effect) -> object:
-        """What a follower is updates of this: nothing that a guard has yet to pass."""
+        """Return the update that followers see, if any. An update behind a gate is left out."""
         match effect:
             case Transition():
                 return effect

@@ -21,7 +21,7 @@ from clickpen.core.blueprint import blueprint
 from clickpen.core.errors import NotRunning
 from clickpen.core.events import Call, Caller, Cast, Done, Failed, Info
 from clickpen.core.lifecycle import is_name_clash, not_running
-from clickpen.core.machine import Any, Self
+from clickpen.core.machine import AnyMachine
 from clickpen.core.routing import MAX_POSTPONED, is_rejection, rejection
 from clickpen.core.run_tree import Envelope, RunEffect, RunTree
 from clickpen.core.signals import Decide, Leave, Signal, Stop, Withdrawn

@@ -56,7 +56,7 @@ class Publisher:
         self.snapshot, self._parent = snapshot, parent
         self.outcome: Done | Failed | None = None
         self._gates: dict[str, _Backlog[tuple[Update, tuple[str, ...]]] | None] = _NO_GATES
-        self._streams: WeakSet[Stream] | None = None  # an abandoned stream costs nothing
+        self._streams: WeakSet[Stream] | None = None  # weak: an abandoned stream costs nothing
         self._update_waiters = self._end_waiters = _NO_WAITERS
 
     @property

@@ -36,19 +36,6 @@ FOLLOW_FOR = 5.0  # seconds that a run is still followed after its last waiter h
 class RunView:
     """A view lives while a `Ref` or a stream needs it, or while its tree is loaded here."""
 
-    __slots__ = (
-        "__weakref__",
-        "callers",
-        "host",
-        "id",
-        "last_process",
-        "machine",
-        "publishers",
-        "reader",
-        "started",
-        "step",
-    )
-
     def __init__(self, host: Host, tree: RunTree, started: float, step: int) -> None:
         self.host, self.id, self.machine = host, tree.id, tree.machine
         self.started, self.step = started, step  # `started` tells apart runs with the same id
