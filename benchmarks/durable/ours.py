@@ -1,4 +1,4 @@
-"""clickpen's turn. A task starts only once its step is committed, so no two steps share a sync."""
+"""The clickpen contender. A task waits for its step's commit, so no two steps share a sync."""
 
 from benchmarks.durable.trial import PRAGMAS, Trial, message
 from benchmarks.timing import Timer

@@ -1,4 +1,4 @@
-"""What every contender is asked to do, and how that is checked and timed."""
+"""The task that every contender runs, and how it is checked and timed."""
 
 import pkgutil
 import tempfile

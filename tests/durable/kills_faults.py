@@ -38,7 +38,7 @@ def effects_before_the_commit(send, process, commit, run_effects, confirming=Fal
     process._in_flight = process.host.loop.call_soon(send, process, commit, [], confirming)
 
 
-@instead_of(commits, "append")
+@instead_of(commits, "_append")
 def no_fence(append, db, commit):
     mine = "UPDATE clickpen_runs SET owner = ?, step = ?, taken = ? WHERE id = ?"
     db.run(mine, commit.worker, commit.step, commit.consumed_before, commit.run)

@@ -86,7 +86,7 @@ async def test_a_caller_whose_reply_was_pruned_before_it_was_read_is_told(store,
         call = asyncio.create_task((await other.get("b", Book())).call(Add("a")))
         await until(lambda: sql(store, "SELECT 1 FROM clickpen_runs WHERE aside = 1"))
         worker = other._durable.worker
-        monkeypatch.setattr(worker, "poke", lambda: None)
+        monkeypatch.setattr(worker, "poll_now", lambda: None)
         await until(lambda: not worker._polling)
         await book.cast("open")
         await book.call(Read())
@@ -96,7 +96,7 @@ async def test_a_caller_whose_reply_was_pruned_before_it_was_read_is_told(store,
             await asyncio.wait_for(call, 3)
 
 
-async def test_a_look_takes_few_queries_however_many_callers_wait(store, monkeypatch):
+async def test_a_poll_takes_few_queries_however_many_callers_wait(store, monkeypatch):
     async with Runtime(store=store) as runtime:
         books = await asyncio.gather(*(runtime.spawn(Book()) for _ in range(100)))
         await asyncio.gather(*(book.cast("close") for book in books))
