@@ -7,6 +7,7 @@ import os
 from dataclasses import replace
 
 from clickpen.core import effects, tasks
+from clickpen.core.run_tree import RunTree
 from clickpen.flows.turn import Turn
 from clickpen.runtime.process import TaskScheduler
 from clickpen.runtime.stream import Publisher
@@ -82,10 +83,9 @@ def cut_off_calls_left_open(closed, turn):
     return turn if any("cut off" in result.text for result in turn.results) else closed(turn)
 
 
-@instead_of(DurableProcess, "after_advance")
-def timers_lost_at_a_takeover(after_advance, process, envelope, now, run_effects, receipt):
-    kept = [item for item in run_effects if envelope or not isinstance(item[1], effects.StartTimer)]
-    after_advance(process, envelope, now, kept, receipt)
+@instead_of(RunTree, "restart")
+def timers_lost_at_a_takeover(restart, tree, now):
+    return [item for item in restart(tree, now) if not isinstance(item[1], effects.StartTimer)]
 
 
 @instead_of(Turn, "decided")
