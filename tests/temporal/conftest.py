@@ -14,7 +14,7 @@ def id(monkeypatch):
 
 @pytest.fixture
 def on(cluster, id):
-    """Gives a runtime for some machines."""
+    """Return a function that makes a runtime for some machines."""
     from clickpen.temporal import TemporalRuntime
 
     def runtime(*machines, **options):

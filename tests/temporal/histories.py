@@ -1,11 +1,11 @@
-"""What Temporal has recorded of a run."""
+"""Fetch the histories that Temporal has recorded for a run."""
 
 from temporalio.client import Client
 
 
 async def histories(runtime, id):
-    """Each of its histories, the oldest first."""
-    client = runtime if isinstance(runtime, Client) else runtime._durable._link.client
+    """Return the run's histories, oldest first."""
+    client = runtime if isinstance(runtime, Client) else runtime._durable.client.sdk
     found, run = [], None
     while run != "":
         found.insert(0, await client.get_workflow_handle(id, run_id=run).fetch_history())

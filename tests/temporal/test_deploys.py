@@ -9,8 +9,7 @@ from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
 from clickpen import Cast, NotRunning, goto, state, task
-from clickpen.temporal.children import ChildWorkflow
-from clickpen.temporal.workflows import RunWorkflow
+from clickpen.temporal.workflows import ChildWorkflow, RunWorkflow
 from tests.durable.machines import Add, Book, Notes, Read, Work, noted, until
 from tests.temporal.histories import events
 
@@ -101,7 +100,7 @@ async def test_leaving_finishes_an_unsafe_task_and_hands_over_a_safe_one(on, id)
     assert sorted(started) == [("safe", f"{id}~2")] * 2 + [("unsafe", f"{id}~1")]
 
 
-async def test_leaving_by_a_cancellation_sees_off_all_who_wait(on):
+async def test_leaving_by_a_cancellation_fails_all_waiters(on):
     waiting, began, go, finished = [], asyncio.Event(), asyncio.Event(), []
 
     async def body(self, name):

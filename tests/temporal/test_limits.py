@@ -25,7 +25,7 @@ from clickpen.llm import Assistant, User
 from clickpen.runtime import Progress
 from clickpen.store import StoreError, Unreadable
 from clickpen.temporal import TemporalRuntime
-from clickpen.temporal.shelf import Shelf
+from clickpen.temporal.client import BlobStore
 from clickpen.testing import ScriptedModel, calls
 from tests.clusters import BRISK, running
 from tests.durable.machines import Add, Book, Read, Work, until
@@ -127,7 +127,7 @@ async def test_a_conversation_of_2000_turns_costs_the_same_for_each(id):
 
 
 def cost_of_a_turn(events):
-    """Less the run's data, which a history is given and, in its last step, hands on."""
+    """Return the bytes per turn, without the checkpoints that start and end the history."""
     last = [each for each in events if each.HasField("marker_recorded_event_attributes")][-1]
     turns = sum(each.HasField("activity_task_completed_event_attributes") for each in events)
     return (sum(each.ByteSize() for each in events[1:]) - last.ByteSize()) / turns
@@ -175,7 +175,7 @@ async def test_with_no_store_a_step_that_is_too_large_ends_the_run_at_the_one_be
     probe = Probe(grow)
     async with on(probe, work=False) as client:
         ref = await client.spawn(probe, id=id)
-        for message in ("small", "big", "later"):  # which make one batch
+        for message in ("small", "big", "later"):  # These make one batch.
             await ref.cast(message)
         async with on(probe):
             with pytest.raises(Crashed, match="a step, with the data that it writes, has 5,000,"):
@@ -184,7 +184,7 @@ async def test_with_no_store_a_step_that_is_too_large_ends_the_run_at_the_one_be
 
 
 async def test_a_result_and_its_step_wait_for_a_store_that_is_away(on, tmp_path, monkeypatch):
-    failed, put, starts = set(), Shelf.put, []
+    failed, put, starts = set(), BlobStore.put, []
 
     async def away_at_first(self, run, text, what="", tasks=1):
         if len(text) > 100_000 and what not in failed:
@@ -196,7 +196,7 @@ async def test_a_result_and_its_step_wait_for_a_store_that_is_away(on, tmp_path,
         starts.append(name)
         return BIG[:100_000]
 
-    monkeypatch.setattr(Shelf, "put", away_at_first)
+    monkeypatch.setattr(BlobStore, "put", away_at_first)
     async with on(book := Book(body), store=tmp_path / "values.db") as runtime:
         ref = await runtime.spawn(book)
         await ref.cast(Work("once"))
@@ -217,8 +217,8 @@ async def test_a_backlog_larger_than_a_workflow_task_is_worked_off(on, id, tmp_p
     assert sql(str(tmp_path / "values.db"), "SELECT count(*) FROM clickpen_values") != [(0,)]
 
 
-async def test_a_long_mailbox_is_committed_every_few_steps(on, id, monkeypatch):
-    monkeypatch.setattr("clickpen.temporal.workflows.BATCH", 1)
+async def test_a_long_inbox_is_committed_every_few_steps(on, id, monkeypatch):
+    monkeypatch.setattr("clickpen.temporal.workflows.BATCH_ITEMS", 1)
     async with on(book := Book(), work=False) as client:
         ref = await client.spawn(book, id=id)
         for item in range(12):

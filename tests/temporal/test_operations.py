@@ -13,7 +13,7 @@ from clickpen import Budget, Decision, NotRunning, Stopped
 from clickpen.flows import BudgetExceeded
 from clickpen.store import StoreError
 from clickpen.temporal import TemporalRuntime
-from clickpen.temporal.link import Link
+from clickpen.temporal.client import TemporalClient
 from tests.clusters import free_port
 from tests.durable.machines import Add, Book, Read, Work, status_is, until
 from tests.durable.test_forks import operator
@@ -154,7 +154,7 @@ async def test_a_settings_file_that_is_broken_does_not_show_its_key(tmp_path, mo
 async def test_a_signal_that_is_typed_by_hand_is_dropped(on, id):
     async with on(book := Book()) as runtime:
         ref = await runtime.spawn(book, id=id)
-        handle = runtime._durable._link.client.get_workflow_handle(id)
+        handle = runtime._durable.client.sdk.get_workflow_handle(id)
         for args in [], ["hello"], [1, 2], [{"message": "hello"}]:
             await handle.signal("post", args=args)
         assert await ref.call(Add(1)) == 1
@@ -165,7 +165,7 @@ async def test_a_history_is_read_on_though_the_server_refuses_its_page_token(on,
         ref = await runtime.spawn(book, id=id)
         await ref.call(Add("before"))
         steps = len(await runtime.store.history(id))
-        runtime.store._tails[id]._token = b"disowned"
+        runtime.store._histories[id]._page_token = b"invalid"
         await ref.call(Add("after"))
         assert len(await runtime.store.history(id)) == steps + 1
 
@@ -176,8 +176,8 @@ async def test_a_spawn_that_is_cancelled_leaves_no_name_without_its_run(on, id, 
         await asyncio.sleep(0)
         return await start(*arguments)
 
-    start = Link.start
-    monkeypatch.setattr(Link, "start", cancelled)
+    start = TemporalClient.start
+    monkeypatch.setattr(TemporalClient, "start", cancelled)
     async with on(book := Book()) as runtime:
         await asyncio.wait([spawning := asyncio.create_task(runtime.spawn(book, name=id))])
         assert await asyncio.wait_for(runtime.whereis(id), 10)
@@ -188,7 +188,7 @@ async def test_a_run_that_was_done_is_read_anew_after_a_reset(on, id, cluster):
         ref = await runtime.spawn(book, id=id)
         await ref.call(Read())
         await ref.cast("end")
-        await runtime._durable._link.client.get_workflow_handle(id).result()
+        await runtime._durable.client.sdk.get_workflow_handle(id).result()
         await status_is(runtime, id, "done")
         reset = "workflow", "reset", "-w", id, "--type", "FirstWorkflowTask", "--reason", "again"
         done = await asyncio.to_thread(cluster.run, *reset, "--reapply-exclude", "All")

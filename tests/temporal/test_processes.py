@@ -33,7 +33,7 @@ def shop(tmp_path, monkeypatch):
 
 @contextlib.contextmanager
 def process(*arguments, cwd=ROOT):
-    """Gives it with the first line that it has printed."""
+    """Start a process, and yield it with the first line that it prints."""
     command = [sys.executable, "-m", *map(str, arguments)]
     how = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=cwd, **how) as started:
@@ -73,14 +73,14 @@ async def test_the_desk_survives_a_server_restart_and_a_worker_killed_mid_tool(i
             assert await ref.approvals() == [asked]
 
             async def who_has_the_tool():
-                found = await client._durable._link.describe(id)
+                found = await client._durable.client.describe(id)
                 begun = [
                     each.last_worker_identity for each in found.raw_description.pending_activities
                 ]
                 return any(begun) and int(begun[0].partition("@")[0])
 
             with connect(shop) as db:
-                db.execute("BEGIN EXCLUSIVE")  # which holds the tool up
+                db.execute("BEGIN EXCLUSIVE")  # This blocks the tool.
                 await ref.approve(by="ops")
                 workers[await until(who_has_the_tool, within=60)].kill()
 

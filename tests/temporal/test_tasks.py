@@ -1,4 +1,4 @@
-"""No task is forgotten, left running or kept waiting for good, whatever befalls its workflow."""
+"""No task is forgotten, left running or kept waiting for good, whatever happens to its workflow."""
 
 import asyncio
 from collections import Counter
@@ -18,9 +18,8 @@ from clickpen import (
     task,
 )
 from clickpen.supervision import Child, Name, Supervisor
-from clickpen.temporal import cluster as clusters
-from clickpen.temporal import crew
-from clickpen.temporal.tail import Tail
+from clickpen.temporal import workflows
+from clickpen.temporal.history import HistoryReader
 from tests.durable.machines import Add, Book, Read, Work, until
 from tests.machines import Probe
 from tests.temporal.histories import histories, size
@@ -29,7 +28,7 @@ pytestmark = [pytest.mark.real_time, pytest.mark.in_memory]
 
 
 class Endless:
-    """A task's body that ends only if it is given another name than "endless"."""
+    """A task's body that never ends if its name is "endless"."""
 
     def __init__(self):
         self.began, self.ended = asyncio.Event(), asyncio.Event()
@@ -44,7 +43,7 @@ class Endless:
         return name
 
 
-def tells_its_end(self, state, event, data):
+def stop_with_outcome(self, state, event, data):
     match event:
         case Failed(error):
             return self.stop(type(error).__name__)
@@ -56,12 +55,12 @@ def tells_its_end(self, state, event, data):
 
 
 def tree(body):
-    child = Probe(tells_its_end, lambda self: [task(self.work)], body=body)
-    return Probe(tells_its_end, lambda self: [spawn(child, None)], child)
+    child = Probe(stop_with_outcome, lambda self: [task(self.work)], body=body)
+    return Probe(stop_with_outcome, lambda self: [spawn(child, None)], child)
 
 
 def workflow(runtime, id):
-    return runtime._durable._link.client.get_workflow_handle(id)
+    return runtime._durable.client.sdk.get_workflow_handle(id)
 
 
 @pytest.mark.parametrize(("how", "later"), [("terminate", 0), ("cancel", 0), ("terminate", 1)])
@@ -84,7 +83,7 @@ async def test_terminating_a_run_cancels_its_childrens_tasks(on, id):
 
 
 async def test_a_child_whose_workflow_has_idled_out_works_again(on, id, monkeypatch):
-    monkeypatch.setattr("clickpen.temporal.children.IDLE", 0.05)
+    monkeypatch.setattr(workflows, "IDLE_TIMEOUT", 0.05)
 
     async def idled_out():
         return (await workflow(runtime, f"{id}~1").describe()).close_time
@@ -105,10 +104,11 @@ async def has(ref, items):
     await until(check, within=20)
 
 
-@pytest.mark.parametrize(("last", "then"), [(0.7, ("short",)), (0, ("OutcomeUnknown", "short"))])
-async def test_an_endless_task_keeps_others_waiting_only_a_while(on, monkeypatch, last, then):
-    for name, value in {"HOLD": 20 / crew.EVENTS, "LAST": last, "PATIENCE": 0.2}.items():
-        monkeypatch.setattr(crew, name, value)
+@pytest.mark.parametrize(("full", "then"), [(0.7, ("short",)), (0, ("OutcomeUnknown", "short"))])
+async def test_an_endless_task_keeps_others_waiting_only_a_while(on, monkeypatch, full, then):
+    monkeypatch.setattr(workflows, "LONG", 20 / workflows.MAX_EVENTS)
+    monkeypatch.setattr(workflows, "NEARLY_FULL", full)
+    monkeypatch.setattr(workflows, "DRAIN_TIMEOUT", 0.2)
     async with on(book := Book(body := Endless()), grace=0) as runtime:
         ref = await runtime.spawn(book)
         await ref.cast(Work("endless"))
@@ -119,8 +119,8 @@ async def test_an_endless_task_keeps_others_waiting_only_a_while(on, monkeypatch
         await has(ref, then)
 
 
-async def test_a_task_is_cut_off_before_its_run_is_deaf_to_signals(on, id, monkeypatch):
-    monkeypatch.setattr(crew, "SIGNALS", 20)
+async def test_a_task_is_cut_off_before_its_run_reaches_the_signal_limit(on, id, monkeypatch):
+    monkeypatch.setattr(workflows, "MAX_SIGNALS", 20)
     async with on(book := Book(body := Endless()), grace=0) as runtime:
         ref = await runtime.spawn(book, id=id)
         await ref.cast(Work("endless"))
@@ -131,10 +131,10 @@ async def test_a_task_is_cut_off_before_its_run_is_deaf_to_signals(on, id, monke
 
 
 async def test_a_run_with_a_long_history_still_stops_its_childrens_tasks(on, monkeypatch):
-    monkeypatch.setattr(crew, "HOLD", 20 / crew.EVENTS)
+    monkeypatch.setattr(workflows, "LONG", 20 / workflows.MAX_EVENTS)
     child = Probe(first=lambda self: [task(self.work)], body=(body := Endless()))
     parent = Probe(
-        tells_its_end, lambda self: [spawn(child, None), task(self.work)], child, body=Endless()
+        stop_with_outcome, lambda self: [spawn(child, None), task(self.work)], child, body=Endless()
     )
     async with on(parent, grace=0) as runtime:
         ref = await runtime.spawn(parent)
@@ -146,7 +146,7 @@ async def test_a_run_with_a_long_history_still_stops_its_childrens_tasks(on, mon
 
 
 async def test_a_task_that_is_cancelled_while_it_waits_its_turn_never_begins(on, monkeypatch):
-    monkeypatch.setattr(crew, "AT_ONCE", 1)
+    monkeypatch.setattr(workflows, "MAX_CONCURRENT", 1)
     body, begun = Endless(), []
 
     async def noted(self, name):
@@ -163,7 +163,7 @@ async def test_a_task_that_is_cancelled_while_it_waits_its_turn_never_begins(on,
 
 
 async def test_a_worker_that_is_full_of_tasks_still_sends_by_name(on, id, monkeypatch):
-    monkeypatch.setattr(clusters, "AT_ONCE", 1)
+    monkeypatch.setattr("clickpen.temporal.runtime.MAX_CONCURRENT", 1)
 
     class Sender(Probe):
         accepts = str | Add
@@ -193,8 +193,13 @@ def fan(count, result=""):
 async def test_many_tasks_read_their_history_once_and_their_results_do_not_fill_it(
     on, id, tmp_path, monkeypatch
 ):
-    opened, open = Counter(), Tail.open
-    monkeypatch.setattr(Tail, "open", lambda link, id: opened.update([id]) or open(link, id))
+    opened, open = Counter(), HistoryReader.open
+
+    def counted(client, id):
+        opened[id] += 1
+        return open(client, id)
+
+    monkeypatch.setattr(HistoryReader, "open", counted)
     async with on(probe := fan(100, "x" * 50_000), store=tmp_path / "v.db", lease=10) as runtime:
         assert await (await runtime.spawn(probe, 0, id=id)).result() == 100
         assert (opened[id], await size(runtime, id) < 6_000_000) == (1, True)

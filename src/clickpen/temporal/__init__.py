@@ -1,4 +1,4 @@
-"""The same machines on a Temporal cluster. docs/temporal.md says how they are laid out there."""
+"""Run machines on a Temporal cluster. docs/temporal.md says how a run maps to a workflow."""
 
 from clickpen.extras import requires_extra
 

@@ -1,0 +1,151 @@
+"""`runtime.store` on Temporal: a `Store` that reads workflows' histories and sends signals."""
+
+import os
+import time
+from collections import OrderedDict
+from datetime import timedelta
+from typing import Any
+
+from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
+
+from clickpen.core.actions import seconds
+from clickpen.core.approvals import Approval, Decision
+from clickpen.core.errors import NotRunning
+from clickpen.store.commits import Summary
+from clickpen.store.history import RunInfo, check_kept
+from clickpen.store.inbox import ENDED, InboxMessage
+from clickpen.store.listing import Overview, RunQuery, overview_of
+from clickpen.store.row_reader import Row
+from clickpen.store.store import Store
+from clickpen.temporal import payloads
+from clickpen.temporal.client import TemporalClient
+from clickpen.temporal.history import HistoryReader
+from clickpen.temporal.payloads import BatchResult, InboxItem, RunInput
+from clickpen.temporal.record import BatchRecord, memo_of
+
+MAX_READERS = 100  # history readers that are cached, so that a later read resumes
+MAX_OVERVIEW = 1_000  # runs
+
+
+class TemporalStore(Store):
+    def __init__(self, client: TemporalClient) -> None:
+        self._client, self._label = client, client.label
+        self._on_change = lambda: None
+        self._histories: OrderedDict[str, HistoryReader] = OrderedDict()
+
+    async def delete(self, id: str) -> None:
+        raise ValueError("on Temporal, a run is deleted with `temporal workflow delete`")
+
+    async def prune(self, older_than: float | timedelta) -> int:
+        """Delete the large values of runs that Temporal no longer has, and count those runs."""
+        before, client = time.time() - seconds(older_than), self._client
+        gone = [id for id in await client.blobs.idle_runs(before) if not await client.describe(id)]
+        for id in gone:
+            await client.blobs.delete(id, before)
+        return len(gone)
+
+    async def _open_history(self, id: str) -> HistoryReader:
+        if history := self._histories.get(id):
+            await history.refresh()
+        if history and history.closed:  # The workflow may have been reset or deleted since.
+            workflow = await self._client.describe(id)
+            history = history if workflow and workflow.run_id == history.history_id else None
+        history = history or await HistoryReader.open(self._client, id, keep_rows=True)
+        self._histories[id] = history
+        self._histories.move_to_end(id)
+        if len(self._histories) > MAX_READERS:
+            self._histories.popitem(last=False)
+        return history
+
+    async def _info(self, id: str) -> RunInfo:
+        return (await self._open_history(id)).info()
+
+    async def _list(self, query: RunQuery, limit: int, offset: int) -> list[RunInfo]:
+        status = (
+            "= 'Running'" if query.status and query.status not in ENDED else "!= 'ContinuedAsNew'"
+        )
+        condition = f"WorkflowType = '{payloads.RUN_WORKFLOW}' AND ExecutionStatus {status}"
+        runs: dict[str, RunInfo] = {}
+        with self._client.rpc_errors():
+            async for workflow in self._client.sdk.list_workflows(condition):
+                if len(runs) >= limit + offset:
+                    break
+                ours = workflow.task_queue.startswith(self._client.queue(""))
+                if ours and workflow.id.startswith(query.prefix) and workflow.id not in runs:
+                    info = await self._info_from_memo(workflow)
+                    if query.matches(info):
+                        runs[workflow.id] = info
+        return list(runs.values())[offset:]
+
+    async def _info_from_memo(self, workflow: WorkflowExecution) -> RunInfo:
+        """Describe a run as of its last change of state or status, which updates the memo."""
+        memo: Any = await workflow.memo()
+        (machine, name, started), (step, changed, has_approvals) = memo["clickpen"], memo["step"]
+        id, status, state, error = workflow.id, memo["status"], memo["state"], memo.get("error")
+        if workflow.status != WorkflowExecutionStatus.RUNNING and status not in ENDED:
+            status, error = "failed", "its workflow was closed from outside"
+        elif has_approvals:
+            return await self._info(id)
+        return RunInfo(id, machine, name, status, state, step, started, changed, 0, error, ())
+
+    async def _overview(self, query: RunQuery, limit: int, offset: int) -> Overview:
+        """Cover only the latest runs, because a run must be listed to be counted."""
+        return overview_of(await self._list(RunQuery(), MAX_OVERVIEW, 0), query, limit, offset)
+
+    async def _step_range(self, id: str) -> tuple[int, int]:
+        rows = await self._rows_back_to(id, 1)
+        return rows[0].number, rows[-1].number
+
+    async def _rows(self, id: str, first: int, last: int | None) -> list[Row]:
+        return _from_checkpoint(await self._rows_back_to(id, first), first, last)
+
+    async def _steps(self, id: str, first: int, last: int) -> list[Row]:
+        return [row for row in await self._rows(id, first, last) if row.number >= first]
+
+    async def _rows_at(self, id: str, step: int | None) -> list[Row]:
+        rows = await self._rows_back_to(id, step)
+        check_kept(id, step, rows[0].number, rows[-1].number)
+        return _from_checkpoint(rows, step or rows[-1].number, step)
+
+    async def _rows_back_to(self, id: str, step: int | None) -> list[Row]:
+        """Read earlier histories until the rows include `step`, or Temporal has no more."""
+        history = await self._open_history(id)
+        while step is not None and history.rows[0].number > step and history.previous_id:
+            previous_id = history.previous_id
+            older = await HistoryReader.read_finished(self._client, id, previous_id)
+            if history.previous_id == previous_id:  # A concurrent call may have added them.
+                history.rows[:0], history.previous_id = older.rows[:-1], older.previous_id or ""
+        return history.rows
+
+    async def _post(self, message: InboxMessage) -> None:
+        item, history = payloads.message_item(message), await self._open_history(message.target)
+        if item.key in history.metadata["seen"]:
+            return
+        if not (history.is_alive(item.target) and await self._client.send(item)):
+            raise NotRunning(f"the run {item.target!r} is over")
+
+    async def _decide(self, id: str, approval: Approval, decision: Decision) -> None:
+        history = await self._open_history(id)
+        item = payloads.decision_item(approval.id, decision, time.time())
+        if await self._client.send(item):
+            await history.read_until(lambda: approval.id in history.decisions)
+        if history.decisions.get(approval.id) != item.key:
+            raise LookupError(f"{approval.id!r} no longer waits for approval")
+
+    async def _fork(self, run: str, id: str, row: Row, summary: Summary) -> None:
+        about = (await self._open_history(run)).metadata["about"]
+        about = about | {"started": row.time, "summary": list(summary)}
+        body = BatchRecord([row], {"about": about}, whole=True).dumps()
+        body = await self._client.blobs.put(id, body, "the fork")
+        result = BatchResult(body, os.urandom(6).hex(), memo=memo_of(about, None, 1, row.time))
+        input = RunInput(result, self._client.lease, [InboxItem("restart")])
+        if not await self._client.start(id, about["machine"], input):
+            raise ValueError(f"there is a run {id!r} already")
+
+
+def _from_checkpoint(rows: list[Row], first: int, last: int | None) -> list[Row]:
+    """Return the rows up to `last`, starting at the checkpoint that `first` builds on."""
+    start = min(max(0, first - rows[0].number), len(rows) - 1)
+    while not rows[start].whole:
+        start -= 1
+    return rows[start : None if last is None else max(0, last + 1 - rows[0].number)]
