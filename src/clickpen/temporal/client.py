@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import hashlib
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -187,18 +187,16 @@ class BlobStore:
             )
         return str(row[0])
 
-    async def idle_runs(self, since: float) -> list[str]:
+    async def prune(self, before: float, exists: Callable[[str], Awaitable[object]]) -> int:
+        """Delete the values of runs that are gone and have written none since `before`."""
         if self.store is None:
-            return []
+            return 0
         query = "SELECT run FROM clickpen_values GROUP BY run HAVING max(time) < ?"
-        return [
-            run for (run,) in await self.store._db_thread.read(lambda db: db.rows(query, since))
-        ]
-
-    async def delete(self, run: str, before: float) -> None:
-        if self.store:
-            query = "DELETE FROM clickpen_values WHERE run = ? AND time < ?"
-            await self.store._db_thread.write(run, lambda db: db.run(query, run, before))
+        idle = await self.store._db_thread.read(lambda db: db.rows(query, before))
+        gone = [run for (run,) in idle if not await exists(run)]
+        for run in gone:
+            await self.store._db_thread.write(run, _delete, run, before)
+        return len(gone)
 
 
 def _put(db: Connection, run: str, text: str, now: float) -> str:
@@ -206,3 +204,7 @@ def _put(db: Connection, run: str, text: str, now: float) -> str:
     upsert = "ON CONFLICT (run, digest) DO UPDATE SET time = excluded.time"
     db.run(f"INSERT INTO clickpen_values VALUES (?,?,?,?) {upsert}", run, digest, now, text)
     return digest
+
+
+def _delete(db: Connection, run: str, before: float) -> None:
+    db.run("DELETE FROM clickpen_values WHERE run = ? AND time < ?", run, before)

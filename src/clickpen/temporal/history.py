@@ -11,9 +11,10 @@ import asyncio
 import contextlib
 import copy
 import json
+import math
 from collections.abc import Callable, Iterable
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 from temporalio.api.common.v1 import Payloads, WorkflowExecution
 from temporalio.api.history.v1 import HistoryEvent
@@ -35,7 +36,7 @@ from clickpen.store import inbox
 from clickpen.store.codec import codec_of
 from clickpen.store.commits import Summary
 from clickpen.store.errors import StoreError, Unreadable
-from clickpen.store.history import RunInfo
+from clickpen.store.history import RunInfo, Status
 from clickpen.store.load import load_tree, opening_run
 from clickpen.store.records import SnapshotRecord
 from clickpen.store.row_reader import Row, RowReader
@@ -77,23 +78,18 @@ class HistoryReader:
         if (workflow := await client.describe(id)) is None:
             raise LookupError(f"there is no run {id!r} on {client.label}")
         history = cls(client, id, workflow.run_id, keep_rows)
-        await history._read_to(workflow.run_id, workflow.history_length)
-        return history
-
-    @classmethod
-    async def read_finished(cls, client: TemporalClient, id: str, history_id: str) -> HistoryReader:
-        history = cls(client, id, history_id, keep_rows=True)
-        await history.read_until(lambda: history._finished_ids)
+        await history.read_to(workflow.run_id, workflow.history_length)
         return history
 
     async def refresh(self) -> None:
         """Read everything that has been committed by now."""
         if not self.closed and (workflow := await self.client.describe(self.id)):
-            await self._read_to(workflow.run_id, workflow.history_length)
+            await self.read_to(workflow.run_id, workflow.history_length)
         else:
             self.closed = self.closed or "was deleted"
 
-    async def _read_to(self, id: str, event: int) -> None:
+    async def read_to(self, id: str, event: float = math.inf) -> None:
+        """Read up to an event of the history `id`, or by default to its end."""
         await self.read_until(
             lambda: id in self._finished_ids or (id == self.history_id and self._event_id >= event)
         )
@@ -127,7 +123,7 @@ class HistoryReader:
         if self.closed and status not in inbox.ENDED:
             status, error, waiting = "failed", f"its workflow {self.closed}", ()
         name = self.reader.expand(self.reader.root.name)
-        head = self.id, about["machine"], name, status, state, self.reader.step
+        head = self.id, about["machine"], name, cast(Status, status), state, self.reader.step
         return RunInfo(*head, about["started"], self._changed_at, self._unread, error, waiting)
 
     async def _read_page(self) -> None:
@@ -301,10 +297,8 @@ class TemporalView(RunView):
         if not (found := find_task(self.tree.runs.get(run), key)):
             return
         (task, frame), (first, *texts) = found, window
-        publisher, count = (
-            nearest_publisher(self.publishers, run),
-            self._progress_counts.get(key, 0),
-        )
+        publisher = nearest_publisher(self.publishers, run)
+        count = self._progress_counts.get(key, 0)
         self._progress_counts[key] = max(count, first + len(texts))
         if first > count:
             publisher.publish(Gap(first - count), frame.place.via)

@@ -89,11 +89,8 @@ async def find_claim(client: TemporalClient, name: str) -> NameClaim | None:
 
 async def claim_name(client: TemporalClient, machine: str, name: str, holder: str) -> bool:
     """Give the name to `holder`. Return False if another run has it."""
-    id, queue, memo = (
-        SEPARATOR + name,
-        client.queue(machine),
-        {"holder": holder, "machine": machine},
-    )
+    id, queue = SEPARATOR + name, client.queue(machine)
+    memo = {"holder": holder, "machine": machine}
     while True:
         with client.rpc_errors(), contextlib.suppress(WorkflowAlreadyStartedError):
             await client.sdk.start_workflow(NAME_WORKFLOW, id=id, task_queue=queue, memo=memo)

@@ -35,7 +35,6 @@ from clickpen.temporal import payloads
 from clickpen.temporal.client import BlobStore, TemporalClient, closed_error, connect
 from clickpen.temporal.history import PROGRESS_INTERVAL, HistoryReader, TemporalView
 from clickpen.temporal.outbox_activity import OutboxActivity, claim_name, find_claim, release_name
-from clickpen.temporal.record import RunMetadata
 from clickpen.temporal.step_activity import MAX_LOADED, BatchRunner, StepActivity, offload
 from clickpen.temporal.store import TemporalStore
 from clickpen.temporal.task_activity import TaskActivity
@@ -144,7 +143,7 @@ class TemporalBackend:
                 f"list this {machine} in TemporalRuntime(machines=[...]), since a worker serves "
                 "every run of its machines. To leave it to other workers, pass work=False"
             )
-        runner = BatchRunner(self.host, tree, None, RunMetadata(), client.blobs)
+        runner = BatchRunner(self.host, client.blobs, tree)
         result = await offload(client.blobs, id, runner.begin(machine, input, first, now))
         names = list(registry.initial_names(tree).items())
         if not (names and await client.describe(id)):

@@ -11,7 +11,7 @@ import logging
 import os
 import time
 from collections import OrderedDict
-from typing import Any, assert_never
+from typing import Any, assert_never, cast
 
 from temporalio import activity
 
@@ -76,15 +76,15 @@ class StepActivity:
         return await offload(self._blobs, batch.run, result, len(runner.metadata["tasks"]))
 
     async def _load(self, batch: Batch) -> BatchRunner:
-        id, metadata = batch.run, RunMetadata()
+        id = batch.run
         texts = [await self._blobs.get(id, text) for text in batch.records]
         with opening_run(id):
             records = list(map(BatchRecord.loads, texts))
-        for stored in records:
-            metadata.apply(stored)
         reader = read_rows(id, (row for stored in records for row in stored.rows))
-        tree = load_tree(self._machine, id, reader)
-        return BatchRunner(self._host, tree, reader, metadata, self._blobs)
+        runner = BatchRunner(self._host, self._blobs, load_tree(self._machine, id, reader), reader)
+        for stored in records:
+            runner.metadata.apply(stored)
+        return runner
 
 
 async def offload(blobs: BlobStore, run: str, result: BatchResult, tasks: int = 1) -> BatchResult:
@@ -98,15 +98,10 @@ class BatchRunner:
     """Advances a loaded run tree, a batch at a time. It cannot be used again after an error."""
 
     def __init__(
-        self,
-        host: Host,
-        tree: RunTree,
-        reader: RowReader | None,
-        metadata: RunMetadata,
-        blobs: BlobStore,
+        self, host: Host, blobs: BlobStore, tree: RunTree, reader: RowReader | None = None
     ) -> None:
-        self._host, self._tree, self.metadata, self._blobs = host, tree, metadata, blobs
-        self._builder = GatedCommitBuilder(tree, reader)
+        self._host, self._blobs, self._tree = host, blobs, tree
+        self._builder, self.metadata = GatedCommitBuilder(tree, reader), RunMetadata()
         self.advances = 0  # in the latest batch
         self._crash: tuple[int, Unstorable] | None = None
 
@@ -188,14 +183,12 @@ class BatchRunner:
                 self._batch.send(signal_item(*inbox.bounce(item.sender, why)))
             return
         number = metadata["about"]["count"] + 1
-        message = inbox.InboxMessage(
-            item.time, item.target, item.kind, None, item.sender, item.body
-        )  # type: ignore[arg-type]
+        kind = cast(inbox.Kind, item.kind)
+        message = inbox.InboxMessage(item.time, item.target, kind, None, item.sender, item.body)
         envelope, error = decode_message(self._tree, number, message)
         if item.keep:
-            reply = record.ACCEPTED if item.kind == "signal" else record.UNANSWERED
-            metadata.remember(item.key, reply)
-        if item.kind != "signal":
+            metadata.remember(item.key, record.ACCEPTED if kind == "signal" else record.UNANSWERED)
+        if kind != "signal":
             metadata.put("about", "count", number)
             metadata.put("calls", str(number), [item.key, item.keep])
         if envelope:

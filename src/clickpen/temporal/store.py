@@ -38,11 +38,8 @@ class TemporalStore(Store):
 
     async def prune(self, older_than: float | timedelta) -> int:
         """Delete the large values of runs that Temporal no longer has, and count those runs."""
-        before, client = time.time() - seconds(older_than), self._client
-        gone = [id for id in await client.blobs.idle_runs(before) if not await client.describe(id)]
-        for id in gone:
-            await client.blobs.delete(id, before)
-        return len(gone)
+        before = time.time() - seconds(older_than)
+        return await self._client.blobs.prune(before, self._client.describe)
 
     async def _open_history(self, id: str) -> HistoryReader:
         if history := self._histories.get(id):
@@ -61,9 +58,8 @@ class TemporalStore(Store):
         return (await self._open_history(id)).info()
 
     async def _list(self, query: RunQuery, limit: int, offset: int) -> list[RunInfo]:
-        status = (
-            "= 'Running'" if query.status and query.status not in ENDED else "!= 'ContinuedAsNew'"
-        )
+        only_open = query.status and query.status not in ENDED
+        status = "= 'Running'" if only_open else "!= 'ContinuedAsNew'"
         condition = f"WorkflowType = '{payloads.RUN_WORKFLOW}' AND ExecutionStatus {status}"
         runs: dict[str, RunInfo] = {}
         with self._client.rpc_errors():
@@ -112,7 +108,8 @@ class TemporalStore(Store):
         history = await self._open_history(id)
         while step is not None and history.rows[0].number > step and history.previous_id:
             previous_id = history.previous_id
-            older = await HistoryReader.read_finished(self._client, id, previous_id)
+            older = HistoryReader(self._client, id, previous_id, keep_rows=True)
+            await older.read_to(previous_id)
             if history.previous_id == previous_id:  # A concurrent call may have added them.
                 history.rows[:0], history.previous_id = older.rows[:-1], older.previous_id or ""
         return history.rows

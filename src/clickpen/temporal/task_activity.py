@@ -146,10 +146,8 @@ class TaskActivity:
                 self._histories.move_to_end(id)
                 await history.read_until(lambda: history and history.reader.step >= command.step)
                 # If the history is closed or lacks the task, the workflow may have been reset.
-                if (
-                    not history.closed
-                    and history.metadata["tasks"].get(command.key) == command.mark
-                ):
+                has_task = history.metadata["tasks"].get(command.key) == command.mark
+                if has_task and not history.closed:
                     return history
             try:
                 history = self._histories[id] = await HistoryReader.open(self._client, id)

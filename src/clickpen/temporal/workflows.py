@@ -27,7 +27,7 @@ BATCH_ITEMS = 100
 PAYLOAD_CHARS = 200_000  # of inbox items in one payload
 MAX_UNCOMMITTED = 1_000_000  # characters of records. A workflow task must end before it has 4 MB.
 MAX_BATCHES = 4  # in one workflow task, whose work is discarded if 100 events arrive during it
-MAX_SENDING = 50  # children signalled at once. Each answers with an event, so the same limit holds.
+MAX_SENDING = 50  # children signalled at once. Each adds an event, and 100 fail a workflow task.
 MAX_CONCURRENT = 1_000  # activities, and child workflows. Temporal refuses over 2,000 of either.
 
 MAX_EVENTS, MAX_BYTES, MAX_SIGNALS = 51_200, 50e6, 10_000  # Temporal's defaults for one history
@@ -114,13 +114,12 @@ class RunWorkflow:
     def _children_paused(self) -> bool:
         if self._inbox and self._inbox[0].kind == "clash":
             return True  # A child whose name is taken must do no work.
-        scheduler = self._scheduler
-        history_should_end = scheduler.is_full or (scheduler.is_long and not scheduler.running)
-        return history_should_end and not self._latest.over
+        limit = FULL if self._scheduler.running else LONG  # Pause so that this history can end.
+        return not self._latest.over and self._scheduler.fullness() >= limit
 
     def _may_continue(self) -> bool:
         return (
-            self._scheduler.should_continue
+            self._scheduler.should_continue()
             and not (self._latest.over or self._children.sending)
             and _count_fitting(self._inbox) == len(self._inbox)
         )
@@ -218,7 +217,7 @@ class ChildWorkflow:
         scheduler, root = self._scheduler, root_of(workflow.info().workflow_id)
         while True:
             self._signalled = False
-            if scheduler.should_continue and not self._reports:
+            if scheduler.should_continue() and not self._reports:
                 if not scheduler.queued:
                     return
                 workflow.continue_as_new(replace(input, orders=list(scheduler.queued.values())))
@@ -260,19 +259,11 @@ class ActivityScheduler:
         self._drain_timer: asyncio.Task[None] | None = None
         self._drain_expired = False
 
-    @property
     def should_continue(self) -> bool:
-        return not self.running and (workflow.info().is_continue_as_new_suggested() or self.is_long)
+        suggested = workflow.info().is_continue_as_new_suggested()
+        return not self.running and (suggested or self.fullness() >= LONG)
 
-    @property
-    def is_long(self) -> bool:
-        return self._fullness() >= LONG
-
-    @property
-    def is_full(self) -> bool:
-        return self._fullness() >= FULL
-
-    def _fullness(self) -> float:
+    def fullness(self) -> float:
         """Signals need no safety margin, because at their limit Temporal only refuses senders."""
         info = workflow.info()
         events, size = info.get_current_history_length(), info.get_current_history_size()
@@ -293,9 +284,9 @@ class ActivityScheduler:
                 self.running[key].cancel()
 
     def launch(self) -> None:
-        if self.is_full:
+        if self.fullness() >= FULL:
             self.cancel(*self.running)
-        if self._fullness() < (NEARLY_FULL if self._drain_expired and self.running else LONG):
+        if self.fullness() < (NEARLY_FULL if self._drain_expired and self.running else LONG):
             for key in list(islice(self.queued, MAX_CONCURRENT - len(self.running))):
                 task = self.running[key] = asyncio.create_task(self._run(self.queued.pop(key)))
                 task.add_done_callback(partial(self._on_done, key))
@@ -305,7 +296,7 @@ class ActivityScheduler:
     async def _run_drain_timer(self) -> None:
         await workflow.sleep(DRAIN_TIMEOUT)
         self._drain_timer = None
-        if self._fullness() < NEARLY_FULL:
+        if self.fullness() < NEARLY_FULL:
             self._drain_expired = True
             self.launch()
         elif self.queued:
@@ -347,7 +338,7 @@ class ChildDispatcher:
     ) -> None:
         self._lease, self._report, self._paused = input.lease, report, paused
         self.unreported: dict[str, dict[str, None]] = {}  # an ordered set of task keys, by child
-        self.queued: dict[str, list[TaskCommand]] = {}  # An empty list checks that it still exists.
+        self.queued: dict[str, list[TaskCommand]] = {}  # An empty list probes the child's workflow.
         self.sending: dict[str, asyncio.Task[None]] = {}
         self._started: dict[str, asyncio.Future[None]] = {}  # by this history, and still open
         self._checker: asyncio.Task[None] | None = None
