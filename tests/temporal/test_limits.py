@@ -217,6 +217,13 @@ async def test_a_backlog_larger_than_a_workflow_task_is_worked_off(on, id, tmp_p
     assert sql(str(tmp_path / "values.db"), "SELECT count(*) FROM clickpen_values") != [(0,)]
 
 
+async def test_prune_deletes_the_values_of_a_run_that_temporal_does_not_have(on, id, tmp_path):
+    async with on(store=(path := str(tmp_path / "values.db"))) as runtime:
+        await runtime._durable.client.blobs.put(id, BIG[:100_000])
+        assert [await runtime.store.prune(age) for age in (3600, 0)] == [0, 1]
+    assert sql(path, "SELECT count(*) FROM clickpen_values") == [(0,)]
+
+
 async def test_a_long_inbox_is_committed_every_few_steps(on, id, monkeypatch):
     monkeypatch.setattr("clickpen.temporal.workflows.BATCH_ITEMS", 1)
     async with on(book := Book(), work=False) as client:
