@@ -25,8 +25,16 @@ def pytest_addoption(parser):
     parser.addoption("--fault", help="break the crash test's workers: see kills_faults.py")
 
 
+# These files take longest. They start first, so that no worker is left with one at the end.
+LONGEST = ("test_limits.py", "test_kills.py", "test_typing.py", "test_ask.py", "test_local.py")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONGEST)
+
+
 def pytest_collection_finish():
-    gc.freeze()  # all the libraries that the tests import, which each collection would go through
+    gc.freeze()  # The garbage collector need not scan the libraries that the tests import.
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -22,7 +22,7 @@ from clickpen import Runtime
 from clickpen.runtime import Transition
 from tests.stores import sql
 
-pytestmark = [pytest.mark.real_time, pytest.mark.in_memory]
+pytestmark = [pytest.mark.benchmark, pytest.mark.real_time, pytest.mark.in_memory]
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 
