@@ -192,13 +192,13 @@ class OwnAgent(Machine[None, None, None]):
         return keep()
 
 
-async def test_model_and_tool_tasks_are_recognised_by_their_arguments(file):
+async def test_a_task_is_not_taken_for_a_model_or_a_tool_by_its_arguments_alone(file):
     async with serving(OwnAgent(), file) as client:
         await start(client)
         await settled(client)
         steps = [await get(client, "step", run="a", step=number) for number in (1, 2, 3)]
-    assert steps[0]["chains"] == ["As the model received it"]
-    assert [step["title"] for step in steps] == ["started", "model", "refund"]
+    assert steps[0]["chains"] == ["As given to think"]
+    assert [step["title"] for step in steps] == ["started", "model", "act"]
 
 
 async def test_failed_turn_is_shown_and_keys_in_errors_are_not(file):

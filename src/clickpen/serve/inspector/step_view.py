@@ -201,10 +201,9 @@ def _chains(flows: FlowTree, step: AppliedStep) -> Iterator[ChainView]:
 
 def _task_chain(task: Task, reply: Json, key: str = "") -> Iterator[ChainView]:
     for chain in records.chains_in(*task.args)[:1]:
-        is_model = reply or (chain.node in task.args and task.method not in timeline.OTHER_TASKS)
-        title = (
-            "As the model received it" if is_model else f"As given to {timeline.work_name(task)}"
-        )
+        name = timeline.work_name(task)
+        is_model = reply or name == timeline.MODEL_TASK
+        title = "As the model received it" if is_model else f"As given to {name}"
         yield ChainView(f"{title} ({key})" if key else title, chain, True, reply)
 
 

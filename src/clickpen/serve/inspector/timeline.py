@@ -31,9 +31,8 @@ BOOKMARK_INTERVAL = 100  # steps
 MAX_BOOKMARKS = 8  # Each is as large as its run.
 MAX_LABEL = 200  # characters
 
-# A row does not store a task's kind, so a `Chain` argument means a model task and a `ToolCall`
-# argument a tool task. These built-in tasks are the exceptions.
-OTHER_TASKS = ("screen", "check_call", "check_input", "summarize")
+# A row stores a task's method and not its kind. Every `ToolLoop` has these two methods.
+MODEL_TASK, TOOL_TASK = "ask_model", "run_tool"
 
 _TOOL_RESULT = short_tag(ToolResult)
 _SEQUENCES_LOCK = threading.RLock()  # Readers in several threads share their `values`.
@@ -245,9 +244,12 @@ def step_usage(record: StepRecord) -> Usage | None:
 def work_name(work: Task | PendingWork | None) -> str:
     """Return the tool's name for a tool task, and the method's name for any other task."""
     match work:
+        case Task(method=name, args=[arg]) if name == TOOL_TASK and (
+            call := view_as(ToolCall, arg)
+        ):
+            return call.name
         case Task(method=name):
-            calls = (view_as(ToolCall, arg) for arg in work.args if name not in OTHER_TASKS)
-            return next((call.name for call in calls if call), name)
+            return name
         case PendingWork(approval=Approval(name=name)) | PendingWork(key=name):
             return name
     return "work"
