@@ -54,7 +54,8 @@ def snapshots_pass_through_json(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def runs_of_mypy_share_a_cache(tmp_path_factory):
+def processes_cache_bytecode():
+    """Without this, each process that a test starts may compile all that it imports."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MYPY_CACHE_DIR", str(tmp_path_factory.mktemp("mypy")))
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         yield

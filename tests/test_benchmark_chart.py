@@ -8,6 +8,8 @@ import pytest
 
 from benchmarks import chart
 
+pytestmark = pytest.mark.benchmark
+
 KEYS = "cpu_us cpu_ms cpu_s peak_above_baseline_mib steps_per_s bytes bytes_each first_mib last_mib"
 PEERS = (
     "langgraph pydantic-graph burr transitions transitions-sync langchain pydantic-ai "

@@ -105,7 +105,66 @@ def count(cart: Context[Cart]) -> int:
 count(3)  # wrong
 """,
 }
+TABLE = """
+from enum import Enum
+from typing import assert_type
+from clickpen import Runtime, Table, delegate
+S = Enum("S", "A B")
+E = Enum("E", "X Y")
+table = Table({(S.A, E.X): S.B, (S.B, E.Y): S.A}, initial=S.A)
+assert_type(table, Table[S, E])
+assert_type(table.initial, S)
+assert_type(table.dead_ends, tuple[S, ...])
+assert_type(table.start().transition(E.X), S)
+assert_type(table.start(S.B).allowed, tuple[E, ...])
+table.start().transition(S.A)  # wrong
+table.start(E.X)  # wrong
+table.start().state = S.A  # wrong
+Table({("a", "x"): "b"}, initial="a")  # wrong
+delegate(table, None)
+async def main(runtime: Runtime) -> None:
+    await runtime.spawn(table)
+    await runtime.spawn(table, S.B)
+    await runtime.spawn(table, "b")  # wrong
+"""
+
+STATELESS = """
+from typing import assert_type
+from pydantic import BaseModel
+from clickpen import Runtime
+from clickpen.stateless import *
+
+class Order(BaseModel):
+    cents: int = 0
+
+@action(idempotent=True)
+def add(price: int, order: State[Order]) -> dict[str, int]:
+    return {"cents": order.cents + price}
+
+def close() -> Stop:
+    return Stop()
+
+class Clerk(Agent[Order], actions=[add, close], runner=one): ...
+class Odd(Agent[int]): ...  # wrong
+class Odder(Agent[Order], runner=add): ...  # wrong
+
+async def use(runtime: Runtime) -> None:
+    clerk = Clerk().register(add, [close]).set({"cents": 1}).plan([(add, {"price": 1}), close])
+    assert_type(await clerk.run(timeout=1), tuple[Clerk, tuple[Directive, ...]])
+    assert_type((await clerk.cmd("add", {"price": 1}, retry=True))[0].validate(), Order)
+    assert_type(await (await runtime.spawn(Server(clerk))).result(), Clerk)
+    ref = await runtime.spawn(Server(clerk), Clerk())
+    assert_type((await ref.call(Command(close))).dirty, bool)
+    add("one", Order())  # wrong
+    clerk.state["cents"] = 1  # wrong
+    clerk.dirty = False  # wrong
+    await clerk.run(retries=1)  # wrong
+    Command(close, timeout="long")  # wrong
+    Server(Clerk)  # wrong
+"""
+
 FILES = {name: MACHINE + case for name, case in CASES.items()}
+FILES |= {"table": TABLE, "stateless": STATELESS}
 FILES |= {f"page_{page.stem.lower()}": code_of(page) for page in PAGES if code_of(page)}
 
 

@@ -141,7 +141,7 @@ def test_store_that_cannot_be_used_gets_one_line(arguments, cli, stored, monkeyp
         return one_line(cli(*arguments, "--store", "runs.db"), 1)
 
     stored("Till")
-    monkeypatch.setattr("clickpen.store.db_thread.DB_TIMEOUT", 0.05)
+    monkeypatch.setattr("clickpen.store.database.DB_TIMEOUT", 0.05)
     with connect("runs.db") as other:
         other.execute("BEGIN IMMEDIATE")
         assert "the store runs.db is locked" in problem()

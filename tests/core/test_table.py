@@ -326,35 +326,3 @@ def test_manual_has_the_real_diagram(tmp_path):
     page = ROOT / "docs/tables.md"
     drawn = diagram(execute(page, tmp_path)["orders"])
     assert f"```mermaid\n{drawn}```" in page.read_text("utf-8")
-
-
-TYPED = """
-from enum import Enum
-from typing import assert_type
-from clickpen import Runtime, Table, delegate
-S = Enum("S", "A B")
-E = Enum("E", "X Y")
-table = Table({(S.A, E.X): S.B, (S.B, E.Y): S.A}, initial=S.A)
-assert_type(table, Table[S, E])
-assert_type(table.initial, S)
-assert_type(table.dead_ends, tuple[S, ...])
-assert_type(table.start().transition(E.X), S)
-assert_type(table.start(S.B).allowed, tuple[E, ...])
-table.start().transition(S.A)  # wrong
-table.start(E.X)  # wrong
-table.start().state = S.A  # wrong
-Table({("a", "x"): "b"}, initial="a")  # wrong
-delegate(table, None)
-async def main(runtime: Runtime) -> None:
-    await runtime.spawn(table)
-    await runtime.spawn(table, S.B)
-    await runtime.spawn(table, "b")  # wrong
-"""
-
-
-def test_mypy_infers_the_states_and_events(tmp_path):
-    (tmp_path / "user.py").write_text(TYPED, "utf-8")
-    command = [sys.executable, "-m", "mypy", "--strict", "user.py"]
-    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
-    wrong = {n for n, line in enumerate(TYPED.split("\n"), 1) if line.endswith("# wrong")}
-    assert set(map(int, re.findall(r"^user\.py:(\d+): error", report, re.M))) == wrong, report

@@ -16,8 +16,7 @@ import socket
 
 from clickpen import Runtime
 from clickpen.store import commits, inbox
-from clickpen.store.connection import Connection
-from clickpen.store.db_thread import DbThread
+from clickpen.store.database import Connection, DbThread
 from tests.durable import kills_desk
 from tests.durable.kills_desk import Journal, desk
 from tests.durable.kills_faults import FAULTS

@@ -10,7 +10,7 @@ import pytest
 
 from clickpen import Conversation, ReAct, Runtime
 from clickpen.store import Store, StoreError, Unreadable
-from clickpen.store.commits import OURS
+from clickpen.store.commits import OWNED_BY
 from tests.durable.machines import Add, Book, Read, Work, until
 from tests.stores import connect, everything, new_server, sql
 
@@ -65,7 +65,7 @@ async def test_a_step_that_cannot_be_committed_has_no_effect_until_it_is(file, c
 async def test_a_locked_file_is_waited_for_without_blocking_the_loop_and_then_named(
     file, monkeypatch
 ):
-    monkeypatch.setattr("clickpen.store.db_thread.DB_TIMEOUT", 0.5)
+    monkeypatch.setattr("clickpen.store.database.DB_TIMEOUT", 0.5)
     async with Runtime(store=file) as runtime:
         book = await runtime.spawn(Book())
         with connect(file) as other:
@@ -94,7 +94,7 @@ async def test_a_locked_row_is_waited_for_without_holding_others_and_then_named(
             await asyncio.sleep(0.15)
             await asyncio.to_thread(other.execute, lock.format("a"))
         assert await calls == [1, 1]
-        monkeypatch.setattr("clickpen.store.db_thread.DB_TIMEOUT", 0.5)
+        monkeypatch.setattr("clickpen.store.database.DB_TIMEOUT", 0.5)
         with connect(store) as other:
             other.execute(f"BEGIN; {lock.format('a')}")
             with pytest.raises(StoreError, match="is locked: another session"):
@@ -108,7 +108,7 @@ async def test_postgres_finds_a_workers_run_by_its_id(postgres):
     sql(store, f"INSERT INTO clickpen_runs (id, machine, started, changed) {many}")
     sql(store, "ANALYZE clickpen_runs")  # while none has an owner, as is usual
     sql(store, "UPDATE clickpen_runs SET owner = 'w' WHERE id < '4'")
-    plan = sql(store, f"EXPLAIN SELECT * FROM clickpen_runs WHERE {OURS}".replace("?", "'w'"))
+    plan = sql(store, f"EXPLAIN SELECT * FROM clickpen_runs WHERE {OWNED_BY}".replace("?", "'w'"))
     assert "clickpen_runs_pkey" in str(plan)
 
 

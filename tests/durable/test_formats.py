@@ -8,7 +8,7 @@ import pytest
 from clickpen import Runtime
 from clickpen.flows import GetChain
 from clickpen.stateless import Command, Resume
-from clickpen.store.schema import VERSION
+from clickpen.store.database import VERSION
 from tests.durable.formats.write import Light, machines
 from tests.durable.machines import Add, Read
 from tests.flows.shop import Shop, texts

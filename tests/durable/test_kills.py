@@ -15,7 +15,7 @@ import pytest
 from clickpen import Runtime, task
 from clickpen.llm import Assistant, User
 from clickpen.store import Store
-from clickpen.store.connection import Connection
+from clickpen.store.database import Connection
 from tests.durable.kills import LEASE, storm
 from tests.durable.kills_audit import UNKNOWN, Audit
 from tests.durable.kills_desk import Journal, desk

@@ -113,7 +113,7 @@ class Restarting(World):
     async def restart(self):
         await self.settle()
         process, codec = self.ref._address.process, Codec(self.machine)
-        process.scheduler.dismiss()
+        process.scheduler.cancel_all()
         runs = process.tree.runs
         runs |= {id: codec.loads(codec.dumps(run)) for id, run in runs.items()}
         process.execute(process.tree.restart(process.host.now()))

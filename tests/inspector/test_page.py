@@ -320,6 +320,7 @@ def test_finding_of_the_explorer_opens_as_a_run(page):
     assert (process.returncode, "As a test:" in report) == (1, True)
 
 
+@pytest.mark.benchmark
 def test_benchmark_reaches_the_last_run_and_the_middle_step_through_inspect(page, tmp_path):
     with ThreadPoolExecutor() as pool:
         steps = pool.submit(asyncio.run, benchmark._fill(str(tmp_path / "runs.db"), 20)).result()

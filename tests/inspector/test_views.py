@@ -31,8 +31,8 @@ from clickpen import (
 from clickpen.llm import Assistant, ModelError, Reply, ToolCall, ToolResult, Usage
 from clickpen.serve import Access, create_app
 from clickpen.serve.inspector import router, timeline
-from clickpen.serve.inspector.findings import store_finding
-from clickpen.serve.inspector.routes import introduce
+from clickpen.serve.inspector.findings import store_findings
+from clickpen.serve.inspector.routes import register_machines
 from clickpen.serve.inspector.step_view import diff
 from clickpen.store import Store
 from clickpen.supervision import Supervisor
@@ -65,7 +65,7 @@ def file(tmp_path):
 @contextlib.asynccontextmanager
 async def inspecting(store, **machines):
     """Serve the store as `clickpen inspect` does."""
-    introduce(app := create_app(store=store), machines)
+    register_machines(app := create_app(store=store), machines)
     async with app.lifespan(), client_of(app) as client:
         yield client
 
@@ -217,7 +217,7 @@ async def test_failed_turn_is_shown_and_keys_in_errors_are_not(file):
 
 
 async def test_steps_read_the_same_from_any_bookmark_and_after_pruning(file, monkeypatch):
-    monkeypatch.setattr("clickpen.store.row_writer.SMALL", 2_000)
+    monkeypatch.setattr("clickpen.store.row_writer.ALWAYS_CHEAP", 2_000)
     monkeypatch.setattr("clickpen.serve.inspector.stats.BATCH_SIZE", 4)
     async with serving(chat(*["Hello " * 30] * 12), file) as client:
         await start(client)
@@ -337,7 +337,7 @@ async def test_each_kind_of_finding_has_its_trace_as_steps(file, name):
     scenario = BUGS[name][0](False)
     finding = explore(scenario).findings[0]
     async with Store(file, create=True) as store:
-        await store_finding(store, scenario, [finding])
+        await store_findings(store, scenario, [finding])
     async with inspecting(file, **{type(scenario.machine).__name__: scenario.machine}) as client:
         run = await get(client, "run", run=f"1-{finding.kind}")
         steps = [await get(client, "step", run=run["id"], step=n + 1) for n in range(run["step"])]

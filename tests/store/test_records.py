@@ -58,7 +58,7 @@ def test_a_users_subclass_is_viewed_as_its_base():
 def test_data_that_looks_like_a_tag_is_not_taken_for_one():
     node = stored({"@User": {"text": "hi"}})
     assert records.view_as(User, node) is None
-    assert records.every(User, node) == []
+    assert records.find_all(User, node) == []
 
 
 def test_chains_are_found_in_nested_values():

@@ -30,8 +30,8 @@ from clickpen.runtime.stream import unwrap
 from clickpen.stateless import Agent, Server
 from clickpen.supervision import Child, Supervisor
 from clickpen.testing import Scenario, ScriptedModel, explore
+from clickpen.testing.explorer.choices import apply_choice
 from clickpen.testing.explorer.explore import Explorer
-from clickpen.testing.explorer.moves import apply_choice
 from tests.testing.bugs import BUGS, Cache, approved_first
 
 pytestmark = pytest.mark.in_memory
@@ -180,7 +180,6 @@ async def test_random_traces_give_the_same_steps_on_the_real_runtime(name, monke
 
 
 async def play(runtime, scenario, trace, gates):
-    runtime._where = "anywhere"  # so that supervised children resume, as they do in the explorer
     ref = await runtime.spawn(scenario.machine, scenario.input, id="run", context=scenario.context)
     stream, process, calls, expected = ref.stream(), ref._address.process, [], []
     now = trace[0][1].now
@@ -202,7 +201,7 @@ async def play(runtime, scenario, trace, gates):
             case signals.Leave():
                 calls.append(asyncio.create_task(ref.stop()))
             case None if move.envelope is None:
-                process.scheduler.dismiss()
+                process.scheduler.cancel_all()
                 process.execute(process.tree.restart(process.host.now()))
                 process.schedule()
         await asyncio.sleep(1e-6)

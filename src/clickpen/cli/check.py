@@ -17,7 +17,7 @@ def check_machine(
 ) -> CommandResult:
     """Explore the target. With a `port`, serve any findings there before reporting them."""
     if port is not None:  # Import now, to fail on a missing extra before the search.
-        from clickpen.serve.inspector.findings import store_finding
+        from clickpen.serve.inspector.findings import store_findings
     found, name = load_machine(target, {}, Scenario), target.rpartition(":")[2]
     options: dict[str, Any] = {key: value for key, value in bounds.items() if value is not None}
     machine = found.machine if isinstance(found, Scenario) else found
@@ -35,7 +35,7 @@ def check_machine(
         with tempfile.TemporaryDirectory(prefix="clickpen-") as folder:
             path = str(Path(folder, "findings.db"))
             listen = ListenOptions("127.0.0.1", port, None, [], [])
-            with_store(path, lambda db: store_finding(db, scenario, report.findings), create=True)
+            with_store(path, lambda db: store_findings(db, scenario, report.findings), create=True)
             show_inspector({type(machine).__name__: machine}, path, listen, traces=True)
     error = None
     if report.findings:

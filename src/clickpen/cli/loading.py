@@ -141,7 +141,7 @@ def read_input(machine: AnyMachine, text: str | None) -> Any:
 
 def read_context(machines: list[AnyMachine], text: str | None) -> Any:
     """Read --context as the first context type that these machines or their flows ask for."""
-    members = [member for machine in machines for member in blueprint(machine).members.values()]
+    members = [member for machine in machines for member in blueprint(machine).machines.values()]
     hints = [hint for member in members for hint in member.machine.context_types()]
     return _read_value(text, reduce(or_, alternatives(hints[0])), "--context") if hints else text
 

@@ -92,9 +92,9 @@ def show_inspector(
     machines: Mapping[str, AnyMachine], location: Location, listen: ListenOptions, **options: Any
 ) -> None:
     """Serve the inspector from an app that knows these machines but runs none of them."""
-    from clickpen.serve.inspector.routes import introduce
+    from clickpen.serve.inspector.routes import register_machines
 
-    _serve_app({}, location, listen, lambda app: introduce(app, machines, **options))
+    _serve_app({}, location, listen, lambda app: register_machines(app, machines, **options))
 
 
 def _serve_app(

@@ -27,7 +27,7 @@ from clickpen.llm.chain import Chain
 from clickpen.llm.text import escape_controls, to_records
 from clickpen.runtime.runtime import Runtime
 from clickpen.store import Codec, RunInfo, Step, Store, Unreadable, records
-from clickpen.store.codec import reading
+from clickpen.store.codec import as_unreadable
 
 T = TypeVar("T")
 
@@ -101,18 +101,18 @@ def show_run(location: Location, id: str, step: int | None, last: int) -> Comman
         return run, snapshots, await store.history(id, max(1, end - last + 1), end)
 
     run, snapshots, steps = with_store(location, read)
-    with reading():
+    with as_unreadable():
         chain = stored_chain(snapshots[id])
         result = records.output_of(records.SnapshotRecord(snapshots[id]).result)
         lines = [*_header(run), "", *_timeline(steps), "", *_flows(snapshots, steps[-1].number)]
     if chain is not None:
         lines += ["", "Chain", *(f"  {line}" for line in str(chain).split("\n"))]
     if result is not None:
-        text = escape_controls(as_text(records.plain(result)))
+        text = escape_controls(as_text(records.untagged(result)))
         lines += ["", "Result", *(f"  {line}" for line in text.split("\n"))]
     details = {
         "at": steps[-1].number,
-        "result": records.plain(result),
+        "result": records.untagged(result),
         "steps": [_fields(step, omit="updates") for step in steps],
         "chain": None if chain is None else to_records(chain.system, chain),
         "snapshots": snapshots,
@@ -164,13 +164,15 @@ def _format_event(step: Step) -> str:
     match records.view(Signal, step.content):
         case Decide():  # A decision is never truncated, since it is the audit record.
             decision = records.fields_in(step.content)["decision"]
-            return escape_controls(records.spoken(records.without(decision, "id")))
+            return escape_controls(records.format_value(records.blank_fields(decision, "id")))
         case Finished():
-            text = records.spoken(records.fields_in(step.content)["outcome"])
+            text = records.format_value(records.fields_in(step.content)["outcome"])
         case Expired():
             text = "Timeout"
         case _:
-            text = records.spoken(step.content) if step.content else step.event or "(no event)"
+            text = (
+                records.format_value(step.content) if step.content else step.event or "(no event)"
+            )
     return one_line(text, _MAX_EVENT_CHARS)
 
 
@@ -181,10 +183,10 @@ def _flows(snapshots: dict[str, Any], step: int) -> list[str]:
         for depth, frame in enumerate(records.SnapshotRecord(snapshot).frames):
             flow, data = frame.flow, frame.data
             label = flow if depth else f"{id} ({flow})" if index else id
-            lines.append("  " * (depth + 1) + one_line(f"{label}: {records.plain(frame.state)}"))
+            lines.append("  " * (depth + 1) + one_line(f"{label}: {records.untagged(frame.state)}"))
             is_builtin = isinstance(data, dict) and records.tag_of(data).startswith("@")
             if data is not None and not is_builtin:
-                lines[-1] += f", with {one_line(records.spoken(data), _MAX_DATA_CHARS)}"
+                lines[-1] += f", with {one_line(records.format_value(data), _MAX_DATA_CHARS)}"
     return lines
 
 

@@ -20,7 +20,7 @@ from clickpen.runtime.durable import StoreAddress
 from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Runtime
 from clickpen.runtime.stream import Stream
-from clickpen.store.records import every, view
+from clickpen.store.records import find_all, view
 from clickpen.store.summary import SummaryBuilder
 
 T = TypeVar("T")
@@ -109,7 +109,7 @@ class RunWatcher:
             if info.status == "parked":  # This status hides other work, so watch for new steps.
                 settled = time.monotonic() - self._last_step_at > _PARKED_SECONDS
             elif settled := info.status in statuses:
-                timers = every(Timer, *(await store.dump(info.id, info.step)).values())
+                timers = find_all(Timer, *(await store.dump(info.id, info.step)).values())
                 if any(view(Timer, timer).due <= time.time() for timer in timers):
                     return ObservedRun("running")
         return ObservedRun(info.status if settled else "running", info.approvals, info.error)

@@ -79,7 +79,7 @@ class Blueprint:
 
     def __init__(self, root: AnyMachine) -> None:
         self.root = MachineInfo("", root)
-        self.members = {"": self.root}
+        self.machines = {"": self.root}
         self._by_identity = {id(root): self.root}
         self.storable = StorableTypes()
         pending = [self.root]
@@ -87,8 +87,10 @@ class Blueprint:
             for path, machine in _machines_in_fields(info.machine, "", _MAX_CONTAINER_DEPTH):
                 if id(machine) not in self._by_identity:
                     name = f"{info.name}.{path}" if info.name else path
-                    self.members[name] = self._by_identity[id(machine)] = MachineInfo(name, machine)
-                    pending.append(self.members[name])
+                    self.machines[name] = self._by_identity[id(machine)] = MachineInfo(
+                        name, machine
+                    )
+                    pending.append(self.machines[name])
                 info.parts.append((path, self._by_identity[id(machine)]))
                 info.paths.setdefault(self._by_identity[id(machine)], []).append(path)
         for info in pending:
@@ -96,7 +98,7 @@ class Blueprint:
             self._declare(info)
             self._check_answers(info)
 
-    def member(self, machine: object, what: str) -> MachineInfo:
+    def info_of(self, machine: object, what: str) -> MachineInfo:
         if isinstance(machine, Machine) and id(machine) in self._by_identity:
             return self._by_identity[id(machine)]
         name = machine.__name__ if isinstance(machine, type) else type(machine).__name__
@@ -113,7 +115,7 @@ class Blueprint:
                 many = f"{flow.label} has {len(found)} of {module.__name__}"
                 raise InvalidAction(f"{many}: pass the one that you mean")
             module = found[0].machine if found else module
-        info = self.member(module, "a module action")
+        info = self.info_of(module, "a module action")
         for name in ("answers", "intercepts"):
             own = alternatives(getattr(flow.machine, name))
             if any(hint not in own for hint in alternatives(getattr(info.machine, name))):
@@ -137,7 +139,7 @@ class Blueprint:
 
     def check_context(self, context: object) -> None:
         """Raise unless the context has the type that every flow and tool asks for."""
-        for info in self.members.values():
+        for info in self.machines.values():
             for hint in info.machine.context_types():
                 if not checker(hint)(context):
                     raise TypeError(
@@ -155,7 +157,7 @@ class Blueprint:
 
     def check_message(self, message: object, flow: str) -> None:
         """Raise unless this flow, or a flow inside it, accepts the message's type."""
-        info = self.members[flow]
+        info = self.machines[flow]
         if not (info.accepts(message) or any(inner.accepts(message) for inner in info.subtree())):
             raise TypeError(not_accepted(info, message))
         self.storable.require(message, "the message", "accepts")
@@ -170,7 +172,7 @@ class Blueprint:
         if not info.graph.functions and not overrides(cls, "handle_event"):
             raise InvalidMachine(f"{info.label} has edges, but no handle_event")
         for source, module, target in info.graph.module_edges():
-            found = [other for other in self.members.values() if other.is_a(module)]
+            found = [other for other in self.machines.values() if other.is_a(module)]
             edge = f"{info.label}.{state_name(source)} has an edge to '{module}.{target}'"
             if not found:
                 raise InvalidMachine(f"{edge}, but no field of the machine holds a {module}")

@@ -89,10 +89,10 @@ def step(
     run = StepState(blueprint(machine), snapshot, now, observe)
     token = CURRENT_SCOPE.set(run.scope)
     try:
-        if run.life and run.life.down:
+        if run.supervision and run.supervision.down:
             lifecycle.receive_while_down(run, signal)
         else:
-            run.resumable = run.life is not None and lifecycle.is_resumable(snapshot, signal)
+            run.resumable = run.supervision is not None and lifecycle.is_resumable(snapshot, signal)
             _receive(run, signal)
         _drain(run)
     except transition.CallbackLimit:
@@ -103,7 +103,7 @@ def step(
         work.end(run, run.flows[0], work.crash(run, run.flows[0], "its own events", error))
     finally:
         CURRENT_SCOPE.reset(token)
-    if run.outcome or run.life:
+    if run.outcome or run.supervision:
         run = lifecycle.finish_step(run, signal)
     return run.freeze(), run.effects
 

@@ -64,7 +64,7 @@ def begin_shutdown(run: StepState, within: float) -> None:
     run.deadline = Timer(0, math.inf) if within == math.inf else run.start_timer(within)
     root = run.flows[0]
     accepts_shutdown = root.modules and Shutdown in alternatives(root.info.machine.accepts)
-    if not (accepts_shutdown and within) or suspension(run.life):
+    if not (accepts_shutdown and within) or suspension(run.supervision):
         stop(run)
     elif not previous:
         root.queue.append(Info(Shutdown()))
@@ -84,7 +84,7 @@ def restarted(run: StepState, finished: tuple[int, ...]) -> None:
                 tasks.restarted(run, flow, id, entry)
             elif entry.kind == "monitor":
                 run.effects.append(Watch(id, entry.flow))
-    if run.life and run.life.resume and not run.life.down:
+    if run.supervision and run.supervision.resume and not run.supervision.down:
         # Each lost task gets a step of its own, so that a crash on it can be discarded.
         run.effects += [Deliver(run.id, item) for item in run.inbox if isinstance(item, Finished)]
         run.inbox.clear()
@@ -130,7 +130,7 @@ def _failed_task(run: StepState, signal: Signal) -> tuple[WorkingFrame, int, Tas
 
 
 def receive_while_down(run: StepState, signal: Signal) -> None:
-    life, suspended = run.life, suspension(run.life)
+    life, suspended = run.supervision, suspension(run.supervision)
     assert life
     match signal:
         case Revive() if signal.resume == bool(suspended):
@@ -152,7 +152,7 @@ def receive_while_down(run: StepState, signal: Signal) -> None:
         case Restarted(finished) if suspended:
             restarted(run, (*finished, *finished_work_ids(run.before, list(life.held))))
             lost = [item for item in run.inbox if isinstance(item, Finished)]
-            run.life = replace(life, held=life.held.extend(lost))
+            run.supervision = replace(life, held=life.held.extend(lost))
             run.inbox.clear()
         case WoundUp() | Restarted() if not life.reported:
             _report_down(run)
@@ -170,7 +170,7 @@ def receive_while_down(run: StepState, signal: Signal) -> None:
         case Revive() | WoundUp():
             pass
         case _ if suspended or isinstance(signal, Call | Cast | Info):
-            run.life = replace(life, held=life.held.append(signal))
+            run.supervision = replace(life, held=life.held.append(signal))
 
 
 def _has_decision(life: SupervisionState, id: int) -> bool:
@@ -196,7 +196,7 @@ def _revive(run: StepState, life: SupervisionState, signal: Revive) -> None:
             tasks.cancel(run, id, task)
             tasks.restarted(run, flow, id, replace(task, crashes=crashes))
             held, crashes = held[1:], 0
-    run.life = SupervisionState(life.resume, crashes=crashes)
+    run.supervision = SupervisionState(life.resume, crashes=crashes)
     run.effects += [Deliver(run.id, item) for item in held]
 
 
@@ -215,10 +215,10 @@ def _skip(run: StepState, signal: Signal, down: Done | Failed | None) -> None:
 
 def finish_step(run: StepState, signal: Signal) -> StepState:
     """Finish a step that ended its run, or any step of a supervised run."""
-    life, outcome = run.life, run.outcome
+    life, outcome = run.supervision, run.outcome
     if outcome is None:
         if life and life.crashes and not life.down and not isinstance(signal, Revive | Restarted):
-            run.life = replace(life, crashes=0)
+            run.supervision = replace(life, crashes=0)
         return run
     if life is None or (isinstance(signal, Stop) and signal.error is None):
         _end(run, outcome)
@@ -227,7 +227,7 @@ def finish_step(run: StepState, signal: Signal) -> StepState:
         return _suspend(StepState(run.blueprint, run.before, run.now, None), signal, crashed)
     _fail_callers(run, outcome)
     messages = Seq[Signal](item for item in life.held if isinstance(item, Call | Cast | Info))
-    run.outcome, run.life = None, SupervisionState(life.resume, outcome, held=messages)
+    run.outcome, run.supervision = None, SupervisionState(life.resume, outcome, held=messages)
     run.effects.append(Fall(outcome))
     late = run.deadline and signal == Expired(run.deadline.id)
     if late or isinstance(signal, Begin) or is_name_clash(signal):
@@ -242,16 +242,19 @@ def is_name_clash(signal: Signal) -> bool:
 
 
 def _suspend(run: StepState, signal: Signal, error: Crashed) -> StepState:
-    assert run.life
+    assert run.supervision
     held: Seq[Signal] = Seq()
     crashes = 0
     if isinstance(signal, Call) and not signal.caller.consults:  # The caller may retry.
         routing.reject(run, signal, _not_running(run, Failed(error)))
     else:
         failed = _failed_task(run, signal)
-        held, crashes = Seq([signal]), max(run.life.crashes, failed[2].crashes if failed else 0) + 1
+        held, crashes = (
+            Seq([signal]),
+            max(run.supervision.crashes, failed[2].crashes if failed else 0) + 1,
+        )
     down = Failed(Suspended(error, parked=crashes >= MAX_CRASHES))
-    run.life = SupervisionState(True, down, held=held, crashes=crashes)
+    run.supervision = SupervisionState(True, down, held=held, crashes=crashes)
     if crashes >= MAX_CRASHES:
         _fail_callers(run, down)
         for flow in run.flows:
@@ -262,17 +265,17 @@ def _suspend(run: StepState, signal: Signal, error: Crashed) -> StepState:
 
 
 def _report_down(run: StepState) -> None:
-    assert run.life and run.life.down
-    down = run.life.down
+    assert run.supervision and run.supervision.down
+    down = run.supervision.down
     run.cancel_timer(run.deadline)
-    run.life, run.deadline = replace(run.life, reported=True), None
+    run.supervision, run.deadline = replace(run.supervision, reported=True), None
     run.effects.append(Deliver(parent_of(run.id), Finished(work_id_of(run.id), down)))
 
 
 def _end(run: StepState, outcome: Done | Failed) -> None:
     run.cancel_timer(run.deadline)
-    held = list(run.life.held) if run.life else []
-    run.life = run.deadline = None
+    held = list(run.supervision.held) if run.supervision else []
+    run.supervision = run.deadline = None
     if run.before.enclosing:
         _fail_callers(run, outcome)
         run.effects.append(Deliver(parent_of(run.id), Finished(work_id_of(run.id), outcome)))
@@ -300,7 +303,7 @@ def _is_outside_call(event: object) -> bool:
 
 
 def _not_running(run: StepState, outcome: Done | Failed | None) -> NotRunning:
-    return not_running(run.before.name or run.id, outcome, "down" if run.life else "over")
+    return not_running(run.before.name or run.id, outcome, "down" if run.supervision else "over")
 
 
 def not_running(name: str, outcome: Done | Failed | None, status: str = "over") -> NotRunning:

@@ -172,7 +172,7 @@ def unwanted_bounce(tree: RunTree, envelope: Envelope) -> Undelivered | None:
     """Return the notice if this is a bounce that its run does not accept, and so must not get."""
     match envelope:
         case sender, Info(Undelivered() as notice):
-            run, members = tree.runs.get(sender), blueprint(tree.machine).members
+            run, members = tree.runs.get(sender), blueprint(tree.machine).machines
             frames = run.frames if run and not run.outcome else ()
             if not any(members[frame.place.flow].accepts(notice) for frame in frames):
                 return notice

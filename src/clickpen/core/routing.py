@@ -58,7 +58,7 @@ def _accepts(run: StepState, flow: WorkingFrame, event: Call | Cast | Info) -> b
         return flow.info.answers(event.message)
     if flow.info.accepts(event.message):
         return True
-    return any(run.blueprint.members[name].accepts(event.message) for name in flow.modules)
+    return any(run.blueprint.machines[name].accepts(event.message) for name in flow.modules)
 
 
 def offer(run: StepState, item: Routed, below: int, last: WorkingFrame) -> None:
@@ -190,7 +190,7 @@ def has_responder(run: StepState, flow: WorkingFrame, request: object) -> bool:
 
 def _has_outer_responder(run: StepState, request: object) -> bool:
     """Return True if an enclosing flow in another run answers the request."""
-    members = run.blueprint.members
+    members = run.blueprint.machines
     return any(members[name].answers(request) for name in run.before.enclosing)
 
 

@@ -173,7 +173,7 @@ class RunTree:
             run_effects.append((after, Log("a child crashed as it was cancelled", error)))
 
 
-def refusal_in(run_effects: list[RunEffect]) -> Exception | None:
+def pop_refusal(run_effects: list[RunEffect]) -> Exception | None:
     """Remove and return the refusal of the advance's own message, which is the last refusal."""
     for index in reversed(range(len(run_effects))):
         if isinstance(effect := run_effects[index][1], Refuse):

@@ -26,7 +26,7 @@ class WorkingFrame(Frame):
         self.state, self.data, self.postponed = frame.state, frame.data, frame.postponed
         self.timers, self.work, self.gates = {**frame.timers}, {**frame.work}, {**frame.gates}
         self.owed, self.depth = {**frame.owed}, depth
-        self.info = blueprint.members[frame.place.flow]
+        self.info = blueprint.machines[frame.place.flow]
         self.queue: deque[Event | Routed | Begin] = deque()
         self.ready: dict[str, Timeout] = {}  # zero-length timeouts, in order
 
@@ -57,19 +57,19 @@ class StepState:
         "flows",
         "id",
         "inbox",
-        "life",
         "now",
         "observe",
         "outcome",
         "resumable",
         "scope",
+        "supervision",
     )
 
     def __init__(
         self, blueprint: Blueprint, snapshot: Snapshot, now: float, observe: CallbackObserver | None
     ) -> None:
         self.blueprint, self.before, self.now, self.observe = blueprint, snapshot, now, observe
-        self.life, self.deadline = snapshot.life, snapshot.deadline
+        self.supervision, self.deadline = snapshot.life, snapshot.deadline
         self.id, self.counter = snapshot.id, snapshot.counter
         self.flows: list[WorkingFrame] = []
         for frame in snapshot.frames:
@@ -93,7 +93,7 @@ class StepState:
             self.outcome,
             before.name,
             before.durable,
-            self.life,
+            self.supervision,
             self.deadline,
         )
 
@@ -107,7 +107,7 @@ class StepState:
 
     def top(self, flow: WorkingFrame) -> MachineInfo:
         """Return the callback module on top of a flow's module stack."""
-        return self.blueprint.members[flow.modules[-1]] if flow.modules else flow.info
+        return self.blueprint.machines[flow.modules[-1]] if flow.modules else flow.info
 
     def find(self, id: int) -> tuple[WorkingFrame, Task | PendingWork] | None:
         """Return the work with this id and the flow that owns it, or None if the work has ended."""

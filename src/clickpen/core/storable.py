@@ -115,7 +115,7 @@ class StorableTypes:
         if cls in self._simple:
             return
         if not self.knows(cls):
-            raise unknown(cls, what, declare_in)
+            raise undeclared_error(cls, what, declare_in)
         if cls in CONTAINERS:
             for item in (*value, *value.values()) if cls is dict else value:
                 self.require(item, what, declare_in)
@@ -124,7 +124,7 @@ class StorableTypes:
         else:
             self._simple.add(cls)
 
-    def plain(self, error: BaseException) -> Exception:
+    def storable_error(self, error: BaseException) -> Exception:
         """Return the error as it would be loaded: without live attributes, or as a `Raised`."""
         with contextlib.suppress(Exception):
             args, attributes = error_to_parts(error)
@@ -186,7 +186,7 @@ class StorableTypes:
         ]
 
 
-def unknown(cls: type, what: str, declare_in: str) -> Unstorable:
+def undeclared_error(cls: type, what: str, declare_in: str) -> Unstorable:
     """Return the error for a value of a class that the machine does not declare."""
     if not _is_concrete(cls):
         return _unsupported(cls, what)

@@ -44,11 +44,11 @@ def finished(run: StepState, flow: WorkingFrame, task: Task, signal: Finished) -
         return  # That attempt has timed out.
     run.cancel_timer(task.timer)
     if isinstance(signal.outcome, Failed):
-        error = run.blueprint.storable.plain(signal.outcome.error)
+        error = run.blueprint.storable.storable_error(signal.outcome.error)
         _retry_or_fail(run, flow, signal.id, task, error)
         return
     del flow.work[signal.id]
-    info, value = run.blueprint.members[task.module], signal.outcome.value
+    info, value = run.blueprint.machines[task.module], signal.outcome.value
     hint, fits = info.tasks[task.method]
     try:
         if not fits(value):
@@ -102,7 +102,7 @@ def _start(run: StepState, flow: WorkingFrame, id: int, task: Task) -> None:
 
 def start_effect(blueprint: Blueprint, frame: Frame, id: int, name: str, task: Task) -> StartTask:
     """Return the effect that starts a task's current attempt. `name` is its idempotency key."""
-    info = blueprint.members[task.module]
+    info = blueprint.machines[task.module]
     method, at = getattr(info.machine, task.method), (info.label, frame.state)
     return StartTask(id, task.attempt, method, task.args, task.key, name, frame.place, at)
 

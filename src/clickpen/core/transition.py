@@ -47,7 +47,7 @@ from clickpen.core.signals import Begin
 from clickpen.core.snapshot import Routed
 from clickpen.core.states import State, suggest
 from clickpen.core.step_state import StepState, WorkingFrame
-from clickpen.core.storable import unknown
+from clickpen.core.storable import undeclared_error
 from clickpen.core.typecheck import format_type
 from clickpen.core.updates import Transition
 
@@ -99,7 +99,7 @@ def _transition(
 ) -> Done | Failed | None:
     """Run the four stages. Return the flow's outcome if it ends."""
     source, data, event = flow.state, flow.data, options.event
-    top = run.blueprint.members[flow.modules[-1]] if flow.modules else flow.info
+    top = run.blueprint.machines[flow.modules[-1]] if flow.modules else flow.info
     if event is None:
         move = _call_init(run, flow, item.input)  # type: ignore[union-attr]
     else:
@@ -283,7 +283,7 @@ def _check_data(run: StepState, info: MachineInfo, data: object) -> None:
         expected, actual = format_type(info.data_type), format_type(type(data))
         raise TypeError(f"the data of {info.label} is {expected}, not {actual}")
     if not run.blueprint.storable.knows(type(data)):
-        raise unknown(type(data), "the data", "Machine[Input, Data, Result]")
+        raise undeclared_error(type(data), "the data", "Machine[Input, Data, Result]")
     if info.fits_by_class:
         info.checked_data_class = type(data)
 

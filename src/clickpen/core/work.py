@@ -142,7 +142,7 @@ def _ids_by_key(flow: WorkingFrame, keys: Collection[str]) -> list[int]:
 
 def _begin_flow(run: StepState, flow: WorkingFrame, action: orders.RunFlow) -> None:
     verb = "delegate" if action.kind == "delegate" else "spawn"
-    info, top = run.blueprint.member(action.flow, verb), run.top(flow)
+    info, top = run.blueprint.info_of(action.flow, verb), run.top(flow)
     fields = top.paths.get(info, [])
     _check_runs(top, flow.state, fields)
     check_input(run, info, action.input)
@@ -207,7 +207,7 @@ def _send(run: StepState, flow: WorkingFrame, key: str | orders.Name, message: o
         )
     run.blueprint.storable.require(message, "the message", "accepts")
     for id, entry in targets:
-        info = run.blueprint.members[entry.flow]
+        info = run.blueprint.machines[entry.flow]
         if not any(inner.accepts(message) for inner in info.subtree()):
             raise InvalidAction(not_accepted(info, message))
         if entry.kind == "child":
@@ -299,7 +299,9 @@ def crash(run: StepState, flow: WorkingFrame, event: str, error: Exception) -> F
     first, origin = error, ""
     if isinstance(error, Crashed):
         first, origin = error.error, error.origin or error.headline
-    crashed = kind(run.top(flow).label, state, event, run.blueprint.storable.plain(first), origin)
+    crashed = kind(
+        run.top(flow).label, state, event, run.blueprint.storable.storable_error(first), origin
+    )
     crashed.__cause__ = error
     return Failed(crashed)
 

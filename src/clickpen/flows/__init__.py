@@ -24,10 +24,10 @@ if TYPE_CHECKING:
         Paused,
         Steering,
         TurnLimit,
+        task_kind,
     )
     from clickpen.flows.reflect import Critique, NotAccepted
     from clickpen.flows.router import Chosen, Route
-    from clickpen.flows.task_kinds import task_kind
     from clickpen.flows.tool_loop import ToolLoop
     from clickpen.flows.turn import Turn, plain_answer
     from clickpen.flows.wrapper import Wrapper, as_chain, input_for
@@ -39,10 +39,10 @@ else:
         ".flow_tool": "FlowTool",
         ".guardrail": "Block Blocked Rewrite SendBack",
         ".orchestrate": "Subtask",
-        ".protocol": "AfterModel BeforeModel BeforeTool GetAnswer Paused Steering TurnLimit",
+        ".protocol": "AfterModel BeforeModel BeforeTool GetAnswer Paused Steering TurnLimit "
+        "task_kind",
         ".reflect": "Critique NotAccepted",
         ".router": "Chosen Route",
-        ".task_kinds": "task_kind",
         ".tool_loop": "ToolLoop",
         ".turn": "Turn plain_answer",
         ".wrapper": "Wrapper as_chain input_for",

@@ -13,8 +13,7 @@ from clickpen.core.events import Done, Event
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.retry import Retry
 from clickpen.core.states import state
-from clickpen.flows.protocol import AfterModel, BeforeModel, Outcome
-from clickpen.flows.task_kinds import builtin_task
+from clickpen.flows.protocol import AfterModel, BeforeModel, Outcome, builtin_task
 from clickpen.flows.wrapper import Wrapper, as_chain, as_model
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Usage

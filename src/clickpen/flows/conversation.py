@@ -40,8 +40,7 @@ from clickpen.core.moves import Next, goto, keep
 from clickpen.core.orders import Action, ReplyAction
 from clickpen.core.routing import rejection
 from clickpen.core.states import state
-from clickpen.flows.protocol import AfterModel, Outcome, Steering
-from clickpen.flows.task_kinds import builtin_task
+from clickpen.flows.protocol import AfterModel, Outcome, Steering, builtin_task
 from clickpen.flows.turn import doubts_in
 from clickpen.flows.wrapper import as_model, check_flow, gets_text, input_for
 from clickpen.llm.chain import Chain

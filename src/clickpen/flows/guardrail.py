@@ -20,8 +20,7 @@ from clickpen.core.machine import AnyMachine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.snapshot import SEPARATOR
 from clickpen.core.states import state
-from clickpen.flows.protocol import AfterModel, BeforeTool, Outcome, Steering
-from clickpen.flows.task_kinds import builtin_task
+from clickpen.flows.protocol import AfterModel, BeforeTool, Outcome, Steering, builtin_task
 from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for
 from clickpen.functions import call_with_context, context_parameters
 from clickpen.llm.chain import Chain

@@ -1,7 +1,8 @@
-"""The outcome and errors of agent flows, and the polls that they send to enclosing flows."""
+"""What agent flows share: their outcome and errors, the polls that they send, and task marks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar, get_args
 
 from clickpen.core.errors import Failure
 from clickpen.core.events import Poll, Request
@@ -99,3 +100,35 @@ class Steering(Poll[tuple[User, ...] | None]):
     def is_open(self, run: str) -> bool:
         """Return True if the poll is unanswered and from this run. Children are not steered."""
         return self.messages is None and self.caller is not None and self.caller.run == run
+
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+TaskKind = Literal["model", "tool", "screen"]
+
+
+def task_kind(kind: TaskKind) -> Callable[[F], F]:
+    """Mark a task method, so that the explorer simulates it and it gets no `task` span.
+
+    - `"model"` takes a `Chain` and returns a `Reply`. The model may call the machine's `tools`,
+      unless the task's last argument is False.
+    - `"tool"` takes a `ToolCall` and returns a `ToolResult`.
+    - `"screen"` takes and returns the same values as `ToolLoop.screen`.
+    """
+    if kind not in get_args(TaskKind):
+        raise ValueError(f"a task's kind is one of {get_args(TaskKind)}, not {kind!r}")
+    return lambda method: _mark(method, kind)
+
+
+def builtin_task(method: F) -> F:
+    """Mark any other task of a built-in flow. It gets no `task` span either."""
+    return _mark(method, "builtin")
+
+
+def marked_kind(method: object) -> str | None:
+    return getattr(method, "_clickpen_task_kind", None)
+
+
+def _mark(method: F, kind: str) -> F:
+    vars(method)["_clickpen_task_kind"] = kind
+    return method

@@ -10,8 +10,7 @@ from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.states import state
 from clickpen.flows.answer import Answer
-from clickpen.flows.protocol import AfterModel, LimitReached, Outcome, Steering
-from clickpen.flows.task_kinds import builtin_task
+from clickpen.flows.protocol import AfterModel, LimitReached, Outcome, Steering, builtin_task
 from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for
 from clickpen.functions import call_with_context, context_parameters
 from clickpen.llm.chain import Chain

@@ -11,8 +11,7 @@ from clickpen.core.events import Done, Event, Failed
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import Next, fail, goto
 from clickpen.core.states import state
-from clickpen.flows.protocol import AfterModel, Outcome, Steering
-from clickpen.flows.task_kinds import builtin_task
+from clickpen.flows.protocol import AfterModel, Outcome, Steering, builtin_task
 from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for, takes
 from clickpen.functions import call_with_context, context_parameters, hints_of, to_text
 from clickpen.llm.chain import Chain

@@ -44,8 +44,8 @@ from clickpen.flows.protocol import (
     Paused,
     Steering,
     TurnLimit,
+    task_kind,
 )
-from clickpen.flows.task_kinds import task_kind
 from clickpen.flows.turn import Turn
 from clickpen.flows.wrapper import as_model
 from clickpen.llm.chain import Chain, UnsendableChain

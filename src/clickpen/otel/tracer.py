@@ -33,7 +33,7 @@ from clickpen.core.run_tree import RunEffect, RunTree
 from clickpen.core.snapshot import Snapshot, parent_of
 from clickpen.core.updates import Emitted, Retrying, Transition
 from clickpen.flows.conversation import Conversation
-from clickpen.flows.task_kinds import marked_kind
+from clickpen.flows.protocol import marked_kind
 from clickpen.functions import to_text
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Reply, ToolCall
@@ -148,7 +148,7 @@ class RunSpans:
 
     def __init__(self, tracer: OtelTracer, tree: RunTree, origin: str | None) -> None:
         self._tracer, self._tree = tracer, tree
-        self._machines = blueprint(tree.machine).members
+        self._machines = blueprint(tree.machine).machines
         # A stored run continues its own trace, not the trace of the caller that woke it.
         carrier = {"traceparent": origin or ""}
         self._parent = context.get_current() if origin is None else _W3C.extract(carrier, Context())

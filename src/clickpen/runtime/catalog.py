@@ -13,9 +13,9 @@ from clickpen.core.actions import checked_name
 from clickpen.core.machine import AnyMachine
 from clickpen.runtime.logs import log, log_fields
 from clickpen.store.codec import codec_of
+from clickpen.store.commits import DueRun, PollFilter
 from clickpen.store.errors import Unreadable
 from clickpen.store.load import newer_version_reason
-from clickpen.store.polling import DueRun, PollFilter
 
 Machines: TypeAlias = Iterable[AnyMachine] | Mapping[str, AnyMachine]
 

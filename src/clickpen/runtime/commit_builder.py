@@ -83,7 +83,9 @@ class CommitBuilder:
         """Add a reply to the outbox, and return it in the form that its caller will read."""
         machine = self.tree.machine
         if isinstance(outcome, Failed):
-            outcome = replace(outcome, error=blueprint(machine).storable.plain(outcome.error))
+            outcome = replace(
+                outcome, error=blueprint(machine).storable.storable_error(outcome.error)
+            )
         text = codec_of(machine).dumps(outcome)
         item = inbox.StoreReply(root_of(caller.run), caller.id, text, is_rejection(outcome))
         self.commit.outbox.append(item)

@@ -25,15 +25,15 @@ from clickpen.core.supervisor import RetryChild
 from clickpen.runtime.catalog import MachineCatalog, Machines
 from clickpen.runtime.commit_builder import CommitBuilder
 from clickpen.runtime.process import Host, wait_cancelled
-from clickpen.runtime.stream import Answer, settle, unwrap
+from clickpen.runtime.stream import ReplyFuture, settle, unwrap
 from clickpen.runtime.view import RunView, ViewAddress, runtime_closed
 from clickpen.runtime.worker import Worker
 from clickpen.store import commits, history, inbox, retry
 from clickpen.store.codec import codec_of
+from clickpen.store.commits import RunUpdate, Subscription, run_updates
 from clickpen.store.errors import StoreError
 from clickpen.store.inbox import InboxMessage, PostResult
 from clickpen.store.load import check_same_start, load_tree, read_rows
-from clickpen.store.polling import RunUpdate, Subscription, run_updates
 from clickpen.store.row_reader import RowReader
 from clickpen.store.store import Store
 from clickpen.tracing import trace_run
@@ -70,7 +70,9 @@ class StoreBackend:
         if not worker.loaded(id) and (view := await self._create(tree, run_effects, input, now)):
             return StoreAddress(self, view, id)
         self.catalog.check(id, (await self.store.run(id)).machine, tree.machine)
-        for row in await self._db_thread.read(commits.steps, id, 1, 1):  # none, if it is pruned
+        for row in await self._db_thread.read(
+            commits.fetch_steps, id, 1, 1
+        ):  # none, if it is pruned
             check_same_start(row, tree, input)
         return await self.get(id, tree.machine)
 
@@ -101,7 +103,7 @@ class StoreBackend:
                 started.set_result(process.view if process else None)
             if process:  # the starter resumes before the effects, so that it can subscribe
                 process.begin(commit, run_effects, sent_at)
-                if commits.reaches_others(commit):
+                if commits.may_post(commit):
                     worker.poll_now()
             elif isinstance(error, StoreError):  # the commit may have succeeded anyway
                 worker.claim(id, machine)
@@ -173,7 +175,9 @@ class StoreBackend:
                 message = InboxMessage(self.host.now(), supervisor, "signal", None, None, body)
                 await self._db_thread.write(id, inbox.post, message, False)
         else:
-            rows = await self._db_thread.read(history.rows, id, max(1, info.step - 1), info.step)
+            rows = await self._db_thread.read(
+                history.fetch_rows, id, max(1, info.step - 1), info.step
+            )
             commit = retry.retry_commit(machine, id, rows, skip, worker.id, self.host.now())
             await self._db_thread.write(id, commits.reopen, commit)
             view = worker.views.live(id)
@@ -233,7 +237,7 @@ class StoreAddress(ViewAddress[StoreBackend, RunView]):
         """Write a message (None for a decision) to the inbox, and wait for its reply, if any."""
         self._check_open()
         view, worker = self._view, self._backend.worker
-        answer: Answer = self.host.loop.create_future()
+        answer: ReplyFuture = self.host.loop.create_future()
 
         # This callback runs even if the sender has given up, and before any later commit's effects.
         def on_posted(job: asyncio.Future[PostResult | Exception]) -> None:
@@ -255,11 +259,11 @@ class StoreAddress(ViewAddress[StoreBackend, RunView]):
         return await answer
 
     def _expect_reply(
-        self, view: RunView, message: InboxMessage | None, posted: PostResult, answer: Answer
+        self, view: RunView, message: InboxMessage | None, posted: PostResult, answer: ReplyFuture
     ) -> None:
         worker = self._backend.worker
         if posted.reply:
-            settle(answer, view.decode(posted.reply))
+            settle(answer, view.decode_reply(posted.reply))
         elif message and message.kind == "signal":
             settle(answer, Done())
         elif worker.closing:
@@ -267,7 +271,7 @@ class StoreAddress(ViewAddress[StoreBackend, RunView]):
         elif outcome := view.publishers[view.id].outcome:  # the run failed, and was retried since
             settle(answer, Failed(not_running(view.id, outcome)))
         else:
-            view.expect(posted.number, answer)
+            view.add_caller(posted.number, answer)
             worker.views.follow(view)
             if message and not message.id:  # no resend can ask for this reply
                 reply = view.id, posted.number

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from clickpen.store import commits
-from clickpen.store.db_thread import DbThread
+from clickpen.store.database import DbThread
 
 TICK = 0.05  # seconds between polls for what other workers have done
 RENEWALS = 4  # per lease

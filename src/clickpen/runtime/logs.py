@@ -42,7 +42,7 @@ def log_fields(run: str | None, machine: str | None = None, state: Any = None) -
 
 def run_log_fields(root: AnyMachine, run: Snapshot) -> dict[str, Any]:
     """Return the `extra` for a run of the machine `root`, or for a child of such a run."""
-    return log_fields(run.id, blueprint(root).members[run.frames[0].place.flow].label, run.state)
+    return log_fields(run.id, blueprint(root).machines[run.frames[0].place.flow].label, run.state)
 
 
 def log_run(

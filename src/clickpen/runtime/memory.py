@@ -32,8 +32,8 @@ from clickpen.runtime.logs import log_unwanted_bounce
 from clickpen.runtime.process import RECENT, Host, Process, TaskScheduler, wait_cancelled
 from clickpen.runtime.ref import Address
 from clickpen.runtime.stream import (
-    Answer,
     Publisher,
+    ReplyFuture,
     Stream,
     fail_all,
     nearest_publisher,
@@ -124,10 +124,10 @@ class MemoryProcess(Process):
         self.backend, self.machine = backend, tree.machine
         self.root_publisher = Publisher(tree.root)
         super().__init__(backend.host, tree, trace_run(tree), {tree.id: self.root_publisher})
-        self.callers: dict[int, Answer] = {}
+        self.callers: dict[int, ReplyFuture] = {}
         self._hibernated: tuple[Any, ...] | None = None  # the scheduler, then recent transitions
         # Answers by message id. The key is weak, so they last as long as a reference to the run.
-        self._sent: WeakKeyDictionary[Publisher, OrderedDict[str, Answer]] | None = None
+        self._sent: WeakKeyDictionary[Publisher, OrderedDict[str, ReplyFuture]] | None = None
 
     def check_accepts(self, run: Snapshot, message: object) -> None:
         blueprint(self.machine).check_message(message, run.frames[0].place.flow)
@@ -141,16 +141,16 @@ class MemoryProcess(Process):
             postponed += frame.postponed._length
         return unread >= BACKPRESSURE or postponed + unread >= MAX_POSTPONED
 
-    def post_with_receipt(self, run: str, signal: Signal) -> Answer:
-        answer: Answer = self.host.loop.create_future()
+    def post_with_receipt(self, run: str, signal: Signal) -> ReplyFuture:
+        answer: ReplyFuture = self.host.loop.create_future()
         self.post(run, signal, lambda error: settle(answer, rejection(error) if error else Done()))
         return answer
 
-    def earlier_answer(self, run: Publisher, id: str | None) -> Answer | None:
+    def earlier_answer(self, run: Publisher, id: str | None) -> ReplyFuture | None:
         answers = self._sent.get(run) if self._sent else None
         return answers.get(id) if answers and id else None
 
-    def remember(self, run: Publisher, id: str | None, answer: Answer) -> None:
+    def remember(self, run: Publisher, id: str | None, answer: ReplyFuture) -> None:
         """Keep a message's answer for resends, unless the message is rejected unread."""
         if id is None:
             return
@@ -283,7 +283,7 @@ class MemoryAddress(Address):
             return await asyncio.shield(earlier)
         process.check_accepts(run := publisher.snapshot, message)
         caller = Caller(next(process.backend.call_ids), run.id)
-        answer: Answer = self.host.loop.create_future()
+        answer: ReplyFuture = self.host.loop.create_future()
         process.callers[caller.id] = answer
         answer.add_done_callback(lambda _: process.callers.pop(caller.id))
         process.post(run.id, Call(message, caller))

@@ -27,7 +27,7 @@ from clickpen.core.errors import Crashed, Stopped, Suspended, format_error
 from clickpen.core.events import Caller, Done, Failed, state_name
 from clickpen.core.lifecycle import not_running
 from clickpen.core.machine import CURRENT_SCOPE, TaskScope
-from clickpen.core.run_tree import Envelope, RunEffect, RunTree, refusal_in
+from clickpen.core.run_tree import Envelope, RunEffect, RunTree, pop_refusal
 from clickpen.core.signals import Expired, Finished, Signal, WoundUp
 from clickpen.core.snapshot import SEPARATOR, Snapshot, lineage, root_of
 from clickpen.core.updates import Progress, Transition
@@ -183,7 +183,7 @@ class Process:
         receipt: Receipt | None,
     ) -> None:
         if receipt:
-            receipt(refusal_in(run_effects))
+            receipt(pop_refusal(run_effects))
         self.execute(run_effects)
 
     def _execute_deferred(self) -> None:
@@ -374,7 +374,7 @@ class TaskScheduler:
         else:
             self.post(run, WoundUp())
 
-    def dismiss(self) -> None:
+    def cancel_all(self) -> None:
         """Cancel every timer and task, and post no signal."""
         for key in list(self.timers):
             self.cancel_timer(*key)

@@ -37,7 +37,7 @@ class Address(Protocol):
 
     @property
     def machine(self) -> AnyMachine:
-        return blueprint(self.root_machine).members[self.flow].machine
+        return blueprint(self.root_machine).machines[self.flow].machine
 
     def leave_signal(self, within: Duration | None) -> Leave:
         if self.publisher.snapshot.life:

@@ -85,7 +85,7 @@ class Runtime:
             raise ValueError("machines are for the runs in a store: give store='runs.db' too")
         if not 0.1 <= seconds(lease) <= 3600:
             raise ValueError("a lease is from 0.1 seconds to an hour")
-        self._where, self._times = store, (seconds(lease), seconds(grace))
+        self._store_location, self._lease_and_grace = store, (seconds(lease), seconds(grace))
         self._machines = list(machines) if isinstance(machines, Iterator) else machines
         self._opened: MemoryBackend | DurableBackend | None = None
 
@@ -97,11 +97,11 @@ class Runtime:
         return self
 
     async def _open_backend(self) -> MemoryBackend | DurableBackend:
-        if self._where is None:
+        if self._store_location is None:
             return MemoryBackend(Host())
         from clickpen.runtime.durable import StoreBackend  # only a durable runtime loads this
 
-        return await StoreBackend.open(self._where, self._machines, *self._times)
+        return await StoreBackend.open(self._store_location, self._machines, *self._lease_and_grace)
 
     async def __aexit__(self, *exception: object) -> None:
         backend, self._opened = self._backend, None

@@ -18,7 +18,7 @@ from clickpen.core.snapshot import Snapshot, parent_of
 from clickpen.core.updates import Gap, Update
 
 T = TypeVar("T")
-Answer: TypeAlias = asyncio.Future[Done | Failed]  # the reply that a sender waits for
+ReplyFuture: TypeAlias = asyncio.Future[Done | Failed]  # the reply that a sender waits for
 
 BACKLOG = 10_000
 
@@ -173,12 +173,12 @@ def unwrap(outcome: Done | Failed) -> object:
     return outcome.value
 
 
-def settle(answer: Answer, outcome: Done | Failed) -> None:
+def settle(answer: ReplyFuture, outcome: Done | Failed) -> None:
     if not answer.done():  # the caller may have given up, or have its answer already
         answer.set_result(outcome)
 
 
-def fail_all(answers: Iterable[Answer], error: Exception) -> bool:
+def fail_all(answers: Iterable[ReplyFuture], error: Exception) -> bool:
     """Fail the callers that still wait, and return True if there were any."""
     waiting = [answer for answer in answers if not answer.done()]
     for answer in waiting:

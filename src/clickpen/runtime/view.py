@@ -22,12 +22,19 @@ from clickpen.core.run_tree import RunTree
 from clickpen.core.snapshot import Snapshot
 from clickpen.runtime.process import Host, Process
 from clickpen.runtime.ref import Address
-from clickpen.runtime.stream import Answer, Publisher, Stream, fail_all, nearest_publisher, settle
+from clickpen.runtime.stream import (
+    Publisher,
+    ReplyFuture,
+    Stream,
+    fail_all,
+    nearest_publisher,
+    settle,
+)
 from clickpen.store.codec import codec_of
+from clickpen.store.commits import LATEST, Subscription
 from clickpen.store.errors import Unreadable
 from clickpen.store.inbox import InboxMessage, Kind, builtin_codec
 from clickpen.store.load import load_tree, opening_run
-from clickpen.store.polling import LATEST, Subscription
 from clickpen.store.row_reader import Row, RowReader
 
 FOLLOW_FOR = 5.0  # seconds that a run is still followed after its last waiter has gone
@@ -40,7 +47,7 @@ class RunView:
         self.host, self.id, self.machine = host, tree.id, tree.machine
         self.started, self.step = started, step  # `started` tells apart runs with the same id
         self.publishers = {tree.id: Publisher(tree.root)}  # for the root and each named child
-        self.callers: dict[Any, list[Answer]] = {}  # by the message's number or key
+        self.callers: dict[Any, list[ReplyFuture]] = {}  # by the message's number or key
         self.reader: RowReader | None = None  # at `step`, while another worker owns the run
         # This weak reference resolves until the process's cancelled tasks have finished.
         self.last_process: Callable[[], Process | None] = _no_process
@@ -59,7 +66,7 @@ class RunView:
         every_step = has_streams or len(self.publishers) > 1 or bool(self.host.on_approval)
         return Subscription(self.step, self.reader is not None, every_step, list(self.callers))
 
-    def expect(self, message: int | str, answer: Answer) -> None:
+    def add_caller(self, message: int | str, answer: ReplyFuture) -> None:
         def forget(_: object) -> None:
             waiting.remove(answer)
             if not waiting:
@@ -68,15 +75,15 @@ class RunView:
         (waiting := self.callers.setdefault(message, [])).append(answer)
         answer.add_done_callback(forget)
 
-    def answer(self, message: int | str, outcome: Done | Failed) -> None:
+    def settle_callers(self, message: int | str, outcome: Done | Failed) -> None:
         for answer in self.callers.get(message, ()):
             settle(answer, outcome)
 
     def read_replies(self, replies: dict[int, str]) -> None:
         for message, reply in replies.items():
-            self.answer(message, self.decode(reply))
+            self.settle_callers(message, self.decode_reply(reply))
 
-    def decode(self, reply: str) -> Done | Failed:
+    def decode_reply(self, reply: str) -> Done | Failed:
         try:
             outcome: Done | Failed = codec_of(self.machine).loads(reply)
         except Unreadable as error:
@@ -100,7 +107,7 @@ class RunView:
         return load_tree(self.machine, self.id, reader)
 
     def _publish(self, run: str, reader: RowReader, parts: list[Any]) -> None:
-        update = reader.update(codec_of(self.machine), parts)
+        update = reader.read_update(codec_of(self.machine), parts)
         if not isinstance(update, Done | Failed):
             nearest_publisher(self.publishers, run).publish(update)
             if self.host.on_approval and isinstance(update, Approval):

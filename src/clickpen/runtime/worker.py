@@ -25,7 +25,7 @@ from clickpen.core.errors import Unstorable
 from clickpen.core.events import Caller, Done, Failed
 from clickpen.core.lifecycle import is_name_clash
 from clickpen.core.machine import AnyMachine
-from clickpen.core.run_tree import Envelope, RunEffect, refusal_in
+from clickpen.core.run_tree import Envelope, RunEffect, pop_refusal
 from clickpen.core.signals import Expired, Finished, Stop
 from clickpen.core.snapshot import SEPARATOR, Snapshot, Task, root_of
 from clickpen.runtime.catalog import MachineCatalog
@@ -34,13 +34,12 @@ from clickpen.runtime.lease import TICK, LeaseHeartbeat
 from clickpen.runtime.logs import log, log_fields, run_log_fields
 from clickpen.runtime.process import DRAIN_BUDGET, Host, Process, Receipt
 from clickpen.runtime.view import RunView, RunViews, runtime_closed
-from clickpen.store import commits, history, inbox, polling
-from clickpen.store.commits import Commit
-from clickpen.store.db_thread import DbThread
+from clickpen.store import commits, history, inbox
+from clickpen.store.commits import Commit, PollResult, RunUpdate, Subscription
+from clickpen.store.database import DbThread
 from clickpen.store.errors import StoreError, Unreadable
 from clickpen.store.inbox import InboxMessage
 from clickpen.store.load import load_tree, read_rows
-from clickpen.store.polling import PollResult, RunUpdate, Subscription
 from clickpen.store.row_reader import Row, RowReader
 from clickpen.store.row_writer import storable_signal
 from clickpen.tracing import RunTracer, trace_run
@@ -105,7 +104,7 @@ class Worker:
         followed = self.views.subscriptions() if time.monotonic() >= self._next_updates else {}
         limit, now = self._capacity, self.host.now()
         by_id = {view.id: subscription for view, subscription in followed.items()}
-        job = self.db_thread.read(polling.poll, self.id, self.catalog.filter(limit), now, by_id)
+        job = self.db_thread.read(commits.poll, self.id, self.catalog.filter(limit), now, by_id)
         job.add_done_callback(partial(self._on_polled, followed, limit), context=self._context)
 
     def _on_polled(
@@ -168,9 +167,9 @@ class Worker:
         elif update.due:
             self.claim(view.id, view.machine)
 
-    def _claim_due(self, due: polling.DueRun) -> bool:
+    def _claim_due(self, due: commits.DueRun) -> bool:
         machine = self.catalog.find(due.id, due.machine)
-        if machine is None or (not due.ours and self.catalog.refusal(due, machine)):
+        if machine is None or (not due.owned and self.catalog.refusal(due, machine)):
             return False
         self.claim(due.id, machine)
         return True
@@ -335,8 +334,8 @@ class Worker:
         for id in self.host.processes.keys() - owned:
             self.claim(id, self.host.processes[id].tree.machine)
         if ids := [id for id in self.catalog.next_attached() if id not in self.host.processes]:
-            by_id = dict.fromkeys(ids, Subscription(polling.LATEST, False, False, []))
-            job = self.db_thread.read(polling.run_updates, by_id, self.host.now())
+            by_id = dict.fromkeys(ids, Subscription(commits.LATEST, False, False, []))
+            job = self.db_thread.read(commits.run_updates, by_id, self.host.now())
             job.add_done_callback(partial(self._check_attached, ids), context=self._context)
 
     def _check_attached(self, ids: list[str], job: asyncio.Future[dict[str, RunUpdate]]) -> None:
@@ -490,7 +489,7 @@ class DurableProcess(Process):
         run_effects: list[RunEffect],
         receipt: Receipt | None,
     ) -> None:
-        refusal = refusal_in(run_effects) if receipt and envelope else None
+        refusal = pop_refusal(run_effects) if receipt and envelope else None
         try:
             self.builder.record(envelope, now, run_effects)
         except Unstorable as error:
@@ -560,7 +559,7 @@ class DurableProcess(Process):
                 self.receive(messages)
                 run_effects = self._without_clashing_tasks(run_effects)
             self.execute(run_effects)
-            if commits.reaches_others(commit):
+            if commits.may_post(commit):
                 worker.poll_now()
             if self.can_advance():
                 self.schedule()
@@ -612,7 +611,7 @@ class DurableProcess(Process):
 
     def respond(self, caller: Caller, outcome: Done | Failed) -> None:
         if view := self.worker.views.get(root_of(caller.run)):
-            view.answer(caller.id, outcome)
+            view.settle_callers(caller.id, outcome)
 
     def fail_callers(self, error: Exception) -> bool:
         return self.view.fail_callers(error)
@@ -672,7 +671,7 @@ class DurableProcess(Process):
             self._in_flight.cancel()
         if self._flushed:
             self._flushed.set()
-        self.scheduler.dismiss()
+        self.scheduler.cancel_all()
         if self.run_tracer:
             self.run_tracer.leave("unloaded")
 

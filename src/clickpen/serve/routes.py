@@ -21,8 +21,8 @@ from clickpen.serve.sse import SSE_HEADERS
 from clickpen.store import RunInfo, Unreadable
 from clickpen.store.history import Status
 from clickpen.store.inbox import ENDED
-from clickpen.store.reader import Reader
 from clickpen.store.records import SnapshotRecord
+from clickpen.store.store import StepReader
 
 MAX_PAGE = 1_000
 MAX_WAIT = 3_600  # seconds
@@ -179,7 +179,7 @@ async def history(
 ) -> Response:
     """The steps after this one, the oldest first."""
     info = await ctx.get_run(id)
-    steps, machine = await Reader(ctx.store, info.id).read(after, limit), ctx.machine_of(info)
+    steps, machine = await StepReader(ctx.store, info.id).read(after, limit), ctx.machine_of(info)
     return JsonResponse([schemas.step_json(s, machine, ctx.access.may_inspect) for s in steps])
 
 

@@ -36,7 +36,7 @@ from clickpen.serve.errors import ApiError, error_body, invalid_request, redact,
 from clickpen.store import RunInfo, Step, Unreadable, inbox
 from clickpen.store.codec import codec_of, compact_json
 from clickpen.store.history import Status
-from clickpen.store.records import is_a, output_of, plain, tag_of, view_as
+from clickpen.store.records import is_a, output_of, tag_of, untagged, view_as
 from clickpen.store.tags import class_name, short_tag
 
 _CONFIG = ConfigDict(arbitrary_types_allowed=True, val_json_bytes="base64", ser_json_bytes="base64")
@@ -197,7 +197,7 @@ def step_json(step: Step, machine: AnyMachine | None, may_inspect: bool = False)
     """Return a `StepBody`. No guardrail has checked its `content`, so that needs `may_inspect`."""
     updates = [_update_json(update, machine) for update in step.updates]
     body = {"number": step.number, "time": step.time, "event": step.event, "updates": updates}
-    return body | {"content": plain(_redact_errors(step.content, True))} if may_inspect else body
+    return body | {"content": untagged(_redact_errors(step.content, True))} if may_inspect else body
 
 
 def _update_json(update: Any, machine: AnyMachine | None) -> dict[str, Any]:
@@ -258,7 +258,7 @@ def stored_json(node: Any, machine: AnyMachine | None, as_output: bool = False) 
         with suppress(Unreadable):
             value = codec_of(machine).loads(compact_json(node))
             return jsonable(value.output if as_output and isinstance(value, HasOutput) else value)
-    return plain(_redact_errors(output_of(node) if as_output else node, False))
+    return untagged(_redact_errors(output_of(node) if as_output else node, False))
 
 
 def _redact_errors(node: Any, may_inspect: bool) -> Any:

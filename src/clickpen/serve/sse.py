@@ -25,7 +25,7 @@ from clickpen.serve.schemas import jsonable, run_json, step_json
 from clickpen.store import RunInfo, Step, Store, StoreError, Unreadable
 from clickpen.store.codec import compact_json
 from clickpen.store.inbox import ENDED
-from clickpen.store.reader import Reader
+from clickpen.store.store import StepReader
 
 BUFFER_SIZE = 1_000  # events kept for a run's clients
 PAGE_SIZE = 1_000  # steps in one read
@@ -59,7 +59,7 @@ class EventStream:
     ) -> None:
         self.clients, self.stopped = 0, False
         self._store, self._machine, self._info = store, machine, info
-        self._reader, self._step = Reader(store, info.id), info.step  # the last published step
+        self._reader, self._step = StepReader(store, info.id), info.step  # the last published step
         self._buffer: deque[SseEvent] = deque(maxlen=BUFFER_SIZE)
         self._published, self._published_at = 0, time.monotonic()  # a count, and the latest time
         self._status: SseEvent | None = None
@@ -83,7 +83,7 @@ class EventStream:
             if seen < 0 or self._published - seen > len(self._buffer):
                 batch = [_MISSED_PROGRESS] if seen >= 0 else []
                 seen, last, status = self._published, self._step, self._status
-                reader = Reader(self._store, self._info.id)
+                reader = StepReader(self._store, self._info.id)
                 while after < last:
                     for step in await self._read_page(reader, after, last):
                         batch += self._step_events(after, step)
@@ -206,7 +206,7 @@ class EventStream:
         self._on_publish.set()
         self._on_publish.clear()
 
-    async def _read_page(self, reader: Reader, after: int, last: int) -> deque[Step]:
+    async def _read_page(self, reader: StepReader, after: int, last: int) -> deque[Step]:
         if steps := await reader.read(after, min(PAGE_SIZE, last - after)):
             return deque(steps)
         raise LookupError(f"the run {self._info.id!r} no longer has step {last}")

@@ -383,7 +383,7 @@ class _AgentHost:
         if name not in children:
             reason = f"the server has no child {name!r}. Its `children` are: "
             raise AgentError("planning", reason + (", ".join(children) or "none"))
-        child = blueprint(self._server).member(children[name], "Spawn")
+        child = blueprint(self._server).info_of(children[name], "Spawn")
         if not child.fits_input(directive.input):
             expected, actual = format_type(child.input_type), format_type(type(directive.input))
             reason = f"the child {name!r} takes {expected} as input, not {actual}"

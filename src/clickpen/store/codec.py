@@ -29,7 +29,14 @@ from clickpen.core.errors import Unstorable, error_from_parts, error_to_parts
 from clickpen.core.events import Undelivered
 from clickpen.core.machine import AnyMachine
 from clickpen.core.retry import Retry
-from clickpen.core.storable import CONTAINERS, JSON_TYPES, StorableTypes, is_model, is_text, unknown
+from clickpen.core.storable import (
+    CONTAINERS,
+    JSON_TYPES,
+    StorableTypes,
+    is_model,
+    is_text,
+    undeclared_error,
+)
 from clickpen.core.updates import Emitted, Retrying
 from clickpen.store.errors import Unreadable
 from clickpen.store.tags import class_name, is_library_class, qualified_tag, short_tag
@@ -105,7 +112,7 @@ class Codec:
 
     def loads(self, text: str) -> Any:
         """Return the value that was written, or raise `Unreadable`, naming what no longer fits."""
-        with reading():
+        with as_unreadable():
             return self._read(json.loads(text))
 
     def _write(self, value: Any, where: str) -> Any:
@@ -127,7 +134,7 @@ class Codec:
         if cls in self._encodings:
             return self._encodings[cls]
         if cls not in _ENGINE and not self._storable.knows(cls):
-            raise unknown(cls, where, "events")
+            raise undeclared_error(cls, where, "events")
         contents: Callable[[Any], Any]
         leaf = cls in _SCALARS or issubclass(cls, Enum) or is_text(cls)
         if cls in _SCALARS:
@@ -168,7 +175,7 @@ class Codec:
         except Unreadable:
             if not lenient:
                 raise
-        return bare(contents)
+        return strip_metadata(contents)
 
     def _find_class(self, tag: str) -> type:
         """Return the class for a tag that is not in the table: a subclass, or a moved class."""
@@ -201,7 +208,7 @@ def as_unstorable() -> Iterator[None]:
 
 
 @contextmanager
-def reading() -> Iterator[None]:
+def as_unreadable() -> Iterator[None]:
     try:
         yield
     except Unreadable:
@@ -215,7 +222,7 @@ def label(cls: type, key: str, where: str) -> str:
     return where if cls is dict else f"{cls.__name__}.{key}"
 
 
-def bare(contents: Any) -> Any:
+def strip_metadata(contents: Any) -> Any:
     """Return an object's fields without the codec's `$` entries."""
     if not isinstance(contents, dict):
         return contents

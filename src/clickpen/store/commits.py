@@ -1,20 +1,22 @@
-"""A worker's SQL writes: claiming a run, committing its steps, releasing it, and renewing a lease.
+"""A worker's SQL: polling, claiming a run, committing its steps, releasing it, renewing a lease.
 
 A run has at most one owner. A commit names the owner and the step that it follows, so a worker that
 has lost a run cannot write to it. A worker has one lease, which covers all the runs that it owns.
 """
 
+import sys
+import time
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from clickpen.store import inbox
-from clickpen.store.connection import Connection
+from clickpen.store.database import PAGE, Connection
 from clickpen.store.inbox import ENDED, InboxMessage
 from clickpen.store.row_reader import Row
 
 # `coalesce` keeps PostgreSQL off the index of owners, where it would scan all the worker's runs.
-OURS = "id = ? AND coalesce(owner, '-') = ?"
-_FENCE = f"{OURS} AND step = ? AND taken = ?"
+OWNED_BY = "id = ? AND coalesce(owner, '-') = ?"
+_FENCE = f"{OWNED_BY} AND step = ? AND taken = ?"
 
 
 class Summary(NamedTuple):
@@ -97,10 +99,10 @@ def append_and_fetch(
     """
     if not _append(db, commit):
         return None
-    return inbox.fetch_unread(db, commit.run, after) if reaches_others(commit) else []
+    return inbox.fetch_unread(db, commit.run, after) if may_post(commit) else []
 
 
-def reaches_others(commit: Commit) -> bool:
+def may_post(commit: Commit) -> bool:
     """Return True if the commit may post to an inbox."""
     return any(not isinstance(item, inbox.StoreReply) for item in commit.outbox)
 
@@ -137,7 +139,7 @@ def _is_committed(db: Connection, commit: Commit) -> bool:
     last = commit.rows[-1]
     owner = db.row("SELECT owner FROM clickpen_runs WHERE id = ? AND step = ?", commit.run, last[0])
     expected = None if commit.summary.status in ENDED else commit.worker
-    return owner == (expected,) and steps(db, commit.run, last.number, last.number) == [last]
+    return owner == (expected,) and fetch_steps(db, commit.run, last.number, last.number) == [last]
 
 
 def release(db: Connection, worker: str, run: str, last: Commit | None, due: float | None) -> None:
@@ -145,7 +147,9 @@ def release(db: Connection, worker: str, run: str, last: Commit | None, due: flo
     if last is None or not _append(db, last):
         due = 0
     when = "CASE WHEN posted > taken THEN 0 ELSE CAST(? AS DOUBLE PRECISION) END"
-    db.run(f"UPDATE clickpen_runs SET owner = NULL, due = {when} WHERE {OURS}", due, run, worker)
+    db.run(
+        f"UPDATE clickpen_runs SET owner = NULL, due = {when} WHERE {OWNED_BY}", due, run, worker
+    )
 
 
 def reopen(db: Connection, commit: Commit) -> None:
@@ -162,7 +166,7 @@ def set_keeper(db: Connection, worker: str, run: str) -> None:
     db.run("UPDATE clickpen_runs SET keeper = ? WHERE id = ?", worker, run)
 
 
-def steps(db: Connection, run: str, first: int, last: int) -> list[Row]:
+def fetch_steps(db: Connection, run: str, first: int, last: int) -> list[Row]:
     where = "WHERE run = ? AND number >= ? AND number <= ?"
     sql = f"SELECT number, time, whole, body FROM clickpen_steps {where} ORDER BY number"
     return [Row(*row) for row in db.rows(sql, run, first, last)]
@@ -175,7 +179,7 @@ def rows_from_checkpoint(db: Connection, run: str, first: int, last: int) -> lis
     """
     sql = "SELECT number FROM clickpen_steps WHERE run = ? AND number <= ? AND whole = 1"
     checkpoint = db.row(f"{sql} ORDER BY number DESC LIMIT 1", run, first)
-    rows = steps(db, run, checkpoint[0] if checkpoint else 0, last)
+    rows = fetch_steps(db, run, checkpoint[0] if checkpoint else 0, last)
     return rows if rows and rows[-1].number == last else [*rows, Row(last, 0, 0, "")]
 
 
@@ -203,3 +207,89 @@ def renew_lease(
 def remove_worker(db: Connection, worker: str) -> None:
     db.run("DELETE FROM clickpen_workers WHERE id = ?", worker)
     db.run("UPDATE clickpen_runs SET owner = NULL, due = 0 WHERE owner = ?", worker)
+
+
+LATEST = sys.maxsize  # the `step` of a subscription that wants no rows
+
+
+class PollFilter(NamedTuple):
+    machines: list[str]
+    newer: list[str]  # a machine's name joined to each `versions` that this worker cannot read
+    limit: int
+
+
+class Subscription(NamedTuple):
+    step: int  # the last step that the subscriber has seen
+    current: bool  # True if it can continue from that step without a checkpoint
+    every_step: bool  # False if it wants only the latest step
+    calls: list[int]
+
+
+class DueRun(NamedTuple):
+    id: str
+    machine: str
+    versions: str
+    step: int
+    owned: bool = False
+
+
+class RunUpdate(NamedTuple):
+    machine: str
+    started: float
+    ended: bool
+    due: DueRun | None  # set if the run is due and has no owner
+    rows: list[Row]
+    replies: dict[int, str]
+
+
+class PollResult(NamedTuple):
+    due: list[DueRun]
+    next_due: float | None  # the next time at which any run is due
+    updates: dict[str, RunUpdate]
+    seconds: float  # how long the poll took
+
+
+def poll(
+    db: Connection, worker: str, wanted: PollFilter, now: float, followed: dict[str, Subscription]
+) -> PollResult:
+    began, (machines, newer, limit) = time.monotonic(), wanted
+    select = "SELECT id, machine, versions, step FROM clickpen_runs WHERE due <= ?"
+    # The concatenation makes the planner use the index of due runs, and not that of owners.
+    owned = db.rows(f"{select} AND owner || '' = ?", now, worker)
+    served = f"(keeper = ? OR machine IN ({_placeholders(machines)}))"
+    readable = f"AND machine || versions NOT IN ({_placeholders(newer)})" if newer else ""
+    sql = f"{select} AND owner IS NULL AND {served} {readable} ORDER BY due LIMIT ?"
+    free = db.rows(sql, now, worker, *machines, *newer, limit)
+    (next_due,) = db.row("SELECT min(due) FROM clickpen_runs WHERE due > ?", now)
+    due = [DueRun(*row)._replace(owned=True) for row in owned] + [DueRun(*row) for row in free]
+    return PollResult(due, next_due, run_updates(db, followed, now), time.monotonic() - began)
+
+
+def run_updates(
+    db: Connection, followed: dict[str, Subscription], now: float
+) -> dict[str, RunUpdate]:
+    """Return an update for each of these runs that is in the store."""
+    ids, updates = list(followed), {}
+    replies = inbox.fetch_replies(db, [(id, call) for id in ids for call in followed[id].calls])
+    select = "SELECT id, machine, versions, step, started, status, owner, due FROM clickpen_runs"
+    for start in range(0, len(ids), PAGE):
+        page = ids[start : start + PAGE]
+        runs = db.rows(f"{select} WHERE id IN ({_placeholders(page)})", *page)
+        for id, machine, versions, step, started, status, owner, due_at in runs:
+            seen, current, every_step, _ = followed[id]
+            if step <= seen:
+                rows = []
+            elif current:
+                rows = fetch_steps(db, id, seen + 1, step)
+            else:
+                rows = rows_from_checkpoint(db, id, seen + 1 if every_step else step, step)
+            claimable = owner is None and due_at is not None and due_at <= now
+            due = DueRun(id, machine, versions, step) if claimable else None
+            ended = status in inbox.ENDED
+            updates[id] = RunUpdate(machine, started, ended, due, rows, replies.get(id, {}))
+    return updates
+
+
+def _placeholders(values: list[str]) -> str:
+    """Return the inside of `IN (...)`. Both databases accept NULL there, which matches nothing."""
+    return ",".join("?" * len(values)) or "NULL"

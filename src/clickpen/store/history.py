@@ -9,8 +9,8 @@ from clickpen.core.events import Caller
 from clickpen.core.snapshot import FlowPath, Snapshot, root_of
 from clickpen.core.updates import Transition
 from clickpen.store import commits, inbox
-from clickpen.store.codec import compact_json, reading
-from clickpen.store.connection import PAGE, Connection
+from clickpen.store.codec import as_unreadable, compact_json
+from clickpen.store.database import PAGE, Connection
 from clickpen.store.records import SnapshotRecord, StepRecord, UpdateRecord, stored_state, tag_of
 from clickpen.store.row_reader import Row, RowReader
 from clickpen.store.tags import class_name, short_tag
@@ -49,7 +49,7 @@ class Step:
     updates: tuple[Any, ...] = ()  # each a `Transition`, or another update as the codec's JSON
 
 
-def kept(db: Connection, run: str) -> tuple[int, int]:
+def step_range(db: Connection, run: str) -> tuple[int, int]:
     """Return the numbers of the first step that is not pruned, and of the last step."""
     oldest = "SELECT coalesce(min(number), 1) FROM clickpen_steps WHERE run = ?"
     if row := db.row(f"SELECT ({oldest}), step FROM clickpen_runs WHERE id = ?", run, run):
@@ -57,19 +57,19 @@ def kept(db: Connection, run: str) -> tuple[int, int]:
     raise no_such_run(db, run)
 
 
-def rows(db: Connection, run: str, first: int | None, last: int | None) -> list[Row]:
+def fetch_rows(db: Connection, run: str, first: int | None, last: int | None) -> list[Row]:
     """Return the rows needed to read these steps, less pruned ones. None means the latest step."""
-    low, high = kept(db, run)
+    low, high = step_range(db, run)
     first, last = (high if step is None else step for step in (first, last))
     return commits.rows_from_checkpoint(db, run, first, min(last, high)) if last >= low else []
 
 
 def rows_at(db: Connection, run: str, step: int | None) -> list[Row]:
-    check_kept(run, step, *kept(db, run))
-    return rows(db, run, step, step)
+    check_in_range(run, step, *step_range(db, run))
+    return fetch_rows(db, run, step, step)
 
 
-def check_kept(run: str, step: int | None, low: int, high: int) -> None:
+def check_in_range(run: str, step: int | None, low: int, high: int) -> None:
     if step is not None and not low <= step <= high:
         raise LookupError(f"the run {run!r} has no step {step}: it has {low} to {high}")
 
@@ -85,7 +85,7 @@ def no_such_run(db: Connection, run: str) -> LookupError:
     return LookupError(f"there is no run {run!r} in the store {db.label}")
 
 
-def steps(
+def read_steps(
     rows: list[Row],
     first: int,
     reader: RowReader | None = None,
@@ -96,7 +96,7 @@ def steps(
     for row in rows:
         body = reader.apply(row)
         if row.number >= first:
-            with reading():
+            with as_unreadable():
                 step = StepRecord(body)
                 content = reader.expand(shorten(reader, step.signal))
                 event = class_name(tag_of(content)) if content else step.note
@@ -130,7 +130,7 @@ def fork_body(reader: RowReader, old: str, new: str) -> tuple[str, commits.Summa
             contents["via"]["tuple"] = list(map(new_id, contents["via"]["tuple"]))
         return contents
 
-    with reading():
+    with as_unreadable():
         source = reader.document
         runs = {suffix: reader.expand(node, edit) for suffix, node in source["runs"].items()}
         document = source | {"runs": runs, "mail": reader.expand(source["mail"], edit)}

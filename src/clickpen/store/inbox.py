@@ -17,7 +17,7 @@ from clickpen.core.run_tree import Envelope
 from clickpen.core.signals import Decide, Signal
 from clickpen.core.snapshot import parent_of, root_of
 from clickpen.store.codec import Codec
-from clickpen.store.connection import PAGE, Connection
+from clickpen.store.database import PAGE, Connection
 
 Kind: TypeAlias = Literal["call", "receipted", "signal"]  # the first two get a reply
 
@@ -52,7 +52,7 @@ class StoreReply:
     run: str
     number: int
     reply: str
-    unread: bool  # a call that is rejected unread loses its id, so that a resend is handled
+    rejected: bool  # a call that is rejected unread loses its id, so that a resend is handled
 
 
 @dataclass(frozen=True, slots=True)

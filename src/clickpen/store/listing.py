@@ -4,8 +4,8 @@ import json
 from collections import Counter
 from typing import NamedTuple
 
-from clickpen.store.codec import reading
-from clickpen.store.connection import Connection
+from clickpen.store.codec import as_unreadable
+from clickpen.store.database import Connection
 from clickpen.store.history import RunInfo
 from clickpen.store.inbox import builtin_codec
 
@@ -77,7 +77,7 @@ def runs(
     columns = "id, machine, name, status, state, step, started, changed, posted - taken"
     sql = f"SELECT {columns}, error, approvals FROM clickpen_runs WHERE {where} ORDER BY {order}"
     rows, loads = db.rows(f"{sql} LIMIT ? OFFSET ?", *values, limit, offset), builtin_codec().loads
-    with reading():
+    with as_unreadable():
         return [
             RunInfo(*head, error and json.loads(error), tuple(loads(approvals)))  # type: ignore[call-arg]
             for *head, error, approvals in rows

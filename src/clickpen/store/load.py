@@ -12,21 +12,21 @@ from clickpen.core.machine import AnyMachine
 from clickpen.core.run_tree import RunTree
 from clickpen.core.snapshot import Frame, Snapshot, Task
 from clickpen.core.typecheck import format_type
-from clickpen.store.codec import Codec, bare, codec_of, reading
+from clickpen.store.codec import Codec, as_unreadable, codec_of, strip_metadata
 from clickpen.store.errors import Unreadable
-from clickpen.store.records import SnapshotRecord, StepRecord, fields_in, without
+from clickpen.store.records import SnapshotRecord, StepRecord, blank_fields, fields_in
 from clickpen.store.row_reader import Row, RowReader
 
 
 def versions_of(machine: AnyMachine) -> dict[str, int]:
     """Return the data versions other than 1, by the path of the flow that declares each."""
-    members = blueprint(machine).members.items()
+    members = blueprint(machine).machines.items()
     return {path: v for path, member in members if (v := member.machine.data_version) != 1}
 
 
 def newer_version_reason(machine: AnyMachine, versions: str | dict[str, int]) -> str | None:
     """Return why this code cannot load a run that newer code wrote, or None if it can."""
-    members = blueprint(machine).members
+    members = blueprint(machine).machines
     stored: dict[str, int] = json.loads(versions) if isinstance(versions, str) else versions
     for path, version in stored.items():
         if path in members and version > (ours := members[path].machine.data_version):
@@ -38,7 +38,7 @@ def newer_version_reason(machine: AnyMachine, versions: str | dict[str, int]) ->
 @contextmanager
 def opening_run(id: str) -> Iterator[None]:
     try:
-        with reading():
+        with as_unreadable():
             yield
     except Unreadable as error:
         raise Unreadable(f"cannot open the run {id!r}: {error}") from error.__cause__
@@ -80,10 +80,10 @@ def check_same_start(first: Row, tree: RunTree, input: object) -> None:
 
 def _load_run(machine: AnyMachine, reader: RowReader, node: Any) -> Snapshot:
     plan, codec = blueprint(machine), codec_of(machine)
-    run: Snapshot = reader.read(codec, without(node, "frames"))
+    run: Snapshot = reader.read(codec, blank_fields(node, "frames"))
     run.frames = ()
     for stored in SnapshotRecord(node).frames:
-        frame: Frame = reader.read(codec, without(stored.node, "state", "data"))
+        frame: Frame = reader.read(codec, blank_fields(stored.node, "state", "data"))
         member = _member(plan, frame.place.flow)
         version = reader.document["versions"].get(member.name, 1)
         if frame.modules and version < member.machine.data_version:
@@ -107,14 +107,14 @@ def _load_run(machine: AnyMachine, reader: RowReader, node: Any) -> Snapshot:
 def _read_old_data(codec: Codec, reader: RowReader, node: Any) -> Any:
     """Read data for `migrate`, which gets an object as a dict of its fields."""
     if isinstance(node, dict) and "dict" not in node and isinstance(fields_in(node), dict):
-        return bare(reader.read(codec, {"dict": fields_in(node)}, lenient=True))
+        return strip_metadata(reader.read(codec, {"dict": fields_in(node)}, lenient=True))
     return reader.read(codec, node, lenient=True)
 
 
 def _member(plan: Blueprint, path: str) -> MachineInfo:
-    if path not in plan.members:
+    if path not in plan.machines:
         raise Unreadable(f"it uses the flow {path!r}, which {plan.root.label} no longer has")
-    return plan.members[path]
+    return plan.machines[path]
 
 
 def _check_frame(plan: Blueprint, member: MachineInfo, frame: Frame) -> None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from clickpen.extras import requires_extra
-from clickpen.store.connection import DB_TIMEOUT, Connection
+from clickpen.store.database import DB_TIMEOUT, Connection
 
 with requires_extra("postgres", "a PostgreSQL store"):
     import psycopg

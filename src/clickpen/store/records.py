@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, get_args, get_origin, ge
 from clickpen.core.events import Done, Failed
 from clickpen.core.snapshot import PendingWork, Task, Timer
 from clickpen.core.typecheck import alternatives
-from clickpen.store.codec import bare, compact_json
+from clickpen.store.codec import compact_json, strip_metadata
 from clickpen.store.tags import SEQ, short_tag
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ T = TypeVar("T")
 Json: TypeAlias = Any  # a value as the codec writes it
 
 CHAIN = "@Chain"
-LISTS = ("tuple", "set", "frozenset", SEQ)
+LIST_TAGS = ("tuple", "set", "frozenset", SEQ)
 
 _tag: Callable[[Any], str] = cache(short_tag)
 
@@ -203,7 +203,7 @@ def is_a(node: Json, *classes: type) -> bool:
     return isinstance(node, dict) and any(_tag(cls) in node for cls in classes)
 
 
-def may_hold(text: str, *classes: type) -> bool:
+def may_contain(text: str, *classes: type) -> bool:
     """Return False if this JSON text has no value of these library classes. Nothing is parsed."""
     return any(f'{{"{_tag(cls)}":' in text for cls in classes)
 
@@ -218,12 +218,12 @@ def fields_in(node: Json) -> dict[str, Json]:
     return fields
 
 
-def without(node: Json, *names: str) -> Json:
+def blank_fields(node: Json, *names: str) -> Json:
     """Return a copy of a stored object in which these fields are None."""
     return {tag_of(node): fields_in(node) | dict.fromkeys(names)}
 
 
-def every(cls: type, *nodes: Json) -> list[Json]:
+def find_all(cls: type, *nodes: Json) -> list[Json]:
     """Return each outermost value of this library class in these nodes."""
     return _find_tagged(_tag(cls), nodes)
 
@@ -265,36 +265,42 @@ def stored_state(state: Any) -> str:
     return contents if isinstance(contents, str) else f"{tag}({compact_json(contents)[1:-1]})"
 
 
-def plain(node: Any) -> Any:
+def untagged(node: Any) -> Any:
     """Return a stored value as ordinary JSON, without its tags."""
     if isinstance(node, list):
-        return [plain(item) for item in node]
+        return [untagged(item) for item in node]
     if not isinstance(node, dict):
         return node
     ((tag, contents),) = node.items()
     if tag in ("date", "time", "datetime") and isinstance(contents, list):
         return contents[0]
     if not isinstance(contents, dict):
-        return plain(contents)
-    fields = {name: plain(item) for name, item in contents.items()}
-    return fields if tag == "dict" else bare(fields)
+        return untagged(contents)
+    fields = {name: untagged(item) for name, item in contents.items()}
+    return fields if tag == "dict" else strip_metadata(fields)
 
 
-def spoken(node: Any) -> str:
+def format_value(node: Any) -> str:
     """Format a stored value like `repr`, but omit chains and the library's empty fields."""
     if isinstance(node, list):
-        return f"[{', '.join(map(spoken, node))}]"
+        return f"[{', '.join(map(format_value, node))}]"
     if not isinstance(node, dict):
         return repr(node)
     ((tag, contents),) = node.items()
     if tag == CHAIN:
         return f"<{len(contents['messages'][SEQ])} messages>"
-    if tag in LISTS:
-        return spoken(contents)
+    if tag in LIST_TAGS:
+        return format_value(contents)
     if not isinstance(contents, dict):
-        return f"{tag.lstrip('@')}({spoken(contents)})"
+        return f"{tag.lstrip('@')}({format_value(contents)})"
     if tag == "dict":
-        return f"{{{', '.join(f'{key!r}: {spoken(item)}' for key, item in contents.items())}}}"
+        return (
+            f"{{{', '.join(f'{key!r}: {format_value(item)}' for key, item in contents.items())}}}"
+        )
     empty: tuple[Any, ...] = (None, "", {"tuple": []}) if tag[0] == "@" else ()
-    fields = [f"{k}={spoken(v)}" for k, v in contents.items() if v not in empty and k[0] != "$"]
-    return f"{tag.lstrip('@')}({', '.join([*map(spoken, contents.get('$args', ())), *fields])})"
+    fields = [
+        f"{k}={format_value(v)}" for k, v in contents.items() if v not in empty and k[0] != "$"
+    ]
+    return (
+        f"{tag.lstrip('@')}({', '.join([*map(format_value, contents.get('$args', ())), *fields])})"
+    )

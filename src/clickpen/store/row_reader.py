@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from clickpen.core.sequence import Seq
 from clickpen.core.updates import Transition
-from clickpen.store.codec import REF, Codec, reading
+from clickpen.store.codec import REF, Codec, as_unreadable
 from clickpen.store.errors import Unreadable
 from clickpen.store.records import FrameRecord, SnapshotRecord
 from clickpen.store.tags import SEQ
@@ -46,7 +46,7 @@ class RowReader:
         """Advance by one row, and return that row's body."""
         if not row.body:
             raise Unreadable(f"the store is damaged: step {row.number} is missing")
-        with reading():
+        with as_unreadable():
             body: dict[str, Any] = json.loads(row.body)
             if row.whole:
                 self.document, self.defined, self.values, self.size = body["all"], {}, {}, 0
@@ -69,15 +69,15 @@ class RowReader:
         def resolve(number: int) -> Any:
             if number not in values and not isinstance(self.defined[number], list):
                 values[number] = codec._read(self.defined[number])
-            for new in self._line(number, values.__contains__):
+            for new in self._node_numbers(number, values.__contains__):
                 before, item = self.defined[new]
                 values[new] = values.get(before, Seq()).append(codec._read(item, resolve, lenient))
             return values[number]
 
-        with reading():
+        with as_unreadable():
             return codec._read(node, resolve, lenient)
 
-    def update(self, codec: Codec, parts: Iterable[Any]) -> Any:
+    def read_update(self, codec: Codec, parts: Iterable[Any]) -> Any:
         """Decode an update of the latest row. A transition is stored as a list of its fields."""
         first, *rest = self.read(codec, list(parts), lenient=True)
         if not rest:
@@ -95,14 +95,19 @@ class RowReader:
         if tag == REF and not isinstance(self.defined[contents], list):
             return self.defined[contents]
         if tag == REF:
-            tag, contents = SEQ, [self.defined[number][1] for number in self._line(contents)]
+            tag, contents = (
+                SEQ,
+                [self.defined[number][1] for number in self._node_numbers(contents)],
+            )
         if isinstance(contents, dict):
             contents = {key: self.expand(item, edit) for key, item in contents.items()}
         else:
             contents = self.expand(contents, edit)
         return {tag: edit(tag, contents) if edit else contents}
 
-    def _line(self, number: int, known: Callable[[int], bool] = lambda _: False) -> list[int]:
+    def _node_numbers(
+        self, number: int, known: Callable[[int], bool] = lambda _: False
+    ) -> list[int]:
         """Return the numbers of a sequence's nodes up to this one, after the last `known` node."""
         numbers = []
         while number and not known(number):

@@ -29,7 +29,7 @@ from clickpen.store.tags import SEQ
 
 MAX_ROW = 250_000_000  # characters; the limit of both databases is four times this
 CHECKPOINT_RATIO = 4  # a checkpoint must replace rows of this many times its size
-SMALL = 64_000  # rows of fewer characters in all are cheap to read, and need no checkpoint
+ALWAYS_CHEAP = 64_000  # rows of fewer characters in all are cheap to read, and need no checkpoint
 MIN_SHARED = 100  # text or bytes of this length are written once, and then referred to
 
 _ABSENT = object()
@@ -155,7 +155,7 @@ def storable_signal(machine: AnyMachine, signal: Signal) -> Signal:
         return signal
     storable = blueprint(machine).storable
     if isinstance(signal.outcome, Failed):
-        error = storable.plain(signal.outcome.error)
+        error = storable.storable_error(signal.outcome.error)
         return replace(signal, outcome=replace(signal.outcome, error=error))
     try:
         with as_unstorable():
@@ -177,7 +177,7 @@ def _threshold(size: int) -> int:
 
     It is a power of two, so that every process that loads the run agrees, and tries stay rare.
     """
-    return max(SMALL, 1 << size.bit_length())
+    return max(ALWAYS_CHEAP, 1 << size.bit_length())
 
 
 @dataclass(slots=True, eq=False)

@@ -3,7 +3,7 @@
 import sqlite3
 from pathlib import Path
 
-from clickpen.store.connection import DB_TIMEOUT, Connection
+from clickpen.store.database import DB_TIMEOUT, Connection
 
 _ADVICE = {
     sqlite3.SQLITE_BUSY: f"is locked: another process has held it for {DB_TIMEOUT:g} s",

@@ -18,10 +18,9 @@ from clickpen.core.machine import AnyMachine
 from clickpen.core.signals import Decide
 from clickpen.core.snapshot import Snapshot, root_of
 from clickpen.core.step_state import work_id_of
-from clickpen.store import commits, history, inbox, listing, schema
-from clickpen.store.codec import codec_of, reading
-from clickpen.store.connection import Connection
-from clickpen.store.db_thread import DbThread
+from clickpen.store import commits, database, history, inbox, listing, records
+from clickpen.store.codec import REF, as_unreadable, codec_of
+from clickpen.store.database import Connection, DbThread
 from clickpen.store.errors import StoreError
 from clickpen.store.history import RunInfo, Status, Step
 from clickpen.store.listing import Overview, RunQuery
@@ -47,10 +46,10 @@ class Store:
             raise RuntimeError("this Store is open already")
         db_thread = self._thread = DbThread(self._db)
         try:
-            if not await db_thread.read(schema.exists):
+            if not await db_thread.read(database.schema_exists):
                 if not self._create:
                     raise StoreError(f"there is no store in {self._db.label}")
-                await db_thread.write("", schema.create)
+                await db_thread.write("", database.create_schema)
         except BaseException:
             await self.__aexit__()
             raise
@@ -96,7 +95,7 @@ class Store:
     async def history(self, id: str, first: int = 1, last: int | None = None) -> list[Step]:
         """Return the steps of a run and its children, which are numbered from 1."""
         rows = await self._rows(checked_id(id), first, last)
-        return await asyncio.to_thread(history.steps, rows, first)
+        return await asyncio.to_thread(history.read_steps, rows, first)
 
     async def snapshot(self, id: str, machine: AnyMachine, step: int | None = None) -> Snapshot:
         """Return a run or a child as it was after a step, by default the latest."""
@@ -108,7 +107,7 @@ class Store:
     async def dump(self, id: str, step: int | None = None) -> dict[str, Any]:
         """Return the snapshots of a run and its children by id, as the codec's JSON."""
         reader = await self._reader_at(id, step)
-        with reading():
+        with as_unreadable():
             runs = reader.document["runs"].items()
             return {id + suffix: reader.expand(node) for suffix, node in runs}
 
@@ -180,14 +179,14 @@ class Store:
         return runs[0]
 
     async def _step_range(self, id: str) -> tuple[int, int]:
-        return await self._db_thread.read(history.kept, id)
+        return await self._db_thread.read(history.step_range, id)
 
     async def _rows(self, id: str, first: int, last: int | None) -> list[Row]:
-        return await self._db_thread.read(history.rows, id, first, last)
+        return await self._db_thread.read(history.fetch_rows, id, first, last)
 
     async def _steps(self, id: str, first: int, last: int) -> list[Row]:
         """Return only these rows, without the earlier rows that they build on."""
-        return await self._db_thread.read(commits.steps, id, first, last)
+        return await self._db_thread.read(commits.fetch_steps, id, first, last)
 
     async def _rows_at(self, id: str, step: int | None) -> list[Row]:
         return await self._db_thread.read(history.rows_at, id, step)
@@ -225,3 +224,34 @@ def _connection(where: str | os.PathLike[str], create: bool) -> Connection:
     if not (path := Path(text).expanduser()).exists() and not create:
         raise StoreError(f"there is no store {path}")
     return SQLite(path)
+
+
+class StepReader:
+    """A cursor for use by one task. In a step's content, a chain has only its last message."""
+
+    def __init__(self, store: Store, run: str) -> None:
+        self._store, self._run, self._reader = store, run, RowReader()
+
+    async def read(self, after: int, limit: int) -> list[Step]:
+        """Return up to `limit` steps after step `after`, skipping any that are pruned."""
+        store, run, first = self._store, self._run, after + 1
+        reader, self._reader = self._reader, RowReader()  # a cancelled read must not be resumed
+        rows = await store._steps(run, first, after + limit) if 0 < after == reader.step else []
+        if not rows or rows[0].number != first:
+            low, high = await store._step_range(run)
+            first = max(first, low)
+            rows = await store._rows(run, first, first + limit - 1) if first <= high else []
+        steps = await asyncio.to_thread(history.read_steps, rows, first, reader, _shorten_chains)
+        self._reader = reader
+        return steps
+
+
+def _shorten_chains(reader: RowReader, node: Any) -> Any:
+    match node:
+        case list():
+            return [_shorten_chains(reader, item) for item in node]
+        case {records.CHAIN: {"messages": messages} as chain} if REF in messages:
+            return {records.CHAIN: chain | {"messages": [reader.defined[messages[REF]][1]]}}
+        case dict():
+            return {key: _shorten_chains(reader, item) for key, item in node.items()}
+    return node

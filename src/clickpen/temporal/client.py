@@ -20,7 +20,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from clickpen.core.errors import NotRunning, Overloaded, Unstorable
 from clickpen.core.snapshot import root_of
-from clickpen.store.connection import DB_TIMEOUT, Connection
+from clickpen.store.database import DB_TIMEOUT, Connection
 from clickpen.store.errors import StoreError, Unreadable
 from clickpen.store.inbox import MAX_MESSAGE
 from clickpen.store.store import Store

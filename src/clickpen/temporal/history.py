@@ -260,14 +260,14 @@ class TemporalView(RunView):
             return Failed(LookupError(why))
         if reply == ACCEPTED:
             return Done()
-        return self.decode(reply) if reply else None
+        return self.decode_reply(reply) if reply else None
 
     def on_record(self, record: BatchRecord) -> None:
         for key in self.callers.keys() & record.answers.keys():
-            self.answer(key, self.decode(record.answers[key]))
+            self.settle_callers(key, self.decode_reply(record.answers[key]))
         for key in self.callers.keys() & record.book.get("seen", {}).keys():
             if outcome := self.reply_to(key):
-                self.answer(key, outcome)
+                self.settle_callers(key, outcome)
         gated = {step: list(group) for step, group in groupby(record.gated, lambda entry: entry[0])}
         try:
             for rows in [[row] for row in record.rows] if gated else filter(None, [record.rows]):

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 from clickpen.core.sequence import Seq
 from clickpen.core.snapshot import SEPARATOR, Frame, Snapshot, Task
 from clickpen.core.storable import JSON_TYPES
-from clickpen.store.codec import REF, Codec, compact_json, reading
+from clickpen.store.codec import REF, Codec, as_unreadable, compact_json
 from clickpen.store.commits import Summary
 from clickpen.store.errors import Unreadable
 from clickpen.store.row_reader import Row
@@ -48,7 +48,7 @@ class BatchRecord:
     @classmethod
     def loads(cls, text: str) -> BatchRecord:
         first, *bodies = text.split("\n")
-        with reading():
+        with as_unreadable():
             head = json.loads(first)
             if (found := head.pop("format")) > FORMAT:
                 why = f"it has format {found}, and this reads {FORMAT}: upgrade clickpen"
@@ -162,7 +162,7 @@ def read_result(codec: Codec, text: str, arguments: tuple[Any, ...]) -> Any:
             value = _frozen_parts(codec, value)[key]
         return value[:length].extend(codec._read(suffix, resolve))
 
-    with reading():
+    with as_unreadable():
         return codec._read(json.loads(text), resolve)
 
 

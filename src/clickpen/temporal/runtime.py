@@ -26,7 +26,7 @@ from clickpen.runtime.catalog import MachineCatalog
 from clickpen.runtime.logs import log
 from clickpen.runtime.process import Host
 from clickpen.runtime.runtime import Runtime
-from clickpen.runtime.stream import Answer, unwrap
+from clickpen.runtime.stream import ReplyFuture, unwrap
 from clickpen.runtime.view import ViewAddress
 from clickpen.store.inbox import InboxMessage
 from clickpen.store.load import check_same_start, load_tree
@@ -70,15 +70,19 @@ class TemporalRuntime(Runtime):
         super().__init__(lease=lease, grace=grace)
         if seconds(lease) < 1:
             raise ValueError("on Temporal, a lease is at least a second")
-        self._cluster, self._where, self._catalog = cluster, store, MachineCatalog(machines)
+        self._cluster, self._store_location, self._catalog = (
+            cluster,
+            store,
+            MachineCatalog(machines),
+        )
         self._machines = self._catalog.served
         task_queue = task_queue or os.environ.get("CLICKPEN_TASK_QUEUE") or "clickpen"
         self._queue_prefix, self._work = checked_name(task_queue, "a task queue's name"), work
 
     async def _open_backend(self) -> TemporalBackend:
-        cluster, (lease, grace) = self._cluster, self._times
+        cluster, (lease, grace) = self._cluster, self._lease_and_grace
         sdk = cluster if isinstance(cluster, Client) else await connect(cluster)
-        store = None if self._where is None else Store(self._where, create=True)
+        store = None if self._store_location is None else Store(self._store_location, create=True)
         client = TemporalClient(sdk, BlobStore(store), self._queue_prefix, lease)
         with client.rpc_errors():  # Fail early if the namespace does not exist.
             request = DescribeNamespaceRequest(namespace=sdk.namespace)
@@ -268,10 +272,10 @@ class TemporalAddress(ViewAddress[TemporalBackend, TemporalView]):
 
     async def _send_item(self, item: payloads.InboxItem) -> Done | Failed:
         view = self._view
-        answer: Answer = self.host.loop.create_future()
+        answer: ReplyFuture = self.host.loop.create_future()
         if item.kind != "signal":
             view.follow()
-            view.expect(item.key, answer)
+            view.add_caller(item.key, answer)
         try:
             if await self._backend.client.send(item):
                 return Done() if item.kind == "signal" else await answer

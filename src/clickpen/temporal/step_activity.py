@@ -20,7 +20,7 @@ from clickpen.core.approvals import Approval
 from clickpen.core.errors import Stopped, Unstorable
 from clickpen.core.events import Down, Failed
 from clickpen.core.machine import AnyMachine
-from clickpen.core.run_tree import Envelope, RunEffect, RunTree, refusal_in
+from clickpen.core.run_tree import Envelope, RunEffect, RunTree, pop_refusal
 from clickpen.core.signals import Expired, Leave, Restarted, Stop, WoundUp
 from clickpen.core.snapshot import SEPARATOR, Snapshot, lineage, parent_of
 from clickpen.core.step_state import work_id_of
@@ -214,7 +214,7 @@ class BatchRunner:
             return None
         run_effects = self._tree.advance(envelope, self._now, self._host.observe)
         self._host.observe()
-        refusal = refusal_in(run_effects) if is_message else None
+        refusal = pop_refusal(run_effects) if is_message else None
         self._builder.record(envelope, self._now, run_effects)
         if not is_message:
             self._collect()

@@ -12,7 +12,7 @@ from clickpen.core.actions import seconds
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.errors import NotRunning
 from clickpen.store.commits import Summary
-from clickpen.store.history import RunInfo, check_kept
+from clickpen.store.history import RunInfo, check_in_range
 from clickpen.store.inbox import ENDED, InboxMessage
 from clickpen.store.listing import Overview, RunQuery, overview_of
 from clickpen.store.row_reader import Row
@@ -100,7 +100,7 @@ class TemporalStore(Store):
 
     async def _rows_at(self, id: str, step: int | None) -> list[Row]:
         rows = await self._rows_back_to(id, step)
-        check_kept(id, step, rows[0].number, rows[-1].number)
+        check_in_range(id, step, rows[0].number, rows[-1].number)
         return _from_checkpoint(rows, step or rows[-1].number, step)
 
     async def _rows_back_to(self, id: str, step: int | None) -> list[Row]:

@@ -22,7 +22,7 @@ Counts: TypeAlias = dict[str, dict[tuple[str, ...], bool]]
 def untaken_edges(machine: AnyMachine, taken: Collection[tuple[str, Any, Any]]) -> tuple[str, ...]:
     """Return the declared edges that match no (class name, source, target) in `taken`."""
     edges: dict[str, bool] = {}
-    for info in blueprint(machine).members.values():
+    for info in blueprint(machine).machines.values():
         own = [(before, after) for label, before, after in taken if label == info.label]
         for source, targets in info.graph.edges.items():
             for target in targets:

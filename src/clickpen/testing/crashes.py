@@ -30,8 +30,7 @@ from clickpen.runtime.durable import StoreBackend
 from clickpen.runtime.runtime import Runtime
 from clickpen.runtime.worker import Worker
 from clickpen.store import commits, history
-from clickpen.store.connection import Connection
-from clickpen.store.db_thread import DbThread
+from clickpen.store.database import Connection, DbThread
 from clickpen.store.sqlite import SQLite
 from clickpen.testing.clock import VirtualTimeLoop, run_on
 from clickpen.testing.diff import Comparer, format_differences
@@ -223,7 +222,7 @@ def _resolve(future: asyncio.Future[Any], error: BaseException | None, result: o
 
 def _steps_of(db: Connection, commit: commits.Commit) -> list[history.Step]:
     earlier = history.rows_at(db, commit.run, commit.step) if commit.step else []
-    return history.steps([*earlier, *commit.rows], commit.step + 1)
+    return history.read_steps([*earlier, *commit.rows], commit.step + 1)
 
 
 def _format_steps(what: str, steps: list[history.Step]) -> list[str]:

@@ -34,11 +34,11 @@ from clickpen.core.updates import Transition
 from clickpen.llm.text import escape_controls
 from clickpen.runtime.commit_builder import CommitBuilder
 from clickpen.store import history
-from clickpen.store.codec import codec_of, compact_json, reading
-from clickpen.store.connection import Connection
+from clickpen.store.codec import as_unreadable, codec_of, compact_json
+from clickpen.store.database import Connection
 from clickpen.store.errors import Unreadable
 from clickpen.store.load import load_tree
-from clickpen.store.records import StepRecord, may_hold
+from clickpen.store.records import StepRecord, may_contain
 from clickpen.store.row_reader import Row, RowReader
 from clickpen.store.store import Store
 from clickpen.testing import files
@@ -86,7 +86,7 @@ def save_run(
             "whole": bool(row.whole),
             "body": json.loads(row.body),
         }
-        for row, step in zip(rows, history.steps(rows, 1), strict=True)
+        for row, step in zip(rows, history.read_steps(rows, 1), strict=True)
     ]
     saved: SavedRun = {"run": id, "replies": replies, "steps": steps}
     if machine is not None:
@@ -119,7 +119,9 @@ async def _fetch(location: str | os.PathLike[str], id: str) -> tuple[list[Row], 
     def read(db: Connection, id: str) -> tuple[list[Row], dict[str, Any]]:
         answered = "run = ? AND kind = 'call' AND reply IS NOT NULL ORDER BY number"
         replies = db.rows(f"SELECT number, reply FROM clickpen_messages WHERE {answered}", id)
-        return history.rows(db, id, 1, None), {str(n): json.loads(reply) for n, reply in replies}
+        return history.fetch_rows(db, id, 1, None), {
+            str(n): json.loads(reply) for n, reply in replies
+        }
 
     async with Store(location) as store:
         return await store._db_thread.read(read, checked_id(id))
@@ -189,7 +191,7 @@ class Replayer:
             self._tree.pending = load_tree(self._machine, self._id, self._inputs).pending
             run_effects = []
         elif signal is not None:
-            with reading():
+            with as_unreadable():
                 run = self._id + record.run
             run_effects = self._tree.advance((run, signal), now)
             if isinstance(signal, Call) and str(signal.caller.id) in self._saved["replies"]:
@@ -201,7 +203,7 @@ class Replayer:
         return self._compare(step, record, run_effects) if compare else []
 
     def _begin(self, record: StepRecord, now: float) -> list[RunEffect]:
-        with reading():
+        with as_unreadable():
             nodes = [self._inputs.root.context, self._inputs.root.name, record.signal]
         context, name, begin = self._inputs.read(self._codec, nodes)
         root = initial_snapshot(self._machine, self._id, context, name, True)
@@ -232,8 +234,8 @@ class Replayer:
     def _compare(self, step: SavedStep, record: StepRecord, today: list[RunEffect]) -> list[str]:
         visible = self._commit_builder._visible_update
         new = [(run.id, update) for run, effect in today if (update := visible(run, effect))]
-        with reading():
-            read = self._stored.update
+        with as_unreadable():
+            read = self._stored.read_update
             old = [(self._id + run, read(self._codec, parts)) for run, *parts in record.updates]
         old_edges, old_values = self._split_updates(old)
         new_edges, new_values = self._split_updates(new)
@@ -270,12 +272,16 @@ class Replayer:
         for _, effect in today:
             if isinstance(effect, effects.SendTo):
                 outgoing.append((f"the message to {effect.name!r}", effect.message))
-                if may_hold(self._codec.dumps(effect.message), Caller):  # The receiver answers it.
+                if may_contain(
+                    self._codec.dumps(effect.message), Caller
+                ):  # The receiver answers it.
                     self._unanswered.clear()
             elif isinstance(effect, effects.Respond):
                 number, outcome = str(effect.caller.id), effect.outcome
                 if not isinstance(outcome, Done):
-                    outcome = replace(outcome, error=self._plan.storable.plain(outcome.error))
+                    outcome = replace(
+                        outcome, error=self._plan.storable.storable_error(outcome.error)
+                    )
                 outgoing.append((where := f"the reply to call {number}", outcome))
                 own_call = root_of(effect.caller.run) == self._id
                 unanswered = self._unanswered.pop(number, None) if own_call else None
@@ -287,7 +293,7 @@ class Replayer:
         self.outgoing[step["step"]] = saved
         if "says" not in step:
             return
-        with reading():
+        with as_unreadable():
             before = [(where, self._read(node)) for where, node in step["says"]]
         for old, new in zip_longest(before, outgoing, fillvalue=("", ABSENT)):
             if old[0] == new[0] or not (old[0] and new[0]):
@@ -305,7 +311,7 @@ class Replayer:
             child = self._child_prefix(run.id)
             parts[f"{child}outcome"] = run.outcome
             for frame in run.frames:
-                flow = child + self._plan.members[frame.place.flow].label
+                flow = child + self._plan.machines[frame.place.flow].label
                 if frame.place.path:
                     flow += f" ({'/'.join(frame.place.path)})"
                 parts |= {f"{flow}, {name}": getattr(frame, name) for name in _FRAME_FIELDS}

@@ -17,7 +17,7 @@ from clickpen.core.blueprint import Blueprint, MachineInfo, blueprint
 from clickpen.core.engine import initial_snapshot
 from clickpen.core.events import Call, Caller, Cast, Done, Event, Info, Request
 from clickpen.core.machine import AnyMachine
-from clickpen.core.run_tree import MAX_STEPS, Envelope, RunEffect, RunTree, refusal_in
+from clickpen.core.run_tree import MAX_STEPS, Envelope, RunEffect, RunTree, pop_refusal
 from clickpen.core.sequence import Seq
 from clickpen.core.signals import Begin, Decide, Expired, Finished, Stop
 from clickpen.core.snapshot import Frame, PendingWork, Routed, Snapshot, Task, Timer, lineage
@@ -69,7 +69,7 @@ class Simulation:
 
     def member(self, frame: Frame) -> MachineInfo:
         """Return the module that handles a frame's events."""
-        return self.plan.members[frame.modules[-1] if frame.modules else frame.place.flow]
+        return self.plan.machines[frame.modules[-1] if frame.modules else frame.place.flow]
 
     def named(self, name: str) -> Snapshot | None:
         return self.runs.get(self.names.lookup(name) or "")
@@ -84,7 +84,7 @@ class Simulation:
                         yield RunningTask(self.name_of(task), task.args, run.id, id, task)
 
     def name_of(self, task: Task) -> str:
-        return task_name(self.plan.members[task.module], task.method, task.args)
+        return task_name(self.plan.machines[task.module], task.method, task.args)
 
     def timers(self) -> list[PendingTimer]:
         found = []
@@ -128,7 +128,7 @@ class Simulation:
         if envelope:
             sim._record_signal(envelope)
         run_effects = tree.advance(envelope, now) if envelope else tree.restart(now)
-        if send and (refusal := refusal_in(run_effects)):
+        if send and (refusal := pop_refusal(run_effects)):
             sim._post(tree, registry.bounce(send.sender, send.name, str(refusal)))
         for advances in range(MAX_ADVANCES + 1):
             if not tree.pending:

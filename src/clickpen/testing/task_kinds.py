@@ -8,7 +8,7 @@ from typing import Any
 
 from clickpen.core.blueprint import Blueprint, MachineInfo
 from clickpen.core.states import suggest
-from clickpen.flows.task_kinds import marked_kind
+from clickpen.flows.protocol import marked_kind
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Reply, ToolCall, ToolResult
 from clickpen.llm.tools import Tool, toolbox
@@ -45,7 +45,7 @@ def tools_of(member: MachineInfo) -> Mapping[str, Tool]:
 
 
 def check_task_name(plan: Blueprint, name: str) -> None:
-    members = plan.members.values()
+    members = plan.machines.values()
     names = {method for member in members for method in member.tasks if method[0] != "_"}
     names |= {tool for member in members for tool in tools_of(member)}
     if name not in names and not any(name in member.tasks for member in members):

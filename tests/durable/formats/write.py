@@ -25,7 +25,7 @@ from clickpen import (
 )
 from clickpen.flows import ByPattern
 from clickpen.stateless import Agent, Command, Pause, Server
-from clickpen.store.schema import VERSION
+from clickpen.store.database import VERSION
 from clickpen.supervision import Supervisor, monitor
 from clickpen.testing import ScriptedModel, run_virtual
 from tests.durable.machines import Add, Alarm, Book, Work

@@ -13,12 +13,12 @@ from clickpen.store.history import state_column
 from clickpen.store.row_reader import Row
 from clickpen.store.row_writer import RowWriter
 from clickpen.testing import Finding, Scenario
+from clickpen.testing.explorer.choices import apply_choice
 from clickpen.testing.explorer.explore import Explorer
-from clickpen.testing.explorer.moves import apply_choice
 from clickpen.testing.simulation import Simulation
 
 
-async def store_finding(store: Store, scenario: Scenario, findings: Sequence[Finding]) -> None:
+async def store_findings(store: Store, scenario: Scenario, findings: Sequence[Finding]) -> None:
     """Store each finding as a failed run, so that no worker resumes it."""
     explorer, machine = Explorer(scenario), type(scenario.machine).__name__
     for number, finding in enumerate(findings, 1):

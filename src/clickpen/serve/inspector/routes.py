@@ -67,7 +67,7 @@ class Inspector:
         """Each machine's charts, keyed by the names that snapshots use for flows and modules."""
         charts = {}
         for name, served in self.machines.items():
-            members, codec = blueprint(served.machine).members, codec_of(served.machine)
+            members, codec = blueprint(served.machine).machines, codec_of(served.machine)
             charts[name] = {flow: declared_chart(member, codec) for flow, member in members.items()}
         return charts
 
@@ -85,7 +85,9 @@ class Inspector:
         return stats
 
 
-def introduce(app: FastAPI, machines: Mapping[str, AnyMachine], *, traces: bool = False) -> None:
+def register_machines(
+    app: FastAPI, machines: Mapping[str, AnyMachine], *, traces: bool = False
+) -> None:
     """Let the inspector draw these machines, in an app that does not run them."""
     served = {name: ServedMachine(name, machine) for name, machine in machines.items()}
     app.state.inspector = Inspector(served, traces)

@@ -9,8 +9,8 @@ from clickpen.llm.messages import Reply, Usage
 from clickpen.serve.inspector.diagram import Chart, state_label
 from clickpen.serve.inspector.timeline import Bookmarks, step_usage
 from clickpen.store import RunInfo, Store
-from clickpen.store.codec import reading
-from clickpen.store.records import StepRecord, may_hold
+from clickpen.store.codec import as_unreadable
+from clickpen.store.records import StepRecord, may_contain
 from clickpen.store.row_reader import Row, RowReader
 
 BATCH_SIZE = 2_000  # rows in one read, so that a worker's commit never waits long behind it
@@ -47,11 +47,13 @@ class RunStats:
                 self._step = last
 
     def _add_rows(self, reader: RowReader | None, rows: list[Row]) -> None:
-        with reading():
+        with as_unreadable():
             for row in rows:
                 if reader:
                     self._add_transitions(reader, StepRecord(reader.apply(row)))
-                relevant = row.number > self._usage_steps[-1] and may_hold(row.body, Reply, Outcome)
+                relevant = row.number > self._usage_steps[-1] and may_contain(
+                    row.body, Reply, Outcome
+                )
                 if relevant and (usage := step_usage(StepRecord(json.loads(row.body)))):
                     self._usage_totals.append(self._usage_totals[-1] + usage)
                     self._usage_steps.append(row.number)

@@ -18,8 +18,8 @@ from clickpen.serve.inspector.diagram import BoxBuilder, Chart, FlowInstance, la
 from clickpen.serve.inspector.stats import RunStats
 from clickpen.serve.inspector.timeline import AppliedStep, FlowNode, FlowTree, truncate
 from clickpen.store import records
-from clickpen.store.codec import bare, reading
-from clickpen.store.records import Json, fields_in, spoken, stored_state, view_as
+from clickpen.store.codec import as_unreadable, strip_metadata
+from clickpen.store.records import Json, fields_in, format_value, stored_state, view_as
 from clickpen.store.row_reader import Row
 from clickpen.store.tags import class_name
 
@@ -43,7 +43,7 @@ class StepView:
 
     def render(self, reader: timeline.CachingReader, row: Row) -> dict[str, Any]:
         """Apply the reader's next row, and return the page's JSON for that step."""
-        with reading():
+        with as_unreadable():
             before = timeline.flow_tree(reader)
             step = timeline.apply_step(reader, row)
             after = timeline.flow_tree(reader)
@@ -91,7 +91,9 @@ class StepView:
             if via in before:
                 changes: Iterable[Change] = diff(before[via].frame.data, flow.frame.data)
             else:
-                changes = [] if flow.frame.data is None else [("", None, spoken(flow.frame.data))]
+                changes = (
+                    [] if flow.frame.data is None else [("", None, format_value(flow.frame.data))]
+                )
             for path, *values in changes:
                 old, new = (value and truncate(value, MAX_VALUE) for value in values)
                 yield {"flow": self._flow_title(flow), "path": path, "before": old, "after": new}
@@ -106,7 +108,7 @@ class StepView:
     def _data(self, flow: FlowNode) -> dict[str, Any]:
         data = flow.frame.data
         contents = next(iter(data.values())) if isinstance(data, dict) else None
-        fields = bare(contents) if isinstance(contents, dict) else {"data": data}
+        fields = strip_metadata(contents) if isinstance(contents, dict) else {"data": data}
         if not flow.frame.flow and flow.snapshot.context is not None:
             fields = {"(context)": flow.snapshot.context} | fields
         return {
@@ -123,22 +125,22 @@ def _pending_items(flow: FlowNode) -> Iterator[tuple[str, str, str, Timer | None
         match work:
             case Task():
                 attempt = f" (attempt {work.attempt})" if work.attempt > 1 else ""
-                arguments = ", ".join(map(spoken, work.args))
+                arguments = ", ".join(map(format_value, work.args))
                 yield "task" if work.running else "retry", name + attempt, arguments, work.timer
             case PendingWork(approval=Approval() as approval):
-                yield "approval", name, spoken(approval.arguments), None
+                yield "approval", name, format_value(approval.arguments), None
             case PendingWork() if work.kind != "delegate":  # The diagram shows delegates.
                 yield work.kind, name, "", None
     for slot, timer in flow.frame.timers.items():
         assert timer.event  # Only a task's timer has no event.
-        content = "" if timer.event.content is None else spoken(timer.event.content)
+        content = "" if timer.event.content is None else format_value(timer.event.content)
         yield "timer", timer.event.name or f"{slot} timeout", content, timer
     if flow.down:
-        yield "down", flow.key, spoken(flow.down), None
+        yield "down", flow.key, format_value(flow.down), None
     held = flow.snapshot.held if flow.key else []
     for kind, events in (("postponed", flow.frame.postponed), ("held", held)):
         for event in events:
-            content = spoken(fields_in(event).get("message", event))
+            content = format_value(fields_in(event).get("message", event))
             yield kind, class_name(records.tag_of(event)), content, None
 
 
@@ -150,7 +152,7 @@ def _user_event(step: AppliedStep) -> Json:
         case Decide():
             return fields_in(step.stored_signal)["decision"]
         case Call() | Expired():
-            return records.without(step.stored_signal, "caller", "id")
+            return records.blank_fields(step.stored_signal, "caller", "id")
     return step.stored_signal
 
 
@@ -160,7 +162,7 @@ def _transition_json(transition: timeline.TransitionRow) -> dict[str, Any]:
 
 
 def _format(value: Json) -> str:
-    return truncate(spoken(value), MAX_VALUE)
+    return truncate(format_value(value), MAX_VALUE)
 
 
 def _capped(items: Iterable[Any]) -> dict[str, Any]:
@@ -188,7 +190,7 @@ class ChainView(NamedTuple):
 def _chains(flows: FlowTree, step: AppliedStep) -> Iterator[ChainView]:
     """Yield the chain of a task that just finished, then of pending tasks, then the kept chains."""
     if isinstance(step.signal, Finished) and isinstance(step.work, Task):
-        replies = records.every(Reply, step.stored_signal)
+        replies = records.find_all(Reply, step.stored_signal)
         yield from _task_chain(step.work, fields_in(replies[0])["message"] if replies else None)
     for flow in flows.values():
         for work in flow.frame.work:
@@ -236,7 +238,7 @@ def diff(old: Json, new: Json, path: str = "") -> Iterator[Change]:
         return
     (tag, before), (new_tag, after) = _unpack(old), _unpack(new)
     if tag != new_tag or tag is None or records.is_a(new, *_ATOMIC):
-        yield path, spoken(old), spoken(new)
+        yield path, format_value(old), format_value(new)
     elif tag == records.CHAIN:  # Its usage is skipped, because the replies already show it.
         yield from diff(before["messages"], after["messages"], path)
         for name in ("system", "opening"):
@@ -247,9 +249,9 @@ def diff(old: Json, new: Json, path: str = "") -> Iterator[Change]:
             if name in before and name in after:
                 yield from diff(before[name], after[name], subpath)
             elif name in before:
-                yield subpath, spoken(before[name]), None
+                yield subpath, format_value(before[name]), None
             else:
-                yield subpath, None, spoken(after[name])
+                yield subpath, None, format_value(after[name])
     else:
         yield from _diff_lists(before, after, path)
 
@@ -263,8 +265,10 @@ def _unpack(node: Json) -> tuple[str | None, Any]:
     ((tag, contents),) = node.items()
     if tag == "dict":
         pairs = contents.items() if isinstance(contents, dict) else contents
-        return tag, {spoken(key): item for key, item in pairs}
-    return (tag, contents) if tag in records.LISTS or isinstance(contents, dict) else (None, None)
+        return tag, {format_value(key): item for key, item in pairs}
+    return (
+        (tag, contents) if tag in records.LIST_TAGS or isinstance(contents, dict) else (None, None)
+    )
 
 
 def _diff_lists(old: list[Json], new: list[Json], path: str) -> Iterator[Change]:
@@ -280,9 +284,9 @@ def _diff_lists(old: list[Json], new: list[Json], path: str) -> Iterator[Change]
             yield from diff(*pair, f"{path}[{index}]")
         return
     for index, item in enumerate(removed, prefix):
-        yield f"{path}[{index}]", spoken(item), None
+        yield f"{path}[{index}]", format_value(item), None
     for index, item in enumerate(added, prefix):
-        yield f"{path}[{index}]", None, spoken(item)
+        yield f"{path}[{index}]", None, format_value(item)
 
 
 def _same(old: Json, new: Json) -> bool:

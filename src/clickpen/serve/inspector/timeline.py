@@ -22,8 +22,8 @@ from clickpen.flows.protocol import Outcome
 from clickpen.llm.messages import Reply, ToolCall, ToolResult, Usage
 from clickpen.serve.errors import redact
 from clickpen.store import RunInfo, Store, records
-from clickpen.store.codec import REF, reading
-from clickpen.store.records import Json, StepRecord, every, spoken, view, view_as
+from clickpen.store.codec import REF, as_unreadable
+from clickpen.store.records import Json, StepRecord, find_all, format_value, view, view_as
 from clickpen.store.row_reader import Row, RowReader
 from clickpen.store.tags import SEQ, class_name, short_tag
 
@@ -69,7 +69,7 @@ class CachingReader(RowReader):
         if not (isinstance(node, dict) and REF in node and type(self.defined[node[REF]]) is list):
             return super().expand(node, _redact_error)
         with _SEQUENCES_LOCK:
-            for number in self._line(node[REF], self.values.__contains__):
+            for number in self._node_numbers(node[REF], self.values.__contains__):
                 previous, item = self.defined[number]
                 items, length = self.values.get(previous) or ([], 0)
                 item = self.expand(item)
@@ -190,7 +190,7 @@ class AppliedStep(NamedTuple):
 
 
 def apply_step(reader: CachingReader, row: Row) -> AppliedStep:
-    with reading():
+    with as_unreadable():
         # Applying a row changes the document in place, so the work is looked up first.
         work = _find_work(reader, StepRecord(json.loads(row.body))) if row.body else None
         elapsed = None if reader.time is None else max(0, row.time - reader.time)
@@ -213,7 +213,7 @@ def _find_work(reader: RowReader, record: StepRecord) -> Task | PendingWork | No
 
 
 def timeline_entry(step: AppliedStep) -> dict[str, Any]:
-    with reading():
+    with as_unreadable():
         kind, title, detail = _summarize(step)
         if step.record.note:
             title, detail = step.record.note, ""
@@ -236,7 +236,7 @@ def step_usage(record: StepRecord) -> Usage | None:
     """Return the usage of the `Outcome`, or else the replies, that a task returned in this step."""
     match view_as(Finished, record.signal):
         case Finished(outcome=Done(result)):
-            if nodes := every(Outcome, result) or every(Reply, result):
+            if nodes := find_all(Outcome, result) or find_all(Reply, result):
                 return sum((view(Usage, records.fields_in(n)["usage"]) for n in nodes), Usage())
     return None
 
@@ -265,7 +265,7 @@ def _summarize(step: AppliedStep) -> tuple[str, str, str]:
             return "other", "started", _as_text(input)
         case Call(message) | Cast(message) | Info(message):
             return "message", type(step.signal).__name__.lower(), _as_text(message)
-        case Finished(outcome=Done(value)) if replies := every(Reply, value):
+        case Finished(outcome=Done(value)) if replies := find_all(Reply, value):
             message = view(Reply, replies[-1]).message
             calls = ", ".join(call.name for call in message.calls)
             return "model", "model", f"calls {calls}" if calls else message.text
@@ -285,7 +285,7 @@ def _summarize(step: AppliedStep) -> tuple[str, str, str]:
 
 
 def _as_text(value: Json) -> str:
-    return "" if value is None else value if isinstance(value, str) else spoken(value)
+    return "" if value is None else value if isinstance(value, str) else format_value(value)
 
 
 def truncate(text: str, width: int = MAX_LABEL) -> str:

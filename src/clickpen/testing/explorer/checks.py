@@ -15,8 +15,8 @@ from clickpen.core.updates import Transition
 from clickpen.flows.protocol import Outcome
 from clickpen.llm.chain import Chain, UnsendableChain
 from clickpen.testing.driver import Situation
+from clickpen.testing.explorer.choices import Choice, apply_choice
 from clickpen.testing.explorer.fingerprint import Copy, Hasher, first_changed
-from clickpen.testing.explorer.moves import Choice, apply_choice
 from clickpen.testing.explorer.outcomes import show
 from clickpen.testing.explorer.scenario import Kind, Scenario
 from clickpen.testing.simulation import Simulation, find_work
@@ -155,7 +155,7 @@ def _is_unhandled_failure(crash: Crashed) -> bool:
 
 def _runs_tools(sim: Simulation, task: Task) -> bool:
     """Return True if the task may be the one that answers a chain's open tool calls."""
-    returns = format_type(sim.plan.members[task.module].tasks[task.method][0])
+    returns = format_type(sim.plan.machines[task.module].tasks[task.method][0])
     return "ToolResult" in returns or returns == "Chain"
 
 

@@ -17,8 +17,8 @@ from clickpen.core.machine import AnyMachine
 from clickpen.core.signals import Begin
 from clickpen.testing.coverage import untaken_edges
 from clickpen.testing.explorer.checks import Fault, StepChecker
+from clickpen.testing.explorer.choices import Choice, Choices, Cost, apply_choice, max_wait
 from clickpen.testing.explorer.fingerprint import EPOCH
-from clickpen.testing.explorer.moves import Choice, Choices, Cost, apply_choice, max_wait
 from clickpen.testing.explorer.report import Finding, Report, TraceEntry, consequences, plural
 from clickpen.testing.explorer.scenario import SAMPLE, Scenario, bounds
 from clickpen.testing.explorer.search import Liveness, NewQuery, Search, spend

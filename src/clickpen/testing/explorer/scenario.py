@@ -71,7 +71,7 @@ class Scenario:
         if self.input is SAMPLE:
             object.__setattr__(self, "input", input_of(self.machine))
         if self.context is SAMPLE:
-            hints = [h for member in plan.members.values() for h in member.machine.context_types()]
+            hints = [h for member in plan.machines.values() for h in member.machine.context_types()]
             object.__setattr__(self, "context", next((v for h in hints for v in samples(h)), None))
         if self.casts is None and self.calls is None:
             casts, calls = _default_messages(plan.root)

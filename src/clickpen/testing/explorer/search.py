@@ -12,8 +12,8 @@ from typing import TypeAlias
 from clickpen.core.events import describe, state_name
 from clickpen.core.snapshot import Frame
 from clickpen.testing.explorer.checks import Fault, StepChecker
+from clickpen.testing.explorer.choices import Choice, Choices, Cost, apply_choice, relevant_waits
 from clickpen.testing.explorer.fingerprint import Copy
-from clickpen.testing.explorer.moves import Choice, Choices, Cost, apply_choice, relevant_waits
 from clickpen.testing.explorer.outcomes import show
 from clickpen.testing.explorer.scenario import bounds
 from clickpen.testing.simulation import Simulation

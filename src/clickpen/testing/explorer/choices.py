@@ -58,7 +58,7 @@ class Choices:
         for running in sim.tasks():
             task = running.task
             failure = Cost.REPEATED_FAILURE if task.failures else Cost.FAILURE
-            for label, outcome, fails in self._outcomes.of(sim.plan.members[task.module], running):
+            for label, outcome, fails in self._outcomes.of(sim.plan.machines[task.module], running):
                 envelope = running.run, Finished(running.id, outcome, task.attempt)
                 choices.append(Choice(label, envelope, failure if fails else Cost.FREE))
         restart = [Choice("the process dies and restarts", None, Cost.RESTART)] if choices else []
@@ -78,7 +78,7 @@ class Choices:
         for run in sim.runs.values():
             if run.name is None and run.id != ROOT:
                 continue
-            member = sim.plan.members[run.frames[0].place.flow]
+            member = sim.plan.machines[run.frames[0].place.flow]
             recipient = f" to {run.name}" if run.name else ""
             for label, message, cast in self._messages:
                 if run.id == ROOT or any(flow.accepts(message) for flow in member.subtree()):

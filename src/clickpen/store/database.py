@@ -1,7 +1,10 @@
-"""The one thread that talks to the database. Jobs that wait together share a transaction.
+"""The database: the interface of SQLite and PostgreSQL, the schema, and the thread that uses them.
 
-A job is a function of the connection, and touches nothing else, so it can run again after a
-rollback. Its future resolves only after the commit. The writes to one run keep their order.
+The rest of the store uses SQL that both understand. docs/store-format.md explains the columns.
+
+Only `DbThread` touches a connection, and jobs that wait together share a transaction. A job is a
+function of the connection and touches nothing else, so it can run again after a rollback. Its
+future resolves only after the commit. The writes to one run keep their order.
 """
 
 import asyncio
@@ -13,11 +16,161 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, ClassVar, TypeVar, TypeVarTuple
 
-from clickpen.store import schema
-from clickpen.store.connection import DB_TIMEOUT, Connection
 from clickpen.store.errors import StoreError
+
+DB_TIMEOUT = 10.0  # seconds to wait for a lock or a server
+PAGE = 500  # the most runs or calls that one query names or returns
+
+
+class Connection:
+    """Connects on first use, and again after a loss. Only a `DbThread` may use it."""
+
+    for_update: ClassVar[str]  # the suffix of a SELECT whose rows are about to be changed
+    clock: ClassVar[str]  # SQL for the database's time, in seconds since the epoch
+    label: str  # where the database is, without any password
+    errors: type[Exception]
+    _driver: Any = None
+
+    def rows(self, sql: str, *values: object) -> list[Any]:
+        return list(self._execute(sql, values).fetchall())
+
+    def row(self, sql: str, *values: object) -> Any:
+        return next(iter(self.rows(sql, *values)), None)
+
+    def run(self, sql: str, *values: object) -> int:
+        """Execute a statement, and return the number of rows that it changed."""
+        return int(self._execute(sql, values).rowcount)
+
+    def commit(self) -> None:
+        self._driver.commit()
+
+    def rollback(self) -> None:
+        """Roll back, or close the connection if that fails."""
+        try:
+            if self._driver:
+                self._driver.rollback()
+        except self.errors:
+            self.close()
+
+    def close(self) -> None:
+        driver, self._driver = self._driver, None
+        if driver:
+            with contextlib.suppress(self.errors):
+                driver.close()
+
+    def _execute(self, sql: str, values: tuple[object, ...]) -> Any:
+        return self._driver.execute(sql, values)
+
+    def begin(self, write: bool) -> None:
+        raise NotImplementedError
+
+    def has_table(self, name: str) -> bool:
+        raise NotImplementedError
+
+    def lock_schema(self) -> None:
+        """Make any other process that calls this wait until this transaction ends."""
+
+    def is_retryable(self, error: Exception, committing: bool) -> bool:
+        """Return True if the transaction certainly did not commit, and is worth another try."""
+        raise NotImplementedError
+
+    def explain(self, error: Exception) -> str:
+        raise NotImplementedError
+
+
+VERSION = 1
+
+_TABLES = """
+CREATE TABLE clickpen_format (version BIGINT NOT NULL);
+CREATE TABLE clickpen_runs (
+    id TEXT PRIMARY KEY,
+    machine TEXT NOT NULL,
+    name TEXT,
+    started DOUBLE PRECISION NOT NULL,
+    changed DOUBLE PRECISION NOT NULL,
+    step BIGINT NOT NULL DEFAULT 0,
+    versions TEXT NOT NULL DEFAULT '{}',
+    status TEXT NOT NULL DEFAULT 'running',
+    state TEXT NOT NULL DEFAULT '',
+    error TEXT,
+    approvals TEXT NOT NULL DEFAULT '[]',
+    aside BIGINT NOT NULL DEFAULT 0,
+    posted BIGINT NOT NULL DEFAULT 0,
+    taken BIGINT NOT NULL DEFAULT 0,
+    owner TEXT,
+    keeper TEXT,
+    due DOUBLE PRECISION
+);
+CREATE INDEX clickpen_runs_due ON clickpen_runs (due) WHERE due IS NOT NULL;
+CREATE INDEX clickpen_runs_owner ON clickpen_runs (owner) WHERE owner IS NOT NULL;
+CREATE TABLE clickpen_steps (
+    run TEXT NOT NULL,
+    number BIGINT NOT NULL,
+    time DOUBLE PRECISION NOT NULL,
+    whole BIGINT NOT NULL,
+    body TEXT NOT NULL,
+    PRIMARY KEY (run, number)
+);
+CREATE TABLE clickpen_messages (
+    run TEXT NOT NULL,
+    number BIGINT NOT NULL,
+    time DOUBLE PRECISION NOT NULL,
+    target TEXT NOT NULL,
+    kind TEXT NOT NULL,
+    id TEXT,
+    sender TEXT,
+    body TEXT,
+    reply TEXT,
+    PRIMARY KEY (run, number)
+);
+CREATE INDEX clickpen_messages_id ON clickpen_messages (id) WHERE id IS NOT NULL;
+CREATE TABLE clickpen_names (name TEXT PRIMARY KEY, run TEXT NOT NULL, target TEXT NOT NULL);
+CREATE INDEX clickpen_names_run ON clickpen_names (run);
+CREATE TABLE clickpen_watches (
+    run TEXT NOT NULL,
+    work TEXT NOT NULL,
+    name TEXT NOT NULL,
+    PRIMARY KEY (run, work)
+);
+CREATE INDEX clickpen_watches_name ON clickpen_watches (name);
+CREATE TABLE clickpen_values (
+    run TEXT NOT NULL,
+    digest TEXT NOT NULL,
+    time DOUBLE PRECISION NOT NULL,
+    body TEXT NOT NULL,
+    PRIMARY KEY (run, digest)
+);
+CREATE TABLE clickpen_workers (id TEXT PRIMARY KEY, lease DOUBLE PRECISION NOT NULL)
+"""
+
+
+def schema_exists(db: Connection) -> bool:
+    """Return True if the database has a store. Raise if this code cannot use its format."""
+    if found := db.has_table("clickpen_format"):
+        check_schema(db)
+    return found
+
+
+def check_schema(db: Connection) -> None:
+    if (rows := db.rows("SELECT version FROM clickpen_format")) == [(VERSION,)]:
+        return
+    if len(rows) != 1 or not isinstance(rows[0][0], int) or rows[0][0] < VERSION:
+        raise StoreError(f"the store {db.label} is damaged: it does not say which format it has")
+    raise StoreError(
+        f"the store {db.label} has format {rows[0][0]}, and this clickpen reads up to "
+        f"{VERSION}: upgrade clickpen. Nothing was changed"
+    )
+
+
+def create_schema(db: Connection) -> None:
+    db.lock_schema()
+    if not schema_exists(db):
+        for statement in _TABLES.split(";"):
+            db.run(statement)
+        db.run("INSERT INTO clickpen_format VALUES (?)", VERSION)
+
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -116,8 +269,8 @@ class DbThread:
             results, stage = [], "begin"
             try:
                 db.begin(write)
-                if write and jobs[0].work is not schema.create:
-                    schema.check(db)  # newer code may have upgraded the store since it was opened
+                if write and jobs[0].work is not create_schema:
+                    check_schema(db)  # newer code may have upgraded the store since it was opened
                 stage, cutoff = "work", time.monotonic() + MAX_SECONDS
                 for job in jobs[:limit]:
                     results.append(job.work(db, *job.args))
