@@ -34,7 +34,7 @@ from clickpen import (
 from clickpen.flows import FlowTool
 from clickpen.llm import ModelError, ModelUnavailable
 from clickpen.otel import instrument, uninstrument
-from clickpen.supervision import Child, Supervisor
+from clickpen.supervision import Child, NameTaken, Supervisor
 from clickpen.testing import ScriptedModel, calls
 from tests.fake_openai import FakeOpenAI
 
@@ -341,3 +341,10 @@ import clickpen.otel
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "set()\n" and 'pip install "clickpen[otel]"' in done.stderr
+
+
+async def test_stored_run_that_cannot_have_its_names_ends_its_span(traces, store):
+    async with Runtime(store=store) as runtime:
+        with pytest.raises(NameTaken):
+            await runtime.spawn(Supervisor({"a": Child(ReAct(ScriptedModel()), "Go")}), name="a")
+    assert [span.attributes["clickpen.outcome"] for span in traces.spans] == ["not_started"]

@@ -236,3 +236,12 @@ async def test_child_that_passes_calls_on_does_not_keep_them_once_they_are_answe
         assert [await front.call(Question(text)) for text in "ab"] == ["A", "B"]
         await quiet()
         assert front._address.process.tree.runs[front.id].frames[0].owed == {}
+
+
+async def test_a_reference_shows_the_machine_that_has_taken_over_its_name():
+    async with Runtime() as runtime:
+        await runtime.spawn(Sender(lambda *_: keep()), name="a")
+        ref = await runtime.whereis("a")
+        await ref.stop()
+        await runtime.spawn(Supervisor({"a": Worker()}))
+        assert repr(ref).startswith("<Worker ")

@@ -25,6 +25,7 @@ async def test_both_forms_of_a_filter_agree(store):
                 await ref.cast(message)
             await asyncio.sleep(1)
         listed = await runtime.store.runs()
+        assert await runtime.store.runs(prefix=None) == listed
         for prefix, search, state, shown in product(
             ["", "a/"], ["", "%", "_", "aNN"], ["", "open"], ["", "waiting", "running", "failed"]
         ):

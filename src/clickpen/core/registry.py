@@ -125,7 +125,7 @@ def operation(run: Snapshot, effect: effects.Effect) -> Operation | None:
 
 def apply(
     op: Operation, names: NameStore, deliver: Callable[[str, SendByName], str | None]
-) -> list[Envelope]:
+) -> Iterable[Envelope]:
     """Return the signals to post. `deliver` queues a send for its receiver, or returns why not."""
     match op:
         case ClaimName(run, name):
@@ -145,7 +145,7 @@ def apply(
             if names.lookup(down.name, lock=True) == run:  # else it lost a clash for the name
                 if release:
                     names.release(down.name)
-                return [down_signal(key, down) for key in names.pop_monitors(down.name)]
+                return (down_signal(key, down) for key in names.pop_monitors(down.name))
         case _:
             assert_never(op)
     return []

@@ -65,7 +65,9 @@ class StoreBackend:
     ) -> StoreAddress:
         """Create a run. If its id is in the store already, return the stored run."""
         id, worker = tree.id, self.worker
-        if process := worker.loaded(id):  # a deleted run's commits must not reach its successor
+        if process := worker.loaded(
+            id
+        ):  # if it was deleted, its commits must not reach the new run
             await self.refresh(process.view)
         if not worker.loaded(id) and (view := await self._create(tree, run_effects, input, now)):
             return StoreAddress(self, view, id)
@@ -86,7 +88,12 @@ class StoreBackend:
         builder = CommitBuilder(tree, worker.id, 0)
         if run_tracer := trace_run(tree):
             builder.writer.trace = run_tracer.origin()
-        builder.begin(input, now, run_effects)
+        try:
+            builder.begin(input, now, run_effects)
+        except Exception:
+            if run_tracer:
+                run_tracer.leave("not_started")
+            raise
         commit, run_effects = builder.build(now)
         started: asyncio.Future[RunView | None] = self.host.loop.create_future()
 

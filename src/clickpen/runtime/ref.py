@@ -37,7 +37,8 @@ class Address(Protocol):
 
     @property
     def machine(self) -> AnyMachine:
-        return blueprint(self.root_machine).machines[self.flow].machine
+        flow = self.flow  # Reading this first moves the address to a later run of its name.
+        return blueprint(self.root_machine).machines[flow].machine
 
     def leave_signal(self, within: Duration | None) -> Leave:
         if self.publisher.snapshot.life:

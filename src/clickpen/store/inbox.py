@@ -4,6 +4,7 @@ Only a run's owner steps it. Everyone else, in this process or another, posts to
 are numbered under the lock of the run's row, so they are committed in the order of their numbers.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain
@@ -32,7 +33,7 @@ class InboxMessage(NamedTuple):
     target: str
     kind: Kind
     id: str | None  # the sender's key for deduplication
-    sender: str | None  # None if checked against the machine, else from `sender_of`, or ""
+    sender: str | None  # None if type-checked, "" if unchecked, or `sender_of` a run's send
     body: str | None
 
 
@@ -182,8 +183,8 @@ def discard(db: Connection, calls: list[tuple[str, int]]) -> None:
 def apply(db: Connection, now: float, item: OutboxItem) -> None:
     """Carry out one item of a commit's outbox, in that commit's transaction."""
     match item:
-        case StoreReply(run, number, reply, unread):
-            change = "reply = ?, id = NULL" if unread else "reply = ?"
+        case StoreReply(run, number, reply, rejected):
+            change = "reply = ?, id = NULL" if rejected else "reply = ?"
             sql = f"UPDATE clickpen_messages SET time = ?, {change} WHERE run = ? AND number = ?"
             db.run(f"{sql} AND reply IS NULL", now, reply, run, number)
         case PostSignal(target, signal):
@@ -256,7 +257,11 @@ class SqlNames:
     def remove_monitor(self, name: str, key: str) -> None:
         self.db.run("DELETE FROM clickpen_watches WHERE run = ? AND work = ?", root_of(key), key)
 
-    def pop_monitors(self, name: str) -> list[str]:
-        rows = self.db.rows("SELECT work FROM clickpen_watches WHERE name = ?", name)
+    def pop_monitors(self, name: str) -> Iterator[str]:
+        """Delete the monitors only after the caller has posted to their runs.
+
+        A run's own commit locks its row before its monitors, so the reverse order could deadlock.
+        """
+        for (key,) in self.db.rows("SELECT work FROM clickpen_watches WHERE name = ?", name):
+            yield key
         self.db.run("DELETE FROM clickpen_watches WHERE name = ?", name)
-        return [key for (key,) in rows]

@@ -81,7 +81,7 @@ class Store:
         if limit < 0 or offset < 0:
             raise ValueError("limit and offset cannot be negative")
         query = RunQuery(
-            prefix=prefix and checked_id(prefix),
+            prefix=checked_id(prefix) if prefix else "",
             machine=history.state_column(machine or ""),
             state=history.state_column(state or ""),
             status=status or "",
@@ -121,7 +121,7 @@ class Store:
         body = codec.dumps(Cast(message))
         id = None if id is None else checked_name(id, "a message's id")
         name = (await self.run(run)).machine
-        # A worker that cannot read a checked message leaves it for newer code, and refuses others.
+        # A worker leaves an unreadable message for newer code only if it was type-checked here.
         checked = machine is not None and type(machine).__name__ == name
         sender = None if checked else ""
         await self._post(inbox.InboxMessage(_now(), run, "signal", id, sender, body))
