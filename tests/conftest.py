@@ -35,6 +35,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # The garbage collector need not scan the libraries that the tests import.
+    gc.set_threshold(20_000)
 
 
 @pytest.hookimpl(tryfirst=True)

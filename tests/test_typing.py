@@ -1,5 +1,6 @@
 """mypy --strict passes users' correct code, and flags each line marked `# wrong` and no other."""
 
+import os
 import re
 import subprocess
 import sys
@@ -167,6 +168,15 @@ FILES = {name: MACHINE + case for name, case in CASES.items()}
 FILES |= {"table": TABLE, "stateless": STATELESS}
 FILES |= {f"page_{page.stem.lower()}": code_of(page) for page in PAGES if code_of(page)}
 
+# No file uses a type of these libraries, and reading them would take most of the time.
+CONFIG = """
+[mypy]
+num_workers = 0
+[mypy-IPython.*,anthropic.*,huggingface_hub.*,numpy.*,prompt_toolkit.*,rich.*,temporalio.*,typer.*]
+follow_imports = skip
+follow_imports_for_stubs = True
+"""
+
 
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
@@ -174,7 +184,8 @@ def report(tmp_path_factory):
     folder = tmp_path_factory.mktemp("typing")
     for name, text in FILES.items():
         (folder / f"user_{name}.py").write_text(text, "utf-8")
-    command = [sys.executable, "-m", "mypy", "--strict", "."]
+    (folder / "mypy.ini").write_text(CONFIG, "utf-8")
+    command = [sys.executable, "-m", "mypy", "--strict", "--cache-dir", os.devnull, "."]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 1, done.stdout + done.stderr
     return done.stdout
