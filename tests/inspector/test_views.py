@@ -217,7 +217,7 @@ async def test_failed_turn_is_shown_and_keys_in_errors_are_not(file):
 
 
 async def test_steps_read_the_same_from_any_bookmark_and_after_pruning(file, monkeypatch):
-    monkeypatch.setattr("clickpen.store.row_writer.ALWAYS_CHEAP", 2_000)
+    monkeypatch.setattr("clickpen.store.row_writer.MIN_CHECKPOINT_CHARS", 2_000)
     monkeypatch.setattr("clickpen.serve.inspector.stats.BATCH_SIZE", 4)
     async with serving(chat(*["Hello " * 30] * 12), file) as client:
         await start(client)

@@ -279,7 +279,7 @@ def test_turns_that_only_carry_mail_are_told_from_restarts(db, monkeypatch):
 
 @pytest.mark.in_memory
 async def test_pruned_run_replays_from_its_oldest_step(db, monkeypatch):
-    monkeypatch.setattr("clickpen.store.row_writer.ALWAYS_CHEAP", 1_000)
+    monkeypatch.setattr("clickpen.store.row_writer.MIN_CHECKPOINT_CHARS", 1_000)
     async with Runtime(store=db) as runtime:
         ref = await runtime.spawn(Shop(), id="s")
         for _ in range(60):

@@ -43,7 +43,7 @@ class Poll(Request[R]):
     """
 
     def after(self, answer: R) -> tuple[Self, R]:
-        """Given a flow's reply, return the next flow's request, and the answer if none is next."""
+        """Given a reply, return the next flow's request, and the answer if no flow is next."""
         return self, answer
 
 
@@ -105,7 +105,7 @@ class Enter:
 @fast_init
 @dataclass(frozen=True, slots=True)
 class Done:
-    """A task, delegate, child or consultation ended with a value."""
+    """A task, delegate, child, consultation, monitor or approval ended with a value."""
 
     value: Any = None
     key: str = ""

@@ -109,7 +109,7 @@ class Machine(Generic[In, D, R, C]):
     """With `handle_event`, maps each state to its targets. A class covers its instances."""
 
     rests: ClassVar[Sequence[Any]] = ()
-    """The states in which it may wait for ever. `explore` checks for a path to one, or an end."""
+    """The states in which a run may wait for ever. `explore` wants a path to one, or an end."""
 
     data_version: ClassVar[int] = 1
     """Increase this when stored data or states need `migrate`. Older code then skips the runs."""

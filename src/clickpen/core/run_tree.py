@@ -48,7 +48,7 @@ class RunTree:
         self.machine, self.id = machine, root.id
         self.runs = {root.id: root}
         self.pending: deque[Envelope] = deque()
-        self.changed: dict[str, Snapshot] = {}  # by the latest advance, including ended runs
+        self.changed: dict[str, Snapshot] = {}  # the runs that the latest advance changed or ended
 
     @property
     def root(self) -> Snapshot:
@@ -84,7 +84,7 @@ class RunTree:
             pass
         elif envelope[0] not in self.runs and isinstance(envelope[1], Cast | Info):
             run_effects.append((self.root, Refuse(NotRunning(f"the run {envelope[0]!r} is over"))))
-        elif pending and lifecycle.is_name_clash(envelope[1]):  # before the child counts as started
+        elif pending and lifecycle.is_name_clash(envelope[1]):  # it must precede the child's start
             pending.appendleft(envelope)
         else:
             pending.append(envelope)
@@ -99,12 +99,12 @@ class RunTree:
             pending.clear()
         return run_effects
 
-    def restart(self, now: float, coming: Envelope | None = None) -> list[RunEffect]:
-        """Start timers and tasks again in a new process. `coming` will be the next signal."""
+    def restart(self, now: float, next_envelope: Envelope | None = None) -> list[RunEffect]:
+        """Start timers and tasks again in a new process. `next_envelope` will come next."""
         run_effects: list[RunEffect] = []
         self.changed = {}
         waiting: dict[str, list[Signal]] = {}
-        for id, signal in (*self.pending, *filter(None, [coming])):
+        for id, signal in (*self.pending, *filter(None, [next_envelope])):
             waiting.setdefault(id, []).append(signal)
         for id in list(self.runs):
             if id in self.runs:  # the parent's restart may have cancelled this child

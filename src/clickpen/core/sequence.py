@@ -23,7 +23,7 @@ class Seq(Sequence[T]):
     _last: T
     _length: int
     _memo: list[object] | None  # a list, so that taking the memo is an atomic pop
-    validated: bool  # set by a user that has validated these items, to skip them next time
+    validated: bool  # True once a caller has validated these items, so that it can skip them
 
     def __new__(cls, items: Iterable[T] = ()) -> Seq[T]:
         return _EMPTY.extend(items)
@@ -39,7 +39,7 @@ class Seq(Sequence[T]):
             self = self.append(item)
         return self
 
-    def leave_memo(self, memo: object) -> None:
+    def set_memo(self, memo: object) -> None:
         """Cache a value computed from these items, for a longer sequence to continue from."""
         self._memo = [memo]
 

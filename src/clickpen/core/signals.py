@@ -84,7 +84,7 @@ class Revive:
 class Restarted:
     """The run's process was lost: restart its timers and its idempotent tasks."""
 
-    finished: tuple[int, ...] = ()  # the tasks whose results were stored, and will follow
+    finished: tuple[int, ...] = ()  # the work to leave alone: it has a stored result, or still runs
 
 
 Signal: TypeAlias = (

@@ -44,7 +44,7 @@ class MachineCatalog:
         self._names = {id(machine): name for name, machine in self.served.items()}
         self._attached: dict[str, AnyMachine] = {}  # machines that are not served, by run id
         self._unchecked: list[str] = []
-        self._unloadable: dict[str, tuple[int, Exception]] = {}  # until the run passes this step
+        self._unloadable: dict[str, tuple[int, Exception]] = {}  # the step that failed to load
         self._newer_versions: dict[str, None] = {}
 
     def name_of(self, machine: AnyMachine) -> str:

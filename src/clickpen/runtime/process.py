@@ -88,7 +88,7 @@ class CallbackTimer:
         """Time full collections. An open `Runtime` keeps this method in `gc.callbacks`.
 
         A collection takes 0.3 s with 100,000 idle runs, and is no state function's fault. This
-        hook costs a step nothing, whereas `gc.get_stats()` adds 1.5 microseconds to a step of 11.
+        hook costs a step nothing, whereas `gc.get_stats()` adds 1.5 µs to an 11 µs step.
         """
         if info["generation"] == 2:
             self._last_gc[phase] = time.perf_counter()

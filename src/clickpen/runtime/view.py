@@ -48,7 +48,9 @@ class RunView:
         self.started, self.step = started, step  # `started` tells apart runs with the same id
         self.publishers = {tree.id: Publisher(tree.root)}  # for the root and each named child
         self.callers: dict[Any, list[ReplyFuture]] = {}  # by the message's number or key
-        self.reader: RowReader | None = None  # at `step`, while another worker owns the run
+        self.reader: RowReader | None = (
+            None  # has read up to `step`, while another worker owns the run
+        )
         # This weak reference resolves until the process's cancelled tasks have finished.
         self.last_process: Callable[[], Process | None] = _no_process
 

@@ -156,7 +156,7 @@ class Worker:
                 view.catch_up(update.rows, reader := view.reader or RowReader())
                 view.reader = reader if view in self.views.followed and not view.ended else None
         except Unreadable as error:
-            if update.ended:  # no later step will come to tell the next waiter
+            if update.ended:  # an ended run is not read again, so later waiters need the error
                 view.end(Failed(error))
             else:
                 view.interrupt(error)
@@ -339,7 +339,7 @@ class Worker:
             job.add_done_callback(partial(self._check_attached, ids), context=self._context)
 
     def _check_attached(self, ids: list[str], job: asyncio.Future[dict[str, RunUpdate]]) -> None:
-        """Forget runs that have ended elsewhere, and claim those whose keeper has gone."""
+        """Forget runs that have ended elsewhere, and claim the due runs that have no owner."""
         for id in () if job.exception() else ids:
             if (update := job.result().get(id)) is None or update.ended:
                 self.catalog.forget(id)
@@ -444,7 +444,7 @@ class DurableProcess(Process):
             else:
                 run_effects.append((run, effect))
         self.after_advance(None, now, run_effects, None)
-        if self.tree.pending:  # these advance alone, so that a crash is blamed on no message
+        if self.tree.pending:  # they get their own step, so no message is blamed for a crash
             self.mailbox.append((None, None))
         posted = [(message.time, number, message) for number, message in messages]
         for _, number, item in heapq.merge(posted, sorted(overdue), key=lambda entry: entry[0]):

@@ -105,7 +105,7 @@ async def call(
     """Send a message and wait for its reply. After a 202, send it again with that key."""
     ref, message = await _ref_and_message(ctx, id, body)
     key = key or os.urandom(16).hex()
-    try:  # The call's own timeout could not be told from a machine that refuses with TimeoutError.
+    try:  # With `ref.call(timeout=)`, a timeout would look like the machine's own TimeoutError.
         async with asyncio.timeout(timeout):
             reply = await ctx.map_errors(ref.call(message, id=ctx.scoped_key(key)))
     except TimeoutError:

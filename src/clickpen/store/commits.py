@@ -214,7 +214,7 @@ LATEST = sys.maxsize  # the `step` of a subscription that wants no rows
 
 class PollFilter(NamedTuple):
     machines: list[str]
-    newer: list[str]  # a machine's name joined to each `versions` that this worker cannot read
+    newer: list[str]  # the `machine + versions` of runs to skip, because newer code wrote them
     limit: int
 
 

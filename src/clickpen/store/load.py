@@ -84,7 +84,7 @@ def _load_run(machine: AnyMachine, reader: RowReader, node: Any) -> Snapshot:
     run.frames = ()
     for stored in SnapshotRecord(node).frames:
         frame: Frame = reader.read(codec, blank_fields(stored.node, "state", "data"))
-        member = _member(plan, frame.place.flow)
+        member = _machine_info(plan, frame.place.flow)
         version = reader.document["versions"].get(member.name, 1)
         if frame.modules and version < member.machine.data_version:
             state = reader.read(codec, stored.state, lenient=True)
@@ -100,7 +100,7 @@ def _load_run(machine: AnyMachine, reader: RowReader, node: Any) -> Snapshot:
             _check_frame(plan, member, frame)
         run.frames += (frame,)
     for path in run.enclosing:
-        _member(plan, path)
+        _machine_info(plan, path)
     return run
 
 
@@ -111,7 +111,7 @@ def _read_old_data(codec: Codec, reader: RowReader, node: Any) -> Any:
     return reader.read(codec, node, lenient=True)
 
 
-def _member(plan: Blueprint, path: str) -> MachineInfo:
+def _machine_info(plan: Blueprint, path: str) -> MachineInfo:
     if path not in plan.machines:
         raise Unreadable(f"it uses the flow {path!r}, which {plan.root.label} no longer has")
     return plan.machines[path]
@@ -119,7 +119,7 @@ def _member(plan: Blueprint, path: str) -> MachineInfo:
 
 def _check_frame(plan: Blueprint, member: MachineInfo, frame: Frame) -> None:
     advice = "raise its data_version, and write migrate"
-    top = [_member(plan, path) for path in frame.modules][-1]
+    top = [_machine_info(plan, path) for path in frame.modules][-1]
     if not top.graph.has(frame.state):
         state = state_name(frame.state)
         raise Unreadable(f"it is in {state!r}, a state that {top.label} no longer has: {advice}")
@@ -129,5 +129,8 @@ def _check_frame(plan: Blueprint, member: MachineInfo, frame: Frame) -> None:
             f"{format_type(member.data_type)}: {advice}"
         )
     for work in frame.work.values():
-        if isinstance(work, Task) and work.method not in (flow := _member(plan, work.module)).tasks:
+        if (
+            isinstance(work, Task)
+            and work.method not in (flow := _machine_info(plan, work.module)).tasks
+        ):
             raise Unreadable(f"it runs the task {flow.label}.{work.method}, which is gone")

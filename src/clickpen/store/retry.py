@@ -41,7 +41,9 @@ def retry_commit(
     elif failure.signal and isinstance(envelopes[-1][1], Stop | Leave):
         envelopes.pop()
     tree.pending.clear()
-    tree.pending += [(to, s) for to, s in envelopes if not _fails_safe_task(tree.runs.get(to), s)]
+    tree.pending += [
+        (to, s) for to, s in envelopes if not _fails_idempotent_task(tree.runs.get(to), s)
+    ]
     commit.outbox += [inbox.RequireName(run.id, run.name) for run in tree.runs.values() if run.name]
     writer = RowWriter(tree)
     writer.step, writer.trace = commit.step, reader.trace
@@ -50,7 +52,7 @@ def retry_commit(
     return commit
 
 
-def _fails_safe_task(run: Snapshot | None, signal: Signal) -> bool:
+def _fails_idempotent_task(run: Snapshot | None, signal: Signal) -> bool:
     """Return True for the failure or timeout of an idempotent task, which a retry runs again."""
     for frame in run.frames if run else ():
         for id, task in frame.work.items():

@@ -29,7 +29,9 @@ from clickpen.store.tags import SEQ
 
 MAX_ROW = 250_000_000  # characters; the limit of both databases is four times this
 CHECKPOINT_RATIO = 4  # a checkpoint must replace rows of this many times its size
-ALWAYS_CHEAP = 64_000  # rows of fewer characters in all are cheap to read, and need no checkpoint
+MIN_CHECKPOINT_CHARS = (
+    64_000  # rows of fewer characters in all are cheap to read, and need no checkpoint
+)
 MIN_SHARED = 100  # text or bytes of this length are written once, and then referred to
 
 _ABSENT = object()
@@ -177,7 +179,7 @@ def _threshold(size: int) -> int:
 
     It is a power of two, so that every process that loads the run agrees, and tries stay rare.
     """
-    return max(ALWAYS_CHEAP, 1 << size.bit_length())
+    return max(MIN_CHECKPOINT_CHARS, 1 << size.bit_length())
 
 
 @dataclass(slots=True, eq=False)
@@ -192,7 +194,7 @@ class Baseline:
 
 
 class _SeqNode:
-    """The baseline of a `Seq`'s last item. `mutable` is the nearest earlier one that can change."""
+    """The baseline of a `Seq` node. `mutable` is the last earlier node whose item can change."""
 
     __slots__ = ("before", "frozen", "item", "mutable", "number", "seq")
 
@@ -382,7 +384,7 @@ def _keeps_order(old: dict[str, Any], new: dict[str, Any]) -> bool:
 
 
 def _match_items(old: Sequence[Any], new: list[Any], is_dict: bool) -> list[int | None]:
-    """Return the old index to diff each new item against: its own, or that of one it replaced."""
+    """For each new item, return the index of the same old item, or of the item that it replaced."""
     if not old:
         return [None] * len(new)
     if len(old) == len(new) == 1:

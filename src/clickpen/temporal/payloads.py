@@ -77,7 +77,7 @@ class BatchResult:
     """The output of the step activity."""
 
     body: str = ""  # a `BatchRecord` as text
-    mark: str = ""  # The record's id is random, since a worker may have loaded an uncommitted one.
+    mark: str = ""  # The record's id is random, so that a cached, uncommitted record never matches.
     took: int = 0  # the number of inbox items consumed
     orders: list[TaskCommand] = field(default_factory=list)
     errands: str = ""  # the outbox, as JSON

@@ -62,7 +62,7 @@ class StepActivity:
             now = max(time.time(), batch.rung)
             try:
                 result = runner.run(batch, now)
-            except Unstorable as error:  # Repeat the batch, and crash in place of that advance.
+            except Unstorable as error:  # Repeat the batch, and fail the run at that advance.
                 if not batch.records:
                     return BatchResult(problem=payloads.NOT_LOADED)
                 crash, runner = (runner.advances, error), await self._load(batch)
@@ -330,10 +330,10 @@ class BatchBuilder:
 
     def _add_outbox_item(self, item: inbox.OutboxItem) -> None:
         match item:
-            case inbox.StoreReply(self._id, number, reply, unread):
-                self.answer(str(number), reply, not unread)
-            case inbox.StoreReply(run, number, reply, unread):
-                self.send(InboxItem("answer", run, reply, str(number), keep=not unread))
+            case inbox.StoreReply(self._id, number, reply, rejected):
+                self.answer(str(number), reply, not rejected)
+            case inbox.StoreReply(run, number, reply, rejected):
+                self.send(InboxItem("answer", run, reply, str(number), keep=not rejected))
             case inbox.PostSignal(target, signal):
                 self.send(signal_item(target, signal))
             case inbox.RequireName():

@@ -90,9 +90,9 @@ class RunWorkflow:
         """Return the input with which to continue as new, or None once the run has ended."""
         await self._apply(self._latest)
         while True:
-            if self._may_continue():
+            if self._may_continue_as_new():
                 await self._run_batch(checkpoint=True)
-                if self._may_continue():
+                if self._may_continue_as_new():
                     return self._next_input()
             self._scheduler.launch()
             self._children.launch()
@@ -109,7 +109,7 @@ class RunWorkflow:
     def _is_ready(self) -> bool:
         if self._latest.over and not (self._latest.busy or self._children.sending):
             return True
-        return bool(self._inbox) or self._fired_at is not None or self._may_continue()
+        return bool(self._inbox) or self._fired_at is not None or self._may_continue_as_new()
 
     def _children_paused(self) -> bool:
         if self._inbox and self._inbox[0].kind == "clash":
@@ -117,9 +117,9 @@ class RunWorkflow:
         limit = FULL if self._scheduler.running else LONG  # Pause so that this history can end.
         return not self._latest.over and self._scheduler.fullness() >= limit
 
-    def _may_continue(self) -> bool:
+    def _may_continue_as_new(self) -> bool:
         return (
-            self._scheduler.should_continue()
+            self._scheduler.should_continue_as_new()
             and not (self._latest.over or self._children.sending)
             and _count_fitting(self._inbox) == len(self._inbox)
         )
@@ -144,7 +144,9 @@ class RunWorkflow:
             if self._loaded:
                 break
             if result.problem != payloads.NOT_LOADED and not workflow.unsafe.is_replaying():
-                raise Unreadable(result.problem)  # Only this task fails, so another worker tries.
+                raise Unreadable(
+                    result.problem
+                )  # Only the workflow task fails, so another worker tries.
         del self._inbox[: result.took]
         size = len(result.body) + 2 * len(result.errands)
         self._uncommitted += max(MAX_UNCOMMITTED // MAX_BATCHES, size)
@@ -175,7 +177,7 @@ class RunWorkflow:
         )
 
     def _set_timer(self) -> None:
-        """Keep one timer for the run, and let it fire early, so most timeouts add no events."""
+        """Keep one timer, replaced only by an earlier one, so most timeouts add no events."""
         if (due := self._latest.wake) is None or (self._timer and self._timer[0] <= due):
             return
         if due <= workflow.time():
@@ -217,7 +219,7 @@ class ChildWorkflow:
         scheduler, root = self._scheduler, root_of(workflow.info().workflow_id)
         while True:
             self._signalled = False
-            if scheduler.should_continue() and not self._reports:
+            if scheduler.should_continue_as_new() and not self._reports:
                 if not scheduler.queued:
                     return
                 workflow.continue_as_new(replace(input, orders=list(scheduler.queued.values())))
@@ -259,7 +261,7 @@ class ActivityScheduler:
         self._drain_timer: asyncio.Task[None] | None = None
         self._drain_expired = False
 
-    def should_continue(self) -> bool:
+    def should_continue_as_new(self) -> bool:
         suggested = workflow.info().is_continue_as_new_suggested()
         return not self.running and (suggested or self.fullness() >= LONG)
 

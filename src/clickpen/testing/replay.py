@@ -337,7 +337,8 @@ def _clock_lag(differences: list[Difference]) -> float:
     """Return the seconds by which a first step's stored time is after the `now` that it saw, or 0.
 
     Some stores have a first step whose time was read again after it ran. Every time that the step
-    derived from `now` is then a little earlier than in a replay. A round gap is a code change.
+    derived from `now` is then a little earlier than in a replay.
+    A lag that is a multiple of 10 ms is taken for a change to the code, and is not corrected.
     """
     for _, stored, today in differences:
         if isinstance(stored, datetime) and isinstance(today, datetime):

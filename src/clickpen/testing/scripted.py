@@ -100,7 +100,7 @@ class ScriptedModel(Model):
 
 
 class CrashAttempt:
-    """One run of a crash test's scenario. `try_of` is the same for a try and its repeat."""
+    """One run of a crash test's scenario. A crash does not change a task's `try_of`."""
 
     def __init__(self, try_of: Callable[[TaskScope], Hashable]) -> None:
         self._try_of = try_of

@@ -253,7 +253,7 @@ class EncodedMessages:
     def release(self, chain: Chain, reply: Reply) -> None:
         """Cache this encoding on its chain if the reply has calls. Do not use it afterwards."""
         if reply.message.calls:
-            chain.messages.leave_memo(self)
+            chain.messages.set_memo(self)
 
 
 def encode_json(value: object) -> bytes:

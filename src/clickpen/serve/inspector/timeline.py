@@ -184,7 +184,7 @@ class AppliedStep(NamedTuple):
     record: StepRecord
     stored_signal: Json
     signal: Signal | None
-    work: Task | PendingWork | None  # that the signal refers to, as it was before the step
+    work: Task | PendingWork | None  # the signal's work, as it was before the step
     transitions: list[TransitionRow]
     elapsed: float | None  # seconds since the previous step
 

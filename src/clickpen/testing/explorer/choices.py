@@ -27,7 +27,7 @@ _DECISIONS = {"approves": Decision(True, by="someone"), "denies": Decision(False
 
 
 class Cost(IntEnum):
-    """The bound that a choice counts against. Liveness may rely on none above `MESSAGE`."""
+    """The bound that a choice counts against. Liveness checks follow only `FREE` and `MESSAGE`."""
 
     FREE, MESSAGE, FAILURE, RESTART, STOP, REPEATED_FAILURE = range(6)
 
@@ -128,7 +128,7 @@ def apply_choice(sim: Simulation, choice: Choice) -> tuple[Simulation, list[RunE
 def relevant_waits(
     sim: Simulation, after: Simulation, run_effects: list[RunEffect], times: list[float]
 ) -> list[float]:
-    """Return the waits that would put a step's new timers after others, or it after `times`."""
+    """Return each delay that moves a step's new timers past others, or the step past `times`."""
     started = {effect.due for _, effect in run_effects if type(effect) is StartTimer}
     if sim.mailbox or after.root.outcome or not (started or times):
         return []

@@ -20,7 +20,7 @@ from clickpen.testing.simulation import Simulation
 
 Used: TypeAlias = tuple[int, int, int]  # messages, failures and restarts
 
-# The flags of a node. It is IDLE if it has no free choice, and BOUNDED if `max_messages` cut one.
+# A node is IDLE if it has no free choice, and BOUNDED if `max_messages` ruled out a choice.
 NO_CALLS, NONE_POSTPONED, AT_REST, IDLE, BOUNDED = 1, 2, 4, 8, 16
 ALL_GOALS = NO_CALLS | NONE_POSTPONED | AT_REST
 
@@ -215,7 +215,7 @@ class Liveness:
                     pending.append(source)
 
     def _search_unbounded(self, start: Simulation, goals: int) -> int:
-        """Return the goals reachable with any number of messages that are not just postponed."""
+        """Return the goals reachable without `max_messages`, skipping postponed messages."""
         search = self._search
         if (start_key := search.key(start)) in self._reachable:
             return self._reachable[start_key]
