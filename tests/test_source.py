@@ -20,8 +20,9 @@ def test_no_two_classes_share_a_name_unless_both_are_public():
     trees = (ast.parse(path.read_bytes()) for path in Path(clickpen.__file__).parent.rglob("*.py"))
     nodes = (node for tree in trees for node in ast.walk(tree))
     counts = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
-    # Each is public in both `clickpen.core` and `clickpen.stateless`.
-    assert {name: n for name, n in counts.items() if n > 1} == {"Register": 2, "Stop": 2}
+    # Both classes of each name are public, in the Python API or as an OpenAPI schema.
+    public = dict.fromkeys(["Register", "Run", "Step", "Stop"], 2)
+    assert {name: count for name, count in counts.items() if count > 1} == public
 
 
 def test_imports_form_no_circle_but_for_annotations_in_the_core():

@@ -6,6 +6,7 @@ import schemathesis
 from fastapi.testclient import TestClient
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from pydantic import create_model
 from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance
@@ -78,3 +79,12 @@ def test_schemathesis_finds_no_server_error(file, request):
 
             check()
     assert {200, 201, 404, 409, 422} <= statuses
+
+
+def test_a_route_that_a_user_adds_keeps_its_own_schema():
+    app = create_app(Till())
+
+    @app.post("/mine")
+    def mine(body: create_model("StartBody", x=int)): ...
+
+    assert list(app.openapi()["components"]["schemas"]["StartBody"]["properties"]) == ["x"]

@@ -12,6 +12,7 @@ from clickpen import (
     Cast,
     Done,
     Failed,
+    Info,
     Machine,
     Retry,
     Timeout,
@@ -21,12 +22,13 @@ from clickpen import (
     postpone,
     reply,
     send,
+    spawn,
     state,
     state_timeout,
     task,
 )
 from clickpen.core import InvalidMachine
-from clickpen.supervision import Name, Supervisor, monitor
+from clickpen.supervision import Name, Supervisor, Undelivered, monitor
 from clickpen.testing import Scenario, explore
 from clickpen.testing.explorer.outcomes import samples
 from tests.machines import OutOfStock, Probe, Question
@@ -361,3 +363,23 @@ def test_samples_of_a_type_that_contains_itself_and_of_an_exception():
     assert Tree(()) in samples(Tree)
     assert [str(error) for error in samples(OutOfStock)] == ["only text of text"]
     assert Failed(samples(KeyError)[0]).error.args == ("a sample failure",)
+
+
+def test_a_name_that_a_child_has_freed_differs_from_a_name_that_no_child_has_had():
+    class Sender(Probe):
+        accepts = str | Undelivered
+        rests = ("a",)
+
+    def handle(self, state, event, data):
+        match event:
+            case Cast("start"):
+                return keep(spawn(self.inner, None, name="worker"))
+            case Cast("ping"):
+                return keep(send(Name("worker"), "hello"))
+            case Info(Undelivered()):
+                raise RuntimeError("it bounced")
+        return keep()
+
+    worker = Probe(lambda self, *_: self.stop(None), lambda self: [state_timeout(0)])
+    report = explore(Sender(handle, inner=worker), casts=["start", "ping"], walks=0)
+    assert "it bounced" in report.findings[0].message

@@ -352,6 +352,14 @@ async def test_file_with_a_step_cut_out_is_damaged(db):
         replay_run("run.json", Shop())
 
 
+async def test_step_that_lacks_a_part_is_damaged(db):
+    await shop_run(db)
+    save_run(db, "s", "run.json")
+    Path("run.json").write_text(Path("run.json").read_text().replace('"updates"', '"lost"', 1))
+    with pytest.raises(ValueError, match=r"run.json is damaged: .*updates"):
+        replay_run("run.json", Shop())
+
+
 class Clocked(Machine[None, tuple[Any, ...], None]):
     """Reads the clock at its start, in the way that `keeps` names."""
 

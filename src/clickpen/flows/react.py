@@ -19,6 +19,7 @@ from clickpen import (
     Event,
     Internal,
     Next,
+    Outcome,
     delegate,
     fail,
     goto,
@@ -84,20 +85,20 @@ class ReAct(ToolLoop[T], Generic[T]):
     def _stop_or_continue(self, turn: Turn) -> Next[Turn]:
         answer = self.stop_condition(turn)
         if answer is None:
-            return goto(self.reasoning, internal(), data=turn)
+            return goto(self.reasoning, internal())
         if not isinstance(answer, str):
             raise TypeError(f"a stop condition returns the answer's text or None, not {answer!r}")
         if self.formatter:
             chain = turn.chain.note(self.output_prompt)
-            return goto(self.formatting, delegate(self.formatter, chain), data=turn)
+            return goto(self.formatting, delegate(self.formatter, chain))
         return self.end_with(answer, turn)
 
     @state(to=["done"], runs=["formatter"])
     def formatting(self, event: Event, turn: Turn) -> Next[Turn]:
         """Ask for the typed output last, because many servers allow no tools beside a schema."""
         match event:
-            case Done(outcome, "formatter"):
-                return self.end_with(outcome.output, turn.but(chain=outcome.chain))
+            case Done(Outcome(output, chain)):
+                return self.end_with(output, turn.but(chain=chain))
         return self.otherwise(event, turn)
 
     def _turn_limit(self, turn: Turn) -> TurnLimit | None:

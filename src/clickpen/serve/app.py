@@ -92,7 +92,7 @@ def create_app(
         exception_handlers={HTTPException: _handle_error, RequestValidationError: _handle_error},
     )
     app.state.runtime, app.state.secured = AppRuntime(by_name, source), authenticator.enabled
-    for router in (inspector.router, agui.router, routes.router):
+    for router in (inspector.router, agui.router, routes.router):  # An earlier router wins.
         app.include_router(router)
     return app
 

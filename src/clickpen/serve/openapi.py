@@ -1,7 +1,6 @@
 """The OpenAPI document: FastAPI's own, with the machines' types in place of "any value"."""
 
-import json
-import re
+import copy
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -14,7 +13,6 @@ from clickpen.serve.schemas import JsonType, ServedMachine
 
 Schema = dict[str, Any]
 
-_BODY_CLASS = re.compile(r'\b(Start|Send|Approve|Deny|Fork|Run|Step)Body"')
 _STRING = {"type": "string"}
 
 
@@ -67,9 +65,8 @@ def _is_caller(schema: Any) -> bool:
 
 
 def with_machine_types(base: Schema, machines: list[ServedMachine], secured: bool) -> Schema:
-    """Return a completed copy of FastAPI's document, in which `RunBody` is named `Run`, etc."""
-    document: Schema = json.loads(_BODY_CLASS.sub(r'\1"', json.dumps(base)))
-    document["info"]["title"] = base["info"]["title"]  # It lists the user's machines.
+    """Return a completed copy of FastAPI's document."""
+    document = copy.deepcopy(base)
     components = document.setdefault("components", {})
     schemas, paths = components.setdefault("schemas", {}), document["paths"]
     for unused in ("HTTPValidationError", "ValidationError"):

@@ -16,7 +16,7 @@ from clickpen.serve import schemas
 from clickpen.serve.auth import id_prefix
 from clickpen.serve.context import Ctx, RequestContext
 from clickpen.serve.errors import ApiError, invalid_request
-from clickpen.serve.schemas import JsonResponse, RunBody, StepBody
+from clickpen.serve.schemas import JsonResponse, Run, Step
 from clickpen.serve.sse import SSE_HEADERS
 from clickpen.store import RunInfo, Unreadable
 from clickpen.store.history import Status
@@ -43,32 +43,32 @@ class _StrictBody(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
-class StartBody(_StrictBody):
+class Start(_StrictBody):
     machine: str | None = None
     id: NewId = None
     input: Any = None
 
 
-class SendBody(_StrictBody):
+class Send(_StrictBody):
     type: str | None = None
     message: Any = {}
 
 
-class DenyBody(_StrictBody):
+class Deny(_StrictBody):
     approval: str = Field(description="The id of one of the run's `approvals`.")
     why: str = ""
 
 
-class ApproveBody(DenyBody):
+class Approve(Deny):
     arguments: dict[str, Any] | None = Field(None, description="Replaces all of the arguments.")
 
 
-class ForkBody(_StrictBody):
+class Fork(_StrictBody):
     step: int | None = Field(default=None, ge=1, le=MAX_STEP, description="By default the latest.")
     id: NewId = None
 
 
-@router.get("", response_model=list[RunBody])
+@router.get("", response_model=list[Run])
 async def list_runs(
     ctx: Ctx,
     status: Status | None = None,
@@ -85,10 +85,10 @@ async def list_runs(
     return JsonResponse([schemas.run_json(info, ctx.access.may_inspect) for info in runs])
 
 
-@router.post("", status_code=201, response_model=RunBody)
-async def start(ctx: Ctx, body: StartBody | None = None, key: Key = None) -> Response:
+@router.post("", status_code=201, response_model=Run)
+async def start(ctx: Ctx, body: Start | None = None, key: Key = None) -> Response:
     """Start a run. The same id or key, with the same input, gives the same run."""
-    body = body or StartBody()
+    body = body or Start()
     served, id = ctx.select_machine(body.machine), ctx.new_run_id(body.id, key)
     await ctx.start(served, served.parse_input(body.input), id)
     return await _run_response(ctx, id, 201)
@@ -98,7 +98,7 @@ async def start(ctx: Ctx, body: StartBody | None = None, key: Key = None) -> Res
 async def call(
     ctx: Ctx,
     id: str,
-    body: SendBody,
+    body: Send,
     key: Key = None,
     timeout: Annotated[float, Query(gt=0, le=MAX_WAIT, description="In seconds.")] = 60,
 ) -> Response:
@@ -114,37 +114,37 @@ async def call(
 
 
 @router.post("/{id:path}/cast", status_code=202, response_class=Response)
-async def cast(ctx: Ctx, id: str, body: SendBody, key: Key = None) -> Response:
+async def cast(ctx: Ctx, id: str, body: Send, key: Key = None) -> Response:
     """Send a message. It is in the run's inbox when this returns."""
     ref, message = await _ref_and_message(ctx, id, body)
     await ctx.map_errors(ref.cast(message, id=ctx.scoped_key(key)))
     return Response(status_code=202)
 
 
-async def _ref_and_message(ctx: RequestContext, id: str, body: SendBody) -> tuple[Ref[Any], Any]:
+async def _ref_and_message(ctx: RequestContext, id: str, body: Send) -> tuple[Ref[Any], Any]:
     ref = await ctx.ref(info := await ctx.get_run(id))
     if not body.model_fields_set:
         raise invalid_request('give a "message", a "type", or both')
     return ref, ctx.served[info.machine].parse_message(body.message, body.type)
 
 
-@router.post("/{id:path}/approve", response_model=RunBody)
-async def approve(ctx: Ctx, id: str, body: ApproveBody) -> Response:
+@router.post("/{id:path}/approve", response_model=Run)
+async def approve(ctx: Ctx, id: str, body: Approve) -> Response:
     """Grant a pending approval."""
     decision = Decision(True, by=ctx.access.user, why=body.why, arguments=body.arguments)
     await ctx.decide(await ctx.get_run(id), body.approval, decision)
     return await _run_response(ctx, id)
 
 
-@router.post("/{id:path}/deny", response_model=RunBody)
-async def deny(ctx: Ctx, id: str, body: DenyBody) -> Response:
+@router.post("/{id:path}/deny", response_model=Run)
+async def deny(ctx: Ctx, id: str, body: Deny) -> Response:
     """Deny a pending approval."""
     decision = Decision(False, by=ctx.access.user, why=body.why)
     await ctx.decide(await ctx.get_run(id), body.approval, decision)
     return await _run_response(ctx, id)
 
 
-@router.post("/{id:path}/cancel", response_model=RunBody)
+@router.post("/{id:path}/cancel", response_model=Run)
 async def cancel(ctx: Ctx, id: str) -> Response:
     """End the run after the messages already sent. A conversation's turn ends by `CancelTurn`."""
     if (info := await ctx.get_run(id)).status not in ENDED:
@@ -152,10 +152,10 @@ async def cancel(ctx: Ctx, id: str) -> Response:
     return await _run_response(ctx, id)
 
 
-@router.post("/{id:path}/fork", status_code=201, response_model=RunBody)
-async def fork(ctx: Ctx, id: str, body: ForkBody | None = None, key: Key = None) -> Response:
+@router.post("/{id:path}/fork", status_code=201, response_model=Run)
+async def fork(ctx: Ctx, id: str, body: Fork | None = None, key: Key = None) -> Response:
     """Copy a run as it was after a step. The copy goes on by itself, with new idempotency keys."""
-    info, body = await ctx.get_run(id), body or ForkBody()
+    info, body = await ctx.get_run(id), body or Fork()
     ctx.require(ctx.access.may_decide, "fork a run")
     fork_id = ctx.new_run_id(body.id, key and f"fork {info.id} {key}")
     try:
@@ -173,7 +173,7 @@ async def _is_fork_of(ctx: RequestContext, id: str, source: RunInfo) -> bool:
     return any(step.event.startswith(f"Forked from {source.id} at step ") for step in first)
 
 
-@router.get("/{id:path}/history", response_model=list[StepBody])
+@router.get("/{id:path}/history", response_model=list[Step])
 async def history(
     ctx: Ctx, id: str, after: Annotated[int, Query(ge=0, le=MAX_STEP)] = 0, limit: Limit = 100
 ) -> Response:
@@ -213,7 +213,7 @@ async def events(
     return EventSourceResponse(frames(), headers=SSE_HEADERS)
 
 
-@router.get("/{id:path}", response_model=RunBody)
+@router.get("/{id:path}", response_model=Run)
 async def read(
     ctx: Ctx,
     id: str,

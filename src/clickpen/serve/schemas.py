@@ -33,7 +33,7 @@ from clickpen.llm.chain import Chain
 from clickpen.llm.messages import ToolResult
 from clickpen.llm.text import to_records
 from clickpen.serve.errors import ApiError, error_body, invalid_request, redact, redacted_line
-from clickpen.store import RunInfo, Step, Unreadable, inbox
+from clickpen.store import RunInfo, Unreadable, history, inbox
 from clickpen.store.codec import codec_of, compact_json
 from clickpen.store.history import Status
 from clickpen.store.records import is_a, output_of, tag_of, untagged, view_as
@@ -154,7 +154,8 @@ def _has_caller(value: Any) -> bool:
     return isinstance(value, list | tuple | set | frozenset) and any(map(_has_caller, value))
 
 
-class RunBody(TypedDict):
+# OpenAPI names a schema after its class, so `Run` and `Step` cannot be renamed.
+class Run(TypedDict):
     """A run as of its last step. Times are seconds since the epoch."""
 
     id: str
@@ -171,7 +172,7 @@ class RunBody(TypedDict):
     output: NotRequired[Any]
 
 
-class StepBody(TypedDict):
+class Step(TypedDict):
     """One committed signal, and the updates that followed from it."""
 
     number: int
@@ -187,14 +188,16 @@ class JsonResponse(JSONResponse):
 
 
 def run_json(info: RunInfo, may_inspect: bool = False) -> dict[str, Any]:
-    """Return a `RunBody`. The stored error may quote any exception, so it needs `may_inspect`."""
+    """Return a `Run`. The stored error may quote any exception, so it needs `may_inspect`."""
     summary = f"the run is {info.status}"
     error = info.error and (redacted_line(info.error) if may_inspect else summary)
     return _fields_json(info) | {"error": error}
 
 
-def step_json(step: Step, machine: AnyMachine | None, may_inspect: bool = False) -> dict[str, Any]:
-    """Return a `StepBody`. No guardrail has checked its `content`, so that needs `may_inspect`."""
+def step_json(
+    step: history.Step, machine: AnyMachine | None, may_inspect: bool = False
+) -> dict[str, Any]:
+    """Return a `Step`. No guardrail has checked its `content`, so that needs `may_inspect`."""
     updates = [_update_json(update, machine) for update in step.updates]
     body = {"number": step.number, "time": step.time, "event": step.event, "updates": updates}
     return body | {"content": untagged(_redact_errors(step.content, True))} if may_inspect else body

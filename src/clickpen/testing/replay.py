@@ -149,7 +149,8 @@ class Replayer:
             raise ValueError(f"{self._name} has the steps {first} to {last}, not {same_until}")
         for step in steps:
             row = Row(step["step"], step["time"], step["whole"], compact_json(step["body"]))
-            record = StepRecord(self._inputs.apply(row))
+            with as_unreadable():
+                record = StepRecord(self._inputs.apply(row))
             self._stored.apply(row)
             compare = same_until is None or row.number <= same_until
             if record.note == "Retried" and not compare:

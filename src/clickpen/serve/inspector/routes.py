@@ -26,7 +26,7 @@ from clickpen.serve.inspector.diagram import Chart, declared_chart
 from clickpen.serve.inspector.stats import RunStats
 from clickpen.serve.inspector.step_view import StepView
 from clickpen.serve.inspector.timeline import Bookmarks, apply_step, timeline_entry, truncate
-from clickpen.serve.routes import MAX_STEP, Key, Offset, SendBody
+from clickpen.serve.routes import MAX_STEP, Key, Offset, Send
 from clickpen.serve.schemas import JsonResponse, ServedMachine, jsonable
 from clickpen.store import RunInfo, Store
 from clickpen.store.codec import codec_of
@@ -259,7 +259,7 @@ async def one_step(
 
 @router.post("/inspector/cast", status_code=202)
 async def cast(
-    ctx: Ctx, inspector: InspectorDep, run: str, body: SendBody, key: Key = None
+    ctx: Ctx, inspector: InspectorDep, run: str, body: Send, key: Key = None
 ) -> Response:
     """Send a message to a run whose machine this server knows but leaves to a worker to run."""
     info = await ctx.get_run(run)

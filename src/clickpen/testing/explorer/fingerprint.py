@@ -65,7 +65,7 @@ class Hasher:
 
     def fingerprint(self, sim: Simulation, extra: object = None) -> int:
         self.reset()
-        shape: list[Any] = [self.shape(extra)]
+        shape: list[Any] = [self.shape(extra), sim.claimed]
         exact_ids = bool(sim.mailbox)  # Queued signals hold ids as ints, which cannot be renamed.
         for run in sim.runs.values():
             shape.append(self._hash_run(run))
