@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import inspect
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -59,4 +61,15 @@ def processes_cache_bytecode():
     """Without this, each process that a test starts may compile all that it imports."""
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def http_clients_share_the_trusted_certificates():
+    """Reading them takes longer than the rest of a typical test of a provider."""
+    with pytest.MonkeyPatch.context() as patch:
+        if find_spec("httpcore2"):  # It comes with the extras.
+            import httpcore2
+
+            patch.setattr(httpcore2, "default_ssl_context", cache(httpcore2.default_ssl_context))
         yield
