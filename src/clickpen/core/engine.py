@@ -87,6 +87,7 @@ def step(
             return snapshot, [Respond(signal.caller, Failed(NotRunning("the run has ended")))]
         return snapshot, []
     run = StepState(blueprint(machine), snapshot, now, observe)
+    run.scope.step = run
     token = CURRENT_SCOPE.set(run.scope)
     try:
         if run.supervision and run.supervision.down:
@@ -103,6 +104,7 @@ def step(
         work.end(run, run.flows[0], work.crash(run, run.flows[0], "its own events", error))
     finally:
         CURRENT_SCOPE.reset(token)
+        run.scope.step = None  # This breaks the reference cycle.
     if run.outcome or run.supervision:
         run = lifecycle.finish_step(run, signal)
     return run.freeze(), run.effects

@@ -26,4 +26,11 @@ def fast_init(cls: type[T]) -> type[T]:
     for attribute in ("__name__", "__qualname__", "__defaults__", "__annotations__"):
         setattr(namespace["init"], attribute, getattr(cls.__init__, attribute))
     cls.__init__ = namespace["init"]  # type: ignore[method-assign]
+    cls.__setstate__ = _set_state  # type: ignore[attr-defined]
     return cls
+
+
+def _set_state(value: Any, state: list[Any]) -> None:
+    """Unpickle a value. A field that is newer than the pickle gets its default."""
+    for index, field in enumerate(dataclasses.fields(value)):
+        object.__setattr__(value, field.name, state[index] if index < len(state) else field.default)

@@ -39,6 +39,7 @@ class StepScope:
     run_id: str
     context: Any
     now: float
+    step: Any  # the `StepState`, while the step lasts
     at: tuple[str | None, Any] = (None, None)  # the machine and the state, for log records
 
 
@@ -49,6 +50,7 @@ class TaskScope:
     idempotency_key: str
     progress: Callable[[object], None]
     at: tuple[str | None, Any] = (None, None)
+    clients: Any = None  # what the process provides for `Live[...]`
 
 
 CURRENT_SCOPE: ContextVar[StepScope | TaskScope | None] = ContextVar("clickpen", default=None)

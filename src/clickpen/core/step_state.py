@@ -54,6 +54,7 @@ class StepState:
         "counter",
         "deadline",
         "effects",
+        "flow",
         "flows",
         "id",
         "inbox",
@@ -74,11 +75,12 @@ class StepState:
         self.flows: list[WorkingFrame] = []
         for frame in snapshot.frames:
             self.flows.append(WorkingFrame(frame, len(self.flows), blueprint))
+        self.flow: WorkingFrame  # the flow whose callback runs
         self.inbox: deque[Signal | Routed] = deque()
         self.effects: list[Effect] = []
         self.outcome: Done | Failed | None = None
         self.resumable = False  # If True, a crash discards this step and the run lives on.
-        self.scope = StepScope(snapshot.id, snapshot.context, now)
+        self.scope = StepScope(snapshot.id, snapshot.context, now, None)
         self.callbacks = 0.0  # counted against MAX_CALLBACKS
 
     def freeze(self) -> Snapshot:

@@ -85,7 +85,7 @@ def handle(run: StepState, flow: WorkingFrame, item: Event | Routed | Begin) -> 
             return
         if flow.place.via or event.caller.consults:
             flow.owed[event.caller] = event.message if isinstance(event.message, Poll) else None
-    options = _Options(event, item)
+    options, run.flow = _Options(event, item), flow
     try:
         outcome = _transition(run, flow, item, options)
     except Exception as error:

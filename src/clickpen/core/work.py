@@ -27,6 +27,7 @@ from clickpen.core.effects import (
 )
 from clickpen.core.errors import Crashed, InvalidAction, InvalidTransition, OffEdge, Stopped
 from clickpen.core.events import Call, Caller, Cast, Done, Dropped, Failed, describe, state_name
+from clickpen.core.machine import CURRENT_SCOPE
 from clickpen.core.signals import Begin, Decide, Finished
 from clickpen.core.snapshot import (
     SEPARATOR,
@@ -123,6 +124,19 @@ def _consult(run: StepState, flow: WorkingFrame, action: orders.Consult) -> None
         run.inbox.append(Call(request, Caller(id, run.id, consults=True)))
     else:
         run.inbox.append(Finished(id, _NO_RESPONDER))
+
+
+def skip_consult(request: object) -> bool:
+    """Return True if no flow would answer a consultation from the state function that calls this.
+
+    The function then goes on as if it had got `Done(None)`, which saves a transition. The skipped
+    consultation still uses up its work id, so ids and idempotency keys are the same either way.
+    """
+    run: StepState = CURRENT_SCOPE.get().step  # type: ignore[union-attr]
+    if (run.flow.depth or run.before.enclosing) and routing.has_responder(run, run.flow, request):
+        return False
+    run.counter += 1
+    return True
 
 
 def _ids_by_key(flow: WorkingFrame, keys: Collection[str]) -> list[int]:

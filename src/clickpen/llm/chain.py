@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 from clickpen.core.fast_init import fast_init
 from clickpen.core.sequence import Seq
@@ -26,6 +26,8 @@ from clickpen.llm.messages import (
     User,
 )
 
+M = TypeVar("M")
+
 _MESSAGE_TYPES = Assistant, ToolResult, User
 
 
@@ -39,13 +41,15 @@ class Chain:
     """A system prompt and the messages after it: `Chain("Be brief.").user("Hello")`.
 
     `opening` is the prefill: the text that the next reply must begin with. `usage` is the cost of
-    every reply that led to this chain, including replies that were cut from it.
+    every reply that led to this chain, including replies that were cut from it. `memory` has the
+    values of `Memory[...]`, one of each class. No model sees them, and no cut changes them.
     """
 
     system: str | None = None
     messages: Seq[Message] = field(default=Seq())
     opening: str = ""
     usage: Usage = field(default=Usage(), compare=False)
+    memory: tuple[Any, ...] = ()
 
     def __post_init__(self) -> None:
         if (
@@ -76,26 +80,39 @@ class Chain:
             _track_calls(pending, message)
             if isinstance(message, Assistant):
                 opening = ""
-        return Chain(self.system, self.messages.extend(messages), opening, self.usage)
+        return Chain(self.system, self.messages.extend(messages), opening, self.usage, self.memory)
 
     def after(self, reply: Reply) -> Chain:
         """Add a reply and its usage. An empty message is left out, because providers refuse it."""
         has_content = reply.message.text.strip() or reply.message.calls
         chain = self.add(reply.message) if has_content else self
-        return Chain(chain.system, chain.messages, chain.opening, chain.usage + reply.usage)
+        usage = self.usage + reply.usage
+        return Chain(self.system, chain.messages, chain.opening, usage, self.memory)
 
     def with_system(self, system: str | None) -> Chain:
         """Return this chain with another system prompt."""
-        return Chain(system, self.messages, self.opening, self.usage)
+        return Chain(system, self.messages, self.opening, self.usage, self.memory)
 
     def prefill(self, opening: str) -> Chain:
         """Return this chain with the text that the model's next reply must begin with."""
-        return Chain(self.system, self.messages, opening, self.usage)
+        return Chain(self.system, self.messages, opening, self.usage, self.memory)
+
+    def with_memory(self, *values: object) -> Chain:
+        """Return this chain with these values in its memory, in place of others of their class."""
+        memory = {type(value): value for value in (*self.memory, *values)}
+        return replace(self, memory=tuple(memory.values()))
+
+    def memory_of(self, cls: type[M]) -> M:
+        """Return the value of this class in the chain's memory. It starts as `cls()`."""
+        for value in self.memory:
+            if type(value) is cls:
+                return value
+        return cls()
 
     def fork(self, length: int) -> Chain:
         """Return the first `length` messages, or fewer if a call would lose its result."""
         messages = self.messages[:length]
-        while (chain := Chain(self.system, messages, "", self.usage)).open_calls:
+        while (chain := Chain(self.system, messages, "", self.usage, self.memory)).open_calls:
             messages = messages[:-1]
         return chain
 
@@ -226,14 +243,16 @@ def _track_calls(pending: dict[str, ToolCall], message: Message) -> None:
     if isinstance(message, ToolResult):
         if pending.pop(message.call_id, None) is None:
             raise UnsendableChain(f"no call with the id {message.call_id!r} waits for a result")
-        return
-    _require_results(pending)
+    else:
+        _require_results(pending)
     if isinstance(message, Assistant):
         for call in message.calls:
             pending[call.id] = call
         if len(pending) != len(message.calls):
             raise UnsendableChain("two calls of one reply have the same id")
-    elif not all(isinstance(item, Image | Document) for item in message.attachments):
+    elif message.attachments and not all(
+        isinstance(item, Image | Document) for item in message.attachments
+    ):
         raise TypeError("an attachment is an Image or a Document, as in Image.read(path)")
 
 

@@ -10,6 +10,8 @@ from typing import Any, Literal, Self, TypeAlias
 
 from clickpen.core.fast_init import fast_init
 
+CallStatus: TypeAlias = Literal["done", "failed", "not_run", "unknown"]
+
 MAX_ATTACHMENT = 50_000_000  # No provider accepts more bytes than this.
 # `mimetypes` does not know these on every system.
 _MEDIA_TYPES = {".md": "text/markdown", ".webp": "image/webp", ".csv": "text/csv"}
@@ -114,11 +116,18 @@ class Assistant:
 @fast_init
 @dataclass(frozen=True, slots=True)
 class ToolResult:
-    """The result or error of one tool call."""
+    """The result or error of one tool call, with any images and documents for the model.
+
+    The agent sets the last two fields, and no model sees them. `status` is None in a result that
+    was made elsewhere. `ran_with` has the arguments if a guard or a person changed them.
+    """
 
     call_id: str
     text: str
     error: bool = False
+    attachments: tuple[Image | Document, ...] = ()
+    status: CallStatus | None = field(default=None, repr=False, compare=False)
+    ran_with: str | None = field(default=None, repr=False, compare=False)
 
 
 Message: TypeAlias = User | Assistant | ToolResult
@@ -127,23 +136,42 @@ Message: TypeAlias = User | Assistant | ToolResult
 @fast_init
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Request and token counts, which add up with `+`. `input_tokens` includes `cached_tokens`."""
+    """Request and token counts, and their cost. They add up with `+`.
+
+    `input_tokens` includes `cached_tokens` and `cache_write_tokens`. `models` names each model that
+    answered. `dollars` is None if any of the tokens has no price. `==` compares the first four.
+    """
 
     requests: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
+    cache_write_tokens: int = field(default=0, compare=False)
+    dollars: float | None = field(default=None, compare=False)
+    models: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: Usage) -> Usage:
+        dollars, models = self.dollars, self.models
+        if dollars is None:
+            dollars = None if other.dollars is None or self.tokens else other.dollars
+        elif other.dollars is not None:
+            dollars += other.dollars
+        elif other.tokens:
+            dollars = None
+        if other.models != models:
+            models = tuple(dict.fromkeys(models + other.models))
         return Usage(
             self.requests + other.requests,
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,
             self.cached_tokens + other.cached_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+            dollars,
+            models,
         )
 
 

@@ -157,7 +157,7 @@ class Model:
             older.pop()
         request = fill_prompt(prompt, conversation=transcript(None, older))
         summary, summary_chain = await self.ask(request)
-        start = Chain(chain.system, usage=chain.usage + summary_chain.usage)
+        start = Chain(chain.system, usage=chain.usage + summary_chain.usage, memory=chain.memory)
         summarised = start.note(fill_prompt(lead, summary=summary)).add(*kept)
         return summarised.prefill(chain.opening)
 

@@ -24,14 +24,13 @@ def transcript(system: str | None, messages: Iterable[Message], opening: str = "
     for message in messages:
         match message:
             case User(text, attachments):
-                labels = [f"[{type(a).__name__.lower()} {_label(a)}]" for a in attachments]
-                lines.append(("note" if message.note else "user", " ".join([text, *labels])))
+                lines.append(("note" if message.note else "user", _with_labels(text, attachments)))
             case Assistant(text, calls):
                 if text or not calls:
                     lines.append(("assistant", text))
                 lines += [("call", f"{call.name}({call.arguments})") for call in calls]
-            case ToolResult(_, text, error):
-                lines.append(("error" if error else "result", text))
+            case ToolResult(_, text, error, attachments):
+                lines.append(("error" if error else "result", _with_labels(text, attachments)))
     if opening:
         lines.append(("assistant", f"{opening}..."))
     return "\n".join(
@@ -52,8 +51,13 @@ def _record(message: Message) -> dict[str, Any]:
             return {"role": "user", "text": text, "note": note, "attachments": names}
         case Assistant(text, calls):
             return {"role": "assistant", "text": text, "calls": [asdict(call) for call in calls]}
-        case ToolResult():
-            return {"role": "tool", **asdict(message)}
+        case ToolResult(call_id, text, error, attachments):
+            record = {"role": "tool", "call_id": call_id, "text": text, "error": error}
+            return record | ({"attachments": list(map(_label, attachments))} if attachments else {})
+
+
+def _with_labels(text: str, attachments: Iterable[Image | Document]) -> str:
+    return " ".join([text, *(f"[{type(a).__name__.lower()} {_label(a)}]" for a in attachments)])
 
 
 def _label(attachment: Image | Document) -> str:
@@ -69,7 +73,7 @@ def message_tokens(message: Message, count: Callable[[str], int]) -> int:
     total = _FRAMING_TOKENS + count(message.text)
     if isinstance(message, Assistant):
         total += sum(_FRAMING_TOKENS + count(call.name + call.arguments) for call in message.calls)
-    for item in message.attachments if isinstance(message, User) else ():
+    for item in () if isinstance(message, Assistant) else message.attachments:
         is_text = isinstance(item, Document) and item.media_type.startswith("text/")
         total += count(item.data.decode(errors="replace")) if is_text else _ATTACHMENT_TOKENS
     return total

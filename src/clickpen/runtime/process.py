@@ -52,6 +52,7 @@ class Host:
         self.processes: dict[str, Process] = {}  # by the id of the root
         self.tasks: set[asyncio.Task[None]] = set()
         self.on_approval: Callable[[Approval], object] | None = None
+        self.clients: Any = None  # what the process provides for `Live[...]`
         self.callback_timer = CallbackTimer()
         self.observe = self.callback_timer.observe
         self._lock = threading.Lock()
@@ -337,7 +338,7 @@ class TaskScheduler:
         assert task
         # The task's own context holds `progress`, so a strong reference would be a cycle.
         progress = partial(self._progress, threading.get_ident(), key, ref(task), effect, publisher)
-        outcome = await run_task(run, context, effect, progress, traced)
+        outcome = await run_task(run, context, effect, progress, traced, self._host.clients)
         if self.running.get(key) is task:
             del self.running[key]
             self._untrack(run, task)
@@ -407,9 +408,10 @@ async def run_task(
     effect: StartTask,
     progress: Callable[[Any], None],
     traced: Callable[[], Awaitable[Any]] | None,
+    clients: Any = None,
 ) -> Done | Failed:
     """Run one attempt. A cancellation or `sys.exit()` also becomes a `Failed`."""
-    CURRENT_SCOPE.set(TaskScope(run, context, effect.idempotency_key, progress, effect.at))
+    CURRENT_SCOPE.set(TaskScope(run, context, effect.idempotency_key, progress, effect.at, clients))
     try:
         return Done(await (traced() if traced else invoke(effect.method, *effect.args)))
     except (KeyboardInterrupt, GeneratorExit):
