@@ -2,6 +2,7 @@
 
 from clickpen.llm.chain import UnsendableChain
 from clickpen.llm.errors import ChainTooLong, ModelError, ModelRefused, ModelUnavailable
+from clickpen.llm.hosted import HostedTool
 from clickpen.llm.messages import (
     Assistant,
     Document,
@@ -14,6 +15,7 @@ from clickpen.llm.messages import (
     Usage,
     User,
 )
+from clickpen.llm.model import request_options, request_settings, stream_reasoning
 from clickpen.llm.output import InvalidOutput, Schema, represent
 from clickpen.llm.tools import Tool, toolbox
 from clickpen.llm.workflow import NoMajority, StageFailed, parallel, stage, vote
@@ -22,6 +24,7 @@ __all__ = [
     "Assistant",
     "ChainTooLong",
     "Document",
+    "HostedTool",
     "Image",
     "InvalidOutput",
     "Message",
@@ -41,7 +44,10 @@ __all__ = [
     "User",
     "parallel",
     "represent",
+    "request_options",
+    "request_settings",
     "stage",
+    "stream_reasoning",
     "toolbox",
     "vote",
 ]

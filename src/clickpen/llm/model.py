@@ -10,11 +10,13 @@ import asyncio
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from dataclasses import replace
 from itertools import count
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 from typing_extensions import TypeForm, TypeVar
@@ -38,6 +40,53 @@ SUMMARY = (
     "decisions, and what has been done already.\n\n{conversation}"
 )
 SUMMARY_LEAD = "A summary of the conversation so far:\n{summary}"
+
+# These are not arguments of `request`, so that they pass through wrappers that do not know them.
+_OPTIONS: ContextVar[tuple[Mapping[str, Any], OnText]] = ContextVar(
+    "clickpen request options", default=(MappingProxyType({}), None)
+)
+
+
+def request_options(
+    *, settings: Mapping[str, Any] | None = None, on_reasoning: OnText = None
+) -> AbstractContextManager[None]:
+    """Apply options to the requests in a `with` block. One left out keeps an outer block's value.
+
+    Args:
+        settings: Fields to merge over the model's options; `None` removes a field. `tool_choice`
+            may be a tool's name, `"required"`, `"auto"` or `"none"` on any provider.
+        on_reasoning: Receives the model's reasoning as it streams in.
+    """
+    if not (settings is None or isinstance(settings, Mapping)):
+        raise TypeError(f"settings is a dictionary of fields, not {type(settings).__name__}")
+    return _OptionsBlock(settings, on_reasoning)
+
+
+def request_settings() -> Mapping[str, Any]:
+    """Return the settings of the current request. A model's `request` method calls this."""
+    return _OPTIONS.get()[0]
+
+
+def stream_reasoning(text: str) -> None:
+    """Pass a piece of reasoning to the current request's `on_reasoning`, if it has one."""
+    if text and (on_reasoning := _OPTIONS.get()[1]):
+        on_reasoning(text)
+
+
+class _OptionsBlock:
+    __slots__ = ("_on_reasoning", "_settings", "_token")
+
+    def __init__(self, settings: Mapping[str, Any] | None, on_reasoning: OnText) -> None:
+        self._settings, self._on_reasoning = settings, on_reasoning
+
+    def __enter__(self) -> None:
+        settings, on_reasoning = _OPTIONS.get()
+        if self._settings is not None:
+            settings = self._settings
+        self._token = _OPTIONS.set((settings, self._on_reasoning or on_reasoning))
+
+    def __exit__(self, *exception: object) -> None:
+        _OPTIONS.reset(self._token)
 
 
 class Model:
@@ -64,6 +113,19 @@ class Model:
         If the chain has an `opening`, return only the text that follows it, or raise.
         """
         raise ModelError(f"{type(self).__name__} must override request()")
+
+    def takes_schema_with_tools(self) -> bool:
+        """Return True if a request with a schema and tools may end in calls or a typed answer.
+
+        If not, an agent asks for its typed answer in a further request, with no tools.
+        """
+        return False
+
+    def _model_label(self) -> str:
+        return type(self).__name__
+
+    def _length_advice(self) -> str:
+        return "raise the model's limit on output tokens, which is usually called max_tokens"
 
     async def complete(
         self,
@@ -172,6 +234,16 @@ class Model:
                 if (wait := retry.wait(error, next(failures), os.urandom(4).hex())) is None:
                     raise
             await asyncio.sleep(wait)
+
+
+def model_label(model: Model) -> str:
+    """Return the name that `load_model` was given, or else the name of the model's class."""
+    return model._model_label()
+
+
+def length_advice(model: Model) -> str:
+    """Return what to do about replies that end at this model's token limit."""
+    return model._length_advice()
 
 
 def _as_tools(tools: Sequence[Any]) -> Sequence[Tool]:

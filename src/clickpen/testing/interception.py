@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from clickpen.llm.chain import Chain
-from clickpen.llm.local.model import DEFAULT_SOURCE, LocalModel
+from clickpen.llm.local.model import LocalModel
 from clickpen.llm.messages import Reply
-from clickpen.llm.model import Model, OnText
+from clickpen.llm.model import Model, OnText, model_label
 from clickpen.llm.output import Schema
 from clickpen.llm.providers.http_model import HttpModel
 from clickpen.llm.tools import Tool
@@ -34,9 +34,7 @@ class InterceptedRequest:
 
     @property
     def name(self) -> str:
-        if isinstance(self.model, LocalModel):
-            return "local" if self.model.source == DEFAULT_SOURCE else f"local:{self.model.source}"
-        return self.model.label if isinstance(self.model, HttpModel) else type(self.model).__name__
+        return model_label(self.model)
 
     async def send(self) -> Reply:
         with real_speed():

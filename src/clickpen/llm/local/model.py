@@ -15,7 +15,7 @@ from clickpen.llm.messages import Reply
 from clickpen.llm.model import Model, OnText
 from clickpen.llm.output import Schema
 from clickpen.llm.providers.encoding import MediaSupport, PrefillJoiner, call_ids, normalize
-from clickpen.llm.providers.http_model import checked_options
+from clickpen.llm.providers.http_model import advise_raising, checked_options
 from clickpen.llm.providers.openai_chat import CHAT, response_format, send_chat, tool_definition
 from clickpen.llm.tools import Tool
 from clickpen.threads import invoke
@@ -140,6 +140,12 @@ class LocalModel(Model):
 
         options = options | response_format(Schema("reply", reply_schema(tools)))
         return parser.reply(await send(rendered, (), options, on_json), call_ids(chain))
+
+    def _model_label(self) -> str:
+        return "local" if self.source == DEFAULT_SOURCE else f"local:{self.source}"
+
+    def _length_advice(self) -> str:
+        return advise_raising("max_tokens", self._model_label())
 
     def __repr__(self) -> str:
         return f"LocalModel({self.source!r})"

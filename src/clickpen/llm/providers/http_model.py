@@ -54,6 +54,7 @@ class HttpModel(Model):
     """A model behind an HTTP API. `load_model` describes the arguments."""
 
     service: ClassVar[ServiceConfig]
+    _length_option = "max_tokens"
 
     def __init__(
         self,
@@ -160,8 +161,18 @@ class HttpModel(Model):
         """The name that `load_model` was given."""
         return f"{self.service.prefix}:{self.name}"
 
+    def _model_label(self) -> str:
+        return self.label
+
+    def _length_advice(self) -> str:
+        return advise_raising(self._length_option, self.label)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
+
+
+def advise_raising(option: str, label: str) -> str:
+    return f"raise {option}, as in load_model({label!r}, {option}=...)"
 
 
 def checked_options(options: Mapping[str, Any], reserved: Collection[str]) -> Json:

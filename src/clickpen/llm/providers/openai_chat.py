@@ -19,7 +19,7 @@ from clickpen.llm.output import Schema
 from clickpen.llm.providers import decoding, encoding, schemas
 from clickpen.llm.providers.decoding import IncompleteReply, MalformedReply, field, join_text
 from clickpen.llm.providers.encoding import EncodedMessages, Fingerprint, encode_json, json_array
-from clickpen.llm.providers.http_model import HttpModel, ServiceConfig, request_body
+from clickpen.llm.providers.http_model import HttpModel, ServiceConfig, advise_raising, request_body
 from clickpen.llm.providers.schemas import Json
 from clickpen.llm.tools import Tool
 
@@ -72,6 +72,18 @@ class OpenAIChat(HttpModel):
             options = {"response_format": {"type": "json_object"}} | options
         chain = self._with_schema_prompt(chain, schema, needed="response_format" in options)
         return chain, response_format(schema, strict=True) | options
+
+    def _length_advice(self) -> str:
+        # OpenAI's reasoning models refuse `max_tokens`, and some other servers know no other name.
+        newer = "max_completion_tokens"
+        uses_newer = newer in self._options or (
+            "max_tokens" not in self._options and self._at_openai()
+        )
+        return advise_raising(newer if uses_newer else "max_tokens", self.label)
+
+    def _at_openai(self) -> bool:
+        url = getattr(self._client, "base_url", None) or self._base_url or self._default_url()
+        return str(url).rstrip("/") == CHAT.url
 
     def _ignores_refs(self) -> bool:
         return bool(_GEMINI.match(self.name))

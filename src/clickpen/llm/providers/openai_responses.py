@@ -46,6 +46,7 @@ class OpenAIResponses(HttpModel):
         reserved=("input", "instructions", "model", "stream", "tools", *_STATEFUL),
         if_not_found=f"{CHAT.if_not_found}; a server without Responses needs openai-chat:{{model}}",
     )
+    _length_option = "max_output_tokens"
 
     async def request(
         self, chain: Chain, tools: Sequence[Tool], schema: Schema | None, on_text: OnText
