@@ -76,11 +76,11 @@ if TYPE_CHECKING:
     from clickpen.flows.react import ReAct
     from clickpen.flows.reflect import Reflect
     from clickpen.flows.router import Router
-    from clickpen.functions import Context, IdempotencyKey
+    from clickpen.injection import Context, IdempotencyKey, Live, Memory
     from clickpen.llm.chain import Chain
     from clickpen.llm.model import Model
     from clickpen.llm.names import load_model
-    from clickpen.llm.tools import tool
+    from clickpen.llm.tools import ToolReturn, tool
     from clickpen.runtime.ref import Ref
     from clickpen.runtime.runtime import Runtime, run, run_sync
 else:
@@ -95,11 +95,11 @@ else:
         ".flows.react": "ReAct",
         ".flows.reflect": "Reflect",
         ".flows.router": "Router",
-        ".functions": "Context IdempotencyKey",
+        ".injection": "Context IdempotencyKey Live Memory",
         ".llm.chain": "Chain",
         ".llm.model": "Model",
         ".llm.names": "load_model",
-        ".llm.tools": "tool",
+        ".llm.tools": "ToolReturn tool",
         ".runtime.ref": "Ref",
         ".runtime.runtime": "Runtime run run_sync",
     }
@@ -129,7 +129,9 @@ __all__ = [
     "Info",
     "Internal",
     "InvalidTransition",
+    "Live",
     "Machine",
+    "Memory",
     "Model",
     "Next",
     "NotRunning",
@@ -148,6 +150,7 @@ __all__ = [
     "Table",
     "TimedOut",
     "Timeout",
+    "ToolReturn",
     "Unhandled",
     "approval",
     "cancel",

@@ -5,7 +5,9 @@ report their calls. Those two need no runtime, and take their parent span from t
 """
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
 
 
 class RunTracer(Protocol):
@@ -31,8 +33,8 @@ class Tracer(Protocol):
     async def request(self, model: Any, chain: Any, tools: Any, schema: Any, on_text: Any) -> Any:
         """Call `model.request`."""
 
-    async def tool(self, tool: Any, arguments: str, context: object, key: str) -> str:
-        """Call `tool.call`, and return its result as text."""
+    async def tool(self, name: str, arguments: str, work: Callable[[], Awaitable[T]]) -> T:
+        """Run a tool's call. `work` returns its result, as text or as a `ToolResult`."""
 
 
 tracer: Tracer | None = None

@@ -22,7 +22,7 @@ from clickpen.core.snapshot import SEPARATOR
 from clickpen.core.states import state
 from clickpen.flows.protocol import AfterModel, BeforeTool, Outcome, Steering, builtin_task
 from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for
-from clickpen.functions import call_with_context, context_parameters
+from clickpen.injection import call_with_context, without_memory
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelRefused
 from clickpen.llm.messages import Assistant, Message, ToolCall, Usage, User
@@ -252,7 +252,11 @@ class Guardrail(Wrapper[str | Chain, GuardrailData, Any]):
 
     def context_types(self) -> Iterable[Any]:
         checks = (*self.input, *self.output, *self.tools)
-        return [hint for check in checks for hint in context_parameters(check).values()]
+        return [hint for check in checks for hint in without_memory(check).context_types]
+
+    def live_types(self) -> Iterable[Any]:
+        checks = (*self.input, *self.output, *self.tools)
+        return [cls for check in checks for cls in without_memory(check).live_types]
 
 
 def _request_key(request: BeforeTool | Steering) -> str:

@@ -42,17 +42,21 @@ class GetAnswer(Request[Any]):
 
 
 @dataclass(frozen=True)
-class BeforeModel(Poll[bool | None]):
+class BeforeModel(Poll[bool | Literal["dollars"] | None]):
     """A poll before each model request. A refusal ends the flow that sent it.
 
     The reply `True` means that a budget bounds this work, so the flow's default limits are lifted.
+    `"dollars"` means the same, and that the model must have a price.
     """
 
     budgeted: bool = False
+    priced: bool = False
 
-    def after(self, answer: bool | None) -> tuple[Self, bool]:
-        budgeted = self.budgeted or bool(answer)
-        return replace(self, budgeted=budgeted), budgeted
+    def after(
+        self, answer: bool | Literal["dollars"] | None
+    ) -> tuple[Self, bool | Literal["dollars"]]:
+        budgeted, priced = self.budgeted or bool(answer), self.priced or answer == "dollars"
+        return replace(self, budgeted=budgeted, priced=priced), "dollars" if priced else budgeted
 
 
 @dataclass(frozen=True)

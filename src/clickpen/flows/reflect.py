@@ -12,7 +12,7 @@ from clickpen.core.states import state
 from clickpen.flows.answer import Answer
 from clickpen.flows.protocol import AfterModel, LimitReached, Outcome, Steering, builtin_task
 from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for
-from clickpen.functions import call_with_context, context_parameters
+from clickpen.injection import call_with_context, without_memory
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Usage
 from clickpen.llm.model import Model
@@ -113,7 +113,10 @@ class Reflect(Wrapper[str | Chain, ReflectData, Any]):
         return critique
 
     def context_types(self) -> Iterable[Any]:
-        return context_parameters(self.critic).values() if callable(self.critic) else ()
+        return without_memory(self.critic).context_types if callable(self.critic) else ()
+
+    def live_types(self) -> Iterable[Any]:
+        return without_memory(self.critic).live_types if callable(self.critic) else ()
 
     def _start_draft(self, data: ReflectData) -> Next[ReflectData]:
         start = delegate(self.flow, input_for(self.flow, data.chain), key="flow")

@@ -13,7 +13,8 @@ from clickpen.core.moves import Next, fail, goto
 from clickpen.core.states import state
 from clickpen.flows.protocol import AfterModel, Outcome, Steering, builtin_task
 from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for, takes
-from clickpen.functions import call_with_context, context_parameters, hints_of, to_text
+from clickpen.functions import to_text
+from clickpen.injection import call_with_context, hints_of, without_memory
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Usage
 from clickpen.llm.output import InvalidOutput
@@ -117,7 +118,12 @@ class Router(Wrapper[str | Chain, RouterData, Any]):
     def context_types(self) -> Iterable[Any]:
         if isinstance(self.classify, Machine):
             return ()
-        return context_parameters(self.classify).values()
+        return without_memory(self.classify).context_types
+
+    def live_types(self) -> Iterable[Any]:
+        if isinstance(self.classify, Machine):
+            return ()
+        return without_memory(self.classify).live_types
 
     def _route_name(self, choice: object) -> Any:
         name = getattr(choice, "route", choice)

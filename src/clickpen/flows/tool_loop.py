@@ -279,6 +279,9 @@ class ToolLoop(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
     def context_types(self) -> Iterable[Any]:
         return [hint for tool in self._tools.values() for hint in tool.context_types]
 
+    def live_types(self) -> Iterable[Any]:
+        return [cls for tool in self._tools.values() for cls in tool.live_types]
+
     @task_kind("model")
     async def ask_model(self, chain: Chain, with_tools: bool) -> Reply:
         """Send one request, and publish its text as it arrives."""

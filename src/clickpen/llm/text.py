@@ -57,7 +57,13 @@ def _record(message: Message) -> dict[str, Any]:
 
 
 def _with_labels(text: str, attachments: Iterable[Image | Document]) -> str:
-    return " ".join([text, *(f"[{type(a).__name__.lower()} {_label(a)}]" for a in attachments)])
+    return " ".join(
+        [text, *(name for name in map(attachment_label, attachments) if name not in text)]
+    )
+
+
+def attachment_label(attachment: Image | Document) -> str:
+    return f"[{type(attachment).__name__.lower()} {_label(attachment)}]"
 
 
 def _label(attachment: Image | Document) -> str:

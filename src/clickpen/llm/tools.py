@@ -1,25 +1,26 @@
-"""Tools: functions that a model may call, and whose results go back to it as text."""
+"""Tools: functions that a model may call, and the results that go back to it."""
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import json
 import logging
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeAlias, TypeVar, overload
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 from clickpen import tracing
-from clickpen.functions import (
-    TOOL_MARK,
-    Function,
-    InvalidArguments,
-    context_parameters,
-    mark,
-    marks_of,
-    to_text,
-)
+from clickpen.functions import TOOL_MARK, Function, InvalidArguments, mark, marks_of, to_text
+from clickpen.injection import Hook, Injector, Source, current_memory
+from clickpen.llm.messages import Document, Image
+from clickpen.llm.text import attachment_label
 from clickpen.threads import invoke
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -30,19 +31,19 @@ _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # the strictest provider's rule
 _RENAME = "rename one with tool(function, name=...)"
 
 
+class ToolOptions(TypedDict, total=False):
+    name: str | None
+    idempotent: bool
+    approval: ApprovalRule | None
+    when: Callable[..., Any] | None
+    timeout: float | timedelta | None
+    alone: bool | None
+
+
 @overload
-def tool(
-    function: F,
-    /,
-    *,
-    name: str | None = None,
-    idempotent: bool = False,
-    approval: ApprovalRule | None = None,
-) -> F: ...
+def tool(function: F, /, **options: Unpack[ToolOptions]) -> F: ...
 @overload
-def tool(
-    *, name: str | None = None, idempotent: bool = False, approval: ApprovalRule | None = None
-) -> Callable[[F], F]: ...
+def tool(**options: Unpack[ToolOptions]) -> Callable[[F], F]: ...
 def tool(
     function: F | None = None,
     /,
@@ -50,8 +51,13 @@ def tool(
     name: str | None = None,
     idempotent: bool = False,
     approval: ApprovalRule | None = None,
+    when: Callable[..., Any] | None = None,
+    timeout: float | timedelta | None = None,
+    alone: bool | None = None,
 ) -> F | Callable[[F], F]:
     """Mark a function or method as a tool. It can still be called as before.
+
+    A tool that is marked again keeps its `approval`, `when`, `timeout` and `alone` by default.
 
     Args:
         name: The name that the model sees, if not the function's own.
@@ -59,17 +65,65 @@ def tool(
             is reported to the model as having an unknown outcome.
         approval: True if a person must approve each call, or a function that decides from some
             of the tool's parameters, by name, as in `lambda amount: amount > 100`. If the function
-            returns text, the person sees it. By default, a tool marked again keeps its rule.
+            returns text, the person sees it.
+        when: A function of `Context`, `Live` and `Memory` parameters. While it returns False, the
+            model is not shown the tool, and a call of it is refused.
+        timeout: The seconds that one call may take, in place of the agent's `tool_timeout`.
+        alone: True if a call must wait for the earlier calls of its reply, and the later ones
+            for it.
     """
+    given: ToolOptions = {"approval": approval, "when": when, "timeout": timeout, "alone": alone}
     if function is None:
-        return lambda function: tool(function, name=name, idempotent=idempotent, approval=approval)
+        return lambda function: tool(function, **given | {"name": name, "idempotent": idempotent})
     if not callable(function):
         raise TypeError(f"@tool takes its options by name, as in @tool(name={function!r})")
-    if approval is None:
-        approval = marks_of(function, TOOL_MARK).get("approval", False)
-    if not (isinstance(approval, bool) or callable(approval)):
+    if not (isinstance(approval, bool | None) or callable(approval)):
         raise TypeError(f"approval is True, False or a function of the arguments, not {approval!r}")
-    return mark(function, TOOL_MARK, {"name": name, "idempotent": idempotent, "approval": approval})
+    if not (when is None or callable(when)):
+        raise TypeError(f"when is a function that returns True or False, not {when!r}")
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if not (seconds is None or (isinstance(seconds, int | float) and 0 < seconds <= math.inf)):
+        raise ValueError(f"a tool's timeout is a timedelta or seconds above 0, not {timeout!r}")
+    options = {
+        key: value for key, value in (given | {"timeout": seconds}).items() if value is not None
+    }
+    options |= {"name": name, "idempotent": idempotent}
+    return mark(function, TOOL_MARK, marks_of(function, TOOL_MARK) | options)
+
+
+@dataclass(frozen=True)
+class ToolReturn:
+    """What a tool returns to give the model files beside its value, or to change a memory.
+
+    `memory` is the new value of one of the tool's `Memory[...]` parameters, or a tuple of several.
+    """
+
+    value: Any
+    attachments: Sequence[Image | Document] = ()
+    memory: Any = None
+
+    def __post_init__(self) -> None:
+        files = tuple(self.attachments) if isinstance(self.attachments, Iterable) else (None,)
+        if not all(isinstance(file, Image | Document) for file in files):
+            raise TypeError("attachments is a list of Image and Document: attachments=[image]")
+        object.__setattr__(self, "attachments", files)
+
+
+class ToolHidden(Exception):
+    """A tool's `when` is false, so the call did not run."""
+
+
+class Collected:
+    """Takes the files of the tool that runs in this task. `Tool.run` returns only the text."""
+
+    __slots__ = ("files", "traced")
+
+    def __init__(self, traced: bool = False) -> None:
+        self.files: tuple[Image | Document, ...] = ()
+        self.traced = traced  # True if the caller makes the tool's span
+
+
+COLLECTED: ContextVar[Collected | None] = ContextVar("clickpen tool files", default=None)
 
 
 def is_tool(value: object) -> bool:
@@ -92,11 +146,30 @@ class Tool(Function):
                 "digits, '_' and '-'. Rename it with tool(function, name=...)."
             )
         self.approval: ApprovalRule = options.get("approval", False)
+        # These names are private, because a subclass may have its own `timeout`.
+        self._timeout: float | None = options.get("timeout")
+        self._alone = bool(options.get("alone"))
+        self._when = Hook(options["when"], f"{self.name}'s `when`") if "when" in options else None
+        self._changes = self.memory_types  # The functions below only read their memories.
+        if self._when:
+            self._also_injects(self._when)
         if callable(self.approval):
-            rule_contexts = context_parameters(self.approval)
-            self.context_types += tuple(rule_contexts.values())
-            self._context_names = [*context_parameters(function), *rule_contexts]
-            self._rule_params = self._check_rule(self.approval)
+            own = Injector.of(self.approval)
+            self._also_injects(own)
+            # An unannotated parameter of the rule may name an injected parameter of the tool.
+            both = (self._injector.parameters | own.parameters).items()
+            injected = {name: item for name, item in both if item.source is not Source.KEY}
+            self._rule_params = self._check_rule(self.approval, list(injected))
+            wanted = {name: item for name, item in injected.items() if name in self._rule_params}
+            self._rule_injector = Injector(wanted)
+
+    def _also_injects(self, other: Injector) -> None:
+        self.context_types += other.context_types
+        self.live_types += other.live_types
+        self.memory_types += other.memory_types
+
+    async def _is_offered(self, context: object) -> bool:
+        return self._when is None or bool(await self._when.call(context))
 
     async def why_ask(
         self, arguments: str, *, context: object = None, in_doubt: Sequence[str] = ()
@@ -113,8 +186,9 @@ class Tool(Function):
                     reasons = ["it repeats a call that may already have taken effect"]
         verdict: object = self.approval
         if callable(self.approval):
-            values |= dict.fromkeys(self._context_names, context)
             try:
+                values |= self._rule_injector.values(context)
+                values |= await self._rule_injector.clients(context)
                 verdict = await invoke(self.approval, **{n: values[n] for n in self._rule_params})
             except Exception as error:
                 logging.getLogger("clickpen").exception("%s's approval rule failed", self.name)
@@ -133,18 +207,53 @@ class Tool(Function):
         return dict(json.loads(to_json(arguments | rest, inf_nan_mode="strings")))
 
     async def run(self, arguments: str, *, context: object = None, key: str = "") -> str:
-        """Call the function and return its result as text: a string as it is, the rest as JSON."""
-        if tracing.tracer:
-            return await tracing.tracer.tool(self, arguments, context, key)
-        return to_text(await self.call(arguments, context=context, key=key))
+        """Call the function and return its result as text: a string as it is, the rest as JSON.
+
+        An image or a document appears in the text by name.
+        """
+        if self._when and not await self._is_offered(context):
+            raise ToolHidden(f"{self.name} is not available now.")
+        if tracing.tracer and not ((collected := COLLECTED.get()) and collected.traced):
+            work = partial(self._run, arguments, context, key)
+            return await tracing.tracer.tool(self.name, arguments, work)
+        return self._unpack(await self.call(arguments, context=context, key=key))
+
+    async def _run(self, arguments: str, context: object, key: str) -> str:
+        return self._unpack(await self.call(arguments, context=context, key=key))
+
+    def _unpack(self, value: object) -> str:
+        """Return a result's text. Its files go to `COLLECTED`, and its memory to the scope."""
+        if isinstance(value, str):
+            return value
+        files: list[Image | Document] = []
+        if isinstance(value, ToolReturn):
+            self._remember(value.memory)
+            files, value = list(value.attachments), value.value
+        text = to_text(value)
+        if "media_type" in text:  # This is faster than searching each large result for files.
+            inside: list[Image | Document] = []
+            if (named := _name_files(value, inside)) and inside:
+                files, text = inside + files, to_text(named)
+        if files and (collected := COLLECTED.get()):
+            collected.files = tuple(files)
+        return text
+
+    def _remember(self, memory: object) -> None:
+        for value in memory if isinstance(memory, tuple) else () if memory is None else (memory,):
+            if (cls := type(value)) not in self._changes:
+                raise TypeError(
+                    f"{self.name} ran, but it returned a {cls.__name__} as memory and has no "
+                    f"Memory[{cls.__name__}] parameter, so parallel calls could lose the update"
+                )
+            current_memory(cls).set(value)
 
     def _parameter_names(self) -> list[str]:
         """Return the names of the parameters that the model supplies."""
         return list(self._fields)
 
-    def _check_rule(self, rule: Callable[..., Any]) -> list[str]:
+    def _check_rule(self, rule: Callable[..., Any], injected: list[str]) -> list[str]:
         """Check an approval rule's signature, and return the names of the parameters it takes."""
-        known = [*self._parameter_names(), *self._context_names]
+        known = [*self._parameter_names(), *injected]
         params = inspect.signature(rule).parameters
         for name, param in params.items():
             by_name = param.kind not in (param.POSITIONAL_ONLY, param.VAR_POSITIONAL)
@@ -159,6 +268,23 @@ class Tool(Function):
 
     def __repr__(self) -> str:
         return f"Tool({self.name})"
+
+
+def _name_files(value: Any, files: list[Image | Document], depth: int = 20) -> Any:
+    """Return a value with a label in place of each image and document, and add those to `files`."""
+    if isinstance(value, Image | Document):
+        files.append(value)
+        return attachment_label(value)
+    if dataclasses.is_dataclass(type(value)):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif hasattr(type(value), "model_fields"):
+        fields = type(value).model_fields
+        value = {name: getattr(value, name) for name in fields if not fields[name].exclude}
+    if depth and isinstance(value, Mapping):
+        return {key: _name_files(item, files, depth - 1) for key, item in value.items()}
+    if depth and isinstance(value, list | tuple):
+        return [_name_files(item, files, depth - 1) for item in value]
+    return value
 
 
 def toolbox(functions: Iterable[Callable[..., Any] | Tool]) -> dict[str, Tool]:

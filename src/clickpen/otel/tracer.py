@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from opentelemetry import context, trace
 from opentelemetry.context import Context
@@ -34,9 +34,8 @@ from clickpen.core.snapshot import Snapshot, parent_of
 from clickpen.core.updates import Emitted, Retrying, Transition
 from clickpen.flows.conversation import Conversation
 from clickpen.flows.protocol import marked_kind
-from clickpen.functions import to_text
 from clickpen.llm.chain import Chain
-from clickpen.llm.messages import Reply, ToolCall
+from clickpen.llm.messages import Reply, ToolCall, ToolResult
 from clickpen.llm.model import Model, OnText
 from clickpen.llm.output import Schema, represent
 from clickpen.llm.tools import Tool
@@ -44,6 +43,8 @@ from clickpen.otel import genai
 from clickpen.otel.genai import encodable
 from clickpen.runtime.logs import log, log_fields
 from clickpen.threads import invoke
+
+T = TypeVar("T")
 
 _W3C = TraceContextTextMapPropagator()
 
@@ -87,16 +88,20 @@ class OtelTracer:
             span.set_attributes(genai.reply_attributes(reply, content))
             return reply
 
-    async def tool(self, tool: Tool, arguments: str, context: object, key: str) -> str:
+    async def tool(self, name: str, arguments: str, work: Callable[[], Awaitable[T]]) -> T:
         current = _CURRENT_TASK.get()
-        id = current.call.id if current.call and current.call.name == tool.name else ""
-        call = ToolCall(id, tool.name, arguments)
+        id = current.call.id if current.call and current.call.name == name else ""
+        call = ToolCall(id, name, arguments)
         attributes = current.attributes | genai.call_attributes(call, self.content)
-        with self.activate(self.start(f"execute_tool {tool.name}", None, attributes)) as span:
-            text = to_text(await tool.call(arguments, context=context, key=key))
-            if self.content:
-                span.set_attribute("gen_ai.tool.call.result", encodable(text))
-            return text
+        with self.activate(self.start(f"execute_tool {name}", None, attributes)) as span:
+            result = await work()
+            text = encodable(result.text if isinstance(result, ToolResult) else result)
+            if isinstance(result, ToolResult) and result.error:  # Hooks have replaced the error.
+                span.set_attribute("error.type", "tool_error")
+                span.set_status(StatusCode.ERROR, text if self.content else None)
+            elif self.content:
+                span.set_attribute("gen_ai.tool.call.result", text)
+            return result
 
     def start(
         self,

@@ -3,7 +3,7 @@
 An agent needs no runtime. To keep an agent running in one, wrap it in the `Server` machine.
 """
 
-from clickpen.functions import State
+from clickpen.injection import State
 from clickpen.stateless.actions import Instruction, action
 from clickpen.stateless.agent import Agent, Run, chain, one
 from clickpen.stateless.directives import Deregister, Directive, Enqueue, Register, Spawn, Stop

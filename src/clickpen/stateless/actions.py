@@ -13,7 +13,8 @@ from typing import Any, TypeAlias, TypeVar, overload
 from clickpen.core.errors import OutcomeUnknown, TimedOut, format_error
 from clickpen.core.retry import Retry
 from clickpen.core.typecheck import checker, format_type
-from clickpen.functions import TOOL_MARK, Function, InvalidArguments, mark, marks_of, unwrap
+from clickpen.functions import TOOL_MARK, Function, InvalidArguments, mark, marks_of
+from clickpen.injection import unwrap
 from clickpen.stateless.errors import AgentError, ErrorKind
 from clickpen.stateless.values import deep_copy, require_fields
 from clickpen.threads import invoke

@@ -22,7 +22,7 @@ from clickpen.core.orders import Action
 from clickpen.core.states import state
 from clickpen.core.storable import StorableTypes
 from clickpen.core.typecheck import format_type
-from clickpen.functions import hints_of
+from clickpen.injection import hints_of
 from clickpen.stateless.actions import (
     ActionFunction,
     Instruction,

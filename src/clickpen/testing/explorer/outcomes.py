@@ -29,7 +29,8 @@ from clickpen.flows.conversation import Conversation
 from clickpen.flows.guardrail import Block, Blocked, Guardrail, Rewrite, SendBack
 from clickpen.flows.protocol import Outcome
 from clickpen.flows.router import Router
-from clickpen.functions import hints_of, to_text
+from clickpen.functions import to_text
+from clickpen.injection import hints_of
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.messages import Assistant, Reply, ToolCall, ToolResult, Usage, User
