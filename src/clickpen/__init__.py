@@ -76,6 +76,7 @@ if TYPE_CHECKING:
     from clickpen.flows.react import ReAct
     from clickpen.flows.reflect import Reflect
     from clickpen.flows.router import Router
+    from clickpen.flows.streaming import report_progress
     from clickpen.injection import Context, IdempotencyKey, Live, Memory
     from clickpen.llm.chain import Chain
     from clickpen.llm.model import Model
@@ -95,6 +96,7 @@ else:
         ".flows.react": "ReAct",
         ".flows.reflect": "Reflect",
         ".flows.router": "Router",
+        ".flows.streaming": "report_progress",
         ".injection": "Context IdempotencyKey Live Memory",
         ".llm.chain": "Chain",
         ".llm.model": "Model",
@@ -173,6 +175,7 @@ __all__ = [
     "release",
     "repeat",
     "reply",
+    "report_progress",
     "run",
     "run_sync",
     "send",

@@ -51,6 +51,52 @@ class Progress:
 
 
 @dataclass(frozen=True, slots=True)
+class _TaskUpdate:
+    value: Any
+    key: str
+    attempt: int
+    path: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning(_TaskUpdate):
+    """`value` is the next piece of a model's reasoning, which is no part of its answer."""
+
+
+@dataclass(frozen=True, slots=True)
+class PartialOutput(_TaskUpdate):
+    """`value` is a typed answer so far, as unvalidated JSON data. It replaces the one before."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolProgress(_TaskUpdate):
+    """A tool called `report_progress(value)`."""
+
+    @property
+    def call_id(self) -> str:
+        """The id of the model's call that the tool is running."""
+        return self.key
+
+
+TaskUpdate: TypeAlias = Progress | Reasoning | PartialOutput | ToolProgress
+
+
+@dataclass(slots=True)
+class Tagged:
+    """A task's progress that is published as an update of the class `kind`."""
+
+    kind: type[TaskUpdate]
+    value: Any
+
+
+def task_update(value: Any, key: str, attempt: int, path: tuple[str, ...]) -> TaskUpdate:
+    """Return the update for a value that a task gave to `self.progress`."""
+    if type(value) is Tagged:
+        return value.kind(value.value, key, attempt, path)
+    return Progress(value, key, attempt, path)
+
+
+@dataclass(frozen=True, slots=True)
 class Retrying:
     """An attempt failed, so its progress is void. The next one starts after `wait` seconds."""
 
@@ -68,4 +114,4 @@ class Gap:
     missed: int
 
 
-Update: TypeAlias = Transition | Emitted | Progress | Retrying | Approval | Decision | Gap | Done
+Update: TypeAlias = Transition | Emitted | TaskUpdate | Retrying | Approval | Decision | Gap | Done

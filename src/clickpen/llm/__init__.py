@@ -17,6 +17,7 @@ from clickpen.llm.messages import (
 )
 from clickpen.llm.model import request_options, request_settings, stream_reasoning
 from clickpen.llm.output import InvalidOutput, Schema, represent
+from clickpen.llm.prices import Price
 from clickpen.llm.tools import Tool, toolbox
 from clickpen.llm.workflow import NoMajority, StageFailed, parallel, stage, vote
 
@@ -33,6 +34,7 @@ __all__ = [
     "ModelUnavailable",
     "Native",
     "NoMajority",
+    "Price",
     "Reply",
     "Schema",
     "StageFailed",

@@ -4,16 +4,29 @@ This package executes the effects of `step` on asyncio, and has no rules of its 
 """
 
 from clickpen.core.errors import Overloaded
-from clickpen.core.updates import Emitted, Gap, Progress, Retrying, Transition, Update
+from clickpen.core.updates import (
+    Emitted,
+    Gap,
+    PartialOutput,
+    Progress,
+    Reasoning,
+    Retrying,
+    ToolProgress,
+    Transition,
+    Update,
+)
 from clickpen.runtime.logs import RunFilter
 
 __all__ = [
     "Emitted",
     "Gap",
     "Overloaded",
+    "PartialOutput",
     "Progress",
+    "Reasoning",
     "Retrying",
     "RunFilter",
+    "ToolProgress",
     "Transition",
     "Update",
 ]

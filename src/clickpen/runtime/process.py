@@ -30,7 +30,7 @@ from clickpen.core.machine import CURRENT_SCOPE, TaskScope
 from clickpen.core.run_tree import Envelope, RunEffect, RunTree, pop_refusal
 from clickpen.core.signals import Expired, Finished, Signal, WoundUp
 from clickpen.core.snapshot import SEPARATOR, Snapshot, lineage, root_of
-from clickpen.core.updates import Progress, Transition
+from clickpen.core.updates import Transition, task_update
 from clickpen.runtime.logs import log, log_effect, log_fields, log_run
 from clickpen.runtime.stream import Publisher, nearest_publisher
 from clickpen.threads import invoke
@@ -359,7 +359,7 @@ class TaskScheduler:
             with contextlib.suppress(RuntimeError):  # the thread has outlived the loop
                 self._host.loop.call_soon_threadsafe(self._progress, *args)
         elif key in self.running and self.running[key] is task():
-            update = Progress(value, effect.key, effect.attempt, effect.place.path)
+            update = task_update(value, effect.key, effect.attempt, effect.place.path)
             publisher.publish(update, effect.place.via)
 
     def cancel_task(self, run: str, id: int) -> None:
