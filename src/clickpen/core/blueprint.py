@@ -34,7 +34,7 @@ class MachineInfo:
     def __init__(self, name: str, machine: AnyMachine) -> None:
         cls = type(machine)
         self.name, self.machine, self.label = name, machine, cls.__name__
-        self.graph = machine._graph
+        self.graph, self.state_enter = machine._graph, machine.state_enter
         self.input_type, self.data_type, self.result_type, _ = machine._types
         self.fits_input, self.fits_result = checker(self.input_type), checker(self.result_type)
         self.fits_data = checker(self.data_type, deep=False)  # shallow, since every step runs it

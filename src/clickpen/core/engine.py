@@ -87,13 +87,15 @@ def step(
             return snapshot, [Respond(signal.caller, Failed(NotRunning("the run has ended")))]
         return snapshot, []
     run = StepState(blueprint(machine), snapshot, now, observe)
-    run.scope.step = run
-    token = CURRENT_SCOPE.set(run.scope)
+    run.step = run
+    token = CURRENT_SCOPE.set(run)
     try:
-        if run.supervision and run.supervision.down:
+        if run.supervision is None:
+            _receive(run, signal)
+        elif run.supervision.down:
             lifecycle.receive_while_down(run, signal)
         else:
-            run.resumable = run.supervision is not None and lifecycle.is_resumable(snapshot, signal)
+            run.resumable = lifecycle.is_resumable(snapshot, signal)
             _receive(run, signal)
         _drain(run)
     except transition.CallbackLimit:
@@ -104,7 +106,7 @@ def step(
         work.end(run, run.flows[0], work.crash(run, run.flows[0], "its own events", error))
     finally:
         CURRENT_SCOPE.reset(token)
-        run.scope.step = None  # This breaks the reference cycle.
+        run.step = None  # This breaks the reference cycle.
     if run.outcome or run.supervision:
         run = lifecycle.finish_step(run, signal)
     return run.freeze(), run.effects
@@ -115,7 +117,10 @@ def _drain(run: StepState) -> None:
     while run.outcome is None:
         for flow in run.flows:
             if flow.queue:
-                transition.handle(run, flow, flow.queue.popleft())
+                if type(item := flow.queue.popleft()) is Routed:
+                    transition.handle(run, flow, item.event, item.floor)
+                else:
+                    transition.handle(run, flow, item)  # type: ignore[arg-type]
                 break
             if flow.ready:
                 transition.handle(run, flow, flow.ready.pop(next(iter(flow.ready))))
@@ -123,16 +128,18 @@ def _drain(run: StepState) -> None:
         else:
             if not run.inbox:
                 return
-            _receive(run, run.inbox.popleft())
+            _receive(run, run.inbox.pop(0))
 
 
 def _receive(run: StepState, signal: Signal | Routed) -> None:
     # The most frequent signals are tested first, because a class pattern is slower than `if`.
     if type(signal) is Finished:
         return work.finished(run, signal)
+    root = run.flows[0]
+    if type(signal) is Cast and len(run.flows) == 1 and root.info.accepts(signal.message):
+        return transition.handle(run, root, signal, 0)  # Routing it would add 12% to `steps`.
     if isinstance(signal, (Cast, Call, Info)):
         return routing.route(run, Routed(signal))
-    root = run.flows[0]
     match signal:
         case Routed():
             routing.route(run, signal)

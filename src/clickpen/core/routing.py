@@ -87,7 +87,7 @@ def pass_inward(run: StepState, flow: WorkingFrame) -> None:
     for _ in range(len(flow.queue)):
         item = flow.queue.pop()
         if isinstance(item, Routed) and wanted(item):
-            run.inbox.appendleft(item)
+            run.inbox.insert(0, item)
             if isinstance(item.event, Call):
                 flow.owed.pop(item.event.caller, None)
         else:
@@ -98,7 +98,7 @@ def requeue_unread(run: StepState, flow: WorkingFrame) -> None:
     """Requeue an ending delegate's unread messages, and fail the calls that it has not answered."""
     messages = (item for item in (*flow.postponed, *flow.queue) if isinstance(item, Routed))
     unread = [Routed(item.event, min(item.floor, flow.depth - 1)) for item in messages]
-    run.inbox.extendleft(reversed(unread))  # They are older than the signals in the inbox.
+    run.inbox[:0] = unread  # They are older than the signals in the inbox.
     requeued = {item.event.caller for item in unread if isinstance(item.event, Call)}
     for caller in [caller for caller in flow.owed if caller not in requeued]:
         respond(run, caller, Failed(NotRunning(f"{flow.info.label} ended before it answered")))

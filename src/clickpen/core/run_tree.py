@@ -82,6 +82,9 @@ class RunTree:
         pending, left = self.pending, MAX_STEPS
         if envelope is None:
             pass
+        elif not pending and envelope[0] in self.runs:
+            self._step(envelope[0], envelope[1], now, observe, run_effects)
+            left -= 1
         elif envelope[0] not in self.runs and isinstance(envelope[1], Cast | Info):
             run_effects.append((self.root, Refuse(NotRunning(f"the run {envelope[0]!r} is over"))))
         elif pending and lifecycle.is_name_clash(envelope[1]):  # it must precede the child's start

@@ -139,10 +139,11 @@ class Snapshot:
 
 
 _NO_EVENTS: Seq[Any] = Seq()
+EMPTY: dict[Any, Any] = {}  # safe to share, since a step adds only to its own copy of a table
 
 
 def initial_frame(place: FlowPath) -> Frame:
-    return Frame(place, (), None, None, _NO_EVENTS, {}, {}, {}, {})
+    return Frame(place, (), None, None, _NO_EVENTS, EMPTY, EMPTY, EMPTY, EMPTY)
 
 
 def parent_of(id: str) -> str:

@@ -17,15 +17,21 @@ CallbackObserver: TypeAlias = Callable[[str, object], None]  # takes a callback'
 
 
 class WorkingFrame(Frame):
-    """A frame, plus the queues that exist only during a step."""
+    """A frame, plus the queues that exist only during a step.
+
+    `timers`, `gates` and `owed` are mostly empty, and an empty one is shared with the snapshot. So
+    code that adds to one first replaces it, as in `flow.gates = flow.gates or {}`.
+    """
 
     __slots__ = ("depth", "info", "queue", "ready")
 
     def __init__(self, frame: Frame, depth: int, blueprint: Blueprint) -> None:
         self.place, self.modules = frame.place, frame.modules
         self.state, self.data, self.postponed = frame.state, frame.data, frame.postponed
-        self.timers, self.work, self.gates = {**frame.timers}, {**frame.work}, {**frame.gates}
-        self.owed, self.depth = {**frame.owed}, depth
+        self.work, self.depth = {**frame.work}, depth
+        self.timers = frame.timers and {**frame.timers}
+        self.gates = frame.gates and {**frame.gates}
+        self.owed = frame.owed and {**frame.owed}
         self.info = blueprint.machines[frame.place.flow]
         self.queue: deque[Event | Routed | Begin] = deque()
         self.ready: dict[str, Timeout] = {}  # zero-length timeouts, in order
@@ -44,7 +50,7 @@ class WorkingFrame(Frame):
         )
 
 
-class StepState:
+class StepState(StepScope):
     """A run during a step. `inbox` holds the signals that wait until every flow is idle."""
 
     __slots__ = (
@@ -54,33 +60,34 @@ class StepState:
         "counter",
         "deadline",
         "effects",
+        "event",
         "flow",
         "flows",
         "id",
         "inbox",
-        "now",
         "observe",
         "outcome",
         "resumable",
-        "scope",
         "supervision",
     )
 
     def __init__(
         self, blueprint: Blueprint, snapshot: Snapshot, now: float, observe: CallbackObserver | None
     ) -> None:
-        self.blueprint, self.before, self.now, self.observe = blueprint, snapshot, now, observe
+        self.blueprint, self.before, self.observe = blueprint, snapshot, observe
         self.supervision, self.deadline = snapshot.life, snapshot.deadline
-        self.id, self.counter = snapshot.id, snapshot.counter
+        self.id = self.run_id = snapshot.id
+        self.context, self.counter, self.now = snapshot.context, snapshot.counter, now
+        self.step, self.at = None, (None, None)
         self.flows: list[WorkingFrame] = []
         for frame in snapshot.frames:
             self.flows.append(WorkingFrame(frame, len(self.flows), blueprint))
         self.flow: WorkingFrame  # the flow whose callback runs
-        self.inbox: deque[Signal | Routed] = deque()
+        self.event: Event | None  # the event of that callback, or None in `init`
+        self.inbox: list[Signal | Routed] = []
         self.effects: list[Effect] = []
         self.outcome: Done | Failed | None = None
         self.resumable = False  # If True, a crash discards this step and the run lives on.
-        self.scope = StepScope(snapshot.id, snapshot.context, now, None)
         self.callbacks = 0.0  # counted against MAX_CALLBACKS
 
     def freeze(self) -> Snapshot:

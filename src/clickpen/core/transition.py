@@ -62,69 +62,72 @@ class CallbackLimit(BaseException):
 class _Options:
     """The transition options that the actions have set so far."""
 
-    __slots__ = ("event", "inserted", "item", "postpone", "timers", "work")
+    __slots__ = ("floor", "inserted", "postpone", "timers", "work")
 
-    def __init__(self, event: Event | None, item: Event | Routed | Begin) -> None:
-        self.item = item  # the queue entry that caused the transition
-        self.event = event  # the event of the latest callback, or None in `init`
+    def __init__(self, floor: int | None) -> None:
+        self.floor = floor  # as in `handle`
         self.postpone = False
         self.inserted: list[Event | Routed] = []
         self.timers: dict[str, orders.SetTimer] = {}
         self.work: list[orders.Action] = []
 
 
-def handle(run: StepState, flow: WorkingFrame, item: Event | Routed | Begin) -> None:
-    """Run the transition for one queue entry, and end the flow if it stops or crashes."""
-    event: Any = item
-    if type(item) is Routed:
-        event = item.event
-    elif type(item) is Begin:
-        event = None
+_NO_OPTIONS = _Options(None)  # A transition with no actions shares these, and sets none.
+
+
+def handle(
+    run: StepState, flow: WorkingFrame, event: Event | Begin, floor: int | None = None
+) -> None:
+    """Run the transition for one event, and end the flow if it stops or crashes.
+
+    A message has the `floor` of its `Routed`, and a flow's own event has none.
+    """
     if type(event) is Call:
         if routing.is_abandoned(run, event):
             return
         if flow.place.via or event.caller.consults:
+            flow.owed = flow.owed or {}
             flow.owed[event.caller] = event.message if isinstance(event.message, Poll) else None
-    options, run.flow = _Options(event, item), flow
+    run.flow = flow
     try:
-        outcome = _transition(run, flow, item, options)
+        outcome = _transition(run, flow, event, floor)
     except Exception as error:
-        outcome = work.crash(run, flow, describe(options.event), error)
+        outcome = work.crash(run, flow, describe(run.event), error)
     if outcome is not None:
         work.end(run, flow, outcome)
 
 
 def _transition(
-    run: StepState, flow: WorkingFrame, item: Event | Routed | Begin, options: _Options
+    run: StepState, flow: WorkingFrame, event: Any, floor: int | None
 ) -> Done | Failed | None:
     """Run the four stages. Return the flow's outcome if it ends."""
-    source, data, event = flow.state, flow.data, options.event
+    source, data = flow.state, flow.data
     top = run.blueprint.machines[flow.modules[-1]] if flow.modules else flow.info
-    if event is None:
-        move = _call_init(run, flow, item.input)  # type: ignore[union-attr]
+    if starting := type(event) is Begin:
+        move = _call_init(run, flow, event.input)
     else:
-        move = _call_state(run, flow, top, event) or _unhandled(run, flow, item, event)  # type: ignore[arg-type]
+        move = _call_state(run, flow, top, event) or _unhandled(run, flow, event, floor)
+    options = _Options(floor) if move.actions or top.state_enter else _NO_OPTIONS
     top = _apply_move(run, flow, top, move, options)
     if move.kind == "end":
         return move.target  # type: ignore[no-any-return]
     changed = flow.state != source  # (3)
     entering = changed or move.kind == "repeat"
-    if event is None:  # (4)
-        source, data, entering, options.postpone = flow.state, flow.data, True, False
-    while entering and top.machine.state_enter:  # (10, 12)
-        options.event = Enter(source)  # (11)
+    if starting:  # (4)
+        source, data, entering = flow.state, flow.data, True
+    while entering and top.state_enter:  # (10, 12)
         try:
-            move = _call_state(run, flow, top, options.event) or keep()
+            move = _call_state(run, flow, top, Enter(source)) or keep()  # (11)
         except Exception as error:
-            crashed = work.crash(run, flow, describe(options.event), error)
+            crashed = work.crash(run, flow, describe(run.event), error)
             flow.state, flow.data = source, data  # (27)
             return crashed
         _apply_move(run, flow, top, move, options)
         if move.kind == "end":
             return move.target  # type: ignore[no-any-return]
         entering = move.kind == "repeat"
-    if options.postpone and not isinstance(item, Begin):  # (5)
-        routing.postpone_event(run, flow, item)
+    if options.postpone and not starting:  # (4, 5)
+        routing.postpone_event(run, flow, event if floor is None else Routed(event, floor))
         if not changed:  # Postponing many waiting calls is not a loop, so each counts a tenth.
             run.callbacks -= 0.9
     _apply_options(run, flow, options, changed)
@@ -132,7 +135,7 @@ def _transition(
 
 
 def _call_init(run: StepState, flow: WorkingFrame, input: object) -> Move[Any]:
-    _before_callback(run, flow.info, "init")
+    _before_callback(run, flow.info, "init", None)
     move = flow.info.machine.init(input)
     if not isinstance(move, Move) or move.kind not in ("goto", "end"):
         raise InvalidTransition(f"{flow.info.label}.init must return goto, self.stop or fail")
@@ -147,7 +150,7 @@ def _call_init(run: StepState, flow: WorkingFrame, input: object) -> Move[Any]:
 def _call_state(
     run: StepState, flow: WorkingFrame, top: MachineInfo, event: Event
 ) -> Move[Any] | None:
-    _before_callback(run, top, flow.state)
+    _before_callback(run, top, flow.state, event)
     if top.graph.functions:
         move = top.graph.functions[flow.state].function(top.machine, event, flow.data)
     else:
@@ -168,8 +171,8 @@ def _bad_return_hint(value: object) -> str:
     return f"not {type(value).__name__}: to end with a result, return self.stop(result)"
 
 
-def _before_callback(run: StepState, info: MachineInfo, state: object) -> None:
-    run.scope.at = info.label, state
+def _before_callback(run: StepState, info: MachineInfo, state: object, event: Event | None) -> None:
+    run.at, run.event = (info.label, state), event
     if run.observe:
         run.observe(info.label, state)
     run.callbacks += 1.0
@@ -177,15 +180,15 @@ def _before_callback(run: StepState, info: MachineInfo, state: object) -> None:
         raise CallbackLimit
 
 
-def _unhandled(run: StepState, flow: WorkingFrame, item: Event | Routed, event: Event) -> Move[Any]:
+def _unhandled(run: StepState, flow: WorkingFrame, event: Event, floor: int | None) -> Move[Any]:
     """Return the move that stands in for a callback's None."""
     match event:
         case Info(Shutdown()) if run.deadline and not flow.depth:
             return fail(Stopped(f"{flow.info.label} was stopped"))
-        case Call() | Cast() | Info() if isinstance(item, Routed):
+        case Call() | Cast() | Info() if floor is not None:
             if isinstance(event, Call):
                 flow.owed.pop(event.caller, None)
-            routing.offer(run, item, flow.depth, flow)
+            routing.offer(run, Routed(event, floor), flow.depth, flow)
         case Call() | Cast() | Info():
             routing.report_unhandled(run, flow, event)
         case Failed(error):
@@ -199,17 +202,17 @@ def _apply_move(
     run: StepState, flow: WorkingFrame, top: MachineInfo, move: Move[Any], options: _Options
 ) -> MachineInfo:
     """Set a callback's state and data, then run its actions (28). Return the new top module."""
-    kind, source, modules = move.kind, flow.state, flow.modules
-    target = _checked_target(run, flow, top, move, options.event) if kind == "goto" else source
+    kind, source, modules, event = move.kind, flow.state, flow.modules, run.event
+    target = _checked_target(run, flow, top, move, event) if kind == "goto" else source
     if (data := move.data) is not SAME:
         if type(data) is not flow.info.checked_data_class:
             _check_data(run, flow.info, data)
         flow.data = data
     flow.state = target
-    run.effects.append(Transition(source, target, top.label, flow.place.path, options.event))
+    run.effects.append(Transition(source, target, top.label, flow.place.path, event))
     if kind == "end":
         _check_outcome(run, flow.info, move.target)
-    elif options.event is None:
+    elif event is None:
         flow.modules = (flow.place.flow,)
     for action in move.actions:
         if type(action) in work.IMMEDIATE_ACTIONS:
@@ -231,9 +234,9 @@ def _apply_move(
         )
     if transition_observers:
         for observer in transition_observers:
-            if options.event is not None and kind in ("goto", "repeat"):
+            if event is not None and kind in ("goto", "repeat"):
                 observer.on_edge(top.machine, source, target)
-            if options.event is not None or kind != "end":  # An `init` that ends has no state.
+            if event is not None or kind != "end":  # An `init` that ends has no state.
                 observer.on_state(new_top.machine, target)
     return new_top
 
@@ -301,14 +304,14 @@ def _check_outcome(run: StepState, info: MachineInfo, outcome: Done | Failed) ->
 def _set_option(
     run: StepState, flow: WorkingFrame, action: orders.Action, options: _Options
 ) -> None:
-    entering = type(options.event) is Enter
+    entering = type(run.event) is Enter
     # The most frequent action is tested first, because a class pattern is slower than `is`.
     if type(action) is orders.InsertEvent and not entering:
         event = action.event
         if (content := getattr(event, event.__match_args__[0])) is not None:
             run.blueprint.storable.require(content, "the event's content")
-        if event is options.event and isinstance(options.item, Routed):
-            options.inserted.append(options.item)  # It stays routed, so it can still go outward.
+        if event is run.event and options.floor is not None:  # It can still go outward.
+            options.inserted.append(Routed(event, options.floor))  # type: ignore[arg-type]
         else:
             options.inserted.append(event)
         return
@@ -368,4 +371,5 @@ def _set_timer(run: StepState, flow: WorkingFrame, slot: str, action: orders.Set
     if action.after == 0:  # (20)
         flow.ready[slot] = action.event
     elif action.after is not None:
+        flow.timers = flow.timers or {}
         flow.timers[slot] = run.start_timer(action.after, action.event)

@@ -82,10 +82,10 @@ def _check_reply(request: type, value: object) -> None:
 
 def perform(run: StepState, flow: WorkingFrame, action: orders.Action) -> None:
     """Carry out an action on work, after its transition has reached the state that will own it."""
-    if type(action) is orders.Consult:
-        _consult(run, flow, action)
-    elif type(action) is orders.RunTask:
+    if type(action) is orders.RunTask:
         tasks.begin(run, flow, action)
+    elif type(action) is orders.Consult:
+        _consult(run, flow, action)
     elif type(action) is orders.RunFlow:
         _begin_flow(run, flow, action)
     elif type(action) is orders.SendMessage and action.to is not None:
@@ -175,6 +175,7 @@ def _begin_flow(run: StepState, flow: WorkingFrame, action: orders.RunFlow) -> N
     name = run.work_name(id := run.new_id())
     flow.work[id] = PendingWork(key, action.scope, action.kind, info.name, action.supervised)
     if action.progress != "live":
+        flow.gates = flow.gates or {}
         flow.gates[id] = key, action.progress
         run.effects.append(Gate(name, action.progress))
     frame = initial_frame(FlowPath(info.name, (*flow.place.path, key), (*flow.place.via, name)))
@@ -364,7 +365,7 @@ def _run_end_hooks(
 ) -> Done | Failed:
     """Call `settle` if the flow failed, and then `terminate`. Either can turn it into a crash."""
     partial = None
-    run.scope.at = flow.info.label, flow.state
+    run.at = flow.info.label, flow.state
     if run.observe:
         run.observe(flow.info.label, "terminate")
     if isinstance(outcome, Failed):
