@@ -8,7 +8,7 @@ import asyncio
 import contextvars
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
@@ -39,12 +39,16 @@ class DaemonThreadExecutor(ThreadPoolExecutor):  # A loop's default executor mus
 _EXECUTOR = DaemonThreadExecutor()
 
 
-async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Await an async function, or run a sync one on a thread in a copy of the caller's context."""
+def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
+    """Call an async function, or a sync one on a thread in a copy of the caller's context."""
     # Reading the flag is faster than `inspect`, which is the fallback for other callables.
-    code = getattr(getattr(function, "func", function), "__code__", None)
+    code = getattr(function.func if type(function) is partial else function, "__code__", None)
     if (code and code.co_flags & inspect.CO_COROUTINE) or inspect.iscoroutinefunction(function):
-        return await function(*args, **kwargs)
+        return function(*args, **kwargs)  # type: ignore[no-any-return]
+    return _on_thread(function, *args, **kwargs)
+
+
+async def _on_thread(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     call = partial(contextvars.copy_context().run, function, *args, **kwargs)
     result = await asyncio.get_running_loop().run_in_executor(_EXECUTOR, call)
     return await result if inspect.isawaitable(result) else result

@@ -25,7 +25,7 @@ from clickpen.core.machine import AnyMachine
 from clickpen.core.routing import MAX_POSTPONED, is_rejection, rejection
 from clickpen.core.run_tree import Envelope, RunEffect, RunTree
 from clickpen.core.signals import Decide, Leave, Signal, Stop, Withdrawn
-from clickpen.core.snapshot import SEPARATOR, Snapshot, parent_of, root_of
+from clickpen.core.snapshot import EMPTY, SEPARATOR, Snapshot, parent_of, root_of
 from clickpen.core.step_state import work_id_of
 from clickpen.core.supervisor import shutdown_timeout
 from clickpen.runtime.logs import log_unwanted_bounce
@@ -45,7 +45,6 @@ from clickpen.tracing import trace_run
 BACKPRESSURE = 1_000  # with this many unread messages, a sender waits until its message is taken
 MAX_AWAKE = 100  # idle runs that do not hibernate
 MAX_MESSAGE_IDS = 10_000  # remembered per run
-_EMPTY: dict[Any, Any] = {}  # safe to share, since a step copies a frame's tables to change them
 
 
 class MemoryBackend:
@@ -230,12 +229,12 @@ class MemoryProcess(Process):
             return
         self.root_publisher.snapshot = tree.root
         for frame in tree.root.frames:
-            frame.timers, frame.work = frame.timers or _EMPTY, frame.work or _EMPTY
-            frame.gates, frame.owed = frame.gates or _EMPTY, frame.owed or _EMPTY
+            frame.timers, frame.work = frame.timers or EMPTY, frame.work or EMPTY
+            frame.gates, frame.owed = frame.gates or EMPTY, frame.owed or EMPTY
         scheduler.post = self.backend.post  # so that a timer wakes the process
         recent = (sys.intern(str(transition)) for transition in self._recent.get(tree.id, ()))
         self._hibernated = scheduler if scheduler.timers else None, *recent
-        self.publishers = _EMPTY  # another thread may still look up a child that has just ended
+        self.publishers = EMPTY  # another thread may still look up a child that has just ended
         del self.tree, self.mailbox, self.callers, self.scheduler, self._recent, self._deferred
 
     def wake(self) -> Self:

@@ -50,7 +50,7 @@ class Host:
         self.loop = asyncio.get_running_loop()
         self.now: Callable[[], float] = getattr(self.loop, "wall_time", time.time)  # virtual time
         self.processes: dict[str, Process] = {}  # by the id of the root
-        self.tasks: set[asyncio.Task[None]] = set()
+        self.ending: set[asyncio.Task[None]] = set()  # as in `TaskScheduler`, for all trees
         self.on_approval: Callable[[Approval], object] | None = None
         self.clients: Any = None  # what the process provides for `Live[...]`
         self.callback_timer = CallbackTimer()
@@ -74,7 +74,7 @@ class Host:
         try:
             await asyncio.gather(*map(asyncio.wrap_future, submitted), return_exceptions=True)
         finally:
-            await wait_cancelled(self.tasks)
+            await wait_cancelled(self.ending)
 
 
 class CallbackTimer:
@@ -202,44 +202,49 @@ class Process:
                 publisher = publishers.get(run.id) or nearest_publisher(publishers, run.id)
                 if publisher.snapshot.id == run.id:
                     publisher.snapshot = run
-            if type(effect) is Transition:  # the most common effect skips the `match`
+            # The most frequent effects skip the `match`, where each case that fails is slow.
+            if type(effect) is Transition:
                 if (recent := self._recent.get(run.id)) is None:
                     recent = self._recent[run.id] = deque(maxlen=RECENT)
                 recent.append(effect)
                 publisher.publish(effect)
                 if debugging:
                     log.debug("%s", effect, extra=log_fields(run.id, effect.machine, effect.target))
-                continue
-            match effect:
-                case effects.StartTask():
-                    scheduler.start_task(run, effect, publisher, self.run_tracer)
-                case effects.Publish():
-                    publisher.publish(effect.update, effect.via)
-                    if self.host.on_approval and isinstance(effect.update, Approval):
-                        self.host.on_approval(effect.update)
-                case effects.Respond(caller, outcome):
-                    self.respond(caller, outcome)
-                case effects.CancelTask(id):
-                    scheduler.cancel_task(run.id, id)
-                case effects.StartTimer(id, due):
-                    scheduler.start_timer(run.id, id, due)
-                case effects.CancelTimer(id):
-                    scheduler.cancel_timer(run.id, id)
-                case effects.WindUp():
-                    scheduler.wind_up(run.id)
-                case effects.Gate():
-                    publisher.apply_gate(effect)
-                case effects.Log() | effects.Refuse():
-                    log_effect(self.tree.machine, run, effect)
-                case effects.Fall(outcome):
-                    self._log_child_down(run, outcome)
-                    self.update_registry(run, effect)
-                case effects.End(outcome):
-                    self.update_registry(run, effect)
-                    self._end(run, outcome)
-                case _:
-                    self.update_registry(run, effect)
+            elif type(effect) is StartTask:
+                scheduler.start_task(run, effect, publisher, self.run_tracer)
+            elif type(effect) is effects.Publish:
+                publisher.publish(effect.update, effect.via)
+                if self.host.on_approval and type(effect.update) is Approval:
+                    self.host.on_approval(effect.update)
+            elif type(effect) is effects.StartTimer:
+                scheduler.start_timer(run.id, effect.id, effect.due)
+            elif type(effect) is effects.CancelTimer:
+                scheduler.cancel_timer(run.id, effect.id)
+            else:
+                self._execute_other(run, effect, publisher)
+                if type(effect) is effects.Register:
                     last = None  # a child that has registered gets its own publisher
+
+    def _execute_other(self, run: Snapshot, effect: effects.Effect, publisher: Publisher) -> None:
+        match effect:
+            case effects.Respond(caller, outcome):
+                self.respond(caller, outcome)
+            case effects.End(outcome):
+                self.update_registry(run, effect)
+                self._end(run, outcome)
+            case effects.CancelTask(id):
+                self.scheduler.cancel_task(run.id, id)
+            case effects.WindUp():
+                self.scheduler.wind_up(run.id)
+            case effects.Gate():
+                publisher.apply_gate(effect)
+            case effects.Log() | effects.Refuse():
+                log_effect(self.tree.machine, run, effect)
+            case effects.Fall(outcome):
+                self._log_child_down(run, outcome)
+                self.update_registry(run, effect)
+            case _:
+                self.update_registry(run, effect)
 
     def _error_to_report(self, run: Snapshot, outcome: Done | Failed) -> Exception | None:
         """Return the error, with its recent transitions, unless the run finished or was stopped."""
@@ -289,21 +294,22 @@ class Process:
 class TaskScheduler:
     """The timers and tasks of one tree. Each ends by posting a signal to its run."""
 
-    __slots__ = ("_host", "_tasks", "post", "running", "timers")
+    __slots__ = ("_ending", "_host", "post", "running", "timers")
 
     def __init__(self, host: Host, post: Callable[[str, Signal], None]) -> None:
         self._host, self.post = host, post
         self.running: dict[tuple[str, int], asyncio.Task[None]] = {}
         self.timers: dict[tuple[str, int], asyncio.TimerHandle] = {}
-        # A task is listed under its run and each ancestor until it finishes, even if cancelled.
-        self._tasks: dict[str, set[asyncio.Task[None]]] = {}
+        # Cancelled tasks and their waiters, under their run and each ancestor, until they finish.
+        self._ending: dict[str, set[asyncio.Task[None]]] = {}
 
     @property
     def busy(self) -> bool:
-        return bool(self._tasks)
+        return bool(self.running or self._ending)
 
     def tasks_of(self, run: str) -> list[asyncio.Task[None]]:
-        return list(self._tasks.get(run, ()))
+        """Return the tasks of a run and its children that were cancelled and have not finished."""
+        return list(self._ending.get(run, ()))
 
     def start_timer(self, run: str, id: int, due: float) -> None:
         self.cancel_timer(run, id)
@@ -324,7 +330,7 @@ class TaskScheduler:
         traced = run_tracer.perform(effect) if run_tracer else None
         work = self._run_task(run.id, run.context, effect, publisher, traced)
         name = f"{effect.idempotency_key} {effect.key}"
-        self.running[run.id, effect.id] = self._track(work, name, run.id)
+        self.running[run.id, effect.id] = self._host.loop.create_task(work, name=name)
 
     async def _run_task(
         self,
@@ -334,14 +340,13 @@ class TaskScheduler:
         publisher: Publisher,
         traced: Callable[[], Awaitable[Any]] | None,
     ) -> None:
-        task, key = asyncio.current_task(), (run, effect.id)
+        task, key = asyncio.current_task(self._host.loop), (run, effect.id)
         assert task
         # The task's own context holds `progress`, so a strong reference would be a cycle.
         progress = partial(self._progress, threading.get_ident(), key, ref(task), effect, publisher)
         outcome = await run_task(run, context, effect, progress, traced, self._host.clients)
         if self.running.get(key) is task:
             del self.running[key]
-            self._untrack(run, task)
             self.post(run, Finished(effect.id, outcome, effect.attempt))
 
     def _progress(
@@ -364,7 +369,7 @@ class TaskScheduler:
 
     def cancel_task(self, run: str, id: int) -> None:
         if task := self.running.pop((run, id), None):
-            task.add_done_callback(partial(self._untrack, run))
+            self._track(run, task)
             task.cancel()
 
     def wind_up(self, run: str) -> None:
@@ -375,8 +380,7 @@ class TaskScheduler:
             self.post(run, WoundUp())
 
         if tasks := self.tasks_of(run):
-            waiter = self._track(wait(), f"{run} winding up", run)
-            waiter.add_done_callback(partial(self._untrack, run))
+            self._track(run, self._host.loop.create_task(wait(), name=f"{run} winding up"))
         else:
             self.post(run, WoundUp())
 
@@ -387,19 +391,18 @@ class TaskScheduler:
         for key in list(self.running):
             self.cancel_task(*key)
 
-    def _track(self, work: Coroutine[Any, Any, None], name: str, run: str) -> asyncio.Task[None]:
-        task = self._host.loop.create_task(work, name=name)
+    def _track(self, run: str, task: asyncio.Task[None]) -> None:
         for id in lineage(run):
-            self._tasks.setdefault(id, set()).add(task)
-        self._host.tasks.add(task)
-        return task
+            self._ending.setdefault(id, set()).add(task)
+        self._host.ending.add(task)
+        task.add_done_callback(partial(self._untrack, run))
 
     def _untrack(self, run: str, task: asyncio.Task[None]) -> None:
         for id in lineage(run):
-            self._tasks[id].remove(task)
-            if not self._tasks[id]:
-                del self._tasks[id]
-        self._host.tasks.discard(task)
+            self._ending[id].remove(task)
+            if not self._ending[id]:
+                del self._ending[id]
+        self._host.ending.discard(task)
 
 
 async def run_task(
