@@ -58,10 +58,10 @@ def line(said):
 async def fill() -> None:
     model = ScriptedModel()
     with model.standing_in():
-        desk = runpy.run_path(str(DESK))["desk"]
-        async with Runtime(store="runs.db") as runtime:
+        names = runpy.run_path(str(DESK))
+        async with Runtime(store="runs.db", provide=names["provide"]) as runtime:
             for id, talk in TALKS.items():
-                ref = await runtime.spawn(desk, id=id)
+                ref = await runtime.spawn(names["desk"], id=id)
                 for message, lines in talk.items():
                     model.say(*map(line, lines))
                     await ref.cast(message)

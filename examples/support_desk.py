@@ -9,6 +9,7 @@ after three it is escalated: both are rows in the table `notices`, for the shop'
 There is no log-in: a real shop would give its tools the customer, as `Context[Customer]`.
 """
 
+import asyncio
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -31,6 +32,7 @@ from clickpen import (
     Event,
     Failed,
     IdempotencyKey,
+    Live,
     Machine,
     Next,
     Outcome,
@@ -41,6 +43,7 @@ from clickpen import (
     delegate,
     emit,
     fail,
+    get_client,
     goto,
     keep,
     reply,
@@ -65,13 +68,29 @@ INSERT OR IGNORE INTO orders VALUES
 """
 
 
-@contextmanager
-def shop() -> Iterator[sqlite3.Connection]:
-    """One transaction. Tools run on threads and in many processes, so each has its own."""
-    with closing(sqlite3.connect(os.environ.get("SHOP_DB", "shop.db"))) as db, db:
-        db.executescript(SCHEMA)
-        db.execute("BEGIN IMMEDIATE")
-        yield db
+class Shop:
+    """The shop's database. Tools get it as `Live[Shop]`, so a test can give them another."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        with closing(sqlite3.connect(path)) as db:
+            db.executescript(SCHEMA)
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        """Tools run on threads and in many processes, so each has its own connection."""
+        with closing(sqlite3.connect(self.path)) as db, db:
+            db.execute("BEGIN IMMEDIATE")
+            yield db
+
+    def add_notice(self, key: str, recipient: str, text: str) -> None:
+        with self.transaction() as db:
+            db.execute("INSERT OR IGNORE INTO notices VALUES (?, ?, ?)", (key, recipient, text))
+
+
+def provide() -> dict[type, Shop]:
+    """The command calls this at its start. In code, write `Runtime(provide=provide)`."""
+    return {Shop: Shop(os.environ.get("SHOP_DB", "shop.db"))}
 
 
 def find(db: sqlite3.Connection, order: int) -> tuple[str, str, Decimal, Decimal]:
@@ -84,13 +103,13 @@ def find(db: sqlite3.Connection, order: int) -> tuple[str, str, Decimal, Decimal
 
 
 @tool(idempotent=True)
-def order_status(order: int) -> str:
+def order_status(order: int, shop: Live[Shop]) -> str:
     """Find out what an order is, where it is and what it cost.
 
     Args:
         order: The order's number.
     """
-    with shop() as db:
+    with shop.transaction() as db:
         item, status, price, refunded = find(db, order)
     return f"Order {order}, {item}, is {status}. It cost ${price:.2f}; ${refunded:.2f} is refunded."
 
@@ -101,7 +120,9 @@ def over_limit(amount: float) -> str | None:
 
 
 @tool(idempotent=True, approval=over_limit)  # the key makes a repeat after a crash harmless
-def refund(order: int, amount: Annotated[float, Field(ge=0.01)], key: IdempotencyKey) -> str:
+def refund(
+    order: int, amount: Annotated[float, Field(ge=0.01)], key: IdempotencyKey, shop: Live[Shop]
+) -> str:
     """Give the customer money back.
 
     Args:
@@ -109,7 +130,7 @@ def refund(order: int, amount: Annotated[float, Field(ge=0.01)], key: Idempotenc
         amount: In dollars.
     """
     cents = round(amount * 100)
-    with shop() as db:
+    with shop.transaction() as db:
         db.execute("INSERT OR IGNORE INTO refunds VALUES (?, ?, ?)", (key, order, cents))
         _, _, price, refunded = find(db, order)
         if not db.execute("SELECT 1 FROM refunds WHERE key = ?", (key,)).fetchone():
@@ -167,10 +188,12 @@ class Chase(Machine[Chain, Case, Outcome[Any]]):
     def settle(self, state: str, case: Case, inner: Any) -> Any:
         return inner or case.left  # so that a turn which fails does not forget a finished refund
 
-    def notify(self, recipient: str, text: str) -> None:
-        row = self.idempotency_key, recipient, f"{text} Conversation: {self.run_id}"
-        with shop() as db:
-            db.execute("INSERT OR IGNORE INTO notices VALUES (?, ?, ?)", row)
+    def live_types(self) -> list[type]:
+        return [Shop]
+
+    async def notify(self, recipient: str, text: str) -> None:
+        shop, text = await get_client(Shop), f"{text} Conversation: {self.run_id}"
+        await asyncio.to_thread(shop.add_notice, self.idempotency_key, recipient, text)
 
     def _tell(self, recipient: str, text: str) -> list[Action]:
         write = task(self.notify, recipient, text, idempotent=True, retry=Retry(5), scope="machine")

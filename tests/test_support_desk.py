@@ -4,6 +4,7 @@ import asyncio
 import runpy
 import sqlite3
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -26,13 +27,18 @@ def refund(order, amount):
 
 
 @pytest.fixture
-def load(monkeypatch, tmp_path):
+def clients():
+    return {}
+
+
+@pytest.fixture
+def load(monkeypatch, tmp_path, clients):
     def load(*lines):
         model = ScriptedModel(*lines)
         monkeypatch.setattr("clickpen.flows.wrapper.load_model", lambda name: model)
         names = runpy.run_path(str(Path(__file__).parent.parent / "examples/support_desk.py"))
-        with names["shop"]():  # makes the tables
-            return names
+        clients.update(names["provide"]())
+        return names
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("SHOP_DB", raising=False)
@@ -48,10 +54,10 @@ def told():
     return [who for (who,) in rows("SELECT recipient FROM notices ORDER BY rowid")]
 
 
-async def test_each_message_is_routed_and_a_small_refund_needs_nobody(load):
+async def test_each_message_is_routed_and_a_small_refund_needs_nobody(load, clients):
     look_up = calls(("order_status", {"order": 1043}))
     desk = load("Hi!", refund(1043, 18.5), echo, look_up, echo, refund(1043, 1), echo)["desk"]
-    async with Runtime() as runtime:
+    async with Runtime(provide=clients) as runtime:
         ref = await runtime.spawn(desk)
         assert await ref.call("Hello") == "Hi!"
         assert await ref.call("Refund my jug") == "Refunded $18.50 on order 1043."
@@ -61,9 +67,10 @@ async def test_each_message_is_routed_and_a_small_refund_needs_nobody(load):
     assert "(Chase)" in diagram(desk)
 
 
-async def test_large_refund_gets_a_reminder_after_a_day_and_is_escalated_after_three(load):
-    async with Runtime() as runtime:
-        ref = await runtime.spawn(load(refund(1042, 249), echo)["desk"], id="ada")
+async def test_large_refund_gets_a_reminder_after_a_day_and_is_escalated_after_three(load, clients):
+    desk = load(refund(1042, 249), echo)["desk"]
+    async with Runtime(provide=clients) as runtime:
+        ref = await runtime.spawn(desk, id="ada")
         answer = asyncio.create_task(ref.call("I want my money back for 1042"))
         seen = []
         for seconds in (DAY - 1, 2, 2 * DAY - 2, 2, DAY):
@@ -76,9 +83,10 @@ async def test_large_refund_gets_a_reminder_after_a_day_and_is_escalated_after_t
     assert all("1042" in text and "ada" in text for (text,) in rows("SELECT text FROM notices"))
 
 
-async def test_worker_that_was_down_for_days_sends_both_notices_at_once(load):
-    async with Runtime() as runtime:
-        ref = await runtime.spawn(load(refund(1042, 249))["desk"])
+async def test_worker_that_was_down_for_days_sends_both_notices_at_once(load, clients):
+    desk = load(refund(1042, 249))["desk"]
+    async with Runtime(provide=clients) as runtime:
+        ref = await runtime.spawn(desk)
         await ref.cast("Refund 1042")
         await asyncio.sleep(60)
         asyncio.get_running_loop()._virtual.now += 4 * DAY  # no timer fires on the way
@@ -86,9 +94,10 @@ async def test_worker_that_was_down_for_days_sends_both_notices_at_once(load):
         assert sorted(told()) == ["director", "manager"]
 
 
-async def test_decision_ends_the_chase(load):
-    async with Runtime() as runtime:
-        ref = await runtime.spawn(load(refund(1042, 120), echo)["desk"])
+async def test_decision_ends_the_chase(load, clients):
+    desk = load(refund(1042, 120), echo)["desk"]
+    async with Runtime(provide=clients) as runtime:
+        ref = await runtime.spawn(desk)
         answer = asyncio.create_task(ref.call("Refund 1042"))
         await asyncio.sleep(60)
         (asked,) = await ref.approvals()
@@ -98,24 +107,27 @@ async def test_decision_ends_the_chase(load):
     assert (asked.why, told()) == ("it is above $100", [])
 
 
-async def test_large_refund_cannot_pass_in_parts_side_by_side(load):
+async def test_large_refund_cannot_pass_in_parts_side_by_side(load, clients):
     parts = calls(*[("refund", {"order": 1042, "amount": 83})] * 3)
-    async with Runtime() as runtime:
-        ref = await runtime.spawn(load(parts, echo)["desk"])
+    desk = load(parts, echo)["desk"]
+    async with Runtime(provide=clients) as runtime:
+        ref = await runtime.spawn(desk)
         await ref.call("Refund 1042")
     assert rows("SELECT order_id, cents FROM refunds") == [(1042, 8300)]
 
 
-async def test_turn_that_fails_after_a_refund_does_not_forget_it(load):
-    async with Runtime() as runtime:
-        ref = await runtime.spawn(load(refund(1042, 5), ModelError("no quota"))["desk"])
+async def test_turn_that_fails_after_a_refund_does_not_forget_it(load, clients):
+    desk = load(refund(1042, 5), ModelError("no quota"))["desk"]
+    async with Runtime(provide=clients) as runtime:
+        ref = await runtime.spawn(desk)
         with pytest.raises(ModelError):
             await ref.call("Refund 1042")
         assert results(await ref.call(GetChain())) == ["Refunded $5.00 on order 1042."]
 
 
-def test_refund_that_is_repeated_with_its_key_is_paid_once(load):
-    refund = load()["refund"]
+def test_refund_that_is_repeated_with_its_key_is_paid_once(load, clients):
+    names = load()
+    refund = partial(names["refund"], shop=clients[names["Shop"]])
     assert refund(1043, 18.5, "key") == refund(1043, 18.5, "key")
     with pytest.raises(LookupError, match="no order 7"):
         refund(7, 1, "other")

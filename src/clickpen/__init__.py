@@ -82,6 +82,7 @@ if TYPE_CHECKING:
     from clickpen.llm.model import Model
     from clickpen.llm.names import load_model
     from clickpen.llm.tools import ToolReturn, tool
+    from clickpen.runtime.clients import FromContext, get_client
     from clickpen.runtime.ref import Ref
     from clickpen.runtime.runtime import Runtime, run, run_sync
 else:
@@ -102,6 +103,7 @@ else:
         ".llm.model": "Model",
         ".llm.names": "load_model",
         ".llm.tools": "ToolReturn tool",
+        ".runtime.clients": "FromContext get_client",
         ".runtime.ref": "Ref",
         ".runtime.runtime": "Runtime run run_sync",
     }
@@ -126,6 +128,7 @@ __all__ = [
     "Event",
     "Failed",
     "Failure",
+    "FromContext",
     "Guardrail",
     "IdempotencyKey",
     "Info",
@@ -163,6 +166,7 @@ __all__ = [
     "emit",
     "event_timeout",
     "fail",
+    "get_client",
     "goto",
     "internal",
     "keep",

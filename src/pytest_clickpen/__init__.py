@@ -69,13 +69,19 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.fixture
-def virtual_runtime(request: pytest.FixtureRequest) -> Runtime:
+def clickpen_provide() -> Any:
+    """The `provide` of `virtual_runtime`. Override this fixture to give it clients."""
+    return None
+
+
+@pytest.fixture
+def virtual_runtime(request: pytest.FixtureRequest, clickpen_provide: Any) -> Runtime:
     """A `Runtime` that is open while this async test runs, on virtual time."""
     from clickpen import Runtime
 
     if not inspect.iscoroutinefunction(request.function):
         pytest.fail("virtual_runtime is for a test that is an `async def`", pytrace=False)
-    runtime = request.node.stash[_RUNTIME] = Runtime()
+    runtime = request.node.stash[_RUNTIME] = Runtime(provide=clickpen_provide)
     return runtime
 
 

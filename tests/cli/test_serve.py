@@ -26,7 +26,7 @@ def line(chain):
     return calls(("refund", {{"order": 1042, "amount": 249}})) if asked else chain[-1].text
 
 clickpen.flows.wrapper.load_model = lambda _: ScriptedModel(line)
-from support_desk import desk
+from support_desk import desk, provide
 
 def hook(request):
     return Access("ada")

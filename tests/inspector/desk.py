@@ -18,4 +18,5 @@ def answer(chain):
 
 model = ScriptedModel(*[answer] * 50)
 with patch("clickpen.flows.wrapper.load_model", lambda name: model):
-    desk = runpy.run_path(str(Path(__file__).parents[2] / "examples/support_desk.py"))["desk"]
+    names = runpy.run_path(str(Path(__file__).parents[2] / "examples/support_desk.py"))
+desk, provide = names["desk"], names["provide"]

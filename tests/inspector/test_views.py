@@ -295,10 +295,11 @@ async def test_children_modules_and_states_of_any_value_are_active(file):
     assert active(step) == ["running", "('off', 0)", "running", "Counting", "relaxing"]
 
 
-async def test_nothing_in_a_diagram_overlaps_with_every_flow_open(file):
-    from tests.inspector.desk import desk
+async def test_nothing_in_a_diagram_overlaps_with_every_flow_open(file, tmp_path, monkeypatch):
+    from tests.inspector.desk import desk, provide
 
-    async with serving(desk, file) as client:
+    monkeypatch.chdir(tmp_path)
+    async with serving(desk, file, provide=provide) as client:
         await start(client)
         keys, step = set(), await latest(client)
         while closed := {s["key"] for s in shapes(step["diagram"]) if s.get("open") is False}:

@@ -133,6 +133,27 @@ def test_virtual_time_and_the_script_in_place_of_a_named_model(project, server, 
     assert server.connections == 0
 
 
+def test_a_fixture_gives_the_virtual_runtime_its_clients(project):
+    tests = """
+        import pytest
+        from clickpen import Live, ReAct
+        from clickpen.testing import calls
+
+        def greet(name: Live[str]):
+            return f"Hello, {name}."
+
+        @pytest.fixture
+        def clickpen_provide():
+            return {str: "Ada"}
+
+        async def test_has_them(virtual_runtime, scripted_model):
+            scripted_model.say(calls(("greet", {})), lambda chain: chain[-1].text)
+            ref = await virtual_runtime.spawn(ReAct("openai-chat:gpt", tools=[greet]), "Hi")
+            assert (await ref.result()).output == "Hello, Ada."
+    """
+    project(tests).assert_outcomes(passed=1)
+
+
 def test_guard_fails_a_test_that_swallows_the_error_and_a_marker_lifts_it(project, server):
     tests = """
         import pytest, shop

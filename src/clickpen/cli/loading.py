@@ -1,9 +1,11 @@
 """Loads the machines, tools and values that the command line names."""
 
+import contextlib
 import importlib.util
 import re
 import sys
 import traceback
+from collections.abc import AsyncIterator, Iterable
 from functools import reduce
 from importlib.machinery import SourceFileLoader
 from itertools import chain
@@ -15,10 +17,11 @@ from typing import Any
 from clickpen.cli.output import WrongUsage, wrong_usage
 from clickpen.core.blueprint import blueprint
 from clickpen.core.diagram import diagram
-from clickpen.core.errors import format_error
+from clickpen.core.errors import Failure, format_error
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.typecheck import alternatives, checker, format_type
 from clickpen.llm.tools import Tool, is_tool, toolbox
+from clickpen.runtime.clients import Clients, Provide, check_provide, needed_clients, open_clients
 
 Modules = dict[Path, ModuleType]  # These files are loaded, and must not run a second time.
 
@@ -46,8 +49,8 @@ def load_file(path: Path) -> ModuleType:
     return module
 
 
-def load_tools(path: Path) -> list[Tool]:
-    values = vars(load_file(path)).values()
+def load_tools(path: Path, modules: Modules) -> list[Tool]:
+    values = vars(_load_once(str(path), modules)).values()
     tools = dict.fromkeys(filter(is_tool, values))
     # The MCP SDK is slow to import, and a file that has an MCPTools has already imported it.
     mcp_tools = getattr(sys.modules.get("clickpen.mcp"), "MCPTools", ())
@@ -89,6 +92,48 @@ def load_function(target: str, modules: Modules) -> Any:
     if not callable(function := vars(_load_once(file, modules)).get(name)):
         raise WrongUsage(f"{file} has no function called {name}")
     return function
+
+
+def load_provide(machines: Iterable[AnyMachine], modules: Modules) -> Provide | None:
+    """Return the clients that the loaded files give under the name `provide`, joined.
+
+    The name is ignored if no machine needs a client, since it may then mean something else.
+    """
+    if not (machines := [machine for machine in machines if needed_clients(machine)]):
+        return None
+    sources: dict[str, Any] = {}
+    for path, module in modules.items():
+        source = vars(module).get("provide")
+        if source is not None and not any(source is other for other in sources.values()):
+            try:
+                check_provide(source)
+            except TypeError as error:
+                raise WrongUsage(f"in {path}: {error}") from None
+            sources[str(path)] = source
+
+    def check(provided: dict[Any, Any]) -> None:
+        advice = "write provide = {{{}: ...}} at the top level of the file that the command loads"
+        with wrong_usage(TypeError):
+            Clients(provided).check(machines, advice)
+
+    async def provide() -> AsyncIterator[dict[Any, Any]]:
+        provided: dict[Any, Any] = {}
+        async with contextlib.AsyncExitStack() as stack:
+            for path, source in sources.items():
+                try:
+                    clients = await stack.enter_async_context(open_clients(source))
+                except Exception as error:
+                    raise Failure(f"provide in {path} failed: {format_error(error)}") from None
+                for cls, client in clients.provided.items():
+                    if provided.setdefault(cls, client) is not client:
+                        twice = f"{path} and another file both provide {format_type(cls)}"
+                        raise WrongUsage(f"{twice}: import one `provide` in both")
+            check(provided)
+            yield provided
+
+    if not sources:
+        check({})  # This raises now, before a model is loaded or a port is opened.
+    return provide
 
 
 def _load_once(file: str, modules: Modules) -> ModuleType:

@@ -12,7 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from clickpen.cli.builtin_tools import calculator, clock
-from clickpen.cli.loading import load_named, load_tools, read_context, read_input
+from clickpen.cli.loading import (
+    Modules,
+    load_named,
+    load_provide,
+    load_tools,
+    read_context,
+    read_input,
+)
 from clickpen.cli.options import STORE_ENV
 from clickpen.cli.output import CommandResult, WrongUsage, as_text, error_line, notice, wrong_usage
 from clickpen.cli.stores import store_errors, stored_chain, with_store
@@ -27,6 +34,7 @@ from clickpen.llm.errors import ModelError
 from clickpen.llm.names import load_model
 from clickpen.llm.text import escape_controls, transcript
 from clickpen.llm.tools import Tool, toolbox
+from clickpen.runtime.clients import Provide
 from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Runtime
 from clickpen.store import RunInfo, Store, Unreadable
@@ -43,6 +51,7 @@ class RunSpec:
     stored_name: str
     input: Any = None
     context: Any = None
+    provide: Provide | None = None
 
     def warm_up(self) -> None:
         """Download and load an embedded model on the main thread, where Ctrl-C can stop it."""
@@ -85,15 +94,17 @@ def ask_spec(question: str, agent: AgentOptions) -> RunSpec:
 
 
 def run_spec(target: str, input: str | None, context: str | None) -> RunSpec:
-    name, machine = load_named(target, {})
-    return RunSpec(machine, name, read_input(machine, input), read_context([machine], context))
+    spec = _named_spec(target)
+    value = read_input(spec.machine, input)
+    return replace(spec, input=value, context=read_context([spec.machine], context))
 
 
 def chat_spec(target: str | None, agent: AgentOptions, context: str | None) -> RunSpec:
     spec = machine_spec(target, agent)
     if not isinstance(spec.machine, Conversation):
         with wrong_usage(TypeError):
-            spec = RunSpec(Conversation(spec.machine), _CHAT + spec.stored_name)
+            name = _CHAT + spec.stored_name
+            spec = replace(spec, machine=Conversation(spec.machine), stored_name=name)
     return replace(spec, context=read_context([spec.machine], context))
 
 
@@ -105,21 +116,27 @@ def machine_spec(target: str | None, agent: AgentOptions) -> RunSpec:
                 f"{target} has its own model, tools and limits: leave out those options. "
                 "CLICKPEN_MODEL sets the model of a flow that names none"
             )
-        name, machine = load_named(target, {})
-        return RunSpec(machine, name)
+        return _named_spec(target)
     timeout = 60 if agent.tool_timeout is None else agent.tool_timeout
     if not timeout > 0:
         raise WrongUsage("--tool-timeout is a number of seconds above 0")
-    tools = _agent_tools(agent)
+    modules: Modules = {}
+    tools = _agent_tools(agent, modules)
     with wrong_usage(ModelError):
         model = load_model(agent.model, base_url=agent.base_url)
     turns = agent.max_turns or DEFAULT_TURNS
     react = ReAct(model, tools=tools, max_turns=turns, tool_timeout=timeout)
-    return RunSpec(react, _ASK + _hash_tools(tools))
+    return RunSpec(react, _ASK + _hash_tools(tools), provide=load_provide([react], modules))
 
 
-def _agent_tools(agent: AgentOptions) -> list[Tool]:
-    tools = load_tools(agent.tools) if agent.tools else []
+def _named_spec(target: str) -> RunSpec:
+    modules: Modules = {}
+    name, machine = load_named(target, modules)
+    return RunSpec(machine, name, provide=load_provide([machine], modules))
+
+
+def _agent_tools(agent: AgentOptions, modules: Modules) -> list[Tool]:
+    tools = load_tools(agent.tools, modules) if agent.tools else []
     for server in agent.mcp or ():
         from clickpen.mcp import MCPTools
 
@@ -292,7 +309,7 @@ class RunSession:
         keyboard = self._keyboard if self._keyboard.is_terminal and not self._as_json else None
 
         async def main() -> CommandResult:
-            async with Runtime(store=self._store) as runtime:
+            async with Runtime(store=self._store, provide=spec.provide) as runtime:
                 if stored:
                     with store_errors():
                         runtime._durable.catalog.set_name(spec.machine, spec.stored_name)

@@ -13,7 +13,14 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from clickpen.cli.loading import Modules, load_function, load_machine, load_machines, read_context
+from clickpen.cli.loading import (
+    Modules,
+    load_function,
+    load_machine,
+    load_machines,
+    load_provide,
+    read_context,
+)
 from clickpen.cli.options import Location
 from clickpen.cli.output import CommandResult, Interrupted, WrongUsage, notice, wrong_usage
 from clickpen.cli.stores import make_runtime, store_errors, with_store
@@ -37,12 +44,14 @@ class ListenOptions(NamedTuple):
 
 def run_worker(targets: list[str], location: Location, grace: float) -> CommandResult:
     _check_grace(grace)
-    machines = load_machines(targets, {})
+    modules: Modules = {}
+    machines = load_machines(targets, modules)
+    provide = load_provide(machines.values(), modules)
 
     async def main() -> None:
         async with contextlib.AsyncExitStack() as stack:
             with store_errors():
-                runtime = make_runtime(location, machines=machines, grace=grace)
+                runtime = make_runtime(location, machines=machines, grace=grace, provide=provide)
                 await stack.enter_async_context(runtime)
             host, label = runtime._backend.host, runtime.store._label
             host.on_approval = lambda call: notice(f"{root_of(call.id)}: {format_approval(call)}")
@@ -69,9 +78,10 @@ def serve_http(
     grace: float,
 ) -> CommandResult:
     modules: Modules = {}
-    machines, hook = load_machines(targets, modules), auth and load_function(auth, modules)
+    machines = load_machines(targets, modules)
+    provide, hook = load_provide(machines.values(), modules), auth and load_function(auth, modules)
     _check_grace(grace)
-    options: dict[str, Any] = {"authenticate": hook, "grace": grace}
+    options: dict[str, Any] = {"authenticate": hook, "grace": grace, "provide": provide}
     if machines and (context is not None or not hook):  # Otherwise the hook supplies the context.
         values = [read_context([machine], context) for machine in machines.values()]
         if any(value != values[0] for value in values):
@@ -119,7 +129,8 @@ def _serve_app(
         if isinstance(location, str):
             app, label = create_app(machines, store=location, **options), redact_passwords(location)
         else:
-            runtime = make_runtime(location, machines=machines, grace=options.pop("grace", 0))
+            grace, provide = options.pop("grace", 0), options.pop("provide", None)
+            runtime = make_runtime(location, machines=machines, grace=grace, provide=provide)
             app, label = create_app(runtime, **options), f"Temporal at {location.address}"
         if setup:
             setup(app)
@@ -179,7 +190,8 @@ def serve_mcp(
     with wrong_usage(TypeError, ValueError):
         tools = [_load_flow_tool(target, modules, description) for target in targets]
         value = read_context([tool.flow for tool in tools], context)
-        server = mcp_server(*tools, context=value, store=store)
+        provide = load_provide([tool.flow for tool in tools], modules)
+        server = mcp_server(*tools, context=value, store=store, provide=provide)
     if store is not None:  # Fail on a bad store now, and not at each call.
         with_store(store, lambda opened: opened.runs(limit=1), create=True)
 

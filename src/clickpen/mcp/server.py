@@ -1,12 +1,14 @@
 """Serves flows as the tools of an MCP server. Each call is one run, which ends with the call."""
 
 import asyncio
+import contextlib
 import os
+from collections.abc import AsyncIterator
 from typing import Any
 
 import anyio
 from mcp import MCPError, types
-from mcp.server import Server
+from mcp.server import Server, ServerRequestContext
 
 from clickpen.core.approvals import Approval
 from clickpen.core.blueprint import blueprint
@@ -20,6 +22,7 @@ from clickpen.llm.errors import ModelError
 from clickpen.llm.output import represent
 from clickpen.llm.tools import toolbox
 from clickpen.mcp.connection import log
+from clickpen.runtime.clients import NO_CLIENTS, Clients, Provide, check_provide, open_clients
 from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Approver, Runtime, result_with_approver
 
@@ -33,6 +36,7 @@ def mcp_server(
     context: Any = None,
     approve: Approver | None = None,
     store: str | os.PathLike[str] | None = None,
+    provide: Provide | None = None,
 ) -> Server[Any]:
     """Return the SDK's `Server`, with a tool for each flow. Use `FlowTool` to name or describe one.
 
@@ -42,7 +46,10 @@ def mcp_server(
         approve: Decides each approval. Without it, an approval is an error, unless there is a
             store: then the call waits for another process to decide.
         store: The store that keeps each run, for its history and its approvals.
+        provide: The clients for `Live[...]` parameters, as for a `Runtime`. A function is called
+            when the server starts, and not for each call.
     """
+    check_provide(provide)
     tools = [flow if isinstance(flow, FlowTool) else FlowTool(flow) for flow in flows]
     if not tools:
         raise TypeError("mcp_server needs a flow to serve")
@@ -51,14 +58,27 @@ def mcp_server(
         _check_servable(tool, context)
     by_name = {tool.name: tool for tool in tools}
 
+    def check_clients(clients: Clients) -> None:
+        for tool in tools:
+            clients.check_start(tool.flow, context)
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: object) -> AsyncIterator[Clients]:
+        async with open_clients(provide) as clients:
+            check_clients(clients)
+            yield clients
+
     async def list_tools(_: object, params: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=list(map(_tool_definition, tools)))
 
-    async def call_tool(_: object, params: types.CallToolRequestParams) -> types.CallToolResult:
+    async def call_tool(
+        request: ServerRequestContext[Clients], params: types.CallToolRequestParams
+    ) -> types.CallToolResult:
         if (tool := by_name.get(params.name)) is None:
             raise MCPError(types.INVALID_PARAMS, f"There is no tool called {params.name!r}")
         # The run gets its own task, or the SDK would cancel every await of the run's cleanup.
-        task = asyncio.create_task(run_flow(tool, represent(params.arguments or {})))
+        arguments = represent(params.arguments or {})
+        task = asyncio.create_task(run_flow(tool, arguments, request.lifespan_context))
         try:
             return await asyncio.shield(task)
         finally:
@@ -66,11 +86,11 @@ def mcp_server(
                 with anyio.CancelScope(shield=True):
                     await asyncio.wait([task])
 
-    async def run_flow(tool: FlowTool, arguments: str) -> types.CallToolResult:
+    async def run_flow(tool: FlowTool, arguments: str, clients: Clients) -> types.CallToolResult:
         id = os.urandom(16).hex()
         try:
             input = tool.input(arguments)
-            async with Runtime(store=store) as runtime:
+            async with Runtime(store=store, provide=clients.provided) as runtime:
                 if store is not None:
                     runtime._durable.catalog.set_name(tool.flow, MACHINE_PREFIX + tool.name)
                 ref = await runtime.spawn(tool.flow, input, id=id, context=context)
@@ -89,7 +109,9 @@ def mcp_server(
             await ref.stop()  # A stored run would otherwise go on with no caller for its result.
             raise
 
-    return Server(name, on_list_tools=list_tools, on_call_tool=call_tool)
+    if provide is None:
+        check_clients(NO_CLIENTS)
+    return Server(name, lifespan=lifespan, on_list_tools=list_tools, on_call_tool=call_tool)
 
 
 def _check_servable(tool: FlowTool, context: Any) -> None:

@@ -47,12 +47,18 @@ class StoreBackend:
 
     @classmethod
     async def open(
-        cls, location: str | os.PathLike[str], machines: Machines, lease: float, grace: float
+        cls,
+        host: Host,
+        location: str | os.PathLike[str],
+        machines: Machines,
+        lease: float,
+        grace: float,
     ) -> StoreBackend:
         catalog = MachineCatalog(machines)
+        host.clients.check(catalog.served.values())
         async with contextlib.AsyncExitStack() as cleanup:
             store = await cleanup.enter_async_context(Store(location, create=True))
-            await (worker := Worker(Host(), store._db_thread, catalog, lease)).open()
+            await (worker := Worker(host, store._db_thread, catalog, lease)).open()
             cleanup.pop_all()
         return cls(store, worker, grace)
 
@@ -152,6 +158,8 @@ class StoreBackend:
 
     async def _open_view(self, id: str, machine: AnyMachine, update: RunUpdate) -> RunView:
         tree = load_tree(machine, id, reader := read_rows(id, update.rows))
+        if tree.root.outcome is None:  # this worker may claim any unfinished run that has a view
+            self.host.clients.check([machine])
         view = self.worker.views.open(tree, update.started, reader.step)
         view.publish_snapshots(tree)
         if not view.ended and self.catalog.attach(id, machine):
@@ -175,6 +183,7 @@ class StoreBackend:
         machine = self.catalog.choose(id, info.machine, machine)
         if info.status not in ("failed", "parked"):
             raise ValueError(f"the run {id!r} is {info.status}, not failed or parked")
+        self.host.clients.check([machine])
         if info.status == "parked":
             tree = load_tree(machine, id, await self.store._reader_at(id, None))
             for supervisor, key in retry.parked_children(tree):

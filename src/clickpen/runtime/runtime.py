@@ -28,6 +28,7 @@ from clickpen.core.events import Failed
 from clickpen.core.machine import AnyMachine, HasOutput, Machine
 from clickpen.core.run_tree import RunEffect, RunTree
 from clickpen.core.table import Table
+from clickpen.runtime.clients import NO_CLIENTS, Clients, Provide, check_provide, open_clients
 from clickpen.runtime.memory import MemoryBackend
 from clickpen.runtime.process import Host
 from clickpen.runtime.ref import Address, Ref
@@ -71,6 +72,8 @@ class Runtime:
             store knows each by its class name, or by its key if this is a dict.
         lease: How long this process may be silent before others take its runs.
         grace: How long leaving waits for tasks that are not safe to repeat.
+        provide: The clients for `Live[...]` parameters, by class. A function that returns or yields
+            them is called on entry, before any run continues, and resumed after the last task.
     """
 
     def __init__(
@@ -80,7 +83,9 @@ class Runtime:
         machines: Iterable[AnyMachine] | Mapping[str, AnyMachine] = (),
         lease: Duration = 3,
         grace: Duration = 20,
+        provide: Provide | None = None,
     ) -> None:
+        check_provide(provide)
         if store is None and machines:
             raise ValueError("machines are for the runs in a store: give store='runs.db' too")
         if not 0.1 <= seconds(lease) <= 3600:
@@ -88,28 +93,42 @@ class Runtime:
         self._store_location, self._lease_and_grace = store, (seconds(lease), seconds(grace))
         self._machines = list(machines) if isinstance(machines, Iterator) else machines
         self._opened: MemoryBackend | DurableBackend | None = None
+        self._provide, self._runs_tasks = provide, True
+        self._clients_scope: contextlib.AbstractAsyncContextManager[Clients] | None = None
 
     async def __aenter__(self) -> Self:
         if self._opened:
             raise RuntimeError("this Runtime is open already")
-        self._opened = await self._open_backend()
+        scope = None if self._provide is None else open_clients(self._provide)
+        clients = await scope.__aenter__() if scope else NO_CLIENTS
+        try:
+            self._opened, self._clients_scope = await self._open_backend(clients), scope
+        except BaseException:
+            if scope:
+                await scope.__aexit__(None, None, None)
+            raise
         gc.callbacks.append(self._opened.host.callback_timer.on_gc)
         return self
 
-    async def _open_backend(self) -> MemoryBackend | DurableBackend:
-        if self._store_location is None:
-            return MemoryBackend(Host())
+    async def _open_backend(self, clients: Clients) -> MemoryBackend | DurableBackend:
+        (host := Host()).clients = clients
+        if (location := self._store_location) is None:
+            return MemoryBackend(host)
         from clickpen.runtime.durable import StoreBackend  # only a durable runtime loads this
 
-        return await StoreBackend.open(self._store_location, self._machines, *self._lease_and_grace)
+        return await StoreBackend.open(host, location, self._machines, *self._lease_and_grace)
 
     async def __aexit__(self, *exception: object) -> None:
-        backend, self._opened = self._backend, None
+        backend, scope, self._opened = self._backend, self._clients_scope, None
         try:
             await backend.close()
         finally:
             gc.callbacks.remove(backend.host.callback_timer.on_gc)
-            await backend.host.close()
+            try:
+                await backend.host.close()
+            finally:
+                if scope:
+                    await scope.__aexit__(None, None, None)
 
     @property
     def _backend(self) -> MemoryBackend | DurableBackend:
@@ -171,6 +190,8 @@ class Runtime:
         backend = self._backend
         id, host = os.urandom(16).hex() if id is None else id, backend.host
         durable = not isinstance(backend, MemoryBackend)
+        if self._runs_tasks:
+            host.clients.check_start(machine, context)
         tree = RunTree(machine, initial_snapshot(machine, id, context, name, durable))
         try:
             run_effects = tree.begin(input, now := host.now(), host.observe)
@@ -239,6 +260,7 @@ class RunOptions(TypedDict, total=False):
     approve: Approver | None
     store: str | os.PathLike[str] | None
     id: str | None
+    provide: Provide | None
 
 
 @overload
@@ -265,6 +287,7 @@ async def run(
     approve: Approver | None = None,
     store: str | os.PathLike[str] | None = None,
     id: str | None = None,
+    provide: Provide | None = None,
     full: bool = False,
 ) -> Any:
     """Run a machine to its end. Cancelling this stops the machine and all its work.
@@ -276,10 +299,11 @@ async def run(
             store, where another process can decide.
         store: Makes the run durable. Cancelling then leaves the run in the store, to be continued.
         id: With a store, repeating the call continues that run, or returns its result.
+        provide: The clients for `Live[...]` parameters, as for a `Runtime`.
     """
     if type(machine) is Table:
         raise TypeError("a Table never ends: use table.start(), or spawn it and send it events")
-    async with Runtime(store=store) as runtime:
+    async with Runtime(store=store, provide=provide) as runtime:
         ref: Ref[Any] = await runtime.spawn(machine, input, id=id, context=context)
         if store is not None and approve is None:  # another process may decide
             result = await ref.result()
@@ -312,12 +336,13 @@ def run_sync(
     approve: Approver | None = None,
     store: str | os.PathLike[str] | None = None,
     id: str | None = None,
+    provide: Provide | None = None,
     full: bool = False,
 ) -> Any:
     """Like `run`, but for code that has no event loop."""
     if asyncio._get_running_loop():
         raise RuntimeError("run_sync would block the running event loop: use `await run(...)`")
-    options = RunOptions(context=context, approve=approve, store=store, id=id)
+    options = RunOptions(context=context, approve=approve, store=store, id=id, provide=provide)
     return asyncio.run(run(machine, input, full=full, **options))  # type: ignore[call-overload]
 
 

@@ -17,6 +17,7 @@ from clickpen.core.actions import Duration
 from clickpen.core.blueprint import blueprint
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.runtime.catalog import machines_by_name
+from clickpen.runtime.clients import NO_CLIENTS, Provide, check_provide
 from clickpen.runtime.runtime import Runtime
 from clickpen.serve import agui, auth, inspector, routes
 from clickpen.serve.context import AppRuntime
@@ -47,13 +48,14 @@ def create_app(
     origins: Iterable[str] = (),
     max_body: int = auth.MAX_BODY,
     grace: Duration = 20,
+    provide: Provide | None = None,
 ) -> App:
     """Return an ASGI app that serves these machines' runs, alone or mounted in another app.
 
     Args:
         machines: One machine, or several as for a `Runtime`. With none, the app only shows runs
             and records decisions. An unopened runtime, such as a `TemporalRuntime`, is accepted
-            too, and supplies its own machines, store and grace.
+            too, and supplies its own machines, store, grace and clients.
         store: A SQLite file, or a `postgresql://` URL.
         token: A bearer token that grants every permission.
         authenticate: Returns an `Access` for a request without the token, or None to refuse it.
@@ -62,17 +64,26 @@ def create_app(
         origins: The origins whose pages may use the app, such as `http://localhost:3000`.
         max_body: The largest request body, in bytes.
         grace: How long shutdown waits for tasks that are not safe to repeat.
+        provide: The clients for `Live[...]` parameters, as for a `Runtime`. They are read, or the
+            function is called, when the app starts and before any stored run continues.
     """
+    check_provide(provide)
     authenticator = auth.Authenticator(token, authenticate, context)
     hosts, origins = _parse_hosts(hosts), _parse_origins(origins)
     if hosts and not authenticator.enabled:
         raise ValueError("a server that others can reach needs a token or an authentication hook")
     source: Runtime | str | os.PathLike[str]
     if isinstance(machines, Runtime):
+        if provide is not None:
+            raise TypeError("give provide=... to the runtime, since the app has one of yours")
         by_name, source = machines_by_name(machines._machines), machines
     else:
         by_name = machines_by_name([machines] if isinstance(machines, Machine) else machines)
-        source = Runtime(store=store, machines=by_name, grace=grace) if by_name else store
+        if provide is None:  # A mounted app might otherwise say so only at its first request.
+            NO_CLIENTS.check(by_name.values())
+        source = store
+        if by_name:
+            source = Runtime(store=store, machines=by_name, grace=grace, provide=provide)
     if authenticate is None:
         for machine in by_name.values():
             blueprint(machine).check_context(context)

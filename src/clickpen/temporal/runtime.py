@@ -23,6 +23,7 @@ from clickpen.core.machine import AnyMachine
 from clickpen.core.run_tree import RunEffect, RunTree
 from clickpen.core.snapshot import SEPARATOR, root_of
 from clickpen.runtime.catalog import MachineCatalog
+from clickpen.runtime.clients import Clients, Provide
 from clickpen.runtime.logs import log
 from clickpen.runtime.process import Host
 from clickpen.runtime.runtime import Runtime
@@ -54,6 +55,7 @@ class TemporalRuntime(Runtime):
         work: False makes this a client, which leaves all steps and tasks to other processes.
         lease: How long a task's worker may be silent before the task counts as lost.
         grace: How long closing waits for tasks that are not safe to repeat.
+        provide: The clients for `Live[...]` parameters, as for a `Runtime`. Only workers use them.
     """
 
     def __init__(
@@ -66,8 +68,9 @@ class TemporalRuntime(Runtime):
         work: bool = True,
         lease: Duration = 10,
         grace: Duration = 20,
+        provide: Provide | None = None,
     ) -> None:
-        super().__init__(lease=lease, grace=grace)
+        super().__init__(lease=lease, grace=grace, provide=provide)
         if seconds(lease) < 1:
             raise ValueError("on Temporal, a lease is at least a second")
         self._cluster, self._store_location, self._catalog = (
@@ -77,9 +80,12 @@ class TemporalRuntime(Runtime):
         )
         self._machines = self._catalog.served
         task_queue = task_queue or os.environ.get("CLICKPEN_TASK_QUEUE") or "clickpen"
-        self._queue_prefix, self._work = checked_name(task_queue, "a task queue's name"), work
+        self._queue_prefix = checked_name(task_queue, "a task queue's name")
+        self._runs_tasks = work and bool(self._machines)
 
-    async def _open_backend(self) -> TemporalBackend:
+    async def _open_backend(self, clients: Clients) -> TemporalBackend:
+        if self._runs_tasks:
+            clients.check(self._catalog.served.values())
         cluster, (lease, grace) = self._cluster, self._lease_and_grace
         sdk = cluster if isinstance(cluster, Client) else await connect(cluster)
         store = None if self._store_location is None else Store(self._store_location, create=True)
@@ -91,7 +97,8 @@ class TemporalRuntime(Runtime):
             if store:
                 await on_error.enter_async_context(store)
             backend = TemporalBackend(client, self._catalog)
-            if self._work:
+            backend.host.clients = clients
+            if self._runs_tasks:
                 backend.start_workers(grace)
             on_error.pop_all()
         return backend
@@ -111,7 +118,7 @@ class TemporalBackend:
     def start_workers(self, grace: float) -> None:
         client, sticky_timeout = self.client, max(1, self.client.lease / 4)
         for name, machine in self.catalog.served.items():
-            self._task_activities.append(tasks := TaskActivity(client, machine))
+            self._task_activities.append(tasks := TaskActivity(client, machine, self.host.clients))
             main_worker = Worker(
                 client.sdk,
                 task_queue=client.queue(name),

@@ -25,6 +25,7 @@ from clickpen.core.signals import Finished
 from clickpen.core.snapshot import Snapshot, lineage, parent_of, root_of
 from clickpen.core.step_state import work_id_of
 from clickpen.core.tasks import start_effect
+from clickpen.runtime.clients import Clients
 from clickpen.runtime.logs import log
 from clickpen.runtime.process import run_task, wait_cancelled
 from clickpen.store.codec import Codec, codec_of
@@ -65,7 +66,8 @@ class ProgressBuffer:
 
 
 class TaskActivity:
-    def __init__(self, client: TemporalClient, machine: AnyMachine) -> None:
+    def __init__(self, client: TemporalClient, machine: AnyMachine, clients: Clients) -> None:
+        self._clients = clients
         self._client, self._machine, self._codec = client, machine, codec_of(machine)
         self._histories: OrderedDict[str, HistoryReader] = OrderedDict()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -121,7 +123,8 @@ class TaskActivity:
             work.add_done_callback(lambda _: watcher.cancel())
         effect = start_effect(blueprint(self._machine), frame, work_id_of(name), name, task)
         writer = ResultWriter(self._codec, effect.args)
-        outcome = await _call(run, effect, progress, tracing.trace_run(tree, history.reader.trace))
+        tracer = tracing.trace_run(tree, history.reader.trace)
+        outcome = await _call(run, effect, progress, tracer, self._clients)
         finished = Finished(effect.id, outcome, effect.attempt)
         body = await self._encode(command, finished, writer, len(history.metadata["tasks"]))
         return InboxItem("finished", "", body, key, time.time(), progress=progress.window())
@@ -178,12 +181,16 @@ async def _cancel_when_closed(history: HistoryReader, work: asyncio.Task[Any]) -
 
 
 async def _call(
-    run: Snapshot, effect: StartTask, progress: ProgressBuffer, tracer: tracing.RunTracer | None
+    run: Snapshot,
+    effect: StartTask,
+    progress: ProgressBuffer,
+    tracer: tracing.RunTracer | None,
+    clients: Clients,
 ) -> Done | Failed:
     if tracer:
         tracer.record([(run, effect)])
     traced = tracer.perform(effect) if tracer else None
-    outcome = await run_task(run.id, run.context, effect, progress.add, traced)
+    outcome = await run_task(run.id, run.context, effect, progress.add, traced, clients)
     if tracer:
         tracer.leave("unloaded")
     if isinstance(outcome, Failed):

@@ -26,6 +26,7 @@ from clickpen.core.snapshot import Task, root_of
 from clickpen.core.step_state import work_id_of
 from clickpen.llm.text import escape_controls
 from clickpen.runtime.catalog import Machines
+from clickpen.runtime.clients import Provide
 from clickpen.runtime.durable import StoreBackend
 from clickpen.runtime.runtime import Runtime
 from clickpen.runtime.worker import Worker
@@ -47,18 +48,26 @@ FOREVER = 10 * 365 * 86_400.0
 Moment = Literal["before", "after"]
 
 
-def crash_test(scenario: Callable[[Runtime], Awaitable[T]], *, machines: Machines = ()) -> T:
+def crash_test(
+    scenario: Callable[[Runtime], Awaitable[T]],
+    *,
+    machines: Machines = (),
+    provide: Provide | None = None,
+) -> T:
     """Run a scenario with no crash, and then with one just before and just after each commit.
 
     `scenario` gets a durable runtime with these `machines`, an empty store and virtual time. Return
     its result with no crash. Raise `AssertionError` if a crash makes it differ, raise or hang.
+
+    `provide` is as for a `Runtime`. A function is called again for each attempt, so it can make
+    fresh test doubles.
     """
     __tracebackhide__ = True
     if not callable(scenario):
         raise TypeError("crash_test takes the scenario's function itself: crash_test(scenario)")
     if isinstance(machines, Iterator):
         machines = list(machines)
-    attempt = partial(_attempt, scenario, machines)
+    attempt = partial(_attempt, scenario, machines, provide)
     baseline = attempt(None, MAX_TIMERS)
     if baseline.error:
         baseline.error.add_note("This was the run with no crash.")
@@ -180,6 +189,7 @@ class _CrashLoop(VirtualTimeLoop):
 def _attempt(
     scenario: Callable[[Runtime], Awaitable[Any]],
     machines: Machines,
+    provide: Provide | None,
     point: tuple[int, Moment] | None,
     timers: int,
 ) -> _Result:
@@ -189,7 +199,7 @@ def _attempt(
         loop = asyncio.get_running_loop()
         assert isinstance(loop, _CrashLoop)
         CRASH_ATTEMPT.set(CrashAttempt(loop.try_of))
-        async with Runtime(store=store, machines=machines, lease=3600) as runtime:
+        async with Runtime(store=store, machines=machines, lease=3600, provide=provide) as runtime:
             assert isinstance(runtime._backend, StoreBackend)
             loop.attach(runtime._backend.worker)
             timeout = asyncio.timeout(FOREVER)
