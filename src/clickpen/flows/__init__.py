@@ -22,11 +22,13 @@ if TYPE_CHECKING:
         BeforeTool,
         GetAnswer,
         Paused,
+        ReplyCutOff,
         Steering,
         TurnLimit,
         task_kind,
     )
     from clickpen.flows.reflect import Critique, NotAccepted
+    from clickpen.flows.request import ModelRequest
     from clickpen.flows.router import Chosen, Route
     from clickpen.flows.tool_loop import ToolLoop
     from clickpen.flows.turn import Turn, plain_answer
@@ -39,9 +41,10 @@ else:
         ".flow_tool": "FlowTool",
         ".guardrail": "Block Blocked Rewrite SendBack",
         ".orchestrate": "Subtask",
-        ".protocol": "AfterModel BeforeModel BeforeTool GetAnswer Paused Steering TurnLimit "
-        "task_kind",
+        ".protocol": "AfterModel BeforeModel BeforeTool GetAnswer Paused ReplyCutOff Steering "
+        "TurnLimit task_kind",
         ".reflect": "Critique NotAccepted",
+        ".request": "ModelRequest",
         ".router": "Chosen Route",
         ".tool_loop": "ToolLoop",
         ".turn": "Turn plain_answer",
@@ -67,9 +70,11 @@ __all__ = [
     "FlowTool",
     "GetAnswer",
     "GetChain",
+    "ModelRequest",
     "NotAccepted",
     "Paused",
     "Poll",
+    "ReplyCutOff",
     "Rewrite",
     "Route",
     "SendBack",

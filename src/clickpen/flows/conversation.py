@@ -40,20 +40,19 @@ from clickpen.core.moves import Next, goto, keep
 from clickpen.core.orders import Action, ReplyAction
 from clickpen.core.routing import rejection
 from clickpen.core.states import state
+from clickpen.flows.doubts import MAX_DOUBTS, doubts_in
 from clickpen.flows.protocol import AfterModel, Outcome, Steering, builtin_task
-from clickpen.flows.turn import doubts_in
+from clickpen.flows.summary import chain_tokens
 from clickpen.flows.wrapper import as_model, check_flow, gets_text, input_for
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.messages import Assistant, Reply, Usage, User
 from clickpen.llm.model import SUMMARY, SUMMARY_LEAD, Model
 from clickpen.llm.output import represent
-from clickpen.llm.text import estimate_tokens, message_tokens
 
 MidTurn = Literal["queue", "steer", "interrupt", "refuse"]
 
 SUMMARY_SECONDS = 300  # Messages wait while a summary is written, so it needs a timeout.
-MAX_DOUBTS = 20  # calls of unknown outcome that a summary keeps
 
 
 @dataclass(frozen=True)
@@ -233,7 +232,8 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
             return Outcome(None, chain, Usage())
         kept = doubts_in(short)
         left_out = [doubt for doubt in doubts_in(chain) if doubt not in kept]
-        start = Chain(chain.system, usage=chain.usage + short.usage).add(short[0])
+        start = Chain(chain.system, usage=chain.usage + short.usage, memory=chain.memory)
+        start = start.add(short[0])
         for doubt in left_out[-MAX_DOUBTS:]:
             start = start.add(Assistant(calls=(doubt.call,)), doubt.result)
         return Outcome(None, start.add(*short[1:]), short.usage)
@@ -272,7 +272,11 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
         answers = _answer_all(data.taken, None if error else data.output, error)
         data = replace(data, chain=chain, asked=chain, taken=())
         too_long = isinstance(error, ChainTooLong)  # Without a summary, later turns would fail too.
-        if self.model and self.summarize_at and (too_long or _tokens(chain) > self.summarize_at):
+        if (
+            self.model
+            and self.summarize_at
+            and (too_long or chain_tokens(chain) > self.summarize_at)
+        ):
             count = 1 if too_long else self.keep
             shorten = task(self.summarize, chain, count, timeout=SUMMARY_SECONDS, idempotent=True)
             return goto(self.summarizing, *answers, shorten, data=data)
@@ -312,10 +316,6 @@ def _drop_unanswered(chain: Chain) -> Chain:
         if not message.note:
             length = len(chain) - back
     return chain.fork(length)
-
-
-def _tokens(chain: Chain) -> int:
-    return sum(message_tokens(message, estimate_tokens) for message in chain)
 
 
 def _first_model(flow: AnyMachine) -> Model | None:

@@ -36,6 +36,10 @@ class TurnLimit(LimitReached):
     """An agent used all its turns without an answer. Run it on `chain` to carry on."""
 
 
+class ReplyCutOff(TurnLimit):
+    """Several replies in a row ended at the model's token limit, so more turns would not help."""
+
+
 @dataclass(frozen=True)
 class GetAnswer(Request[Any]):
     """A call that a running agent answers with its output, once it has an output."""
@@ -115,7 +119,7 @@ def task_kind(kind: TaskKind) -> Callable[[F], F]:
     """Mark a task method, so that the explorer simulates it and it gets no `task` span.
 
     - `"model"` takes a `Chain` and returns a `Reply`. The model may call the machine's `tools`,
-      unless the task's last argument is False.
+      unless the task's last argument that is a bool is False.
     - `"tool"` takes a `ToolCall` and returns a `ToolResult`.
     - `"screen"` takes and returns the same values as `ToolLoop.screen`.
     """

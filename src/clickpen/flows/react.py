@@ -1,14 +1,14 @@
 """ReAct: reasoning -> calling_tools (-> approving) -> waiting -> observing -> reasoning or done.
 
 To make it your own, copy this file and add a state: it imports from public modules only. The base
-class, `ToolLoop`, has the three states that run a reply's tool calls, and `done`.
+class, `ToolLoop`, has `reasoning`, the three states that run a reply's tool calls, and `done`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, field
-from typing import Generic
+from typing import Any, Generic
 
 from typing_extensions import TypeForm, TypeVar
 
@@ -37,11 +37,9 @@ DEFAULT_TURNS = 10
 class ReAct(ToolLoop[T], Generic[T]):
     """An agent that calls tools until it can answer. docs/react.md explains each field."""
 
-    # `model`, `tools` and the limits on tools are fields of ToolLoop.
+    # `model`, `tools`, `system`, the hooks and the limits on tools are fields of ToolLoop.
     _: KW_ONLY
     output: TypeForm[T] = str  # type: ignore[assignment]
-    system: str | None = None
-    reasoning_prompt: str | None = None
     observing_prompt: str | None = None
     output_prompt: str = "Now give your answer in the required form."
     stop_condition: Callable[[Turn], str | None] = plain_answer
@@ -52,8 +50,13 @@ class ReAct(ToolLoop[T], Generic[T]):
         if self.max_turns is not None and not self.max_turns >= 1:
             raise ValueError(f"max_turns is at least 1, not {self.max_turns}")
         super().__post_init__()
-        typed = self.output is not str
-        formatter = Answer(self.model, output=self.output, retry=self.retry) if typed else None
+        formatter = None
+        if self.output is not str:
+            hooks: dict[str, Any] = {
+                "before_model": self.before_model,
+                "after_model": self.after_model,
+            }
+            formatter = Answer(self.model, output=self.output, retry=self.retry, **hooks)
         object.__setattr__(self, "formatter", formatter)
 
     def init(self, input: str | Chain) -> Next[Turn]:
@@ -63,45 +66,42 @@ class ReAct(ToolLoop[T], Generic[T]):
             return fail(error)
         return goto(self.reasoning, internal(), data=Turn.on(chain))
 
-    @state(to=["calling_tools", "observing"])
-    def reasoning(self, event: Event, turn: Turn) -> Next[Turn]:
-        """Ask the model what to do next, and run the tools that it calls."""
-        match event:
-            case Internal() if error := self._turn_limit(turn):
-                return fail(error)
-        return self.query_model(event, turn, self.reasoning_prompt, then=self.call_tools)
-
     @state(to=["reasoning", "formatting", "done"])
     def observing(self, event: Event, turn: Turn) -> Next[Turn]:
         """Have the model comment on the results if there is a prompt for that, then decide."""
         prompt = self.observing_prompt
-        match event:
-            case Internal() if not (prompt and turn.results):
-                return self._stop_or_continue(turn)
-            case Internal() if error := self._turn_limit(turn):
-                return fail(error)
+        if isinstance(event, Internal) and not (prompt and turn.results):
+            return self._stop_or_continue(turn)
         return self.query_model(event, turn, prompt, with_tools=False, then=self._stop_or_continue)
 
     def _stop_or_continue(self, turn: Turn) -> Next[Turn]:
-        answer = self.stop_condition(turn)
+        answer, typed = self.stop_condition(turn), turn.typed_reply
         if answer is None:
-            return goto(self.reasoning, internal())
+            return self.next_turn(turn)
         if not isinstance(answer, str):
             raise TypeError(f"a stop condition returns the answer's text or None, not {answer!r}")
-        if self.formatter:
-            chain = turn.chain.note(self.output_prompt)
-            return goto(self.formatting, delegate(self.formatter, chain))
-        return self.end_with(answer, turn)
+        if not self.formatter:
+            return self.end_with(answer, turn)
+        if typed and typed.problem is None:
+            return self.end_with(typed.value, turn)
+        prompt = self.output_prompt
+        if typed and typed.problem:
+            prompt = self.formatter.correction.replace("{problem}", typed.problem)
+        return goto(self.formatting, delegate(self.formatter, turn.chain.note(prompt)))
 
     @state(to=["done"], runs=["formatter"])
     def formatting(self, event: Event, turn: Turn) -> Next[Turn]:
-        """Ask for the typed output last, because many servers allow no tools beside a schema."""
+        """Ask for the typed output, if the reply did not have a valid one already."""
         match event:
             case Done(Outcome(output, chain)):
                 return self.end_with(output, turn.but(chain=chain))
         return self.otherwise(event, turn)
 
-    def _turn_limit(self, turn: Turn) -> TurnLimit | None:
+    def typed_output(self) -> Any:
+        """Ask for the type beside the tools, unless a stop condition must first read the prose."""
+        return self.output if self.stop_condition is plain_answer else str
+
+    def limit_error(self, turn: Turn) -> TurnLimit | None:
         """Return an error if no turn is left. The default limit does not apply under a budget."""
         limit = self.max_turns or (None if turn.budgeted else DEFAULT_TURNS)
         if limit is None or turn.number < limit:

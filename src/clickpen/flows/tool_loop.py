@@ -1,4 +1,4 @@
-"""`ToolLoop`: the base of agents that call tools. It requests a reply and runs that reply's calls.
+"""`ToolLoop`: the base of agents that call tools. It runs the calls of each reply.
 
 However a run ends, each tool call gets exactly one result, so the chain stays sendable. No tool of
 a reply starts until every call of that reply has been allowed or refused.
@@ -6,8 +6,7 @@ a reply starts until every call of that reply has been allowed or refused.
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, field, replace
 from datetime import timedelta
 from typing import Any, ClassVar, Generic
@@ -20,21 +19,21 @@ from clickpen.core.actions import (
     consult,
     emit,
     internal,
-    postpone,
     reply,
     spawn,
     state_timeout,
     task,
+    timeout,
 )
 from clickpen.core.approvals import Decision
-from clickpen.core.errors import Crashed, OutcomeUnknown, Raised
+from clickpen.core.errors import Crashed, OutcomeUnknown
 from clickpen.core.events import Call, Done, Event, Failed, Internal, Timeout
-from clickpen.core.machine import AnyMachine, Machine
-from clickpen.core.moves import Next, fail, goto, keep
+from clickpen.core.machine import AnyMachine
+from clickpen.core.moves import Next, goto, keep
 from clickpen.core.orders import Action
-from clickpen.core.retry import Retry
 from clickpen.core.states import state
 from clickpen.flows.flow_tool import FlowTool
+from clickpen.flows.model_loop import ModelLoop
 from clickpen.flows.protocol import (
     AfterModel,
     BeforeModel,
@@ -44,23 +43,25 @@ from clickpen.flows.protocol import (
     Paused,
     Steering,
     TurnLimit,
+    builtin_task,
     task_kind,
 )
+from clickpen.flows.toolset import ResultWithMemory, error_result
 from clickpen.flows.turn import Turn
-from clickpen.flows.wrapper import as_model
+from clickpen.injection import MemoryScope
 from clickpen.llm.chain import Chain, UnsendableChain
-from clickpen.llm.errors import ModelError, ModelRefused
-from clickpen.llm.messages import Assistant, Reply, ToolCall, ToolResult
-from clickpen.llm.model import RETRY, Model
+from clickpen.llm.errors import ModelError
+from clickpen.llm.messages import ToolCall, ToolResult
 from clickpen.llm.output import represent
-from clickpen.llm.tools import Tool, toolbox
+from clickpen.llm.tools import Tool
 
 T = TypeVar("T", covariant=True, default=str)
 
-_BEFORE_MODEL, _STEERING = consult(BeforeModel()), consult(Steering())
+_BEFORE_TOOL = BeforeTool(ToolCall("", ""))
+_CHECK_CALLS = internal("ask")
 
 
-class ToolLoop(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
+class ToolLoop(ModelLoop[T], Generic[T]):
     """The base of `ReAct` and of your own agents, with guards, approvals and timeouts for tools.
 
     A subclass defines `init`, and the state `observing`. docs/react.md has an example.
@@ -72,72 +73,22 @@ class ToolLoop(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
     events: ClassVar[Any] = BeforeModel | AfterModel | BeforeTool | Paused | Steering
     raises: ClassVar[Any] = TurnLimit | ModelError | UnsendableChain
 
-    model: Model | str | None = None
+    # `model`, `tools`, the prompts and the hooks are fields of ModelLoop.
     _: KW_ONLY
-    tools: Sequence[Callable[..., Any] | Tool | AnyMachine] = ()
-    nudge: str = "That was not a complete answer. Call a tool, or give your whole answer briefly."
     max_parallel: int = 8
-    max_result: int = 20_000
     tool_timeout: float | timedelta | None = 60
     approval_timeout: float | timedelta | None = None
-    retry: Retry = RETRY
     flows: dict[str, AnyMachine] = field(init=False, repr=False)
     _tools: dict[str, Tool] = field(init=False, repr=False)
+    _tool_timer: Action = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        for name, limit in ("max_parallel", self.max_parallel), ("max_result", self.max_result):
-            if limit is not None and not limit >= 1:
-                raise ValueError(f"{name} is at least 1, not {limit}")
-        # Building these actions rejects a bad duration or retry policy before any run starts.
-        state_timeout(self.tool_timeout)
-        state_timeout(self.approval_timeout)
-        task(self.ask_model, Chain(), True, retry=self.retry, idempotent=True)
-        if not isinstance(self.tools, Iterable):
-            raise TypeError("tools is a list: write tools=[function]")
-        model = as_model(self.model)
-        tools = toolbox(FlowTool(t) if isinstance(t, Machine) else t for t in self.tools)
-        flows = {name: tool.flow for name, tool in tools.items() if isinstance(tool, FlowTool)}
-        vars(self).update(model=model, tools=tuple(tools.values()), _tools=tools, flows=flows)
-
-    def query_model(
-        self,
-        event: Event,
-        turn: Turn,
-        prompt: str | None = None,
-        *,
-        with_tools: bool = True,
-        then: Callable[[Turn], Next[Turn]],
-    ) -> Next[Turn]:
-        """Handle the events of one model request, and end with the transition `then(turn)`.
-
-        A state passes all its events here, and an `Internal` event starts the request. Enclosing
-        flows may refuse the request, and are told its cost. `prompt` is added to the chain as a
-        note. With tools, the user's new messages are added too, and the reply is `turn.reply`.
-        Without tools, the reply's text is `turn.observation`.
-        """
-        match event:
-            case Internal():
-                return keep(_BEFORE_MODEL)
-            case Done(budgeted, "BeforeModel") if with_tools:
-                return keep(_STEERING, data=turn.but(budgeted=bool(budgeted)))
-            case Done(key="BeforeModel"):
-                return self._send_request(turn, prompt, with_tools)
-            case Done(messages, "Steering"):
-                if messages:
-                    turn = turn.but(chain=turn.chain.add(*messages))
-                elif not prompt and _needs_nudge(turn):
-                    prompt = self.nudge
-                return self._send_request(turn, prompt, with_tools)
-            case Done(Reply() as response) if with_tools:
-                return _report_reply(turn.replied(response), response)
-            case Done(Reply() as response):
-                response = replace(response, message=replace(response.message, calls=()))
-                return _report_reply(turn.but(observation=response.message.text), response)
-            case Done(key="AfterModel"):
-                return then(turn)
-            case Done(key="refusal"):
-                return fail(ModelRefused(f"the model refused. {turn.reply.message.text}".strip()))
-        return self.otherwise(event, turn)
+        if not self.max_parallel >= 1:
+            raise ValueError(f"max_parallel is at least 1, not {self.max_parallel}")
+        state_timeout(self.approval_timeout)  # This rejects a bad duration before any run starts.
+        super().__post_init__()
+        toolset, timer = self._toolset, state_timeout(self.tool_timeout)
+        vars(self).update(flows=toolset.flows, _tools=toolset.runnable, _tool_timer=timer)
 
     def call_tools(self, turn: Turn) -> Next[Turn]:
         """Run the calls of `turn.reply`, if there are any, and then go to `observing`.
@@ -146,7 +97,7 @@ class ToolLoop(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
         calling state declares `to=["calling_tools", "observing"]`.
         """
         if turn.reply.message.calls and turn.reply.finish == "stop":
-            return goto(self.calling_tools, internal("ask"), data=turn)
+            return goto(self.calling_tools, _CHECK_CALLS, data=turn)
         turn = turn.cut_off(turn.open, "was cut off").closed()
         return goto(self.observing, *map(emit, turn.results), internal(), data=turn)
 
@@ -155,21 +106,10 @@ class ToolLoop(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
         # Postponed calls are retried before a zero timeout fires, so they all get their replies.
         return goto(self.done, state_timeout(0), data=turn.but(answer=answer))
 
-    def otherwise(self, event: Event, turn: Turn) -> Next[Turn]:
-        """Handle the events that are common to all states before `done`."""
-        match event:
-            case Call(AfterModel(usage) as request):  # An inner flow reports a reply's cost.
-                return keep(reply(request, None), data=turn.but(usage=turn.usage + usage))
-            case Call():
-                return keep(postpone())
-            case Failed(error):
-                return fail(error)
-        return None
-
     @state(to=["calling_tools", "observing"])
     def reasoning(self, event: Event, turn: Turn) -> Next[Turn]:
-        """Ask the model what to do next. Enter this state with `internal()`."""
-        return self.query_model(event, turn, then=self.call_tools)
+        """Ask the model what to do next. Enter this state with `next_turn`, or `internal()`."""
+        return self.query_model(event, turn, self.reasoning_prompt, then=self.call_tools)
 
     @state(to=["approving", "waiting"])
     def calling_tools(self, event: Event, turn: Turn) -> Next[Turn]:
@@ -177,8 +117,17 @@ class ToolLoop(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
         actions: list[Action] = []
         match event:
             case Internal("ask"):
-                after = turn.having(list(filter(None, map(self._reject, turn.pending.values()))))
-                actions += [consult(BeforeTool(call), key=id) for id, call in after.pending.items()]
+                reject, offered = self._toolset.reject, turn.request_state.offered
+                after = turn.having([r for c in turn.pending.values() if (r := reject(c, offered))])
+                free = []
+                for id, call in after.pending.items():
+                    if not self._skips(_BEFORE_TOOL):
+                        actions.append(consult(BeforeTool(call), key=id))
+                    elif screening := self._screening(after, id):
+                        actions.append(screening)
+                    else:
+                        free.append(id)
+                after = after._allowing_all(free)
             case Done(None | ToolCall() as guarded, id):  # A guard may have changed the arguments.
                 after = turn.changing(id, guarded.arguments) if guarded else turn
                 if screening := self._screening(after, id):
@@ -191,18 +140,17 @@ class ToolLoop(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
             case Done(ToolResult() as invalid):
                 after = turn.having([invalid])
             case Failed(error, id):
-                after = turn.not_run({id: self._truncate(str(error))})
-            case Internal() if len(turn.held) < len(turn.pending):  # An edit is still unchecked.
-                return keep()
-            case Internal() if turn.held:
-                return goto(self.approving, state_timeout(self.approval_timeout), internal("ask"))
+                after = turn.not_run({id: self._toolset.truncate(str(error))})
             case Internal():
-                return goto(self.waiting, state_timeout(self.tool_timeout), internal())
+                return self._leave_calling_tools(turn, [])
             case _:
                 return self.otherwise(event, turn)
+        actions = [*_new_results(turn, after), *actions]
+        if self._direct:
+            return self._leave_calling_tools(after, actions)
         if all(id in after.held or id in after.edits for id in after.pending):
             actions.append(internal())  # Every call has been checked once, so try to move on.
-        return _emit_results(turn, after, *actions)
+        return keep(*actions, data=after)
 
     @state(to=["calling_tools"])
     def approving(self, event: Event, turn: Turn) -> Next[Turn]:
@@ -217,10 +165,11 @@ class ToolLoop(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
                 return keep(*requests, consult(Paused(calls)))
             case Done(Decision() as decision, id):
                 after = turn.decided(id, decision, self._shown(turn.pending[id]))
-                return _emit_results(turn, after, internal())
+                return keep(*_new_results(turn, after), internal(), data=after)
             case Timeout():
                 after = turn.not_run(dict.fromkeys(turn.held, "nobody approved it in time."))
-                return _emit_results(turn, after, *map(cancel, turn.held), internal())
+                cancels = map(cancel, turn.held)
+                return keep(*_new_results(turn, after), *cancels, internal(), data=after)
             case Internal() if not turn.held:
                 return keep(consult(Paused(), key="resumed"))
             case Internal() | Done(key="Paused"):
@@ -232,26 +181,29 @@ class ToolLoop(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
     @state(to=["observing"], runs=["flows"])
     def waiting(self, event: Event, turn: Turn) -> Next[Turn]:
         """Run the tools concurrently. The timeout is for functions: a flow has its own limits."""
+        idempotent = self._toolset.idempotent
         match event:
-            case Internal() if turn.allowed and (calls := self._startable(turn)):
-                return self._start_calls(turn, calls)
-            case Internal() if turn.running:
-                return keep()
-            case Internal():
-                return goto(self.observing, internal(), data=turn.closed())
             case Done(ToolResult() as result, id) if result.call_id == id:
-                return _calls_ended(turn, turn.having([result]))
-            case Done(result, id):  # A flow has ended.
-                text = represent(result.output if isinstance(result, Outcome) else result)
-                return _calls_ended(turn, turn.having([ToolResult(id, self._truncate(text))]))
-            case Failed(OutcomeUnknown() | Crashed(error=OutcomeUnknown()), id):
-                return _calls_ended(turn, turn.cut_off([id], "was cut off", self._idempotent))
-            case Failed(error, id):
-                return _calls_ended(turn, turn.having([self._error_result(id, error)]))
-            case Timeout():
+                if isinstance(result, ResultWithMemory):
+                    turn = turn.but(chain=turn.chain.with_memory(*result.memory))
+                    result = result.without_memory()
+                return self._calls_ended(turn, turn.having([result]))
+            case Internal():
+                return self._start_or_finish(turn, [])
+            case Done(outcome, id):
+                text = represent(outcome.output if isinstance(outcome, Outcome) else outcome)
+                return self._call_ended(turn, ToolResult(id, text, status="done"), outcome)
+            case Failed(OutcomeUnknown() | Crashed(error=OutcomeUnknown()), id, partial):
+                turn = self._with_flow_memory(turn, id, partial)
+                return self._calls_ended(turn, turn.cut_off([id], "was cut off", idempotent))
+            case Failed(error, id, partial):
+                return self._call_ended(turn, error_result(id, error), partial)
+            case Timeout(content, _, name):
                 late = [id for id, call in turn.open.items() if call.name not in self.flows]
-                after = turn.cut_off(late, "timed out", self._idempotent)
-                return _calls_ended(turn, after, *map(cancel, late))
+                if name == _timer_name(content):  # This timer is one call's own.
+                    late = [content]
+                after = turn.cut_off(late, "timed out", idempotent)
+                return self._calls_ended(turn, after, *map(cancel, late))
         return self.otherwise(event, turn)
 
     @state(to=["reasoning", "done"])
@@ -273,25 +225,16 @@ class ToolLoop(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
         return None
 
     def settle(self, state: str, turn: Turn, inner: Any) -> Outcome[None]:
-        turn = turn.cut_off(turn.open, "was cancelled", self._idempotent).closed()
+        turn = turn.cut_off(turn.open, "was cancelled", self._toolset.idempotent).closed()
         return Outcome(None, turn.chain, turn.usage)
-
-    def context_types(self) -> Iterable[Any]:
-        return [hint for tool in self._tools.values() for hint in tool.context_types]
-
-    def live_types(self) -> Iterable[Any]:
-        return [cls for tool in self._tools.values() for cls in tool.live_types]
-
-    @task_kind("model")
-    async def ask_model(self, chain: Chain, with_tools: bool) -> Reply:
-        """Send one request, and publish its text as it arrives."""
-        assert isinstance(self.model, Model)
-        tools = list(self._tools.values()) if with_tools else []
-        return await self.model.complete(chain, tools, on_text=self.progress)
 
     @task_kind("screen")
     async def screen(
-        self, call: ToolCall, in_doubt: tuple[str, ...], approved: bool
+        self,
+        call: ToolCall,
+        in_doubt: tuple[str, ...],
+        approved: bool,
+        memory: tuple[Any, ...] = (),
     ) -> str | bool | ToolResult:
         """Return why the call needs approval, False if it needs none, or an error if it is invalid.
 
@@ -302,43 +245,30 @@ class ToolLoop(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
         try:
             tool.validate(call.arguments)
         except Exception as error:
-            invalid = self._error_result(call.id, error)
+            invalid = replace(error_result(call.id, error), status="not_run")
+            invalid = await self._toolset.review(call, invalid, self.context, memory)
             return f"the edit is not valid: {invalid.text}" if approved else invalid
         if approved:
             return False
-        why = await tool.why_ask(call.arguments, context=self.context, in_doubt=in_doubt)
+        with MemoryScope(memory):
+            why = await tool.why_ask(call.arguments, context=self.context, in_doubt=in_doubt)
         return False if why is None else why
 
     @task_kind("tool")
-    async def run_tool(self, call: ToolCall) -> ToolResult:
+    async def run_tool(self, call: ToolCall, memory: tuple[Any, ...] = ()) -> ToolResult:
         """Run one function. Its exception, other than `OutcomeUnknown`, becomes the result."""
-        tool = self._tools[call.name]
-        try:
-            text = await tool.run(call.arguments, context=self.context, key=self.idempotency_key)
-        except (Exception, SystemExit) as error:
-            logging.getLogger("clickpen").info("the tool %s failed", tool.name, exc_info=True)
-            if isinstance(error, OutcomeUnknown):
-                raise
-            return self._error_result(call.id, error)
-        return ToolResult(call.id, self._truncate(text))
+        return await self._toolset.run(call, self.context, self.idempotency_key, memory)
 
-    def _send_request(self, turn: Turn, prompt: str | None, with_tools: bool) -> Next[Turn]:
-        chain = turn.chain.note(prompt) if prompt else turn.chain
-        request = task(self.ask_model, chain, with_tools, retry=self.retry, idempotent=True)
-        return keep(request, data=turn.but(chain=chain))
+    @builtin_task
+    async def review_result(
+        self, call: ToolCall, result: ToolResult, memory: tuple[Any, ...] = ()
+    ) -> ToolResult:
+        """Pass a result that did not come from `run_tool`, such as a flow's, through the hooks."""
+        return await self._toolset.review(call, result, self.context, memory)
 
-    def _reject(self, call: ToolCall) -> ToolResult | None:
-        """Return an error for an unknown tool or invalid JSON, which no guard could check."""
-        try:
-            _ = self._tools[call.name], call.args
-        except KeyError:
-            names = ", ".join(self._tools) or "none"
-            why = f"There is no tool called {call.name!r}. The tools are: {names}."
-        except ValueError as error:
-            why = f"{call.name} did not run. arguments: Invalid JSON: {error}"
-        else:
-            return None
-        return ToolResult(call.id, self._truncate(why), error=True)
+    def _memory_argument(self, turn: Turn) -> tuple[Any, ...]:
+        """Return the last argument of a task. It has none in an agent that uses no memory."""
+        return (turn.chain.memory,) if self._toolset.memory_types else ()
 
     def _screening(self, turn: Turn, id: str) -> Action | None:
         """Return the task that screens a pending call, unless the call cannot need approval."""
@@ -346,75 +276,96 @@ class ToolLoop(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
         in_doubt = turn.in_doubt(call.name)
         if not (self._tools[call.name].approval or in_doubt):
             return None
-        edited, limit = id in turn.edits, self.tool_timeout
-        return task(self.screen, call, in_doubt, edited, key=id, timeout=limit, idempotent=True)
+        args: tuple[Any, ...] = call, in_doubt, id in turn.edits, *self._memory_argument(turn)
+        return task(self.screen, *args, key=id, timeout=self.tool_timeout, idempotent=True)
 
     def _shown(self, call: ToolCall) -> dict[str, Any]:
         return self._tools[call.name].shown(call.args)
 
-    def _startable(self, turn: Turn) -> list[ToolCall]:
-        """Return the allowed calls that fit under `max_parallel`.
+    def _leave_calling_tools(self, turn: Turn, actions: list[Action]) -> Next[Turn]:
+        if len(turn.held) < len(turn.pending):  # Some call is still being checked.
+            return keep(*actions, data=turn)
+        if turn.held:
+            deadline = state_timeout(self.approval_timeout)
+            return goto(self.approving, *actions, deadline, internal("ask"), data=turn)
+        if not self._toolset.times_each(turn.reply.message.calls):
+            actions.append(self._tool_timer)
+        if self._direct:
+            turn = self._start_calls(turn, actions)
+        if not (self._direct and turn.running):
+            actions.append(internal())
+        return goto(self.waiting, *actions, data=turn)
 
-        Flows and functions are counted apart, so that no function times out queued behind a flow.
-        """
-        counts, calls = {"flow": 0, "function": 0}, []
-        for call in (*turn.running, *turn.allowed):
-            kind = "flow" if call.name in self.flows else "function"
-            counts[kind] += 1
-            if counts[kind] <= self.max_parallel:
-                calls.append(call)
-        return calls[len(turn.running) :]
+    def _start_or_finish(self, turn: Turn, actions: list[Action]) -> Next[Turn]:
+        turn = self._start_calls(turn, actions) if turn.allowed else turn
+        if turn.running:
+            return keep(*actions, data=turn)
+        return goto(self.observing, *actions, internal(), data=turn.closed())
 
-    def _start_calls(self, turn: Turn, calls: list[ToolCall]) -> Next[Turn]:
-        actions: list[Action] = []
+    def _start_calls(self, turn: Turn, actions: list[Action]) -> Turn:
+        """Add the actions that start each call that can start, and return the turn after that."""
+        toolset, starts = self._toolset, list[Action]()
+        calls = toolset.startable(turn.running, turn.allowed, turn.chain, self.max_parallel)
+        own_timers, memory = (
+            toolset.times_each(turn.reply.message.calls),
+            self._memory_argument(turn),
+        )
         for call in calls:
             tool = self._tools[call.name]
             if isinstance(tool, FlowTool):
                 try:
-                    start = spawn(tool.flow, tool.input(call.arguments), key=call.id)
+                    start = spawn(tool.flow, self._flow_input(tool, call, turn.chain), key=call.id)
                 except ValueError as error:
-                    return _calls_ended(turn, turn.having([self._error_result(call.id, error)]))
+                    after = turn.having([toolset.finished(error_result(call.id, error))])
+                    actions += _new_results(turn, after)
+                    return self._start_calls(after, actions)
             else:
-                start = task(self.run_tool, call, key=call.id, idempotent=tool.idempotent)
-            actions += emit(call), start
-        return keep(*actions, data=turn.starting(calls))
+                start = task(self.run_tool, call, *memory, key=call.id, idempotent=tool.idempotent)
+                if own_timers:
+                    limit = tool._timeout or self.tool_timeout
+                    starts.append(timeout(_timer_name(call.id), limit, call.id))
+            starts += emit(call), start
+        actions += starts
+        return turn.starting(calls)
 
-    def _error_result(self, id: str, error: BaseException) -> ToolResult:
-        error = error.error if isinstance(error, Crashed) else error
-        text = str(error) if isinstance(error, Raised) else f"{type(error).__name__}: {error}"
-        return ToolResult(id, self._truncate(text), error=True)
+    def _flow_input(self, tool: FlowTool, call: ToolCall, chain: Chain) -> Any:
+        input, shared = tool.input(call.arguments), self._toolset.shared_memory(call.name, chain)
+        if shared and isinstance(input, Chain):
+            return input.with_memory(*map(chain.memory_of, shared))
+        return input
 
-    def _truncate(self, text: str) -> str:
-        if len(text) <= self.max_result:
-            return text
-        return f"{text[: self.max_result]}\n[cut off: {len(text):,} characters in all]"
+    def _with_flow_memory(self, turn: Turn, id: str, outcome: object) -> Turn:
+        """Take back the memories that a flow shared, from its full or partial outcome."""
+        name = next((call.name for call in turn.running if call.id == id), "")
+        if not (isinstance(outcome, Outcome) and outcome.chain.memory and name in self.flows):
+            return turn
+        shared = self._toolset.shared_memory(name, turn.chain)
+        values = [value for value in outcome.chain.memory if type(value) in shared]
+        return turn.but(chain=turn.chain.with_memory(*values))
 
-    @property
-    def _idempotent(self) -> list[str]:
-        return [name for name, tool in self._tools.items() if tool.idempotent]
+    def _call_ended(self, turn: Turn, result: ToolResult, outcome: object) -> Next[Turn]:
+        """End a call whose result has not passed the hooks: a flow's, or a failed task's."""
+        id, turn = result.call_id, self._with_flow_memory(turn, result.call_id, outcome)
+        if not self._toolset.hooks:
+            return self._calls_ended(turn, turn.having([self._toolset.finished(result)]))
+        args: tuple[Any, ...] = turn.open[id], result, *self._memory_argument(turn)
+        return keep(task(self.review_result, *args, key=id, idempotent=True), data=turn)
+
+    def _calls_ended(self, before: Turn, after: Turn, *more: Action) -> Next[Turn]:
+        actions = [*_new_results(before, after), *more]
+        if self._toolset.times_each(after.reply.message.calls):
+            ended = after.results[len(before.results) :]
+            actions += [timeout(_timer_name(result.call_id), None) for result in ended]
+        if after.running and not after.allowed:  # There is nothing to do until another call ends.
+            return keep(*actions, data=after)
+        if self._direct:
+            return self._start_or_finish(after, actions)
+        return keep(*actions, internal(), data=after)
 
 
-def _needs_nudge(turn: Turn) -> bool:
-    """Return True if nothing follows the last reply. An empty reply is not even in the chain."""
-    return (turn.number > 0 and not turn.results) or isinstance(turn.chain[-1], Assistant)
+def _timer_name(id: object) -> str:
+    return f"the call {id}"
 
 
-def _report_reply(turn: Turn, response: Reply) -> Next[Turn]:
-    """Add a reply to the chain unless it is a refusal, and tell the enclosing flows its cost."""
-    usage, number, report = turn.usage + response.usage, turn.number + 1, AfterModel(response.usage)
-    if response.finish == "refusal":
-        turn = turn.but(reply=response, usage=usage, number=number)
-        return keep(consult(report, key="refusal"), data=turn)
-    turn = turn.but(chain=turn.chain.after(response), usage=usage, number=number)
-    return keep(consult(report), data=turn)
-
-
-def _emit_results(before: Turn, after: Turn, *actions: Action) -> Next[Turn]:
-    """Stay in the state with `after` as its data, and emit the results that are new."""
-    return keep(*map(emit, after.results[len(before.results) :]), *actions, data=after)
-
-
-def _calls_ended(before: Turn, after: Turn, *actions: Action) -> Next[Turn]:
-    if after.running and not after.allowed:  # There is nothing to do until another call ends.
-        return _emit_results(before, after, *actions)
-    return _emit_results(before, after, *actions, internal())
+def _new_results(before: Turn, after: Turn) -> Iterable[Action]:
+    return map(emit, after.results[len(before.results) :])

@@ -1,8 +1,6 @@
 """`Turn`, the data of a `ToolLoop`: the chain, and the status of each call of the latest reply.
 
 A call is `pending`, then `allowed`, then `running`, and can get its one result at any stage.
-Calls of unknown outcome are read from the results in the chain. So any later run that gets the
-chain knows them, and knows exactly what the model was told.
 """
 
 from __future__ import annotations
@@ -13,20 +11,23 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from clickpen.core.approvals import Decision
+from clickpen.flows.doubts import NOT_RUN, RAN_WITH, UNKNOWN, InDoubtCall, as_run, doubts_in
+from clickpen.flows.request import TypedReply
+from clickpen.flows.summary import SummaryJob
 from clickpen.llm.chain import Chain
-from clickpen.llm.messages import Assistant, Message, Reply, ToolCall, ToolResult, Usage
-
-_UNKNOWN = "Its outcome is unknown: it may or may not have taken effect."
-_RAN_WITH = "[ran with the arguments "
-_NOT_RUN = "Not run: "
+from clickpen.llm.messages import DERIVED, Assistant, Reply, ToolCall, ToolResult, Usage
 
 
-@dataclass(frozen=True, slots=True)
-class InDoubtCall:
-    """A call that may or may not have taken effect, and the result that says so."""
+@dataclass(frozen=True)
+class RequestState:
+    """What `ToolLoop` keeps between its requests. A plain agent never changes it."""
 
-    call: ToolCall
-    result: ToolResult
+    offered: tuple[str, ...] | None = None  # the tools of the latest request, if not all
+    priced: bool = False  # True under a budget in dollars
+    steered: int = 0  # the user's messages since the question, counted only for summaries
+    summary: SummaryJob | None = None
+    overflows: int = 0  # the times in a row that the model has refused the chain as too long
+    cut_offs: int = 0  # the replies in a row that have ended at the token limit
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ class Turn:
     doubts: tuple[InDoubtCall, ...] = ()  # the calls of unknown outcome in the whole chain
     budgeted: bool = False
     answer: Any = None
+    typed_reply: TypedReply | None = field(default=None, kw_only=True)  # `reply` as the output type
+    request_state: RequestState = field(
+        default=RequestState(), kw_only=True, repr=False, metadata=DERIVED
+    )
 
     @classmethod
     def on(cls, chain: Chain) -> Self:
@@ -62,6 +67,12 @@ class Turn:
             raise TypeError(f"not all of {list(changes)} are fields of {type(self).__name__}")
         return turn
 
+    def _noting(self, **changes: Any) -> Self:
+        """Return a copy with these fields of `request_state` changed, if they differ."""
+        if all(getattr(self.request_state, name) == value for name, value in changes.items()):
+            return self
+        return self.but(request_state=replace(self.request_state, **changes))
+
     def replied(self, said: Reply) -> Self:
         """Record a new reply, with all its calls pending."""
         pending = {call.id: call for call in said.message.calls}
@@ -71,7 +82,7 @@ class Turn:
         """Return the arguments, as written and as run, of a tool's calls of unknown outcome."""
         if not (doubts := self.doubts and [d for d in self.doubts if d.call.name == tool]):
             return ()
-        ran = (json.dumps(_as_run(doubt.call, doubt.result)[1]) for doubt in doubts)
+        ran = (json.dumps(as_run(doubt.call, doubt.result)[1]) for doubt in doubts)
         return tuple(dict.fromkeys([*(doubt.call.arguments for doubt in doubts), *ran]))
 
     def changing(self, id: str, arguments: str) -> Self:
@@ -81,9 +92,12 @@ class Turn:
 
     def allowing(self, id: str) -> Self:
         """Allow a pending call. Calls start in the order in which the model made them."""
-        cleared = {call.id: call for call in (*self.allowed, self.pending[id])}
-        allowed = tuple(cleared[c.id] for c in self.reply.message.calls if c.id in cleared)
-        pending, held = _without(self.pending, [id]), _without(self.held, [id])
+        return self._allowing_all([id])
+
+    def _allowing_all(self, ids: Sequence[str]) -> Self:
+        cleared = {call.id: call for call in self.allowed} | {id: self.pending[id] for id in ids}
+        allowed = tuple([cleared[c.id] for c in self.reply.message.calls if c.id in cleared])
+        pending, held = _without(self.pending, cleared), _without(self.held, cleared)
         return self.but(allowed=allowed, pending=pending, held=held)
 
     def starting(self, calls: Sequence[ToolCall]) -> Self:
@@ -104,19 +118,20 @@ class Turn:
 
     def not_run(self, reasons: Mapping[str, str]) -> Self:
         """Give each of these calls, by id, a result that says why it did not run."""
-        return self.having([ToolResult(id, _NOT_RUN + why, True) for id, why in reasons.items()])
+        return self.having([_not_run(id, why) for id, why in reasons.items()])
 
     def cut_off(self, ids: Iterable[str], how: str, safe: Container[str] = ()) -> Self:
         """Give each call a result that says if it may have run. `safe` names idempotent tools."""
         started = {call.id: call.name for call in self.running}
 
-        def explain(id: str) -> str:
+        def result(id: str) -> ToolResult:
             if id not in started:
-                return f"{_NOT_RUN}the call {how} before it started."
-            verdict = "It is safe to repeat." if started[id] in safe else _UNKNOWN
-            return f"The call {how}. {verdict}"
+                return _not_run(id, f"the call {how} before it started.")
+            if started[id] in safe:
+                return ToolResult(id, f"The call {how}. It is safe to repeat.", True, (), "failed")
+            return ToolResult(id, f"The call {how}. {UNKNOWN}", True, (), "unknown")
 
-        return self.having([ToolResult(id, explain(id), error=True) for id in ids])
+        return self.having(list(map(result, ids)))
 
     def having(self, results: Sequence[ToolResult]) -> Self:
         """Record these results. Their calls no longer wait or run."""
@@ -147,9 +162,12 @@ class Turn:
     def _note_changes(self, result: ToolResult) -> ToolResult:
         """Tell the model, in the result, if the call ran with other arguments than it wrote."""
         id, lines, written = result.call_id, [], self.reply.message.calls
+        if result.status is None:
+            result = replace(result, status="failed" if result.error else "done")
         for call in self.running:
             if call.id == id and call not in written:
-                lines.append(f"{_RAN_WITH}{call.arguments}]")
+                result = replace(result, ran_with=call.arguments)
+                lines.append(f"{RAN_WITH}{call.arguments}]")
         if id in self.edits:
             lines.append(f"[{_describe_decision('the arguments were edited', self.edits[id])}]")
         if not lines and result.text.isascii():
@@ -167,32 +185,8 @@ def plain_answer(turn: Turn) -> str | None:
     return message.text if message.text.strip() else None
 
 
-def doubts_in(
-    messages: Iterable[Message], earlier: Iterable[InDoubtCall] = ()
-) -> tuple[InDoubtCall, ...]:
-    """Return the calls of unknown outcome that have not since been repeated with success."""
-    doubts, calls = list(earlier), dict[str, ToolCall]()
-    for message in messages:
-        if isinstance(message, Assistant):
-            calls = {call.id: call for call in message.calls}
-        elif not isinstance(message, ToolResult):
-            continue
-        elif message.text.endswith(_UNKNOWN):
-            doubts.append(InDoubtCall(calls[message.call_id], message))
-        elif doubts and not (message.error or message.text.startswith(_NOT_RUN)):
-            repeated = _as_run(calls[message.call_id], message)
-            doubts = [doubt for doubt in doubts if _as_run(doubt.call, doubt.result) != repeated]
-    return tuple(doubts)
-
-
-def _as_run(call: ToolCall, result: ToolResult) -> tuple[str, Any]:
-    """Return a call's tool and the parsed arguments that it ran with, even if they were changed."""
-    changed = result.text.startswith(_RAN_WITH)
-    text = result.text.removeprefix(_RAN_WITH) if changed else call.arguments
-    try:
-        return call.name, json.JSONDecoder().raw_decode(text.lstrip())[0]
-    except ValueError:  # An imported chain may hold any text.
-        return call.name, text
+def _not_run(id: str, why: str) -> ToolResult:
+    return ToolResult(id, NOT_RUN + why, True, (), "not_run")
 
 
 def _without(items: dict[str, Any], ids: Container[str]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ summed from `AfterModel` reports, so it is right for any inner machine, however 
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any, ClassVar, Generic
@@ -18,7 +19,7 @@ from clickpen.core.errors import replace_error
 from clickpen.core.events import Call, Event, Failed, Timeout
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import Next, fail, goto, keep
-from clickpen.core.states import state
+from clickpen.core.states import State, state
 from clickpen.core.typecheck import Check, checker, format_type
 from clickpen.flows.protocol import (
     AfterModel,
@@ -29,6 +30,7 @@ from clickpen.flows.protocol import (
     Outcome,
     Steering,
 )
+from clickpen.flows.request import SystemPrompt
 from clickpen.llm.chain import Chain, UnsendableChain
 from clickpen.llm.errors import ModelError
 from clickpen.llm.messages import User
@@ -117,15 +119,25 @@ class Wrapper(Machine[In, D, Outcome[T], Any], Generic[In, D, T]):
         return Outcome(None, data.chain, data.usage)
 
 
-def as_chain(input: str | Chain, system: str | None = None) -> Chain:
-    """Return a flow's input as a chain, or raise `UnsendableChain`. `system` replaces its own."""
+def as_chain(input: str | Chain, system: SystemPrompt = None) -> Chain:
+    """Return a flow's input as a chain, or raise `UnsendableChain`.
+
+    `system` replaces the chain's own if it is text. A function is called later, for each request.
+    """
     chain = Chain().user(input) if isinstance(input, str) else input
     chain.check()
-    return chain if system is None else chain.with_system(system)
+    return chain if system is None or callable(system) else chain.with_system(system)
 
 
 def as_model(model: Model | str | None) -> Model:
     return model if isinstance(model, Model) else load_model(model)
+
+
+def redefines_a_state(cls: type, abstract: str = "") -> bool:
+    """Return True if a class overrides a state of a base. It may define the `abstract` one once."""
+    members = (item for base in cls.__mro__ for item in vars(base).items())
+    counts = Counter(name for name, value in members if isinstance(value, State))
+    return any(count > (2 if name == abstract else 1) for name, count in counts.items())
 
 
 def takes(flow: AnyMachine, value: object) -> bool:

@@ -12,6 +12,9 @@ from clickpen.core.fast_init import fast_init
 
 CallStatus: TypeAlias = Literal["done", "failed", "not_run", "unknown"]
 
+# Marks a field that follows from a run's events, and that older saved runs lack. A replay skips it.
+DERIVED = {"clickpen.derived": True}
+
 MAX_ATTACHMENT = 50_000_000  # No provider accepts more bytes than this.
 # `mimetypes` does not know these on every system.
 _MEDIA_TYPES = {".md": "text/markdown", ".webp": "image/webp", ".csv": "text/csv"}
@@ -126,8 +129,8 @@ class ToolResult:
     text: str
     error: bool = False
     attachments: tuple[Image | Document, ...] = ()
-    status: CallStatus | None = field(default=None, repr=False, compare=False)
-    ran_with: str | None = field(default=None, repr=False, compare=False)
+    status: CallStatus | None = field(default=None, repr=False, compare=False, metadata=DERIVED)
+    ran_with: str | None = field(default=None, repr=False, compare=False, metadata=DERIVED)
 
 
 Message: TypeAlias = User | Assistant | ToolResult

@@ -25,6 +25,7 @@ from clickpen.llm.text import fill_prompt
 CORRECTION = "That reply cannot be used: {problem}. Give the whole reply again, corrected."
 """The prompt that sends an invalid reply back to the model."""
 
+_CUT_OFF = "it was cut off at the limit on output tokens: raise the model's max_tokens"
 _FENCED = re.compile(r"\s*```(?:json)?\n(.*)```\s*", re.DOTALL)
 
 
@@ -57,7 +58,11 @@ class Attempt:
         """Return the error to raise, or None if one of the remaining corrections should be used."""
         if self.reply.finish == "refusal":
             return ModelRefused(f"the model refused to answer. {self.reply.message.text}".strip())
-        return InvalidOutput(self.problem or "", self.chain) if corrections <= 0 else None
+        if corrections > 0:
+            return None
+        if self.reply.finish == "length":
+            return InvalidOutput(_CUT_OFF, self.chain)
+        return InvalidOutput(self.problem or "", self.chain)
 
     def with_correction(self, correction: str) -> Chain:
         return self.chain.note(fill_prompt(correction, problem=self.problem))

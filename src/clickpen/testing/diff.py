@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from clickpen.core.errors import Crashed, error_to_parts, format_error
 from clickpen.core.sequence import Seq
 from clickpen.core.storable import is_model
+from clickpen.llm.messages import DERIVED
 from clickpen.llm.text import escape_controls
 
 MAX_WIDTH = 200  # characters shown of one value
@@ -78,7 +79,8 @@ def _parts(value: Any) -> Parts | None:
             args, fields = (), fields | {"recent": ()}
         fields = {"args": args, **fields}
     elif dataclasses.is_dataclass(type(value)):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        compared = (field for field in dataclasses.fields(value) if field.metadata != DERIVED)
+        fields = {field.name: getattr(value, field.name) for field in compared}
     elif is_model(type(value)):
         fields = dict(value) | (value.__pydantic_private__ or {})
     elif isinstance(value, dict):

@@ -31,6 +31,8 @@ from clickpen.core.run_tree import RunEffect, RunTree
 from clickpen.core.signals import Begin
 from clickpen.core.snapshot import Snapshot, Task, root_of
 from clickpen.core.updates import Transition
+from clickpen.flows.answer import Answer
+from clickpen.flows.tool_loop import ToolLoop
 from clickpen.llm.text import escape_controls
 from clickpen.runtime.commit_builder import CommitBuilder
 from clickpen.store import history
@@ -133,6 +135,12 @@ class Replayer:
         self._codec, self._plan, self._comparer = codec_of(machine), blueprint(machine), Comparer()
         # The machine gets its own copy of each value, because it may change values in place.
         self._inputs, self._stored = RowReader(), RowReader()
+        self._agent_states = {
+            info.label: base._graph.functions
+            for info in self._plan.machines.values()
+            for base in (ToolLoop, Answer)
+            if isinstance(info.machine, base)
+        }
         self._unanswered: dict[str, SavedStep] = {}
         self._tree: RunTree
         self._commit_builder: CommitBuilder  # It tells which updates a subscriber would see.
@@ -262,8 +270,19 @@ class Replayer:
 
     def _split_updates(self, updates: list[tuple[str, object]]) -> tuple[list[str], list[object]]:
         """Return the transitions as text, and the other updates as they are."""
-        edges = [f"{self._child_prefix(id)}{u}" for id, u in updates if isinstance(u, Transition)]
+        transitions = [(id, update) for id, update in updates if isinstance(update, Transition)]
+        edges = [self._child_prefix(id) + text for id, t in transitions if (text := self._edge(t))]
         return edges, [update for _, update in updates if not isinstance(update, Transition)]
+
+    def _edge(self, transition: Transition) -> str:
+        """Describe a transition. For an agent's built-in states, only a change of state counts.
+
+        Those skip the consultations that no flow answers, and a run from 0.1.0 has them all.
+        """
+        machine, source, target = transition.machine, transition.source, transition.target
+        if not (isinstance(source, str) and source in self._agent_states.get(machine, ())):
+            return str(transition)
+        return "" if source == target else f"{machine}.{source} -> {target}"
 
     def _child_prefix(self, id: str) -> str:
         return "" if id == self._id else f"child {id}, "

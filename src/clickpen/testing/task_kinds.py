@@ -10,6 +10,7 @@ from clickpen.core.blueprint import Blueprint, MachineInfo
 from clickpen.core.states import suggest
 from clickpen.flows.protocol import marked_kind
 from clickpen.llm.chain import Chain
+from clickpen.llm.hosted import HostedTool
 from clickpen.llm.messages import Reply, ToolCall, ToolResult
 from clickpen.llm.tools import Tool, toolbox
 
@@ -19,6 +20,8 @@ _ARGUMENTS = {"model": Chain, "tool": ToolCall, "screen": ToolCall}
 def kind_of(member: MachineInfo, method: str, args: tuple[Any, ...]) -> str | None:
     """Return "model", "tool", "screen" or None. An override inherits its base method's mark."""
     kind = _inherited_mark(member, method)
+    if kind == "builtin":
+        return None
     if kind not in _ARGUMENTS:
         return _guess_kind(member, method, args)
     if first_of(_ARGUMENTS[kind], args) is None:
@@ -41,7 +44,8 @@ def tools_of(member: MachineInfo) -> Mapping[str, Tool]:
     tools = getattr(member.machine, "tools", None) if marked else None
     if tools is None:
         return _guess_tools(member)
-    return toolbox(tools.values() if isinstance(tools, Mapping) else tools)
+    named = toolbox(tools.values() if isinstance(tools, Mapping) else tools)
+    return {name: tool for name, tool in named.items() if not isinstance(tool, HostedTool)}
 
 
 def check_task_name(plan: Blueprint, name: str) -> None:

@@ -29,6 +29,7 @@ from clickpen.flows.conversation import Conversation
 from clickpen.flows.guardrail import Block, Blocked, Guardrail, Rewrite, SendBack
 from clickpen.flows.protocol import Outcome
 from clickpen.flows.router import Router
+from clickpen.flows.tool_loop import ToolLoop
 from clickpen.functions import to_text
 from clickpen.injection import hints_of
 from clickpen.llm.chain import Chain
@@ -84,12 +85,13 @@ class Outcomes:
         if given is not None:
             return _endings(name, given(*args) if callable(given) else given, kind, args)
         if kind == "model":
-            tools = {} if args[-1] is False else self._tools(member)
+            with_tools = next((arg for arg in reversed(args) if isinstance(arg, bool)), True)
+            tools = self._tools(member) if with_tools else {}
             return self._replies(chain, list(tools.values()))
         if kind == "tool":
             return _endings(name, ["ok", RuntimeError("a sample failure")], kind, args)
         if kind == "screen":
-            return _screenings(self._tools(member)[first_of(ToolCall, args).name], *args)
+            return _screenings(self._tools(member)[first_of(ToolCall, args).name], *args[:3])
         match method, machine:
             case "ask_model", Answer(output=output) if chain is not None:
                 return _attempts(chain, self._samples(output, "an Answer's output"))
@@ -97,6 +99,8 @@ class Outcomes:
                 return _verdicts(machine, method, args[0])
             case "choose", Router():
                 return self._routes(machine)
+            case "review_result", ToolLoop():
+                return [Ending("the hooks pass the result", Done(args[1]))]
             case "summarize", Conversation() if chain is not None:
                 return _summaries(chain, args[1])
             case "perform", Server():

@@ -1,0 +1,225 @@
+"""An agent's tools: which calls may start together, and how one call becomes its result.
+
+Every result passes the `after_tool` hooks before it is cut to length, traced or stored.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+from clickpen import tracing
+from clickpen.core.blueprint import blueprint
+from clickpen.core.errors import Crashed, OutcomeUnknown, Raised
+from clickpen.core.machine import AnyMachine, Machine
+from clickpen.flows.doubts import NOT_RUN
+from clickpen.flows.flow_tool import FlowTool
+from clickpen.functions import InvalidArguments
+from clickpen.injection import Injector, MemoryScope, hooks_of
+from clickpen.llm.chain import Chain
+from clickpen.llm.hosted import HostedTool
+from clickpen.llm.messages import CallStatus, ToolCall, ToolResult
+from clickpen.llm.tools import COLLECTED, Collected, Tool, ToolHidden, toolbox
+
+_log = logging.getLogger("clickpen")
+
+
+@dataclass(frozen=True, slots=True)
+class ResultWithMemory(ToolResult):
+    """A task's result with the memories that it changed, so that one commit stores both."""
+
+    memory: tuple[Any, ...] = ()
+
+    def without_memory(self) -> ToolResult:
+        parts = self.call_id, self.text, self.error, self.attachments, self.status, self.ran_with
+        return ToolResult(*parts)
+
+
+class Toolset:
+    """`all` has the tools to offer, and `runnable` those that are not hosted by the provider.
+
+    Args:
+        readers: The agent's other functions that may read a memory, such as its prompt.
+    """
+
+    def __init__(
+        self,
+        tools: Iterable[Callable[..., Any] | Tool | AnyMachine],
+        after_tool: object,
+        max_result: int,
+        readers: Sequence[Injector],
+    ) -> None:
+        if not isinstance(tools, Iterable):
+            raise TypeError("tools is a list: write tools=[function]")
+        named = toolbox(FlowTool(tool) if isinstance(tool, Machine) else tool for tool in tools)
+        self.all = tuple(named.values())
+        self.runnable = {n: tool for n, tool in named.items() if not isinstance(tool, HostedTool)}
+        self.flows = {n: tool.flow for n, tool in named.items() if isinstance(tool, FlowTool)}
+        self.idempotent = {name for name, tool in named.items() if tool.idempotent}
+        self.hides_some = any(tool._when for tool in self.all)
+        self.hooks = hooks_of(after_tool, "after_tool", ["the ToolResult"], ["call"])
+        self.injectors: list[Tool | Injector] = [*self.all, *self.hooks, *readers]
+        self.memory_types = {cls: None for user in self.injectors for cls in user.memory_types}
+        self._max_result = max_result
+
+    def shared_memory(self, name: str, chain: Chain) -> list[type]:
+        """Return the memories that a call may change. A flow shares those that its caller has."""
+        if name not in self.flows:
+            return list(self.runnable[name]._changes)
+        own = {*self.memory_types, *map(type, chain.memory)}
+        return [cls for cls in self._flow_memories[name] if cls in own]
+
+    @cached_property
+    def _flow_memories(self) -> dict[str, list[type]]:
+        def of(flow: AnyMachine) -> list[type]:
+            machines = (info.machine for info in blueprint(flow).machines.values())
+            methods = (getattr(machine, "memory_types", tuple) for machine in machines)
+            return list(dict.fromkeys(cls for method in methods for cls in method()))
+
+        return {name: of(flow) for name, flow in self.flows.items()}
+
+    @cached_property
+    def _scheduled(self) -> set[str]:
+        """The tools whose calls may wait for others, or have a time limit of their own."""
+        tools = self.runnable.items()
+        names = {name for name, tool in tools if tool._timeout or tool._alone or tool._changes}
+        return names | {name for name, classes in self._flow_memories.items() if classes}
+
+    def times_each(self, calls: Iterable[ToolCall]) -> bool:
+        """Return True if each call of this reply gets its own timer, in place of one for all."""
+        return bool(self._scheduled) and any(call.name in self._scheduled for call in calls)
+
+    def startable(
+        self, running: Sequence[ToolCall], allowed: Sequence[ToolCall], chain: Chain, limit: int
+    ) -> Sequence[ToolCall]:
+        """Return the allowed calls that can start now, in the order of the reply.
+
+        Flows and functions are counted apart, so that no function times out queued behind a flow.
+        """
+        if not self._scheduled and len(running) + len(allowed) <= limit:
+            return allowed
+        counts, taken, calls = {"flow": 0, "function": 0}, set[type](), []
+        for index, call in enumerate((*running, *allowed)):
+            tool = self.runnable.get(call.name)  # A deploy may have removed a running call's tool.
+            alone = bool(tool and tool._alone)
+            if alone and index:
+                break
+            memories = self.shared_memory(call.name, chain) if tool else []
+            kind = "flow" if call.name in self.flows else "function"
+            if taken.isdisjoint(memories):
+                counts[kind] += 1
+                if counts[kind] <= limit and index >= len(running):
+                    calls.append(call)
+            taken.update(memories)
+            if alone:
+                break
+        return calls
+
+    def reject(self, call: ToolCall, offered: Sequence[str] | None) -> ToolResult | None:
+        """Return an error for an unknown or hidden tool, or for JSON that no guard could check."""
+        if call.name not in self.runnable or not (offered is None or call.name in offered):
+            known = [name for name in self.runnable if offered is None or name in offered]
+            why = f"There is no tool called {call.name!r}. The tools are: "
+            why += f"{', '.join(known) or 'none'}."
+        else:
+            try:
+                _ = call.args
+            except ValueError as error:
+                why = f"{call.name} did not run. arguments: Invalid JSON: {error}"
+            else:
+                return None
+        return ToolResult(call.id, self.truncate(why), True, (), "not_run")
+
+    async def run(
+        self, call: ToolCall, context: object, key: str, memory: tuple[Any, ...]
+    ) -> ToolResult:
+        """Run one function. Its exception, other than `OutcomeUnknown`, becomes the result."""
+        work = partial(self._run, call, context, key, memory)
+        if self.hooks and tracing.tracer:  # The span must not show what a hook removes.
+            return await tracing.tracer.tool(call.name, call.arguments, work)
+        return await work()
+
+    async def _run(
+        self, call: ToolCall, context: object, key: str, memory: tuple[Any, ...]
+    ) -> ToolResult:
+        tool, collected = self.runnable[call.name], Collected(traced=bool(self.hooks))
+        COLLECTED.set(collected)
+        changed: tuple[Any, ...] = ()
+        try:
+            if tool.memory_types:
+                with MemoryScope(memory) as scope:
+                    text = await tool.run(call.arguments, context=context, key=key)
+                changed = scope.changed(tool._changes)
+            else:
+                text = await tool.run(call.arguments, context=context, key=key)
+        except (Exception, SystemExit) as error:
+            _log.info("the tool %s failed", tool.name, exc_info=True)
+            if not isinstance(error, OutcomeUnknown):
+                result = error_result(call.id, error)
+            elif self.hooks:  # Its text would be stored and traced without passing the hooks.
+                raise OutcomeUnknown(f"{tool.name} may or may not have taken effect") from None
+            else:
+                raise
+        else:
+            result = ToolResult(call.id, text, False, collected.files, "done")
+        if self.hooks:
+            return await self.review(call, result, context, (*memory, *changed), changed)
+        return self.finished(result, changed)
+
+    async def review(
+        self,
+        call: ToolCall,
+        result: ToolResult,
+        context: object,
+        memory: tuple[Any, ...],
+        changed: tuple[Any, ...] = (),
+    ) -> ToolResult:
+        """Pass a result through the hooks. If one fails, the model sees nothing of the result."""
+        shown = result
+        try:
+            with MemoryScope(memory):
+                for hook in self.hooks:
+                    shown = _checked(await hook.call(context, shown, call=call), shown)
+        except Exception as error:
+            _log.exception("an after_tool hook failed on a result of %s", call.name)
+            ended = "succeeded" if result.status == "done" else "failed"
+            text = f"The call {ended}, but its result is withheld: a hook failed with "
+            shown = ToolResult(call.id, text + f"{type(error).__name__}.", result.error)
+        return self.finished(replace(shown, call_id=call.id, status=result.status), changed)
+
+    def finished(self, result: ToolResult, changed: tuple[Any, ...] = ()) -> ToolResult:
+        """Cut a result to length, and attach the memories that its call changed."""
+        if len(result.text) > self._max_result:
+            result = replace(result, text=self.truncate(result.text))
+        if not changed:
+            return result
+        parts = result.call_id, result.text, result.error, result.attachments, result.status
+        return ResultWithMemory(*parts, memory=changed)
+
+    def truncate(self, text: str) -> str:
+        if len(text) <= self._max_result:
+            return text
+        return f"{text[: self._max_result]}\n[cut off: {len(text):,} characters in all]"
+
+
+def error_result(id: str, error: BaseException) -> ToolResult:
+    error = error.error if isinstance(error, Crashed) else error
+    text = str(error) if isinstance(error, Raised) else f"{type(error).__name__}: {error}"
+    if isinstance(error, ToolHidden):
+        text = f"{NOT_RUN}{error}"
+    status: CallStatus = "not_run" if isinstance(error, InvalidArguments | ToolHidden) else "failed"
+    return ToolResult(id, text, True, (), status)
+
+
+def _checked(returned: object, given: ToolResult) -> ToolResult:
+    if returned is None:
+        return given
+    if not (isinstance(returned, ToolResult) and isinstance(returned.text, str)):
+        raise TypeError(
+            f"a hook in after_tool returns a ToolResult or None, not {type(returned).__name__}: "
+            "make a changed copy with dataclasses.replace(result, text=...)"
+        )
+    return returned
