@@ -59,6 +59,7 @@ nav:
       - chain.md
       - workflows.md
       - react.md
+      - live.md
       - flows.md
       - conversation.md
       - approvals.md
