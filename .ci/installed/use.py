@@ -72,6 +72,13 @@ def embeddings():
         import_module(module)
 
 
+def jsonschema():
+    from clickpen.llm import Tool
+
+    echo = Tool.from_schema("echo", "", {"required": ["text"]}, lambda arguments: arguments["text"])
+    assert echo.bind('{"text": "hi"}')() == "hi"
+
+
 def mcp():
     from clickpen.mcp import MCPTools
 

@@ -75,7 +75,13 @@ def main(folder, quirk=""):
     if quirk == "stubborn":
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     for line in sys.stdin:
-        if quirk != "mute" and (reply := answer(json.loads(line), folder, quirk)):
+        request = json.loads(line)
+        if quirk == "progress" and request["method"] == "tools/call":
+            token = request["params"]["_meta"]["progressToken"]
+            for params in ({"progress": 1}, {"progress": 2, "total": 2, "message": "Counted"}):
+                notice = {"jsonrpc": "2.0", "method": "notifications/progress"}
+                print(json.dumps(notice | {"params": params | {"progressToken": token}}))
+        if quirk != "mute" and (reply := answer(request, folder, quirk)):
             print(json.dumps(reply), flush=True)
     if quirk == "stubborn":
         time.sleep(60)

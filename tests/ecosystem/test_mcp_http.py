@@ -96,8 +96,8 @@ async def test_call_whose_answer_is_lost_is_unknown_and_never_sent_again(site, d
 async def test_result_of_several_megabytes_arrives(site):
     image = {"type": "image", "mimeType": "image/png", "data": "A" * 4_000_000}
     async with site.tools() as tools:
-        give = next(each for each in tools if each.name == "give")
-        assert "3,000,000 bytes" in await give.run(json.dumps({"content": [image]}))
+        (result,) = await told(tools, ("give", {"content": [image]}))
+    assert result.attachments[0].data == bytes(3_000_000)
 
 
 def test_refused_key_is_told_by_its_status(site):

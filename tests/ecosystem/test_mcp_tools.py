@@ -9,8 +9,10 @@ import sys
 
 import pytest
 
-from clickpen import Decision, ReAct, Runtime, run, run_sync
+from clickpen import Context, Decision, ReAct, Runtime, run, run_sync
+from clickpen.llm import Document, Image
 from clickpen.mcp import MCPTools
+from clickpen.runtime import ToolProgress
 from clickpen.testing import ScriptedModel, calls
 from tests.ecosystem.conftest import told, until
 
@@ -67,7 +69,7 @@ async def test_results_of_every_kind_become_text(depot):
         {"type": "resource", "resource": {"uri": "file:///b.pdf", "blob": "AAAA"}},
         {"type": "resource_link", "uri": "file:///c", "name": "c"},
     ]
-    async with MCPTools(depot.command) as tools:
+    async with MCPTools(depot.command, attachments=False) as tools:
         mixed, data, failed, refused, garbled = await told(
             tools,
             ("give", {"content": content, "structuredContent": {"said": "twice"}}),
@@ -88,6 +90,51 @@ async def test_results_of_every_kind_become_text(depot):
     assert (failed.text, failed.error) == ("ToolError: Here:", True)
     assert (refused.text, refused.error) == ("ToolError: No such depot", True)
     assert UNKNOWN in garbled.text  # it has run, whatever it said
+
+
+async def test_images_and_pdfs_are_attached_if_a_provider_could_take_them(depot):
+    pdf = {"uri": "file:///docs/b.pdf", "mimeType": "application/pdf", "blob": "AAAA"}
+    content = [
+        {"type": "image", "mimeType": "image/PNG", "data": "AAAAAA=="},
+        {"type": "resource", "resource": pdf},
+        {"type": "image", "mimeType": "image/svg+xml", "data": "AAAA"},
+        {"type": "image", "mimeType": "image/png", "data": ""},
+        {"type": "image", "mimeType": "image/png", "data": "AAAAA"},
+        {"type": "audio", "mimeType": "audio/wav", "data": "AAAA"},
+    ]
+    async with MCPTools(depot.command) as tools:
+        mixed, failed = await told(
+            tools, ("give", {"content": content}), ("give", {"content": content, "isError": True})
+        )
+    files = Image(bytes(4), "image/png"), Document(bytes(3), "application/pdf", "b.pdf")
+    assert mixed.attachments == files
+    assert mixed.text.splitlines()[:2] == ["[image image/png]", "[document b.pdf]"]
+    assert mixed.text.count("not shown") == 4
+    assert (failed.attachments, failed.text.count("not shown")) == ((), 6)
+
+
+@pytest.mark.parametrize("for_all", [True, False])
+async def test_when_keeps_a_call_from_the_server(depot, for_all):
+    def is_admin(role: Context[str]):
+        return role == "admin"
+
+    wanted = ("pay", {"amount": 1}), ("stock", {})
+    async with MCPTools(depot.command, when=is_admin if for_all else {"pay": is_admin}) as tools:
+        await told(tools, *wanted, context="guest")
+        await told(tools, *wanted, context="admin")
+    assert depot.calls == ([*wanted] if for_all else [("stock", {}), *wanted])
+
+
+async def test_servers_progress_is_streamed_for_its_own_call(depot):
+    async with MCPTools([*depot.command, "progress"]) as tools, Runtime() as runtime:
+        model = ScriptedModel(calls(("stock", {}), ("pay", {"amount": 1})), "Done.")
+        ref = await runtime.spawn(ReAct(model, tools=[*tools]), "Go")
+        updates = [each async for each in ref.stream() if isinstance(each, ToolProgress)]
+        for call in (await ref.result()).chain[1].calls:
+            assert [each.value for each in updates if each.call_id == call.id] == [
+                {"progress": 1, "total": None, "message": None},
+                {"progress": 2, "total": 2, "message": "Counted"},
+            ]
 
 
 async def test_arguments_are_checked_unless_only_the_server_can_read_its_schema(depot):
@@ -222,6 +269,8 @@ async def test_command_gets_its_variables_and_folder_and_no_others(depot, monkey
         ([], {"approval": ["pya"]}, ValueError, "approval names 'pya'.* Its tools are: pay, "),
         ([], {"approval": {"pay": lambda sum: 1}}, TypeError, "takes 'sum'.*amount, memo, unit"),
         ([], {"approval": "pay"}, TypeError, "takes the names of tools"),
+        ([], {"when": {"pya": bool}}, ValueError, "when names 'pya'"),
+        ([], {"when": ["pay"]}, TypeError, "when is a function"),
         ([], {"headers": {"a": "b"}}, ValueError, "headers are for a URL"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Callable
 from typing import Any
 
 from clickpen.core.machine import AnyMachine, Machine
@@ -18,6 +19,8 @@ class FlowTool(Tool):
         description: By default the class's docstring. A built-in flow needs one of yours.
         idempotent: True if running the flow twice is harmless.
         approval: True if a person must approve each call, or a function of `input` that decides.
+        when: A function that hides the tool while it is false, as for `@tool`.
+        alone: True if no other call of the same reply may run at the same time, as for `@tool`.
     """
 
     def __init__(
@@ -28,6 +31,8 @@ class FlowTool(Tool):
         *,
         idempotent: bool = False,
         approval: ApprovalRule = False,
+        when: Callable[..., Any] | None = None,
+        alone: bool = False,
     ) -> None:
         if not isinstance(flow, Machine):
             raise TypeError(f"FlowTool takes a machine, not {flow!r}")
@@ -45,7 +50,9 @@ class FlowTool(Tool):
         with_input.__annotations__["input"] = str if self._takes_text else flow._types[0]
         stub = without_input if takes(flow, None) and not self._takes_text else with_input
         stub.__name__ = name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
-        super().__init__(tool(stub, idempotent=idempotent, approval=approval))
+        super().__init__(
+            tool(stub, idempotent=idempotent, approval=approval, when=when, alone=alone)
+        )
         doc = cls.__doc__ or ""
         generated = doc.startswith(f"{cls.__name__}(")  # A dataclass defaults to its signature.
         self.description = inspect.cleandoc(description or ("" if generated else doc))

@@ -133,11 +133,44 @@ def is_tool(value: object) -> bool:
 class Tool(Function):
     """A function as a model sees it: `name`, `description` and `parameters`, a JSON schema."""
 
-    _rename_advice = ""  # A subclass's advice for a name clash, if `tool(name=...)` does not apply.
+    _rename_advice = ""  # The advice for a name clash, if `tool(name=...)` does not apply.
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        options = marks_of(function, TOOL_MARK)
+        self._set_options(marks_of(function, TOOL_MARK))
+
+    @staticmethod
+    def from_schema(
+        name: str,
+        description: str,
+        schema: Mapping[str, Any],
+        function: Callable[..., Any],
+        *,
+        idempotent: bool = False,
+        approval: ApprovalRule | None = None,
+        when: Callable[..., Any] | None = None,
+        timeout: float | timedelta | None = None,
+        alone: bool | None = None,
+        check_schema: bool = True,
+    ) -> Tool:
+        """Make a tool whose parameters are a JSON schema. It needs the `jsonschema` extra.
+
+        The options from `idempotent` to `alone` are those of `@tool`. An approval rule takes the
+        schema's properties by name, and gets the default, or else None, for one that is left out.
+
+        Args:
+            function: Takes the validated arguments as one dict, just as the model gave them, and
+                then any `Context`, `Live`, `Memory` and `IdempotencyKey` parameters.
+            check_schema: False accepts a schema that is not valid, and then any arguments. Use it
+                for the schema of a remote service that validates its own requests.
+        """
+        if not (isinstance(name, str) and isinstance(description, str) and callable(function)):
+            raise TypeError("write Tool.from_schema(name, description, schema, function)")
+        options: ToolOptions = {"name": name, "idempotent": idempotent, "approval": approval}
+        options |= {"when": when, "timeout": timeout, "alone": alone}
+        return _SchemaTool(name, description, schema, tool(function, **options), check_schema)
+
+    def _set_options(self, options: Mapping[str, Any]) -> None:
         self.name = options.get("name") or self.name
         self.idempotent: bool = options.get("idempotent", False)
         if not _NAME.fullmatch(self.name):
@@ -201,8 +234,7 @@ class Tool(Function):
         """Return a call's arguments for display, with the defaults that it leaves out."""
         from pydantic_core import to_json
 
-        properties = self.parameters.get("properties", {})
-        defaults = {name: prop["default"] for name, prop in properties.items() if "default" in prop}
+        defaults = _defaults_of(self.parameters)
         rest = {name: value for name, value in defaults.items() if name not in arguments}
         return dict(json.loads(to_json(arguments | rest, inf_nan_mode="strings")))
 
@@ -268,6 +300,82 @@ class Tool(Function):
 
     def __repr__(self) -> str:
         return f"Tool({self.name})"
+
+
+class _SchemaTool(Tool):
+    """The tool of `Tool.from_schema`. A JSON schema takes the place of the pydantic model."""
+
+    _rename_advice = "give one another name"
+
+    def __init__(
+        self,
+        name: str,
+        description: str,
+        schema: Mapping[str, Any],
+        function: Callable[..., Any],
+        strict: bool,
+    ) -> None:
+        from clickpen.llm.schema_validator import SchemaValidator
+
+        try:
+            schema = dict(json.loads(json.dumps({**schema}, allow_nan=not strict)))
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"the schema of {name} must be a dict of JSON: {error}") from None
+        self._validator = SchemaValidator(name, schema, strict)
+        given = schema.get("properties") or {}
+        properties = {key: _object_schema(value) for key, value in given.items()}
+        self.name, self.description = name, description
+        # OpenAI requires `properties`, even if it is empty.
+        self.parameters = schema | {"type": "object", "properties": properties}
+        self._function, self.takes_state = function, False
+        self._injector = Hook(function, f"the function of {name}", ["a dict of the arguments"])
+        if shared := properties.keys() & self._injector.parameters:
+            raise TypeError(
+                f"{min(shared)!r} is also in the schema of {name}: rename the parameter"
+            )
+        self.context_types = self.live_types = self.memory_types = ()
+        self._also_injects(self._injector)
+        self._set_options(marks_of(function, TOOL_MARK))
+
+    def validate(self, arguments: str | Mapping[str, Any]) -> dict[str, Any]:
+        """Return the checked arguments. An omitted argument gets its default, or else None."""
+        omitted = dict.fromkeys(self._parameter_names()) | self.defaults
+        return omitted | self._validator.check(arguments)
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return _defaults_of(self.parameters)
+
+    def bind(
+        self,
+        arguments: str | Mapping[str, Any],
+        *,
+        context: object = None,
+        key: str = "",
+        state: Mapping[str, Any] | None = None,
+    ) -> Callable[[], Any]:
+        checked, injected = self._validator.check(arguments), self._injector.values(context, key)
+
+        async def call() -> Any:
+            clients = await self._injector.clients(context)
+            return await invoke(self._function, checked, **injected, **clients)
+
+        return call if self.live_types else partial(self._function, checked, **injected)
+
+    def _parameter_names(self) -> list[str]:
+        return list(self.parameters["properties"])
+
+
+def _object_schema(schema: object) -> dict[str, Any]:
+    """JSON Schema allows `true` and `false` as schemas. Return the equivalent object."""
+    if isinstance(schema, dict):
+        return schema
+    return {} if schema else {"not": {}}
+
+
+def _defaults_of(schema: Mapping[str, Any]) -> dict[str, Any]:
+    properties = schema.get("properties", {})
+    return {name: prop["default"] for name, prop in properties.items() if "default" in prop}
 
 
 def _name_files(value: Any, files: list[Image | Document], depth: int = 20) -> Any:

@@ -32,6 +32,7 @@ import httpx2
 from mcp import Client, ConnectionClosedError, MCPError, SessionNotFoundError, types
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.dispatcher import ProgressFnT
 
 from clickpen.core.errors import OutcomeUnknown, format_error
 from clickpen.llm.providers.http_model import is_http_url
@@ -152,14 +153,18 @@ class MCPConnection:
         return list(tools.values())
 
     async def call_tool(
-        self, name: str, arguments: dict[str, Any], is_resend: bool = False
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        on_progress: ProgressFnT,
+        is_resend: bool = False,
     ) -> types.CallToolResult:
         """Call a tool. Raise `OutcomeUnknown` if the server may or may not have run it."""
         session, client = await self._connect()
         HTTP_STATUSES.set(statuses := list[int]())
         session.active_calls += 1
         try:
-            return await client.call_tool(name, arguments)
+            return await client.call_tool(name, arguments, progress_callback=on_progress)
         except Exception as error:
             status = statuses[-1] if statuses else 0
             reason = _describe_error(error, self._timeout, status)
@@ -178,7 +183,7 @@ class MCPConnection:
             session.active_calls -= 1
             if session.stale and not session.active_calls:
                 session.end()
-        return await self.call_tool(name, arguments, is_resend=True)
+        return await self.call_tool(name, arguments, on_progress, is_resend=True)
 
 
 def closed_error(transport: MCPTransport) -> ConnectionError:

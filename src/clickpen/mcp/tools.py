@@ -10,23 +10,22 @@ import math
 import os
 import re
 import threading
+from base64 import b64decode
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
-from functools import cached_property
-from itertools import islice
+from contextvars import copy_context
 from typing import Any, Self, TypeVar
 
-from jsonschema import Draft202012Validator, SchemaError, validators
 from mcp import types
-from referencing import Registry
-from referencing.exceptions import Unresolvable
 
 from clickpen.core.actions import Duration, seconds
-from clickpen.functions import InvalidArguments, format_validation_errors, to_text
-from clickpen.llm.messages import ToolCall
-from clickpen.llm.tools import ApprovalRule, Tool, tool
+from clickpen.flows.streaming import report_progress
+from clickpen.functions import to_text
+from clickpen.llm.messages import Document, Image
+from clickpen.llm.providers.encoding import IMAGE_TYPES, PDF
+from clickpen.llm.text import attachment_label
+from clickpen.llm.tools import ApprovalRule, Tool, ToolReturn
 from clickpen.mcp.connection import MCPConnection, ToolError, closed_error, make_transport
 
 T = TypeVar("T")
@@ -43,9 +42,11 @@ class MCPTools:
     Args:
         server: A command, as one string or a list of words, or a streamable HTTP server's URL.
         prefix: Text to put before each tool's name, to tell two servers' tools apart.
-        only: The tools to use. This and the next two options take the server's own names.
+        only: The tools to use. This and the next three options take the server's own names.
         approval: The tools that a person must approve: True for all, names, or a rule per name.
         idempotent: The tools that are harmless to run twice. The server's hints are the default.
+        when: A function that hides every tool while it is false, as for `@tool`, or one per name.
+        attachments: False keeps images and PDFs from the model, for a model that takes only text.
         env: A command's variables, besides the few that it inherits, such as PATH and HOME.
         cwd: A command's working directory.
         headers: Headers for every request to a URL, such as Authorization.
@@ -60,15 +61,24 @@ class MCPTools:
         only: Collection[str] | None = None,
         approval: bool | Collection[str] | Mapping[str, ApprovalRule] = False,
         idempotent: bool | Collection[str] | None = None,
+        when: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
+        attachments: bool = True,
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
         headers: Mapping[str, str] | None = None,
         timeout: Duration = 60,
     ) -> None:
-        self._tool_options = {"only": only, "approval": approval, "idempotent": idempotent}
+        self._tool_options: dict[str, Any] = {
+            "only": only,
+            "approval": approval,
+            "idempotent": idempotent,
+        }
         for option, value in self._tool_options.items():
             if isinstance(value, str) or not isinstance(value, Collection | bool | None):
                 raise TypeError(f'{option} takes the names of tools, as in {option}=["NAME"]')
+        if not (when is None or callable(when) or isinstance(when, Mapping)):
+            raise TypeError('when is a function, or one for each tool: when={"NAME": function}')
+        self._tool_options["when"], self._attachments = when, attachments
         if not 0 < seconds(timeout) < math.inf:
             raise ValueError("timeout is a number of seconds above 0")
         self._transport = make_transport(server, env, cwd, headers)
@@ -141,9 +151,20 @@ class MCPTools:
         connection = self._get_connection(reopen=True)
         return connection.submit(connection.list_tools())
 
-    async def _call_tool(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
-        connection = self._get_connection()
-        return await _wrap_future(connection.submit(connection.call_tool(name, arguments)))
+    async def _call_tool(self, name: str, arguments: dict[str, Any]) -> str | ToolReturn:
+        connection, caller = self._get_connection(), copy_context()
+
+        async def on_progress(progress: float, total: float | None, message: str | None) -> None:
+            # This runs on the connection's thread, where the caller's task is not the current one.
+            caller.run(report_progress, {"progress": progress, "total": total, "message": message})
+
+        call = connection.call_tool(name, arguments, on_progress)
+        result = await _wrap_future(connection.submit(call))
+        returned = _read_result(result, attach=self._attachments and not result.is_error)
+        text: str = returned.value
+        if result.is_error:
+            raise ToolError(text or "the server gave no reason")
+        return returned if returned.attachments else text
 
     def _load_tools(self, definitions: list[types.Tool]) -> None:
         known = [definition.name for definition in definitions]
@@ -157,18 +178,31 @@ class MCPTools:
                     )
         names = _provider_safe_names(known, self._prefix)
         self._tools = [
-            RemoteTool(
-                definition,
-                names[definition.name],
-                self._call_tool,
-                self._option_for("idempotent", definition.name, _is_marked_safe(definition)),
-                self._option_for("approval", definition.name, False),
-            )
+            self._make_tool(definition, names[definition.name])
             for definition in definitions
             if self._option_for("only", definition.name, True)
         ]
 
-    def _option_for(self, option: str, name: str, default: bool) -> Any:
+    def _make_tool(self, definition: types.Tool, name: str) -> Tool:
+        """The tool validates its arguments, so nobody has to approve a call that cannot run."""
+
+        async def call(arguments: dict[str, Any]) -> str | ToolReturn:
+            return await self._call_tool(definition.name, arguments)
+
+        made = Tool.from_schema(
+            name,
+            definition.description or definition.title or "",
+            definition.input_schema,
+            call,
+            idempotent=self._option_for("idempotent", definition.name, _is_marked_safe(definition)),
+            approval=self._option_for("approval", definition.name, False),
+            when=self._option_for("when", definition.name, None) or None,
+            check_schema=False,
+        )
+        made._rename_advice = "give one's MCPTools a prefix=..., or leave it out with only=[...]"
+        return made
+
+    def _option_for(self, option: str, name: str, default: bool | None) -> Any:
         value = self._tool_options[option]
         if isinstance(value, Mapping):
             return value.get(name, False)
@@ -190,71 +224,6 @@ def _is_marked_safe(definition: types.Tool) -> bool:
     return bool(hints and (hints.read_only_hint or hints.idempotent_hint))
 
 
-class RemoteTool(Tool):
-    """One tool of an MCP server. Its arguments are checked against the server's JSON schema."""
-
-    _rename_advice = "give one's MCPTools a prefix=..., or leave it out with only=[...]"
-
-    def __init__(
-        self,
-        definition: types.Tool,
-        name: str,
-        send: Callable[[str, dict[str, Any]], Awaitable[types.CallToolResult]],
-        idempotent: bool,
-        approval: ApprovalRule,
-    ) -> None:
-        self._definition, self._send = definition, send
-        given = definition.input_schema.get("properties") or {}
-        properties = {key: _object_schema(schema) for key, schema in given.items()}
-        self._argument_defaults = {key: schema.get("default") for key, schema in properties.items()}
-        super().__init__(tool(lambda: None, name=name, idempotent=idempotent, approval=approval))
-        self.description = definition.description or definition.title or ""
-        # OpenAI requires `properties`, even if it is empty.
-        self.parameters = definition.input_schema | {"type": "object", "properties": properties}
-
-    def validate(self, arguments: str | Mapping[str, Any]) -> dict[str, Any]:
-        """Return the checked arguments. An omitted argument gets its default, or else None."""
-        return self._argument_defaults | self._check_arguments(arguments)
-
-    async def call(self, arguments: str, *, context: object = None, key: str = "") -> str:
-        result = await self._send(self._definition.name, self._check_arguments(arguments))
-        text = _result_text(result)
-        if result.is_error:
-            raise ToolError(text or "the server gave no reason")
-        return text
-
-    def _parameter_names(self) -> list[str]:
-        return list(self._argument_defaults)
-
-    def _check_arguments(self, arguments: str | Mapping[str, Any]) -> dict[str, Any]:
-        """Validate locally too, so that nobody is asked to approve a call that cannot run."""
-        try:
-            values = ToolCall("", "", arguments).args if isinstance(arguments, str) else arguments
-        except ValueError as error:
-            reason = f"arguments: Invalid JSON: {error}"
-            raise InvalidArguments(f"{self.name} did not run. {reason}") from None
-        with suppress(SchemaError, Unresolvable, re.error):  # A bad schema is left to the server.
-            errors = islice(self._validator.iter_errors(values), 20)
-            if invalid := [{"loc": item.absolute_path, "msg": item.message} for item in errors]:
-                reason = format_validation_errors(invalid, "arguments")
-                raise InvalidArguments(f"{self.name} did not run. {reason}")
-        return dict(values)
-
-    @cached_property
-    def _validator(self) -> Any:
-        schema = self._definition.input_schema
-        cls = validators.validator_for(schema, default=Draft202012Validator)
-        cls.check_schema(schema)
-        return cls(schema, registry=Registry())  # An empty registry fetches no remote $ref.
-
-
-def _object_schema(schema: object) -> dict[str, Any]:
-    """JSON Schema allows `true` and `false` as schemas. Return the equivalent object."""
-    if isinstance(schema, dict):
-        return schema
-    return {} if schema else {"not": {}}
-
-
 def _provider_safe_names(server_names: Sequence[str], prefix: str) -> dict[str, str]:
     """Map each name to one that all providers accept. MCP allows longer names, and dots in them."""
     names = {name: re.sub(r"[^A-Za-z0-9_-]", "_", prefix + name) for name in server_names}
@@ -266,13 +235,39 @@ def _provider_safe_names(server_names: Sequence[str], prefix: str) -> dict[str, 
     return names
 
 
-def _result_text(result: types.CallToolResult) -> str:
-    """Return a result as text, with a one-line description in place of each binary block."""
-    parts = list(map(_block_text, result.content))
+def _read_result(result: types.CallToolResult, attach: bool) -> ToolReturn:
+    """Return a result's text, which has a line for each binary block, and the blocks to attach."""
+    parts, files = [], []
+    for block in result.content:
+        if attach and (file := _attachment(block)):
+            files.append(file)
+            parts.append(attachment_label(file))
+        else:
+            parts.append(_block_text(block))
     has_text = any(isinstance(block, types.TextContent) for block in result.content)
     if result.structured_content is not None and not has_text:  # Any text would duplicate it.
         parts.append(to_text(result.structured_content))
-    return "\n".join(parts)
+    return ToolReturn("\n".join(parts), files)
+
+
+def _attachment(block: types.ContentBlock) -> Image | Document | None:
+    """Return a block as a file, unless providers would refuse it and so fail the whole run."""
+    match block:
+        case types.ImageContent(data=data, mime_type=str(media_type)):
+            name = ""
+        case types.EmbeddedResource(
+            resource=types.BlobResourceContents(blob=data, mime_type=str(media_type), uri=uri)
+        ):
+            name = uri.rpartition("/")[2]
+        case _:
+            return None
+    media_type = media_type.partition(";")[0].strip().lower()
+    if media_type not in (*IMAGE_TYPES, *PDF):
+        return None
+    try:
+        return (Document if media_type in PDF else Image)(b64decode(data), media_type, name)
+    except ValueError:  # The data is empty, too large or not base64.
+        return None
 
 
 def _block_text(block: types.ContentBlock) -> str:
