@@ -64,10 +64,13 @@ class FakeAnthropic(FakeServer):
         need("cache_control" not in body, "cache_control: extra inputs are not permitted")
         need(json.dumps(body).count('"cache_control"') <= 4, "too many cache marks")
         need(tools or "tool_choice" not in body, "tool_choice needs tools")
-        need(body.get("tool_choice", {}).get("type") not in ("any", "tool"), "no forced calls")
-        need(all(legal(t["name"], 128) and t["input_schema"]["type"] for t in tools), "bad tool")
+        self._check_choice(body.get("tool_choice", {"type": "auto"}), tools, body.get("model", ""))
+        for tool in tools:  # A hosted tool has a type in place of a schema.
+            need(legal(tool["name"], 128), "bad tool name")
+            need(tool.get("type") or tool["input_schema"]["type"], "bad tool")
         need(all(each["text"].strip() for each in body.get("system", [])), "empty system block")
         if form := body.get("output_config", {}).get("format"):
+            need("-4-2025" not in body.get("model", ""), "this model has no output format")
             self._check_schema(form["schema"])
         need(turns[0]["role"] == "user", "the first turn must be the user's")
         need(all(a["role"] != b["role"] for a, b in pairwise(turns)), "roles must alternate")
@@ -84,7 +87,7 @@ class FakeAnthropic(FakeServer):
                         need(each["text"].strip(), "text blocks must not be empty")
                     case {"type": "tool_result"}:
                         need(at < answered, "a result has no call")
-                        need(each.get("content", "x").strip(), "text must not be empty")
+                        self._check_result(each)
                         need("content" in each or not each.get("is_error"), "an error needs text")
                     case {"type": "tool_use"}:
                         need(tools, "earlier calls need tools to be defined")
@@ -92,6 +95,10 @@ class FakeAnthropic(FakeServer):
                         need(legal(each["name"]) and isinstance(each["input"], dict), "bad call")
                         ids.add(each["id"])
                         waiting.add(each["id"])
+                    case {"type": "server_tool_use"}:
+                        ids.add(each["id"])
+                    case {"type": "web_search_tool_result"}:
+                        need(each["tool_use_id"] in ids, "a search result has no call")
                     case {"type": "thinking"}:
                         signature = _signature(body, number, blocks[:at], each["thinking"])
                         need(each["signature"] == signature, "invalid signature in thinking")
@@ -101,6 +108,22 @@ class FakeAnthropic(FakeServer):
         if turns[-1]["role"] == "assistant" and (last := turns[-1]["content"][-1]).get("text"):
             need("-4-5" in body.get("model", ""), "this model does not support prefill")
             need(last["text"] == last["text"].rstrip(), "a prefill cannot end in whitespace")
+
+    def _check_choice(self, choice: Any, tools: list[dict[str, Any]], model: str) -> None:
+        need(isinstance(choice, dict), "tool_choice: input should be an object")
+        need(choice["type"] in ("auto", "none") or "-4-" in model, "tool_choice cannot force here")
+        need(
+            choice["type"] != "tool" or choice["name"] in (t["name"] for t in tools), "no such tool"
+        )
+
+    def _check_result(self, result: dict[str, Any]) -> None:
+        content = result.get("content", "x")
+        for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+            if part["type"] == "text":
+                need(part["text"].strip(), "text must not be empty")
+            else:
+                need(part["type"] in ("image", "document") and part["source"], "bad content")
+                need(not result.get("is_error"), "an error's content must all be text")
 
     def _check_schema(self, schema: dict[str, Any]) -> None:
         for node in nodes(schema):

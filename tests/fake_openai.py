@@ -16,7 +16,7 @@ from tests.fake_server import FakeServer, Response, Say, legal, need, nodes
 USAGE = {
     "prompt_tokens": 10,
     "completion_tokens": 5,
-    "prompt_tokens_details": {"cached_tokens": 4},
+    "prompt_tokens_details": {"cached_tokens": 4, "cache_write_tokens": 3},
 }
 
 

@@ -49,7 +49,7 @@ class FakeResponses(FakeServer):
     def check(self, body: dict[str, Any]) -> None:
         need(body["model"] and body["input"], "model and input are required")
         need("tools" in body or "tool_choice" not in body, "tool_choice needs tools")
-        for tool in body.get("tools", []):
+        for tool in (tool for tool in body.get("tools", []) if tool["type"] == "function"):
             need(legal(tool["name"]) and tool["parameters"], "a tool's definition is flat")
             if tool.get("strict", True):
                 check_format({"name": "tool", "schema": tool["parameters"], "strict": True})
@@ -72,6 +72,10 @@ class FakeResponses(FakeServer):
             elif item["type"] == "function_call_output":
                 need(item["call_id"] in waiting, "no call was found for an output")
                 waiting.remove(item["call_id"])
+                parts = [] if isinstance(item["output"], str) else item["output"]
+                need(all(_PARTS[p["type"]] in p for p in parts), "invalid output")
+            elif item["type"] == "web_search_call":
+                need(item["id"] and item["action"] and item["status"], "invalid search")
             elif item.get("role") == "user":
                 need(all(_PARTS[p["type"]] in p for p in item["content"]), "invalid content")
             elif item["type"] != "end" and not isinstance(item["content"], str):
@@ -103,6 +107,10 @@ class FakeResponses(FakeServer):
             if item["type"] == "message":
                 kind = f"response.{item['content'][0]['type']}.delta"
                 sent += [{"type": kind, "item_id": item["id"], "delta": w} for w in say.words]
+            if item["type"] == "reasoning":
+                kind = "response.reasoning_summary_text.delta"
+                pieces = say.thinking[:2], say.thinking[2:]
+                sent += [{"type": kind, "summary_index": 0, "delta": piece} for piece in pieces]
             sent.append(done(item))
         if say.then:
             return events(*sent, then=say.then)

@@ -29,7 +29,7 @@ class Response:
 
 @dataclass(frozen=True)
 class Say:
-    """A reply in any protocol. It reads 10 tokens, 4 of them cached, and writes 5.
+    """A reply in any protocol. It reads 10 tokens (4 from the cache, 3 into it) and writes 5.
 
     A call is a name, its arguments (a string goes as it is) and maybe an id. With `then`, the
     stream stops short of its ending.

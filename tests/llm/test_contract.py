@@ -17,6 +17,7 @@ from pydantic import BaseModel, Field
 from clickpen.llm.chain import Chain, UnsendableChain
 from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.messages import Assistant, Document, Image, Reply, ToolCall, ToolResult, Usage
+from clickpen.llm.model import request_options
 from clickpen.llm.names import load_model
 from clickpen.llm.tools import Tool
 from tests.fake_server import Response, Say
@@ -24,6 +25,7 @@ from tests.llm.providers import (
     ADD,
     CHAT,
     CLAUDE,
+    DEEPSEEK,
     EVERY,
     HELLO,
     KEY,
@@ -117,6 +119,51 @@ async def test_an_attachment_is_sent_or_refused_and_never_dropped(provider, kind
         else:
             assert f"{provider.name} takes no " in str(await failure_of(request))
             assert server.requests == []
+
+
+TWO_CALLS = Assistant("", (ToolCall("a", "now"), ToolCall("b", "now")))
+
+
+@each(*SERVED)
+@pytest.mark.parametrize("kind", TAKEN)
+async def test_an_attachment_of_a_result_is_sent_or_refused_and_never_dropped(provider, kind):
+    attachment, takers = TAKEN[kind]
+    results = [ToolResult("a", "", attachments=(attachment,))]
+    results.append(ToolResult("b", "It broke", error=True, attachments=(attachment,)))
+    with provider.fake("I see") as server:
+        request = provider.model(server).complete(HELLO.add(TWO_CALLS, *results), [NOW])
+        if provider in takers:
+            await request
+            data = attachment.url or base64.b64encode(attachment.data).decode()
+            assert sent(server).count(data) == 2 and "It broke" in sent(server)
+        else:
+            assert f"{provider.name} takes no " in str(await failure_of(request))
+            assert server.requests == []
+
+
+@each(*SERVED)
+async def test_a_text_document_in_a_result_goes_as_its_text(provider):
+    result = ToolResult("a", "Found", attachments=(Document(b"1,2", "text/csv", "t.csv"),))
+    with provider.fake("ok") as server:
+        await provider.model(server).complete(HELLO.add(TWO_CALLS, result, ToolResult("b", "")))
+    assert json.dumps('<document name="t.csv">\n1,2\n</document>\n\nFound') in sent(server)
+
+
+@each(*SERVED)
+async def test_usage_names_the_model_that_answered_and_counts_cache_writes(provider):
+    with provider.fake("Hi") as server, CHAT.fake() as down:
+        down.replies.append(down.error(503))
+        model = load_model("openai-chat:down", base_url=down.url, fallback=provider.model(server))
+        usage = (await model.complete(HELLO)).usage
+    assert (usage.models, usage.cache_write_tokens) == ((provider.name.partition(":")[2],), 3)
+
+
+@each(RESPONSES, CLAUDE, OLLAMA, DEEPSEEK)
+async def test_reasoning_streams_apart_from_the_text(provider):
+    reasoning, text = [], []
+    with request_options(on_reasoning=reasoning.append):
+        await provider.reply_to(Say("Yes", thinking="Let me see"), on_text=text.append)
+    assert ("".join(reasoning), text) == ("Let me see", ["Yes"])
 
 
 @each(*SERVED)

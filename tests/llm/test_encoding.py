@@ -8,7 +8,7 @@ import pytest
 
 from clickpen import ReAct, run
 from clickpen.llm.chain import Chain
-from clickpen.llm.messages import ToolResult
+from clickpen.llm.messages import Image, ToolResult
 from clickpen.llm.providers import encoding
 from clickpen.llm.tools import Tool
 from tests.fake_server import Say
@@ -57,6 +57,21 @@ async def test_forks_of_a_chain_with_a_cached_encoding_are_sent_as_their_copies_
         for fork in forks:
             await model.complete(Chain().add(*fork), [ADD])
     assert sorted(server.requests[1:5], key=str) == sorted(server.requests[5:], key=str)
+
+
+@each(*SERVED)
+async def test_results_with_files_are_sent_the_same_from_the_cache_as_without_it(provider):
+    with provider.fake(*[CALLING] * 3, "ok", "ok") as server:
+        model, chain = provider.model(server), HELLO
+        for turn in range(3):
+            chain = chain.after(await model.complete(chain, [ADD]))
+            image = Image(b"picture %d" % turn, "image/png")
+            chain = chain.add(ToolResult(chain.open_calls[0].id, "2", attachments=(image,)))
+            chain = chain.user("Go on") if turn == 1 else chain
+        await model.complete(chain, [ADD])
+        await model.complete(Chain().add(*chain), [ADD])
+    assert server.requests[3] == server.requests[4]
+    assert str(server.requests[3]).count("image/png") == 3
 
 
 async def test_a_request_that_json_cannot_hold_is_not_sent():

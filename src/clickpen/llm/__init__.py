@@ -20,6 +20,7 @@ from clickpen.llm.output import InvalidOutput, Schema, represent
 from clickpen.llm.prices import Price
 from clickpen.llm.tools import Tool, toolbox
 from clickpen.llm.workflow import NoMajority, StageFailed, parallel, stage, vote
+from clickpen.llm.wrapper import ModelWrapper
 
 __all__ = [
     "Assistant",
@@ -32,6 +33,7 @@ __all__ = [
     "ModelError",
     "ModelRefused",
     "ModelUnavailable",
+    "ModelWrapper",
     "Native",
     "NoMajority",
     "Price",

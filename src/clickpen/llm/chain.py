@@ -204,7 +204,7 @@ class Chain:
         """Return the chain as the `messages` of Chat Completions, without `Native` parts."""
         system = [{"role": "system", "content": self.system}] if self.system else []
         opening = [{"role": "assistant", "content": self.opening}] if self.opening else []
-        return [*system, *map(openai_dicts.to_dict, self), *opening]
+        return [*system, *(entry for _, entry in openai_dicts.to_dicts(self)), *opening]
 
     @staticmethod
     def from_openai(messages: Iterable[Any]) -> Chain:

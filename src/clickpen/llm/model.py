@@ -25,8 +25,9 @@ from clickpen import tracing
 from clickpen.core.retry import Retry
 from clickpen.llm.chain import Chain, UnsendableChain
 from clickpen.llm.errors import ModelError, ModelUnavailable
-from clickpen.llm.messages import Assistant, Reply
+from clickpen.llm.messages import Assistant, Reply, Usage
 from clickpen.llm.output import CORRECTION, Schema, parser_for
+from clickpen.llm.prices import Price, priced
 from clickpen.llm.text import fill_prompt, transcript
 from clickpen.llm.tools import Tool, toolbox
 
@@ -95,13 +96,29 @@ class Model:
     Args:
         max_concurrent: The most requests in flight at once, across all users of this object.
         fallback: The model to ask when this one is unavailable and has not streamed any text.
+        price: What the model charges, from which each reply gets its `usage.dollars`.
     """
 
     fallback: Model | None = None
     _limit: AbstractAsyncContextManager[None] = nullcontext()
+    _price: Price | None = None
+    _passes_requests_on = False  # If it does, another model traces and prices them.
 
-    def __init__(self, *, max_concurrent: int | None = None, fallback: Model | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        max_concurrent: int | None = None,
+        fallback: Model | None = None,
+        price: Price | None = None,
+    ) -> None:
         self.fallback = fallback
+        if price is not None:
+            if not isinstance(price, Price):
+                raise TypeError(
+                    "price is a clickpen.llm.Price, as in Price(input=2.5, output=10) in dollars "
+                    f"per million tokens, not {price!r:.60}"
+                )
+            self._price = price
         if max_concurrent is not None:
             self._limit = _ConcurrencyLimit(max_concurrent)
 
@@ -120,6 +137,9 @@ class Model:
         If not, an agent asks for its typed answer in a further request, with no tools.
         """
         return False
+
+    def _fallback_takes_schema_with_tools(self) -> bool:
+        return self.fallback is None or self.fallback.takes_schema_with_tools()
 
     def _model_label(self) -> str:
         return type(self).__name__
@@ -148,27 +168,36 @@ class Model:
             )
         if chain.opening and schema:
             raise ModelError("a reply cannot have both a prefill and a type: drop one")
-        streamed = False
-
-        def relay(text: str) -> None:
-            nonlocal streamed
-            if on_text:
-                on_text(text if streamed else chain.opening + text)
-                streamed = True
-
+        current, tracer = _OpenRequest(chain, on_text), tracing.tracer
+        token = None
+        if self._passes_requests_on:
+            tracer = None
+        elif tracer or chain.opening:
+            token = _OPEN_REQUEST.set(current)
         try:
-            async with self._limit:
-                if tracing.tracer:
-                    reply: Reply = await tracing.tracer.request(self, chain, tools, schema, relay)
-                else:
-                    reply = await self.request(chain, tools, schema, relay)
+            try:
+                async with self._limit:
+                    if tracer and not current.is_passed_on():
+                        reply: Reply = await tracer.request(
+                            self, chain, tools, schema, current.relay
+                        )
+                    else:
+                        reply = await self.request(chain, tools, schema, current.relay)
+            finally:
+                if token:
+                    _OPEN_REQUEST.reset(token)
         except ModelUnavailable:
-            if self.fallback is None or streamed:  # Never join two models' output in one stream.
+            # Never join two models' text in one stream.
+            if self.fallback is None or current.streamed:
                 raise
             return await self.fallback.complete(chain, tools, schema=schema, on_text=on_text)
+        if not reply.usage.models:
+            reply = answered_by(self._model_label(), reply)
+        if not self._passes_requests_on:
+            reply = priced(reply, self)
         message = reply.message
         if chain.opening and reply.finish != "refusal":
-            message = replace(message, text=chain.opening + message.text)
+            message = replace(message, text=current.with_opening(message.text))
         # A user's own model may leave call ids empty, or repeat them.
         if len({call.id for call in message.calls if call.id}) < len(message.calls):
             calls = (replace(c, id=f"call_{len(chain)}_{n}") for n, c in enumerate(message.calls))
@@ -241,6 +270,16 @@ def model_label(model: Model) -> str:
     return model._model_label()
 
 
+def answered_by(name: str, reply: Reply) -> Reply:
+    """Return the reply with this model's name in its usage."""
+    old = reply.usage
+    counts = old.input_tokens, old.output_tokens, old.cached_tokens, old.cache_write_tokens
+    usage = Usage(old.requests, *counts, old.dollars, (name,))
+    if type(reply) is Reply:  # This is faster than `replace`.
+        return Reply(reply.message, usage, reply.finish)
+    return replace(reply, usage=usage)
+
+
 def length_advice(model: Model) -> str:
     """Return what to do about replies that end at this model's token limit."""
     return model._length_advice()
@@ -253,6 +292,48 @@ def _as_tools(tools: Sequence[Any]) -> Sequence[Tool]:
     if not callable(tools) and all(isinstance(item, Tool) for item in tools):
         return tools
     return list(toolbox(tools).values())
+
+
+class _OpenRequest:
+    """One call of `complete`: it streams the text, and puts the prefill before it.
+
+    A model's `request` may call another model's `complete`, which then adds the prefill itself. The
+    inner call tells the outer one, so that there is one prefill and one span.
+    """
+
+    __slots__ = ("_chain", "_inner_texts", "_on_text", "_outer", "streamed")
+
+    def __init__(self, chain: Chain, on_text: OnText) -> None:
+        self._chain, self._on_text, self.streamed = chain, on_text, False
+        self._outer = _OPEN_REQUEST.get()
+        self._inner_texts: tuple[str, ...] = ()  # what inner calls have put this prefill on
+
+    def is_passed_on(self) -> bool:
+        """Return True if this call does an outer request's work, and is no question on the side."""
+        outer = self._outer
+        return outer is not None and (
+            self._on_text == outer.relay or self._chain[-1] == outer._chain[-1]
+        )
+
+    def relay(self, text: str) -> None:
+        if self._on_text:
+            self._on_text(text if self.streamed else self.with_opening(text))
+            self.streamed = True
+
+    def with_opening(self, text: str) -> str:
+        if not (opening := self._chain.opening):
+            return text
+        # A wrapper may have removed the inner call's prefill, changed its case or split it up.
+        start = text[: len(opening)].casefold()
+        has_opening = self._inner_texts and start and opening.casefold().startswith(start)
+        if not has_opening or opening + text in self._inner_texts:
+            text = opening + text
+        if self._outer and self._outer._chain.opening == opening:
+            self._outer._inner_texts += (text,)
+        return text
+
+
+_OPEN_REQUEST: ContextVar[_OpenRequest | None] = ContextVar("clickpen open request", default=None)
 
 
 class _ConcurrencyLimit:

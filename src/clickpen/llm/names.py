@@ -6,6 +6,7 @@ from typing import Any
 
 from clickpen.llm.errors import ModelError
 from clickpen.llm.model import Model
+from clickpen.llm.prices import Price
 
 _PROVIDERS = {
     "openai": ("openai_responses", "OpenAIResponses"),
@@ -26,6 +27,8 @@ def load_model(
     client: object = None,
     max_concurrent: int | None = None,
     fallback: Model | str | None = None,
+    price: Price | None = None,
+    schema_with_tools: bool | None = None,
     **options: Any,
 ) -> Model:
     """Return the model with this name. A missing extra, key or file is reported at first use.
@@ -39,6 +42,9 @@ def load_model(
         client: Your own async client of the provider's SDK, in place of `base_url` and `api_key`.
         max_concurrent: The most requests in flight at once, across all users of the model.
         fallback: A model, or a model's name, to ask when this one is unavailable.
+        price: What the model charges, in place of its listed price.
+        schema_with_tools: Whether the server can answer a request that has both a schema and
+            tools with either calls or the typed answer. The default depends on the provider.
         **options: More fields for each request, such as `temperature`; `None` removes a field. A
             model behind a server also takes `prefill` and `schema_prompt`, and a local model takes
             `prompt`, `context_size` and `threads`.
@@ -56,7 +62,10 @@ def load_model(
         raise ModelError("the model's name comes first, as in load_model('openai:NAME', ...)")
     if not isinstance(fallback, Model | None):
         fallback = load_model(fallback)
-    options |= {"max_concurrent": max_concurrent, "fallback": fallback}
+    if not isinstance(schema_with_tools, bool | None):
+        raise ModelError(f"schema_with_tools is True or False, not {schema_with_tools!r:.60}")
+    options |= {"max_concurrent": max_concurrent, "fallback": fallback, "price": price}
+    options["schema_with_tools"] = schema_with_tools
     provider, _, rest = name.partition(":")
     if provider in _PROVIDERS and rest.strip():
         module, class_name = _PROVIDERS[provider]

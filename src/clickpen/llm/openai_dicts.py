@@ -2,19 +2,43 @@
 
 import base64
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from clickpen.llm.messages import Assistant, Document, Image, Message, ToolCall, ToolResult, User
 
 
-def to_dict(message: Message) -> dict[str, Any]:
+def to_dicts(messages: Iterable[Message]) -> Iterator[tuple[Message | None, dict[str, Any]]]:
+    """Yield each message with its dictionary.
+
+    A tool message carries only text, so the files in one reply's results follow the last of them.
+    They lead the user's next message, or else have one of their own, which is yielded with None.
+    """
+    files: list[dict[str, Any]] = []
+    for message in messages:
+        entry = _to_dict(message)
+        if isinstance(message, ToolResult):
+            if message.attachments:
+                label = f"The result of the tool call {message.call_id} has these files:"
+                files += [{"type": "text", "text": label}, *map(_write_part, message.attachments)]
+                entry["content"] = message.text or "The result is in the next user message."
+        elif files:
+            if isinstance(message, User):
+                entry["content"] = files + _write_parts(message)
+            else:
+                yield None, {"role": "user", "content": files}
+            files = []
+        yield message, entry
+    if files:
+        yield None, {"role": "user", "content": files}
+
+
+def _to_dict(message: Message) -> dict[str, Any]:
     match message:
         case User(text, ()):
             return {"role": "user", "content": text}
-        case User(text, attachments):
-            parts = [{"type": "text", "text": text}] if text else []
-            return {"role": "user", "content": [*parts, *map(_write_part, attachments)]}
+        case User():
+            return {"role": "user", "content": _write_parts(message)}
         case Assistant(text, ()):
             return {"role": "assistant", "content": text}
         case Assistant(text, calls):
@@ -28,6 +52,11 @@ def url_of(attachment: Image | Document) -> str:
     """Return the attachment's URL, or its bytes as a data URL."""
     encoded = base64.b64encode(attachment.data).decode()
     return attachment.url or f"data:{attachment.media_type};base64,{encoded}"
+
+
+def _write_parts(message: User) -> list[dict[str, Any]]:
+    text = [{"type": "text", "text": message.text}] if message.text else []
+    return [*text, *map(_write_part, message.attachments)]
 
 
 def _write_part(attachment: Image | Document) -> dict[str, Any]:

@@ -42,24 +42,44 @@ class InterceptedRequest:
 
 
 Handler: TypeAlias = Callable[[InterceptedRequest], Awaitable[Reply]]
+SchemaRule: TypeAlias = Callable[[Model, bool], bool]
+"""Answers `takes_schema_with_tools` for a named model, given the model's own answer."""
 
-_handlers: list[Handler] = []  # The last handler answers.
+_handlers: list[tuple[Handler, SchemaRule]] = []  # The last pair answers.
 _patches = ExitStack()
 
 
 @contextmanager
-def intercepted(handler: Handler, *, last_resort: bool = False) -> Iterator[None]:
+def intercepted(
+    handler: Handler, schema_rule: SchemaRule = lambda model, own: own, *, last_resort: bool = False
+) -> Iterator[None]:
     """Route every named model's requests to a handler. Other handlers override a `last_resort`."""
     if not _handlers:
         for cls in (HttpModel, LocalModel):
-            _patches.enter_context(diverted(cls, lambda caught: _handlers[-1](caught)))
-    _handlers.insert(0 if last_resort else len(_handlers), handler)
+            _patches.enter_context(diverted(cls, lambda caught: _handlers[-1][0](caught)))
+            _patches.enter_context(_following_schema_rule(cls))
+    pair = handler, schema_rule
+    _handlers.insert(0 if last_resort else len(_handlers), pair)
     try:
         yield
     finally:
-        _handlers.remove(handler)
+        _handlers.remove(pair)
         if not _handlers:
             _patches.close()
+
+
+@contextmanager
+def _following_schema_rule(cls: type[Model]) -> Iterator[None]:
+    method = cls.takes_schema_with_tools
+
+    def takes_schema_with_tools(self: Model) -> bool:
+        return _handlers[-1][1](self, method(self))
+
+    cls.takes_schema_with_tools = takes_schema_with_tools  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        cls.takes_schema_with_tools = method  # type: ignore[method-assign]
 
 
 @contextmanager

@@ -16,19 +16,20 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import asdict, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, Literal, Required, TypeAlias
+from typing import Any, Literal, NotRequired, Required, TypeAlias
 
 from typing_extensions import TypedDict
 
 from clickpen.core.errors import format_error
 from clickpen.llm import errors
 from clickpen.llm.errors import ModelError, ModelUnavailable
+from clickpen.llm.hosted import HostedTool
 from clickpen.llm.local.model import LocalModel
 from clickpen.llm.messages import (
     Assistant,
@@ -42,8 +43,16 @@ from clickpen.llm.messages import (
     Usage,
     User,
 )
-from clickpen.llm.model import Model
+from clickpen.llm.model import (
+    Model,
+    model_label,
+    request_options,
+    request_settings,
+    stream_reasoning,
+)
+from clickpen.llm.prices import priced
 from clickpen.llm.providers.http_model import HttpModel
+from clickpen.llm.tools import Tool
 from clickpen.testing import files
 from clickpen.testing.clock import VirtualTimeLoop
 from clickpen.testing.diff import Comparer, Difference, format_differences
@@ -54,12 +63,21 @@ Text: TypeAlias = str | list[str]
 Redact: TypeAlias = Callable[[str], str]
 
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
+# These fields of a hosted tool or of a request's settings hold credentials.
+_SECRET_FIELD = re.compile(r"authorization|headers|api.?key|secret|password|token$", re.IGNORECASE)
 _MIN_SECRET_LENGTH = 16  # A shorter value, such as "postgres", is likely to be a word too.
 _CANCEL_GRACE = 10  # extra seconds that a replay waits for a recorded cancellation
 _HOW = "record it with pytest --clickpen-record, or with recorded(path, record=True)"
 _IF_INTENDED = f"\nIf that is intended, {_HOW}."
 _ERRORS = ("ModelUnavailable", "ChainTooLong", "ModelRefused", "ModelError")  # The base is last.
-_SETTINGS: dict[str, Any] = {"model": "", "system": "", "tools": [], "schema": None, "opening": ""}
+_SETTINGS: dict[str, Any] = {
+    "model": "",
+    "system": "",
+    "tools": [],
+    "schema": None,
+    "opening": "",
+    "settings": {},
+}
 
 _RECORDING: ContextVar[bool] = ContextVar("clickpen recording", default=False)
 
@@ -77,10 +95,13 @@ def recorded(
 
 class _Recorder(Interceptor):
     def __init__(self, path: Path, record: bool, own: Iterable[type[Model]]) -> None:
-        super().__init__(intercepted(self.answer), *(diverted(cls, self.answer) for cls in own))
+        named = intercepted(self.answer, self._takes_schema_with_tools)
+        super().__init__(named, *(diverted(cls, self.answer) for cls in own))
         self._path, self._record = path.absolute(), record
         self._name = os.path.relpath(path) if self._path.is_relative_to(Path.cwd()) else str(path)
-        self._exchanges = _load(path) if path.exists() and not record else []
+        contents = _load(path) if path.exists() and not record else _File(exchanges=[])
+        self._exchanges = contents["exchanges"]
+        self._schema_with_tools = set(contents.get("schema_with_tools", ()))
         self._cursor, self._used, self._request_count = ReplyCursor(), set[int](), 0
         self._secrets: list[str] = []
 
@@ -101,10 +122,19 @@ class _Recorder(Interceptor):
             return await self._record_exchange(caught, exchange)
         return await self._replay_exchange(caught, exchange)
 
+    def _takes_schema_with_tools(self, model: Model, own: bool) -> bool:
+        """Answer as the model did while it was recorded, since that decides an agent's requests."""
+        if not self._record:
+            return model_label(model) in self._schema_with_tools
+        if own:
+            self._schema_with_tools.add(model_label(model))
+        return own
+
     def finish(self) -> None:
         __tracebackhide__ = True
         if self._record and (self._exchanges or self._path.exists()):
-            _save(self._path, _redact_json(self._exchanges, self._redact))
+            exchanges = _redact_json(self._exchanges, self._redact)
+            _save(self._path, exchanges, sorted(self._schema_with_tools))
         elif unused := [n for n in range(len(self._exchanges)) if n not in self._used]:
             last = self._exchanges[unused[0]]["request"]["messages"][-1:]
             raise self.fail(
@@ -131,10 +161,18 @@ class _Recorder(Interceptor):
             if caught.on_text:
                 caught.on_text(text)
 
+        reasoning, caller = list[str](), copy_context()
+
+        def relay_reasoning(text: str) -> None:
+            reasoning.append(text)
+            caller.run(stream_reasoning, text)
+
         outcome: Reply | ModelError | None = None
         started, token = time.monotonic(), _RECORDING.set(True)
         try:
-            outcome = await replace(caught, on_text=relay).send()
+            with request_options(on_reasoning=relay_reasoning):
+                reply = await replace(caught, on_text=relay).send()
+            outcome = priced(reply, caught.model)  # A replay costs the same when prices change.
             return outcome
         except ModelError as error:
             outcome = error
@@ -145,6 +183,9 @@ class _Recorder(Interceptor):
         finally:
             _RECORDING.reset(token)
             exchange.pop("streamed", None)  # An earlier try may have been cut off by a crash.
+            exchange.pop("reasoning", None)
+            if reasoning:
+                exchange["reasoning"] = _split("".join(reasoning))
             exchange.update(_encode_outcome(outcome, pieces, self._redact))
             exchange["seconds"] = round(time.monotonic() - started, 2)
 
@@ -152,6 +193,7 @@ class _Recorder(Interceptor):
         """On virtual time, take as long as the real request did, so replies keep their order."""
         virtual = isinstance(asyncio.get_running_loop(), VirtualTimeLoop)
         pieces, seconds = _streamed_pieces(exchange), exchange.get("seconds", 0)
+        stream_reasoning(_join(exchange.get("reasoning", "")))
         for piece in pieces:
             await asyncio.sleep(0)
             if caught.on_text:
@@ -221,6 +263,9 @@ class _Usage(TypedDict, total=False):
     input_tokens: int
     output_tokens: int
     cached_tokens: int
+    cache_write_tokens: int
+    dollars: float
+    models: list[str]
 
 
 class _Error(TypedDict, total=False):
@@ -233,6 +278,7 @@ class Exchange(TypedDict, total=False):
     """An exchange with neither `reply` nor `error` is a request that was cancelled."""
 
     request: Required[dict[str, Any]]
+    reasoning: Text
     reply: _Assistant
     finish: Literal["stop", "length", "refusal"]
     usage: _Usage
@@ -243,24 +289,38 @@ class Exchange(TypedDict, total=False):
 
 
 class _File(TypedDict):
+    schema_with_tools: NotRequired[list[str]]  # the models that took a schema beside tools
     exchanges: list[Exchange]
 
 
 def _encode_request(caught: InterceptedRequest, redact: Redact) -> dict[str, Any]:
     chain, schema = caught.chain, caught.schema
-    tools = [
-        {"name": t.name, "description": _split(t.description or ""), "parameters": t.parameters}
-        for t in caught.tools
-    ]
     request = {
         "model": caught.name,
         "system": _split(chain.system or ""),
-        "tools": tools,
+        "tools": [*map(_encode_tool, caught.tools)],
         "schema": schema and {"name": schema.name, "json": schema.json},
         "opening": chain.opening,
+        "settings": _without_credentials(request_settings()),
         "messages": [_encode_message(item) for item in chain],
     }
     return dict(_redact_json(request, redact))
+
+
+def _encode_tool(tool: Tool) -> dict[str, Any]:
+    if isinstance(tool, HostedTool):
+        return {"name": tool.name, "hosted": _without_credentials(tool.definition)}
+    description = _split(tool.description or "")
+    return {"name": tool.name, "description": description, "parameters": tool.parameters}
+
+
+def _without_credentials(fields: Mapping[str, Any]) -> Any:
+    """Return the fields as JSON. A user's own model may take other values, which become text."""
+
+    def masked(part: dict[str, Any]) -> dict[str, Any]:
+        return {name: "***" if _SECRET_FIELD.search(name) else v for name, v in part.items()}
+
+    return json.loads(json.dumps(dict(fields), default=repr), object_hook=masked)
 
 
 def _encode_outcome(
@@ -268,7 +328,9 @@ def _encode_outcome(
 ) -> Exchange:
     written: dict[str, Any] = {}
     if isinstance(outcome, Reply):
-        usage = {name: count for name, count in asdict(outcome.usage).items() if count}
+        usage = {
+            name: v for name, v in asdict(outcome.usage).items() if v != getattr(Usage(), name)
+        }
         reply = _encode_message(outcome.message)
         written = {"reply": reply, "finish": outcome.finish, "usage": usage}
     elif outcome:
@@ -301,12 +363,14 @@ def _decode_reply(exchange: Exchange) -> Reply:
     stored = exchange["reply"]
     calls = tuple(ToolCall(**call) for call in stored.get("calls", ()))
     native = Native(**stored["native"]) if "native" in stored else None
-    usage = Usage(**exchange.get("usage", {"requests": 1}))
+    counts: dict[str, Any] = dict(exchange.get("usage", {"requests": 1}))
+    counts["models"] = tuple(counts.get("models", ()))
+    usage = Usage(**counts)
     message = Assistant(_join(stored["assistant"]), calls, native)
     return Reply(message, usage, exchange.get("finish", "stop"))
 
 
-def _save(path: Path, exchanges: list[Exchange]) -> None:
+def _save(path: Path, exchanges: list[Exchange], schema_with_tools: list[str]) -> None:
     written, ends = [], dict[bytes, int]()  # Each exchange's number, by the digest of its messages.
     for number, exchange in enumerate(exchanges, 1):
         request, base, kept = exchange["request"], _SETTINGS, 0
@@ -319,12 +383,14 @@ def _save(path: Path, exchanges: list[Exchange]) -> None:
         short["messages"] = request["messages"][kept:]
         written.append({"request": short} | {k: v for k, v in exchange.items() if k != "request"})
         ends[digests[-1]] = number
-    contents = {"clickpen": "recording", "format": 1, "exchanges": written}
+    models = {"schema_with_tools": schema_with_tools} if schema_with_tools else {}
+    contents = {"clickpen": "recording", "format": 1, **models, "exchanges": written}
     files.write(path, json.dumps(contents, indent=2, ensure_ascii=False) + "\n")
 
 
-def _load(path: Path) -> list[Exchange]:
-    exchanges = files.read(path, "recording", _File)["exchanges"]
+def _load(path: Path) -> _File:
+    contents = files.read(path, "recording", _File)
+    exchanges = contents["exchanges"]
     for number, exchange in enumerate(exchanges, 1):
         request, base, earlier = exchange["request"], _SETTINGS, []
         if problem := _find_damage(exchange, number):
@@ -333,7 +399,7 @@ def _load(path: Path) -> list[Exchange]:
             previous = exchanges[before - 1]
             base, earlier = previous["request"], _messages_with_reply(previous)
         exchange["request"] = base | request | {"messages": earlier + request["messages"]}
-    return exchanges
+    return contents
 
 
 def _named_parts(request: dict[str, Any]) -> dict[str, Any]:
@@ -397,8 +463,9 @@ def _encode_message(message: Message) -> dict[str, Any]:
         case Assistant(_, calls, native):
             role = "assistant"
             rest = {"calls": [*map(asdict, calls)], "native": native and asdict(native)}
-        case ToolResult(call_id, _, error):
-            role, rest = "result", {"of": call_id, "error": error}
+        case ToolResult(call_id, _, error, attachments):
+            shown = [*map(_encode_attachment, attachments)]
+            role, rest = "result", {"of": call_id, "error": error, "shown": shown}
     return {role: _split(message.text)} | {name: part for name, part in rest.items() if part}
 
 

@@ -10,18 +10,30 @@ import json
 from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from clickpen.core.machine import CURRENT_SCOPE, TaskScope
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Assistant, Reply, ToolCall
-from clickpen.llm.model import Model, OnText
+from clickpen.llm.model import Model, OnText, request_settings, stream_reasoning
 from clickpen.llm.output import Schema
+from clickpen.llm.prices import Price
+from clickpen.llm.providers.settings import portable_choice
 from clickpen.llm.tools import Tool
 from clickpen.testing.interception import InterceptedRequest, intercepted
 
-FixedLine: TypeAlias = str | Assistant | Reply | Exception
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    """A line of a script whose model first streams this reasoning: `Reasoning("Hm.", "Yes.")`."""
+
+    text: str
+    then: str | Assistant | Reply | Exception
+
+
+FixedLine: TypeAlias = str | Assistant | Reply | Exception | Reasoning
 Line: TypeAlias = FixedLine | Callable[[Chain], FixedLine | Awaitable[FixedLine]]
 
 
@@ -36,20 +48,41 @@ def calls(*wanted: tuple[str, Mapping[str, Any] | str]) -> Assistant:
 class ScriptedModel(Model):
     """Answers each request with its next line, and raises `UnsendableChain` where a provider would.
 
-    A line is text, `calls(...)`, a whole `Reply`, an exception to raise, or a function (sync or
-    async) from the chain to one of those. `chains` and `schemas` record the requests.
+    A line is text, `calls(...)`, a whole `Reply`, an exception to raise, `Reasoning(...)`, or a
+    function (sync or async) from the chain to one of those. `chains`, `tools`, `schemas` and
+    `settings` record the requests. With `schema_with_tools`, an agent's typed answer is the first
+    line with no calls; without it, the typed answer is a further line.
     """
 
     def __init__(
-        self, *lines: Line, max_concurrent: int | None = None, fallback: Model | None = None
+        self,
+        *lines: Line,
+        max_concurrent: int | None = None,
+        fallback: Model | None = None,
+        price: Price | None = None,
+        schema_with_tools: bool = False,
     ) -> None:
-        super().__init__(max_concurrent=max_concurrent, fallback=fallback)
+        super().__init__(max_concurrent=max_concurrent, fallback=fallback, price=price)
         self.chains: list[Chain] = []
         self.schemas: list[Schema | None] = []
+        self._tool_log: list[list[Tool]] = []
+        self._settings_log: list[dict[str, Any]] = []
+        self._schema_with_tools = schema_with_tools
         self._lines: list[Line] = []
-        self._cursor = ReplyCursor(self.chains, self.schemas)
+        self._cursor = ReplyCursor(self.chains, self.schemas, self._tool_log, self._settings_log)
         self._overrun = ""
         self.say(*lines)
+
+    # A subclass's own attribute of the same name takes the place of a cached property.
+    @cached_property
+    def tools(self) -> list[list[Tool]]:
+        """The tools that each request offered."""
+        return self._tool_log
+
+    @cached_property
+    def settings(self) -> list[dict[str, Any]]:
+        """The settings of each request."""
+        return self._settings_log
 
     def say(self, *lines: Line) -> None:
         """Add lines to the script."""
@@ -69,14 +102,21 @@ class ScriptedModel(Model):
         async def answer(caught: InterceptedRequest) -> Reply:
             return await self.request(caught.chain, caught.tools, caught.schema, caught.on_text)
 
-        return intercepted(answer)
+        return intercepted(answer, lambda model, own: self._schema_with_tools)
+
+    def takes_schema_with_tools(self) -> bool:
+        return self._schema_with_tools and self._fallback_takes_schema_with_tools()
 
     async def request(
         self, chain: Chain, tools: Sequence[Tool], schema: Schema | None, on_text: OnText
     ) -> Reply:
+        settings = dict(request_settings())
+        portable_choice(settings, tools)
         number = self._cursor.take(len) + 1
         self.chains.append(chain)
         self.schemas.append(schema)
+        self._tool_log.append([*tools])
+        self._settings_log.append(settings)
         if number > len(self._lines):
             message = f"the script has {len(self._lines)} replies, and this is request {number}"
             message += f", after {chain[-1]!r}"
@@ -86,6 +126,9 @@ class ScriptedModel(Model):
         result = line(chain) if callable(line) else line
         result = await result if inspect.isawaitable(result) else result
         await asyncio.sleep(0)  # A real request lets other work run.
+        if isinstance(result, Reasoning):
+            stream_reasoning(result.text)
+            result = result.then
         if isinstance(result, Exception):
             raise result
         result = Assistant(result) if isinstance(result, str) else result

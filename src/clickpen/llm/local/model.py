@@ -12,11 +12,19 @@ from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError, ModelUnavailable, missing_extra
 from clickpen.llm.local.prompt import PROMPT, JsonReplyParser, Prompt, reply_schema
 from clickpen.llm.messages import Reply
-from clickpen.llm.model import Model, OnText
+from clickpen.llm.model import Model, OnText, answered_by, request_settings
 from clickpen.llm.output import Schema
+from clickpen.llm.prices import Price
 from clickpen.llm.providers.encoding import MediaSupport, PrefillJoiner, call_ids, normalize
-from clickpen.llm.providers.http_model import advise_raising, checked_options
 from clickpen.llm.providers.openai_chat import CHAT, response_format, send_chat, tool_definition
+from clickpen.llm.providers.schemas import Json
+from clickpen.llm.providers.settings import (
+    ToolChoice,
+    advise_raising,
+    checked_options,
+    portable_choice,
+    refuse_hosted,
+)
 from clickpen.llm.tools import Tool
 from clickpen.threads import invoke
 
@@ -40,6 +48,7 @@ class LocalModel(Model):
             template has none.
         context_size: The most tokens that a chain and its reply may take together.
         threads: The number of compute threads. The default is half of the processors, at most 8.
+        schema_with_tools: True to ask for a type beside tools, in words and with no grammar.
         **options: More fields for each request. `temperature` is 0 and `max_tokens` 1024 if unset.
     """
 
@@ -50,11 +59,13 @@ class LocalModel(Model):
         prompt: Prompt = PROMPT,
         context_size: int = 8192,
         threads: int | None = None,
+        schema_with_tools: bool | None = None,
         max_concurrent: int | None = None,
         fallback: Model | None = None,
+        price: Price | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(max_concurrent=max_concurrent, fallback=fallback)
+        super().__init__(max_concurrent=max_concurrent, fallback=fallback, price=price)
         if not isinstance(prompt, Prompt):
             raise ModelError(
                 "prompt must be a clickpen.llm.local.Prompt; a system prompt is a Chain's"
@@ -66,6 +77,7 @@ class LocalModel(Model):
         self.source, self.prompt = source, prompt
         self._context_size, self._threads = context_size, threads
         self._options = _DEFAULT_OPTIONS | checked_options(options, CHAT.reserved)
+        self._schema_with_tools = bool(schema_with_tools)
         self._server: LlamaServer | None = None
 
     def prepare(self) -> None:
@@ -94,12 +106,20 @@ class LocalModel(Model):
     ) -> Reply:
         # Normalize first, so that an image is refused before a download and the prompt gets text.
         messages = normalize(chain, _TEXT_ONLY, "the embedded model")
+        refuse_hosted(tools, "the embedded model")
+        settings = checked_options(request_settings(), CHAT.reserved)
+        options, choice = self._options | settings, portable_choice(settings, tools)
+        if isinstance(settings.get("tool_choice"), dict):
+            raise ModelError("the embedded model would ignore this tool_choice: give a tool's name")
         joiner = PrefillJoiner(Chain(chain.system).add(*messages).prefill(chain.opening), on_text)
         server = self._server
         if server is None or not server.running:
             server = await invoke(self._ensure_server)
         try:
-            return joiner.trim(await self._send(server, joiner.chain, tools, schema, joiner.relay))
+            reply = await self._send(
+                server, joiner.chain, tools, schema, options, choice, joiner.relay
+            )
+            return answered_by(self._model_label(), joiner.trim(reply))
         except ModelUnavailable:
             if not await invoke(server.is_exiting):
                 raise
@@ -108,21 +128,29 @@ class LocalModel(Model):
             "check that there is enough free memory, and try again"
         )
 
+    def takes_schema_with_tools(self) -> bool:
+        return self._schema_with_tools and self._fallback_takes_schema_with_tools()
+
     async def _send(
         self,
         server: LlamaServer,
         chain: Chain,
         tools: Sequence[Tool],
         schema: Schema | None,
+        options: Json,
+        choice: ToolChoice | None,
         on_text: OnText,
     ) -> Reply:
         send = partial(send_chat, server.endpoint, "local:model", _TEXT_ONLY)
-        options = self._options
         if schema:
             chain = self.prompt.asking(chain, schema)
-            options = options | response_format(schema)
+            if not (tools and self._schema_with_tools):  # A grammar would rule out calls.
+                options = options | response_format(schema)
+        allowed = tools
+        if isinstance(choice, Tool):  # llama.cpp takes no name as its `tool_choice`.
+            allowed, choice, options = [choice], "required", options | {"tool_choice": "required"}
         if server.native_tools:
-            return await send(chain, [*map(tool_definition, tools)], options, on_text)
+            return await send(chain, [*map(tool_definition, allowed)], options, on_text)
         rendered = self.prompt.render(chain, tools).prefill(chain.opening)
         if not tools:
             return await send(rendered, (), options, on_text)
@@ -138,7 +166,8 @@ class LocalModel(Model):
             if (text := parser.add(piece)) and on_text:
                 on_text(text)
 
-        options = options | response_format(Schema("reply", reply_schema(tools)))
+        form = reply_schema(() if choice == "none" else allowed, may_answer=choice != "required")
+        options = options | response_format(Schema("reply", form))
         return parser.reply(await send(rendered, (), options, on_json), call_ids(chain))
 
     def _model_label(self) -> str:

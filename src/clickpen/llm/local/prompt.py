@@ -126,7 +126,7 @@ def _signature(tool: Tool) -> str:
     return " ".join(" ".join([f"{tool.name}({names}):", tool.description, *notes]).split())
 
 
-def reply_schema(tools: Sequence[Tool]) -> dict[str, Any]:
+def reply_schema(tools: Sequence[Tool], *, may_answer: bool = True) -> dict[str, Any]:
     """Return the JSON schema of a reply: a call to one of the tools, or an answer."""
     definitions: dict[str, Any] = {}
     choices = []
@@ -135,7 +135,8 @@ def reply_schema(tools: Sequence[Tool]) -> dict[str, Any]:
         arguments = _prefix_refs(tool.parameters, f"tool{number}-")
         definitions |= {f"tool{number}-{k}": v for k, v in arguments.pop("$defs", {}).items()}
         choices.append(_closed_object(tool={"const": tool.name}, arguments=arguments))
-    choices.append(_closed_object(tool={"const": "none"}, answer={"type": "string"}))
+    if may_answer:
+        choices.append(_closed_object(tool={"const": "none"}, answer={"type": "string"}))
     return {"anyOf": choices, "$defs": definitions}
 
 

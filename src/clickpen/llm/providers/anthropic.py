@@ -3,7 +3,7 @@
 A thinking block's signature covers the system prompt, the tools and everything before the block.
 So each reply stores a fingerprint of its request, and its thinking is sent back only while that
 fingerprint matches. Dropping a block changes the prefix of later blocks, so they are dropped too.
-Thinking that was written after the change is kept.
+Thinking that was written after the change is kept, and so are the blocks of hosted tools.
 """
 
 import base64
@@ -15,6 +15,7 @@ from typing import Any
 
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError
+from clickpen.llm.hosted import HostedTool
 from clickpen.llm.messages import (
     Assistant,
     Document,
@@ -26,13 +27,14 @@ from clickpen.llm.messages import (
     Usage,
     User,
 )
-from clickpen.llm.model import OnText
+from clickpen.llm.model import OnText, stream_reasoning
 from clickpen.llm.output import Schema
 from clickpen.llm.providers import decoding, encoding, schemas
 from clickpen.llm.providers.decoding import IncompleteReply, MalformedReply, field, join_text
 from clickpen.llm.providers.encoding import EncodedMessages, Fingerprint, encode_json, json_array
 from clickpen.llm.providers.http_model import HttpModel, ServiceConfig, request_body
 from clickpen.llm.providers.schemas import Json
+from clickpen.llm.providers.settings import ToolChoice, cannot_force
 from clickpen.llm.tools import Tool
 
 _PROVIDER = "anthropic"
@@ -41,6 +43,8 @@ MAX_PAUSES = 10  # The server may pause one reply this many times.
 _MEDIA = encoding.MediaSupport(encoding.IMAGE_TYPES, encoding.PDF, by_url=(Image, Document))
 _DEFAULTS: Json = {"max_tokens": 16384, "cache_control": {"type": "ephemeral"}}
 _BEFORE_4_6 = re.compile(r"claude-(?:3|[a-z]+-4(?![-.](?:[6-9]|\d\d)(?!\d)))")
+_NO_NATIVE_SCHEMA = re.compile(r"claude-(?:[34]|[a-z]+-4(?![-.](?:[1-9]|\d\d)(?!\d)))")  # up to 4.0
+_NO_FORCING = re.compile(r"claude-(?:(?:fable|mythos)-5[-.]1|(?:opus|sonnet)-5[-.]5)(?!\d)")
 _THINKING_TYPES = ("thinking", "redacted_thinking")
 _FINISH_REASONS: dict[str, decoding.Finish] = {
     **dict.fromkeys(("end_turn", "stop_sequence", "tool_use", "pause_turn"), "stop"),
@@ -71,13 +75,23 @@ class Anthropic(HttpModel):
     def _supports_prefill(self) -> bool:
         return bool(_BEFORE_4_6.search(self.name))
 
+    def _tool_choice(self, choice: ToolChoice) -> object:
+        if choice in ("auto", "none"):
+            return {"type": choice}
+        if _NO_FORCING.search(self.name):
+            raise cannot_force(self.label)
+        if isinstance(choice, Tool):
+            return {"type": "tool", "name": _tool_definition(choice).get("name", choice.name)}
+        return {"type": "any"}
+
     async def _send(
         self, chain: Chain, tools: list[Tool], schema: Schema | None, options: Json, on_text: OnText
     ) -> Reply:
         options = _DEFAULTS | options
         if schema:
-            strict_schema = schemas.strict(schema.json, schemas.ANTHROPIC)
-            chain = self._with_schema_prompt(chain, schema, needed=strict_schema is None)
+            native = not _NO_NATIVE_SCHEMA.search(self.name)
+            strict_schema = schemas.strict(schema.json, schemas.ANTHROPIC) if native else None
+            chain = self._with_schema_prompt(chain, schema, tools, needed=strict_schema is None)
             if strict_schema:
                 output_format = {"format": {"type": "json_schema", "schema": strict_schema}}
                 options["output_config"] = (options.get("output_config") or {}) | output_format
@@ -91,11 +105,13 @@ class Anthropic(HttpModel):
         system = _text_blocks(chain.system or "")
         # Claude models accept each other's signatures.
         signer = "claude" if "claude" in self.name else self.name
-        start = Fingerprint(signer, system, sorted(definitions, key=lambda tool: tool["name"]))
+        start = Fingerprint(
+            signer, system, sorted(definitions, key=lambda tool: tool.get("name", ""))
+        )
         encoded, unsent = EncodedMessages.for_chain(chain, _MEDIA, self.label, start)
         if not (encoded.items or isinstance(unsent[0], User)):
             unsent.insert(0, User(encoding.EMPTY))
-        encoded.items += map(encode_json, _turns(unsent, encoded.fingerprint))
+        encoded.items += map(encode_json, _turns(unsent, encoded, signer))
         turns = encoded.items.copy()
         # Cache marks go on blocks, because Bedrock and Vertex have refused a top-level mark. The
         # second-to-last user turn is marked too: the previous request wrote its cache entry there.
@@ -110,7 +126,9 @@ class Anthropic(HttpModel):
         endpoint, opening = self._connect(), _text_blocks(chain.opening)
         # Thinking that follows a prefill cannot be sent back in its place, so it is not stored.
         fingerprint = None if opening else str(encoded.fingerprint)
-        builder = AnthropicReplyBuilder(encoded.used_ids, fingerprint)
+        builder = AnthropicReplyBuilder(
+            encoded.used_ids, fingerprint, signer, answer_only=bool(schema)
+        )
         for _ in range(MAX_PAUSES + 1):
             messages = turns
             if prefill := [*opening, *builder.next_response()]:
@@ -121,12 +139,15 @@ class Anthropic(HttpModel):
             if not builder.paused:
                 encoded.release(chain, reply)
                 return reply
+            if (options.get("tool_choice") or {}).get("type") in ("any", "tool"):
+                del options["tool_choice"]  # The call that it forced has been made.
         raise ModelError(f"{self.label} paused one reply over {MAX_PAUSES} times: ask for less")
 
 
-def _turns(history: Sequence[Message], fingerprint: Fingerprint) -> list[Json]:
+def _turns(history: Sequence[Message], encoded: EncodedMessages, signer: str) -> list[Json]:
     """Convert messages to turns with alternating roles, and add them to the fingerprint."""
     turns: list[Json] = []
+    fingerprint = encoded.fingerprint
     for message in history:
         match message:
             case User(text, attachments):
@@ -134,7 +155,9 @@ def _turns(history: Sequence[Message], fingerprint: Fingerprint) -> list[Json]:
             case ToolResult():
                 role, blocks = "user", [_result_block(message)]
             case Assistant():
-                role, blocks = "assistant", _assistant_blocks(message, str(fingerprint))
+                role, blocks = "assistant", _assistant_blocks(message, str(fingerprint), signer)
+                if message.native:
+                    blocks = _without_orphans(blocks, encoded.hosted_ids)
         if not turns or turns[-1]["role"] != role:
             turns.append({"role": role, "content": []})
             fingerprint.add(role)
@@ -143,9 +166,28 @@ def _turns(history: Sequence[Message], fingerprint: Fingerprint) -> list[Json]:
     return turns
 
 
-def _assistant_blocks(message: Assistant, fingerprint: str) -> list[Json]:
+def _without_orphans(blocks: list[Json], hosted_ids: set[str]) -> list[Json]:
+    """Drop each hosted tool's result whose call is not sent, and the thinking that follows it.
+
+    A hosted call that is made beside one of ours gets its result in the next reply. The chain may
+    have been cut between the two. `hosted_ids` has the calls so far, and this reply's are added.
+    """
+    hosted_ids.update(b.get("id", "") for b in blocks if b["type"].endswith("_tool_use"))
+    kept, dropped = [], False
+    for block in blocks:
+        if block["type"].endswith("_tool_result") and block.get("tool_use_id") not in hosted_ids:
+            dropped = True
+        elif not (dropped and block["type"] in _THINKING_TYPES):
+            kept.append(block)
+    return kept
+
+
+def _assistant_blocks(message: Assistant, fingerprint: str, signer: str) -> list[Json]:
     native = encoding.native_of(message, _PROVIDER)
-    layout = native["blocks"] if native and native["before"] == fingerprint else []
+    layout = native.get("blocks", [])
+    if native and native["before"] != fingerprint:
+        unsigned = [block for block in layout if block["type"] not in _THINKING_TYPES]
+        layout = unsigned if native.get("hosted_by") == signer else []
     if not layout or native["seal"] != encoding.content_hash(message):
         # Leading thinking stays valid when the text or calls after it have been edited.
         thinking = takewhile(lambda block: block["type"] in _THINKING_TYPES, layout)
@@ -153,7 +195,7 @@ def _assistant_blocks(message: Assistant, fingerprint: str) -> list[Json]:
     blocks, calls = [], iter(message.calls)
     for block in layout:
         if block["type"] == "text":
-            text = message.text[slice(*block.pop("span"))]
+            text = block["text"] if "text" in block else message.text[slice(*block.pop("span"))]
             blocks += [block | text_block for text_block in _text_blocks(text)]
         elif block["type"] == "tool_use":
             blocks.append(block | _call_block(next(calls)))
@@ -175,6 +217,11 @@ def _call_block(call: ToolCall) -> Json:
 
 def _result_block(result: ToolResult) -> Json:
     block: Json = {"type": "tool_result", "tool_use_id": result.call_id}
+    if result.attachments:  # A result that has `is_error` may hold only text.
+        text = f"Error: {result.text}" if result.error else result.text
+        return block | {
+            "content": [*_text_blocks(text), *map(_attachment_block, result.attachments)]
+        }
     if result.text.strip():
         block["content"] = result.text
     return ({"content": encoding.EMPTY} | block | {"is_error": True}) if result.error else block
@@ -193,6 +240,8 @@ def _attachment_block(attachment: Image | Document) -> Json:
 
 def _tool_definition(tool: Tool) -> Json:
     """Describe a tool. It is not strict, so the rules for strict schemas do not apply."""
+    if isinstance(tool, HostedTool):
+        return tool.definition
     description = {"description": tool.description} if tool.description else {}
     return {"name": tool.name, **description, "input_schema": tool.parameters}
 
@@ -215,6 +264,8 @@ class _PartialBlock:
             raise MalformedReply(f"a delta of the unknown type {kind!r}")
         name = _DELTA_FIELDS[kind]
         self._pieces.setdefault(name, []).append(piece := field(delta, name, str))
+        if name == self.kind == "thinking":
+            stream_reasoning(piece)
         return piece if name == self.kind == "text" else ""
 
     def get(self, name: str) -> str:
@@ -233,16 +284,23 @@ class _PartialBlock:
 
 
 class AnthropicReplyBuilder:
-    """`fingerprint` covers the request. A paused reply spans several responses."""
+    """`fingerprint` covers the request. A paused reply spans several responses.
+
+    With `answer_only`, the reply's text leaves out what comes before a hosted tool's blocks.
+    """
 
     description, required_field = "a message", "content"
 
-    def __init__(self, used_ids: Set[str], fingerprint: str | None) -> None:
+    def __init__(
+        self, used_ids: Set[str], fingerprint: str | None, signer: str, *, answer_only: bool
+    ) -> None:
         self._used_ids, self._fingerprint = used_ids, fingerprint
+        self._signer, self._answer_only = signer, answer_only
         self._blocks: list[_PartialBlock] = []
         self._by_index: dict[int, _PartialBlock] = {}
         self._earlier_usage = Usage()
         self._counts: Json = {}
+        self._models: tuple[str, ...] = ()
         self._reason = self._explanation = ""
         self._stopped = False
 
@@ -279,12 +337,15 @@ class AnthropicReplyBuilder:
 
     def _start_message(self, message: Json) -> str:
         self._update_status(message, field(message, "usage", dict))
+        self._models = decoding.model_names(message)
         blocks = field(message, "content", list)
         return "".join(self._start_block(index, block) for index, block in enumerate(blocks))
 
     def _start_block(self, index: int, start: Json) -> str:
         block = self._by_index[index] = _PartialBlock(start)
         self._blocks.append(block)
+        if block.kind == "thinking":
+            stream_reasoning(block.get("thinking"))
         return block.get("text") if block.kind == "text" else ""
 
     def _update_status(self, status: Json, counts: Json) -> None:
@@ -300,7 +361,10 @@ class AnthropicReplyBuilder:
             field(self._counts, f"{name}_tokens", int)
             for name in ("input", "cache_creation_input", "cache_read_input", "output")
         )
-        return self._earlier_usage + Usage(1, uncached + cache_writes + cached, output, cached)
+        input = uncached + cache_writes + cached
+        return self._earlier_usage + Usage(
+            1, input, output, cached, cache_writes, None, self._models
+        )
 
     def reply(self) -> Reply:
         if not (self._stopped and self._reason):
@@ -311,9 +375,13 @@ class AnthropicReplyBuilder:
             raise MalformedReply(f"the unknown stop reason {self._reason!r}")
         finish = _FINISH_REASONS[self._reason]
         text, calls, layout = "", [], []
-        for block in self._blocks:
+        hosted = [n for n, b in enumerate(self._blocks) if b.kind.endswith(_SERVER_TOOL_SUFFIXES)]
+        answer_start = hosted[-1] if hosted and self._answer_only else 0
+        for index, block in enumerate(self._blocks):
             entry = block.to_dict()
-            if block.kind == "text":
+            if block.kind == "text" and index < answer_start:
+                entry.setdefault("text", "")
+            elif block.kind == "text":
                 start, text = len(text), text + entry.pop("text", "")
                 entry["span"] = [start, len(text)]
             elif block.kind == "tool_use":
@@ -327,9 +395,12 @@ class AnthropicReplyBuilder:
         if self._reason == "tool_use" and not calls:
             raise IncompleteReply("announced tool calls and sent none")
         message = Assistant(text, decoding.finalize_calls(calls, finish, self._used_ids))
-        if finish == "length":  # The reply may hold a server tool's call without its result.
+        if finish == "length":  # The reply may hold a hosted tool's call without its result.
             layout = [b for b in layout if not b["type"].endswith(_SERVER_TOOL_SUFFIXES)]
-        if self._fingerprint and any(b["type"] not in ("text", "tool_use") for b in layout):
-            hashes = {"before": self._fingerprint, "seal": encoding.content_hash(message)}
-            message = encoding.with_native(message, _PROVIDER, **hashes, blocks=layout)
+        uses_hosted = hosted or any(block.get("citations") for block in layout)
+        if self._fingerprint and (uses_hosted or any(b["type"] in _THINKING_TYPES for b in layout)):
+            parts = {"before": self._fingerprint, "seal": encoding.content_hash(message)}
+            if uses_hosted:
+                parts["hosted_by"] = self._signer
+            message = encoding.with_native(message, _PROVIDER, **parts, blocks=layout)
         return Reply(message, self._usage(), finish)

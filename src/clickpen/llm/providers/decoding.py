@@ -54,6 +54,12 @@ def field(source: object, name: str, kind: type[T]) -> T:
     return value
 
 
+def model_names(source: object) -> tuple[str, ...]:
+    """Return the model that a response names, in the form of `Usage.models`."""
+    name = source.get("model") if isinstance(source, dict) else None
+    return (join_text([name]),) if name and isinstance(name, str) else ()
+
+
 def join_text(pieces: Sequence[str]) -> str:
     """Join pieces into valid text, even if a surrogate pair was split between two of them."""
     return "".join(pieces).encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError
@@ -27,6 +27,8 @@ from clickpen.llm.messages import (
     User,
 )
 from clickpen.llm.model import OnText
+
+M = TypeVar("M", User, ToolResult)
 
 EMPTY = "(empty)"  # sent in place of an empty user message, which servers refuse
 PDF = ("application/pdf",)
@@ -80,6 +82,9 @@ def normalize(
         match message:
             case User():
                 message = _inline_documents(message, media, label)
+                message = User(
+                    message.text or ("" if message.attachments else EMPTY), message.attachments
+                )
                 if messages and isinstance(last := messages[-1], User) and not last.attachments:
                     # Some chat templates insist that the roles alternate.
                     text = "\n\n".join(filter(None, [messages.pop().text, message.text]))
@@ -94,15 +99,19 @@ def normalize(
                     used.add(ids[call.id])
                 sent = (ToolCall(ids[c.id], valid_name(c), valid_arguments(c)) for c in calls)
                 message = Assistant(message.text, tuple(sent), message.native)
-            case ToolResult(call_id) if ids[call_id] != call_id:
-                message = replace(message, call_id=ids[call_id])
+            case ToolResult(call_id):
+                if message.attachments:
+                    message = _inline_documents(message, media, label)
+                if ids[call_id] != call_id:
+                    message = replace(message, call_id=ids[call_id])
         messages.append(message)
     return messages
 
 
-def _inline_documents(message: User, media: MediaSupport, label: str) -> User:
+def _inline_documents(message: M, media: MediaSupport, label: str) -> M:
     """Move text documents into the message's text, and check the other attachments."""
-    texts, attachments = [], []
+    texts: list[str] = []
+    attachments: list[Image | Document] = []
     for item in message.attachments:
         is_text = item.media_type.startswith(("text/", "application/json"))
         if isinstance(item, Document) and item.data and is_text:
@@ -117,7 +126,7 @@ def _inline_documents(message: User, media: MediaSupport, label: str) -> User:
             unnamed = item.media_type in PDF and not item.name  # OpenAI needs a file extension.
             attachments.append(replace(item, name="document.pdf") if unnamed else item)
     text = "\n\n".join([*texts, message.text] if message.text.strip() else texts)
-    return User(text or ("" if attachments else EMPTY), tuple(attachments))
+    return replace(message, text=text, attachments=tuple(attachments))
 
 
 def valid_name(call: ToolCall) -> str:
@@ -217,13 +226,15 @@ class EncodedMessages:
     Any other request starts from nothing and sends the same bytes. An instance has one owner at a
     time, and a chain that ends in an answer holds none.
 
-    `fingerprint` covers `items`, and `used_ids` has the ids of the chain's calls.
+    `fingerprint` covers `items`, and `used_ids` has the ids of the chain's calls. `hosted_ids` has
+    those of the calls to hosted tools in `items`.
     """
 
     def __init__(self, key: tuple[object, ...], fingerprint: Fingerprint) -> None:
         self.items: list[bytes] = []
         self.fingerprint = fingerprint
         self.used_ids: set[str] = set()
+        self.hosted_ids: set[str] = set()
         self._key = key
         self._sent_ids: set[str] = set()
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 import json
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -17,10 +17,17 @@ from urllib.parse import urlsplit
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError, missing_extra
 from clickpen.llm.messages import Reply
-from clickpen.llm.model import Model, OnText
+from clickpen.llm.model import Model, OnText, answered_by, request_settings
 from clickpen.llm.output import Schema
+from clickpen.llm.prices import Price
 from clickpen.llm.providers.encoding import PrefillJoiner, with_note
 from clickpen.llm.providers.schemas import Json
+from clickpen.llm.providers.settings import (
+    ToolChoice,
+    advise_raising,
+    checked_options,
+    portable_choice,
+)
 from clickpen.llm.tools import Tool
 
 if TYPE_CHECKING:
@@ -29,8 +36,13 @@ if TYPE_CHECKING:
 SCHEMA_PROMPT = "Reply with nothing but JSON that fits this schema:\n{schema}"
 """The prompt that follows the chain when the server would not show the schema to the model."""
 
+SCHEMA_PROMPT_WITH_TOOLS = (
+    "Call tools as you need them. Your final reply is nothing but JSON that fits this schema:\n"
+    "{schema}"
+)
+"""The same for a request with tools, where it ends the system prompt."""
+
 _ONLY_WITH_TOOLS = ("parallel_tool_calls", "tool_choice")
-_CLIENT_OPTIONS = ("default_headers", "extra_headers", "extra_query", "max_retries", "timeout")
 
 
 @dataclass(frozen=True)
@@ -65,11 +77,13 @@ class HttpModel(Model):
         client: object = None,
         prefill: bool | Mapping[str, Any] | None = None,
         schema_prompt: str | None = None,
+        schema_with_tools: bool | None = None,
         max_concurrent: int | None = None,
         fallback: Model | None = None,
+        price: Price | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(max_concurrent=max_concurrent, fallback=fallback)
+        super().__init__(max_concurrent=max_concurrent, fallback=fallback, price=price)
         if client is not None:
             self._check_client(client, alone=base_url is None and api_key is None)
         if not isinstance(prefill, bool | Mapping | None):
@@ -82,7 +96,7 @@ class HttpModel(Model):
         self._prefill = self._supports_prefill() if prefill is None else prefill is not False
         prefill_options = prefill if isinstance(prefill, Mapping) else {}
         self._prefill_options = checked_options(prefill_options, self.service.reserved)
-        self._schema_prompt = schema_prompt
+        self._schema_prompt, self._schema_with_tools = schema_prompt, schema_with_tools
         self._options = checked_options(options, self.service.reserved)
         self._cached_endpoint: tuple[tuple[str, str], Endpoint] | None = None
 
@@ -95,8 +109,30 @@ class HttpModel(Model):
                 "or load the model with prefill=True if its server does"
             )
         options = self._options | (self._prefill_options if chain.opening else {})
-        joiner = PrefillJoiner(chain, on_text)
-        return joiner.trim(await self._send(joiner.chain, [*tools], schema, options, joiner.relay))
+        if settings := request_settings():
+            options |= self._settings_fields(settings, tools)
+        if chain.opening:
+            joiner = PrefillJoiner(chain, on_text)
+            reply = await self._send(joiner.chain, [*tools], schema, options, joiner.relay)
+            reply = joiner.trim(reply)
+        else:
+            reply = await self._send(chain, [*tools], schema, options, on_text)
+        return reply if reply.usage.models else answered_by(self.name, reply)
+
+    def takes_schema_with_tools(self) -> bool:
+        stated = self._schema_with_tools
+        own = self._supports_schema_with_tools() if stated is None else stated
+        return own and self._fallback_takes_schema_with_tools()
+
+    def _settings_fields(self, settings: Mapping[str, Any], tools: Sequence[Tool]) -> Json:
+        """Return one request's settings as fields in the provider's form."""
+        fields = checked_options(settings, self.service.reserved)
+        if choice := portable_choice(settings, tools):
+            fields["tool_choice"] = self._tool_choice(choice)
+        return fields
+
+    def _tool_choice(self, choice: ToolChoice) -> object:
+        raise NotImplementedError
 
     async def _send(
         self, chain: Chain, tools: list[Tool], schema: Schema | None, options: Json, on_text: OnText
@@ -107,12 +143,21 @@ class HttpModel(Model):
     def _supports_prefill(self) -> bool:
         return False
 
-    def _with_schema_prompt(self, chain: Chain, schema: Schema, *, needed: bool) -> Chain:
+    def _supports_schema_with_tools(self) -> bool:
+        return True
+
+    def _with_schema_prompt(
+        self, chain: Chain, schema: Schema, tools: Sequence[Tool], *, needed: bool
+    ) -> Chain:
         """Add the schema to the chain as text, if it is `needed` or `schema_prompt` was given."""
         if not (needed or self._schema_prompt):
             return chain
+        prompt = self._schema_prompt or (SCHEMA_PROMPT_WITH_TOOLS if tools else SCHEMA_PROMPT)
         text = json.dumps(schema.json, ensure_ascii=False, separators=(",", ":"))
-        return with_note(chain, (self._schema_prompt or SCHEMA_PROMPT).replace("{schema}", text))
+        note = prompt.replace("{schema}", text)
+        if tools:  # A note at the end would move at each turn, and void caches and signed thinking.
+            return chain.with_system(f"{chain.system}\n\n{note}" if chain.system else note)
+        return with_note(chain, note)
 
     def _check_client(self, client: object, *, alone: bool) -> None:
         sdk, cls = self.service.sdk, type(client)
@@ -169,24 +214,6 @@ class HttpModel(Model):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
-
-
-def advise_raising(option: str, label: str) -> str:
-    return f"raise {option}, as in load_model({label!r}, {option}=...)"
-
-
-def checked_options(options: Mapping[str, Any], reserved: Collection[str]) -> Json:
-    """Return a copy of a model's options, which must be JSON and must not set a reserved field."""
-    for name, value in options.items():
-        if name in reserved:
-            raise ModelError(f"{name!r} cannot be an option of a model: clickpen decides it")
-        if name in _CLIENT_OPTIONS:
-            raise ModelError(f"{name!r} is no field of a request: set it on your own client=")
-        try:
-            json.dumps(value, allow_nan=False)
-        except (TypeError, ValueError):
-            raise ModelError(f"the option {name!r} goes into a request, so must be JSON") from None
-    return dict(options)
 
 
 def request_body(*layers: Mapping[str, Any]) -> Json:

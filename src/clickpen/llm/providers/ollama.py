@@ -1,6 +1,7 @@
 """`ollama:NAME`: Ollama's Chat Completions. Options that Ollama silently ignores are refused."""
 
 import os
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from ipaddress import ip_address
@@ -9,10 +10,14 @@ from urllib.parse import urlsplit
 
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError
+from clickpen.llm.messages import Reply
+from clickpen.llm.model import OnText
 from clickpen.llm.output import Schema
 from clickpen.llm.providers.encoding import MediaSupport
 from clickpen.llm.providers.openai_chat import CHAT, OpenAIChat, response_format
 from clickpen.llm.providers.schemas import Json
+from clickpen.llm.providers.settings import ToolChoice, cannot_force
+from clickpen.llm.tools import Tool
 
 _SERVER_SETTING = "start it with OLLAMA_CONTEXT_LENGTH, or set the parameter in a Modelfile"
 _IGNORED_OPTIONS = {
@@ -39,22 +44,50 @@ class Ollama(OpenAIChat):
 
     def __init__(self, name: str, **settings: Any) -> None:
         super().__init__(name, **settings)
-        for option, advice in _IGNORED_OPTIONS.items():
-            if option in self._options:
-                raise ModelError(f"Ollama would ignore the option {option!r}: {advice}")
+        _refuse_ignored(self._options)
         if self._base_url and not (parts := urlsplit(self._base_url)).path:
             self._base_url = parts._replace(path="/v1").geturl()
+
+    async def _send(
+        self, chain: Chain, tools: list[Tool], schema: Schema | None, options: Json, on_text: OnText
+    ) -> Reply:
+        offered = [] if options.pop("tool_choice", None) == "none" else tools
+        return await super()._send(chain, offered, schema, options, on_text)
+
+    def _settings_fields(self, settings: Mapping[str, Any], tools: Sequence[Tool]) -> Json:
+        fields = super()._settings_fields(settings, tools)
+        harmless = (None, "auto", "none")
+        _refuse_ignored(
+            fields.keys() - {"tool_choice"} if fields.get("tool_choice") in harmless else fields
+        )
+        return fields
+
+    def _tool_choice(self, choice: ToolChoice) -> object:
+        if choice not in ("auto", "none"):
+            raise cannot_force(self.label)
+        return choice
+
+    def _at_openai(self) -> bool:
+        return False
 
     def _default_url(self) -> str:
         return url_of_host(os.environ.get("OLLAMA_HOST", ""))
 
-    def _ask_for_schema(self, chain: Chain, schema: Schema, options: Json) -> tuple[Chain, Json]:
+    def _ask_for_schema(
+        self, chain: Chain, schema: Schema, tools: list[Tool], options: Json
+    ) -> tuple[Chain, Json]:
         # Ollama turns the schema into a grammar, which the model does not see.
-        chain = self._with_schema_prompt(chain, schema, needed=True)
+        chain = self._with_schema_prompt(chain, schema, tools, needed=True)
         return chain, response_format(schema) | options
 
     def _ignores_refs(self) -> bool:
         return True
+
+
+def _refuse_ignored(options: Collection[str]) -> None:
+    for option, advice in _IGNORED_OPTIONS.items():
+        if option in options:
+            raise ModelError(f"Ollama would ignore the option {option!r}: {advice}")
 
 
 def url_of_host(setting: str) -> str:

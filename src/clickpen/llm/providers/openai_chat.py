@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Any
 from clickpen.llm import openai_dicts
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Assistant, Image, Reply, ToolCall, Usage
-from clickpen.llm.model import OnText
+from clickpen.llm.model import OnText, stream_reasoning
 from clickpen.llm.output import Schema
 from clickpen.llm.providers import decoding, encoding, schemas
 from clickpen.llm.providers.decoding import IncompleteReply, MalformedReply, field, join_text
 from clickpen.llm.providers.encoding import EncodedMessages, Fingerprint, encode_json, json_array
-from clickpen.llm.providers.http_model import HttpModel, ServiceConfig, advise_raising, request_body
+from clickpen.llm.providers.http_model import HttpModel, ServiceConfig, request_body
 from clickpen.llm.providers.schemas import Json
+from clickpen.llm.providers.settings import ToolChoice, advise_raising, refuse_hosted
 from clickpen.llm.tools import Tool
 
 if TYPE_CHECKING:
@@ -50,7 +51,8 @@ _FINISH_REASONS: dict[str, decoding.Finish] = {
 _ABORT_REASONS = ("error", "abort", "insufficient_system_resource", "function_call_filter")
 _REASONING_FIELDS = ("reasoning", "reasoning_content")
 _CALL_FIELDS = {"function", "id", "index", "type"}
-_MESSAGE_FIELDS = {"content", "function_call", "refusal", "role", "tool_calls", "reasoning_details"}
+_PLAIN_FIELDS = {"content", "function_call", "refusal", "role", "tool_calls"}
+_MESSAGE_FIELDS = {*_PLAIN_FIELDS, "reasoning_details"}
 
 
 class OpenAIChat(HttpModel):
@@ -60,18 +62,29 @@ class OpenAIChat(HttpModel):
     async def _send(
         self, chain: Chain, tools: list[Tool], schema: Schema | None, options: Json, on_text: OnText
     ) -> Reply:
+        refuse_hosted(tools, self.label)
         if schema:
-            chain, options = self._ask_for_schema(chain, schema, options)
+            chain, options = self._ask_for_schema(chain, schema, tools, options)
         definitions = [tool_definition(tool, inline=self._ignores_refs()) for tool in tools]
         return await send_chat(
             self._connect(), self.label, self._media, chain, definitions, options, on_text
         )
 
-    def _ask_for_schema(self, chain: Chain, schema: Schema, options: Json) -> tuple[Chain, Json]:
+    def _ask_for_schema(
+        self, chain: Chain, schema: Schema, tools: list[Tool], options: Json
+    ) -> tuple[Chain, Json]:
         if _DEEPSEEK.match(self.name):  # DeepSeek has no json_schema format.
             options = {"response_format": {"type": "json_object"}} | options
-        chain = self._with_schema_prompt(chain, schema, needed="response_format" in options)
+        chain = self._with_schema_prompt(chain, schema, tools, needed="response_format" in options)
         return chain, response_format(schema, strict=True) | options
+
+    def _tool_choice(self, choice: ToolChoice) -> object:
+        if isinstance(choice, Tool):
+            return {"type": "function", "function": {"name": choice.name}}
+        return choice
+
+    def _supports_schema_with_tools(self) -> bool:
+        return self._at_openai()  # On many other servers the schema's grammar rules out calls.
 
     def _length_advice(self) -> str:
         # OpenAI's reasoning models refuse `max_tokens`, and some other servers know no other name.
@@ -126,8 +139,7 @@ async def send_chat(
 
     start = Fingerprint(chain.system or "", sorted(tools, key=lambda t: t["function"]["name"]))
     encoded, unsent = EncodedMessages.for_chain(chain, media, label, start, origin, own_native)
-    for message in unsent:
-        entry = openai_dicts.to_dict(message)
+    for message, entry in openai_dicts.to_dicts(unsent):
         if isinstance(message, Assistant):
             _restore_native(entry, message, own_native(message), str(encoded.fingerprint))
             _add_placeholders(entry, name)
@@ -189,11 +201,12 @@ class ChatReplyBuilder:
         self._reasoning: dict[str, list[str]] = {}
         self._details: list[Json] = []
         self._unknown: Json = {}
-        self._usage = Usage(requests=1)
+        self._counts: Json = {}
+        self._models: tuple[str, ...] = ()
 
     def add(self, chunk: object) -> str:
-        if usage := field(chunk, "usage", dict):
-            self._usage = _usage(usage)
+        self._counts = field(chunk, "usage", dict) or self._counts
+        self._models = self._models or decoding.model_names(chunk)
         if field(chunk, "object", str) == "error":  # Older versions of vLLM do this.
             raise decoding.InBandError(chunk)
         choices = field(chunk, "choices", list)
@@ -210,7 +223,9 @@ class ChatReplyBuilder:
         seen: list[_PartialCall] = []
         for fragment in field(delta, "tool_calls", list):
             seen.append(self._add_fragment(fragment, seen[-1] if seen else None))
-        self._add_native(delta)
+        if not delta.keys() <= _PLAIN_FIELDS:
+            self._add_native(delta)
+            stream_reasoning(_reasoning_text(delta))
         refusal = field(delta, "refusal", str)
         self._refused |= bool(refusal)
         text = _content(delta) + refusal
@@ -269,9 +284,9 @@ class ChatReplyBuilder:
         if reason not in _FINISH_REASONS:
             raise MalformedReply(f"the unknown finish reason {self._reason!r}")
         finish = "refusal" if self._refused else _FINISH_REASONS[reason]
-        text = join_text(self._text)
+        text, usage = join_text(self._text), _usage(self._counts, self._models)
         if finish == "refusal":
-            return Reply(Assistant(text), self._usage, finish)
+            return Reply(Assistant(text), usage, finish)
         if reason == "tool_calls" and not self._calls:
             raise IncompleteReply("announced tool calls and sent none")
 
@@ -290,15 +305,25 @@ class ChatReplyBuilder:
         if any(native.values()):
             fingerprints = {"origin": self._origin, "before": self._fingerprint}
             message = encoding.with_native(message, _PROVIDER, **fingerprints, **native)
-        return Reply(message, self._usage, finish)
+        return Reply(message, usage, finish)
 
 
-def _usage(usage: Json) -> Usage:
+def _usage(usage: Json, models: tuple[str, ...]) -> Usage:
     prompt = field(usage, "prompt_tokens", int)
     # Gemini counts thinking only in the total, and DeepSeek has its own name for cached tokens.
     output = max(field(usage, "completion_tokens", int), field(usage, "total_tokens", int) - prompt)
-    cached = field(field(usage, "prompt_tokens_details", dict), "cached_tokens", int)
-    return Usage(1, prompt, output, cached or field(usage, "prompt_cache_hit_tokens", int))
+    details = field(usage, "prompt_tokens_details", dict)
+    cached = field(details, "cached_tokens", int) or field(usage, "prompt_cache_hit_tokens", int)
+    return Usage(1, prompt, output, cached, field(details, "cache_write_tokens", int), None, models)
+
+
+def _reasoning_text(delta: Json) -> str:
+    """Return the reasoning in a delta once, though a server may send it under several names."""
+    for name in _REASONING_FIELDS:
+        if (text := delta.get(name)) and isinstance(text, str):
+            return text
+    details = field(delta, "reasoning_details", list)
+    return "".join(field(d, "text", str) or field(d, "summary", str) for d in details)
 
 
 def _content(delta: Json) -> str:
@@ -308,4 +333,9 @@ def _content(delta: Json) -> str:
     for part in parts:
         if (kind := field(part, "type", str)) not in ("text", "thinking"):
             raise MalformedReply(f"content of type {kind!r}, in place of text")
+        if kind == "thinking":  # Mistral sends its reasoning as a list of text parts.
+            thought = part.get("thinking")
+            if isinstance(thought, list):
+                thought = "".join(field(piece, "text", str) for piece in thought)
+            stream_reasoning(thought if isinstance(thought, str) else "")
     return "".join(field(part, "text", str) for part in parts if part["type"] == "text")

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError
+from clickpen.llm.hosted import HostedTool
 from clickpen.llm.messages import (
     Assistant,
     Document,
@@ -17,7 +18,7 @@ from clickpen.llm.messages import (
     Usage,
     User,
 )
-from clickpen.llm.model import OnText
+from clickpen.llm.model import OnText, stream_reasoning
 from clickpen.llm.openai_dicts import url_of
 from clickpen.llm.output import Schema
 from clickpen.llm.providers import decoding, encoding
@@ -26,12 +27,22 @@ from clickpen.llm.providers.encoding import EncodedMessages, Fingerprint, encode
 from clickpen.llm.providers.http_model import HttpModel, request_body
 from clickpen.llm.providers.openai_chat import CHAT, schema_spec, tool_definition
 from clickpen.llm.providers.schemas import Json
+from clickpen.llm.providers.settings import ToolChoice
 from clickpen.llm.tools import Tool
 
 _MEDIA = encoding.MediaSupport(encoding.IMAGE_TYPES, documents=None, by_url=(Image, Document))
 _STATEFUL = ("background", "conversation", "previous_response_id")
 _PROVIDER = "openai"
 _MESSAGE_SEPARATOR = "\n\n"
+# These items record work that the server did itself. The other kinds ask the client to act.
+_HOSTED_ITEMS = (
+    "code_interpreter_call",
+    "file_search_call",
+    "image_generation_call",
+    "mcp_call",
+    "mcp_list_tools",
+    "web_search_call",
+)
 _INCOMPLETE_REASONS: dict[str, decoding.Finish] = {
     **dict.fromkeys(("max_output_tokens", "max_messages", "reasoning_deadline_exceeded"), "length"),
     "content_filter": "refusal",
@@ -56,11 +67,16 @@ class OpenAIResponses(HttpModel):
             raise ModelError(f"{self.label} cannot continue a prefill: {advice}")
         return await super().request(chain, tools, schema, on_text)
 
+    def _tool_choice(self, choice: ToolChoice) -> object:
+        if isinstance(choice, HostedTool):
+            return {k: v for k, v in choice.definition.items() if k in ("type", "server_label")}
+        return {"type": "function", "name": choice.name} if isinstance(choice, Tool) else choice
+
     async def _send(
         self, chain: Chain, tools: list[Tool], schema: Schema | None, options: Json, on_text: OnText
     ) -> Reply:
         if schema:
-            chain = self._with_schema_prompt(chain, schema, needed=False)
+            chain = self._with_schema_prompt(chain, schema, tools, needed=False)
             spec = schema_spec(schema, strict=True)
             text = (options.get("text") or {}) | {"format": {"type": "json_schema", **spec}}
             options = options | {"text": text}
@@ -71,13 +87,11 @@ class OpenAIResponses(HttpModel):
         encoded, unsent = EncodedMessages.for_chain(chain, _MEDIA, self.label, start, origin)
         for message in unsent:
             encoded.items += map(encode_json, _input_items(message, origin))
-        functions = (tool_definition(tool)["function"] for tool in tools)
         fields = {
             "model": self.name,
             "instructions": chain.system or None,
             "input": json_array(encoded.items),
-            # `strict` defaults to true, which makes every optional parameter required.
-            "tools": [{"type": "function", **function, "strict": False} for function in functions],
+            "tools": [*map(_tool_definition, tools)],
             "store": False,
         }
         limit = options.get("max_output_tokens")
@@ -87,16 +101,27 @@ class OpenAIResponses(HttpModel):
         return reply
 
 
+def _tool_definition(tool: Tool) -> Json:
+    if isinstance(tool, HostedTool):
+        return tool.definition
+    # `strict` defaults to true, which makes every optional parameter required.
+    return {"type": "function", **tool_definition(tool)["function"], "strict": False}
+
+
 def _input_items(message: Message, origin: str) -> Iterator[Json]:
     match message:
-        case User(text, attachments):
-            parts = [{"type": "input_text", "text": text}] if text else []
-            parts += map(_attachment_part, attachments)
-            yield {"type": "message", "role": "user", "content": parts}
+        case User():
+            yield {"type": "message", "role": "user", "content": _parts(message)}
         case ToolResult(call_id, text):
-            yield {"type": "function_call_output", "call_id": call_id, "output": text}
+            output = _parts(message) if message.attachments else text
+            yield {"type": "function_call_output", "call_id": call_id, "output": output}
         case Assistant():
             yield from _assistant_items(message, origin)
+
+
+def _parts(message: User | ToolResult) -> list[Json]:
+    text = [{"type": "input_text", "text": message.text}] if message.text else []
+    return [*text, *map(_attachment_part, message.attachments)]
 
 
 def _assistant_items(message: Assistant, origin: str) -> Iterator[Json]:
@@ -122,11 +147,12 @@ def _assistant_items(message: Assistant, origin: str) -> Iterator[Json]:
 
 
 def _message_item(text: str, metadata: Json) -> Json:
+    cited = metadata.pop("cited", None)
     item = {"type": "message", "role": "assistant", "content": text} | metadata
     if "id" not in item:
         return item
     part = {"type": "output_text", "text": text, "annotations": []}
-    return item | {"content": [part], "status": "completed"}
+    return item | {"content": cited or [part], "status": "completed"}
 
 
 def _call_item(call: ToolCall) -> Json:
@@ -147,7 +173,8 @@ class ResponsesReplyBuilder:
     """Builds the reply from finished items, and uses deltas only for streaming text.
 
     An item's encrypted reasoning and arguments are partial until it is done. `limit` is the
-    request's `max_output_tokens`. With `answer_only`, commentary is left out of the text.
+    request's `max_output_tokens`. With `answer_only`, the reply's text leaves out commentary, and
+    what comes before a hosted tool's call.
     """
 
     description, required_field = "a response", "output"
@@ -161,6 +188,8 @@ class ResponsesReplyBuilder:
         self._response: Json | None = None
         self._streamed: list[str] = []  # the pieces of the current message
         self._hidden = self._any_streamed = False
+        self._reasoned: list[object] = []  # the parts of the current item that have streamed
+        self._any_reasoned = False
 
     def add(self, chunk: object) -> str:
         match field(chunk, "type", str):
@@ -172,6 +201,14 @@ class ResponsesReplyBuilder:
                 self._hidden = self._is_hidden(field(chunk, "item", dict))
             case "response.output_text.delta" | "response.refusal.delta":
                 return self._stream(field(chunk, "delta", str))
+            case "response.reasoning_summary_text.delta":
+                self._reason(
+                    ("summary", field(chunk, "summary_index", int)), field(chunk, "delta", str)
+                )
+            case "response.reasoning_text.delta":
+                self._reason(
+                    ("content", field(chunk, "content_index", int)), field(chunk, "delta", str)
+                )
             case "response.output_item.done":
                 return self._finish_item(field(chunk, "item", dict))
             case "response.completed" | "response.incomplete":
@@ -191,10 +228,27 @@ class ResponsesReplyBuilder:
         self._any_streamed = True
         return separator + piece
 
+    def _reason(self, part: tuple[str, int], piece: str) -> None:
+        if piece and part not in self._reasoned:
+            self._reasoned.append(part)
+            piece = _MESSAGE_SEPARATOR + piece if self._any_reasoned else piece
+            self._any_reasoned = True
+        stream_reasoning(piece)
+
     def _finish_item(self, item: Json) -> str:
-        if (kind := field(item, "type", str)) not in ("message", "function_call", "reasoning"):
+        kind = field(item, "type", str)
+        if kind == "mcp_approval_request":
+            raise MalformedReply(
+                'a request to approve a hosted call: set require_approval to "never"'
+            )
+        if kind not in ("message", "function_call", "reasoning", *_HOSTED_ITEMS):
             raise MalformedReply(f"an item of type {kind!r}, which a chain cannot hold")
         self._items.append(item)
+        if kind == "reasoning" and not self._reasoned:
+            for name in ("summary", "content"):
+                for index, part in enumerate(field(item, name, list)):
+                    self._reason((name, index), field(part, "text", str))
+        self._reasoned = []
         if kind != "message":
             return ""
         self._hidden = self._is_hidden(item)
@@ -215,9 +269,10 @@ class ResponsesReplyBuilder:
         if self._response is None:
             raise IncompleteReply("ended its reply before it was complete")
         counts = field(self._response, "usage", dict)
-        cached = field(field(counts, "input_tokens_details", dict), "cached_tokens", int)
+        details = field(counts, "input_tokens_details", dict)
+        cached, written = (field(details, f"{n}_tokens", int) for n in ("cached", "cache_write"))
         input, output = field(counts, "input_tokens", int), field(counts, "output_tokens", int)
-        usage = Usage(1, input, output, cached)
+        usage = Usage(1, input, output, cached, written, None, decoding.model_names(self._response))
         finish = self._finish_reason(self._response, usage)
         text, calls, layout = self._split_items(finish)
         if finish == "refusal":
@@ -226,8 +281,9 @@ class ResponsesReplyBuilder:
         while layout and layout[-1]["type"] == "reasoning":  # Reasoning needs an item after it.
             layout.pop()
         reasoning = [item for item in layout if item["type"] == "reasoning"]
-        usable = bool(reasoning) and all(item.get("encrypted_content") for item in reasoning)
-        if usable or any("phase" in item for item in layout):
+        hosted = any(item["type"] in _HOSTED_ITEMS or "cited" in item for item in layout)
+        usable = (hosted or reasoning) and all(item.get("encrypted_content") for item in reasoning)
+        if usable or hosted or any("phase" in item for item in layout):
             origin = self._origin if usable else None
             parts = {"origin": origin, "seal": encoding.content_hash(message), "items": layout}
             message = encoding.with_native(message, _PROVIDER, **parts)
@@ -253,9 +309,19 @@ class ResponsesReplyBuilder:
     def _split_items(self, finish: decoding.Finish) -> tuple[str, list[ToolCall], list[Json]]:
         """Return the text, the calls, and a layout from which the items can be rebuilt."""
         text, calls, layout = "", [], []
-        for item in self._items:
+        hosted = [n for n, item in enumerate(self._items) if item["type"] in _HOSTED_ITEMS]
+        answer_start = hosted[-1] if hosted and self._answer_only else 0
+        for index, item in enumerate(self._items):
             entry = {name: item[name] for name in ("type", "id", "phase") if item.get(name)}
-            if item["type"] == "reasoning":
+            if item["type"] == "message" and any(
+                p.get("annotations") for p in field(item, "content", list)
+            ):
+                entry["cited"] = item["content"]
+            if item["type"] in _HOSTED_ITEMS:
+                if finish != "stop" and item.get("status") not in (None, "completed", "failed"):
+                    continue
+                entry = item
+            elif item["type"] == "reasoning":
                 entry = {"summary": []} | {k: v for k, v in item.items() if v and k != "status"}
             elif item["type"] == "function_call":
                 if finish != "stop" and not item.get("name"):
@@ -267,7 +333,9 @@ class ResponsesReplyBuilder:
                     arguments = join_text([field(item, "arguments", str)])
                 call_id, name = field(item, "call_id", str), field(item, "name", str)
                 calls.append(ToolCall(call_id, name, arguments))
-            elif self._is_hidden(item) or not (piece := _message_text(item)):
+            elif (
+                index < answer_start or self._is_hidden(item) or not (piece := _message_text(item))
+            ):
                 entry["text"] = _message_text(item)
             else:
                 text += _MESSAGE_SEPARATOR + piece if text else piece

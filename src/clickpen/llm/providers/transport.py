@@ -280,6 +280,8 @@ class ErrorTranslator:
             return "check that the key may use this model"
         if "/v1/responses" in message and self._service.path == "/chat/completions":
             return f"name the model openai:{self._model}"
+        if status in (400, 422) and "tool_choice" in message:
+            return "the model may be unable to force a tool: drop tool_choice, and ask in words"
         if status in (404, 405):
             return self._service.if_not_found.replace("{model}", self._model)
         return None
