@@ -8,9 +8,10 @@ from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError
 from clickpen.llm.local import PROMPT
 from clickpen.llm.messages import Assistant, Document, Image, ToolCall, ToolResult
+from clickpen.llm.model import request_options
 from clickpen.llm.names import load_model
 from clickpen.llm.output import parser_for
-from tests.llm.providers import NOW
+from tests.llm.providers import ADD, NOW
 from tests.llm.test_local_fixtures import small_model
 
 pytestmark = [pytest.mark.real_time, pytest.mark.timeout(1800)]  # the first run downloads
@@ -72,6 +73,13 @@ async def test_a_prefill_is_continued_and_not_repeated(prefix, opening):
 async def test_a_prefill_cannot_be_had_with_prompted_tools():
     with pytest.raises(ModelError, match="cannot continue a prefill"):
         await model_of("local").complete(FRANCE.prefill("It is"), [NOW])
+
+
+@pytest.mark.parametrize(("choice", "called"), [("now", ["now"]), ("none", [])])
+async def test_the_embedded_model_follows_tool_choice(choice, called):
+    with request_options(settings={"tool_choice": choice}):
+        reply = await model_of("local").complete(Chain().user("Add 2 and 3."), [ADD, NOW])
+    assert [call.name for call in reply.message.calls] == called
 
 
 @dataclass

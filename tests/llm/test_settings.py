@@ -2,10 +2,11 @@
 
 import asyncio
 import json
+from dataclasses import dataclass, replace
 
 import pytest
 
-from clickpen import Chain, Model, load_model
+from clickpen import Chain, Model, ReAct, load_model, run
 from clickpen.llm import (
     Assistant,
     ModelError,
@@ -33,6 +34,7 @@ from tests.llm.providers import (
     SERVED,
     each,
     failure_of,
+    now,
 )
 
 pytestmark = pytest.mark.real_time
@@ -85,6 +87,22 @@ async def test_tool_choice_is_translated_and_the_providers_own_form_passes(provi
     if provider is CLAUDE:
         modes = [{"type": "any"}, {"type": "auto"}, {"type": "none"}]
     assert [body["tool_choice"] for body in server.requests] == [FORCED[provider]] * 2 + modes
+
+
+@dataclass
+class Time:
+    said: str
+
+
+@each(RESPONSES, CLAUDE)
+async def test_an_agent_forces_a_tool_once_and_gets_its_type_with_no_further_request(provider):
+    def force(request):
+        return replace(request, settings={"tool_choice": "now"}) if request.first else None
+
+    with provider.fake(Say(calls=(("now", {}),)), '{"said": "noon"}') as server:
+        agent = ReAct(provider.model(server), tools=[now], output=Time, before_model=[force])
+        assert await run(agent, "Time?") == Time("noon")
+    assert [body.get("tool_choice") for body in server.requests] == [FORCED[provider], None]
 
 
 async def test_a_fallback_translates_the_choice_for_itself():

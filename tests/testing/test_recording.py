@@ -5,11 +5,24 @@ from dataclasses import dataclass
 import pytest
 
 from clickpen import Chain, Model, ReAct, load_model, run, run_sync, tool
-from clickpen.llm import Assistant, ChainTooLong, Image, ModelError, ModelUnavailable, Reply, Tool
+from clickpen.llm import (
+    Assistant,
+    ChainTooLong,
+    HostedTool,
+    Image,
+    ModelError,
+    ModelUnavailable,
+    Price,
+    Reply,
+    Tool,
+    ToolCall,
+    ToolResult,
+    request_options,
+)
 from clickpen.testing import crash_test, recorded, run_virtual
 from tests.fake_openai import HANG, FakeOpenAI, error
 from tests.fake_server import Say
-from tests.llm.providers import ADD, CLAUDE, EVERY, HELLO, KEY, add, each
+from tests.llm.providers import ADD, CLAUDE, EVERY, HELLO, KEY, RESPONSES, add, each
 from tests.llm.test_local_fixtures import small_model
 
 pytestmark = pytest.mark.real_time
@@ -254,3 +267,40 @@ def test_embedded_model_is_recorded_on_virtual_time_and_replayed_without_being_l
     with recorded(file):
         assert ask(model := load_model(name)) == first
     assert first.chain[2].text == "7006652" and model._server is None
+
+
+def test_settings_hosted_tools_result_files_reasoning_and_cost_are_recorded(file):
+    async def work(model, choice="add", uses=1, picture=b"one"):
+        remote = HostedTool({"type": "remote", "max_uses": uses, "authorization": "open sesame"})
+        chain = HELLO.add(Assistant("", (ToolCall("a", "add"),)))
+        chain = chain.add(ToolResult("a", "2", attachments=(Image(picture, "image/png"),)))
+        reasoning = []
+        with request_options(settings={"tool_choice": choice}, on_reasoning=reasoning.append):
+            usage = (await model.complete(chain, [ADD, remote])).usage
+        return "".join(reasoning), usage.cache_write_tokens, usage.models, usage.dollars
+
+    with RESPONSES.fake(Say("ok", thinking="Let me see")) as server, recorded(file, record=True):
+        first = asyncio.run(work(RESPONSES.model(server, price=Price(1, 2))))
+    dearer = RESPONSES.model(server, price=Price(10, 20))
+    with recorded(file):
+        assert asyncio.run(work(dearer)) == first
+    assert first[:3] == ("Let me see", 3, ("gpt",)) and first[3] > 0
+    assert "open sesame" not in file.read_text("utf-8")
+    assert "tool_choice" in complaint_of(file, work(dearer, choice="auto"))
+    assert "max_uses" in complaint_of(file, work(dearer, uses=2))
+    assert "shown" in complaint_of(file, work(dearer, picture=b"two"))
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_a_typed_agent_makes_the_requests_that_were_recorded(file, together):
+    def ask(server, takes):
+        return run_sync(
+            ReAct(served(server, schema_with_tools=takes), tools=[add], output=Sum), "?"
+        )
+
+    script = ['{"total": 3}'] if together else ["Three.", '{"total": 3}']
+    with FakeOpenAI(*script) as server, recorded(file, record=True):
+        assert ask(server, together) == Sum(3)
+    with recorded(file):
+        assert ask(server, not together) == Sum(3)
+    assert len(server.requests) == len(script)
