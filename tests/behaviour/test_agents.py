@@ -6,10 +6,14 @@ import contextlib
 import pytest
 
 from clickpen import Answer, Budget, Conversation, Guardrail, ReAct, tool
-from clickpen.flows import Block, Blocked, FlowTool
-from clickpen.runtime import Progress
+from clickpen.flows import Block, Blocked, BudgetExceeded, FlowTool
+from clickpen.llm import Reply
+from clickpen.runtime import PartialOutput, Progress, Reasoning, ToolProgress
 from clickpen.testing import ScriptedModel, calls
 from tests.durable.machines import until
+from tests.flows.test_dollars import DIME, LOOK, looker
+from tests.flows.test_dollars import paid as priced_model
+from tests.streamer import ANSWER, streamer
 
 pytestmark = [pytest.mark.real_time, pytest.mark.in_memory]
 
@@ -71,3 +75,28 @@ async def test_text_is_streamed_only_once_its_guard_has_passed_it(opened, said, 
             async for update in ref.stream():
                 text += update.value if isinstance(update, Progress) else ""
     assert text == shown
+
+
+async def test_reasoning_partial_output_and_a_tools_progress_are_apart_from_the_text(opened):
+    async with opened(agent := streamer()) as runtime:
+        ref = await runtime.spawn(agent, "Where?")
+        updates = [update async for update in ref.stream()]
+
+    def values(kind):
+        return [update.value for update in updates if isinstance(update, kind)]
+
+    assert "".join(values(Progress)) == ANSWER
+    assert "".join(values(Reasoning)) == "Let me see." * 2
+    assert values(PartialOutput) == [{"city": "Oslo"}]
+    (progress,) = (update for update in updates if isinstance(update, ToolProgress))
+    assert (progress.call_id, progress.value) == ("call_1_1", {"percent": 50})
+
+
+async def test_a_budget_in_dollars_counts_a_childs_replies(opened):
+    inner = priced_model(*[LOOK] * 9)
+    outer = priced_model(Reply(calls(("clerk", {"input": "look"})), DIME))
+    agent = ReAct(outer, tools=[FlowTool(looker(inner), "clerk", "Looks.")])
+    async with opened(limited := Budget(agent, dollars=0.25)) as runtime:
+        with pytest.raises(BudgetExceeded, match=r"\$0\.25") as caught:
+            await (await runtime.spawn(limited, "Go")).result()
+    assert len(inner.chains) == 2 and caught.value.usage.dollars == pytest.approx(0.3)

@@ -37,6 +37,7 @@ from clickpen.otel import instrument, uninstrument
 from clickpen.supervision import Child, NameTaken, Supervisor
 from clickpen.testing import ScriptedModel, calls
 from tests.fake_openai import FakeOpenAI
+from tests.streamer import PICTURE_DATA, streamer
 
 
 class Traces(SpanProcessor):
@@ -291,6 +292,8 @@ async def test_model_call_outside_any_run_has_the_conventions_attributes(traces)
         "gen_ai.usage.input_tokens": chain.usage.input_tokens,
         "gen_ai.usage.output_tokens": chain.usage.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": chain.usage.cached_tokens,
+        "gen_ai.usage.cache_creation.input_tokens": 3,
+        "gen_ai.response.model": "fake",
         "server.address": "127.0.0.1",
         "server.port": int(server.url.split(":")[2].split("/")[0]),
     }
@@ -348,3 +351,20 @@ async def test_stored_run_that_cannot_have_its_names_ends_its_span(traces, store
         with pytest.raises(NameTaken):
             await runtime.spawn(Supervisor({"a": Child(ReAct(ScriptedModel()), "Go")}), name="a")
     assert [span.attributes["clickpen.outcome"] for span in traces.spans] == ["not_started"]
+
+
+async def test_spans_have_the_cost_and_what_was_sent_after_hooks(traces):
+    instrument(traces.provider, content=True)
+    await run(streamer(), "Where?")
+    chat = traces.named("chat Thinker")[-1].attributes
+    assert (chat["clickpen.usage.dollars"], chat["gen_ai.response.model"]) == (0.1, "Thinker")
+    assert chat["gen_ai.usage.cache_creation.input_tokens"] == 40
+    assert chat["gen_ai.request.temperature"] == 0.25
+    assert chat["clickpen.request.tools"] == ("screenshot",)
+    assert "Be brief." in chat["gen_ai.system_instructions"]
+    file = {"type": "clickpen.file", "mime_type": "image/png", "name": "screen.png"}
+    assert json.loads(chat["gen_ai.input.messages"])[-1]["parts"][-1] == file
+    (call,) = traces.named("execute_tool screenshot")
+    assert "screen.png" in call.attributes["gen_ai.tool.call.result"]
+    assert traces.named("invoke_agent ReAct")[0].attributes["clickpen.total_dollars"] == 0.2
+    assert PICTURE_DATA not in traces.text()

@@ -20,7 +20,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from benchmarks import inspector as benchmark
 from clickpen import Conversation, ReAct, Table, tool
-from clickpen.llm import Assistant, Reply, ToolResult, Usage
+from clickpen.llm import Assistant, Price, Reply, ToolResult, Usage, stream_reasoning
 from clickpen.serve import create_app
 from clickpen.testing import ScriptedModel, calls
 from tests.cli.command import posix, started
@@ -328,3 +328,26 @@ def test_benchmark_reaches_the_last_run_and_the_middle_step_through_inspect(page
         benchmark._visit(page, url, 20, steps)
         at_step(page, 10)
         expect(page.locator("#facts")).to_contain_text("requests5")
+
+
+def test_reasoning_shows_apart_from_the_reply_and_the_cost_follows(page, serve):
+    go_on = threading.Event()
+
+    class Slow(ScriptedModel):
+        async def request(self, chain, tools, schema, on_text):
+            while not go_on.is_set():
+                stream_reasoning("hm ")
+                on_text("la ")
+                await asyncio.sleep(0.02)
+            return Reply(Assistant("Finished."), Usage(1, 1200, 34))
+
+    client = serve(Conversation(ReAct(Slow(price=Price(1, 0)))))
+    start(client, "a")
+    page.goto(str(client.base_url))
+    say(page, "Sing")
+    expect(page.locator("#progress .note")).to_contain_text("hm hm hm")
+    expect(page.locator("#progress .assistant")).to_contain_text("la la la")
+    go_on.set()
+    expect(page.locator("#facts")).to_contain_text("$0.0012")
+    expect(page.locator("#timeline")).to_contain_text("1,234 tokens, $0.0012")
+    expect(page.locator("#progress")).to_be_empty()

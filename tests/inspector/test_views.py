@@ -28,13 +28,14 @@ from clickpen import (
     state,
     task,
 )
-from clickpen.llm import Assistant, ModelError, Reply, ToolCall, ToolResult, Usage
+from clickpen.llm import Assistant, ModelError, Reply, ToolCall, ToolResult, Usage, User
 from clickpen.serve import Access, create_app
 from clickpen.serve.inspector import router, timeline
 from clickpen.serve.inspector.findings import store_findings
 from clickpen.serve.inspector.routes import register_machines
 from clickpen.serve.inspector.step_view import diff
 from clickpen.store import Store
+from clickpen.store.records import view
 from clickpen.supervision import Supervisor
 from clickpen.testing import ScriptedModel, calls, explore
 from examples.weekday_weekend import Person
@@ -52,6 +53,7 @@ from tests.serve.served import (
     start,
 )
 from tests.stores import sql
+from tests.streamer import PICTURE_DATA, streamer
 from tests.testing.bugs import BUGS
 
 pytestmark = pytest.mark.real_time
@@ -365,3 +367,47 @@ def test_command_does_not_make_a_store_to_look_at(tmp_path):
     done = clickpen("inspect", "--store", "typo.db", "--port", 0, cwd=tmp_path)
     assert "there is no store typo.db" in one_line(done, 1)
     assert list(tmp_path.iterdir()) == []
+
+
+async def test_steps_show_what_was_sent_after_hooks_with_cost_and_attachments(file):
+    async with serving(streamer(), file) as client:
+        await start(client, input="Where?")
+        last = (await settled(client))["step"]
+        steps = [await get(client, "step", run="a", step=n) for n in range(1, last + 1)]
+        assert (await get(client, "spent", run="a", step=last))["dollars"] == 0.2
+    assert steps[0]["chains"][0] == "Before any hooks"
+    _, reply = (step for step in steps if step["kind"] == "model")
+    assert reply["chains"][:2] == ["As the model received it", "Before any hooks"]
+    assert (reply["chain"]["system"], reply["dollars"]) == ("Be brief.", 0.1)
+    assert reply["chain"]["facts"][:3] == ["model Thinker", "tools: screenshot", "temperature=0.25"]
+    assert reply["chain"]["messages"][-1]["extras"] == ["image screen.png"]
+    (result,) = (step for step in steps if step["title"] == "screenshot")
+    assert result["detail"].startswith("taken") and PICTURE_DATA not in str(steps)
+    assert any(change["path"].startswith("chain.memory") for change in result["changes"]["items"])
+
+
+async def test_a_summary_is_titled_as_one_and_counted(file):
+    def read() -> str:
+        return "word " * 600
+
+    def line(chain):
+        said = calls(("read", {})) if len(model.chains) < 4 else Assistant("Done.")
+        is_summary = chain[0].text.startswith("Summarise")
+        return Reply(Assistant("Short.") if is_summary else said, Usage(1, models=("m" * 200,)))
+
+    model = ScriptedModel(*[line] * 9)
+    async with serving(ReAct(model, tools=[read], summarize_at=1_500), file) as client:
+        await start(client, input="Read")
+        last = (await settled(client))["step"]
+        steps = [await get(client, "step", run="a", step=n) for n in range(1, last + 1)]
+        assert (await get(client, "spent", run="a", step=last))["requests"] == len(model.chains)
+    summary = next(step for step in steps if step["title"] == "summary")
+    assert summary["chain"]["messages"][0]["text"].startswith("Summarise")
+
+
+def test_values_from_before_a_field_was_added_get_its_default():
+    counts = {"requests": 1, "input_tokens": 2, "output_tokens": 3, "cached_tokens": 0}
+    assert view(Usage, {"@Usage": counts}).dollars is None
+    result = {"call_id": "c", "text": "ok", "error": False}
+    for tag in ("@ToolResult", "OwnResult"):
+        assert view(User | Assistant | ToolResult, {tag: result}) == ToolResult("c", "ok")

@@ -1,6 +1,7 @@
 """Conversations over AG-UI. Each event is read back through that package's own types."""
 
 import asyncio
+import json
 
 import pytest
 from ag_ui import core as ag
@@ -22,6 +23,7 @@ from tests.serve.served import (
     serving,
     settled,
 )
+from tests.streamer import Thinker, streamer
 
 pytestmark = pytest.mark.real_time
 
@@ -37,7 +39,7 @@ class Thread:
     """Keeps the messages as a front end does, and holds the server to the order of events."""
 
     def __init__(self, client):
-        self.client, self.messages = client, []
+        self.client, self.messages, self.custom = client, [], []
 
     def body(self, text=None, **more):
         if text is not None:
@@ -55,6 +57,19 @@ class Thread:
                 case ag.TextMessageStartEvent(message_id=id):
                     open[id] = ag.AssistantMessage(id=id, content="")
                     self.messages.append(open[id])
+                case ag.ReasoningStartEvent(message_id=id):
+                    open["span", id] = None
+                case ag.ReasoningMessageStartEvent(message_id=id):
+                    open[id] = ag.ReasoningMessage(id=id, content="")
+                    self.messages.append(open[id])
+                case ag.ReasoningMessageContentEvent(message_id=id, delta=delta):
+                    open[id].content += delta
+                case ag.ReasoningMessageEndEvent(message_id=id):
+                    del open[id]
+                case ag.ReasoningEndEvent(message_id=id):
+                    del open["span", id]
+                case ag.CustomEvent(name=name, value=value):
+                    self.custom.append((name, value))
                 case ag.TextMessageContentEvent(message_id=id, delta=delta):
                     open[id].content += delta
                 case ag.ToolCallStartEvent(tool_call_id=id, tool_call_name=name):
@@ -176,3 +191,25 @@ async def test_pictures_reach_the_model_and_sound_is_refused(file):
         assert list(model.chains[0]) == [User("What?", (Image(b"\0\1", "image/png"),))]
         sound = Thread(client).body([{"type": "audio", "source": source}])
         assert "images and documents" in refused(await client.post("/ag-ui", json=sound), 422)
+
+
+async def test_reasoning_and_progress_are_no_part_of_the_answer(file):
+    async with serving(Conversation(streamer()), file) as client:
+        thread = Thread(client)
+        await thread.turn("Where?")
+    roles = [message.role for message in thread.messages]
+    assert roles == ["user", "reasoning", "assistant", "tool", "reasoning", "assistant"]
+    assert thread.shown[1] == "Let me see." and json.loads(thread.shown[-1]) == {"city": "Oslo"}
+    assert "screen.png" in thread.shown[3]
+    assert thread.custom == [
+        ("tool_progress", {"toolCallId": "call_1_1", "value": {"percent": 50}}),
+        ("partial_output", {"city": "Oslo"}),
+    ]
+
+
+async def test_the_reasoning_of_a_failed_attempt_is_taken_back(file):
+    model = Thinker(ModelUnavailable("busy"), "Hello")
+    machine = Conversation(Answer(model, retry=Retry(2, on=ModelUnavailable, backoff=0)))
+    async with serving(machine, file) as client:
+        await (thread := Thread(client)).turn("Hi")
+    assert thread.shown == ["Hi", "Let me see.", "Hello"]

@@ -16,7 +16,7 @@ from typing import Any, Literal, NoReturn
 from clickpen.core.approvals import Approval
 from clickpen.core.errors import Crashed, format_error, redact_passwords
 from clickpen.extras import MissingExtra
-from clickpen.flows.protocol import TurnLimit
+from clickpen.flows.protocol import ReplyCutOff, TurnLimit
 from clickpen.llm.errors import ModelError
 from clickpen.llm.text import escape_controls
 
@@ -93,9 +93,9 @@ def error_line(error: BaseException) -> str:
     from clickpen.store.errors import StoreError, Unreadable
 
     root = error.error if isinstance(error, Crashed) else error
-    if isinstance(root, TurnLimit):
+    if isinstance(root, TurnLimit) and not isinstance(root, ReplyCutOff):
         return f"{root}: allow more with --max-turns, or max_turns= in code"
-    if isinstance(root, ModelError) or isinstance(error, StoreError | Unreadable):
+    if isinstance(root, ModelError | ReplyCutOff) or isinstance(error, StoreError | Unreadable):
         return str(root)
     if isinstance(error, Crashed):
         headline, _, details = str(error).partition("\n")

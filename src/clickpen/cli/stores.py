@@ -24,6 +24,8 @@ from clickpen.core.moves import Next
 from clickpen.core.signals import Decide, Expired, Finished, Signal
 from clickpen.core.states import state
 from clickpen.llm.chain import Chain
+from clickpen.llm.messages import Usage
+from clickpen.llm.prices import format_dollars
 from clickpen.llm.text import escape_controls, to_records
 from clickpen.runtime.runtime import Runtime
 from clickpen.store import Codec, RunInfo, Step, Store, Unreadable, records
@@ -103,8 +105,15 @@ def show_run(location: Location, id: str, step: int | None, last: int) -> Comman
     run, snapshots, steps = with_store(location, read)
     with as_unreadable():
         chain = stored_chain(snapshots[id])
-        result = records.output_of(records.SnapshotRecord(snapshots[id]).result)
-        lines = [*_header(run), "", *_timeline(steps), "", *_flows(snapshots, steps[-1].number)]
+        root = records.SnapshotRecord(snapshots[id])
+        result, usage = records.output_of(root.result), records.view_as(Usage, root.usage)
+        lines = [*_header(run), *_usage(usage), "", *_timeline(steps)]
+        lines += ["", *_flows(snapshots, steps[-1].number)]
+        request = records.sent_request(steps[-1].content)
+        sent = None if request is None else _load_chain(request.chain)
+    if sent is not None:
+        lines += ["", f"Sent for step {steps[-1].number}"]
+        lines += [f"  {line}" for line in str(sent).split("\n")]
     if chain is not None:
         lines += ["", "Chain", *(f"  {line}" for line in str(chain).split("\n"))]
     if result is not None:
@@ -113,23 +122,36 @@ def show_run(location: Location, id: str, step: int | None, last: int) -> Comman
     details = {
         "at": steps[-1].number,
         "result": records.untagged(result),
-        "steps": [_fields(step, omit="updates") for step in steps],
+        "usage": usage and _fields(usage),
+        "steps": [
+            _fields(step, omit="updates") | {"content": records.without_file_data(step.content)}
+            for step in steps
+        ],
         "chain": None if chain is None else to_records(chain.system, chain),
-        "snapshots": snapshots,
+        "snapshots": {id: records.without_file_data(node) for id, node in snapshots.items()},
     }
     return CommandResult(_fields(run) | details, "\n".join(lines))
 
 
 def stored_chain(snapshot: dict[str, Any]) -> Chain | None:
     """Return the snapshot's main chain, without needing the run's own machine."""
+    chain = records.SnapshotRecord(snapshot).main_chain
+    return None if chain is None else _load_chain(chain)
+
+
+def _load_chain(record: records.ChainRecord) -> Chain:
+    """Load a chain without its memory, whose classes only the run's machine declares."""
 
     class ChainMachine(Machine[Chain, None, None]):
         @state
         def only(self, event: Event, data: None) -> Next[None]:
             return None
 
-    chain = records.SnapshotRecord(snapshot).main_chain
-    return None if chain is None else Codec(ChainMachine()).loads(json.dumps(chain.node))
+    fields = {
+        name: item for name, item in records.fields_in(record.node).items() if name != "memory"
+    }
+    chain: Chain = Codec(ChainMachine()).loads(json.dumps({records.CHAIN: fields}))
+    return chain
 
 
 def _header(run: RunInfo) -> list[str]:
@@ -149,13 +171,29 @@ def _header(run: RunInfo) -> list[str]:
     return lines
 
 
+def _usage(usage: Usage | None) -> list[str]:
+    if not (usage and usage.requests):
+        return []
+    parts = [f"{usage.requests:,} request{'' if usage.requests == 1 else 's'}"]
+    if usage.tokens:
+        parts += [f"{usage.input_tokens:,} tokens in", f"{usage.output_tokens:,} out"]
+    if usage.cached_tokens or usage.cache_write_tokens:
+        parts += [f"{usage.cached_tokens:,} read from the cache"]
+        parts += [f"{usage.cache_write_tokens:,} written to it"]
+    cost = "not known" if usage.dollars is None else format_dollars(usage.dollars)
+    models = f" ({', '.join(usage.models)})" if usage.models else ""
+    return [f"Usage: {', '.join(parts)}", one_line(f"Cost: {cost}{models}")]
+
+
 def _timeline(steps: list[Step]) -> list[str]:
     """Return a line for each step's event, and for each transition that changed a state."""
     first, width = steps[0].number, len(str(steps[-1].number))
     lines = [f"Timeline from step {first}" if first > 1 else "Timeline"]
     for step in steps:
         lines.append(f"  {step.number:>{width}}  {_timestamp(step.time)}  {_format_event(step)}")
-        changes = (one_line(text) for text in step.transitions if " -> " in text)
+        changes = [one_line(text) for text in step.transitions if " -> " in text]
+        if request := records.sent_request(step.content):
+            changes.insert(0, one_line(f"sent with {'; '.join(request.facts())}", _MAX_DATA_CHARS))
         lines += [f"  {'':{width}}    {change}" for change in changes]
     return lines
 

@@ -13,9 +13,18 @@ from clickpen.cli.output import Interrupted, WrongUsage, notice, one_line
 from clickpen.core.approvals import Approval, Decision, json_arguments
 from clickpen.core.errors import format_error
 from clickpen.core.events import state_name
-from clickpen.core.updates import Emitted, Gap, Progress, Retrying, Transition, Update
+from clickpen.core.updates import (
+    Emitted,
+    Gap,
+    Progress,
+    Reasoning,
+    Retrying,
+    ToolProgress,
+    Transition,
+    Update,
+)
 from clickpen.llm.messages import ToolCall, ToolResult
-from clickpen.llm.text import escape_controls
+from clickpen.llm.text import escape_controls, with_labels
 from clickpen.threads import DaemonThreadExecutor, invoke
 
 T = TypeVar("T")
@@ -119,7 +128,8 @@ def login_name() -> str:
 class Display:
     """Shows a run's updates on standard error.
 
-    A terminal gets states, text, tool calls and results. A log gets calls, results and decisions.
+    A log gets tool calls, results and decisions. A terminal also gets states, text, reasoning and
+    progress. A `PartialOutput` is not shown, because its JSON streams in as text.
     """
 
     def __init__(self, stdout: TextIO) -> None:
@@ -129,7 +139,7 @@ class Display:
         self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
         self._is_terminal = self._console.file.isatty()
         self._streamed: list[str] = []
-        self._mid_line = False
+        self._mid_line: type | None = None  # the class of the updates on an unfinished line
 
     def unless_shown(self, answer: str) -> str | None:
         """Return the answer, or None if it has just been streamed to the same screen."""
@@ -141,7 +151,8 @@ class Display:
         match update:
             case Emitted(ToolCall(_, name, arguments), path):
                 self._print(f"> {name}({arguments})", "cyan", path)
-            case Emitted(ToolResult(_, text, error), path):
+            case Emitted(ToolResult(_, text, error, files), path):
+                text = with_labels(text, files)
                 self._print(f"{'!' if error else '<'} {text}", "red" if error else "green", path)
             case Emitted(value, path):
                 self._print(str(value), "", path)
@@ -153,10 +164,18 @@ class Display:
             case Transition(source, target, _, path) if source != target:
                 self._print(f"[{state_name(target)}]", "dim", path)
             case Progress(str(text)):
-                if not self._mid_line:
-                    self._streamed, self._mid_line = [], True
+                if self._mid_line is not Progress:
+                    self.end_line()
+                    self._streamed, self._mid_line = [], Progress
                 self._streamed.append(text)
                 self._console.out(escape_controls(text), end="")
+            case Reasoning(text):
+                if self._mid_line is not Reasoning:
+                    self.end_line()
+                    self._mid_line, text = Reasoning, f"(thinking) {text}"
+                self._console.out(escape_controls(text), style="dim italic", end="")
+            case ToolProgress(value, _, _, path):
+                self._print(f"~ {value}", "dim", path)
             case Progress(value, _, _, path):
                 self._print(str(value), "dim", path)
             case Retrying(error, _, _, wait, path):
@@ -167,7 +186,7 @@ class Display:
 
     def end_line(self) -> None:
         if self._mid_line:
-            self._mid_line = False
+            self._mid_line = None
             self._console.out("")
 
     def _print(self, text: str, style: str, path: tuple[str, ...] = ()) -> None:

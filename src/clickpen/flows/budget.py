@@ -1,4 +1,4 @@
-"""Budget: one limit on requests, tokens and time, for a flow and all that it starts.
+"""Budget: one limit on requests, tokens, dollars and time, for a flow and all that it starts.
 
 A request is counted when it is allowed, so concurrent flows cannot overshoot the limit together.
 The budget ends the run itself, so no inner flow can mistake a refusal for a transient failure.
@@ -11,6 +11,7 @@ from datetime import timedelta
 from typing import Any
 
 from clickpen.core.actions import delegate, internal, reply, seconds, state_timeout
+from clickpen.core.blueprint import blueprint
 from clickpen.core.events import Call, Done, Dropped, Event, Internal, Timeout
 from clickpen.core.machine import AnyMachine
 from clickpen.core.moves import Next, fail, goto, keep
@@ -22,6 +23,8 @@ from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError
 from clickpen.llm.messages import Usage
+from clickpen.llm.model import Model
+from clickpen.llm.prices import format_dollars, require_price
 
 
 class BudgetExceeded(LimitReached):
@@ -34,10 +37,15 @@ class BudgetData(Outcome[Any]):
     left: float = math.inf  # the seconds that were left at the time `since`
     since: float = 0
     paused: frozenset[str] = frozenset()  # the ids of the runs that wait for a person
+    dollars: float = 0  # the known cost, which `usage.dollars` loses at the first unpriced reply
+    unpriced: str = ""  # under a limit in dollars, the model of a reply that had no cost
 
 
 class Budget(Wrapper[str | Chain, BudgetData, Any]):
-    """Run a flow until it ends, or has used up its `requests`, `tokens` or `seconds`."""
+    """Run a flow until it ends, or has used up its `requests`, `tokens`, `dollars` or `seconds`.
+
+    With `dollars`, making the budget raises `ModelError` if a model inside it has no price.
+    """
 
     initial = ("spending",)
     main_state = "spending"
@@ -47,15 +55,26 @@ class Budget(Wrapper[str | Chain, BudgetData, Any]):
     _: KW_ONLY
     requests: int | None = None
     tokens: int | None = None
+    dollars: float | None = None
     seconds: float | timedelta | None = None
 
     def __post_init__(self) -> None:
         check_flow(self.flow, "a Budget's flow")
-        if (self.requests, self.tokens, self.seconds) == (None, None, None):
-            raise ValueError("a Budget needs a limit: give requests=, tokens= or seconds=")
-        if not all(limit is None or limit >= 0 for limit in (self.requests, self.tokens)):
+        if not isinstance(self.dollars, int | float | None) or isinstance(self.dollars, bool):
+            raise TypeError(f"a Budget's dollars is an int or float, not {self.dollars!r:.60}")
+        limits = self.requests, self.tokens, self.dollars
+        if limits == (None, None, None) and self.seconds is None:
+            raise ValueError(
+                "a Budget needs a limit: give requests=, tokens=, dollars= or seconds="
+            )
+        if not all(limit is None or limit >= 0 for limit in limits):
             raise ValueError("a Budget's limits cannot be negative")
         state_timeout(self.seconds)  # This rejects a bad duration before any run starts.
+        if self.dollars is not None:
+            for info in blueprint(self.flow).machines.values():
+                for value in vars(info.machine).values():
+                    if isinstance(value, Model):
+                        require_price(value)
 
     def init(self, input: str | Chain) -> Next[BudgetData]:
         chain = as_chain(input)
@@ -76,16 +95,20 @@ class Budget(Wrapper[str | Chain, BudgetData, Any]):
                     return goto(self.stopping, internal(f"{self.requests:,} requests"))
                 if self.tokens is not None and data.usage.tokens >= self.tokens:
                     return goto(self.stopping, internal(f"{self.tokens:,} tokens"))
+                if self.dollars is not None and data.dollars >= self.dollars:
+                    return goto(self.stopping, internal(format_dollars(self.dollars)))
+                if self.dollars is not None and data.unpriced:
+                    return fail(_unpriced_error(data.unpriced))
                 if self.tokens is not None and data.replies and not data.usage.tokens:
                     return fail(ModelError("the model reports no tokens: budget requests= instead"))
                 usage = data.usage + Usage(requests=1)
                 # A flow that is dropped while paused never reports the end of its wait. Its
                 # parent's next request shows that the wait is over.
                 paused = frozenset(run for run in data.paused if caller.run not in lineage(run))
-                return self._update_clock(replace(data, usage=usage), reply(request, True), paused)
+                allow = reply(request, True if self.dollars is None else "dollars")
+                return self._update_clock(replace(data, usage=usage), allow, paused)
             case Call(AfterModel(cost) as request):
-                usage = data.usage + replace(cost, requests=0)
-                data = replace(data, usage=usage, replies=data.replies + 1)
+                data = self._count_reply(data, cost)
                 return self._update_clock(data, reply(request, None), data.paused, worked=True)
             case Call(Paused(calls) as request, caller):
                 paused = data.paused | {caller.run} if calls else data.paused - {caller.run}
@@ -106,6 +129,15 @@ class Budget(Wrapper[str | Chain, BudgetData, Any]):
                 return fail(BudgetExceeded(why, data.chain, data.usage))
         return self.otherwise("stopping", event, data)
 
+    def _count_reply(self, data: BudgetData, cost: Usage) -> BudgetData:
+        """An unpriced reply fails only the next request, so a paid-for answer is not discarded."""
+        if cost.dollars is not None:  # Without rounding, ten dimes would be less than a dollar.
+            data = replace(data, dollars=round(data.dollars + cost.dollars, 12))
+        elif self.dollars is not None and (cost.requests or cost.tokens):
+            data = replace(data, unpriced=", ".join(cost.models) or "a model")
+        usage = data.usage + replace(cost, requests=0)
+        return replace(data, usage=usage, replies=data.replies + 1)
+
     def _update_clock(
         self, data: BudgetData, answer: Action, paused: frozenset[str], *, worked: bool = False
     ) -> Next[BudgetData]:
@@ -116,3 +148,10 @@ class Budget(Wrapper[str | Chain, BudgetData, Any]):
         left = max(0, data.left - max(0, spent))
         clock = state_timeout(None if paused and left else left)
         return keep(answer, clock, data=replace(data, left=left, since=self.now, paused=paused))
+
+
+def _unpriced_error(model: str) -> ModelError:
+    return ModelError(
+        f"a reply of {model} has no cost, so the budget in dollars cannot hold: give the model "
+        "price=Price(input=..., output=...), or budget requests= if it reports no tokens"
+    )

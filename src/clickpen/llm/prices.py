@@ -73,6 +73,12 @@ def require_price(model: Any) -> None:
             raise ModelError(_no_price_message(label, name))
 
 
+def format_dollars(dollars: float) -> str:
+    """Return an amount in cents, or in up to six decimals if it is less than a dollar."""
+    whole, _, fraction = f"{dollars:,.{6 if dollars < 1 else 2}f}".partition(".")
+    return f"${whole}.{fraction.rstrip('0'):0<2}"
+
+
 def _wrapped_models(model: Any) -> list[Any]:
     """Return the models that a wrapper holds, whose replies come with their cost."""
     held = (value for name, value in vars(model).items() if name != "fallback")
@@ -100,7 +106,7 @@ def _cost(usage: Usage, model: Any) -> float | None:
     url = _base_url(model)
     # The model that answered comes first, since the name that was asked for may be an alias.
     for candidate in (*usage.models, name):
-        if rates := _listed_rates(url, candidate):
+        if rates := _listed_rates(url, candidate.removeprefix(f"{provider}:")):
             size = usage.input_tokens
             per_million = [_at_size(rates.get(key), size) for key in _RATE_KEYS]
             if (dollars := _total(usage, *per_million)) is None:
@@ -162,11 +168,10 @@ def _find(url: str, name: str, tables_loaded_at: datetime) -> Any:
         provider = snapshot.find_provider(None, None, url)
     except LookupError:
         provider = None
+    # With this id, genai-prices reads a gateway's PROVIDER/NAME as well as a bare name.
+    provider_id = None if provider else "litellm"
     try:
-        # With this id, genai-prices reads a gateway's PROVIDER/NAME as well as a bare name.
-        return snapshot.find_provider_model(name, provider, None if provider else "litellm", None)[
-            1
-        ]
+        return snapshot.find_provider_model(name, provider, provider_id, None)[1]
     except LookupError:
         return None
 

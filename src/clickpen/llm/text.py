@@ -24,13 +24,13 @@ def transcript(system: str | None, messages: Iterable[Message], opening: str = "
     for message in messages:
         match message:
             case User(text, attachments):
-                lines.append(("note" if message.note else "user", _with_labels(text, attachments)))
+                lines.append(("note" if message.note else "user", with_labels(text, attachments)))
             case Assistant(text, calls):
                 if text or not calls:
                     lines.append(("assistant", text))
                 lines += [("call", f"{call.name}({call.arguments})") for call in calls]
             case ToolResult(_, text, error, attachments):
-                lines.append(("error" if error else "result", _with_labels(text, attachments)))
+                lines.append(("error" if error else "result", with_labels(text, attachments)))
     if opening:
         lines.append(("assistant", f"{opening}..."))
     return "\n".join(
@@ -56,7 +56,7 @@ def _record(message: Message) -> dict[str, Any]:
             return record | ({"attachments": list(map(_label, attachments))} if attachments else {})
 
 
-def _with_labels(text: str, attachments: Iterable[Image | Document]) -> str:
+def with_labels(text: str, attachments: Iterable[Image | Document]) -> str:
     return " ".join(
         [text, *(name for name in map(attachment_label, attachments) if name not in text)]
     )

@@ -1,14 +1,16 @@
 """Span attributes for models, tools and messages, by OpenTelemetry's GenAI conventions."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
 from clickpen.llm.chain import Chain
 from clickpen.llm.local.model import LocalModel
-from clickpen.llm.messages import Assistant, Message, Reply, ToolCall, ToolResult
-from clickpen.llm.model import Model
+from clickpen.llm.messages import Assistant, Document, Image, Message, Reply, ToolCall, ToolResult
+from clickpen.llm.model import Model, model_label, request_settings
+from clickpen.llm.prices import priced
 from clickpen.llm.providers.http_model import HttpModel
 
 _FLOAT_OPTIONS = ("frequency_penalty", "presence_penalty", "temperature", "top_p")
@@ -23,13 +25,23 @@ def model_attributes(model: Model) -> dict[str, Any]:
         provider, name, extra = "llama.cpp", model.source, {}
     else:
         kind = type(model).__name__
-        return {"gen_ai.provider.name": kind, "gen_ai.request.model": kind}
-    for option in (*_FLOAT_OPTIONS, *_INT_OPTIONS):
-        if isinstance(value := model._options.get(option), int | float):
-            key = "max_tokens" if option.startswith("max_") else option
-            extra[f"gen_ai.request.{key}"] = int(value) if option in _INT_OPTIONS else float(value)
+        return {"gen_ai.provider.name": kind, "gen_ai.request.model": kind} | _option_attributes({})
     named = {"gen_ai.provider.name": provider, "gen_ai.request.model": name}
-    return named | extra | {"gen_ai.request.stream": True}
+    return named | extra | _option_attributes(model._options) | {"gen_ai.request.stream": True}
+
+
+def _option_attributes(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a model's options, with the settings of the current request merged over them."""
+    options, attributes = {**options, **request_settings()}, dict[str, Any]()
+    for option in (*_FLOAT_OPTIONS, *_INT_OPTIONS):
+        if isinstance(value := options.get(option), int | float):
+            key = "max_tokens" if option.startswith("max_") else option
+            number = int(value) if option in _INT_OPTIONS else float(value)
+            attributes[f"gen_ai.request.{key}"] = number
+    if choice := options.get("tool_choice"):
+        text = choice if isinstance(choice, str) else _json(choice)
+        attributes["clickpen.request.tool_choice"] = text
+    return attributes
 
 
 def _server_address(model: HttpModel) -> dict[str, Any]:
@@ -48,15 +60,21 @@ def chain_attributes(chain: Chain) -> dict[str, str]:
     return system | {"gen_ai.input.messages": _json(list(map(_message, messages)))}
 
 
-def reply_attributes(reply: Reply, content: bool) -> dict[str, Any]:
+def reply_attributes(model: Model, reply: Reply, content: bool) -> dict[str, Any]:
     finish = {"refusal": "content_filter", "length": "length"}.get(reply.finish)
     finish = finish or ("tool_call" if reply.message.calls else "stop")
-    attributes = {
+    attributes: dict[str, Any] = {
         "gen_ai.response.finish_reasons": [finish],
         "gen_ai.usage.input_tokens": reply.usage.input_tokens,
         "gen_ai.usage.output_tokens": reply.usage.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": reply.usage.cached_tokens,
+        "gen_ai.usage.cache_creation.input_tokens": reply.usage.cache_write_tokens,
     }
+    label = model_label(model)
+    answered = (reply.usage.models or (label,))[-1].removeprefix(label.partition(":")[0] + ":")
+    attributes["gen_ai.response.model"] = encodable(answered)
+    if (dollars := priced(reply, model).usage.dollars) is not None:
+        attributes["clickpen.usage.dollars"] = dollars
     if content:
         message = _message(reply.message) | {"finish_reason": finish}
         attributes["gen_ai.output.messages"] = _json([message])
@@ -81,12 +99,16 @@ def encodable(value: Any) -> Any:
 def _message(message: Message) -> dict[str, Any]:
     if isinstance(message, ToolResult):
         result = {"type": "tool_call_response", "id": message.call_id, "response": message.text}
-        return {"role": "tool", "parts": [result]}
+        return {"role": "tool", "parts": [result, *map(_file, message.attachments)]}
     if isinstance(message, Assistant):
         return {"role": "assistant", "parts": [*_text(message.text), *map(_call, message.calls)]}
-    # A file's bytes are left out, because they would repeat in the span of every later request.
-    files = [{"type": "clickpen.file", "mime_type": f.media_type} for f in message.attachments]
-    return {"role": "user", "parts": [*_text(message.text), *files]}
+    return {"role": "user", "parts": [*_text(message.text), *map(_file, message.attachments)]}
+
+
+def _file(file: Image | Document) -> dict[str, str]:
+    """The bytes are left out, because they would repeat in the span of every later request."""
+    name = {"name": file.name} if file.name else {}
+    return {"type": "clickpen.file", "mime_type": file.media_type} | name
 
 
 def _text(text: str) -> list[dict[str, str]]:

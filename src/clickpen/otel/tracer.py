@@ -33,12 +33,13 @@ from clickpen.core.run_tree import RunEffect, RunTree
 from clickpen.core.snapshot import Snapshot, parent_of
 from clickpen.core.updates import Emitted, Retrying, Transition
 from clickpen.flows.conversation import Conversation
-from clickpen.flows.protocol import marked_kind
+from clickpen.flows.protocol import Outcome, marked_kind
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Reply, ToolCall, ToolResult
 from clickpen.llm.model import Model, OnText
 from clickpen.llm.output import Schema, represent
-from clickpen.llm.tools import Tool
+from clickpen.llm.text import with_labels
+from clickpen.llm.tools import COLLECTED, Tool
 from clickpen.otel import genai
 from clickpen.otel.genai import encodable
 from clickpen.runtime.logs import log, log_fields
@@ -79,13 +80,14 @@ class OtelTracer:
     ) -> Reply:
         attributes = genai.model_attributes(model)
         attributes |= {"gen_ai.operation.name": "chat", "gen_ai.output.type": schema and "json"}
+        attributes["clickpen.request.tools"] = [encodable(tool.name) for tool in tools] or None
         name = f"chat {attributes['gen_ai.request.model']}"
         attributes = _CURRENT_TASK.get().attributes | attributes
         with self.activate(self.start(name, None, attributes, SpanKind.CLIENT)) as span:
             if content := self.content and span.is_recording():
                 span.set_attributes(genai.chain_attributes(chain))
             reply = await model.request(chain, tools, schema, on_text)
-            span.set_attributes(genai.reply_attributes(reply, content))
+            span.set_attributes(genai.reply_attributes(model, reply, content))
             return reply
 
     async def tool(self, name: str, arguments: str, work: Callable[[], Awaitable[T]]) -> T:
@@ -95,7 +97,7 @@ class OtelTracer:
         attributes = current.attributes | genai.call_attributes(call, self.content)
         with self.activate(self.start(f"execute_tool {name}", None, attributes)) as span:
             result = await work()
-            text = encodable(result.text if isinstance(result, ToolResult) else result)
+            text = encodable(_result_text(result))
             if isinstance(result, ToolResult) and result.error:  # Hooks have replaced the error.
                 span.set_attribute("error.type", "tool_error")
                 span.set_status(StatusCode.ERROR, text if self.content else None)
@@ -343,6 +345,8 @@ class RunSpans:
             outcome, error = "stopped", None
         how = outcome if isinstance(outcome, str) else "failed" if error else "done"
         flow.span.set_attribute("clickpen.outcome", how)
+        if (dollars := _total_dollars(outcome)) is not None:
+            flow.span.set_attribute("clickpen.total_dollars", dollars)
         if flow.tool_span and self._tracer.content and isinstance(outcome, Done):
             result = outcome.value.output if isinstance(outcome.value, HasOutput) else outcome.value
             flow.tool_span.set_attribute("gen_ai.tool.call.result", encodable(represent(result)))
@@ -350,6 +354,21 @@ class RunSpans:
             if error:
                 self._tracer.record_error(span, error)
             span.end()
+
+
+def _result_text(result: object) -> str:
+    """Return a tool's result, with its attachments by name."""
+    if isinstance(result, ToolResult):
+        return with_labels(result.text, result.attachments)
+    collected = COLLECTED.get()
+    return with_labels(str(result), collected.files if collected else ())
+
+
+def _total_dollars(outcome: Done | Failed | str) -> float | None:
+    match outcome:
+        case Done(Outcome(usage=usage)) | Failed(partial=Outcome(usage=usage)):
+            return usage.dollars
+    return None
 
 
 def _depth(run: Snapshot, path: tuple[str, ...]) -> int:

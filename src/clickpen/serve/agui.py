@@ -116,6 +116,8 @@ class AgUiTranslator:
         self.answer: Any = None
         self._messages = list(request.messages)  # mirrors the client's list
         self._open_texts: dict[Any, tuple[str, list[str]]] = {}  # message id and deltas, by task
+        self._open_reasoning: dict[Any, tuple[str, list[str]]] = {}  # the same, by attempt
+        self._reasoning_ids: dict[Any, list[str]] = {}  # all such messages of each open attempt
         self._last_text: ag.AssistantMessage | None = None
         self._open_calls: set[str] = set()  # tool calls that the client has no result for
         for message in request.messages:
@@ -128,13 +130,24 @@ class AgUiTranslator:
         match event.kind, event.data:
             case "progress", {"value": str(text), "key": key, "path": path} if text:
                 if self._open_calls.isdisjoint(path):  # Skip the text of a flow used as a tool.
+                    yield from self._close_reasoning(_attempt_of(event.data))
                     yield from self._append_text((key, *path), text)
+            case "reasoning", {"value": str(text), "path": path} if text:
+                if self._open_calls.isdisjoint(path):
+                    yield from self._append_reasoning(_attempt_of(event.data), text)
+            case "partial_output", {"value": value, "path": path}:
+                if self._open_calls.isdisjoint(path):
+                    yield _custom_event(event.kind, value)
+            case "tool_progress", {"value": value, "key": key}:
+                yield _custom_event(event.kind, {"toolCallId": key, "value": value})
             case "step", {"event": signal, "updates": updates}:
-                for update in updates:
-                    if update["kind"] == "retrying":
-                        yield from self._retract_text((update["key"], *update["path"]))
+                retries = [update for update in updates if update["kind"] == "retrying"]
+                for update in retries:
+                    yield from self._retract(update)
                 if signal == "Finished":
                     yield from self._close_texts()
+                    if not retries:  # The next request has the same key and attempt.
+                        self._reasoning_ids.clear()
                 for update in updates:
                     yield from self._translate_update(update)
 
@@ -144,8 +157,11 @@ class AgUiTranslator:
                 yield from self._tool_call(id, name, json.dumps(arguments))
             case {"type": "ToolCall", "value": {"id": id, "name": name, "arguments": arguments}}:
                 yield from self._tool_call(id, name, arguments)
-            case {"type": "ToolResult", "value": {"call_id": id, "text": text}}:
+            case {"type": "ToolResult", "value": {"call_id": id, "text": text} as value}:
                 if id in self._open_calls:
+                    files = value.get("attachments", ())
+                    names = (file["name"] or file["url"] or file["media_type"] for file in files)
+                    text = " ".join([text, *(f"[{name}]" for name in names if name not in text)])
                     self._open_calls.remove(id)
                     result = ag.ToolMessage(id=_new_id(), tool_call_id=id, content=_utf8(text))
                     self._messages.append(result)
@@ -177,7 +193,7 @@ class AgUiTranslator:
         text = _utf8(answer if isinstance(answer, str) else json.dumps(answer))
         last = self._last_text or next(reversed(self._messages), None)
         shown = (last.content or "").strip() if isinstance(last, ag.AssistantMessage) else ""
-        if answer is None or shown == text.strip():
+        if answer is None or shown == text.strip() or _is_json_of(answer, shown):
             return
         if self._last_text and shown in text:
             yield self._snapshot_without(self._last_text.id)
@@ -192,21 +208,42 @@ class AgUiTranslator:
         deltas.append(_utf8(text))
         yield ag.TextMessageContentEvent(message_id=id, delta=deltas[-1])
 
+    def _append_reasoning(self, task: Any, text: str) -> Events:
+        if task not in self._open_reasoning:
+            self._open_reasoning[task] = (id := _new_id()), []
+            self._reasoning_ids.setdefault(task, []).append(id)
+            yield ag.ReasoningStartEvent(message_id=id)
+            yield ag.ReasoningMessageStartEvent(message_id=id, role="reasoning")
+        id, deltas = self._open_reasoning[task]
+        deltas.append(_utf8(text))
+        yield ag.ReasoningMessageContentEvent(message_id=id, delta=deltas[-1])
+
+    def _close_reasoning(self, task: Any) -> Events:
+        if task in self._open_reasoning:
+            id, deltas = self._open_reasoning.pop(task)
+            self._messages.append(ag.ReasoningMessage(id=id, content="".join(deltas)))
+            yield ag.ReasoningMessageEndEvent(message_id=id)
+            yield ag.ReasoningEndEvent(message_id=id)
+
     def _close_texts(self) -> Events:
+        for task in list(self._open_reasoning):
+            yield from self._close_reasoning(task)
         for id, deltas in self._open_texts.values():
             self._last_text = ag.AssistantMessage(id=id, content="".join(deltas))
             self._messages.append(self._last_text)
             yield ag.TextMessageEndEvent(message_id=id)
         self._open_texts.clear()
 
-    def _retract_text(self, task: Any) -> Events:
-        if task in self._open_texts:
-            id = self._open_texts[task][0]
+    def _retract(self, retrying: dict[str, Any]) -> Events:
+        ids = self._reasoning_ids.pop(_attempt_of(retrying), [])
+        if (task := (retrying["key"], *retrying["path"])) in self._open_texts:
+            ids = [*ids, self._open_texts[task][0]]
+        if ids:
             yield from self._close_texts()
-            yield self._snapshot_without(id)
+            yield self._snapshot_without(*ids)
 
-    def _snapshot_without(self, id: str) -> ag.BaseEvent:
-        self._messages = [message for message in self._messages if message.id != id]
+    def _snapshot_without(self, *ids: str) -> ag.BaseEvent:
+        self._messages = [message for message in self._messages if message.id not in ids]
         self._last_text = None
         return ag.MessagesSnapshotEvent(messages=self._messages)
 
@@ -321,6 +358,21 @@ def _interrupt(approval: Approval) -> ag.Interrupt:
         tool_call_id=approval.key,
         response_schema=_RESUME_SCHEMA,
     )
+
+
+def _attempt_of(update: dict[str, Any]) -> tuple[Any, ...]:
+    """Identify an attempt, whose progress may arrive before the step that failed the last one."""
+    return update["attempt"], update["key"], *update["path"]
+
+
+def _is_json_of(answer: Any, text: str) -> bool:
+    with contextlib.suppress(ValueError, RecursionError):
+        return not isinstance(answer, str) and bool(json.loads(text) == answer)
+    return False
+
+
+def _custom_event(name: str, value: Any) -> ag.CustomEvent:
+    return ag.CustomEvent(name=name, value=json.loads(_utf8(json.dumps(value, ensure_ascii=False))))
 
 
 def _encode(events: Iterable[ag.BaseEvent]) -> str:

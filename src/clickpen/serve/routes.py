@@ -11,6 +11,7 @@ from fastapi.sse import EventSourceResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from clickpen.core.approvals import Decision
+from clickpen.llm.messages import Usage
 from clickpen.runtime.ref import Ref
 from clickpen.serve import schemas
 from clickpen.serve.auth import id_prefix
@@ -21,7 +22,7 @@ from clickpen.serve.sse import SSE_HEADERS
 from clickpen.store import RunInfo, Unreadable
 from clickpen.store.history import Status
 from clickpen.store.inbox import ENDED
-from clickpen.store.records import SnapshotRecord
+from clickpen.store.records import SnapshotRecord, view_as
 from clickpen.store.store import StepReader
 
 MAX_PAGE = 1_000
@@ -197,7 +198,9 @@ async def events(
     after: Annotated[int, Query(ge=0, le=MAX_STEP, description="The last step to skip.")] = 0,
     last: Annotated[str, Header(alias="Last-Event-ID", pattern=r"^([0-9]{1,15}(-end)?)?$")] = "",
 ) -> Response:
-    """Server-sent events: `step`, `progress`, `gap`, `status` and `end`."""
+    """Server-sent events: `step`, `gap`, `status` and `end`, and from tasks `progress`,
+    `reasoning`, `partial_output` and `tool_progress`.
+    """
     info = await ctx.get_run(id)
     if last == f"{info.step}-end":
         return Response(status_code=204)  # A browser stops reconnecting after a 204.
@@ -240,7 +243,11 @@ def _is_busy(run: dict[str, Any]) -> bool:
 async def _run_response(ctx: RequestContext, id: str, status: int = 200) -> Response:
     info = await ctx.get_run(id)
     body = schemas.run_json(info, ctx.access.may_inspect)
-    if info.status == "done":
+    with_usage = ctx.access.may_inspect and info.status in ("done", "failed", "idle")
+    if info.status == "done" or with_usage:
         root = SnapshotRecord((await ctx.store.dump(info.id))[info.id])
-        body["output"] = schemas.stored_json(root.result, ctx.machine_of(info), as_output=True)
+        if info.status == "done":
+            body["output"] = schemas.stored_json(root.result, ctx.machine_of(info), as_output=True)
+        if with_usage and (usage := view_as(Usage, root.usage)):
+            body["usage"] = schemas.jsonable(usage)
     return JsonResponse(body, status)

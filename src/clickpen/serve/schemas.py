@@ -10,7 +10,7 @@ the OpenAPI document. Otherwise it is converted field by field.
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from enum import EnumType
 from typing import Any, NotRequired, Union, get_args, get_origin
 
@@ -30,13 +30,13 @@ from clickpen.core.updates import Emitted, Retrying, Transition
 from clickpen.flows.answer import Answer
 from clickpen.flows.react import ReAct
 from clickpen.llm.chain import Chain
-from clickpen.llm.messages import ToolResult
+from clickpen.llm.messages import ToolResult, Usage
 from clickpen.llm.text import to_records
 from clickpen.serve.errors import ApiError, error_body, invalid_request, redact, redacted_line
 from clickpen.store import RunInfo, Unreadable, history, inbox
 from clickpen.store.codec import codec_of, compact_json
 from clickpen.store.history import Status
-from clickpen.store.records import is_a, output_of, tag_of, untagged, view_as
+from clickpen.store.records import is_a, output_of, tag_of, untagged, view_as, without_file_data
 from clickpen.store.tags import class_name, short_tag
 
 _CONFIG = ConfigDict(arbitrary_types_allowed=True, val_json_bytes="base64", ser_json_bytes="base64")
@@ -170,6 +170,7 @@ class Run(TypedDict):
     error: str | None
     approvals: list[Approval]
     output: NotRequired[Any]
+    usage: NotRequired[Usage]
 
 
 class Step(TypedDict):
@@ -200,7 +201,7 @@ def step_json(
     """Return a `Step`. No guardrail has checked its `content`, so that needs `may_inspect`."""
     updates = [_update_json(update, machine) for update in step.updates]
     body = {"number": step.number, "time": step.time, "event": step.event, "updates": updates}
-    return body | {"content": untagged(_redact_errors(step.content, True))} if may_inspect else body
+    return body | {"content": _plain_json(step.content, True)} if may_inspect else body
 
 
 def _update_json(update: Any, machine: AnyMachine | None) -> dict[str, Any]:
@@ -230,8 +231,10 @@ def jsonable(value: Any) -> Any:
             return to_records(value.system, value)
         case BaseException():
             return error_body(value)
-        case ToolResult(error=True):
-            return _fields_json(value) | {"text": redact(value.text)}
+        case ToolResult(_, text, error, files):
+            named = [{"media_type": f.media_type, "name": f.name, "url": f.url} for f in files]
+            body = _fields_json(replace(value, attachments=()) if files else value)
+            return body | {"text": redact(text) if error else text, "attachments": named}
         case list() | tuple() | set() | frozenset() | Seq():
             return [jsonable(item) for item in value]
         case dict():
@@ -261,7 +264,11 @@ def stored_json(node: Any, machine: AnyMachine | None, as_output: bool = False) 
         with suppress(Unreadable):
             value = codec_of(machine).loads(compact_json(node))
             return jsonable(value.output if as_output and isinstance(value, HasOutput) else value)
-    return untagged(_redact_errors(output_of(node) if as_output else node, False))
+    return _plain_json(output_of(node) if as_output else node, False)
+
+
+def _plain_json(node: Any, may_inspect: bool) -> Any:
+    return untagged(_redact_errors(without_file_data(node), may_inspect))
 
 
 def _redact_errors(node: Any, may_inspect: bool) -> Any:

@@ -17,7 +17,15 @@ from itertools import islice
 from typing import Any, Literal
 
 from clickpen.core.machine import AnyMachine
-from clickpen.core.updates import Gap, Progress, Transition, Update
+from clickpen.core.updates import (
+    Gap,
+    PartialOutput,
+    Progress,
+    Reasoning,
+    ToolProgress,
+    Transition,
+    Update,
+)
 from clickpen.runtime.logs import log
 from clickpen.runtime.runtime import Runtime
 from clickpen.runtime.stream import Stream
@@ -34,9 +42,19 @@ PING_SECONDS = 15.0  # A proxy may drop a connection that is silent for longer.
 SSE_HEADERS = {"X-Accel-Buffering": "no"}  # Otherwise nginx buffers the events.
 
 
+TaskEventKind = Literal["progress", "reasoning", "partial_output", "tool_progress"]
+
+_TASK_EVENTS: dict[type, TaskEventKind] = {
+    Progress: "progress",
+    Reasoning: "reasoning",
+    PartialOutput: "partial_output",
+    ToolProgress: "tool_progress",
+}
+
+
 @dataclass(frozen=True)
 class SseEvent:
-    kind: Literal["step", "progress", "gap", "status", "end", "ping"]
+    kind: Literal["step", "gap", "status", "end", "ping"] | TaskEventKind
     data: Any = None
     id: str | None = None
 
@@ -132,7 +150,7 @@ class EventStream:
     async def _listen(self, stream: Stream) -> None:
         with contextlib.suppress(Exception):  # The store records how the run ended.
             async for update in stream:
-                if isinstance(update, Transition | Progress | Gap):
+                if isinstance(update, Transition | Gap) or type(update) in _TASK_EVENTS:
                     self._updates.append(update)
                     self._on_update.set()
         self._on_update.set()
@@ -187,9 +205,9 @@ class EventStream:
         return before - len(self._updates)
 
     def _publish_progress(self, update: Update) -> None:
-        if isinstance(update, Progress):
+        if kind := _TASK_EVENTS.get(type(update)):
             try:
-                self._publish(SseEvent("progress", jsonable(update)))
+                self._publish(SseEvent(kind, jsonable(update)))
             except (ValueError, RecursionError):  # Progress is not stored, so it can be anything.
                 self._publish(_MISSED_PROGRESS)
         elif isinstance(update, Gap):

@@ -28,6 +28,16 @@ LIST_TAGS = ("tuple", "set", "frozenset", SEQ)
 
 _tag: Callable[[Any], str] = cache(short_tag)
 
+# A task returns these library subclasses, and a reader takes each for its base class as well.
+_SUBCLASS_TAGS = {"@Reply": ("@DetailedReply",), "@ToolResult": ("@ResultWithMemory",)}
+_FILE_TAGS = ("@Image", "@Document")
+
+
+@cache
+def tags_of(cls: Any) -> tuple[str, ...]:
+    """Return the tags under which a value of this library class may be stored."""
+    return _tag(cls), *_SUBCLASS_TAGS.get(_tag(cls), ())
+
 
 class SnapshotRecord:
     def __init__(self, node: Json) -> None:
@@ -45,6 +55,15 @@ class SnapshotRecord:
         """The value that the run ended with, or None if it has failed or is still running."""
         outcome = view(Done | Failed, self.outcome)
         return outcome.value if isinstance(outcome, Done) else None
+
+    @property
+    def usage(self) -> Json:
+        """The `Usage` in the run's result, or else in its outermost flow's data, or None."""
+        for node in (self.result, *(frame.data for frame in self.frames[:1])):
+            match fields_in(node) if isinstance(node, dict) else None:
+                case {"usage": {"@Usage": _} as usage}:
+                    return usage
+        return None
 
     @property
     def down(self) -> Json:
@@ -150,7 +169,8 @@ def view(hint: Any, node: Json) -> Any:
 
     Fields are read by their annotations in the same way, and so are tuples and floats. Everything
     else stays JSON: chains, dicts, errors, and the machine's values in fields of type `Any`.
-    A user's subclass is read as the first class in `hint` whose fields it has.
+    A user's subclass is read as the class in `hint` with which it shares the most fields. A field
+    that was added after the value was stored gets its default.
     """
     if not isinstance(node, dict):
         return node
@@ -164,7 +184,8 @@ def view(hint: Any, node: Json) -> Any:
         return tuple(view(get_args(found)[0], item) for item in contents)
     value = object.__new__(found)
     for name, field_hint in _field_hints(found).items():
-        object.__setattr__(value, name, view(field_hint, contents[name]))
+        item = view(field_hint, contents[name]) if name in contents else _defaults(found)[name]
+        object.__setattr__(value, name, item)
     return value
 
 
@@ -172,7 +193,14 @@ def _matching_base(tag: str, contents: Json, hints: dict[str, Any]) -> Any:
     if tag.startswith("@") or not isinstance(contents, dict):
         return None
     classes = (cls for name, cls in hints.items() if name.startswith("@"))
-    return next((cls for cls in classes if _field_hints(cls).keys() <= contents.keys()), None)
+    fitting = (c for c in classes if _field_hints(c).keys() <= contents.keys() | _defaults(c))
+    return max(fitting, key=lambda c: len(_field_hints(c).keys() & contents.keys()), default=None)
+
+
+@cache
+def _defaults(cls: Any) -> dict[str, Any]:
+    fields = dataclasses.fields(cls)
+    return {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
 
 
 @cache
@@ -183,7 +211,7 @@ def _hints_by_tag(hint: Any) -> dict[str, Any]:
         if cls is tuple:
             found["tuple"] = member
         elif (cls is float or dataclasses.is_dataclass(cls)) and _tag(cls) != CHAIN:
-            found[_tag(cls)] = cls
+            found |= dict.fromkeys(tags_of(get_origin(member) or member), cls)
     return found
 
 
@@ -200,12 +228,12 @@ def view_as(cls: type[T], node: Json) -> T | None:
 
 def is_a(node: Json, *classes: type) -> bool:
     """Return True if the node is tagged as one of these library classes."""
-    return isinstance(node, dict) and any(_tag(cls) in node for cls in classes)
+    return isinstance(node, dict) and any(tag in node for cls in classes for tag in tags_of(cls))
 
 
 def may_contain(text: str, *classes: type) -> bool:
     """Return False if this JSON text has no value of these library classes. Nothing is parsed."""
-    return any(f'{{"{_tag(cls)}":' in text for cls in classes)
+    return any(f'{{"{tag}":' in text for cls in classes for tag in tags_of(cls))
 
 
 def tag_of(node: Json) -> str:
@@ -225,28 +253,69 @@ def blank_fields(node: Json, *names: str) -> Json:
 
 def find_all(cls: type, *nodes: Json) -> list[Json]:
     """Return each outermost value of this library class in these nodes."""
-    return _find_tagged(_tag(cls), nodes)
+    return _find_tagged(tags_of(cls), nodes)
 
 
 def chains_in(*nodes: Json) -> list[ChainRecord]:
     return [
         ChainRecord(fields["system"], fields["opening"], fields["messages"][SEQ], {CHAIN: fields})
-        for fields in map(fields_in, _find_tagged(CHAIN, nodes))
+        for fields in map(fields_in, _find_tagged((CHAIN,), nodes))
     ]
 
 
-def _find_tagged(tag: str, nodes: tuple[Json, ...]) -> list[Json]:
+def _find_tagged(tags: tuple[str, ...], nodes: tuple[Json, ...]) -> list[Json]:
     found, pending = [], list(nodes)
     for node in pending:
         if isinstance(node, list):
             pending += node
         elif isinstance(node, dict):
             ((name, contents),) = node.items()
-            if name == tag:
+            if name in tags:
                 found.append(node)
             else:
                 pending += contents.values() if isinstance(contents, dict) else [contents]
     return found
+
+
+class RequestRecord(NamedTuple):
+    """A stored `SentRequest`: what a model received after the hooks had run."""
+
+    chain: ChainRecord
+    model: str
+    tools: list[str]
+    settings: dict[str, Any]
+    schema: str | None
+
+    def facts(self) -> list[str]:
+        """Return all but the chain, as phrases for a person."""
+        facts = [f"model {self.model}", f"tools: {', '.join(self.tools) or 'none'}"]
+        facts += [f"{name}={compact_json(value)}" for name, value in self.settings.items()]
+        return [*facts, f"output type {self.schema}"] if self.schema else facts
+
+
+def sent_request(signal: Json) -> RequestRecord | None:
+    """Return the request that a task's reply records. It has none if no hook took part."""
+    for reply in _find_tagged(_SUBCLASS_TAGS["@Reply"], (signal,)):
+        if sent := fields_in(reply)["sent"]:
+            fields = fields_in(sent)
+            rest = (untagged(fields[name]) for name in RequestRecord._fields[1:])
+            return RequestRecord(chains_in(fields["chain"])[0], *rest)
+    return None
+
+
+def without_file_data(node: Json, in_result: bool = False) -> Json:
+    """Return a copy in which the attachments of tool results have no `data`."""
+    if isinstance(node, list):
+        return [without_file_data(item, in_result) for item in node]
+    if not isinstance(node, dict):
+        return node
+    ((tag, contents),) = node.items()
+    if not isinstance(contents, dict):
+        return {tag: without_file_data(contents, in_result)}
+    if in_result and tag in _FILE_TAGS:
+        return {tag: {name: item for name, item in contents.items() if name != "data"}}
+    in_result = in_result or tag == "@ToolResult" or tag in _SUBCLASS_TAGS["@ToolResult"]
+    return {tag: {name: without_file_data(item, in_result) for name, item in contents.items()}}
 
 
 def output_of(result: Json) -> Json:
@@ -281,7 +350,7 @@ def untagged(node: Any) -> Any:
 
 
 def format_value(node: Any) -> str:
-    """Format a stored value like `repr`, but omit chains and the library's empty fields."""
+    """Format a stored value like `repr`, but omit chains, files' data and empty library fields."""
     if isinstance(node, list):
         return f"[{', '.join(map(format_value, node))}]"
     if not isinstance(node, dict):
@@ -297,6 +366,8 @@ def format_value(node: Any) -> str:
         return (
             f"{{{', '.join(f'{key!r}: {format_value(item)}' for key, item in contents.items())}}}"
         )
+    if tag in _FILE_TAGS:
+        contents = contents | {"data": None}
     empty: tuple[Any, ...] = (None, "", {"tuple": []}) if tag[0] == "@" else ()
     fields = [
         f"{k}={format_value(v)}" for k, v in contents.items() if v not in empty and k[0] != "$"

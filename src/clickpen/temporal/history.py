@@ -14,7 +14,7 @@ import json
 import math
 from collections.abc import Callable, Iterable
 from itertools import groupby
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 from temporalio.api.common.v1 import Payloads, WorkflowExecution
 from temporalio.api.history.v1 import HistoryEvent
@@ -27,7 +27,7 @@ from clickpen.core.events import Done, Failed
 from clickpen.core.machine import AnyMachine
 from clickpen.core.run_tree import RunTree
 from clickpen.core.snapshot import parent_of
-from clickpen.core.updates import Gap, Progress, Update
+from clickpen.core.updates import Gap, Progress, TaskUpdate, Update
 from clickpen.runtime.commit_builder import gates_of
 from clickpen.runtime.process import Host
 from clickpen.runtime.stream import nearest_publisher
@@ -46,6 +46,9 @@ from clickpen.temporal.payloads import DECISION, BatchResult, InboxItem, Progres
 from clickpen.temporal.record import ACCEPTED, FORGOTTEN, BatchRecord, RunMetadata, find_task
 
 PROGRESS_INTERVAL = 0.1  # seconds between heartbeats that carry progress, and between their reads
+SUPERSEDED = ""  # stands in a window of progress for a value that a later one has replaced
+
+_UPDATE_KINDS = {kind.__name__: kind for kind in get_args(TaskUpdate)}
 
 _CLOSE_REASONS = {
     "workflow_execution_completed": "has ended",
@@ -303,11 +306,15 @@ class TemporalView(RunView):
         if first > count:
             publisher.publish(Gap(first - count), frame.place.via)
         for text in texts[max(0, count - first) :]:
+            if text == SUPERSEDED:
+                continue
             update: Update = Gap(1)
             with contextlib.suppress(Unreadable):
                 if text is not None:
-                    value = codec_of(self.machine).loads(text)
-                    update = Progress(value, task.key, task.attempt, frame.place.path)
+                    name, _, rest = text.partition(" ")
+                    kind = _UPDATE_KINDS.get(name)
+                    value = codec_of(self.machine).loads(rest if kind else text)
+                    update = (kind or Progress)(value, task.key, task.attempt, frame.place.path)
             publisher.publish(update, frame.place.via)
 
     async def _follow(self) -> None:

@@ -9,6 +9,7 @@ import contextlib
 import threading
 import time
 from collections import OrderedDict, deque
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -25,6 +26,7 @@ from clickpen.core.signals import Finished
 from clickpen.core.snapshot import Snapshot, lineage, parent_of, root_of
 from clickpen.core.step_state import work_id_of
 from clickpen.core.tasks import start_effect
+from clickpen.core.updates import PartialOutput, Tagged
 from clickpen.runtime.clients import Clients
 from clickpen.runtime.logs import log
 from clickpen.runtime.process import run_task, wait_cancelled
@@ -32,7 +34,7 @@ from clickpen.store.codec import Codec, codec_of
 from clickpen.store.errors import StoreError, Unreadable
 from clickpen.store.row_writer import storable_signal
 from clickpen.temporal.client import TemporalClient
-from clickpen.temporal.history import PROGRESS_INTERVAL, HistoryReader
+from clickpen.temporal.history import PROGRESS_INTERVAL, SUPERSEDED, HistoryReader
 from clickpen.temporal.payloads import TASK_ACTIVITY, InboxItem, ProgressWindow, TaskCommand
 from clickpen.temporal.record import ResultWriter, find_task
 from clickpen.temporal.step_activity import MAX_LOADED
@@ -41,27 +43,49 @@ HEARTBEAT_INTERVAL = 1.0  # seconds, without progress. A cancellation arrives in
 WINDOW_SECONDS, WINDOW_CHARS = 3.0, 32_000  # how much progress a subscriber can still get
 
 
+@dataclass(slots=True)
+class _BufferedValue:
+    time: float
+    text: str | None
+
+    def clear(self) -> int:
+        """Drop the text, and return its length."""
+        size, self.text = len(self.text or ""), SUPERSEDED
+        return size
+
+
 class ProgressBuffer:
-    """A task's latest progress values, as text. An unstorable value is None."""
+    """A task's latest progress values, as text. An unstorable value is None.
+
+    A `Tagged` value's JSON follows the name of its kind and a space. Only the latest partial output
+    is kept, and only if it is small, so that partial outputs never push out the answer's text.
+    """
 
     def __init__(self, codec: Codec) -> None:
         self._codec, self._lock = codec, threading.Lock()
-        self._items: deque[tuple[float, str | None]] = deque()
+        self._items: deque[_BufferedValue] = deque()
+        self._partial = _BufferedValue(0, SUPERSEDED)
         self._size = self.count = 0
 
     def add(self, value: object) -> None:
         text, items = None, self._items
+        kind, value = (value.kind, value.value) if type(value) is Tagged else (None, value)
         with contextlib.suppress(Unstorable):
-            text = self._codec.dumps(value)
+            text = (f"{kind.__name__} " if kind else "") + self._codec.dumps(value)
+        if kind is PartialOutput and len(text or "") > WINDOW_CHARS // 2:
+            return
         with self._lock:
-            items.append((now := time.monotonic(), text))
+            items.append(item := _BufferedValue(now := time.monotonic(), text))
             self._size, self.count = self._size + len(text or "") + 5, self.count + 1
-            while items and (self._size > WINDOW_CHARS or items[0][0] < now - WINDOW_SECONDS):
-                self._size -= len(items.popleft()[1] or "") + 5
+            if kind is PartialOutput:
+                self._size -= self._partial.clear()
+                self._partial = item
+            while items and (self._size > WINDOW_CHARS or items[0].time < now - WINDOW_SECONDS):
+                self._size -= items.popleft().clear() + 5
 
     def window(self) -> ProgressWindow | None:
         with self._lock:
-            texts = [text for _, text in self._items]
+            texts = [item.text for item in self._items]
             return [self.count - len(texts), *texts] if self.count else None
 
 

@@ -19,6 +19,8 @@ from clickpen.core import events
 from clickpen.core.approvals import Approval
 from clickpen.core.blueprint import blueprint
 from clickpen.core.machine import AnyMachine
+from clickpen.flows.answer import Answer
+from clickpen.flows.model_loop import ModelLoop
 from clickpen.serve.auth import id_prefix
 from clickpen.serve.context import Ctx, no_machine
 from clickpen.serve.errors import ApiError, redact, redacted_line
@@ -70,6 +72,16 @@ class Inspector:
             members, codec = blueprint(served.machine).machines, codec_of(served.machine)
             charts[name] = {flow: declared_chart(member, codec) for flow, member in members.items()}
         return charts
+
+    @cached_property
+    def without_hooks(self) -> set[str]:
+        """The machines whose models get exactly the chain that a task was given."""
+
+        def has_hooks(machine: AnyMachine) -> bool:
+            flows = (info.machine for info in blueprint(machine).machines.values())
+            return any(f._requester.hooks for f in flows if isinstance(f, Answer | ModelLoop))
+
+        return {name for name, served in self.machines.items() if not has_hooks(served.machine)}
 
     @cached_property
     def forms(self) -> list[dict[str, Any]]:
@@ -253,7 +265,8 @@ async def one_step(
     declared = inspector.charts.get(info.machine, {})
     stats = RunStats() if declared else await inspector.stats(ctx.store, info)
     expanded = dict.fromkeys(open.split(","), True) | dict.fromkeys(closed.split(","), False)
-    view = StepView(info.machine, declared, stats, expanded, aspect, chain, messages)
+    hooks = info.machine not in inspector.without_hooks
+    view = StepView(info.machine, declared, stats, expanded, aspect, chain, messages, hooks)
     return JsonResponse(await asyncio.to_thread(view.render, reader, rows[0]))
 
 

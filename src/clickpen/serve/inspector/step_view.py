@@ -12,7 +12,17 @@ from clickpen.core.signals import Decide, Expired, Finished
 from clickpen.core.snapshot import PendingWork, Task, Timer
 from clickpen.core.updates import Emitted
 from clickpen.flows.conversation import Answered
-from clickpen.llm.messages import Assistant, Message, Reply, ToolCall, ToolResult, Usage, User
+from clickpen.llm.messages import (
+    Assistant,
+    Document,
+    Image,
+    Message,
+    Reply,
+    ToolCall,
+    ToolResult,
+    Usage,
+    User,
+)
 from clickpen.serve.inspector import timeline
 from clickpen.serve.inspector.diagram import BoxBuilder, Chart, FlowInstance, lay_out
 from clickpen.serve.inspector.stats import RunStats
@@ -26,7 +36,10 @@ from clickpen.store.tags import class_name
 MAX_ITEMS, MAX_CHAINS = 200, 50  # in each list, and in the list of chains
 MAX_VALUE, MAX_MESSAGE = 10_000, 100_000  # characters
 
-_ATOMIC = (Usage, Reply, ToolCall, ToolResult, User, Assistant)  # A diff shows these whole.
+# A diff shows these whole.
+_ATOMIC = (Usage, Reply, ToolCall, ToolResult, User, Assistant, Image, Document)
+
+_RECEIVED = "As the model received it"
 
 Change = tuple[str, str | None, str | None]  # path, value before, value after; None is absent
 
@@ -40,6 +53,7 @@ class StepView:
     aspect: float
     chain_index: int
     max_messages: int
+    may_have_hooks: bool
 
     def render(self, reader: timeline.CachingReader, row: Row) -> dict[str, Any]:
         """Apply the reader's next row, and return the page's JSON for that step."""
@@ -50,7 +64,8 @@ class StepView:
             updates = (u.value for u in step.record.updates if isinstance(u, records.UpdateRecord))
             emitted = [reader.expand(e.value) for node in updates if (e := view_as(Emitted, node))]
             answers = [answer for node in emitted if (answer := view_as(Answered, node))]
-            chains, root = list(islice(_chains(after, step), MAX_CHAINS)), after[()].snapshot
+            chains = list(islice(_chains(after, step, self.may_have_hooks), MAX_CHAINS))
+            root = after[()].snapshot
             if answers:  # Show the kept chain first, because the last reply may be a critic's.
                 chains.sort(key=lambda chain: chain.sent)
             index = self.chain_index if self.chain_index < len(chains) else 0
@@ -175,6 +190,7 @@ class ChainView(NamedTuple):
     chain: records.ChainRecord
     sent: bool = False
     reply: Json = None
+    facts: tuple[str, ...] = ()  # the request's model, tools and settings, if they are recorded
 
     def to_json(self, max_messages: int) -> dict[str, Any]:
         return {
@@ -183,42 +199,50 @@ class ChainView(NamedTuple):
             "earlier": max(0, len(self.chain.messages) - max_messages),
             "messages": list(map(_message_json, self.chain.messages[-max_messages:])),
             "sent": self.sent,
+            "facts": list(map(truncate, self.facts[:MAX_ITEMS])),
             "reply": self.reply and _message_json(self.reply),
         }
 
 
-def _chains(flows: FlowTree, step: AppliedStep) -> Iterator[ChainView]:
+def _chains(flows: FlowTree, step: AppliedStep, hooks: bool) -> Iterator[ChainView]:
     """Yield the chain of a task that just finished, then of pending tasks, then the kept chains."""
     if isinstance(step.signal, Finished) and isinstance(step.work, Task):
         replies = records.find_all(Reply, step.stored_signal)
-        yield from _task_chain(step.work, fields_in(replies[0])["message"] if replies else None)
+        reply = fields_in(replies[0])["message"] if replies else None
+        if request := records.sent_request(step.stored_signal):
+            yield ChainView(_RECEIVED, request.chain, True, reply, tuple(request.facts()))
+            yield from _task_chain(step.work, None, True)
+        else:
+            yield from _task_chain(step.work, reply, hooks)
     for flow in flows.values():
         for work in flow.frame.work:
             if isinstance(work, Task):
-                yield from _task_chain(work, None, flow.key)
+                yield from _task_chain(work, None, hooks, flow.key)
     for via, flow in flows.items():
         if (flow.key or not via) and (chain := flow.snapshot.main_chain):
             yield ChainView(f"Kept by {flow.key or 'the run'}", chain)
 
 
-def _task_chain(task: Task, reply: Json, key: str = "") -> Iterator[ChainView]:
+def _task_chain(task: Task, reply: Json, hooks: bool, key: str = "") -> Iterator[ChainView]:
     for chain in records.chains_in(*task.args)[:1]:
         name = timeline.work_name(task)
-        is_model = reply or name == timeline.MODEL_TASK
-        title = "As the model received it" if is_model else f"As given to {name}"
+        title = _RECEIVED if reply else f"As given to {name}"
+        if not reply and name in (timeline.MODEL_TASK, timeline.SUMMARY_TASK):
+            # Only the reply records how a hook has changed the request.
+            title = "Before any hooks" if hooks else _RECEIVED
         yield ChainView(f"{title} ({key})" if key else title, chain, True, reply)
 
 
 def _message_json(node: Json) -> dict[str, Any]:
     message: Message = records.view(Message, node)
     body: dict[str, Any] = {"text": _message_text(message.text), "calls": [], "extras": []}
+    for file in () if isinstance(message, Assistant) else message.attachments:
+        name = file.name or file.url or file.media_type
+        body["extras"].append(truncate(f"{type(file).__name__.lower()} {name}"))
     match message:
         case ToolResult(call_id, error=error):
             return body | {"role": "error" if error else "result", "id": call_id}
-        case User(_, attachments, note):
-            for file in attachments:
-                name = file.name or file.url or file.media_type
-                body["extras"].append(truncate(f"{type(file).__name__.lower()} {name}"))
+        case User(note=note):
             return body | {"role": "note" if note else "user"}
         case Assistant(_, calls, native):
             body["calls"] = [asdict(c) | {"arguments": _message_text(c.arguments)} for c in calls]
@@ -243,6 +267,8 @@ def diff(old: Json, new: Json, path: str = "") -> Iterator[Change]:
         yield from diff(before["messages"], after["messages"], path)
         for name in ("system", "opening"):
             yield from diff(before[name], after[name], f"{path}.{name}")
+        if "memory" in before and "memory" in after:  # A chain from 0.1.0 has no such field.
+            yield from diff(before["memory"], after["memory"], f"{path}.memory")
     elif isinstance(before, dict):
         for name in before | after:
             subpath = f"{path}[{name}]" if tag == "dict" else f"{path}.{name}".lstrip(".")

@@ -10,7 +10,7 @@ import copy
 import json
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from clickpen.core import signals
@@ -25,16 +25,16 @@ from clickpen.store import RunInfo, Store, records
 from clickpen.store.codec import REF, as_unreadable
 from clickpen.store.records import Json, StepRecord, find_all, format_value, view, view_as
 from clickpen.store.row_reader import Row, RowReader
-from clickpen.store.tags import SEQ, class_name, short_tag
+from clickpen.store.tags import SEQ, class_name
 
 BOOKMARK_INTERVAL = 100  # steps
 MAX_BOOKMARKS = 8  # Each is as large as its run.
 MAX_LABEL = 200  # characters
 
-# A row stores a task's method and not its kind. Every `ToolLoop` has these two methods.
-MODEL_TASK, TOOL_TASK = "ask_model", "run_tool"
+# A row stores a task's method and not its kind. Every `ToolLoop` has these methods.
+MODEL_TASK, SUMMARY_TASK, TOOL_TASK = "ask_model", "ask_summary", "run_tool"
 
-_TOOL_RESULT = short_tag(ToolResult)
+_TOOL_RESULTS = records.tags_of(ToolResult)
 _SEQUENCES_LOCK = threading.RLock()  # Readers in several threads share their `values`.
 _SIGNAL_TITLES = {
     signals.Stop: "stopped",
@@ -81,7 +81,7 @@ class CachingReader(RowReader):
 
 
 def _redact_error(tag: str, contents: Json) -> Json:
-    if tag == _TOOL_RESULT and contents["error"]:
+    if tag in _TOOL_RESULTS and contents["error"]:
         return contents | {"text": redact(contents["text"])}
     if tag != "dict" and type(contents) is dict and "$args" in contents:
         return _redact_outside_chains(contents)
@@ -229,6 +229,7 @@ def timeline_entry(step: AppliedStep) -> dict[str, Any]:
         "detail": truncate(detail),
         "state": truncate(records.stored_state(changes[-1].target)) if changes else "",
         "tokens": usage.tokens if usage else 0,
+        "dollars": usage.dollars if usage else None,
     }
 
 
@@ -237,14 +238,20 @@ def step_usage(record: StepRecord) -> Usage | None:
     match view_as(Finished, record.signal):
         case Finished(outcome=Done(result)):
             if nodes := find_all(Outcome, result) or find_all(Reply, result):
-                return sum((view(Usage, records.fields_in(n)["usage"]) for n in nodes), Usage())
+                return sum((_usage(records.fields_in(node)["usage"]) for node in nodes), Usage())
     return None
+
+
+def _usage(node: Json) -> Usage:
+    """The row is not expanded, so a very long name of a model is a reference, and is left out."""
+    usage: Usage = view(Usage, node)
+    return replace(usage, models=tuple(name for name in usage.models if isinstance(name, str)))
 
 
 def work_name(work: Task | PendingWork | None) -> str:
     """Return the tool's name for a tool task, and the method's name for any other task."""
     match work:
-        case Task(method=name, args=[arg]) if name == TOOL_TASK and (
+        case Task(method=name, args=[arg, *_]) if name == TOOL_TASK and (
             call := view_as(ToolCall, arg)
         ):
             return call.name
@@ -268,7 +275,8 @@ def _summarize(step: AppliedStep) -> tuple[str, str, str]:
         case Finished(outcome=Done(value)) if replies := find_all(Reply, value):
             message = view(Reply, replies[-1]).message
             calls = ", ".join(call.name for call in message.calls)
-            return "model", "model", f"calls {calls}" if calls else message.text
+            title = "summary" if name == SUMMARY_TASK else "model"
+            return "model", title, f"calls {calls}" if calls else message.text
         case Finished(outcome=Done(value)) if result := view_as(ToolResult, value):
             return "error" if result.error else "task", name, result.text
         case Finished(outcome=Done(value)):

@@ -44,7 +44,7 @@ from clickpen.testing.task_kinds import first_of, kind_of, tools_of
 
 GivenOutcomes = Mapping[str, Sequence[Any] | Callable[..., Sequence[Any]]]
 
-SAMPLE_USAGE = Usage(1, 100, 10)
+SAMPLE_USAGE = Usage(1, 100, 10, dollars=0.01)
 MAX_SHOWN = 70  # A trace shows at most this many characters of a value.
 MAX_SAMPLES = 24
 MAX_NESTING = 4

@@ -1,4 +1,4 @@
-// Shows a chain of messages, and the text that a model is streaming.
+// Shows a chain of messages, and what models and tools are streaming.
 
 import { $, el, put, setOptions, stale } from "./dom.js";
 import { counted } from "./format.js";
@@ -21,6 +21,7 @@ export function showChain({ chain, chains, which, refusal }, showEarlier) {
 }
 
 const messages = (chain, showEarlier) => [
+  chain.facts.length > 0 && el("p.hint", chain.facts.join(" · ")),
   chain.system && message({ role: "system", text: chain.system }),
   chain.earlier > 0 && el("button", { click: showEarlier }, `Show more of the ${counted(chain.earlier, "earlier message")}`),
   chain.messages.map((item) => message(item)),
@@ -50,20 +51,32 @@ $("talk").addEventListener("scroll", ({ target }) => {
 });
 new ResizeObserver(() => withAutoScroll(() => {})).observe($("talk"));
 
-const streaming = new Map(); // {attempt, node} by task
+export const PROGRESS_LABELS = { reasoning: "reasoning", progress: "so far", partial_output: "output so far", tool_progress: "progress" };
 
-export function showProgress({ value, key, attempt, path }) {
+const streaming = new Map(); // {attempt, nodes} by task, with a node for each kind of event
+
+function removeProgress(task) {
+  for (const node of Object.values(streaming.get(task)?.nodes ?? {})) node.remove();
+  streaming.delete(task);
+}
+
+export function showProgress(kind, { value, key, attempt, path }) {
   const task = JSON.stringify([path, key]);
   withAutoScroll(() => {
     if (streaming.get(task)?.attempt !== attempt) {
-      streaming.get(task)?.node.remove();
-      const node = message({ role: "assistant", text: " " }, `${key}, so far`);
-      node.lastChild.textContent = "";
-      streaming.set(task, { attempt, node });
-      $("progress").append(node);
+      removeProgress(task);
+      streaming.set(task, { attempt, nodes: {} });
     }
-    const paragraph = streaming.get(task).node.lastChild;
-    const text = typeof value === "string" ? paragraph.textContent + value : JSON.stringify(value);
+    const { nodes } = streaming.get(task);
+    if (!nodes[kind]) {
+      const role = { reasoning: "note", tool_progress: "result" }[kind] ?? "assistant";
+      nodes[kind] = message({ role, text: " " }, `${key}, ${PROGRESS_LABELS[kind]}`);
+      nodes[kind].lastChild.textContent = "";
+      $("progress").append(nodes[kind]);
+    }
+    const paragraph = nodes[kind].lastChild;
+    const before = kind === "progress" || kind === "reasoning" ? paragraph.textContent : ""; // Other values replace the last.
+    const text = typeof value === "string" ? before + value : JSON.stringify(value);
     paragraph.textContent = text.slice(-MAX_PROGRESS);
   });
 }
@@ -71,9 +84,7 @@ export function showProgress({ value, key, attempt, path }) {
 // Removes a task's progress when a step brings its result.
 export function endProgress({ updates }) {
   for (const { event, path } of updates.filter((item) => item.kind === "transition")) {
-    const task = JSON.stringify([path, /^(?:Done|Failed)\((.*)\)$/s.exec(event)?.[1]]);
-    streaming.get(task)?.node.remove();
-    streaming.delete(task);
+    removeProgress(JSON.stringify([path, /^(?:Done|Failed)\((.*)\)$/s.exec(event)?.[1]]));
   }
 }
 

@@ -2,6 +2,9 @@
 
 export const number = (value) => value.toLocaleString("en");
 
+export const dollars = (value) =>
+  value.toLocaleString("en", { style: "currency", currency: "USD", maximumFractionDigits: value < 1 ? 6 : 2 });
+
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 const UNITS = [["d", 86400], ["h", 3600], ["min", 60], ["s", 1]];

@@ -1,9 +1,9 @@
-// A run's header: its status, its token usage, and the Fork and Stop buttons.
+// A run's header: its status, its usage and cost, and the Fork and Stop buttons.
 
 import { coalesced, get, json, post, runPath, showError } from "./api.js";
 import { confirmed } from "./dialogs.js";
 import { $, el, put, stale } from "./dom.js";
-import { counted, duration, moment, number } from "./format.js";
+import { counted, dollars, duration, moment, number } from "./format.js";
 import { place } from "./place.js";
 
 export function showHead(run, step, about, machine, changed) {
@@ -40,12 +40,14 @@ const loadSpent = coalesced(async () => {
 
 function showFacts() {
   const { run, step, about } = shown;
-  const { requests, input_tokens: input, output_tokens: output, cached_tokens: cached } = spent.run === run.id ? spent.usage : {};
+  const usage = spent.run === run.id ? spent.usage : {};
+  const { requests, input_tokens: input, output_tokens: output, cached_tokens: cached, cache_write_tokens: written } = usage;
   const facts = [
     ["machine", run.machine],
     ["elapsed", duration(step.time - run.started), about.traces ? null : moment(step.time)],
     requests > 0 && ["requests", number(requests)],
-    input + output > 0 && ["tokens", `${number(input)} in, ${number(output)} out`, `${number(cached)} cached`],
+    input + output > 0 && ["tokens", `${number(input)} in, ${number(output)} out`, `${number(cached)} cached, ${number(written)} written to the cache`],
+    typeof usage.dollars === "number" && ["cost", dollars(usage.dollars), usage.models.join(", ")],
     run.unread > 0 && !run.ended && ["inbox", counted(run.unread, "message"), "Not yet taken by a worker"],
   ].filter(Boolean);
   if (stale($("facts"), facts)) {

@@ -3,7 +3,7 @@
 import { coalesced, get, runPath, url } from "./api.js";
 import { showApprovals } from "./approvals.js";
 import { aspect, setMode } from "./camera.js";
-import { clearProgress, endProgress, showChain, showProgress } from "./chain.js";
+import { PROGRESS_LABELS, clearProgress, endProgress, showChain, showProgress } from "./chain.js";
 import { showComposer } from "./composer.js";
 import { showDiagram } from "./diagram.js";
 import { $ } from "./dom.js";
@@ -95,7 +95,9 @@ export function showRun(about, changed) {
       target.step = body.number;
       endProgress(body);
     });
-    events.addEventListener("progress", ({ data }) => place.step === null && showProgress(JSON.parse(data)));
+    for (const kind of Object.keys(PROGRESS_LABELS)) {
+      events.addEventListener(kind, ({ data }) => place.step === null && showProgress(kind, JSON.parse(data)));
+    }
   }
 
   function refresh() {

@@ -2,7 +2,7 @@
 
 import { coalesced, get } from "./api.js";
 import { $, el } from "./dom.js";
-import { duration, moment, number } from "./format.js";
+import { dollars, duration, moment, number } from "./format.js";
 import { List } from "./list.js";
 import { place } from "./place.js";
 
@@ -26,7 +26,7 @@ const list = new List($("timeline"), {
     el("span.number", String(step.number)),
     el(`i.dot.${step.kind}`),
     el("span.what", { title: `${step.title} ${step.detail}` }, el("b", step.title), " ", el("bdi", step.detail)),
-    step.tokens > 0 && el("span.cost", `${number(step.tokens)} tokens`),
+    step.tokens > 0 && el("span.cost", `${number(step.tokens)} tokens${step.dollars ? `, ${dollars(step.dollars)}` : ""}`),
     step.state && el("span.target", step.state),
     el("time", { title: moment(step.time) }, step.after ? `+${duration(step.after)}` : ""),
   ],
