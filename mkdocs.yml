@@ -52,6 +52,7 @@ nav:
   - Start:
       - tutorial.md
       - adopting.md
+      - from-other-libraries.md
       - from-langgraph.md
       - from-gen-statem.md
   - Agents:
@@ -59,6 +60,7 @@ nav:
       - chain.md
       - workflows.md
       - react.md
+      - hooks.md
       - live.md
       - flows.md
       - conversation.md

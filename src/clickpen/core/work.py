@@ -126,8 +126,14 @@ def _consult(run: StepState, flow: WorkingFrame, action: orders.Consult) -> None
         run.inbox.append(Finished(id, _NO_RESPONDER))
 
 
+def is_heard(request: object) -> bool:
+    """Return True if a flow would answer a consultation from the state function that calls this."""
+    run: StepState = CURRENT_SCOPE.get().step  # type: ignore[union-attr]
+    return routing.has_responder(run, run.flow, request)
+
+
 def skip_consult(request: object) -> bool:
-    """Return True if no flow would answer a consultation from the state function that calls this.
+    """Return True unless the request `is_heard`.
 
     The function then goes on as if it had got `Done(None)`, which saves a transition. The skipped
     consultation still uses up its work id, so ids and idempotency keys are the same either way.
@@ -137,6 +143,17 @@ def skip_consult(request: object) -> bool:
         return False
     run.counter += 1
     return True
+
+
+def emit_first(actions: Iterable[orders.Action]) -> list[orders.Action]:
+    """Carry out the emits among these actions before their transition, and return the others.
+
+    Subscribers then get what happened in a state before they hear that the state was left.
+    """
+    run: StepState = CURRENT_SCOPE.get().step  # type: ignore[union-attr]
+    return [
+        a for a in actions if not (type(a) is orders.Emit and apply_immediate(run, run.flow, a))
+    ]
 
 
 def _ids_by_key(flow: WorkingFrame, keys: Collection[str]) -> list[int]:

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal, get_args
 
 from clickpen.core.actions import (
     cancel,
+    consult,
     delegate,
     emit,
     internal,
@@ -40,8 +41,10 @@ from clickpen.core.moves import Next, goto, keep
 from clickpen.core.orders import Action, ReplyAction
 from clickpen.core.routing import rejection
 from clickpen.core.states import state
+from clickpen.core.work import is_heard
 from clickpen.flows.doubts import MAX_DOUBTS, doubts_in
-from clickpen.flows.protocol import AfterModel, Outcome, Steering, builtin_task
+from clickpen.flows.protocol import AfterModel, BeforeModel, Outcome, Steering, builtin_task
+from clickpen.flows.request import ModelRequest, SummaryModel
 from clickpen.flows.summary import chain_tokens
 from clickpen.flows.wrapper import as_model, check_flow, gets_text, input_for
 from clickpen.llm.chain import Chain
@@ -98,7 +101,7 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
     accepts: ClassVar[Any] = str | User | CancelTurn | GetChain
     intercepts: ClassVar[Any] = accepts
     answers: ClassVar[Any] = AfterModel | Steering
-    events: ClassVar[Any] = Answered
+    events: ClassVar[Any] = Answered | BeforeModel | AfterModel
     raises: ClassVar[Any] = ModelError
     rests = ("idle",)
 
@@ -120,7 +123,8 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
             if value is not None and not value >= 1:
                 raise ValueError(f"{name} is at least 1, not {value}")
         state_timeout(self.idle_timeout)  # This rejects a bad duration before any run starts.
-        model = _first_model(self.flow) if self.model is None else as_model(self.model)
+        inner = getattr(_first_with_model(self.flow), "model", None)
+        model = inner if self.model is None else as_model(self.model)
         object.__setattr__(self, "model", model)
 
     def init(self, input: Chain | None) -> Next[ConversationData]:
@@ -208,8 +212,14 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
     @state(to=["idle"])
     def summarizing(self, event: Event, data: ConversationData) -> Next[ConversationData]:
         match event:
+            case Done(key="BeforeModel" | "overflow" as key):
+                return keep(self._summary_task(data.chain, too_long=key == "overflow"))
             case Done(Outcome(_, chain, cost)):
                 data = replace(data, chain=chain, asked=chain, usage=data.usage + cost)
+                if cost.requests and is_heard(report := AfterModel(cost)):
+                    return keep(consult(report), data=data)
+                return self._go_idle(data)
+            case Done(key="AfterModel"):
                 return self._go_idle(data)
             case Failed(error):
                 why = f"the summary failed, so the chain stays whole: {format_error(error)}"
@@ -221,8 +231,13 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
     @builtin_task
     async def summarize(self, chain: Chain, count: int) -> Outcome[None]:
         """Shorten the chain. Calls of unknown outcome stay, so that a repeat is still noticed."""
-        assert isinstance(self.model, Model)
-        short = await self.model.summarize(
+        model = self.model
+        assert isinstance(model, Model)
+        requester = getattr(_first_with_model(self.flow), "_requester", None)
+        if requester and requester.hooks:  # A hook may keep something from the provider.
+            request = ModelRequest(chain, (), model, purpose="summary")
+            model = SummaryModel(requester, request, self.context)
+        short = await model.summarize(
             replace(chain, usage=Usage()),
             keep=count,
             prompt=self.summary_prompt,
@@ -277,10 +292,16 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
             and self.summarize_at
             and (too_long or chain_tokens(chain) > self.summarize_at)
         ):
-            count = 1 if too_long else self.keep
-            shorten = task(self.summarize, chain, count, timeout=SUMMARY_SECONDS, idempotent=True)
+            shorten = self._summary_task(chain, too_long)
+            needs_request = len(chain.last(1 if too_long else self.keep)) < len(chain)
+            if needs_request and is_heard(BeforeModel()):
+                shorten = consult(BeforeModel(), key="overflow" if too_long else "BeforeModel")
             return goto(self.summarizing, *answers, shorten, data=data)
         return self._go_idle(data, *answers)
+
+    def _summary_task(self, chain: Chain, too_long: bool) -> Action:
+        count = 1 if too_long else self.keep
+        return task(self.summarize, chain, count, timeout=SUMMARY_SECONDS, idempotent=True)
 
     def _go_idle(self, data: ConversationData, *actions: Action) -> Next[ConversationData]:
         return goto(self.idle, *actions, state_timeout(self.idle_timeout), data=data)
@@ -318,6 +339,6 @@ def _drop_unanswered(chain: Chain) -> Chain:
     return chain.fork(length)
 
 
-def _first_model(flow: AnyMachine) -> Model | None:
-    models = (getattr(info.machine, "model", None) for info in blueprint(flow).root.subtree())
-    return next((model for model in models if isinstance(model, Model)), None)
+def _first_with_model(flow: AnyMachine) -> AnyMachine | None:
+    machines = (info.machine for info in blueprint(flow).root.subtree())
+    return next((m for m in machines if isinstance(getattr(m, "model", None), Model)), None)

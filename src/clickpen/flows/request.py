@@ -176,6 +176,17 @@ class Requester:
         return self._named_models[model]
 
 
+class SummaryModel(Model):
+    """Sends each request of `Model.summarize` through an agent's hooks."""
+
+    def __init__(self, requester: Requester, request: ModelRequest, context: object) -> None:
+        self._requester, self._request, self._context = requester, request, context
+
+    async def complete(self, chain: Chain, *args: object, **options: object) -> Reply:
+        request = replace(self._request, chain=replace(chain, memory=self._request.chain.memory))
+        return plain(await self._requester.send(request, self._context, None))
+
+
 async def complete(
     model: Model,
     chain: Chain,

@@ -32,6 +32,7 @@ from clickpen.core.machine import AnyMachine
 from clickpen.core.moves import Next, goto, keep
 from clickpen.core.orders import Action
 from clickpen.core.states import state
+from clickpen.core.work import emit_first
 from clickpen.flows.flow_tool import FlowTool
 from clickpen.flows.model_loop import ModelLoop
 from clickpen.flows.protocol import (
@@ -285,6 +286,7 @@ class ToolLoop(ModelLoop[T], Generic[T]):
     def _leave_calling_tools(self, turn: Turn, actions: list[Action]) -> Next[Turn]:
         if len(turn.held) < len(turn.pending):  # Some call is still being checked.
             return keep(*actions, data=turn)
+        actions = actions and emit_first(actions)
         if turn.held:
             deadline = state_timeout(self.approval_timeout)
             return goto(self.approving, *actions, deadline, internal("ask"), data=turn)
@@ -300,7 +302,7 @@ class ToolLoop(ModelLoop[T], Generic[T]):
         turn = self._start_calls(turn, actions) if turn.allowed else turn
         if turn.running:
             return keep(*actions, data=turn)
-        return goto(self.observing, *actions, internal(), data=turn.closed())
+        return goto(self.observing, *emit_first(actions), internal(), data=turn.closed())
 
     def _start_calls(self, turn: Turn, actions: list[Action]) -> Turn:
         """Add the actions that start each call that can start, and return the turn after that."""

@@ -28,15 +28,17 @@ from clickpen.flows.answer import Answer
 from clickpen.flows.conversation import Conversation
 from clickpen.flows.guardrail import Block, Blocked, Guardrail, Rewrite, SendBack
 from clickpen.flows.protocol import Outcome
+from clickpen.flows.request import DetailedReply, TypedReply
 from clickpen.flows.router import Router
 from clickpen.flows.tool_loop import ToolLoop
+from clickpen.flows.toolset import ResultWithMemory
 from clickpen.functions import to_text
 from clickpen.injection import hints_of
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.messages import Assistant, Reply, ToolCall, ToolResult, Usage, User
 from clickpen.llm.output import Attempt, represent
-from clickpen.llm.tools import Tool
+from clickpen.llm.tools import Tool, ToolReturn
 from clickpen.stateless import AgentError, Server, Spawn, Stop
 from clickpen.stateless.server import RunResult
 from clickpen.testing.simulation import RunningTask
@@ -87,7 +89,8 @@ class Outcomes:
         if kind == "model":
             with_tools = next((arg for arg in reversed(args) if isinstance(arg, bool)), True)
             tools = self._tools(member) if with_tools else {}
-            return self._replies(chain, list(tools.values()))
+            replies = self._replies(chain, list(tools.values()))
+            return replies + self._typed_replies(machine) if with_tools else replies
         if kind == "tool":
             return _endings(name, ["ok", RuntimeError("a sample failure")], kind, args)
         if kind == "screen":
@@ -148,6 +151,23 @@ class Outcomes:
         endings += [Ending(label, Done(reply), True) for label, reply in unusable.items()]
         return endings + _MODEL_ERRORS
 
+    def _typed_replies(self, machine: AnyMachine) -> list[Ending]:
+        """Return the replies of a model that takes the agent's output type beside its tools."""
+        if not (isinstance(machine, ToolLoop) and machine._direct):
+            return []
+        if (output := machine.typed_output()) is str:
+            return []
+
+        def typed(text: str, read: TypedReply) -> Done:
+            return Done(DetailedReply(Assistant(text), SAMPLE_USAGE, typed=read))
+
+        endings = [
+            Ending(f"the model answers {show(v)}", typed(represent(v) or '""', TypedReply(v)))
+            for v in self._samples(output, "an agent's output")
+        ]
+        invalid = typed("Not valid.", TypedReply(None, "a sample"))
+        return [*endings, Ending("the model's reply is not valid", invalid, True)]
+
     def _arguments(self, tool: Tool) -> str:
         if tool not in self._cache:
             found = samples(tool._model)
@@ -183,7 +203,12 @@ def _endings(
             value = value()
         failed = isinstance(value, Exception)
         label, outcome = f"{'raises' if failed else 'returns'} {show(value)}", value
-        if kind == "tool" and not isinstance(value, ToolResult):
+        if kind == "tool" and isinstance(value, ToolReturn):
+            changed = value.memory if isinstance(value.memory, tuple) else (value.memory,)
+            subject, id, files = f"the tool {name}", first_of(ToolCall, args).id, value.attachments
+            memory = tuple(item for item in changed if item is not None)
+            outcome = ResultWithMemory(id, to_text(value.value), False, tuple(files), memory=memory)
+        elif kind == "tool" and not isinstance(value, ToolResult):
             text = f"{type(value).__name__}: {value}" if failed else to_text(value)
             subject = f"the tool {name}"
             outcome = ToolResult(first_of(ToolCall, args).id, text, failed)
