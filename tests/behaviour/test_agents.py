@@ -9,6 +9,7 @@ from clickpen import Answer, Budget, Conversation, Guardrail, ReAct, tool
 from clickpen.flows import Block, Blocked, BudgetExceeded, FlowTool
 from clickpen.llm import Reply
 from clickpen.runtime import PartialOutput, Progress, Reasoning, ToolProgress
+from clickpen.store.records import sent_request
 from clickpen.testing import ScriptedModel, calls
 from tests.durable.machines import until
 from tests.flows.test_dollars import DIME, LOOK, looker
@@ -100,3 +101,15 @@ async def test_a_budget_in_dollars_counts_a_childs_replies(opened):
         with pytest.raises(BudgetExceeded, match=r"\$0\.25") as caught:
             await (await runtime.spawn(limited, "Go")).result()
     assert len(inner.chains) == 2 and caught.value.usage.dollars == pytest.approx(0.3)
+
+
+@pytest.mark.parametrize("opened", ["sqlite", "postgres", "temporal"], indirect=True)
+async def test_history_has_the_request_that_was_sent_after_hooks(opened, name):
+    async with opened(agent := streamer()) as runtime:
+        await (await runtime.spawn(agent, "Where?", id=name)).result()
+        steps = await runtime.store.history(name)
+    sent = [request for step in steps if (request := sent_request(step.content))]
+    assert [(r.chain.system, len(r.chain.messages)) for r in sent] == [
+        ("Be brief.", 1),
+        ("Be brief.", 3),
+    ]
