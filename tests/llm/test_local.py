@@ -20,6 +20,7 @@ from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.local import Prompt
 from clickpen.llm.messages import ToolResult
+from clickpen.llm.model import request_options
 from clickpen.llm.names import load_model
 from clickpen.llm.tools import Tool
 from tests.fake_openai import FakeOpenAI
@@ -142,6 +143,12 @@ async def test_a_template_with_tools_gets_native_calls(weights, tmp_path):
     first = await eager.complete(QUESTION, [tool])
     (call,) = first.message.calls
     assert (call.name, list(json.loads(call.arguments))) == ("calculator", ["expression"])
+
+    unwilling = load_model(f"local:{path}", **forced | {"tool_choice": "none"})
+    with request_options(settings={"tool_choice": "calculator"}):
+        named = await unwilling.complete(QUESTION, [Tool(clock), tool])
+    assert [call.name for call in named.message.calls] == ["calculator"]
+    assert named.usage.input_tokens == first.usage.input_tokens  # The clock was not offered.
 
     chain = QUESTION.add(first.message, ToolResult(call.id, "7006652"))
     second = await load_model(f"local:{path}", tool_choice="none").complete(chain, [tool])

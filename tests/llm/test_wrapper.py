@@ -3,10 +3,14 @@
 from dataclasses import replace
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from clickpen import Chain, Model, load_model
 from clickpen.llm import Assistant, ModelUnavailable, ModelWrapper, request_options
 from clickpen.llm.model import length_advice, model_label
+from clickpen.otel import instrument, uninstrument
 from clickpen.testing import Reasoning, ScriptedModel
 
 OPENED = Chain().user("Count").prefill("One, ")
@@ -72,6 +76,19 @@ async def test_the_inner_model_keeps_its_fallback(wrapper):
     inner = ScriptedModel(ModelUnavailable("down"), fallback=Spare("two"))
     reply = await wrapper(inner).complete(OPENED)
     assert (reply.message.text, reply.usage.models) == ("One, two", ("Spare",))
+
+
+@pytest.mark.parametrize("outer", STYLES)
+@pytest.mark.parametrize("middle", [lambda model: model, Completing, ModelWrapper])
+async def test_a_wrapped_request_has_one_span_and_a_question_on_the_side_has_its_own(outer, middle):
+    exporter, provider = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    instrument(provider)
+    try:
+        await outer(middle(ScriptedModel("two"))).complete(OPENED)
+    finally:
+        uninstrument()
+    assert len(exporter.get_finished_spans()) == (2 if outer is AskingOnTheSide else 1)
 
 
 def test_a_wrapper_has_the_inner_models_name_and_abilities():

@@ -15,7 +15,7 @@ import json
 import math
 import re
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import aclosing, suppress
 from email.utils import parsedate_to_datetime
 from http.cookiejar import CookieJar, DefaultCookiePolicy
@@ -211,15 +211,27 @@ class ErrorTranslator:
         self, service: ServiceConfig, url: SplitResult, key: str, client: object, model: str
     ) -> None:
         self._service, self._key, self._client, self._model = service, key, client, model
-        self.where = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}".rstrip("/")
-        password = url.password or url.username or ""
-        self._secrets = {key, password, unquote(password), *dict(parse_qsl(url.query)).values()}
+        self._url = url
+        self._sent_headers: list[Mapping[str, str]] = []
+
+    @property
+    def where(self) -> str:
+        url = self._url
+        return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}".rstrip("/")
 
     def add_secrets(self, headers: Mapping[str, str]) -> None:
         """Remember the secrets in a request's headers, such as a token that a client fetched."""
-        for name, value in headers.items():
-            if _SECRET_HEADER.search(name):
-                self._secrets.add(value.removeprefix("Bearer "))
+        self._sent_headers.append(headers)
+
+    def _secrets(self) -> Iterator[object]:
+        password = self._url.password or self._url.username or ""
+        yield from (self._key, password, unquote(password))
+        yield from dict(parse_qsl(self._url.query)).values()
+        yield from (getattr(self._client, name, None) for name in _CREDENTIALS)
+        for headers in self._sent_headers:
+            for name, value in headers.items():
+                if _SECRET_HEADER.search(name):
+                    yield value.removeprefix("Bearer ")
 
     def from_exception(self, error: Exception, sdk: Any) -> ModelError:
         if isinstance(error, sdk.APIError):
@@ -289,8 +301,7 @@ class ErrorTranslator:
     def redact(self, value: object) -> str:
         """Return text from a server or library as one short line, with secrets masked."""
         text = _TOKEN.sub("***", str(value))
-        credentials = (getattr(self._client, name, None) for name in _CREDENTIALS)
-        secrets = {s for s in (*self._secrets, *credentials) if isinstance(s, str) and s}
+        secrets = {s for s in self._secrets() if isinstance(s, str) and s}
         for secret in sorted(secrets, key=len, reverse=True):
             # A short placeholder key such as "x" is masked only as a whole word.
             pattern = re.escape(secret) if len(secret) > 7 else rf"(?<!\w){re.escape(secret)}(?!\w)"
