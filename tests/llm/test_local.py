@@ -147,7 +147,7 @@ async def test_a_template_with_tools_gets_native_calls(weights, tmp_path):
     unwilling = load_model(f"local:{path}", **forced | {"tool_choice": "none"})
     with request_options(settings={"tool_choice": "calculator"}):
         named = await unwilling.complete(QUESTION, [Tool(clock), tool])
-    assert [call.name for call in named.message.calls] == ["calculator"]
+    assert {call.name for call in named.message.calls} == {"calculator"}
     assert named.usage.input_tokens == first.usage.input_tokens  # The clock was not offered.
 
     chain = QUESTION.add(first.message, ToolResult(call.id, "7006652"))

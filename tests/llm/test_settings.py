@@ -18,7 +18,7 @@ from clickpen.llm import (
     stream_reasoning,
 )
 from clickpen.llm.model import length_advice
-from clickpen.testing import Reasoning, ScriptedModel
+from clickpen.testing import ScriptedModel
 from tests.fake_anthropic import FakeAnthropic
 from tests.fake_openai import chunk, stream
 from tests.fake_responses import done, ending, message
@@ -152,7 +152,7 @@ async def test_a_model_of_ones_own_reads_the_settings_and_streams_reasoning():
 
 
 async def test_a_script_records_tools_and_settings_and_can_reason():
-    model, reasoning = ScriptedModel(Reasoning("Hm", "Yes")), []
+    model, reasoning = ScriptedModel(lambda chain: stream_reasoning("Hm") or "Yes"), []
     with request_options(on_reasoning=reasoning.append):
         assert (await complete(model, tool_choice="now")).message.text == "Yes"
     with pytest.raises(ModelError, match="does not offer"):

@@ -3,7 +3,8 @@
 import pytest
 
 from clickpen import Model, load_model
-from clickpen.llm import Assistant, ModelUnavailable, ModelWrapper, Price, Reply, Usage
+from clickpen.llm import Assistant, ModelError, ModelUnavailable, ModelWrapper, Price, Reply, Usage
+from clickpen.llm.prices import require_price
 from clickpen.testing import ScriptedModel
 from tests import fake_anthropic as claude
 from tests import fake_responses as responses
@@ -61,6 +62,12 @@ async def test_the_model_that_answers_sets_the_cost(wrap):
         ScriptedModel(MILLION, ModelUnavailable("down"), price=Price(3, 4), fallback=spare)
     )
     assert [(await model.complete(HELLO)).usage.dollars for _ in range(2)] == [7, 3]
+
+
+def test_a_wrapper_of_a_free_model_needs_a_price_for_its_fallback():
+    require_price(ModelWrapper("ollama:m"))
+    with pytest.raises(ModelError, match="a price for openai:mine"):
+        require_price(ModelWrapper(load_model("ollama:m", fallback="openai:mine")))
 
 
 def test_a_price_must_be_a_price():

@@ -8,10 +8,16 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from clickpen import Chain, Model, load_model
-from clickpen.llm import Assistant, ModelUnavailable, ModelWrapper, request_options
+from clickpen.llm import (
+    Assistant,
+    ModelUnavailable,
+    ModelWrapper,
+    request_options,
+    stream_reasoning,
+)
 from clickpen.llm.model import length_advice, model_label
 from clickpen.otel import instrument, uninstrument
-from clickpen.testing import Reasoning, ScriptedModel
+from clickpen.testing import ScriptedModel
 
 OPENED = Chain().user("Count").prefill("One, ")
 
@@ -50,7 +56,7 @@ STYLES = [Completing, Requesting, RemovingThePrefill, AskingOnTheSide, ModelWrap
 @pytest.mark.parametrize("middle", [lambda model: model, Completing, ModelWrapper])
 @pytest.mark.parametrize("rest", ["two", "One, again"])
 async def test_prefill_comes_once_and_options_pass_through(outer, middle, rest):
-    inner, pieces, reasoning = ScriptedModel(Reasoning("Hm", rest)), [], []
+    inner, pieces, reasoning = ScriptedModel(lambda chain: stream_reasoning("Hm") or rest), [], []
     with request_options(settings={"seed": 1}, on_reasoning=reasoning.append):
         reply = await outer(middle(inner)).complete(OPENED, on_text=pieces.append)
     assert reply.message.text == "".join(pieces) == f"One, {rest}"

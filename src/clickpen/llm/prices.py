@@ -65,11 +65,13 @@ def require_price(model: Any) -> None:
             pending.append(model.fallback)
         label = model._model_label()
         provider, _, name = label.partition(":")
-        if getattr(model, "_price", None) is not None or provider in _FREE_PROVIDERS:
+        if getattr(model, "_price", None) is not None:
             continue
         if wrapped := _wrapped_models(model):
             pending += wrapped
-        elif not (name and _listed_rates(_base_url(model), name)):
+        elif provider not in _FREE_PROVIDERS and not (
+            name and _listed_rates(_base_url(model), name)
+        ):
             raise ModelError(_no_price_message(label, name))
 
 

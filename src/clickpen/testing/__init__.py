@@ -8,12 +8,11 @@ from clickpen.testing.explorer.report import Finding, Report
 from clickpen.testing.explorer.scenario import Scenario
 from clickpen.testing.recording import recorded
 from clickpen.testing.replay import replay_run, save_run
-from clickpen.testing.scripted import Reasoning, ScriptedModel, calls
+from clickpen.testing.scripted import ScriptedModel, calls
 
 __all__ = [
     "Driver",
     "Finding",
-    "Reasoning",
     "Report",
     "Scenario",
     "ScriptedModel",

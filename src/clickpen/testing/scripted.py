@@ -10,30 +10,21 @@ import json
 from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
 from clickpen.core.machine import CURRENT_SCOPE, TaskScope
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Assistant, Reply, ToolCall
-from clickpen.llm.model import Model, OnText, request_settings, stream_reasoning
+from clickpen.llm.model import Model, OnText, request_settings
 from clickpen.llm.output import Schema
 from clickpen.llm.prices import Price
 from clickpen.llm.providers.settings import portable_choice
 from clickpen.llm.tools import Tool
 from clickpen.testing.interception import InterceptedRequest, intercepted
 
-
-@dataclass(frozen=True, slots=True)
-class Reasoning:
-    """A line of a script whose model first streams this reasoning: `Reasoning("Hm.", "Yes.")`."""
-
-    text: str
-    then: str | Assistant | Reply | Exception
-
-
-FixedLine: TypeAlias = str | Assistant | Reply | Exception | Reasoning
+FixedLine: TypeAlias = str | Assistant | Reply | Exception
 Line: TypeAlias = FixedLine | Callable[[Chain], FixedLine | Awaitable[FixedLine]]
 
 
@@ -48,10 +39,10 @@ def calls(*wanted: tuple[str, Mapping[str, Any] | str]) -> Assistant:
 class ScriptedModel(Model):
     """Answers each request with its next line, and raises `UnsendableChain` where a provider would.
 
-    A line is text, `calls(...)`, a whole `Reply`, an exception to raise, `Reasoning(...)`, or a
-    function (sync or async) from the chain to one of those. `chains`, `tools`, `schemas` and
-    `settings` record the requests. With `schema_with_tools`, an agent's typed answer is the first
-    line with no calls; without it, the typed answer is a further line.
+    A line is text, `calls(...)`, a whole `Reply`, an exception to raise, or a function (sync or
+    async) from the chain to one of those. `chains`, `tools`, `schemas` and `settings` record the
+    requests. With `schema_with_tools`, an agent's typed answer is the first line with no calls;
+    without it, the typed answer is a further line.
     """
 
     def __init__(
@@ -126,9 +117,6 @@ class ScriptedModel(Model):
         result = line(chain) if callable(line) else line
         result = await result if inspect.isawaitable(result) else result
         await asyncio.sleep(0)  # A real request lets other work run.
-        if isinstance(result, Reasoning):
-            stream_reasoning(result.text)
-            result = result.then
         if isinstance(result, Exception):
             raise result
         result = Assistant(result) if isinstance(result, str) else result
