@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -27,6 +26,7 @@ from clickpen import (
     task,
     timeout,
 )
+from clickpen.runtime.process import GC_TIMER
 
 
 @dataclass(frozen=True)
@@ -153,6 +153,6 @@ async def doomed(store, **options):
         backend.worker._heartbeat.stop()
         for process in list(backend.host.processes.values()):
             process.unload()
-        gc.callbacks.remove(backend.host.callback_timer.on_gc)
+        GC_TIMER.release()
         await backend.store.__aexit__()
         await backend.host.close()

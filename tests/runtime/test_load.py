@@ -309,6 +309,8 @@ async def test_a_long_garbage_collection_is_blamed_on_no_state_function(block, c
 async def test_garbage_collection_is_timed_only_while_a_runtime_is_open():
     before = list(gc.callbacks)
     async with Runtime():
+        async with Runtime():  # A hook for each would make a crowd of runs quadratic.
+            assert len(gc.callbacks) == len(before) + 1
         assert len(gc.callbacks) == len(before) + 1
     assert gc.callbacks == before
 

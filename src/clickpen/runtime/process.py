@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import gc
 import logging
 import threading
 import time
@@ -53,8 +54,7 @@ class Host:
         self.ending: set[asyncio.Task[None]] = set()  # as in `TaskScheduler`, for all trees
         self.on_approval: Callable[[Approval], object] | None = None
         self.clients: Any = None  # what the process provides for `Live[...]`
-        self.callback_timer = CallbackTimer()
-        self.observe = self.callback_timer.observe
+        self.observe = CallbackTimer().observe
         self._lock = threading.Lock()
         self._submitted: set[Future[Any]] | None = set()  # None once the host has closed
 
@@ -77,22 +77,50 @@ class Host:
             await wait_cancelled(self.ending)
 
 
+class GcTimer:
+    """Times full garbage collections while any runtime is open.
+
+    A collection takes 0.3 s with 100,000 idle runs, and is no state function's fault. The hook
+    costs a step nothing, whereas `gc.get_stats()` adds 1.5 µs. All runtimes share one hook, since
+    each `run` opens a runtime, and Python calls every hook for every collection.
+    """
+
+    def __init__(self) -> None:
+        self._last = {"start": 0.0, "stop": 0.0}
+        self._users, self._lock = 0, threading.RLock()
+
+    def acquire(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                gc.callbacks.append(self._on_gc)
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                gc.callbacks.remove(self._on_gc)
+                self._last.update(start=0.0, stop=0.0)
+
+    def seconds_since(self, moment: float) -> float:
+        """Return how long the latest collection took, or 0 if it began before this moment."""
+        start, stop = self._last["start"], self._last["stop"]
+        return stop - start if start >= moment else 0
+
+    def _on_gc(self, phase: str, info: dict[str, int]) -> None:
+        if info["generation"] == 2:
+            self._last[phase] = time.perf_counter()
+
+
+GC_TIMER = GcTimer()
+
+
 class CallbackTimer:
     """Warns once about each state function that blocks the loop."""
 
     def __init__(self) -> None:
         self._current: tuple[float, str, object, Any] | None = None  # start, machine, state, scope
         self._warned: set[str] = set()
-        self._last_gc = {"start": 0.0, "stop": 0.0}
-
-    def on_gc(self, phase: str, info: dict[str, int]) -> None:
-        """Time full collections. An open `Runtime` keeps this method in `gc.callbacks`.
-
-        A collection takes 0.3 s with 100,000 idle runs, and is no state function's fault. This
-        hook costs a step nothing, whereas `gc.get_stats()` adds 1.5 µs to an 11 µs step.
-        """
-        if info["generation"] == 2:
-            self._last_gc[phase] = time.perf_counter()
 
     def observe(self, machine: str = "", state: object = None) -> None:
         """Stop timing the previous callback, and start timing the given callback, if any."""
@@ -101,10 +129,8 @@ class CallbackTimer:
         if previous is None or now - previous[0] <= SLOW:
             return
         start, machine, state, scope = previous
-        gc_start, gc_stop = self._last_gc["start"], self._last_gc["stop"]
-        in_gc = gc_stop - gc_start if gc_start >= start else 0
         name = f"{machine}.{state_name(state)}"
-        if now - start - in_gc > SLOW and name not in self._warned:
+        if now - start - GC_TIMER.seconds_since(start) > SLOW and name not in self._warned:
             self._warned.add(name)
             text = "%s blocked the event loop for %.1f s, and so every other run. "
             advice = "Move its slow work into a task."

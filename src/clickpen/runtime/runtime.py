@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import gc
 import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import (
@@ -30,7 +29,7 @@ from clickpen.core.run_tree import RunEffect, RunTree
 from clickpen.core.table import Table
 from clickpen.runtime.clients import NO_CLIENTS, Clients, Provide, check_provide, open_clients
 from clickpen.runtime.memory import MemoryBackend
-from clickpen.runtime.process import Host
+from clickpen.runtime.process import GC_TIMER, Host
 from clickpen.runtime.ref import Address, Ref
 from clickpen.threads import invoke
 
@@ -107,7 +106,7 @@ class Runtime:
             if scope:
                 await scope.__aexit__(None, None, None)
             raise
-        gc.callbacks.append(self._opened.host.callback_timer.on_gc)
+        GC_TIMER.acquire()
         return self
 
     async def _open_backend(self, clients: Clients) -> MemoryBackend | DurableBackend:
@@ -123,7 +122,7 @@ class Runtime:
         try:
             await backend.close()
         finally:
-            gc.callbacks.remove(backend.host.callback_timer.on_gc)
+            GC_TIMER.release()
             try:
                 await backend.host.close()
             finally:
