@@ -16,7 +16,8 @@ import clickpen
     [
         ("Machine, goto, state", "asyncio clickpen.core.engine clickpen.flows clickpen.llm"),
         ("Runtime", "clickpen.flows clickpen.llm.chain clickpen.store"),
-        ("ReAct, tool", "clickpen.core.engine clickpen.flows.router clickpen.runtime griffe"),
+        ("ReAct, tool", "clickpen.core.blueprint clickpen.flows.router clickpen.runtime griffe"),
+        ("ReAct, tool", "asyncio clickpen.core.effects clickpen.core.signals logging"),
     ],
 )
 def test_an_import_loads_no_more_than_it_needs(names, unwanted):

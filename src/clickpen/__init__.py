@@ -62,11 +62,11 @@ from clickpen.core.moves import Next, fail, goto, keep, repeat
 from clickpen.core.orders import Action
 from clickpen.core.retry import Retry
 from clickpen.core.states import state
-from clickpen.core.table import Table
 from clickpen.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from clickpen.core.diagram import diagram
+    from clickpen.core.table import Table
     from clickpen.flows.answer import Answer
     from clickpen.flows.budget import Budget
     from clickpen.flows.conversation import Conversation
@@ -88,6 +88,7 @@ if TYPE_CHECKING:
 else:
     _EXPORTS = {
         ".core.diagram": "diagram",
+        ".core.table": "Table",
         ".flows.answer": "Answer",
         ".flows.budget": "Budget",
         ".flows.conversation": "Conversation",

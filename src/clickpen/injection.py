@@ -24,8 +24,7 @@ from typing import (
 )
 
 from clickpen.core.machine import CURRENT_SCOPE
-from clickpen.core.storable import is_model
-from clickpen.core.typecheck import format_type
+from clickpen.core.typecheck import format_type, is_model
 from clickpen.threads import invoke
 
 T = TypeVar("T")

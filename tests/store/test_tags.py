@@ -25,7 +25,7 @@ from clickpen import (
 )
 from clickpen.core.blueprint import blueprint
 from clickpen.core.events import Event
-from clickpen.core.storable import is_model
+from clickpen.core.typecheck import is_model
 from clickpen.flows import ByModel
 from clickpen.stateless import Agent, Server
 from clickpen.store import Codec, tags

@@ -23,9 +23,10 @@ from clickpen.core.updates import (
     Transition,
     Update,
 )
+from clickpen.executor import DaemonThreadExecutor
 from clickpen.llm.messages import ToolCall, ToolResult
 from clickpen.llm.text import escape_controls, with_labels
-from clickpen.threads import DaemonThreadExecutor, invoke
+from clickpen.threads import invoke
 
 T = TypeVar("T")
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from clickpen.core.events import Caller, Done, Event, Failed, Request, Timeout
 from clickpen.core.retry import Retry
-from clickpen.core.signals import Leave, Revive
 
 if TYPE_CHECKING:
     from clickpen.core.machine import AnyMachine
+    from clickpen.core.signals import Leave, Revive
 
 Scope: TypeAlias = Literal["state", "machine"]
 Visibility: TypeAlias = Literal["live", "hold", "mute"]

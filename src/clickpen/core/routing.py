@@ -69,7 +69,7 @@ def offer(run: StepState, item: Routed, below: int, last: WorkingFrame) -> None:
         if _accepts(run, flow := run.flows[below], event):
             flow.queue.append(item)
             return
-    if is_consultation(event) and _has_outer_responder(run, event.message):
+    if is_consultation(event) and run.has_outer_responder(event.message):
         run.effects.append(Deliver(parent_of(run.id), event))
     else:
         report_unhandled(run, last, event)
@@ -150,7 +150,7 @@ def respond(run: StepState, caller: Caller, outcome: Done | Failed) -> None:
         poll = flow.owed.pop(caller, None)
         if poll is not None and caller.consults and isinstance(outcome, Done):
             poll, answer = poll.after(outcome.value)
-            if has_responder(run, flow, poll):
+            if run.has_responder(flow, poll):
                 offer(run, Routed(Call(poll, caller)), flow.depth, flow)
                 return
             outcome = Done(answer)
@@ -178,20 +178,6 @@ def drop_events(flow: WorkingFrame, unwanted: Callable[[object], bool]) -> None:
     if not all(map(stays, (*flow.postponed, *flow.queue))):
         flow.postponed = Seq[Event | Routed](filter(stays, flow.postponed))
         flow.queue = deque(filter(stays, flow.queue))
-
-
-def has_responder(run: StepState, flow: WorkingFrame, request: object) -> bool:
-    """Return True if a flow that encloses this one answers the request."""
-    for outer in run.flows[: flow.depth]:
-        if outer.info.answers(request):
-            return True
-    return bool(run.before.enclosing) and _has_outer_responder(run, request)
-
-
-def _has_outer_responder(run: StepState, request: object) -> bool:
-    """Return True if an enclosing flow in another run answers the request."""
-    members = run.blueprint.machines
-    return any(members[name].answers(request) for name in run.before.enclosing)
 
 
 def is_consultation(event: object) -> bool:

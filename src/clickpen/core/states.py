@@ -7,7 +7,6 @@ A class's `Graph` is built and checked when the class is defined. The same graph
 
 from __future__ import annotations
 
-import difflib
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -174,6 +173,8 @@ def read_graph(cls: type[Any], has_handle_event: bool) -> Graph:
 
 def suggest(wrong: object, states: Iterable[object]) -> str:
     """Return a sentence that suggests the closest state's name, or else lists them all."""
+    import difflib
+
     names = [state_name(state) for state in states]
     close = difflib.get_close_matches(state_name(wrong), names, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"Its states are {names}."

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from clickpen.core.blueprint import Blueprint, MachineInfo
-from clickpen.core.effects import CancelTimer, Effect, StartTimer
+from clickpen.core.effects import CancelTimer, Effect, Publish, StartTimer
 from clickpen.core.events import Done, Event, Failed, Timeout
 from clickpen.core.machine import StepScope
 from clickpen.core.signals import Begin, Signal
 from clickpen.core.snapshot import SEPARATOR, Frame, PendingWork, Routed, Snapshot, Task, Timer
+from clickpen.core.updates import Emitted
 
 CallbackObserver: TypeAlias = Callable[[str, object], None]  # takes a callback's machine and state
 
@@ -124,6 +125,22 @@ class StepState(StepScope):
             if id in flow.work:
                 return flow, flow.work[id]
         return None
+
+    def has_responder(self, flow: WorkingFrame, request: object) -> bool:
+        """Return True if a flow that encloses this one answers the request."""
+        for outer in self.flows[: flow.depth]:
+            if outer.info.answers(request):
+                return True
+        return bool(self.before.enclosing) and self.has_outer_responder(request)
+
+    def has_outer_responder(self, request: object) -> bool:
+        """Return True if an enclosing flow in another run answers the request."""
+        members = self.blueprint.machines
+        return any(members[name].answers(request) for name in self.before.enclosing)
+
+    def emit(self, flow: WorkingFrame, value: object) -> None:
+        self.blueprint.storable.require(value, "the emitted value")
+        self.effects.append(Publish(Emitted(value, flow.place.path), flow.place.via))
 
     def start_timer(self, after: float, event: Timeout | None = None) -> Timer:
         timer = Timer(self.new_id(), self.now + after, event)

@@ -24,7 +24,7 @@ from clickpen.core.approvals import Approval, Decision
 from clickpen.core.errors import Unstorable, as_raised, error_from_parts, error_to_parts
 from clickpen.core.machine import Machine
 from clickpen.core.sequence import Seq
-from clickpen.core.typecheck import alternatives, reply_type
+from clickpen.core.typecheck import alternatives, is_model, reply_type
 
 JSON_TYPES = frozenset({type(None), bool, int, float, str})
 TEXT_TYPES = frozenset(
@@ -49,11 +49,6 @@ def _exceptions(module: object) -> set[type]:
 _EVENTS = {*get_args(events.Event), events.Caller, events.Shutdown, events.Down, Approval, Decision}
 _ERRORS = _exceptions(builtins) | _exceptions(errors)
 _BUILT_IN = frozenset({*JSON_TYPES, *TEXT_TYPES, *CONTAINERS, *_EVENTS, *_ERRORS})
-
-
-def is_model(cls: type) -> bool:
-    """Return True for a pydantic model, without importing pydantic."""
-    return hasattr(cls, "model_construct")
 
 
 def is_text(cls: type) -> bool:

@@ -102,6 +102,11 @@ def reply_type(request: type) -> tuple[Any, Check]:
     return hint, checker(hint)
 
 
+def is_model(cls: type) -> bool:
+    """Return True for a pydantic model, without importing pydantic."""
+    return hasattr(cls, "model_construct")
+
+
 def format_type(hint: Any) -> str:
     return " | ".join(map(_format_one, alternatives(hint))) or "nothing"
 

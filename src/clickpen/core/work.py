@@ -27,7 +27,6 @@ from clickpen.core.effects import (
 )
 from clickpen.core.errors import Crashed, InvalidAction, InvalidTransition, OffEdge, Stopped
 from clickpen.core.events import Call, Caller, Cast, Done, Dropped, Failed, describe, state_name
-from clickpen.core.machine import CURRENT_SCOPE
 from clickpen.core.signals import Begin, Decide, Finished
 from clickpen.core.snapshot import (
     SEPARATOR,
@@ -41,7 +40,6 @@ from clickpen.core.snapshot import (
 )
 from clickpen.core.step_state import StepState, WorkingFrame, work_id_of
 from clickpen.core.typecheck import format_type, reply_type
-from clickpen.core.updates import Emitted
 
 MAX_DEPTH = 100  # nested flows, by delegate and spawn together
 MAX_WORK = 10_000  # entries in one flow's `work`
@@ -53,8 +51,7 @@ def apply_immediate(run: StepState, flow: WorkingFrame, action: object) -> bool:
     """Carry out a reply, emit or release. Return False for any other action."""
     storable = run.blueprint.storable
     if isinstance(action, orders.Emit):
-        storable.require(action.value, "the emitted value")
-        run.effects.append(Publish(Emitted(action.value, flow.place.path), flow.place.via))
+        run.emit(flow, action.value)
     elif isinstance(action, orders.ReplyAction):
         if isinstance(outcome := action.outcome, Done):
             poll = flow.owed.get(action.caller)
@@ -120,40 +117,10 @@ def _consult(run: StepState, flow: WorkingFrame, action: orders.Consult) -> None
     request = action.request
     run.blueprint.storable.require(request, "the request")
     flow.work[id := run.new_id()] = PendingWork(action.key, action.scope, "consult")
-    if (flow.depth or run.before.enclosing) and routing.has_responder(run, flow, request):
+    if run.has_responder(flow, request):
         run.inbox.append(Call(request, Caller(id, run.id, consults=True)))
     else:
         run.inbox.append(Finished(id, _NO_RESPONDER))
-
-
-def is_heard(request: object) -> bool:
-    """Return True if a flow would answer a consultation from the state function that calls this."""
-    run: StepState = CURRENT_SCOPE.get().step  # type: ignore[union-attr]
-    return routing.has_responder(run, run.flow, request)
-
-
-def skip_consult(request: object) -> bool:
-    """Return True unless the request `is_heard`.
-
-    The function then goes on as if it had got `Done(None)`, which saves a transition. The skipped
-    consultation still uses up its work id, so ids and idempotency keys are the same either way.
-    """
-    run: StepState = CURRENT_SCOPE.get().step  # type: ignore[union-attr]
-    if (run.flow.depth or run.before.enclosing) and routing.has_responder(run, run.flow, request):
-        return False
-    run.counter += 1
-    return True
-
-
-def emit_first(actions: Iterable[orders.Action]) -> list[orders.Action]:
-    """Carry out the emits among these actions before their transition, and return the others.
-
-    Subscribers then get what happened in a state before they hear that the state was left.
-    """
-    run: StepState = CURRENT_SCOPE.get().step  # type: ignore[union-attr]
-    return [
-        a for a in actions if not (type(a) is orders.Emit and apply_immediate(run, run.flow, a))
-    ]
 
 
 def _ids_by_key(flow: WorkingFrame, keys: Collection[str]) -> list[int]:

@@ -10,12 +10,12 @@ from typing import Any, Generic, Literal
 from typing_extensions import TypeForm, TypeVar
 
 from clickpen.core.actions import consult, task
+from clickpen.core.current_step import skip_consult
 from clickpen.core.events import Done, Event, Request
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.orders import Action
 from clickpen.core.retry import Retry
 from clickpen.core.states import state
-from clickpen.core.work import skip_consult
 from clickpen.flows.protocol import AfterModel, BeforeModel, Outcome, builtin_task
 from clickpen.flows.request import (
     DetailedReply,

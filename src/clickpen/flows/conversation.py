@@ -23,6 +23,7 @@ from clickpen.core.actions import (
     task,
 )
 from clickpen.core.blueprint import blueprint
+from clickpen.core.current_step import is_heard
 from clickpen.core.errors import Failure, Overloaded, Stopped, format_error
 from clickpen.core.events import (
     Call,
@@ -41,7 +42,6 @@ from clickpen.core.moves import Next, goto, keep
 from clickpen.core.orders import Action, ReplyAction
 from clickpen.core.routing import rejection
 from clickpen.core.states import state
-from clickpen.core.work import is_heard
 from clickpen.flows.doubts import MAX_DOUBTS, doubts_in
 from clickpen.flows.protocol import AfterModel, BeforeModel, Outcome, Steering, builtin_task
 from clickpen.flows.request import ModelRequest, SummaryModel

@@ -13,13 +13,13 @@ from typing import Any, Generic, Literal
 from typing_extensions import TypeVar
 
 from clickpen.core.actions import consult, emit, internal, postpone, reply, task
+from clickpen.core.current_step import skip_consult
 from clickpen.core.errors import Failure, format_error
 from clickpen.core.events import Call, Done, Event, Failed, Internal, Request
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import SAME, Next, fail, goto, keep
 from clickpen.core.orders import Action
 from clickpen.core.retry import Retry
-from clickpen.core.work import skip_consult
 from clickpen.flows.protocol import (
     AfterModel,
     BeforeModel,

@@ -26,13 +26,13 @@ from clickpen.core.actions import (
     timeout,
 )
 from clickpen.core.approvals import Decision
+from clickpen.core.current_step import emit_first
 from clickpen.core.errors import Crashed, OutcomeUnknown
 from clickpen.core.events import Call, Done, Event, Failed, Internal, Timeout
 from clickpen.core.machine import AnyMachine
 from clickpen.core.moves import Next, goto, keep
 from clickpen.core.orders import Action
 from clickpen.core.states import state
-from clickpen.core.work import emit_first
 from clickpen.flows.flow_tool import FlowTool
 from clickpen.flows.model_loop import ModelLoop
 from clickpen.flows.protocol import (

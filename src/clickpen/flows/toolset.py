@@ -5,14 +5,12 @@ Every result passes the `after_tool` hooks before it is cut to length, traced or
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from clickpen import tracing
-from clickpen.core.blueprint import blueprint
 from clickpen.core.errors import Crashed, OutcomeUnknown, Raised
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.flows.doubts import NOT_RUN
@@ -24,7 +22,8 @@ from clickpen.llm.hosted import HostedTool
 from clickpen.llm.messages import CallStatus, ToolCall, ToolResult
 from clickpen.llm.tools import COLLECTED, Collected, Tool, ToolHidden, toolbox
 
-_log = logging.getLogger("clickpen")
+if TYPE_CHECKING:
+    from logging import Logger
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +73,8 @@ class Toolset:
 
     @cached_property
     def _flow_memories(self) -> dict[str, list[type]]:
+        from clickpen.core.blueprint import blueprint
+
         def of(flow: AnyMachine) -> list[type]:
             machines = (info.machine for info in blueprint(flow).machines.values())
             methods = (getattr(machine, "memory_types", tuple) for machine in machines)
@@ -156,7 +157,7 @@ class Toolset:
             else:
                 text = await tool.run(call.arguments, context=context, key=key)
         except (Exception, SystemExit) as error:
-            _log.info("the tool %s failed", tool.name, exc_info=True)
+            _logger().info("the tool %s failed", tool.name, exc_info=True)
             if not isinstance(error, OutcomeUnknown):
                 result = error_result(call.id, error)
             elif self.hooks:  # Its text would be stored and traced without passing the hooks.
@@ -184,7 +185,7 @@ class Toolset:
                 for hook in self.hooks:
                     shown = _checked(await hook.call(context, shown, call=call), shown)
         except Exception as error:
-            _log.exception("an after_tool hook failed on a result of %s", call.name)
+            _logger().exception("an after_tool hook failed on a result of %s", call.name)
             ended = "succeeded" if result.status == "done" else "failed"
             text = f"The call {ended}, but its result is withheld: a hook failed with "
             shown = ToolResult(call.id, text + f"{type(error).__name__}.", result.error)
@@ -212,6 +213,12 @@ def error_result(id: str, error: BaseException) -> ToolResult:
         text = f"{NOT_RUN}{error}"
     status: CallStatus = "not_run" if isinstance(error, InvalidArguments | ToolHidden) else "failed"
     return ToolResult(id, text, True, (), status)
+
+
+def _logger() -> Logger:
+    import logging  # Importing an agent does not load it.
+
+    return logging.getLogger("clickpen")
 
 
 def _checked(returned: object, given: ToolResult) -> ToolResult:

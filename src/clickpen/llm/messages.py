@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import mimetypes
 from dataclasses import dataclass, field
 from os import PathLike
-from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
 from clickpen.core.fast_init import fast_init
@@ -39,6 +37,9 @@ class _Attachment:
     @classmethod
     def read(cls, path: str | PathLike[str], media_type: str | None = None) -> Self:
         """Read a file. Without `media_type`, the type is guessed from the file's name."""
+        import mimetypes
+        from pathlib import Path
+
         path = Path(path)
         _check_size(path.stat().st_size, path.name)
         guess = _MEDIA_TYPES.get(path.suffix.lower())

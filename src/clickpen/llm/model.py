@@ -6,12 +6,8 @@ happen in one layer only.
 
 from __future__ import annotations
 
-import asyncio
 import os
-import threading
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
@@ -120,7 +116,9 @@ class Model:
                 )
             self._price = price
         if max_concurrent is not None:
-            self._limit = _ConcurrencyLimit(max_concurrent)
+            from clickpen.llm.concurrency import ConcurrencyLimit
+
+            self._limit = ConcurrencyLimit(max_concurrent)
 
     async def request(
         self, chain: Chain, tools: Sequence[Tool], schema: Schema | None, on_text: OnText
@@ -255,6 +253,8 @@ class Model:
     async def _complete_with_retry(
         self, chain: Chain, schema: Schema | None, retry: Retry, on_text: OnText
     ) -> Reply:
+        import asyncio
+
         failures = count(1)
         while True:
             try:
@@ -334,41 +334,3 @@ class _OpenRequest:
 
 
 _OPEN_REQUEST: ContextVar[_OpenRequest | None] = ContextVar("clickpen open request", default=None)
-
-
-class _ConcurrencyLimit:
-    """A first-in, first-out semaphore that works across event loops and threads.
-
-    `asyncio.Semaphore` belongs to one loop, and `run_sync` makes a loop for each call.
-    """
-
-    def __init__(self, limit: int) -> None:
-        if not isinstance(limit, int) or limit < 1:
-            raise ValueError(f"max_concurrent is a whole number from 1, not {limit!r}")
-        self._free = limit
-        self._waiters: deque[Future[None]] = deque()
-        self._lock = threading.Lock()
-
-    async def __aenter__(self) -> None:
-        with self._lock:
-            if self._free:
-                self._free -= 1
-                return
-            self._waiters.append(waiter := Future[None]())
-        try:
-            await asyncio.wrap_future(waiter)
-        except BaseException:
-            if not waiter.cancel():  # The slot had just been granted, so pass it on.
-                self._release()
-            raise
-
-    async def __aexit__(self, *exception: object) -> None:
-        self._release()
-
-    def _release(self) -> None:
-        with self._lock:
-            while self._waiters:
-                if (waiter := self._waiters.popleft()).set_running_or_notify_cancel():
-                    waiter.set_result(None)
-                    return
-            self._free += 1

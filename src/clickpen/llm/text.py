@@ -7,7 +7,7 @@ from typing import Any
 
 from clickpen.llm.messages import Assistant, Document, Image, Message, ToolResult, User
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 _FRAMING_TOKENS = 4  # A chat template puts about this many around a message.
 _ATTACHMENT_TOKENS = 1_500  # Only the provider knows the real cost of an image or PDF.
 
@@ -15,7 +15,7 @@ _ATTACHMENT_TOKENS = 1_500  # Only the provider knows the real cost of an image 
 def escape_controls(text: str) -> str:
     """Escape characters that can move a terminal's cursor, retitle its window or reorder a line."""
     text = text.replace("\r\n", "\n")
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    return re.sub(_CONTROL, lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def transcript(system: str | None, messages: Iterable[Message], opening: str = "") -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import json
-import logging
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -224,6 +223,8 @@ class Tool(Function):
                 values |= await self._rule_injector.clients(context)
                 verdict = await invoke(self.approval, **{n: values[n] for n in self._rule_params})
             except Exception as error:
+                import logging
+
                 logging.getLogger("clickpen").exception("%s's approval rule failed", self.name)
                 verdict = f"its approval rule failed: {type(error).__name__}: {error}"
         if verdict:

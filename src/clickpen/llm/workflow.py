@@ -1,6 +1,5 @@
 """Three helpers for workflows that are plain async functions, with no machine."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, overload
@@ -76,6 +75,8 @@ async def parallel(
                 errors.append(error)
                 if len(errors) > may_fail:
                     raise
+
+    import asyncio  # Importing an agent loads this module, and need not load asyncio.
 
     workers = [asyncio.create_task(worker()) for _ in range(min(limit, len(work)))]
     try:

@@ -33,10 +33,10 @@ from clickpen.core.storable import (
     CONTAINERS,
     JSON_TYPES,
     StorableTypes,
-    is_model,
     is_text,
     undeclared_error,
 )
+from clickpen.core.typecheck import is_model
 from clickpen.core.updates import Emitted, Retrying
 from clickpen.store.errors import Unreadable
 from clickpen.store.tags import class_name, is_library_class, qualified_tag, short_tag

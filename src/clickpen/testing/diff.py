@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from clickpen.core.errors import Crashed, error_to_parts, format_error
 from clickpen.core.sequence import Seq
-from clickpen.core.storable import is_model
+from clickpen.core.typecheck import is_model
 from clickpen.llm.messages import DERIVED
 from clickpen.llm.text import escape_controls
 

@@ -21,7 +21,7 @@ from clickpen.core.approvals import Approval
 from clickpen.core.events import Caller
 from clickpen.core.sequence import Seq
 from clickpen.core.snapshot import SEPARATOR, Snapshot, Task, Timer
-from clickpen.core.storable import is_model
+from clickpen.core.typecheck import is_model
 from clickpen.store.codec import fields_of, is_frozen
 from clickpen.testing.simulation import ROOT, Simulation
 

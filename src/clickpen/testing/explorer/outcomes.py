@@ -22,8 +22,7 @@ from typing_extensions import is_typeddict
 from clickpen.core.blueprint import MachineInfo, blueprint
 from clickpen.core.events import Done, Failed, Request
 from clickpen.core.machine import AnyMachine
-from clickpen.core.storable import is_model
-from clickpen.core.typecheck import alternatives, format_type
+from clickpen.core.typecheck import alternatives, format_type, is_model
 from clickpen.flows.answer import Answer
 from clickpen.flows.conversation import Conversation
 from clickpen.flows.guardrail import Block, Blocked, Guardrail, Rewrite, SendBack

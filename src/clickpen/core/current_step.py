@@ -1,0 +1,49 @@
+"""What the state functions of built-in flows may ask of the step that calls them.
+
+This module imports no part of the engine, so that importing an agent stays quick.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from clickpen.core.machine import CURRENT_SCOPE
+from clickpen.core.orders import Action, Emit
+
+if TYPE_CHECKING:
+    from clickpen.core.step_state import StepState
+
+
+def is_heard(request: object) -> bool:
+    """Return True if a flow would answer a consultation from the state function that calls this."""
+    run: StepState = CURRENT_SCOPE.get().step  # type: ignore[union-attr]
+    return run.has_responder(run.flow, request)
+
+
+def skip_consult(request: object) -> bool:
+    """Return True unless the request `is_heard`.
+
+    The function then goes on as if it had got `Done(None)`, which saves a transition. The skipped
+    consultation still uses up its work id, so ids and idempotency keys are the same either way.
+    """
+    run: StepState = CURRENT_SCOPE.get().step  # type: ignore[union-attr]
+    if (run.flow.depth or run.before.enclosing) and run.has_responder(run.flow, request):
+        return False
+    run.counter += 1
+    return True
+
+
+def emit_first(actions: Iterable[Action]) -> list[Action]:
+    """Carry out the emits among these actions before their transition, and return the others.
+
+    Subscribers then get what happened in a state before they hear that the state was left.
+    """
+    run: StepState = CURRENT_SCOPE.get().step  # type: ignore[union-attr]
+    others = []
+    for action in actions:
+        if type(action) is Emit:
+            run.emit(run.flow, action.value)
+        else:
+            others.append(action)
+    return others
