@@ -215,7 +215,9 @@ def _apply_move(
     elif event is None:
         flow.modules = (flow.place.flow,)
     for action in move.actions:
-        if type(action) in work.IMMEDIATE_ACTIONS:
+        if type(action) is orders.Emit:
+            run.emit(flow, action.value)
+        elif type(action) in work.IMMEDIATE_ACTIONS:
             work.apply_immediate(run, flow, action)
         elif not isinstance(action, orders.Action):
             raise _bad_action_error(action)
@@ -305,7 +307,7 @@ def _set_option(
     run: StepState, flow: WorkingFrame, action: orders.Action, options: _Options
 ) -> None:
     entering = type(run.event) is Enter
-    # The most frequent action is tested first, because a class pattern is slower than `is`.
+    # The most frequent actions are tested first, because a class pattern is slower than `is`.
     if type(action) is orders.InsertEvent and not entering:
         event = action.event
         if (content := getattr(event, event.__match_args__[0])) is not None:
@@ -315,6 +317,13 @@ def _set_option(
         else:
             options.inserted.append(event)
         return
+    if type(action) is orders.SetTimer:
+        timeout = action.event
+        run.blueprint.storable.require(timeout.content, "the timeout's content")
+        slot = timeout.kind if timeout.name is None else f"named {timeout.name}"
+        options.timers.pop(slot, None)  # (15)
+        options.timers[slot] = action
+        return
     match action:
         case orders.EditModules(pop=True, push=None) if len(flow.modules) == 1:  # (25)
             raise InvalidAction("pop_module cannot remove the only module")
@@ -322,11 +331,6 @@ def _set_option(
             raise InvalidAction("an enter call may not postpone, insert events or change modules")
         case orders.Postpone(yes):
             options.postpone = yes
-        case orders.SetTimer(_, event):
-            run.blueprint.storable.require(event.content, "the timeout's content")
-            slot = event.kind if event.name is None else f"named {event.name}"
-            options.timers.pop(slot, None)  # (15)
-            options.timers[slot] = action
         case orders.EditModules(pop, push):  # (23)
             pushed = () if push is None else (run.blueprint.module(flow.info, push).name,)
             flow.modules = (*flow.modules[: -1 if pop else None], *pushed)

@@ -5,7 +5,7 @@ Every result passes the `after_tool` hooks before it is cut to length, traced or
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -134,14 +134,14 @@ class Toolset:
                 return None
         return ToolResult(call.id, self.truncate(why), True, (), "not_run")
 
-    async def run(
+    def run(
         self, call: ToolCall, context: object, key: str, memory: tuple[Any, ...]
-    ) -> ToolResult:
+    ) -> Awaitable[ToolResult]:
         """Run one function. Its exception, other than `OutcomeUnknown`, becomes the result."""
-        work = partial(self._run, call, context, key, memory)
         if self.hooks and tracing.tracer:  # The span must not show what a hook removes.
-            return await tracing.tracer.tool(call.name, call.arguments, work)
-        return await work()
+            work = partial(self._run, call, context, key, memory)
+            return tracing.tracer.tool(call.name, call.arguments, work)
+        return self._run(call, context, key, memory)
 
     async def _run(
         self, call: ToolCall, context: object, key: str, memory: tuple[Any, ...]

@@ -84,10 +84,11 @@ class Chain:
 
     def after(self, reply: Reply) -> Chain:
         """Add a reply and its usage. An empty message is left out, because providers refuse it."""
-        has_content = reply.message.text.strip() or reply.message.calls
-        chain = self.add(reply.message) if has_content else self
-        usage = self.usage + reply.usage
-        return Chain(self.system, chain.messages, chain.opening, usage, self.memory)
+        message, usage = reply.message, self.usage + reply.usage
+        if not (message.text.strip() or message.calls):
+            return Chain(self.system, self.messages, self.opening, usage, self.memory)
+        _track_calls(self._pending_calls(), message)
+        return Chain(self.system, self.messages.append(message), "", usage, self.memory)
 
     def with_system(self, system: str | None) -> Chain:
         """Return this chain with another system prompt."""

@@ -236,12 +236,12 @@ class Process:
                 publisher.publish(effect)
                 if debugging:
                     log.debug("%s", effect, extra=log_fields(run.id, effect.machine, effect.target))
-            elif type(effect) is StartTask:
-                scheduler.start_task(run, effect, publisher, self.run_tracer)
             elif type(effect) is effects.Publish:
                 publisher.publish(effect.update, effect.via)
                 if self.host.on_approval and type(effect.update) is Approval:
                     self.host.on_approval(effect.update)
+            elif type(effect) is StartTask:
+                scheduler.start_task(run, effect, publisher, self.run_tracer)
             elif type(effect) is effects.StartTimer:
                 scheduler.start_timer(run.id, effect.id, effect.due)
             elif type(effect) is effects.CancelTimer:

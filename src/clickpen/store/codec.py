@@ -18,7 +18,7 @@ from decimal import Decimal
 from enum import Enum, Flag
 from functools import cached_property, lru_cache, partial
 from operator import attrgetter
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 from uuid import UUID
 from weakref import WeakKeyDictionary
 from zoneinfo import ZoneInfo
@@ -80,7 +80,8 @@ _SCALARS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
 }
 
 
-class Encoding(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class Encoding:
     """How the instances of one class are written."""
 
     tag: str
@@ -197,14 +198,17 @@ def codec_of(machine: AnyMachine) -> Codec:
     return _CODECS[plan]
 
 
-@contextmanager
-def as_unstorable() -> Iterator[None]:
-    try:
-        yield
-    except RecursionError:
-        raise Unstorable("the value contains itself, or is nested too deeply") from None
-    except ValueError as error:  # an integer of thousands of digits
-        raise Unstorable(f"the value cannot be written: {error}") from None
+class as_unstorable:
+    """Turns the errors of writing a value into `Unstorable`. A generator would slow each step."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, cls: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, RecursionError):
+            raise Unstorable("the value contains itself, or is nested too deeply") from None
+        if isinstance(error, ValueError):  # an integer of thousands of digits
+            raise Unstorable(f"the value cannot be written: {error}") from None
 
 
 @contextmanager
@@ -239,7 +243,8 @@ def _fields_getter(cls: type) -> Callable[[Any], dict[str, Any]]:
     if cls.__dictoffset__ or not dataclasses.is_dataclass(cls) or len(_field_names(cls)) < 2:
         return fields_of
     names, values = _field_names(cls), attrgetter(*_field_names(cls))
-    return lambda value: dict(zip(names, values(value), strict=False))
+    # `zip` is much slower to call with a keyword, and each stored step calls this many times.
+    return lambda value: dict(zip(names, values(value)))  # noqa: B905
 
 
 def fields_of(value: Any) -> dict[str, Any]:

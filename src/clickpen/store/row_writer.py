@@ -300,7 +300,7 @@ class Differ:
                     patch[key] = change
                 frozen = frozen and _is_frozen(part)
             parts[key] = part
-        if patch or len(before) != len(parts):  # otherwise no key is new, so none is gone
+        if before.keys() != parts.keys():
             for key in before.keys() - parts.keys():
                 patch[key] = []
         return Baseline(value, encoding, parts, frozen), {encoding.tag: patch} if patch else None
