@@ -57,13 +57,13 @@ def _rows(results: Results) -> Iterator[Sequence[str]]:
     yield within("`react`, CPU a turn at 1,000", "cpu_us", long, "at 10 turns", short, 1.5)
     yield ahead("`react_http`, CPU of 100 turns", "react_http 100", "cpu_ms", _AGENTS, 7)
     yield near("", "react_http 100", "cpu_ms", "sdk-post", 1.25)
-    for what, key, goal in (("CPU", "cpu_s", 15), ("memory", _PEAK, 4)):
+    for what, key, goal in (("CPU", "cpu_s", 15), ("memory", _PEAK, 8)):
         yield ahead(f"`crowd`, {what} of 1,000 agents", "crowd 1000", key, _AGENTS, goal)
         many, few = (results[f"crowd {n}"]["clickpen"][key] for n in (10_000, 1000))
         yield within(f"`crowd`, {what} of 10,000", key, many, "1,000 agents", few, 12)
     yield ahead("`durable`, 1,000 steps", "durable 1000", "steps_per_s", ["langgraph-delta"], 3)
     yield near("", "durable 1000", "bytes", "sqlite-full", 2)
-    yield ahead("`imports`, CPU", "imports", "cpu_ms", ["langgraph", *_AGENTS], 5)
+    yield ahead("`imports`, CPU", "imports", "cpu_ms", ["langgraph", *_AGENTS], 10)
     yield ahead("", "imports", "cpu_ms", ["burr"], 0)
     *idle, _ = ahead("`idle`, a machine", "idle", "bytes_each", ["asyncio-task"], 0)
     yield *idle, _verdict("under 1 KB", results["idle"]["clickpen"]["bytes_each"] < 1000)
