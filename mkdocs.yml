@@ -79,6 +79,7 @@ nav:
   - Running:
       - durability.md
       - temporal.md
+      - schedules.md
       - command.md
       - serving.md
       - inspector.md

@@ -96,6 +96,10 @@ def postgres():
     import_module("clickpen.store.postgres")
 
 
+def schedules():
+    clickpen.Schedule("sum", agent, "0 9 * * *", zone="Europe/Oslo", input="2 + 3?")
+
+
 def temporal():
     import_module("clickpen.temporal").TemporalRuntime(machines=[agent])
 

@@ -85,6 +85,7 @@ if TYPE_CHECKING:
     from clickpen.runtime.clients import FromContext, get_client
     from clickpen.runtime.ref import Ref
     from clickpen.runtime.runtime import Runtime, run, run_sync
+    from clickpen.runtime.schedules import Schedule
 else:
     _EXPORTS = {
         ".core.diagram": "diagram",
@@ -107,6 +108,7 @@ else:
         ".runtime.clients": "FromContext get_client",
         ".runtime.ref": "Ref",
         ".runtime.runtime": "Runtime run run_sync",
+        ".runtime.schedules": "Schedule",
     }
     __getattr__ = lazy_exports(__name__, _EXPORTS)
 
@@ -152,6 +154,7 @@ __all__ = [
     "Retry",
     "Router",
     "Runtime",
+    "Schedule",
     "Stopped",
     "Table",
     "TimedOut",

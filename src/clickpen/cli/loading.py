@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from clickpen.cli.output import WrongUsage, wrong_usage
+from clickpen.cli.output import WrongUsage, notice, wrong_usage
 from clickpen.core.blueprint import blueprint
 from clickpen.core.diagram import diagram
 from clickpen.core.errors import Failure, format_error
@@ -22,6 +22,7 @@ from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.typecheck import alternatives, checker, format_type
 from clickpen.llm.tools import Tool, is_tool, toolbox
 from clickpen.runtime.clients import Clients, Provide, check_provide, needed_clients, open_clients
+from clickpen.runtime.schedules import Schedule, checked_schedules
 
 Modules = dict[Path, ModuleType]  # These files are loaded, and must not run a second time.
 
@@ -134,6 +135,28 @@ def load_provide(machines: Iterable[AnyMachine], modules: Modules) -> Provide | 
     if not sources:
         check({})  # This raises now, before a model is loaded or a port is opened.
     return provide
+
+
+def load_schedules(machines: dict[str, AnyMachine], modules: Modules) -> list[Schedule]:
+    """Return the schedules of these machines that the loaded files list as `schedules`.
+
+    The name is ignored if it holds no `Schedule`, since it may then mean something else.
+    """
+    found: list[Any] = []
+    for module in modules.values():
+        value = vars(module).get("schedules")
+        listed = value if isinstance(value, list | tuple) else [value]
+        if any(isinstance(item, Schedule) for item in listed):
+            found += listed
+    with wrong_usage(TypeError, ValueError):
+        schedules, ours = checked_schedules(found), []
+    for schedule in schedules:
+        if any(schedule.flow is machine for machine in machines.values()):
+            ours.append(schedule)
+            notice(f"schedule {schedule.name}: {schedule.cron} in {schedule.zone}")
+        else:
+            notice(f"schedule {schedule.name}: not run here, as its flow was not given")
+    return ours
 
 
 def _load_once(file: str, modules: Modules) -> ModuleType:

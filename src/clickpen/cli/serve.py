@@ -19,6 +19,7 @@ from clickpen.cli.loading import (
     load_machine,
     load_machines,
     load_provide,
+    load_schedules,
     read_context,
 )
 from clickpen.cli.options import Location
@@ -46,12 +47,13 @@ def run_worker(targets: list[str], location: Location, grace: float) -> CommandR
     _check_grace(grace)
     modules: Modules = {}
     machines = load_machines(targets, modules)
-    provide = load_provide(machines.values(), modules)
+    options: dict[str, Any] = {"grace": grace, "provide": load_provide(machines.values(), modules)}
+    options["schedules"] = load_schedules(machines, modules)
 
     async def main() -> None:
         async with contextlib.AsyncExitStack() as stack:
             with store_errors():
-                runtime = make_runtime(location, machines=machines, grace=grace, provide=provide)
+                runtime = make_runtime(location, machines=machines, **options)
                 await stack.enter_async_context(runtime)
             host, label = runtime._backend.host, runtime.store._label
             host.on_approval = lambda call: notice(f"{root_of(call.id)}: {format_approval(call)}")
@@ -82,6 +84,7 @@ def serve_http(
     provide, hook = load_provide(machines.values(), modules), auth and load_function(auth, modules)
     _check_grace(grace)
     options: dict[str, Any] = {"authenticate": hook, "grace": grace, "provide": provide}
+    options["schedules"] = load_schedules(machines, modules)
     if machines and (context is not None or not hook):  # Otherwise the hook supplies the context.
         values = [read_context([machine], context) for machine in machines.values()]
         if any(value != values[0] for value in values):
@@ -129,8 +132,10 @@ def _serve_app(
         if isinstance(location, str):
             app, label = create_app(machines, store=location, **options), redact_passwords(location)
         else:
-            grace, provide = options.pop("grace", 0), options.pop("provide", None)
-            runtime = make_runtime(location, machines=machines, grace=grace, provide=provide)
+            own = {
+                key: options.pop(key) for key in options.keys() & {"grace", "provide", "schedules"}
+            }
+            runtime = make_runtime(location, machines=machines, **own)
             app, label = create_app(runtime, **options), f"Temporal at {location.address}"
         if setup:
             setup(app)

@@ -35,6 +35,7 @@ from clickpen.threads import invoke
 
 if TYPE_CHECKING:
     from clickpen.runtime.catalog import MachineCatalog
+    from clickpen.runtime.schedules import Schedule, Scheduler
     from clickpen.store import Store
 
 
@@ -73,6 +74,7 @@ class Runtime:
         grace: How long leaving waits for tasks that are not safe to repeat.
         provide: The clients for `Live[...]` parameters, by class. A function that returns or yields
             them is called on entry, before any run continues, and resumed after the last task.
+        schedules: The flows to start at set times. With a store, each must be among `machines`.
     """
 
     def __init__(
@@ -83,6 +85,7 @@ class Runtime:
         lease: Duration = 3,
         grace: Duration = 20,
         provide: Provide | None = None,
+        schedules: Iterable[Schedule] = (),
     ) -> None:
         check_provide(provide)
         if store is None and machines:
@@ -94,6 +97,14 @@ class Runtime:
         self._opened: MemoryBackend | DurableBackend | None = None
         self._provide, self._runs_tasks = provide, True
         self._clients_scope: contextlib.AbstractAsyncContextManager[Clients] | None = None
+        self._scheduler: Scheduler | None = None
+        self._served = self._machines  # with the library's own, which no HTTP client may start
+        if schedules:
+            from clickpen.runtime import schedules as scheduling  # This loads the store's code.
+
+            self._scheduler = scheduling.Scheduler(schedules)
+            if store is not None:
+                self._served = self._scheduler.with_record(self._machines)
 
     async def __aenter__(self) -> Self:
         if self._opened:
@@ -101,12 +112,17 @@ class Runtime:
         scope = None if self._provide is None else open_clients(self._provide)
         clients = await scope.__aenter__() if scope else NO_CLIENTS
         try:
+            if self._scheduler:
+                self._scheduler.check_clients(clients)
             self._opened, self._clients_scope = await self._open_backend(clients), scope
         except BaseException:
             if scope:
                 await scope.__aexit__(None, None, None)
             raise
         GC_TIMER.acquire()
+        if self._scheduler:
+            store = None if isinstance(self._opened, MemoryBackend) else self._opened.store
+            self._scheduler.start(self, self._opened.host, store)
         return self
 
     async def _open_backend(self, clients: Clients) -> MemoryBackend | DurableBackend:
@@ -115,12 +131,16 @@ class Runtime:
             return MemoryBackend(host)
         from clickpen.runtime.durable import StoreBackend  # only a durable runtime loads this
 
-        return await StoreBackend.open(host, location, self._machines, *self._lease_and_grace)
+        return await StoreBackend.open(host, location, self._served, *self._lease_and_grace)
 
     async def __aexit__(self, *exception: object) -> None:
         backend, scope, self._opened = self._backend, self._clients_scope, None
         try:
-            await backend.close()
+            try:
+                if self._scheduler:
+                    await self._scheduler.stop()
+            finally:
+                await backend.close()
         finally:
             GC_TIMER.release()
             try:

@@ -19,6 +19,7 @@ from clickpen.core.machine import AnyMachine, Machine
 from clickpen.runtime.catalog import machines_by_name
 from clickpen.runtime.clients import NO_CLIENTS, Provide, check_provide
 from clickpen.runtime.runtime import Runtime
+from clickpen.runtime.schedules import Schedule
 from clickpen.serve import agui, auth, inspector, routes
 from clickpen.serve.context import AppRuntime
 from clickpen.serve.errors import invalid_request
@@ -49,6 +50,7 @@ def create_app(
     max_body: int = auth.MAX_BODY,
     grace: Duration = 20,
     provide: Provide | None = None,
+    schedules: Iterable[Schedule] = (),
 ) -> App:
     """Return an ASGI app that serves these machines' runs, alone or mounted in another app.
 
@@ -66,6 +68,7 @@ def create_app(
         grace: How long shutdown waits for tasks that are not safe to repeat.
         provide: The clients for `Live[...]` parameters, as for a `Runtime`. They are read, or the
             function is called, when the app starts and before any stored run continues.
+        schedules: The flows to start at set times, each of which must be among `machines`.
     """
     check_provide(provide)
     authenticator = auth.Authenticator(token, authenticate, context)
@@ -76,14 +79,18 @@ def create_app(
     if isinstance(machines, Runtime):
         if provide is not None:
             raise TypeError("give provide=... to the runtime, since the app has one of yours")
+        if schedules:
+            raise TypeError("give schedules=... to the runtime, since the app has one of yours")
         by_name, source = machines_by_name(machines._machines), machines
     else:
         by_name = machines_by_name([machines] if isinstance(machines, Machine) else machines)
         if provide is None:  # A mounted app might otherwise say so only at its first request.
             NO_CLIENTS.check(by_name.values())
         source = store
-        if by_name:
-            source = Runtime(store=store, machines=by_name, grace=grace, provide=provide)
+        if by_name or schedules:
+            source = Runtime(
+                store=store, machines=by_name, grace=grace, provide=provide, schedules=schedules
+            )
     if authenticate is None:
         for machine in by_name.values():
             blueprint(machine).check_context(context)

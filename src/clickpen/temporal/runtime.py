@@ -27,6 +27,7 @@ from clickpen.runtime.clients import Clients, Provide
 from clickpen.runtime.logs import log
 from clickpen.runtime.process import Host
 from clickpen.runtime.runtime import Runtime
+from clickpen.runtime.schedules import Schedule
 from clickpen.runtime.stream import ReplyFuture, unwrap
 from clickpen.runtime.view import ViewAddress
 from clickpen.store.inbox import InboxMessage
@@ -56,6 +57,7 @@ class TemporalRuntime(Runtime):
         lease: How long a task's worker may be silent before the task counts as lost.
         grace: How long closing waits for tasks that are not safe to repeat.
         provide: The clients for `Live[...]` parameters, as for a `Runtime`. Only workers use them.
+        schedules: The flows to start at set times, each of which must be among `machines`.
     """
 
     def __init__(
@@ -69,8 +71,9 @@ class TemporalRuntime(Runtime):
         lease: Duration = 10,
         grace: Duration = 20,
         provide: Provide | None = None,
+        schedules: Iterable[Schedule] = (),
     ) -> None:
-        super().__init__(lease=lease, grace=grace, provide=provide)
+        super().__init__(lease=lease, grace=grace, provide=provide, schedules=schedules)
         if seconds(lease) < 1:
             raise ValueError("on Temporal, a lease is at least a second")
         self._cluster, self._store_location, self._catalog = (
@@ -79,6 +82,10 @@ class TemporalRuntime(Runtime):
             MachineCatalog(machines),
         )
         self._machines = self._catalog.served
+        if self._scheduler:
+            if not work:
+                raise ValueError("schedules are for workers: give them to a runtime with work=True")
+            self._catalog = MachineCatalog(self._scheduler.with_record(self._machines))
         task_queue = task_queue or os.environ.get("CLICKPEN_TASK_QUEUE") or "clickpen"
         self._queue_prefix = checked_name(task_queue, "a task queue's name")
         self._runs_tasks = work and bool(self._machines)

@@ -1,0 +1,42 @@
+import pytest
+
+from tests.cli.command import hear, posix, started
+
+FILE = """
+import sys
+from clickpen import Answer, Schedule
+from clickpen.testing import ScriptedModel
+
+def report(chain):
+    print("asked for", chain.question, file=sys.stderr, flush=True)
+    return "Done"
+
+agent, other = Answer(ScriptedModel(*[report] * 100)), Answer(ScriptedModel())
+ours = Schedule("ours", agent, "* * * * * *", input="the report")
+"""
+
+
+@posix
+@pytest.mark.parametrize("command", [["worker"], ["serve", "--port", "0"]])
+def test_the_files_schedules_run_if_their_flows_are_given(tmp_path, command):
+    listed = 'schedules = [ours, Schedule("theirs", other, "0 9 * * *", input="Go")]'
+    (file := tmp_path / "daily.py").write_text(FILE + listed, "utf-8")
+    with started(*command, f"{file}:agent", "--store", tmp_path / "runs.db") as process:
+        hear(process, "schedule ours: * * * * * * in UTC")
+        hear(process, "schedule theirs: not run here")
+        hear(process, "asked for the report")
+        process.terminate()
+        assert process.wait() == 0
+
+
+@pytest.mark.parametrize(
+    ("line", "error"),
+    [
+        ("schedules = [ours, 'daily']", "schedules is a list"),
+        ("Schedule('bad', agent, '0 25 * * *')", "line 12: ValueError: the schedule 'bad'"),
+    ],
+)
+def test_a_bad_schedule_is_wrong_usage(cli, tmp_path, line, error):
+    (tmp_path / "daily.py").write_text(FILE + line, "utf-8")
+    done = cli("worker", "daily.py:agent")
+    assert done.returncode == 2 and error in done.stderr
