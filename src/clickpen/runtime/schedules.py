@@ -224,8 +224,9 @@ class _RunStarter:
 
     async def run(self) -> None:
         while True:
+            now = self._now()
             try:
-                await self._catch_up(now := self._now())
+                await self._catch_up()
             except Exception as error:
                 text = "the schedule %r will try again in %d s: %s"
                 log.warning(text, self._schedule.name, RETRY_DELAY, format_error(error))
@@ -236,22 +237,22 @@ class _RunStarter:
             while (remaining := due - self._now()) > 0:
                 await asyncio.sleep(min(remaining, MAX_SLEEP))
 
-    async def _catch_up(self, now: float) -> None:
-        """Advance the record until nothing is left to do for the firings up to `now`."""
+    async def _catch_up(self) -> None:
+        """Advance the record until nothing is left to do for the firings so far."""
         name, initial = f"schedule:{self._schedule.name}", (self._timing, self._checked, "", False)
         record = await self._runtime.get_or_spawn(name, _RECORD, initial)
         progress = _Progress(*await record.call((initial, initial)))
-        while (new := await self._advance(progress, now)) != progress:
+        while (new := await self._advance(progress)) != progress:
             progress = _Progress(*await record.call((tuple(progress), tuple(new))))
 
-    async def _advance(self, progress: _Progress, now: float) -> _Progress:
+    async def _advance(self, progress: _Progress) -> _Progress:
         if progress.pending:
             await self._start(progress.run, progress.until)
             return progress._replace(pending=False)
         if progress.timing != self._timing and progress.until < self._opened:
             # The schedule has changed, and its new times before this worker opened were not missed.
             return progress._replace(timing=self._timing, until=self._opened)
-        if (firing := self._schedule._latest_firing(progress.until, now)) is None:
+        if (firing := self._schedule._latest_firing(progress.until, self._now())) is None:
             return progress
         if why := await self._reason_to_skip(firing, progress.run):
             self._log_skip(firing, why)
