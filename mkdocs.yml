@@ -62,6 +62,7 @@ nav:
       - react.md
       - hooks.md
       - live.md
+      - long-term-memory.md
       - flows.md
       - conversation.md
       - approvals.md
@@ -76,6 +77,7 @@ nav:
   - Testing:
       - testing.md
       - explorer.md
+      - evals.md
   - Running:
       - durability.md
       - temporal.md

@@ -33,7 +33,7 @@ def default_model(monkeypatch):
 
 def execute(page, folder):
     (script := folder / "page.py").write_text(code_of(page), "utf-8")
-    return runpy.run_path(script)
+    return runpy.run_path(str(script))
 
 
 def case(page):

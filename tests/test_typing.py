@@ -172,6 +172,8 @@ FILES |= {f"page_{page.stem.lower()}": code_of(page) for page in PAGES if code_o
 CONFIG = """
 [mypy]
 num_workers = 0
+[mypy-pydantic_ai.*]
+follow_imports = skip
 [mypy-IPython.*,anthropic.*,huggingface_hub.*,numpy.*,prompt_toolkit.*,rich.*,temporalio.*,typer.*]
 follow_imports = skip
 follow_imports_for_stubs = True

@@ -8,6 +8,7 @@ import pytest
 import clickpen
 from tests.fake_openai import FakeOpenAI
 from tests.fake_responses import FakeResponses
+from tests.fake_server import Say
 from tests.test_docs import ROOT, code_of
 
 pytest_plugins = ["pytester"]
@@ -224,6 +225,18 @@ def test_manual_runs_as_tests(project, monkeypatch):
     with FakeResponses("It is Paris.") as server:
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)
         project(manual, "--clickpen-record").assert_outcomes(passed=manual.count("def test_"))
+
+
+def test_eval_is_recorded_and_then_needs_no_model(project, monkeypatch):
+    page = code_of(ROOT / "docs/evals.md")
+    in_order = page.replace(
+        "evaluate(answer, progress", "evaluate(answer, max_concurrency=1, progress"
+    )
+    looks = [Say(calls=(("order_status", {"order": order}),)) for order in (1042, 7)]
+    with FakeResponses(looks[0], "It has shipped.", looks[1], "It has shipped.") as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        project(in_order, "--clickpen-record").assert_outcomes(passed=1)
+    project(page).assert_outcomes(passed=1)
 
 
 BOTH_WAYS = """
