@@ -289,7 +289,8 @@ async def test_state_function_that_blocks_is_named_once(supervised, block, caplo
     assert warning.startswith("Probe.b blocked the event loop for 0.3 s")
 
 
-async def test_a_long_garbage_collection_is_blamed_on_no_state_function(block, caplog):
+@pytest.mark.parametrize("generation", [0, 2])
+async def test_a_long_garbage_collection_is_blamed_on_no_state_function(block, caplog, generation):
     class Litter:
         def __del__(self):
             block(1)
@@ -298,7 +299,8 @@ async def test_a_long_garbage_collection_is_blamed_on_no_state_function(block, c
         litter = Litter()
         litter.itself = litter
         del litter
-        gc.collect()
+        gc.collect(generation)
+        gc.collect(0)  # A short one must not hide it.
         return ()
 
     async with Runtime() as runtime:

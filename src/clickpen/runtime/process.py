@@ -78,7 +78,7 @@ class Host:
 
 
 class GcTimer:
-    """Times full garbage collections while any runtime is open.
+    """Times garbage collections while any runtime is open.
 
     A collection takes 0.3 s with 100,000 idle runs, and is no state function's fault. The hook
     costs a step nothing, whereas `gc.get_stats()` adds 1.5 µs. All runtimes share one hook, since
@@ -86,7 +86,7 @@ class GcTimer:
     """
 
     def __init__(self) -> None:
-        self._last = {"start": 0.0, "stop": 0.0}
+        self._started, self._last_long = 0.0, (0.0, 0.0)  # the latter has a start and a duration
         self._users, self._lock = 0, threading.RLock()
 
     def acquire(self) -> None:
@@ -100,16 +100,19 @@ class GcTimer:
             self._users -= 1
             if not self._users:
                 gc.callbacks.remove(self._on_gc)
-                self._last.update(start=0.0, stop=0.0)
+                self._last_long = 0.0, 0.0
 
     def seconds_since(self, moment: float) -> float:
-        """Return how long the latest collection took, or 0 if it began before this moment."""
-        start, stop = self._last["start"], self._last["stop"]
-        return stop - start if start >= moment else 0
+        """Return how long the last long collection took, or 0 if it began before this moment."""
+        start, duration = self._last_long
+        return duration if start >= moment else 0
 
     def _on_gc(self, phase: str, info: dict[str, int]) -> None:
-        if info["generation"] == 2:
-            self._last[phase] = time.perf_counter()
+        now = time.perf_counter()
+        if phase == "start":
+            self._started = now
+        elif now - self._started > SLOW / 10:  # In a crowd, even a young generation takes long.
+            self._last_long = self._started, now - self._started
 
 
 GC_TIMER = GcTimer()
