@@ -10,14 +10,14 @@ from clickpen.store import Codec
 _codecs = WeakKeyDictionary()
 
 
-def stored_step(machine, snapshot, signal, now, observe=None):
+def stored_step(machine, snapshot, signal, now, observe=None, tree=None):
     """`step`, from a snapshot that has been stored. It also checks that `step` changed nothing."""
     if machine not in _codecs:
         _codecs[machine] = Codec(machine)
     codec = _codecs[machine]
     text = codec.dumps(snapshot)
     loaded = codec.loads(text)
-    after, todo = step(machine, loaded, signal, now, observe)
+    after, todo = step(machine, loaded, signal, now, observe, tree)
     assert codec.dumps(loaded) == text
     codec.loads(codec.dumps(after))
     return after, todo

@@ -22,6 +22,7 @@ from clickpen.core.actions import (
     pop_module,
     postpone,
     push_module,
+    question,
     refuse,
     release,
     reply,
@@ -60,6 +61,7 @@ from clickpen.core.events import (
 from clickpen.core.machine import Machine
 from clickpen.core.moves import Next, fail, goto, keep, repeat
 from clickpen.core.orders import Action
+from clickpen.core.questions import Question, UserAnswer
 from clickpen.core.retry import Retry
 from clickpen.core.states import state
 from clickpen.lazy import lazy_exports
@@ -71,12 +73,15 @@ if TYPE_CHECKING:
     from clickpen.flows.budget import Budget
     from clickpen.flows.conversation import Conversation
     from clickpen.flows.guardrail import Guardrail
+    from clickpen.flows.notify import Notice, Notify
     from clickpen.flows.orchestrate import Orchestrate
     from clickpen.flows.protocol import Outcome
+    from clickpen.flows.question_tools import ask_user
     from clickpen.flows.react import ReAct
     from clickpen.flows.reflect import Reflect
     from clickpen.flows.router import Router
     from clickpen.flows.streaming import report_progress
+    from clickpen.flows.team import Team
     from clickpen.injection import Context, IdempotencyKey, Live, Memory
     from clickpen.llm.chain import Chain
     from clickpen.llm.model import Model
@@ -94,12 +99,15 @@ else:
         ".flows.budget": "Budget",
         ".flows.conversation": "Conversation",
         ".flows.guardrail": "Guardrail",
+        ".flows.notify": "Notice Notify",
         ".flows.orchestrate": "Orchestrate",
         ".flows.protocol": "Outcome",
+        ".flows.question_tools": "ask_user",
         ".flows.react": "ReAct",
         ".flows.reflect": "Reflect",
         ".flows.router": "Router",
         ".flows.streaming": "report_progress",
+        ".flows.team": "Team",
         ".injection": "Context IdempotencyKey Live Memory",
         ".llm.chain": "Chain",
         ".llm.model": "Model",
@@ -143,9 +151,12 @@ __all__ = [
     "Model",
     "Next",
     "NotRunning",
+    "Notice",
+    "Notify",
     "Orchestrate",
     "Outcome",
     "OutcomeUnknown",
+    "Question",
     "Raised",
     "ReAct",
     "Ref",
@@ -157,11 +168,14 @@ __all__ = [
     "Schedule",
     "Stopped",
     "Table",
+    "Team",
     "TimedOut",
     "Timeout",
     "ToolReturn",
     "Unhandled",
+    "UserAnswer",
     "approval",
+    "ask_user",
     "cancel",
     "change_module",
     "consult",
@@ -179,6 +193,7 @@ __all__ = [
     "pop_module",
     "postpone",
     "push_module",
+    "question",
     "refuse",
     "release",
     "repeat",

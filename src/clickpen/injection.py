@@ -178,8 +178,8 @@ class Hook(Injector):
             takes.append("parameters that are marked Context[...], Live[...] or Memory[...]")
             raise TypeError(f"{role} takes {', then '.join(takes)}: {error}") from None
 
-    async def call(self, context: object, *args: object, **optional: object) -> Any:
-        values = self.values(context) | {name: optional[name] for name in self._optional}
+    async def call(self, context: object, *args: object, key: str = "", **optional: object) -> Any:
+        values = self.values(context, key) | {name: optional[name] for name in self._optional}
         return await invoke(self.function, *args, **values, **await self.clients(context))
 
 

@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+from typing import Literal
 
 import pytest
 
-from clickpen import Answer, Budget, Conversation, Guardrail, ReAct, tool
-from clickpen.flows import Block, Blocked, BudgetExceeded, FlowTool
+from clickpen import Answer, Budget, Conversation, Guardrail, Notify, ReAct, Team, tool
+from clickpen.flows import Block, Blocked, BudgetExceeded, FlowTool, question_tool
 from clickpen.llm import Reply
 from clickpen.runtime import PartialOutput, Progress, Reasoning, ToolProgress
 from clickpen.store.records import sent_request
@@ -113,3 +114,28 @@ async def test_history_has_the_request_that_was_sent_after_hooks(opened, name):
         ("Be brief.", 1),
         ("Be brief.", 3),
     ]
+
+
+async def test_a_team_hands_off_and_asks_and_somebody_is_told(opened):
+    told, ask = [], calls(("ask", {"question": "Which?"}))
+    asking = question_tool("ask", answer=Literal["red", "blue"])
+    agents = {
+        "triage": ReAct(ScriptedModel(calls(("transfer_to_painter", {})))),
+        "painter": ReAct(ScriptedModel(ask, last, ask, last), tools=[asking]),
+    }
+    chat = Conversation(Notify(Team(agents, {"triage": ["painter"]}), lambda n: told.append(n)))
+    async with opened(chat) as runtime:
+        ref = await runtime.spawn(chat)
+        first = asyncio.create_task(ref.call("Paint it."))
+        (asked,) = await until(ref.questions)
+        assert (await until(lambda: told))[0].request == asked
+        assert await ref.approvals() == []
+        with pytest.raises(ValueError, match="red, blue"):
+            await ref.answer("green")
+        await ref.answer("Red")
+        with pytest.raises(LookupError):
+            await ref.answer("blue", asked.id)
+        assert await first == "red"
+        await ref.cast("Again.")
+        await until(ref.questions)
+        assert await ref.call("blue") == "blue"

@@ -1,4 +1,4 @@
-"""A worker for examples/coding_agent.py: `python -m tests.durable.coding_worker STORE FOLDER`.
+"""A worker for examples/coding_agent.py: `python -m tests.durable.coding_worker STORE FOLDER ID`.
 
 Its model keeps nothing between requests. It learns its turn from the todo list in the system
 prompt, so a run gets to its end only if that memory outlives each summary and each kill.
@@ -8,10 +8,10 @@ import asyncio
 import json
 import re
 import sys
-from pathlib import Path
 
 from clickpen import Model, Runtime
 from clickpen.llm import Assistant, Price, Reply, ToolCall, ToolResult, Usage
+from clickpen.runtime.runtime import result_with_approver
 from examples.coding_agent import Workspace, coding_agent
 
 TASK, TURNS = "Write two hundred files, one in each turn.", 200
@@ -71,9 +71,10 @@ def open_runtime(store, **options):
     return TemporalRuntime(address, machines=[agent], task_queue=queue, lease=2, **options)
 
 
-async def main(store, folder):
-    async with open_runtime(store, provide={Workspace: WithoutBrowser(Path(folder))}):
-        await asyncio.Event().wait()
+async def main(store, folder, id):
+    async with open_runtime(store, provide={Workspace: WithoutBrowser(folder)}) as runtime:
+        ref = await runtime.spawn(agent, TASK, id=id)
+        return await result_with_approver(ref, lambda approval: True)
 
 
 if __name__ == "__main__":

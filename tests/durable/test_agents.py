@@ -5,8 +5,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 
-from clickpen import Answer, Budget, Conversation, Runtime
-from clickpen.flows import BudgetExceeded, GetChain
+from clickpen import Answer, Budget, Conversation, Guardrail, Runtime
+from clickpen.flows import BudgetExceeded, GetChain, Rewrite, SendBack
 from clickpen.runtime import Overloaded
 from tests.durable.machines import doomed, status_is, until
 from tests.flows.shop import Obedient, Shop, World, results
@@ -105,3 +105,30 @@ async def test_p12_twice_the_turns_take_twice_the_bytes_and_delete_takes_them_al
         assert len(await (await runtime.get("c", chat)).call(GetChain())) == 800
         await runtime.store.delete("c")
     assert not any(everything(store).values())
+
+
+@pytest.mark.parametrize("queued", [False, True])
+async def test_a_guard_that_a_deploy_adds_applies_to_calls_that_have_not_started(store, queued):
+    seen = []
+
+    def double(call):
+        return Rewrite({"n": call.args["n"] * 2})
+
+    def no_email(call):
+        seen.append(call.args)
+        return SendBack("no mail today") if call.name == "email" else None
+
+    def guarded(*checks):
+        return Guardrail(shop.agent(max_parallel=1, tool_timeout=None), tools=checks)
+
+    shop, message = Shop(), "pay 5000; email 1" if queued else "refund 500; email 1"
+    async with Runtime(store=store, grace=0) as runtime:
+        ref = await runtime.spawn(guarded(double), message, id="g")
+        await until((lambda: shop.started) if queued else ref.approvals)
+    async with Runtime(store=store) as runtime:
+        ref = await runtime.get("g", guarded(double, no_email))
+        if not queued:
+            await ref.approve()
+        assert results((await ref.result()).chain)[1] == "Not run: no mail today"
+    assert shop.started == ["pay 10000" if queued else "refund 1000"]
+    assert seen[-1] == {"n": 2}

@@ -1,6 +1,5 @@
 """examples/coding_agent.py, through 200 turns and workers that are killed."""
 
-import asyncio
 import os
 import shutil
 import subprocess
@@ -15,14 +14,15 @@ from clickpen import run
 from clickpen.llm import ToolResult
 from clickpen.testing import ScriptedModel, calls
 from examples.coding_agent import ReAct, Todo, Workspace, hide_keys, read_file, screenshot
-from tests.durable.coding_worker import TASK, TURNS, agent, open_runtime
+from tests.durable.coding_worker import TURNS, main
+from tests.durable.machines import until
 
 pytestmark = [pytest.mark.real_time, pytest.mark.in_memory]
 
 
 @contextmanager
-def worker(store, folder):
-    command = [sys.executable, "-m", "tests.durable.coding_worker", store, folder]
+def worker(store, folder, id):
+    command = [sys.executable, "-m", "tests.durable.coding_worker", store, folder, id]
     with subprocess.Popen(command, cwd=Path(__file__).parents[2]) as process:
         try:
             yield process
@@ -41,25 +41,12 @@ async def test_a_task_of_200_turns_survives_kills(backend, request, tmp_path):
     (folder := tmp_path / "work").mkdir()
     (commands := folder / "commands").touch()
 
-    async def approve_until(process, condition):
-        while not condition():
+    # The first kill comes in the middle of a command, which is not safe to repeat.
+    for kill_when in (lambda: "30" in commands.read_text()), (folder / "120.txt").exists:
+        with worker(store, folder, id) as process:
+            await until(lambda when=kill_when: when() or process.poll() is not None, within=200)
             assert process.poll() is None
-            for waiting in {a.id for a in await ref.approvals()} - approved:
-                approved.add(waiting)
-                await ref.approve(waiting)
-            await asyncio.sleep(0.05)
-
-    async with open_runtime(store, work=False) as client:
-        ref, approved = await client.spawn(agent, TASK, id=id), set()
-        result = asyncio.ensure_future(ref.result())
-        for kill_when in (
-            lambda: "30" in commands.read_text(),  # This is in the middle of a command.
-            (folder / "120.txt").exists,
-            result.done,
-        ):
-            with worker(store, folder) as process:
-                await approve_until(process, lambda when=kill_when: when() or result.done())
-        outcome = await result
+    outcome = await main(store, folder, id)
 
     assert outcome.output == "All are written."
     assert len(list(folder.glob("*.txt"))) == TURNS

@@ -26,6 +26,7 @@ from clickpen.cli.options import Location
 from clickpen.cli.output import CommandResult, Interrupted, WrongUsage, notice, wrong_usage
 from clickpen.cli.stores import make_runtime, store_errors, with_store
 from clickpen.cli.terminal import format_approval, run_until_signal
+from clickpen.core.approvals import Approval
 from clickpen.core.errors import Failure, redact_passwords
 from clickpen.core.machine import AnyMachine
 from clickpen.core.snapshot import root_of
@@ -56,7 +57,7 @@ def run_worker(targets: list[str], location: Location, grace: float) -> CommandR
                 runtime = make_runtime(location, machines=machines, **options)
                 await stack.enter_async_context(runtime)
             host, label = runtime._backend.host, runtime.store._label
-            host.on_approval = lambda call: notice(f"{root_of(call.id)}: {format_approval(call)}")
+            host.on_approval = _announce
             notice(f"serving {', '.join(machines)} in {label}. Ctrl-C or SIGTERM stops")
             await asyncio.Event().wait()
 
@@ -223,3 +224,8 @@ def _load_flow_tool(target: str, modules: Modules, description: str | None) -> F
         raise WrongUsage(f"say what {target} is for, with --description or as a FlowTool")
     name = target.rpartition(":")[2]
     return FlowTool(found, None if name == type(found).__name__ else name, description)
+
+
+def _announce(request: object) -> None:
+    if isinstance(request, Approval):
+        notice(f"{root_of(request.id)}: {format_approval(request)}")

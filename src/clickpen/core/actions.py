@@ -198,6 +198,24 @@ def approval(
     return orders.RequestApproval(name, copied, why, name if key is None else key, scope)
 
 
+def question(
+    text: str,
+    schema: Mapping[str, Any] | None = None,
+    *,
+    key: str = "question",
+    scope: Scope = "state",
+) -> Action:
+    """Wait for a person's answer, which fits the JSON `schema` or else is text.
+
+    It ends as `Done(UserAnswer(...))`; for a deadline, `cancel` it by timer.
+    """
+    if not isinstance(text, str):
+        raise InvalidAction(f"a question is text, not {type(text).__name__}")
+    copied = json_arguments({"type": "string"} if schema is None else schema)
+    _check_work(key, scope)
+    return orders.AskQuestion(key, text, copied, "", key, scope)
+
+
 def consult(request: Request[Any], *, key: str | None = None, scope: Scope = "state") -> Action:
     """Ask the nearest enclosing flow that `answers` this type. With none, get `Done(None)`."""
     if not isinstance(request, Request):

@@ -12,6 +12,9 @@ from clickpen.core.machine import CURRENT_SCOPE
 from clickpen.core.orders import Action, Emit
 
 if TYPE_CHECKING:
+    from clickpen.core.approvals import Approval
+    from clickpen.core.blueprint import MachineInfo
+    from clickpen.core.questions import Question
     from clickpen.core.step_state import StepState
 
 
@@ -32,6 +35,28 @@ def skip_consult(request: object) -> bool:
         return False
     run.counter += 1
     return True
+
+
+def enclosing_flows() -> list[MachineInfo]:
+    """Return the flows around the one whose state function calls this, outermost first."""
+    run: StepState = CURRENT_SCOPE.get().step  # type: ignore[union-attr]
+    if not (run.flow.depth or run.before.enclosing):
+        return []
+    outer = [run.blueprint.machines[name] for name in run.before.enclosing]
+    return outer + [flow.info for flow in run.flows[: run.flow.depth]]
+
+
+def waiting_inside() -> list[Approval | Question]:
+    """Return what waits for a person in this flow's delegates and children, oldest first."""
+    from clickpen.core.snapshot import SEPARATOR, waiting_in
+
+    run: StepState = CURRENT_SCOPE.get().step  # type: ignore[union-attr]
+    inside, below = run.flows[run.flow.depth :], run.id + SEPARATOR
+    found, own = waiting_in(inside[1:]), {str(id) for flow in inside for id in flow.work}
+    for id, child in (run.tree or {}).items():
+        if id.startswith(below) and id.removeprefix(below).partition(SEPARATOR)[0] in own:
+            found += waiting_in(child.frames)
+    return sorted(found, key=lambda request: request.since)
 
 
 def emit_first(actions: Iterable[Action]) -> list[Action]:

@@ -37,15 +37,17 @@ class _DiagramWriter:
         graph, pad = info.graph, "    " * depth
         ids = {state: self._id(prefix + state_name(state)) for state in graph.edges}
         self._nodes.append((info, ids))
-        outer, placed = [*outer, info], set[str]()
+        outer, placed = [*outer, info], dict[str, str]()  # the id of each flow's box, by its path
         for state, id in ids.items():
             runs = graph.functions[str(state)].runs if graph.functions else ()
             inside = [(path, part) for path, part in info.parts if field_of(path) in runs]
-            placed.update(path for path, _ in inside)
             if inside:
                 self.lines.append(f'{pad}state "{_escape(state_name(state))}" as {id} {{')
                 for path, part in inside:
-                    self._box(path, part, f"{id}_", depth + 1, outer)
+                    placed[path] = self._box(path, part, f"{id}_", depth + 1, outer)
+                for source, target in part_edges(info.machine):
+                    if source in placed and target in placed:
+                        self.lines.append(f"{pad}    {placed[source]} --> {placed[target]}")
                 self.lines.append(f"{pad}}}")
             elif id != state_name(state) or not graph.edges[state]:
                 self.lines.append(f'{pad}state "{_escape(state_name(state))}" as {id}')
@@ -65,15 +67,16 @@ class _DiagramWriter:
 
     def _box(
         self, path: str, part: MachineInfo, prefix: str, depth: int, outer: list[MachineInfo]
-    ) -> None:
+    ) -> str:
         id = self._id(prefix + path)
         opening = f'{"    " * depth}state "{_escape(f"{path} ({part.label})")}" as {id}'
         if part in outer:  # The flow contains itself.
             self.lines.append(opening)
-            return
+            return id
         self.lines.append(opening + " {")
         self.flow(part, f"{id}_", depth + 1, outer)
         self.lines.append("    " * depth + "}")
+        return id
 
     def module_edges(self) -> list[str]:
         """Return the edges between modules, which Mermaid needs outside every box."""
@@ -93,6 +96,11 @@ class _DiagramWriter:
             id = f"{id}_{len(self._ids)}"
         self._ids.add(id)
         return id
+
+
+def part_edges(machine: AnyMachine) -> list[tuple[str, str]]:
+    """Return the edges between a machine's flows, such as a team's handoffs, by their paths."""
+    return list(getattr(machine, "part_edges", tuple)())
 
 
 def edge_events(machine: AnyMachine) -> dict[tuple[Hashable, Hashable], list[str]]:

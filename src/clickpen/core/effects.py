@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.events import Caller, Done, Failed
+from clickpen.core.questions import Question, UserAnswer
 from clickpen.core.signals import Begin, Signal
 from clickpen.core.snapshot import FlowPath, Snapshot
 from clickpen.core.updates import Emitted, Retrying, Transition
@@ -126,7 +127,7 @@ class WindUp:
 class Publish:
     """Send an update to subscribers, subject to the gates of the flows in `via`."""
 
-    update: Emitted | Retrying | Approval | Decision
+    update: Emitted | Retrying | Approval | Decision | Question | UserAnswer
     via: tuple[str, ...]
 
 

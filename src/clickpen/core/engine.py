@@ -18,6 +18,7 @@ So a queued event that cancels some work is handled before that work's result is
 `work` and `tasks` start and cancel work, and `lifecycle` stops and restarts whole runs.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from clickpen.core import lifecycle, routing, tasks, transition, work
@@ -77,17 +78,19 @@ def step(
     signal: Signal,
     now: float,
     observe: CallbackObserver | None = None,
+    tree: Mapping[str, Snapshot] | None = None,
 ) -> tuple[Snapshot, list[Effect]]:
     """Return the run after one signal, and its effects. A crash is an outcome, and is not raised.
 
     `observe` is called with the machine and the state before each callback, to time the callbacks.
+    `tree` has the root run and all its children by id, so that a flow can see what waits in them.
     """
     if snapshot.outcome is not None:
         if isinstance(signal, Call) and not signal.caller.consults:
             return snapshot, [Respond(signal.caller, Failed(NotRunning("the run has ended")))]
         return snapshot, []
     run = StepState(blueprint(machine), snapshot, now, observe)
-    run.step = run
+    run.step, run.tree = run, tree
     token = CURRENT_SCOPE.set(run)
     try:
         if run.supervision is None:

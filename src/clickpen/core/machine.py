@@ -117,6 +117,7 @@ class Machine(Generic[In, D, R, C]):
     """Increase this when stored data or states need `migrate`. Older code then skips the runs."""
 
     _graph: ClassVar[Graph]
+    _starts_flows_in: ClassVar[tuple[str, ...]] = ()  # states that may start flows drawn elsewhere
     _types: ClassVar[tuple[Any, Any, Any, Any]] = (Any, Any, Any, None)
     __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
 

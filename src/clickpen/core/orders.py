@@ -110,6 +110,24 @@ class RequestApproval(Action):
 
 
 @dataclass(slots=True)
+class AskQuestion(Action):
+    name: str
+    text: str
+    schema: dict[str, Any]
+    why: str
+    key: str
+    scope: Scope
+
+
+@dataclass(slots=True)
+class GiveAnswer(Action):
+    """Answers a question that waits inside this flow."""
+
+    question: str
+    answer: Any
+
+
+@dataclass(slots=True)
 class SignalChildren(Action):
     """Sends a supervisor's signals to its children, by key."""
 

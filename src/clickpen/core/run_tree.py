@@ -26,8 +26,9 @@ from clickpen.core.engine import step
 from clickpen.core.errors import Crashed, NotRunning, Overloaded, as_raised
 from clickpen.core.events import Call, Cast, Failed, Info
 from clickpen.core.machine import AnyMachine
+from clickpen.core.questions import Question
 from clickpen.core.signals import Begin, Decide, Restarted, Signal, Stop
-from clickpen.core.snapshot import SEPARATOR, Snapshot
+from clickpen.core.snapshot import SEPARATOR, Snapshot, waiting_in
 from clickpen.core.step_state import CallbackObserver
 from clickpen.core.work import refuse_late_decision
 
@@ -67,11 +68,11 @@ class RunTree:
             run_effects += self.advance(None, now, observe)
         return run_effects
 
-    def approvals(self, id: str) -> list[Approval]:
-        """Return the approvals that wait in a run and its descendants."""
+    def waiting(self, id: str) -> list[Approval | Question]:
+        """Return the approvals and questions that wait in a run and its descendants."""
         below = id + SEPARATOR
         runs = (run for run in self.runs.values() if run.id == id or run.id.startswith(below))
-        return [approval for run in runs for approval in run.approvals]
+        return [request for run in runs for request in waiting_in(run.frames)]
 
     def advance(
         self, envelope: Envelope | None, now: float, observe: CallbackObserver | None = None
@@ -132,7 +133,7 @@ class RunTree:
                 run_effects.append((self.root, refuse_late_decision(id, signal)))
             return
         try:
-            after, effects = step(self.machine, before, signal, now, observe)
+            after, effects = step(self.machine, before, signal, now, observe, self.runs)
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # no run may be left hanging

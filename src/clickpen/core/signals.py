@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from clickpen.core.approvals import Decision
 from clickpen.core.events import Call, Caller, Cast, Done, Failed, Info
 from clickpen.core.fast_init import fast_init
+from clickpen.core.questions import UserAnswer
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,10 +40,10 @@ class Finished:
 
 @dataclass(frozen=True, slots=True)
 class Decide:
-    """A person has decided on the approval with this work id."""
+    """A person has decided on the approval, or answered the question, with this work id."""
 
     id: int
-    decision: Decision
+    decision: Decision | UserAnswer
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ frozen, for speed, but nothing mutates them after `step` has returned them.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from clickpen.core.approvals import Approval
 from clickpen.core.events import Call, Caller, Cast, Done, Event, Failed, Info, Timeout
 from clickpen.core.fast_init import fast_init
 from clickpen.core.orders import Scope
+from clickpen.core.questions import Question
 from clickpen.core.retry import Retry
 from clickpen.core.sequence import Seq
 from clickpen.core.signals import Signal
@@ -55,10 +57,10 @@ class PendingWork:
 
     key: str
     scope: Scope
-    kind: Literal["delegate", "child", "consult", "monitor", "approval"]
+    kind: Literal["delegate", "child", "consult", "monitor", "approval", "question"]
     flow: str = ""
     supervised: bool = False  # A supervised child keeps its entry after it goes down.
-    approval: Approval | None = None
+    approval: Approval | Question | None = None
 
 
 @fast_init
@@ -134,8 +136,18 @@ class Snapshot:
     @property
     def approvals(self) -> list[Approval]:
         """The approvals that wait in this run and its delegates."""
-        work = (entry for frame in self.frames for entry in frame.work.values())
-        return [item.approval for item in work if isinstance(item, PendingWork) and item.approval]
+        return [request for request in waiting_in(self.frames) if isinstance(request, Approval)]
+
+    @property
+    def questions(self) -> list[Question]:
+        """The questions that wait in this run and its delegates."""
+        return [request for request in waiting_in(self.frames) if isinstance(request, Question)]
+
+
+def waiting_in(frames: Iterable[Frame]) -> list[Approval | Question]:
+    """Return the approvals and questions that wait in these flows."""
+    work = (entry for frame in frames for entry in frame.work.values())
+    return [item.approval for item in work if isinstance(item, PendingWork) and item.approval]
 
 
 _NO_EVENTS: Seq[Any] = Seq()

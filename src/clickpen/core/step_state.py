@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 from clickpen.core.blueprint import Blueprint, MachineInfo
@@ -70,6 +70,7 @@ class StepState(StepScope):
         "outcome",
         "resumable",
         "supervision",
+        "tree",
     )
 
     def __init__(
@@ -88,6 +89,7 @@ class StepState(StepScope):
         self.inbox: list[Signal | Routed] = []
         self.effects: list[Effect] = []
         self.outcome: Done | Failed | None = None
+        self.tree: Mapping[str, Snapshot] | None = None  # the runs of its tree, by id
         self.resumable = False  # If True, a crash discards this step and the run lives on.
         self.callbacks = 0.0  # counted against MAX_CALLBACKS
 

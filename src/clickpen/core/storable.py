@@ -23,6 +23,7 @@ from clickpen.core import errors, events
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.errors import Unstorable, as_raised, error_from_parts, error_to_parts
 from clickpen.core.machine import Machine
+from clickpen.core.questions import Question, UserAnswer, Waiting
 from clickpen.core.sequence import Seq
 from clickpen.core.typecheck import alternatives, is_model, reply_type
 
@@ -46,7 +47,8 @@ def _exceptions(module: object) -> set[type]:
     return {v for v in vars(module).values() if isinstance(v, type) and issubclass(v, Exception)}
 
 
-_EVENTS = {*get_args(events.Event), events.Caller, events.Shutdown, events.Down, Approval, Decision}
+_EVENTS = {*get_args(events.Event), events.Caller, events.Shutdown, events.Down}
+_EVENTS |= {Approval, Decision, Question, UserAnswer, Waiting}
 _ERRORS = _exceptions(builtins) | _exceptions(errors)
 _BUILT_IN = frozenset({*JSON_TYPES, *TEXT_TYPES, *CONTAINERS, *_EVENTS, *_ERRORS})
 

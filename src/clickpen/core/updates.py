@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.events import Done, Event, describe, state_name
 from clickpen.core.fast_init import fast_init
+from clickpen.core.questions import Question, UserAnswer
 
 
 @dataclass(slots=True)
@@ -114,4 +115,15 @@ class Gap:
     missed: int
 
 
-Update: TypeAlias = Transition | Emitted | TaskUpdate | Retrying | Approval | Decision | Gap | Done
+Update: TypeAlias = (
+    Transition
+    | Emitted
+    | TaskUpdate
+    | Retrying
+    | Approval
+    | Decision
+    | Question
+    | UserAnswer
+    | Gap
+    | Done
+)

@@ -1,8 +1,8 @@
 """Starts and cancels work, and ends a flow together with everything that it owns.
 
-Work is a task, delegate, child, consultation, monitor or approval. It exists only as an entry in
-its flow's `work`. Cancelling removes the entry, and a result with no entry is dropped, so cancelled
-work never delivers an event. A gate holds or mutes the updates that a delegate or child publishes.
+Work is a task, delegate, child, consultation, monitor, approval or question. It exists only as an
+entry in its flow's `work`. Cancelling removes the entry, and a result with no entry is dropped, so
+cancelled work never delivers an event. A gate holds or mutes what a delegate or child publishes.
 """
 
 from collections.abc import Collection, Iterable
@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from clickpen.core import orders, routing, tasks
-from clickpen.core.approvals import Approval
+from clickpen.core.approvals import Approval, Decision
 from clickpen.core.blueprint import MachineInfo, field_of, not_accepted
 from clickpen.core.effects import (
     CancelChild,
@@ -27,6 +27,7 @@ from clickpen.core.effects import (
 )
 from clickpen.core.errors import Crashed, InvalidAction, InvalidTransition, OffEdge, Stopped
 from clickpen.core.events import Call, Caller, Cast, Done, Dropped, Failed, describe, state_name
+from clickpen.core.questions import Question, UserAnswer, Waiting
 from clickpen.core.signals import Begin, Decide, Finished
 from clickpen.core.snapshot import (
     SEPARATOR,
@@ -37,6 +38,7 @@ from clickpen.core.snapshot import (
     SupervisionState,
     Task,
     initial_frame,
+    parent_of,
 )
 from clickpen.core.step_state import StepState, WorkingFrame, work_id_of
 from clickpen.core.typecheck import format_type, reply_type
@@ -91,13 +93,11 @@ def perform(run: StepState, flow: WorkingFrame, action: orders.Action) -> None:
         id = run.new_id()
         flow.work[id] = PendingWork(action.key, action.scope, "monitor", action.name)
         run.effects.append(Watch(id, action.name))
-    elif type(action) is orders.RequestApproval:
-        id, key, path = run.new_id(), action.key, flow.place.path
-        approval = Approval(
-            run.work_name(id), action.name, action.arguments, action.why, key, path, run.now
-        )
-        flow.work[id] = PendingWork(key, action.scope, "approval", approval=approval)
-        run.effects.append(Publish(approval, ()))  # It bypasses the gates, so no flow can hide it.
+    elif isinstance(action, orders.RequestApproval | orders.AskQuestion):
+        _wait_for_person(run, flow, action)
+    elif type(action) is orders.GiveAnswer:
+        signal = Decide(work_id_of(action.question), action.answer)
+        run.effects.append(Deliver(parent_of(action.question), signal))
     elif type(action) is orders.SignalChildren:
         for id in _ids_by_key(flow, action.signals):
             run.effects.append(Deliver(run.work_name(id), action.signals[flow.work[id].key]))
@@ -105,6 +105,23 @@ def perform(run: StepState, flow: WorkingFrame, action: orders.Action) -> None:
         _cancel_key(run, flow, action.key)
     if len(flow.work) > MAX_WORK:
         raise InvalidAction(f"a flow may have {MAX_WORK:,} pieces of work at once: start fewer")
+
+
+def _wait_for_person(
+    run: StepState, flow: WorkingFrame, action: orders.RequestApproval | orders.AskQuestion
+) -> None:
+    name = run.work_name(id := run.new_id())
+    rest = action.why, action.key, flow.place.path, run.now
+    request: Approval | Question
+    if isinstance(action, orders.AskQuestion):
+        request = Question(name, action.name, action.text, action.schema, *rest)
+        flow.work[id] = PendingWork(action.key, action.scope, "question", approval=request)
+    else:
+        request = Approval(name, action.name, action.arguments, *rest)
+        flow.work[id] = PendingWork(action.key, action.scope, "approval", approval=request)
+    run.effects.append(Publish(request, ()))  # It bypasses the gates, so no flow can hide it.
+    if run.has_responder(flow, report := Waiting(request)):
+        run.inbox.append(Call(report, Caller(id, run.id, consults=True)))
 
 
 def _cancel_key(run: StepState, flow: WorkingFrame, key: str) -> None:
@@ -178,7 +195,7 @@ def _begin_flow(run: StepState, flow: WorkingFrame, action: orders.RunFlow) -> N
 def _check_runs(top: MachineInfo, state: Any, paths: list[str]) -> None:
     fields = set(map(field_of, paths))
     allowed = [name for name, node in top.graph.functions.items() if fields & set(node.runs)]
-    if allowed and state not in allowed:
+    if allowed and state not in allowed and state not in top.machine._starts_flows_in:
         raise InvalidAction(
             f"{top.label}.{state} starts {paths[0]!r}, which only {allowed} declare: "
             f"add runs={sorted(fields)} to its @state"
@@ -223,6 +240,8 @@ def finished(run: StepState, signal: Finished) -> None:
     if isinstance(work, Task):
         tasks.finished(run, flow, work, signal)
         return
+    if work.approval:  # This is the reply to `Waiting`, and only a person ends the wait.
+        return
     if not work.supervised:
         _remove_entry(run, flow, signal.id)
     if isinstance(outcome, Done):
@@ -232,17 +251,27 @@ def finished(run: StepState, signal: Finished) -> None:
 
 
 def decided(run: StepState, signal: Decide) -> None:
-    match run.find(signal.id):
-        case (_, PendingWork(approval=Approval(id))):
+    """End an approval with a decision, or a question with an answer, and never the other way."""
+    match run.find(signal.id), signal.decision:
+        case ((flow, PendingWork(key, approval=Approval(id))), Decision()) | (
+            (flow, PendingWork(key, approval=Question(id))),
+            UserAnswer(),
+        ):
             decision = replace(signal.decision, id=id)
             run.effects.append(Publish(decision, ()))
-            finished(run, Finished(signal.id, Done(decision)))
+            _remove_entry(run, flow, signal.id)
+            flow.queue.append(Done(decision, key))
         case _:
             run.effects.append(refuse_late_decision(run.id, signal))
 
 
 def refuse_late_decision(run: str, signal: Decide) -> Refuse:
-    return Refuse(LookupError(f"'{run}{SEPARATOR}{signal.id}' no longer waits for approval"))
+    return Refuse(too_late(f"{run}{SEPARATOR}{signal.id}", signal.decision))
+
+
+def too_late(id: str, decision: Decision | UserAnswer) -> LookupError:
+    what = "an answer" if isinstance(decision, UserAnswer) else "approval"
+    return LookupError(f"{id!r} no longer waits for {what}")
 
 
 def cancel(run: StepState, flow: WorkingFrame, ids: Iterable[int]) -> None:

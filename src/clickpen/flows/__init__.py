@@ -27,9 +27,11 @@ if TYPE_CHECKING:
         TurnLimit,
         task_kind,
     )
+    from clickpen.flows.question_tools import question_tool
     from clickpen.flows.reflect import Critique, NotAccepted
     from clickpen.flows.request import ModelRequest
     from clickpen.flows.router import Chosen, Route
+    from clickpen.flows.team import HandoffLimit, Speaker
     from clickpen.flows.tool_loop import ToolLoop
     from clickpen.flows.turn import Turn, plain_answer
     from clickpen.flows.wrapper import Wrapper, as_chain, input_for
@@ -43,9 +45,11 @@ else:
         ".orchestrate": "Subtask",
         ".protocol": "AfterModel BeforeModel BeforeTool GetAnswer Paused ReplyCutOff Steering "
         "TurnLimit task_kind",
+        ".question_tools": "question_tool",
         ".reflect": "Critique NotAccepted",
         ".request": "ModelRequest",
         ".router": "Chosen Route",
+        ".team": "HandoffLimit Speaker",
         ".tool_loop": "ToolLoop",
         ".turn": "Turn plain_answer",
         ".wrapper": "Wrapper as_chain input_for",
@@ -70,6 +74,7 @@ __all__ = [
     "FlowTool",
     "GetAnswer",
     "GetChain",
+    "HandoffLimit",
     "ModelRequest",
     "NotAccepted",
     "Paused",
@@ -78,6 +83,7 @@ __all__ = [
     "Rewrite",
     "Route",
     "SendBack",
+    "Speaker",
     "Steering",
     "Subtask",
     "ToolLoop",
@@ -87,5 +93,6 @@ __all__ = [
     "as_chain",
     "input_for",
     "plain_answer",
+    "question_tool",
     "task_kind",
 ]

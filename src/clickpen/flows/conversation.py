@@ -23,7 +23,7 @@ from clickpen.core.actions import (
     task,
 )
 from clickpen.core.blueprint import blueprint
-from clickpen.core.current_step import is_heard
+from clickpen.core.current_step import is_heard, waiting_inside
 from clickpen.core.errors import Failure, Overloaded, Stopped, format_error
 from clickpen.core.events import (
     Call,
@@ -39,7 +39,8 @@ from clickpen.core.events import (
 )
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import Next, goto, keep
-from clickpen.core.orders import Action, ReplyAction
+from clickpen.core.orders import Action, GiveAnswer, ReplyAction
+from clickpen.core.questions import TEXT, Question, UserAnswer, checked_answer
 from clickpen.core.routing import rejection
 from clickpen.core.states import state
 from clickpen.flows.doubts import MAX_DOUBTS, doubts_in
@@ -173,11 +174,11 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
                 return goto(self.stopping, reply(request, True), *stop)
             case Cast(CancelTurn()):
                 return goto(self.stopping, cancel("turn"), internal("cancelled"))
-            case _ if (incoming := _user_message(event)) and self.mid_turn == "refuse":
+            case _ if (incoming := _user_message(event)) and (question := _oldest_question()):
+                return _answer_question(question, incoming, data)
+            case _ if incoming and self.mid_turn == "refuse":
                 busy = Overloaded("a turn is running: send this again when it has ended")
-                # A message that is turned away is not deduplicated, so a resend may reuse its id.
-                refusal = [ReplyAction(incoming.caller, rejection(busy))] if incoming.caller else []
-                return keep(emit(Answered((incoming.message.text,), None, busy)), *refusal)
+                return _turn_away(incoming, busy)
             case _ if incoming and self.mid_turn == "interrupt":
                 return goto(self.stopping, cancel("turn"), internal("interrupted"), postpone())
         return self._otherwise(event, data)
@@ -315,6 +316,29 @@ def _user_message(event: Event) -> UserMessage | None:
     if not (message.text.strip() or message.attachments):
         return None
     return UserMessage(message, event.caller if isinstance(event, Call) else None)
+
+
+def _oldest_question() -> Question | None:
+    return next((request for request in waiting_inside() if isinstance(request, Question)), None)
+
+
+def _answer_question(
+    question: Question, incoming: UserMessage, data: ConversationData
+) -> Next[ConversationData]:
+    """Take a message as the answer, and then as one that the running turn must reply to."""
+    text, files = incoming.message.text, incoming.message.attachments
+    try:
+        value = text if files and question.schema == TEXT else checked_answer(question, text)
+    except ValueError as error:
+        return _turn_away(incoming, error)
+    answer = GiveAnswer(question.id, UserAnswer(value, attachments=files))
+    return keep(answer, data=replace(data, taken=(*data.taken, incoming)))
+
+
+def _turn_away(incoming: UserMessage, error: Exception) -> Next[ConversationData]:
+    """Refuse a message. It is not deduplicated, so a resend may reuse its id."""
+    refusal = [ReplyAction(incoming.caller, rejection(error))] if incoming.caller else []
+    return keep(emit(Answered((incoming.message.text,), None, error)), *refusal)
 
 
 def _answer_all(taken: Sequence[UserMessage], output: Any, error: Exception | None) -> list[Action]:

@@ -20,9 +20,16 @@ from clickpen.core.machine import AnyMachine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.snapshot import SEPARATOR
 from clickpen.core.states import state
-from clickpen.flows.protocol import AfterModel, BeforeTool, Outcome, Steering, builtin_task
+from clickpen.flows.protocol import (
+    AfterModel,
+    BeforeAnswer,
+    BeforeTool,
+    Outcome,
+    Steering,
+    builtin_task,
+)
 from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for
-from clickpen.injection import call_with_context, without_memory
+from clickpen.injection import call_with_context, unwrap, without_memory
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelRefused
 from clickpen.llm.messages import Assistant, Message, ToolCall, Usage, User
@@ -66,7 +73,7 @@ class Blocked(Failure):
 class GuardrailData(Outcome[Any]):
     asked: Chain | None = None  # the input, once it has passed its checks
     corrected: int = 0
-    waiting: dict[str, BeforeTool | Steering] = field(default_factory=dict)
+    waiting: dict[str, BeforeTool | BeforeAnswer | Steering] = field(default_factory=dict)
 
 
 class Guardrail(Wrapper[str | Chain, GuardrailData, Any]):
@@ -74,7 +81,7 @@ class Guardrail(Wrapper[str | Chain, GuardrailData, Any]):
 
     initial = ("checking_input",)
     main_state = "working"
-    answers = BeforeTool | AfterModel | Steering
+    answers = BeforeTool | BeforeAnswer | AfterModel | Steering
     raises = Wrapper.raises | Blocked
 
     flow: AnyMachine
@@ -121,6 +128,10 @@ class Guardrail(Wrapper[str | Chain, GuardrailData, Any]):
                 key = _request_key(request)  # Fetch the messages here, so that they can be checked.
                 fetch = consult(Steering(), key=key)
                 return keep(fetch, data=replace(data, waiting=data.waiting | {key: request}))
+            case Call(BeforeAnswer(message) as request) if self.input:
+                key = _request_key(request)
+                check = task(self.check_steering, (message,), key=key, idempotent=True)
+                return keep(check, data=replace(data, waiting=data.waiting | {key: request}))
             case Done((User(), *_) as messages, key) if key in data.waiting:
                 return keep(task(self.check_steering, tuple(messages), key=key, idempotent=True))
             case Done(Blocked() as blocked, key) if key in data.waiting:
@@ -134,6 +145,8 @@ class Guardrail(Wrapper[str | Chain, GuardrailData, Any]):
                     answer = refuse(request, verdict.feedback)
                 elif isinstance(request, Steering):
                     answer = reply(request, tuple(verdict or ()))
+                elif isinstance(request, BeforeAnswer):
+                    answer = reply(request, verdict[0])
                 else:
                     answer = reply(request, verdict)
                 return keep(answer, data=replace(data, waiting=waiting))
@@ -250,6 +263,10 @@ class Guardrail(Wrapper[str | Chain, GuardrailData, Any]):
                 )
         return Rewrite(value)
 
+    def _guard_names(self) -> list[str]:
+        """Name the checks of tool calls, so that a waiting call can tell which are new."""
+        return [getattr(f := unwrap(check), "__name__", type(f).__name__) for check in self.tools]
+
     def context_types(self) -> Iterable[Any]:
         checks = (*self.input, *self.output, *self.tools)
         return [hint for check in checks for hint in without_memory(check).context_types]
@@ -259,7 +276,7 @@ class Guardrail(Wrapper[str | Chain, GuardrailData, Any]):
         return [cls for check in checks for cls in without_memory(check).live_types]
 
 
-def _request_key(request: BeforeTool | Steering) -> str:
+def _request_key(request: BeforeTool | BeforeAnswer | Steering) -> str:
     assert request.caller
     return f"{request.caller.run}{SEPARATOR}{request.caller.id}"
 

@@ -110,6 +110,23 @@ class Steering(Poll[tuple[User, ...] | None]):
         return self.messages is None and self.caller is not None and self.caller.run == run
 
 
+@dataclass(frozen=True)
+class BeforeAnswer(Poll[User | None]):
+    """A poll before the user's answer to a question goes to the model. A reply may change it."""
+
+    message: User
+
+    def after(self, answer: User | None) -> tuple[Self, User]:
+        return replace(self, message=answer or self.message), answer or self.message
+
+
+@dataclass(frozen=True)
+class Handoff(Request[None]):
+    """An agent's report to its team that it has handed the conversation to the agent `to`."""
+
+    to: str
+
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 TaskKind = Literal["model", "tool", "screen"]

@@ -1,15 +1,18 @@
 """`ToolLoop`: the base of agents that call tools. It runs the calls of each reply.
 
 However a run ends, each tool call gets exactly one result, so the chain stays sendable. No tool of
-a reply starts until every call of that reply has been allowed or refused.
+a reply starts until every call of that reply has been checked. Unless `start_early` is set, it also
+waits until people have decided or answered all of them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, field, replace
 from datetime import timedelta
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, TypeAlias
 
 from typing_extensions import TypeVar
 
@@ -26,20 +29,23 @@ from clickpen.core.actions import (
     timeout,
 )
 from clickpen.core.approvals import Decision
-from clickpen.core.current_step import emit_first
+from clickpen.core.current_step import emit_first, enclosing_flows, is_heard
 from clickpen.core.errors import Crashed, OutcomeUnknown
 from clickpen.core.events import Call, Done, Event, Failed, Internal, Timeout
 from clickpen.core.machine import AnyMachine
 from clickpen.core.moves import Next, goto, keep
-from clickpen.core.orders import Action
+from clickpen.core.orders import Action, AskQuestion, Scope
+from clickpen.core.questions import UserAnswer
 from clickpen.core.states import state
 from clickpen.flows.flow_tool import FlowTool
 from clickpen.flows.model_loop import ModelLoop
 from clickpen.flows.protocol import (
     AfterModel,
+    BeforeAnswer,
     BeforeModel,
     BeforeTool,
     GetAnswer,
+    Handoff,
     Outcome,
     Paused,
     Steering,
@@ -52,7 +58,7 @@ from clickpen.flows.turn import Turn
 from clickpen.injection import MemoryScope
 from clickpen.llm.chain import Chain, UnsendableChain
 from clickpen.llm.errors import ModelError
-from clickpen.llm.messages import ToolCall, ToolResult
+from clickpen.llm.messages import ToolCall, ToolResult, User
 from clickpen.llm.output import represent
 from clickpen.llm.tools import Tool
 
@@ -60,6 +66,7 @@ T = TypeVar("T", covariant=True, default=str)
 
 _BEFORE_TOOL = BeforeTool(ToolCall("", ""))
 _CHECK_CALLS = internal("ask")
+_Continuation: TypeAlias = Callable[[Turn, list[Action]], Next[Turn]]
 
 
 class ToolLoop(ModelLoop[T], Generic[T]):
@@ -71,14 +78,18 @@ class ToolLoop(ModelLoop[T], Generic[T]):
     accepts: ClassVar[Any] = GetAnswer
     intercepts: ClassVar[Any] = GetAnswer
     answers: ClassVar[Any] = AfterModel
-    events: ClassVar[Any] = BeforeModel | AfterModel | BeforeTool | Paused | Steering
+    events: ClassVar[Any] = (
+        BeforeModel | AfterModel | BeforeTool | Paused | Steering | BeforeAnswer | Handoff
+    )
     raises: ClassVar[Any] = TurnLimit | ModelError | UnsendableChain
+    _starts_flows_in: ClassVar[tuple[str, ...]] = "calling_tools", "approving"  # for `start_early`
 
     # `model`, `tools`, the prompts and the hooks are fields of ModelLoop.
     _: KW_ONLY
     max_parallel: int = 8
     tool_timeout: float | timedelta | None = 60
     approval_timeout: float | timedelta | None = None
+    start_early: bool = False
     flows: dict[str, AnyMachine] = field(init=False, repr=False)
     _tools: dict[str, Tool] = field(init=False, repr=False)
     _tool_timer: Action = field(init=False, repr=False)
@@ -115,20 +126,12 @@ class ToolLoop(ModelLoop[T], Generic[T]):
     @state(to=["approving", "waiting"])
     def calling_tools(self, event: Event, turn: Turn) -> Next[Turn]:
         """Ask the enclosing guards about each call, then check whether it needs approval."""
+        if turn.running and (move := self._call_event(event, turn, self._go_on_early)):
+            return move
         actions: list[Action] = []
         match event:
             case Internal("ask"):
-                reject, offered = self._toolset.reject, turn.request_state.offered
-                after = turn.having([r for c in turn.pending.values() if (r := reject(c, offered))])
-                free = []
-                for id, call in after.pending.items():
-                    if not self._skips(_BEFORE_TOOL):
-                        actions.append(consult(BeforeTool(call), key=id))
-                    elif screening := self._screening(after, id):
-                        actions.append(screening)
-                    else:
-                        free.append(id)
-                after = after._allowing_all(free)
+                after = self._check_calls(turn, actions)
             case Done(None | ToolCall() as guarded, id):  # A guard may have changed the arguments.
                 after = turn.changing(id, guarded.arguments) if guarded else turn
                 if screening := self._screening(after, id):
@@ -155,56 +158,47 @@ class ToolLoop(ModelLoop[T], Generic[T]):
 
     @state(to=["calling_tools"])
     def approving(self, event: Event, turn: Turn) -> Next[Turn]:
-        """Wait for people's decisions. No tool has started, and `tool_timeout` is not running."""
+        """Wait for people's decisions and answers. The waiting calls' timeouts are not running."""
+        if turn.running and (move := self._call_event(event, turn, self._go_on_early)):
+            return move
         match event:
             case Internal("ask"):
                 calls = tuple(turn.pending.values())
-                requests = [
-                    approval(call.name, self._shown(call), why=turn.held[call.id], key=call.id)
-                    for call in calls
-                ]
+                requests = [action for call in calls for action in self._ask_person(call, turn)]
                 return keep(*requests, consult(Paused(calls)))
             case Done(Decision() as decision, id):
                 after = turn.decided(id, decision, self._shown(turn.pending[id]))
                 return keep(*_new_results(turn, after), internal(), data=after)
-            case Timeout():
-                after = turn.not_run(dict.fromkeys(turn.held, "nobody approved it in time."))
-                cancels = map(cancel, turn.held)
-                return keep(*_new_results(turn, after), *cancels, internal(), data=after)
+            case Timeout(name=None):
+                late = [
+                    id for id in turn.held if turn.pending[id].name not in self._toolset.questions
+                ]
+                after = turn.not_run(dict.fromkeys(late, "nobody approved it in time."))
+                return keep(*_new_results(turn, after), *map(cancel, late), internal(), data=after)
             case Internal() if not turn.held:
                 return keep(consult(Paused(), key="resumed"))
+            case Internal() if self.start_early:
+                return self._go_on_early(turn, [])
             case Internal() | Done(key="Paused"):
                 return keep()
             case Done(key="resumed"):  # Edited calls must pass the guards again.
                 return goto(self.calling_tools, internal("ask"))
+            case Done(key=id) | Failed(key=id) | Timeout(content=id) if id in turn.held:
+                return self._question_event(event, turn, turn.pending[id])
         return self.otherwise(event, turn)
 
-    @state(to=["observing"], runs=["flows"])
+    @state(to=["observing", "calling_tools"], runs=["flows"])
     def waiting(self, event: Event, turn: Turn) -> Next[Turn]:
         """Run the tools concurrently. The timeout is for functions: a flow has its own limits."""
-        idempotent = self._toolset.idempotent
+        if move := self._call_event(event, turn, self._go_on):
+            return move
         match event:
-            case Done(ToolResult() as result, id) if result.call_id == id:
-                if isinstance(result, ResultWithMemory):
-                    turn = turn.but(chain=turn.chain.with_memory(*result.memory))
-                    result = result.without_memory()
-                return self._calls_ended(turn, turn.having([result]))
             case Internal():
                 return self._start_or_finish(turn, [])
-            case Done(outcome, id):
-                text = represent(outcome.output if isinstance(outcome, Outcome) else outcome)
-                return self._call_ended(turn, ToolResult(id, text, status="done"), outcome)
-            case Failed(OutcomeUnknown() | Crashed(error=OutcomeUnknown()), id, partial):
-                turn = self._with_flow_memory(turn, id, partial)
-                return self._calls_ended(turn, turn.cut_off([id], "was cut off", idempotent))
-            case Failed(error, id, partial):
-                return self._call_ended(turn, error_result(id, error), partial)
-            case Timeout(content, _, name):
+            case Timeout():
                 late = [id for id, call in turn.open.items() if call.name not in self.flows]
-                if name == _timer_name(content):  # This timer is one call's own.
-                    late = [content]
-                after = turn.cut_off(late, "timed out", idempotent)
-                return self._calls_ended(turn, after, *map(cancel, late))
+                after = turn.cut_off(late, "timed out", self._toolset.idempotent)
+                return self._go_on(after, [*_new_results(turn, after), *map(cancel, late)])
         return self.otherwise(event, turn)
 
     @state(to=["reasoning", "done"])
@@ -249,8 +243,8 @@ class ToolLoop(ModelLoop[T], Generic[T]):
             invalid = replace(error_result(call.id, error), status="not_run")
             invalid = await self._toolset.review(call, invalid, self.context, memory)
             return f"the edit is not valid: {invalid.text}" if approved else invalid
-        if approved:
-            return False
+        if approved or tool._answer:
+            return "" if tool._answer else False
         with MemoryScope(memory):
             why = await tool.why_ask(call.arguments, context=self.context, in_doubt=in_doubt)
         return False if why is None else why
@@ -267,6 +261,79 @@ class ToolLoop(ModelLoop[T], Generic[T]):
         """Pass a result that did not come from `run_tool`, such as a flow's, through the hooks."""
         return await self._toolset.review(call, result, self.context, memory)
 
+    @builtin_task
+    async def read_answer(
+        self, call: ToolCall, answer: User, memory: tuple[Any, ...] = ()
+    ) -> ToolResult | str:
+        """Return the user's answer to a question as its call's result, or why it is not valid."""
+        try:
+            text = self._tools[call.name]._answer.read(answer.text)
+        except ValueError as error:
+            return str(error)
+        result = ToolResult(call.id, text, False, answer.attachments, "done")
+        return await self._toolset.review(call, result, self.context, memory)
+
+    def _check_calls(self, turn: Turn, actions: list[Action]) -> Turn:
+        """Add the actions that check each pending call, and allow the calls that need none."""
+        toolset, free = self._toolset, []
+        if guards := _guard_names():
+            if turn.allowed and _has_new_guard(turn):
+                turn = turn._checking_again()
+            turn = turn._noting(guards=guards)
+        offered = turn.request_state.offered
+        turn = turn.having([r for c in turn.pending.values() if (r := toolset.reject(c, offered))])
+        if toolset.handoffs:
+            extra = toolset.extra_handoffs(turn.pending.values())
+            turn = turn.not_run(dict.fromkeys(extra, "a reply can hand off only once."))
+        for id, call in turn.pending.items():
+            if not self._skips(_BEFORE_TOOL):
+                actions.append(consult(BeforeTool(call), key=id))
+            elif screening := self._screening(turn, id):
+                actions.append(screening)
+            else:
+                free.append(id)
+        return turn._allowing_all(free)
+
+    def _ask_person(self, call: ToolCall, turn: Turn) -> list[Action]:
+        """Return the actions that ask for a call's approval, or put its question."""
+        if call.name not in self._toolset.questions:
+            return [approval(call.name, self._shown(call), why=turn.held[call.id], key=call.id)]
+        return [emit(call), *self._put_question(call, "")]
+
+    def _put_question(self, call: ToolCall, why: str) -> list[Action]:
+        tool, arguments = self._tools[call.name], call.args
+        schema = tool._answer.schema
+        if "choices" in arguments:
+            schema = schema | {"enum": list(dict.fromkeys(arguments["choices"]))}
+        ask = AskQuestion(call.name, arguments["question"], schema, why, call.id, "state")
+        return [ask, timeout(_timer_name(call.id), tool._timeout, call.id)]
+
+    def _question_event(self, event: Event, turn: Turn, call: ToolCall) -> Next[Turn]:
+        """Take an answer past the guards, its type and the hooks, to the call's result."""
+        stop_timer, memory = timeout(_timer_name(call.id), None), self._memory_argument(turn)
+        match event:
+            case Done(UserAnswer(declined=True)):
+                result = ToolResult(call.id, "The user declined to answer.", True)
+            case Done(UserAnswer(value, attachments=files)):
+                text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+                if is_heard(poll := BeforeAnswer(User(text, files))):
+                    return keep(stop_timer, consult(poll, key=call.id))
+                return self._question_event(Done(poll.message), turn, call)
+            case Done(User() as message):
+                args: tuple[Any, ...] = call, message, *memory
+                return keep(stop_timer, task(self.read_answer, *args, key=call.id, idempotent=True))
+            case Done(str(problem)):
+                return keep(*self._put_question(call, problem))
+            case Done(ToolResult() as result):
+                pass
+            case Failed(error):
+                result = self._toolset.finished(error_result(call.id, error))
+            case _:
+                result = ToolResult(call.id, "The user did not answer in time.", True)
+        after = turn.having([result])
+        ends = *_new_results(turn, after), stop_timer, cancel(call.id)
+        return keep(*ends, internal(), data=after)
+
     def _memory_argument(self, turn: Turn) -> tuple[Any, ...]:
         """Return the last argument of a task. It has none in an agent that uses no memory."""
         return (turn.chain.memory,) if self._toolset.memory_types else ()
@@ -275,7 +342,11 @@ class ToolLoop(ModelLoop[T], Generic[T]):
         """Return the task that screens a pending call, unless the call cannot need approval."""
         call = turn.pending[id]
         in_doubt = turn.in_doubt(call.name)
-        if not (self._tools[call.name].approval or in_doubt):
+        if not (
+            self._tools[call.name].approval or in_doubt or call.name in self._toolset.questions
+        ):
+            return None
+        if call in turn.request_state.cleared:  # No new guard has changed it.
             return None
         args: tuple[Any, ...] = call, in_doubt, id in turn.edits, *self._memory_argument(turn)
         return task(self.screen, *args, key=id, timeout=self.tool_timeout, idempotent=True)
@@ -288,9 +359,13 @@ class ToolLoop(ModelLoop[T], Generic[T]):
             return keep(*actions, data=turn)
         actions = actions and emit_first(actions)
         if turn.held:
-            deadline = state_timeout(self.approval_timeout)
-            return goto(self.approving, *actions, deadline, internal("ask"), data=turn)
-        if not self._toolset.times_each(turn.reply.message.calls):
+            actions += state_timeout(self.approval_timeout), internal("ask")
+            if self.start_early:
+                actions.append(internal())
+            return goto(self.approving, *actions, data=turn)
+        if turn.allowed and _has_new_guard(turn):
+            return keep(*actions, _CHECK_CALLS, data=turn)
+        if not self._times_each(turn):
             actions.append(self._tool_timer)
         if self._direct:
             turn = self._start_calls(turn, actions)
@@ -299,30 +374,53 @@ class ToolLoop(ModelLoop[T], Generic[T]):
         return goto(self.waiting, *actions, data=turn)
 
     def _start_or_finish(self, turn: Turn, actions: list[Action]) -> Next[Turn]:
-        turn = self._start_calls(turn, actions) if turn.allowed else turn
+        if turn.allowed and not _has_new_guard(turn):
+            turn = self._start_calls(turn, actions)
         if turn.running:
             return keep(*actions, data=turn)
-        return goto(self.observing, *emit_first(actions), internal(), data=turn.closed())
+        if turn.allowed:  # A deploy added a guard while these calls were queued.
+            return goto(self.calling_tools, *emit_first(actions), _CHECK_CALLS, data=turn)
+        turn, toolset = turn.closed(), self._toolset
+        to = toolset.handoffs and toolset.handoff_in(turn.reply.message.calls, turn.results)
+        if to and is_heard(handoff := Handoff(to)):
+            return keep(*actions, consult(handoff), data=turn)
+        return goto(self.observing, *emit_first(actions), internal(), data=turn)
+
+    def _times_each(self, turn: Turn) -> bool:
+        return self.start_early or self._toolset.times_each(turn.reply.message.calls)
 
     def _start_calls(self, turn: Turn, actions: list[Action]) -> Turn:
         """Add the actions that start each call that can start, and return the turn after that."""
         toolset, starts = self._toolset, list[Action]()
         calls = toolset.startable(turn.running, turn.allowed, turn.chain, self.max_parallel)
-        own_timers, memory = (
-            toolset.times_each(turn.reply.message.calls),
-            self._memory_argument(turn),
-        )
+        if turn.pending:
+            unordered = toolset.unordered(turn.reply.message.calls, turn.pending)
+            calls = [call for call in calls if call.id in unordered]
+        own_timers, memory = self._times_each(turn), self._memory_argument(turn)
+        scope: Scope = "machine" if self.start_early else "state"
         for call in calls:
             tool = self._tools[call.name]
             if isinstance(tool, FlowTool):
                 try:
-                    start = spawn(tool.flow, self._flow_input(tool, call, turn.chain), key=call.id)
+                    start = spawn(
+                        tool.flow,
+                        self._flow_input(tool, call, turn.chain),
+                        key=call.id,
+                        scope=scope,
+                    )
                 except ValueError as error:
                     after = turn.having([toolset.finished(error_result(call.id, error))])
                     actions += _new_results(turn, after)
                     return self._start_calls(after, actions)
             else:
-                start = task(self.run_tool, call, *memory, key=call.id, idempotent=tool.idempotent)
+                start = task(
+                    self.run_tool,
+                    call,
+                    *memory,
+                    key=call.id,
+                    idempotent=tool.idempotent,
+                    scope=scope,
+                )
                 if own_timers:
                     limit = tool._timeout or self.tool_timeout
                     starts.append(timeout(_timer_name(call.id), limit, call.id))
@@ -345,24 +443,77 @@ class ToolLoop(ModelLoop[T], Generic[T]):
         values = [value for value in outcome.chain.memory if type(value) in shared]
         return turn.but(chain=turn.chain.with_memory(*values))
 
-    def _call_ended(self, turn: Turn, result: ToolResult, outcome: object) -> Next[Turn]:
-        """End a call whose result has not passed the hooks: a flow's, or a failed task's."""
-        id, turn = result.call_id, self._with_flow_memory(turn, result.call_id, outcome)
-        if not self._toolset.hooks:
-            return self._calls_ended(turn, turn.having([self._toolset.finished(result)]))
-        args: tuple[Any, ...] = turn.open[id], result, *self._memory_argument(turn)
-        return keep(task(self.review_result, *args, key=id, idempotent=True), data=turn)
+    def _call_event(self, event: Event, turn: Turn, then: _Continuation) -> Next[Turn]:
+        """Handle the end or the timeout of one running call. Return None for any other event."""
+        id = event.key if isinstance(event, Done | Failed) else None
+        if isinstance(event, Timeout) and event.name == _timer_name(event.content):
+            id = event.content
+        for call in turn.running:
+            if call.id == id:
+                break
+        else:
+            return None
+        toolset, actions = self._toolset, list[Action]()
+        match event:
+            case Done(ToolResult() as result) if result.call_id == id:
+                if isinstance(result, ResultWithMemory):
+                    turn = turn.but(chain=turn.chain.with_memory(*result.memory))
+                    result = result.without_memory()
+                after = turn.having([result])
+            case Failed(OutcomeUnknown() | Crashed(error=OutcomeUnknown()), _, partial):
+                turn = self._with_flow_memory(turn, call.id, partial)
+                after = turn.cut_off([call.id], "was cut off", toolset.idempotent)
+            case Done(outcome) | Failed(partial=outcome):  # This has not passed the hooks.
+                turn, result = self._with_flow_memory(turn, call.id, outcome), _result_of(event)
+                if toolset.hooks:
+                    args: tuple[Any, ...] = call, result, *self._memory_argument(turn)
+                    review = task(
+                        self.review_result, *args, key=id, idempotent=True, scope="machine"
+                    )
+                    return keep(review, data=turn)
+                after = turn.having([toolset.finished(result)])
+            case _:
+                after = turn.cut_off([call.id], "timed out", toolset.idempotent)
+                actions.append(cancel(call.id))
+        if self._times_each(turn):
+            actions.append(timeout(_timer_name(id), None))
+        return then(after, [*_new_results(turn, after), *actions])
 
-    def _calls_ended(self, before: Turn, after: Turn, *more: Action) -> Next[Turn]:
-        actions = [*_new_results(before, after), *more]
-        if self._toolset.times_each(after.reply.message.calls):
-            ended = after.results[len(before.results) :]
-            actions += [timeout(_timer_name(result.call_id), None) for result in ended]
-        if after.running and not after.allowed:  # There is nothing to do until another call ends.
-            return keep(*actions, data=after)
+    def _go_on(self, turn: Turn, actions: list[Action]) -> Next[Turn]:
+        if turn.running and not turn.allowed:  # There is nothing to do until another call ends.
+            return keep(*actions, data=turn)
         if self._direct:
-            return self._start_or_finish(after, actions)
-        return keep(*actions, internal(), data=after)
+            return self._start_or_finish(turn, actions)
+        return keep(*actions, internal(), data=turn)
+
+    def _go_on_early(self, turn: Turn, actions: list[Action]) -> Next[Turn]:
+        """Start what may start while other calls wait for people."""
+        if self.start_early and turn.held and not _has_new_guard(turn):
+            turn = self._start_calls(turn, actions)
+        return keep(*actions, data=turn)
+
+
+def _result_of(event: Done | Failed) -> ToolResult:
+    if isinstance(event, Failed):
+        return error_result(event.key, event.error)
+    value = event.value.output if isinstance(event.value, Outcome) else event.value
+    return ToolResult(event.key, represent(value), status="done")
+
+
+def _guard_names() -> tuple[str, ...]:
+    """Name each check that an enclosing flow makes of tool calls."""
+    guards = (flow for flow in enclosing_flows() if flow.answers(_BEFORE_TOOL))
+    names: list[str] = []
+    for guard in guards:
+        own = getattr(guard.machine, "_guard_names", None)
+        names += own() if own else [guard.label]
+    return tuple(names)
+
+
+def _has_new_guard(turn: Turn) -> bool:
+    """Return True if a deploy has added a guard since this turn's calls were checked."""
+    names, known = _guard_names(), turn.request_state.guards
+    return names != known and bool(Counter(names) - Counter(known))
 
 
 def _timer_name(id: object) -> str:

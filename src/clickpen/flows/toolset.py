@@ -5,7 +5,7 @@ Every result passes the `after_tool` hooks before it is cut to length, traced or
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -58,6 +58,8 @@ class Toolset:
         self.runnable = {n: tool for n, tool in named.items() if not isinstance(tool, HostedTool)}
         self.flows = {n: tool.flow for n, tool in named.items() if isinstance(tool, FlowTool)}
         self.idempotent = {name for name, tool in named.items() if tool.idempotent}
+        self.questions = {name for name, tool in named.items() if tool._answer}
+        self.handoffs = {name: tool._handoff for name, tool in named.items() if tool._handoff}
         self.hides_some = any(tool._when for tool in self.all)
         self.hooks = hooks_of(after_tool, "after_tool", ["the ToolResult"], ["call"])
         self.injectors: list[Tool | Injector] = [*self.all, *self.hooks, *readers]
@@ -133,6 +135,26 @@ class Toolset:
             else:
                 return None
         return ToolResult(call.id, self.truncate(why), True, (), "not_run")
+
+    def extra_handoffs(self, calls: Iterable[ToolCall]) -> list[str]:
+        """Return the ids of a reply's handoffs after its first."""
+        return [call.id for call in calls if call.name in self.handoffs][1:]
+
+    def handoff_in(self, calls: Iterable[ToolCall], results: Iterable[ToolResult]) -> str | None:
+        """Return the agent that one of these calls has handed the conversation to."""
+        done = {result.call_id for result in results if result.status == "done"}
+        return next(filter(None, (self.handoffs.get(c.name) for c in calls if c.id in done)), None)
+
+    def unordered(self, calls: Sequence[ToolCall], waiting: Container[str]) -> set[str]:
+        """Return the ids of the calls that no `alone` tool orders after one that is waiting."""
+        ids, behind = set(), False
+        for call in calls:
+            alone = call.name in self.runnable and self.runnable[call.name]._alone
+            if alone and (behind or call.id in waiting):
+                break
+            behind = behind or call.id in waiting
+            ids.add(call.id)
+        return ids
 
     def run(
         self, call: ToolCall, context: object, key: str, memory: tuple[Any, ...]

@@ -28,6 +28,8 @@ class RequestState:
     summary: SummaryJob | None = None
     overflows: int = 0  # the times in a row that the model has refused the chain as too long
     cut_offs: int = 0  # the replies in a row that have ended at the token limit
+    guards: tuple[str, ...] = ()  # the enclosing guards, as of the latest check of calls
+    cleared: tuple[ToolCall, ...] = ()  # calls as they were allowed, while new guards check them
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Turn:
     results: tuple[ToolResult, ...] = ()  # the results of the calls of `reply`
     observation: str | None = None  # the text of a later reply to a request without tools
     pending: dict[str, ToolCall] = field(default_factory=dict)  # calls not yet allowed, by id
-    held: dict[str, str] = field(default_factory=dict)  # why a pending call needs approval, by id
+    held: dict[str, str] = field(default_factory=dict)  # why a pending call waits for a person
     edits: dict[str, Decision] = field(default_factory=dict)  # decisions that changed arguments
     allowed: tuple[ToolCall, ...] = ()  # calls that may run and have not started
     running: tuple[ToolCall, ...] = ()
@@ -76,7 +78,8 @@ class Turn:
     def replied(self, said: Reply) -> Self:
         """Record a new reply, with all its calls pending."""
         pending = {call.id: call for call in said.message.calls}
-        return self.but(reply=said, results=(), observation=None, pending=pending, edits={})
+        turn = self._noting(cleared=()) if self.request_state.cleared else self
+        return turn.but(reply=said, results=(), observation=None, pending=pending, edits={})
 
     def in_doubt(self, tool: str) -> tuple[str, ...]:
         """Return the arguments, as written and as run, of a tool's calls of unknown outcome."""
@@ -99,6 +102,15 @@ class Turn:
         allowed = tuple([cleared[c.id] for c in self.reply.message.calls if c.id in cleared])
         pending, held = _without(self.pending, cleared), _without(self.held, cleared)
         return self.but(allowed=allowed, pending=pending, held=held)
+
+    def _checking_again(self) -> Self:
+        """Make the allowed calls pending again, as they were before any guard changed them."""
+        written = {call.id: call for call in self.reply.message.calls}
+        for id, edit in self.edits.items():
+            arguments = json.dumps(edit.arguments, ensure_ascii=False)
+            written[id] = replace(written[id], arguments=arguments)
+        pending = self.pending | {call.id: written[call.id] for call in self.allowed}
+        return self.but(pending=pending, allowed=())._noting(cleared=self.allowed)
 
     def starting(self, calls: Sequence[ToolCall]) -> Self:
         ids = {call.id for call in calls}

@@ -182,6 +182,8 @@ class Tool(Function):
         self._timeout: float | None = options.get("timeout")
         self._alone = bool(options.get("alone"))
         self._when = Hook(options["when"], f"{self.name}'s `when`") if "when" in options else None
+        self._answer: Any = options.get("answer")  # the `AnswerType` of a question to the user
+        self._handoff: str | None = options.get("handoff")  # the agent that it hands over to
         self._changes = self.memory_types  # The functions below only read their memories.
         if self._when:
             self._also_injects(self._when)

@@ -17,6 +17,7 @@ from clickpen.core.errors import NameTaken, NotRunning
 from clickpen.core.events import Cast, Done, Failed, Info
 from clickpen.core.lifecycle import not_running
 from clickpen.core.machine import AnyMachine
+from clickpen.core.questions import Question, UserAnswer
 from clickpen.core.run_tree import RunEffect, RunTree
 from clickpen.core.signals import Decide
 from clickpen.core.snapshot import SEPARATOR, root_of
@@ -221,14 +222,15 @@ class StoreAddress(ViewAddress[StoreBackend, RunView]):
         except inbox.NeedsReceipt:  # only the machine knows if it would postpone this message too
             unwrap(await self._deliver("receipted", event, id))
 
-    async def approvals(self) -> list[Approval]:
+    async def waiting(self) -> list[Approval | Question]:
         if self._publisher.outcome and not await self._follow_name():
             return []
         self._check_open()
-        waiting = (await self._backend.store.run(self._view.id)).approvals
-        return [approval for approval in waiting if approval.id.startswith(self.id + SEPARATOR)]
+        info = await self._backend.store.run(self._view.id)
+        waiting: list[Approval | Question] = [*info.approvals, *info.questions]
+        return [request for request in waiting if request.id.startswith(self.id + SEPARATOR)]
 
-    async def decide(self, approval: str, decision: Decision) -> None:
+    async def decide(self, approval: str, decision: Decision | UserAnswer) -> None:
         signal = Decide(work_id_of(approval), decision)
         unwrap(await self._post(None, inbox.decide, self.host.now(), approval, signal))
 

@@ -22,6 +22,7 @@ from clickpen.core.errors import NotRunning
 from clickpen.core.events import Call, Caller, Cast, Done, Failed, Info
 from clickpen.core.lifecycle import is_name_clash, not_running
 from clickpen.core.machine import AnyMachine
+from clickpen.core.questions import Question, UserAnswer
 from clickpen.core.routing import MAX_POSTPONED, is_rejection, rejection
 from clickpen.core.run_tree import Envelope, RunEffect, RunTree
 from clickpen.core.signals import Decide, Leave, Signal, Stop, Withdrawn
@@ -301,11 +302,11 @@ class MemoryAddress(Address):
             process.remember(publisher, id, answer)
         unwrap(await asyncio.shield(answer))
 
-    async def approvals(self) -> list[Approval]:
+    async def waiting(self) -> list[Approval | Question]:
         id = self.id  # read first, since this may move the address to a later run
-        return self.process.tree.approvals(id)
+        return self.process.tree.waiting(id)
 
-    async def decide(self, approval: str, decision: Decision) -> None:
+    async def decide(self, approval: str, decision: Decision | UserAnswer) -> None:
         if outcome := self.process.tree.root.outcome:
             raise not_running(self.id, outcome)
         signal = Decide(work_id_of(approval), decision)

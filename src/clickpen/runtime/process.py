@@ -28,6 +28,7 @@ from clickpen.core.errors import Crashed, Stopped, Suspended, format_error
 from clickpen.core.events import Caller, Done, Failed, state_name
 from clickpen.core.lifecycle import not_running
 from clickpen.core.machine import CURRENT_SCOPE, TaskScope
+from clickpen.core.questions import Question
 from clickpen.core.run_tree import Envelope, RunEffect, RunTree, pop_refusal
 from clickpen.core.signals import Expired, Finished, Signal, WoundUp
 from clickpen.core.snapshot import SEPARATOR, Snapshot, lineage, root_of
@@ -52,7 +53,7 @@ class Host:
         self.now: Callable[[], float] = getattr(self.loop, "wall_time", time.time)  # virtual time
         self.processes: dict[str, Process] = {}  # by the id of the root
         self.ending: set[asyncio.Task[None]] = set()  # as in `TaskScheduler`, for all trees
-        self.on_approval: Callable[[Approval], object] | None = None
+        self.on_approval: Callable[[Approval | Question], object] | None = None
         self.clients: Any = None  # what the process provides for `Live[...]`
         self.observe = CallbackTimer().observe
         self._lock = threading.Lock()
@@ -241,7 +242,7 @@ class Process:
                     log.debug("%s", effect, extra=log_fields(run.id, effect.machine, effect.target))
             elif type(effect) is effects.Publish:
                 publisher.publish(effect.update, effect.via)
-                if self.host.on_approval and type(effect.update) is Approval:
+                if self.host.on_approval and isinstance(effect.update, Approval | Question):
                     self.host.on_approval(effect.update)
             elif type(effect) is StartTask:
                 scheduler.start_task(run, effect, publisher, self.run_tracer)

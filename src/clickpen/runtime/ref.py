@@ -12,6 +12,7 @@ from clickpen.core.approvals import Approval, Decision, select_approval
 from clickpen.core.blueprint import blueprint
 from clickpen.core.events import Cast, Done, Failed, Info, Request, state_name
 from clickpen.core.machine import AnyMachine
+from clickpen.core.questions import Question, UserAnswer, select_question, user_answer
 from clickpen.core.signals import Leave
 from clickpen.core.supervisor import shutdown_timeout
 from clickpen.runtime.process import Host
@@ -54,8 +55,8 @@ class Address(Protocol):
     def outcome(self) -> Done | Failed | None: ...
     async def call(self, message: object, id: str | None) -> Done | Failed: ...
     async def send(self, event: Cast | Info, id: str | None) -> None: ...
-    async def approvals(self) -> list[Approval]: ...
-    async def decide(self, approval: str, decision: Decision) -> None: ...
+    async def waiting(self) -> list[Approval | Question]: ...
+    async def decide(self, approval: str, decision: Decision | UserAnswer) -> None: ...
     async def ended(self) -> Done | Failed: ...
     async def stop(self, within: Duration | None) -> None: ...
     def stream(self, backlog: int) -> Stream: ...
@@ -133,7 +134,25 @@ class Ref(Generic[R]):
 
     async def approvals(self) -> list[Approval]:
         """Return the approvals that wait now, in this run's flows and children at any depth."""
-        return await self._on_loop(self._address.approvals())
+        waiting = await self._on_loop(self._address.waiting())
+        return [request for request in waiting if isinstance(request, Approval)]
+
+    async def questions(self) -> list[Question]:
+        """Return the questions that wait now, in this run's flows and children at any depth."""
+        waiting = await self._on_loop(self._address.waiting())
+        return [request for request in waiting if isinstance(request, Question)]
+
+    async def answer(self, answer: object, which: str | None = None, *, by: str = "") -> None:
+        """Answer a waiting question with text or a JSON value. None declines to answer.
+
+        Raises `ValueError` if the answer does not fit the question, which then still waits, and
+        `LookupError` if it no longer waits.
+
+        Args:
+            which: A question's id or key. It may be left out if only one waits.
+        """
+        question = select_question(await self.questions(), which)
+        await self._on_loop(self._address.decide(question.id, user_answer(question, answer, by)))
 
     async def approve(
         self,

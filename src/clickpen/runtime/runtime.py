@@ -25,6 +25,7 @@ from clickpen.core.engine import checked_id, initial_snapshot
 from clickpen.core.errors import NameTaken, NotRunning
 from clickpen.core.events import Failed
 from clickpen.core.machine import AnyMachine, HasOutput, Machine
+from clickpen.core.questions import Question, UserAnswer, user_answer
 from clickpen.core.run_tree import RunEffect, RunTree
 from clickpen.core.table import Table
 from clickpen.runtime.clients import NO_CLIENTS, Clients, Provide, check_provide, open_clients
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 In = TypeVar("In")
 R = TypeVar("R")
 Approver: TypeAlias = Callable[[Approval], Decision | bool | Awaitable[Decision | bool]]
+Answerer: TypeAlias = Callable[[Question], object]
 
 
 class DurableBackend(Protocol):
@@ -277,6 +279,7 @@ class Runtime:
 class RunOptions(TypedDict, total=False):
     context: Any
     approve: Approver | None
+    answer: Answerer | None
     store: str | os.PathLike[str] | None
     id: str | None
     provide: Provide | None
@@ -307,6 +310,7 @@ async def run(
     store: str | os.PathLike[str] | None = None,
     id: str | None = None,
     provide: Provide | None = None,
+    answer: Answerer | None = None,
     full: bool = False,
 ) -> Any:
     """Run a machine to its end. Cancelling this stops the machine and all its work.
@@ -316,6 +320,7 @@ async def run(
     Args:
         approve: Decides each approval. Without it, an approval is an error, unless there is a
             store, where another process can decide.
+        answer: Answers each question, in the same way. An answer that does not fit is an error.
         store: Makes the run durable. Cancelling then leaves the run in the store, to be continued.
         id: With a store, repeating the call continues that run, or returns its result.
         provide: The clients for `Live[...]` parameters, as for a `Runtime`.
@@ -324,10 +329,10 @@ async def run(
         raise TypeError("a Table never ends: use table.start(), or spawn it and send it events")
     async with Runtime(store=store, provide=provide) as runtime:
         ref: Ref[Any] = await runtime.spawn(machine, input, id=id, context=context)
-        if store is not None and approve is None:  # another process may decide
+        if store is not None and approve is None and answer is None:  # another process may decide
             result = await ref.result()
         else:
-            result = await result_with_approver(ref, approve)
+            result = await result_with_approver(ref, approve, answer, durable=store is not None)
     return result.output if isinstance(result, HasOutput) and not full else result
 
 
@@ -356,30 +361,44 @@ def run_sync(
     store: str | os.PathLike[str] | None = None,
     id: str | None = None,
     provide: Provide | None = None,
+    answer: Answerer | None = None,
     full: bool = False,
 ) -> Any:
     """Like `run`, but for code that has no event loop."""
     if asyncio._get_running_loop():
         raise RuntimeError("run_sync would block the running event loop: use `await run(...)`")
     options = RunOptions(context=context, approve=approve, store=store, id=id, provide=provide)
+    options["answer"] = answer
     return asyncio.run(run(machine, input, full=full, **options))  # type: ignore[call-overload]
 
 
-async def result_with_approver(ref: Ref[Any], approver: Approver | None) -> Any:
-    """Wait for a run's result, and put its approvals to the approver one at a time."""
-    lock, pending = asyncio.Lock(), dict[asyncio.Task[None], Approval]()
+async def result_with_approver(
+    ref: Ref[Any],
+    approver: Approver | None,
+    answerer: Answerer | None = None,
+    durable: bool = False,
+) -> Any:
+    """Wait for a run's result, and put its approvals and questions to functions, one at a time.
+
+    If the run is `durable`, what has no function is left to another process.
+    """
+    lock, pending = asyncio.Lock(), dict[asyncio.Task[None], Approval | Question]()
     abort = asyncio.timeout(None)  # ends only the wait: the runtime stops the run
     errors: list[Exception] = []
 
-    async def ask(approval: Approval) -> None:
+    async def ask(approval: Approval | Question) -> None:
         try:
-            earlier, waiting = list(pending.items()), await ref.approvals()
+            earlier, waiting = list(pending.items()), await ref._address.waiting()
             for task, other in earlier:  # an expired approval must not block the next
                 if other not in waiting:
                     task.cancel()
             async with lock:
-                if approval in await ref.approvals():
-                    decision = await _ask_approver(approver, approval)
+                if approval in await ref._address.waiting():
+                    decision = await (
+                        _ask_answerer(answerer, approval)
+                        if isinstance(approval, Question)
+                        else _ask_approver(approver, approval)
+                    )
                     with contextlib.suppress(LookupError, NotRunning):  # the approval has expired
                         await ref._address.decide(approval.id, decision)
         except Exception as error:
@@ -387,15 +406,16 @@ async def result_with_approver(ref: Ref[Any], approver: Approver | None) -> Any:
             with contextlib.suppress(RuntimeError):  # the wait is ending already
                 abort.reschedule(0)
 
-    def on_approval(approval: Approval) -> None:
-        if approval not in pending.values():
+    def on_approval(approval: Approval | Question) -> None:
+        function = answerer if isinstance(approval, Question) else approver
+        if approval not in pending.values() and (function or not durable):
             pending[task := asyncio.create_task(ask(approval))] = approval
             task.add_done_callback(pending.pop)
 
     ref._address.host.on_approval = on_approval
     try:
         async with abort:
-            for approval in await ref.approvals():  # a stored run may have asked long ago
+            for approval in await ref._address.waiting():  # a stored run may have asked long ago
                 on_approval(approval)
             return await ref.result()
     except Exception:
@@ -408,6 +428,15 @@ async def result_with_approver(ref: Ref[Any], approver: Approver | None) -> Any:
             task.cancel()
         if pending:
             await asyncio.wait(pending)
+
+
+async def _ask_answerer(answerer: Answerer | None, question: Question) -> UserAnswer:
+    if answerer is None:
+        raise RuntimeError(
+            f"{question.name} asks {question.text!r:.200}, and there is nobody to answer: "
+            "pass answer=function to run, or use a Runtime and ref.answer()"
+        )
+    return user_answer(question, await invoke(answerer, question), "")
 
 
 async def _ask_approver(approver: Approver | None, approval: Approval) -> Decision:

@@ -18,6 +18,7 @@ from clickpen.core.errors import NotRunning
 from clickpen.core.events import Cast, Done, Failed, Info
 from clickpen.core.lifecycle import not_running
 from clickpen.core.machine import AnyMachine
+from clickpen.core.questions import Question
 from clickpen.core.run_tree import RunTree
 from clickpen.core.snapshot import Snapshot
 from clickpen.runtime.process import Host, Process
@@ -112,7 +113,7 @@ class RunView:
         update = reader.read_update(codec_of(self.machine), parts)
         if not isinstance(update, Done | Failed):
             nearest_publisher(self.publishers, run).publish(update)
-            if self.host.on_approval and isinstance(update, Approval):
+            if self.host.on_approval and isinstance(update, Approval | Question):
                 self.host.on_approval(update)
         elif publisher := self.publishers.pop(run, None):
             publisher.close(update)

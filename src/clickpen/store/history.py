@@ -1,11 +1,12 @@
 """Reads, forks, deletes and prunes a run's history, without its machine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.events import Caller
+from clickpen.core.questions import Question, UserAnswer
 from clickpen.core.snapshot import FlowPath, Snapshot, root_of
 from clickpen.core.updates import Transition
 from clickpen.store import commits, inbox
@@ -18,6 +19,7 @@ from clickpen.store.tags import class_name, short_tag
 Status = Literal["running", "idle", "waiting", "parked", "done", "failed"]
 
 _RUN_ID_FIELDS = {Snapshot: "id", Caller: "run", Approval: "id", Decision: "id"}
+_RUN_ID_FIELDS |= {Question: "id", UserAnswer: "id"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,14 @@ class RunInfo:
     unread: int  # messages and decisions in its inbox, which `status` does not yet reflect
     error: str | None
     approvals: tuple[Approval, ...]
+    questions: tuple[Question, ...] = ()
+
+
+def by_kind(waiting: Iterable[object]) -> tuple[tuple[Approval, ...], tuple[Question, ...]]:
+    """Return the approvals and the questions of a run, which are stored as one list."""
+    items = list(waiting)
+    approvals = tuple(item for item in items if isinstance(item, Approval))
+    return approvals, tuple(item for item in items if isinstance(item, Question))
 
 
 @dataclass(frozen=True, slots=True)

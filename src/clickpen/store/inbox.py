@@ -17,6 +17,7 @@ from clickpen.core.routing import MAX_POSTPONED
 from clickpen.core.run_tree import Envelope
 from clickpen.core.signals import Decide, Signal
 from clickpen.core.snapshot import parent_of, root_of
+from clickpen.core.work import too_late
 from clickpen.store.codec import Codec
 from clickpen.store.database import PAGE, Connection
 
@@ -129,9 +130,9 @@ def decide(db: Connection, now: float, approval: str, signal: Decide) -> PostRes
     row = db.row(f"SELECT approvals FROM clickpen_runs WHERE id = ?{db.for_update}", run)
     waiting = codec.loads(row[0]) if row else []
     others = [item for item in waiting if item.id != approval]
-    too_late = LookupError(f"{approval!r} no longer waits for approval")
+    late = too_late(approval, signal.decision)
     if len(others) == len(waiting):
-        return too_late
+        return late
     key = f"\t{signal.id}"  # no sender's id has a tab
     message = InboxMessage(now, parent_of(approval), "receipted", key, None, codec.dumps(signal))
     posted = post(db, message, bounded=False)
@@ -139,7 +140,7 @@ def decide(db: Connection, now: float, approval: str, signal: Decide) -> PostRes
     if not others:
         sql = "UPDATE clickpen_runs SET status = 'running' WHERE id = ? AND status = 'waiting'"
         db.run(sql, run)
-    return too_late if isinstance(posted, PostResult) and posted.duplicate else posted
+    return late if isinstance(posted, PostResult) and posted.duplicate else posted
 
 
 def fetch_unread(db: Connection, run: str, after: int) -> list[tuple[int, InboxMessage]]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from clickpen.store.codec import as_unreadable
 from clickpen.store.database import Connection
-from clickpen.store.history import RunInfo
+from clickpen.store.history import RunInfo, by_kind
 from clickpen.store.inbox import builtin_codec
 
 # A run that waits for an approval is `running` in the store for as long as it also has a task.
@@ -15,11 +15,11 @@ _URGENCY = "CASE WHEN approvals <> '[]' THEN 0 WHEN status = 'parked' THEN 1 ELS
 
 
 def _shown_status(run: RunInfo) -> str:
-    return "waiting" if run.approvals else run.status
+    return "waiting" if run.approvals or run.questions else run.status
 
 
 def _urgency(run: RunInfo) -> int:
-    if run.approvals:
+    if run.approvals or run.questions:
         return 0
     return 1 if run.status == "parked" else 2
 
@@ -79,7 +79,7 @@ def runs(
     rows, loads = db.rows(f"{sql} LIMIT ? OFFSET ?", *values, limit, offset), builtin_codec().loads
     with as_unreadable():
         return [
-            RunInfo(*head, error and json.loads(error), tuple(loads(approvals)))  # type: ignore[call-arg]
+            RunInfo(*head, error and json.loads(error), *by_kind(loads(approvals)))  # type: ignore[call-arg]
             for *head, error, approvals in rows
         ]
 

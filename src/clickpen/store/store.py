@@ -15,6 +15,7 @@ from clickpen.core.blueprint import blueprint
 from clickpen.core.engine import checked_id
 from clickpen.core.events import Cast
 from clickpen.core.machine import AnyMachine
+from clickpen.core.questions import Question, UserAnswer, select_question, user_answer
 from clickpen.core.signals import Decide
 from clickpen.core.snapshot import Snapshot, root_of
 from clickpen.core.step_state import work_id_of
@@ -137,6 +138,15 @@ class Store:
         self._on_change()
         return approval
 
+    async def answer(
+        self, id: str, answer: object, which: str | None = None, *, by: str = ""
+    ) -> Question:
+        """Record an answer for a worker to act on, as `Ref.answer` does. Return its question."""
+        question = select_question(list((await self.run(id)).questions), which)
+        await self._decide(id, question, user_answer(question, answer, by))
+        self._on_change()
+        return question
+
     async def fork(self, run: str, step: int | None = None, *, id: str | None = None) -> str:
         """Copy a run as it was after a step, and return the copy's id. A worker continues it."""
         id = os.urandom(16).hex() if id is None else checked_id(id)
@@ -196,7 +206,9 @@ class Store:
         if isinstance(posted, Exception):
             raise posted
 
-    async def _decide(self, id: str, approval: Approval, decision: Decision) -> None:
+    async def _decide(
+        self, id: str, approval: Approval | Question, decision: Decision | UserAnswer
+    ) -> None:
         signal = Decide(work_id_of(approval.id), decision)
         posted = await self._db_thread.write(id, inbox.decide, _now(), approval.id, signal)
         if isinstance(posted, Exception):

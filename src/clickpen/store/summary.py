@@ -7,6 +7,7 @@ from clickpen.core.approvals import Approval
 from clickpen.core.errors import format_error
 from clickpen.core.events import Done, state_name
 from clickpen.core.lifecycle import suspension
+from clickpen.core.questions import Question
 from clickpen.core.run_tree import RunTree
 from clickpen.core.snapshot import PendingWork, Snapshot, Task
 from clickpen.store.codec import compact_json
@@ -19,7 +20,7 @@ from clickpen.store.load import versions_of
 class _RunSummary(NamedTuple):
     busy: bool  # True if the run has a task
     parked: str | None  # the reason
-    approvals: list[Approval]
+    approvals: list[Approval | Question]
     postponed: int
 
 

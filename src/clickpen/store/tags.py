@@ -18,8 +18,9 @@ RELEASED = {
     "core.events": "Call Caller Cast Done Down Dropped Enter Failed Info Internal Poll Request "
     "Shutdown Timeout Undelivered",
     "core.moves": "Move",
-    "core.orders": "AskPerson Cancel Consult Emit Insert Monitor Name Postpone Release Send "
-    "SetTimer Steer",
+    "core.orders": "AskPerson AskQuestion Cancel Consult Emit GiveAnswer Insert Monitor Name "
+    "Postpone Release Send SetTimer Steer",
+    "core.questions": "Question UserAnswer Waiting",
     "core.retry": "Retry",
     "core.sequence": "Seq",
     "core.signals": "Begin Decide Expired Finished Leave Restarted Revive Stop Withdrawn WoundUp",
@@ -31,13 +32,15 @@ RELEASED = {
     "flows.classifiers": "ByExamples ByLength",
     "flows.conversation": "Answered CancelTurn GetChain Said Talk",
     "flows.guardrail": "Block Blocked Guarding Rewrite SendBack",
+    "flows.notify": "Notice",
     "flows.orchestrate": "Deeper Parts Subtask",
-    "flows.protocol": "AfterModel BeforeModel BeforeTool GetAnswer LimitReached Outcome Paused "
-    "ReplyCutOff Steering TurnLimit",
+    "flows.protocol": "AfterModel BeforeAnswer BeforeModel BeforeTool GetAnswer Handoff "
+    "LimitReached Outcome Paused ReplyCutOff Steering TurnLimit",
     "flows.reflect": "Critique Drafts NotAccepted",
     "flows.request": "DetailedReply SentRequest TypedReply",
     "flows.router": "Chosen Route Routing",
     "flows.summary": "SummaryJob",
+    "flows.team": "HandoffLimit Speaker TeamData TeamMemory",
     "flows.toolset": "ResultWithMemory",
     "flows.turn": "Doubt RequestState Turn",
     "functions": "InvalidArguments",

@@ -36,7 +36,7 @@ from clickpen.store import inbox
 from clickpen.store.codec import codec_of
 from clickpen.store.commits import Summary
 from clickpen.store.errors import StoreError, Unreadable
-from clickpen.store.history import RunInfo, Status
+from clickpen.store.history import RunInfo, Status, by_kind
 from clickpen.store.load import load_tree, opening_run
 from clickpen.store.records import SnapshotRecord
 from clickpen.store.row_reader import Row, RowReader
@@ -127,7 +127,8 @@ class HistoryReader:
             status, error, waiting = "failed", f"its workflow {self.closed}", ()
         name = self.reader.expand(self.reader.root.name)
         head = self.id, about["machine"], name, cast(Status, status), state, self.reader.step
-        return RunInfo(*head, about["started"], self._changed_at, self._unread, error, waiting)
+        times = about["started"], self._changed_at
+        return RunInfo(*head, *times, self._unread, error, *by_kind(waiting))
 
     async def _read_page(self) -> None:
         page = None

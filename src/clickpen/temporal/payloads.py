@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from clickpen.core.approvals import Decision
+from clickpen.core.questions import UserAnswer
 from clickpen.core.signals import Decide, Signal
 from clickpen.core.snapshot import parent_of
 from clickpen.core.step_state import work_id_of
@@ -128,7 +129,7 @@ def signal_item(target: str, signal: Signal) -> InboxItem:
     return InboxItem("signal", target, builtin_codec().dumps(signal))
 
 
-def decision_item(approval: str, decision: Decision, now: float) -> InboxItem:
+def decision_item(approval: str, decision: Decision | UserAnswer, now: float) -> InboxItem:
     body = builtin_codec().dumps(Decide(work_id_of(approval), decision))
     key = DECISION.join(["", approval, message_key(approval, None)])
     return InboxItem("receipted", parent_of(approval), body, key, now)

@@ -20,6 +20,7 @@ from clickpen.core.errors import NameTaken, NotRunning
 from clickpen.core.events import Cast, Done, Failed, Info
 from clickpen.core.lifecycle import not_running
 from clickpen.core.machine import AnyMachine
+from clickpen.core.questions import Question, UserAnswer
 from clickpen.core.run_tree import RunEffect, RunTree
 from clickpen.core.snapshot import SEPARATOR, root_of
 from clickpen.runtime.catalog import MachineCatalog
@@ -261,15 +262,16 @@ class TemporalAddress(ViewAddress[TemporalBackend, TemporalView]):
     async def send(self, event: Cast | Info, id: str | None) -> None:
         unwrap(await self._deliver("signal", event, id))
 
-    async def approvals(self) -> list[Approval]:
+    async def waiting(self) -> list[Approval | Question]:
         if self._publisher.outcome and not await self._follow_name():
             return []
         self._check_open()
         await self._view.refresh()
-        waiting = self._view.history.info().approvals
-        return [approval for approval in waiting if approval.id.startswith(self.id + SEPARATOR)]
+        info = self._view.history.info()
+        waiting: list[Approval | Question] = [*info.approvals, *info.questions]
+        return [request for request in waiting if request.id.startswith(self.id + SEPARATOR)]
 
-    async def decide(self, approval: str, decision: Decision) -> None:
+    async def decide(self, approval: str, decision: Decision | UserAnswer) -> None:
         self._check_open()
         unwrap(await self._send_item(payloads.decision_item(approval, decision, self.host.now())))
 

@@ -20,6 +20,7 @@ from clickpen.core.approvals import Approval
 from clickpen.core.errors import Stopped, Unstorable
 from clickpen.core.events import Down, Failed
 from clickpen.core.machine import AnyMachine
+from clickpen.core.questions import Question
 from clickpen.core.run_tree import Envelope, RunEffect, RunTree, pop_refusal
 from clickpen.core.signals import Expired, Leave, Restarted, Stop, WoundUp
 from clickpen.core.snapshot import SEPARATOR, Snapshot, lineage, parent_of
@@ -374,7 +375,7 @@ class BatchBuilder:
                 metadata.pop("timers", f"{prefix}{id}")
             case effects.WindUp():
                 metadata.put("winding", run.id, True)
-            case effects.Publish(Approval() as approval) if self._host.on_approval:
+            case effects.Publish(Approval() | Question() as approval) if self._host.on_approval:
                 self._host.on_approval(approval)
             case effects.Log() | effects.Refuse():
                 log_effect(self._builder.tree.machine, run, effect)

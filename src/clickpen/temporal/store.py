@@ -11,6 +11,8 @@ from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
 from clickpen.core.actions import seconds
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.errors import NotRunning
+from clickpen.core.questions import Question, UserAnswer
+from clickpen.core.work import too_late
 from clickpen.store.commits import Summary
 from clickpen.store.history import RunInfo, check_in_range
 from clickpen.store.inbox import ENDED, InboxMessage
@@ -121,13 +123,15 @@ class TemporalStore(Store):
         if not (history.is_alive(item.target) and await self._client.send(item)):
             raise NotRunning(f"the run {item.target!r} is over")
 
-    async def _decide(self, id: str, approval: Approval, decision: Decision) -> None:
+    async def _decide(
+        self, id: str, approval: Approval | Question, decision: Decision | UserAnswer
+    ) -> None:
         history = await self._open_history(id)
         item = payloads.decision_item(approval.id, decision, time.time())
         if await self._client.send(item):
             await history.read_until(lambda: approval.id in history.decisions)
         if history.decisions.get(approval.id) != item.key:
-            raise LookupError(f"{approval.id!r} no longer waits for approval")
+            raise too_late(approval.id, decision)
 
     async def _fork(self, run: str, id: str, row: Row, summary: Summary) -> None:
         about = (await self._open_history(run)).metadata["about"]

@@ -9,6 +9,7 @@ from clickpen.core.approvals import Approval, Decision, select_approval
 from clickpen.core.events import Call, Caller, Cast, Done, Event, Failed, Info
 from clickpen.core.lifecycle import not_running
 from clickpen.core.machine import AnyMachine
+from clickpen.core.questions import Question, select_question, user_answer
 from clickpen.core.run_tree import Envelope
 from clickpen.core.signals import Begin, Decide, Expired, Finished, Leave, WoundUp
 from clickpen.core.snapshot import Snapshot, parent_of
@@ -57,7 +58,11 @@ class Situation:
 
     @property
     def approvals(self) -> list[Approval]:
-        return [work.approval for _, _, work in self._sim.pending_work("approval") if work.approval]
+        return [approval for run in self._sim.runs.values() for approval in run.approvals]
+
+    @property
+    def questions(self) -> list[Question]:
+        return [question for run in self._sim.runs.values() for question in run.questions]
 
     @property
     def postponed(self) -> list[Event]:
@@ -174,6 +179,12 @@ class Driver(Situation):
         if not isinstance(decision, Decision):
             decision = Decision(decision)
         self._apply((parent_of(id), Decide(work_id_of(id), decision)))
+
+    def answer(self, answer: object, which: str | None = None) -> None:
+        """Answer a question, as `Ref.answer` does."""
+        question = select_question(self.questions, which)
+        signal = Decide(work_id_of(question.id), user_answer(question, answer, ""))
+        self._apply((parent_of(question.id), signal))
 
     def advance(self, time: Duration) -> None:
         """Let time pass, and fire each timer that comes due."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from clickpen.core import effects, lifecycle, registry
-from clickpen.core.approvals import Approval
+from clickpen.core.approvals import Approval, Decision
 from clickpen.core.blueprint import Blueprint, MachineInfo, blueprint
 from clickpen.core.engine import initial_snapshot
 from clickpen.core.events import Call, Caller, Cast, Done, Event, Info, Request
@@ -166,9 +166,8 @@ class Simulation:
                 case Finished(outcome=Done(value)), Task() as task:
                     if not (isinstance(value, ToolResult) and value.error):
                         self.history = self.history.append(("finished", self.name_of(task)))
-                case Decide(decision=decision), PendingWork(approval=Approval(name=name)):
-                    if decision.approved:
-                        self.history = self.history.append(("approved", name))
+                case Decide(decision=Decision(True)), PendingWork(approval=Approval(name=name)):
+                    self.history = self.history.append(("approved", name))
 
     def _record_effect(self, run: Snapshot, effect: effects.Effect) -> None:
         match effect:

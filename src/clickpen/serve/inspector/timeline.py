@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from clickpen.core import signals
-from clickpen.core.approvals import Approval
+from clickpen.core.approvals import Approval, Decision
 from clickpen.core.events import Call, Cast, Done, Failed, Info
 from clickpen.core.signals import Begin, Decide, Expired, Finished, Signal
 from clickpen.core.snapshot import PendingWork, Task
@@ -283,7 +283,7 @@ def _summarize(step: AppliedStep) -> tuple[str, str, str]:
             return "task", name, _as_text(value)
         case Finished(outcome=Failed(error)):
             return "error", f"{name} failed", _as_text(error)
-        case Decide(decision=decision):
+        case Decide(decision=Decision() as decision):
             by = f" by {decision.by}" if decision.by else ""
             return "person", "approved" if decision.approved else "denied", name + by
         case Expired():

@@ -7,12 +7,13 @@ next timer. It is tried at once, and after each of the few waits that would chan
 from collections import Counter
 from collections.abc import Iterator
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from clickpen.core.approvals import Decision
 from clickpen.core.effects import StartTimer
 from clickpen.core.events import Call, Caller, Cast, Done, Down, Info
 from clickpen.core.lifecycle import suspension
+from clickpen.core.questions import Question, UserAnswer
 from clickpen.core.run_tree import Envelope, RunEffect
 from clickpen.core.signals import Decide, Expired, Finished, Leave, WoundUp
 from clickpen.core.snapshot import Task
@@ -92,6 +93,13 @@ def _awaited_events(sim: Simulation) -> Iterator[Choice]:
         assert work.approval
         for verb, decision in _DECISIONS.items():
             yield Choice(f"a person {verb} {work.approval.name}", (run, Decide(id, decision)))
+    for run, id, work in sim.pending_work("question"):
+        assert isinstance(work.approval, Question)
+        for value in work.approval.choices or [_sample_answer(work.approval.schema)]:
+            label = f"a person answers {work.approval.name} with {show(value)}"
+            yield Choice(label, (run, Decide(id, UserAnswer(value))))
+        declined = Decide(id, UserAnswer(None, declined=True))
+        yield Choice(f"a person declines to answer {work.approval.name}", (run, declined))
     for run, id, work in sim.pending_work("monitor"):  # An outside run may end at any moment.
         for reason in () if sim.named(work.flow) else (None, "a sample failure"):
             label = f"the run {work.flow} {'fails' if reason else 'ends'}"
@@ -108,6 +116,14 @@ def _awaited_events(sim: Simulation) -> Iterator[Choice]:
             if pending.due - earliest < TICK / 10:
                 envelope = pending.run, Expired(pending.timer.id)
                 yield Choice(_timer_label(sim, pending), envelope, due=pending.due)
+
+
+def _sample_answer(schema: dict[str, Any]) -> Any:
+    if schema.get("type") == "object":
+        return {name: _sample_answer(part) for name, part in schema.get("properties", {}).items()}
+    number = schema.get("minimum", 1)
+    by_type = {"integer": number, "number": number, "boolean": True, "array": []}
+    return schema.get("enum", [by_type.get(str(schema.get("type")), "text")])[0]
 
 
 def _timer_label(sim: Simulation, pending: PendingTimer) -> str:

@@ -19,6 +19,7 @@ from typing import Any, TypeAlias
 
 from clickpen.core.approvals import Approval
 from clickpen.core.events import Caller
+from clickpen.core.questions import Question
 from clickpen.core.sequence import Seq
 from clickpen.core.snapshot import SEPARATOR, Snapshot, Task, Timer
 from clickpen.core.typecheck import is_model
@@ -51,6 +52,7 @@ _PARTS: dict[type, GetParts] = {
     Timer: attrgetter("due", "event"),
     Task: attrgetter(*(f.name for f in dataclasses.fields(Task) if f.name != "attempt")),
     Approval: attrgetter("name", "arguments", "why", "key"),
+    Question: attrgetter("name", "text", "schema", "why", "key"),
 }
 
 

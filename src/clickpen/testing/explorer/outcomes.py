@@ -29,6 +29,7 @@ from clickpen.flows.guardrail import Block, Blocked, Guardrail, Rewrite, SendBac
 from clickpen.flows.protocol import Outcome
 from clickpen.flows.request import DetailedReply, TypedReply
 from clickpen.flows.router import Router
+from clickpen.flows.team import Team
 from clickpen.flows.tool_loop import ToolLoop
 from clickpen.flows.toolset import ResultWithMemory
 from clickpen.functions import to_text
@@ -103,6 +104,11 @@ class Outcomes:
                 return self._routes(machine)
             case "review_result", ToolLoop():
                 return [Ending("the hooks pass the result", Done(args[1]))]
+            case "read_answer", ToolLoop():
+                return _readings(self._tools(member)[args[0].name], *args[:2])
+            case "filter_chain", Team():
+                failure = Ending("the team's filter fails", Failed(_FAILURE), True)
+                return [Ending("the team's filter passes the chain", Done(chain)), failure]
             case "summarize", Conversation() if chain is not None:
                 return _summaries(chain, args[1])
             case "perform", Server():
@@ -253,6 +259,12 @@ def _screenings(tool: Tool, call: ToolCall, in_doubt: Sequence[str], edited: boo
     if tool.approval is True or (call.arguments in in_doubt and not tool.idempotent):
         return [needs]
     return [needs, free] if tool.approval else [free]
+
+
+def _readings(tool: Tool, call: ToolCall, answer: User) -> list[Ending]:
+    valid = Ending("the answer is valid", Done(ToolResult(call.id, answer.text, status="done")))
+    invalid = Ending("the answer is not valid", Done("a sample problem"), True)
+    return [valid] if tool._answer.hint is str else [valid, invalid]
 
 
 def _attempts(chain: Chain, values: list[Any]) -> list[Ending]:

@@ -9,6 +9,7 @@ from clickpen.core import effects
 from clickpen.core.approvals import Approval
 from clickpen.core.errors import Crashed, format_error
 from clickpen.core.events import Done, Failed, state_name
+from clickpen.core.questions import Question
 from clickpen.core.run_tree import RunEffect
 from clickpen.core.updates import Transition
 from clickpen.testing.explorer.outcomes import printable, show
@@ -118,6 +119,8 @@ def _describe(run_effects: list[RunEffect], names: dict[tuple[str, int], str]) -
                 yield f"cancels {names[run.id, id]}"
             case effects.Publish(Approval(name=name)):
                 yield f"asks a person about {name}"
+            case effects.Publish(Question(name=name)):
+                yield f"asks a person a question, with {name}"
             case effects.Respond(outcome=Done(value)):
                 yield f"replies {show(value)}"
             case effects.Respond(outcome=Failed(error)):

@@ -1,0 +1,80 @@
+"""Tools that put a question to the user. An agent waits for the answer, and runs no function."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, NoReturn
+
+from clickpen.core.questions import TEXT, choices_in, schema_problem
+from clickpen.functions import TOOL_MARK, format_validation_errors, json_schema, mark, to_text
+
+ASK = "Ask the user a question, and wait for the answer. Use it when only the user can know."
+
+
+@dataclass(frozen=True)
+class AnswerType:
+    """The type of a question's answers."""
+
+    hint: Any
+
+    @cached_property
+    def _adapter(self) -> Any:
+        from pydantic import TypeAdapter
+
+        return TypeAdapter(self.hint)
+
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        return TEXT if self.hint is str else json_schema(self._adapter)
+
+    def read(self, text: str) -> str:
+        """Return an answer as the model gets it, or raise `ValueError` if its type rejects it."""
+        from pydantic import ValidationError
+
+        if self.hint is str:
+            return text
+        readings, problem = [json.dumps(text), text], ""
+        for reading in readings if self.schema.get("type") == "string" else readings[::-1]:
+            try:
+                return to_text(self._adapter.validate_json(reading))
+            except ValidationError as error:
+                problem = problem or format_validation_errors(error, "answer")
+        raise ValueError(problem)
+
+
+def question_tool(
+    name: str, description: str = ASK, *, answer: Any = str, choices: bool = False
+) -> Callable[..., Any]:
+    """Return a tool like `ask_user`. `tool(...)` can add a `timeout` or a `when` to it.
+
+    Args:
+        answer: The type of an answer. Any but `str`, `bool`, a `Literal` or an enum needs the
+            `jsonschema` extra.
+        choices: True if the model also lists the answers that the user may choose from.
+    """
+    if choices and answer is not str:
+        raise TypeError("with choices=True the model lists the answers, so leave out answer=")
+    expected = AnswerType(answer)
+    if expected.schema != TEXT and not choices_in(expected.schema):
+        schema_problem(expected.schema, None)  # This raises now if the extra is missing.
+
+    def free(question: str) -> NoReturn:
+        raise RuntimeError(f"{name} only works as a tool of an agent such as ReAct")
+
+    def listed(question: str, choices: list[str]) -> NoReturn:
+        free(question)
+
+    function: Any = listed if choices else free
+    if choices:
+        from pydantic import Field
+
+        function.__annotations__["choices"] = Annotated[list[str], Field(min_length=2)]
+    function.__name__, function.__doc__ = name, description
+    marked: Callable[..., Any] = mark(
+        function, TOOL_MARK, {"name": name, "idempotent": True, "answer": expected}
+    )
+    return marked
+
+
+ask_user = question_tool("ask_user")
