@@ -65,7 +65,9 @@ nav:
       - long-term-memory.md
       - flows.md
       - conversation.md
+      - teams.md
       - approvals.md
+      - questions.md
       - mcp.md
   - Machines:
       - machines.md

@@ -4,58 +4,37 @@ clickpen chat examples/support_desk.py:desk --store runs.db --id ada
 clickpen approve ada --store runs.db
 clickpen worker examples/support_desk.py:desk --store runs.db
 
-The orders are in shop.db, or where SHOP_DB says. A refund that waits for a day gets a reminder, and
-after three it is escalated: both are rows in the table `notices`, for the shop's mailer to send.
+The orders are in shop.db, or where SHOP_DB says. A refund that waits gets a notice, a reminder after
+a day and an escalation after three: all are rows in the table `notices`, for a mailer.
 There is no log-in: a real shop would give its tools the customer, as `Context[Customer]`.
 """
 
-import asyncio
 import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
 from clickpen import (
-    Action,
     Answer,
     Budget,
-    Call,
-    Chain,
     Conversation,
-    Done,
-    Event,
-    Failed,
     IdempotencyKey,
     Live,
-    Machine,
-    Next,
-    Outcome,
+    Notice,
+    Notify,
     ReAct,
-    Retry,
     Router,
-    Timeout,
-    delegate,
-    emit,
-    fail,
-    get_client,
-    goto,
-    keep,
-    reply,
-    state,
-    state_timeout,
-    task,
     tool,
 )
-from clickpen.flows import ByPattern, Paused
+from clickpen.flows import ByPattern
 
 LIMIT = 100  # dollars; a manager approves a refund above this
-REMIND, ESCALATE = timedelta(days=1), timedelta(days=3)
+REMINDERS = timedelta(days=1), timedelta(days=3)
 
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS orders (id INTEGER PRIMARY KEY, item TEXT, cents INTEGER, status TEXT);
@@ -140,85 +119,17 @@ def refund(
     return f"Refunded ${amount:.2f} on order {order}."
 
 
-@dataclass(frozen=True)
-class Case:
-    what: str = ""  # waits for a decision
-    escalate_at: float = 0  # by the clock, so that a worker that was down does not put it off
-    left: Outcome[Any] | None = None  # by an agent that failed
-
-
-class Chase(Machine[Chain, Case, Outcome[Any]]):
-    """Runs an agent, and chases the people whom it waits for."""
-
-    answers = Paused
-
-    agent: Machine[Chain, Any, Outcome[Any], Any]
-
-    def init(self, chain: Chain) -> Next[Case]:
-        return goto(self.working, delegate(self.agent, chain, scope="machine"), data=Case())
-
-    @state(to=["waiting"], runs=["agent"])
-    def working(self, event: Event, case: Case) -> Next[Case]:
-        match event:
-            case Call(Paused(calls) as notice):
-                what = ", ".join(f"{call.name}({call.arguments})" for call in calls)
-                wait = reply(notice, None), state_timeout(REMIND)
-                due = self.now + ESCALATE.total_seconds()
-                return goto(self.waiting, *wait, data=Case(what, due))
-        return self._otherwise(event)
-
-    @state(to=["reminded", "working"])
-    def waiting(self, event: Event, case: Case) -> Next[Case]:
-        if isinstance(event, Timeout):
-            remind = self._tell("manager", f"Reminder: {case.what} has waited for a day.")
-            return goto(self.reminded, *remind, state_timeout(max(0, case.escalate_at - self.now)))
-        return self._otherwise(event)
-
-    @state(to=["escalated", "working"])
-    def reminded(self, event: Event, case: Case) -> Next[Case]:
-        if isinstance(event, Timeout):
-            escalate = self._tell("director", f"Escalated: {case.what} has waited for three days.")
-            return goto(self.escalated, *escalate)
-        return self._otherwise(event)
-
-    @state(to=["working"])
-    def escalated(self, event: Event, case: Case) -> Next[Case]:
-        return self._otherwise(event)
-
-    def settle(self, state: str, case: Case, inner: Any) -> Any:
-        return inner or case.left  # so that a turn which fails does not forget a finished refund
-
-    def live_types(self) -> list[type]:
-        return [Shop]
-
-    async def notify(self, recipient: str, text: str) -> None:
-        shop, text = await get_client(Shop), f"{text} Conversation: {self.run_id}"
-        await asyncio.to_thread(shop.add_notice, self.idempotency_key, recipient, text)
-
-    def _tell(self, recipient: str, text: str) -> list[Action]:
-        write = task(self.notify, recipient, text, idempotent=True, retry=Retry(5), scope="machine")
-        return [emit(text), write]
-
-    def _otherwise(self, event: Event) -> Next[Case]:
-        match event:
-            case Call(Paused() as notice):  # the wait is over, and leaving ends its timer
-                return goto(self.working, reply(notice, None))
-            case Done(key="notify"):
-                return keep()
-            case Failed(error, "notify"):  # the refund can still be decided
-                return keep(emit(f"A notice could not be written: {error}"))
-            case Done(Outcome() as outcome):
-                return self.stop(outcome)
-            case Failed(error, _, partial):
-                return fail(error, data=Case(left=partial))
-        return None
+def chase(notice: Notice, key: IdempotencyKey, shop: Live[Shop]) -> None:
+    """Tell the manager at once and after a day, and the director after three."""
+    recipient = "director" if notice.reminder == 2 else "manager"
+    shop.add_notice(key, recipient, f"In conversation {notice.run}, this waits: {notice.request}")
 
 
 SYSTEM = "You work at the support desk of a shop for coffee gear. Be brief."
 
 refunds = ReAct(tools=[order_status, refund], system=SYSTEM, approval_timeout=timedelta(days=7))
 routes = {
-    "refunds": Chase(Budget(refunds, requests=10, seconds=600)),
+    "refunds": Notify(Budget(refunds, requests=10, seconds=600), chase, remind=REMINDERS),
     "orders": ReAct(tools=[order_status], system=SYSTEM),
     "chat": Answer(system=SYSTEM),
 }

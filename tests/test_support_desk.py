@@ -64,7 +64,7 @@ async def test_each_message_is_routed_and_a_small_refund_needs_nobody(load, clie
         assert (await ref.call("Its status?")).endswith("It cost $18.50; $18.50 is refunded.")
         assert "has had its one refund" in await ref.call("And a dollar more")
     assert rows("SELECT order_id, cents FROM refunds") == [(1043, 1850)]
-    assert "(Chase)" in diagram(desk)
+    assert "(Notify)" in diagram(desk)
 
 
 async def test_large_refund_gets_a_reminder_after_a_day_and_is_escalated_after_three(load, clients):
@@ -76,14 +76,15 @@ async def test_large_refund_gets_a_reminder_after_a_day_and_is_escalated_after_t
         for seconds in (DAY - 1, 2, 2 * DAY - 2, 2, DAY):
             await asyncio.sleep(seconds)
             seen.append(told())
-        assert seen == [[], ["manager"], ["manager"], *[["manager", "director"]] * 2]
+        reminded = ["manager", "manager"]
+        assert seen == [["manager"], reminded, reminded, *[[*reminded, "director"]] * 2]
         assert rows("SELECT * FROM refunds") == []
         await ref.approve(by="director")
         assert await answer == "Refunded $249.00 on order 1042."
     assert all("1042" in text and "ada" in text for (text,) in rows("SELECT text FROM notices"))
 
 
-async def test_worker_that_was_down_for_days_sends_both_notices_at_once(load, clients):
+async def test_worker_that_was_down_for_days_sends_both_reminders_at_once(load, clients):
     desk = load(refund(1042, 249))["desk"]
     async with Runtime(provide=clients) as runtime:
         ref = await runtime.spawn(desk)
@@ -91,7 +92,7 @@ async def test_worker_that_was_down_for_days_sends_both_notices_at_once(load, cl
         await asyncio.sleep(60)
         asyncio.get_running_loop()._virtual.now += 4 * DAY  # no timer fires on the way
         await asyncio.sleep(60)
-        assert sorted(told()) == ["director", "manager"]
+        assert sorted(told()) == ["director", "manager", "manager"]
 
 
 async def test_decision_ends_the_chase(load, clients):
@@ -104,7 +105,7 @@ async def test_decision_ends_the_chase(load, clients):
         await ref.deny(by="mo", why="it works")
         assert await answer == "Not run: denied by mo: it works"
         await asyncio.sleep(9 * DAY)
-    assert (asked.why, told()) == ("it is above $100", [])
+    assert (asked.why, told()) == ("it is above $100", ["manager"])
 
 
 async def test_large_refund_cannot_pass_in_parts_side_by_side(load, clients):
