@@ -11,6 +11,7 @@ from clickpen import (
     Done,
     Machine,
     ReAct,
+    Team,
     Timeout,
     approval,
     goto,
@@ -20,6 +21,7 @@ from clickpen import (
     task,
     tool,
 )
+from clickpen.flows import question_tool
 from clickpen.llm import ModelError, ToolResult
 from clickpen.supervision import Child, Supervisor
 from clickpen.testing import ScriptedModel, calls
@@ -55,12 +57,24 @@ def obey(chain):
             return calls(*(("refund", {"amount": int(each)}) for each in amounts))
         case ["ship"]:
             return calls(("ship", {}))
+        case ["choose", *topics]:
+            return calls(*(("choose", {"question": f"{t}?", "choices": COLOURS}) for t in topics))
         case ["fail"]:
             return ModelError("the model is down")
     return f"{len(chain)}: {chain[-1].text}"
 
 
+COLOURS = ["red", "blue"]
 model = ScriptedModel(*[obey] * 50)
+team = Team(
+    {
+        "door": ReAct(ScriptedModel(calls(("transfer_to_painter", {})))),
+        "painter": ReAct(model, tools=[question_tool("choose", choices=True)]),
+    },
+    handoffs={"door": ["painter"]},
+)
+painter = team.agents["painter"]
+studio = Conversation(painter)
 agent = ReAct(model, tools=[refund, ship])
 hasty = ReAct(model, tools=[refund], approval_timeout=0.5)
 desk = Conversation(agent)

@@ -298,6 +298,28 @@ def deny(
 
 
 @app.command()
+def answer(
+    id: o.RunId,
+    text: Annotated[
+        str | None, typer.Argument(metavar="TEXT", help="Text, a choice, or a value as JSON.")
+    ] = None,
+    question: Annotated[
+        str | None, typer.Option(metavar="ID", help="The question's or call's id, if several wait.")
+    ] = None,
+    decline: Annotated[bool, typer.Option("--decline", help="Give no answer.")] = False,
+    by: o.By = None,
+    store: o.StoreOrDefault = None,
+    temporal: o.Temporal = None,
+    as_json: o.Json = False,
+) -> None:
+    """Answer a question that a run has asked."""
+    from clickpen.cli import stores
+
+    location = o.locate(store, temporal)
+    run_command(lambda: stores.answer(location, id, text, decline, question, by), id, as_json)
+
+
+@app.command()
 def send(
     id: o.RunId,
     text: Annotated[str | None, typer.Argument(metavar="TEXT")] = None,

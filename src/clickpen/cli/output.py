@@ -15,6 +15,7 @@ from typing import Any, Literal, NoReturn
 
 from clickpen.core.approvals import Approval
 from clickpen.core.errors import Crashed, format_error, redact_passwords
+from clickpen.core.questions import Question
 from clickpen.extras import MissingExtra
 from clickpen.flows.protocol import ReplyCutOff, TurnLimit
 from clickpen.llm.errors import ModelError
@@ -49,6 +50,7 @@ class CommandResult:
     status: Literal["done", "idle", "failed", "waiting"] = "done"
     error: str | None = None
     waiting: Sequence[Approval] = ()
+    questions: Sequence[Question] = ()
     id: str | None = None  # This replaces the id that the command was given.
 
 
@@ -68,8 +70,8 @@ def run_command(
     if as_json:
         id = result.id or (id and redact_passwords(id))
         body = {"id": id, "status": result.status, "output": result.output, "error": result.error}
-        if result.waiting:
-            body["waiting"] = result.waiting
+        if result.status == "waiting":
+            body |= {"waiting": result.waiting, "questions": result.questions}
         print(json.dumps(jsonable(body)))
     elif result.text is not None:
         print(escape_controls(result.text) if sys.stdout.isatty() else result.text)
@@ -128,7 +130,7 @@ def jsonable(value: Any) -> Any:
             return [jsonable(item) for item in value]
         case dict() if all(isinstance(key, str) for key in value):
             return {key: jsonable(item) for key, item in value.items()}
-        case Approval():
+        case Approval() | Question():
             return jsonable({name: getattr(value, name) for name in value.__slots__})
     return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null", fallback=list)
 

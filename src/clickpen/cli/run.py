@@ -23,7 +23,14 @@ from clickpen.cli.loading import (
 from clickpen.cli.options import STORE_ENV
 from clickpen.cli.output import CommandResult, WrongUsage, as_text, error_line, notice, wrong_usage
 from clickpen.cli.stores import store_errors, stored_chain, with_store
-from clickpen.cli.terminal import Display, Keyboard, format_approval, run_until_signal
+from clickpen.cli.terminal import (
+    Display,
+    Keyboard,
+    format_question,
+    format_request,
+    run_until_signal,
+    typed_answer,
+)
 from clickpen.cli.watcher import ObservedRun, RunWatcher
 from clickpen.core.errors import Failure
 from clickpen.core.machine import AnyMachine, HasOutput
@@ -38,6 +45,7 @@ from clickpen.runtime.clients import Provide
 from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Runtime
 from clickpen.store import RunInfo, Store, Unreadable
+from clickpen.store.history import by_kind
 
 # The stored name of a machine that a command builds has one of these prefixes. No class can have
 # such a name, so no worker mistakes these runs for those of its own ReAct or Conversation.
@@ -196,6 +204,7 @@ class RunSession:
         self._store, self._as_json, self._id_is_random = store, as_json, id is None
         self._stdout = sys.stdout  # `run_command` redirects it while the command works.
         self._display, self._keyboard = Display(self._stdout), Keyboard()
+        self._prompts = self._keyboard.is_terminal and not as_json
         self._resume_hint = "repeat this command" + (f" with --id {self.id}" if id is None else "")
 
     def run(self, spec: RunSpec) -> CommandResult:
@@ -236,7 +245,7 @@ class RunSession:
         return self._watch(spec, work, start=start)
 
     def chat(self, spec: RunSpec) -> CommandResult:
-        """Send each line of input as a message, once the turn before it has ended."""
+        """Send each line of input as a message once the turn has ended, or as an answer."""
         self._display = display = _ChatDisplay(self._stdout, self._as_json)
         turns, keyboard, stored = display.turns, self._keyboard, self._store is not None
 
@@ -244,6 +253,9 @@ class RunSession:
             lines_read = 0
             while run := await watcher.wait_for("idle", "waiting"):
                 if run.status == "waiting":
+                    if not self._prompts and await self._answer_from_input(watcher, run):
+                        lines_read += 1
+                        continue
                     if not keyboard.is_terminal:
                         notice(f"the input is sent up to line {lines_read}, and no further")
                     return self._report_waiting(run, turns)
@@ -279,6 +291,24 @@ class RunSession:
             self._resume_hint += ", without the input that it has sent"
         return self._watch(spec, work)
 
+    async def _answer_from_input(self, watcher: RunWatcher, run: ObservedRun) -> bool:
+        """Answer the oldest question with the next line. Return False if it is to keep waiting.
+
+        Only one line is tried, since the lines after a bad answer were not meant as answers.
+        """
+        if not (questions := by_kind(run.waiting)[1]):
+            return False
+        print(f"? {format_question(questions[0])}", file=sys.stderr, flush=True)
+        if (line := await self._keyboard.read_line("you> ")) is None:
+            return False
+        try:
+            answer = typed_answer(questions[0], line)
+        except ValueError as error:
+            notice(str(error))
+            return False
+        await watcher.respond(questions[0], answer)
+        return True
+
     def _prepare(self, spec: RunSpec) -> RunInfo | None:
         """Return the stored run, if any. It is checked before the slow load of a model."""
 
@@ -306,7 +336,7 @@ class RunSession:
     ) -> CommandResult:
         """Call `work` while this process drives the run, or follows the process that owns it."""
         stored = self._store is not None
-        keyboard = self._keyboard if self._keyboard.is_terminal and not self._as_json else None
+        keyboard = self._keyboard if self._prompts else None
 
         async def main() -> CommandResult:
             async with Runtime(store=self._store, provide=spec.provide) as runtime:
@@ -331,15 +361,22 @@ class RunSession:
             raise WrongUsage(problem + advice) from None
 
     def _report_waiting(self, run: ObservedRun, output: Any = None) -> CommandResult:
-        needs_call_id = len(run.approvals) > 1 and self._store is not None
-        for approval in run.approvals:
-            prefix = f"--call {shlex.quote(approval.id)}: " if needs_call_id else ""
-            notice(prefix + format_approval(approval))
+        approvals, questions = by_kind(run.waiting)
+        for option, requests in (("--call", approvals), ("--question", questions)):
+            needs_id = len(requests) > 1 and self._store is not None
+            for request in requests:
+                prefix = f"{option} {shlex.quote(request.id)}: " if needs_id else ""
+                notice(prefix + format_request(request))
+        result = CommandResult(output, status="waiting", waiting=approvals, questions=questions)
         if self._store is None:
-            error = "nobody decided, and the run is not kept: use a terminal, or give --store"
-            return CommandResult(output, status="waiting", error=error, waiting=run.approvals)
-        notice(f"decide with {self._command_hint('approve')} or `deny`, then {self._resume_hint}")
-        return CommandResult(output, status="waiting", waiting=run.approvals)
+            nobody = "nobody decided" if approvals else "nobody answered"
+            error = f"{nobody}, and the run is not kept: use a terminal, or give --store"
+            return replace(result, error=error)
+        steps = [f"decide with {self._command_hint('approve')} or `deny`"] if approvals else []
+        if questions:
+            steps.append(f"answer with {self._command_hint('answer', ' TEXT')}")
+        notice(f"{' and '.join(steps)}, then {self._resume_hint}")
+        return result
 
     async def _report_output(self, ref: Ref[Any]) -> CommandResult:
         result = await ref.result()
@@ -347,9 +384,9 @@ class RunSession:
         text = None if output is None else self._display.unless_shown(as_text(output))
         return CommandResult(output, text)
 
-    def _command_hint(self, verb: str) -> str:
+    def _command_hint(self, verb: str, arguments: str = "") -> str:
         """Return a command for the user to paste. A URL is hidden, as it may hold a password."""
         assert self._store is not None
         store = "URL" if "://" in self._store else shlex.quote(self._store)
         option = "" if self._store == os.environ.get(STORE_ENV) else f" --store {store}"
-        return f"`clickpen {verb} {shlex.quote(self.id)}{option}`"
+        return f"`clickpen {verb} {shlex.quote(self.id)}{arguments}{option}`"

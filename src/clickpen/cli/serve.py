@@ -25,10 +25,11 @@ from clickpen.cli.loading import (
 from clickpen.cli.options import Location
 from clickpen.cli.output import CommandResult, Interrupted, WrongUsage, notice, wrong_usage
 from clickpen.cli.stores import make_runtime, store_errors, with_store
-from clickpen.cli.terminal import format_approval, run_until_signal
+from clickpen.cli.terminal import format_request, run_until_signal
 from clickpen.core.approvals import Approval
 from clickpen.core.errors import Failure, redact_passwords
 from clickpen.core.machine import AnyMachine
+from clickpen.core.questions import Question
 from clickpen.core.snapshot import root_of
 from clickpen.flows.flow_tool import FlowTool
 
@@ -226,6 +227,5 @@ def _load_flow_tool(target: str, modules: Modules, description: str | None) -> F
     return FlowTool(found, None if name == type(found).__name__ else name, description)
 
 
-def _announce(request: object) -> None:
-    if isinstance(request, Approval):
-        notice(f"{root_of(request.id)}: {format_approval(request)}")
+def _announce(request: Approval | Question) -> None:
+    notice(f"{root_of(request.id)}: {format_request(request)}")

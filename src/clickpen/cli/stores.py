@@ -14,13 +14,14 @@ from typing import Any, TypeVar
 
 from clickpen.cli.options import Location
 from clickpen.cli.output import CommandResult, WrongUsage, as_text, notice, one_line
-from clickpen.cli.terminal import format_approval, format_call, login_name
+from clickpen.cli.terminal import format_call, format_question, format_request, login_name
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.blueprint import blueprint
 from clickpen.core.errors import Failure
 from clickpen.core.events import Event
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import Next
+from clickpen.core.questions import Question
 from clickpen.core.signals import Decide, Expired, Finished, Signal
 from clickpen.core.states import state
 from clickpen.llm.chain import Chain
@@ -86,7 +87,9 @@ def list_runs(
         notice(f"there are more: use --offset {offset + limit}, or a higher --limit")
     rows = [["ID", "MACHINE", "STATUS", "STATE", "STEP", "CHANGED", "NOTE"]]
     for run in runs[:limit]:
-        note = run.error or ", ".join(approval.name for approval in run.approvals)
+        note = run.error or ", ".join(
+            [*(approval.name for approval in run.approvals), *(q.text for q in run.questions)]
+        )
         note = one_line(note, 60) or (f"{run.unread} unread" if _has_unread(run) else "")
         cells = run.machine, run.status, run.state, str(run.step), _timestamp(run.changed), note
         rows.append([escape_controls(run.id), *map(one_line, cells)])
@@ -166,9 +169,8 @@ def _header(run: RunInfo) -> list[str]:
     if run.error:
         lines.append(f"Error: {run.error}")
     lines = [one_line(line) for line in lines]
-    for approval in run.approvals:
-        lines.append(f"Waits ({escape_controls(approval.id)}): {format_approval(approval)}")
-    return lines
+    waiting: list[Approval | Question] = [*run.approvals, *run.questions]
+    return lines + [f"Waits ({escape_controls(w.id)}): {format_request(w)}" for w in waiting]
 
 
 def _usage(usage: Usage | None) -> list[str]:
@@ -259,7 +261,10 @@ def decide(
     async def record(store: Store) -> Approval:
         info = await store.run(id)
         if not info.approvals:
-            raise LookupError(f"nothing in the run {id!r} waits for approval: it is {info.status}")
+            why = (
+                "it asks a question, so use `answer`" if info.questions else f"it is {info.status}"
+            )
+            raise LookupError(f"nothing in the run {id!r} waits for approval: {why}")
         if call is None and len(info.approvals) > 1:
             listed = "; ".join(f"{item.id} is {format_call(item)}" for item in info.approvals)
             raise WrongUsage(f"several calls wait, so choose one with --call: {listed}")
@@ -269,6 +274,35 @@ def decide(
     output = {"approval": approval, "approved": approved, "by": by, "why": why, "arguments": edited}
     verdict = "approved" if approved else "denied"
     return CommandResult(output, f"{verdict} {format_call(approval, edited)}")
+
+
+def answer(
+    location: Location, id: str, text: str | None, decline: bool, which: str | None, by: str | None
+) -> CommandResult:
+    if decline == (text is not None):
+        raise WrongUsage("give either the answer as TEXT, or --decline")
+    by = login_name() if by is None else by
+
+    async def record(store: Store) -> Question:
+        info = await store.run(id)
+        if not info.questions:
+            why = "it needs `approve` or `deny`" if info.approvals else f"it is {info.status}"
+            raise LookupError(f"no question in the run {id!r} waits for an answer: {why}")
+        if which is None and len(info.questions) > 1:
+            listed = "; ".join(f"{item.id} is {format_question(item)}" for item in info.questions)
+            raise WrongUsage(f"several questions wait, so choose one with --question: {listed}")
+        chosen = info.questions[0].id if which is None else which
+        try:
+            return await store.answer(id, text, chosen, by=by)
+        except Unreadable:
+            raise
+        except ValueError as error:
+            raise WrongUsage(f"{error}. The question still waits") from None
+
+    question = with_store(location, record)
+    output = {"question": question, "answer": text, "declined": decline, "by": by}
+    verdict = "declined" if decline else "answered"
+    return CommandResult(output, f"{verdict}: {one_line(question.text)}")
 
 
 def cast(

@@ -1,4 +1,4 @@
-"""The user's terminal: input and approval prompts, a run's updates, and Ctrl-C."""
+"""The user's terminal: input, prompts for decisions and answers, a run's updates, and Ctrl-C."""
 
 import asyncio
 import contextlib
@@ -13,6 +13,7 @@ from clickpen.cli.output import Interrupted, WrongUsage, notice, one_line
 from clickpen.core.approvals import Approval, Decision, json_arguments
 from clickpen.core.errors import format_error
 from clickpen.core.events import state_name
+from clickpen.core.questions import TEXT, Question, UserAnswer, choice_label, user_answer
 from clickpen.core.updates import (
     Emitted,
     Gap,
@@ -24,6 +25,7 @@ from clickpen.core.updates import (
     Update,
 )
 from clickpen.executor import DaemonThreadExecutor
+from clickpen.flows.team import Speaker
 from clickpen.llm.messages import ToolCall, ToolResult
 from clickpen.llm.text import escape_controls, with_labels
 from clickpen.threads import invoke
@@ -32,6 +34,7 @@ T = TypeVar("T")
 
 _MAX_INPUT_CHARS = 10_000_000
 _MAX_UPDATE_CHARS = 300
+_DECLINE = "/decline"
 _SLOW_STOP = 0.5  # After this many seconds, the user is told why the command has not stopped.
 
 
@@ -66,13 +69,7 @@ class Keyboard:
 
     async def ask_decision(self, approval: Approval, can_defer: bool) -> Decision | None:
         """Prompt until the user decides. Return None if the call is to keep waiting."""
-        # Discard input typed before the call was shown, since it is not a decision on that call.
-        if self._reading and self._reading.done():
-            self._reading = None
-        if sys.platform != "win32":
-            import termios
-
-            termios.tcflush(sys.stdin, termios.TCIFLUSH)
+        self._discard_typed()
         self._print(f"? {format_approval(approval)}\n")
         edited: dict[str, Any] | None = None
         choices = "[a]pprove, [d]eny, [e]dit" + (", [l]ater" if can_defer else "")
@@ -89,6 +86,27 @@ class Keyboard:
                 case "l" | "later" if can_defer:
                     break
         return None
+
+    async def ask_answer(self, question: Question, can_defer: bool) -> UserAnswer | None:
+        """Prompt until the answer fits. Return None if the question is to keep waiting."""
+        self._discard_typed()
+        later = ", or Ctrl-D for later" if can_defer else ""
+        self._print(f"? {format_question(question)}\n")
+        while (line := await self.read_line(f"  answer (or {_DECLINE}{later})> ")) is not None:
+            try:
+                return typed_answer(question, line)
+            except ValueError as error:
+                self._print(f"  {one_line(str(error))}\n")
+        return None
+
+    def _discard_typed(self) -> None:
+        """Discard what was typed before a prompt was shown, since it is no reply to that prompt."""
+        if self._reading and self._reading.done():
+            self._reading = None
+        if sys.platform != "win32":
+            import termios
+
+            termios.tcflush(sys.stdin, termios.TCIFLUSH)
 
     async def _edit(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Prompt for each argument, as JSON unless it is a string. An empty line keeps a value."""
@@ -120,6 +138,27 @@ def format_approval(approval: Approval) -> str:
     return f"{format_call(approval)} needs approval{why}"
 
 
+def format_question(question: Question) -> str:
+    """Return the whole question on one line, with the answers that it takes."""
+    text = question.text
+    if question.choices:
+        text += f" [{' / '.join(map(choice_label, question.choices))}]"
+    elif question.schema != TEXT:
+        text += f" [JSON that fits {json.dumps(question.schema, ensure_ascii=False)}]"
+    return one_line(f"{text} (asked again: {question.why})" if question.why else text)
+
+
+def format_request(request: Approval | Question) -> str:
+    if isinstance(request, Approval):
+        return format_approval(request)
+    return f"{one_line(request.name)} asks: {format_question(request)}"
+
+
+def typed_answer(question: Question, line: str) -> UserAnswer:
+    """Return the answer that a line of input stands for, or raise `ValueError`."""
+    return user_answer(question, None if line.strip() == _DECLINE else line, login_name())
+
+
 def login_name() -> str:
     with contextlib.suppress(ImportError, KeyError, OSError):  # A container's user may be nameless.
         return getpass.getuser()
@@ -129,8 +168,8 @@ def login_name() -> str:
 class Display:
     """Shows a run's updates on standard error.
 
-    A log gets tool calls, results and decisions. A terminal also gets states, text, reasoning and
-    progress. A `PartialOutput` is not shown, because its JSON streams in as text.
+    A log gets tool calls, results, decisions and speakers. A terminal also gets states, text,
+    reasoning and progress. A `PartialOutput` is not shown, because its JSON streams in as text.
     """
 
     def __init__(self, stdout: TextIO) -> None:
@@ -155,6 +194,12 @@ class Display:
             case Emitted(ToolResult(_, text, error, files), path):
                 text = with_labels(text, files)
                 self._print(f"{'!' if error else '<'} {text}", "red" if error else "green", path)
+            case Emitted(Speaker(name, after), path):
+                does = f"takes over from {after}" if after else "is speaking"
+                self._print(f"* {name} {does}", "magenta", path)
+            case UserAnswer(by=by, declined=declined):
+                verdict = "declined" if declined else "answered"
+                self._print(f"= {verdict} by {by or 'a person'}", "yellow")
             case Emitted(value, path):
                 self._print(str(value), "", path)
             case Decision(approved, by=by, why=why):
