@@ -15,6 +15,7 @@ from clickpen import (
     Decision,
     Machine,
     ReAct,
+    ask_user,
     fail,
     goto,
     internal,
@@ -167,3 +168,12 @@ async def test_command_serves_a_file_whose_prints_stay_off_the_wire(tmp_path, ca
 def test_what_cannot_be_served_is_refused_at_once(flows, message):
     with pytest.raises((TypeError, ValueError), match=message):
         mcp_server(*flows)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+async def test_a_question_is_an_error_that_quotes_it(tmp_path, stored):
+    agent = ReAct(ScriptedModel(calls(("ask_user", {"question": "Which one?"}))), tools=[ask_user])
+    store = tmp_path / "runs.db" if stored else None
+    async with Client(mcp_server(FlowTool(agent, "desk", "Asks."), store=store)) as client:
+        failed, why = said(await client.call_tool("desk", {"input": "Go"}))
+    assert failed and "cannot be answered over MCP" in why and why.endswith("Which one?")

@@ -20,7 +20,9 @@ from clickpen import (
     Machine,
     ReAct,
     Runtime,
+    Team,
     Timeout,
+    ask_user,
     delegate,
     goto,
     keep,
@@ -368,3 +370,22 @@ async def test_spans_have_the_cost_and_what_was_sent_after_hooks(traces):
     assert "screen.png" in call.attributes["gen_ai.tool.call.result"]
     assert traces.named("invoke_agent ReAct")[0].attributes["clickpen.total_dollars"] == 0.2
     assert PICTURE_DATA not in traces.text()
+
+
+@pytest.mark.parametrize("content", [False, True])
+async def test_a_question_its_answer_and_the_speaker_are_recorded(traces, where, content):
+    instrument(traces.provider, content=content)
+    triage = ReAct(ScriptedModel(calls(("transfer_to_ops", {}))))
+    asking = ScriptedModel(calls(("ask_user", {"question": "Which host?"})), "Done.")
+    agents = {"triage": triage, "ops": ReAct(asking, tools=[ask_user])}
+    await run(Team(agents, {"triage": ["ops"]}), "Go", answer=lambda _: "tulip", store=where)
+    events = {e.name: dict(e.attributes) for span in traces.spans for e in span.events}
+    assert events["speaker"] == {"clickpen.speaker": "ops", "clickpen.speaker.after": "triage"}
+    assert events["question"]["clickpen.question.id"] == events["answer"]["clickpen.question.id"]
+    chats = [span for span in traces.spans if span.name.startswith("chat")]
+    assert [span.attributes["clickpen.speaker"] for span in chats] == ["triage", "ops", "ops"]
+    if content:
+        assert events["question"]["clickpen.question.text"] == "Which host?"
+        assert events["answer"]["clickpen.answer.value"] == "tulip"
+    else:
+        assert "Which host?" not in traces.text() and "tulip" not in traces.text()

@@ -14,6 +14,7 @@ from clickpen.core.approvals import Approval
 from clickpen.core.blueprint import blueprint
 from clickpen.core.errors import Crashed, Failure, Raised, format_error
 from clickpen.core.machine import AnyMachine, HasOutput
+from clickpen.core.questions import Question
 from clickpen.core.table import Table
 from clickpen.flows.conversation import Conversation
 from clickpen.flows.flow_tool import FlowTool
@@ -102,9 +103,8 @@ def mcp_server(
 
     async def wait_for_result(ref: Ref[Any]) -> Any:
         try:
-            if store is not None and approve is None:
-                return await ref.result()
-            return await result_with_approver(ref, approve or _no_approver)
+            approver = approve or (_no_approver if store is None else None)
+            return await result_with_approver(ref, approver, _no_answerer, store is not None)
         except BaseException:
             await ref.stop()  # A stored run would otherwise go on with no caller for its result.
             raise
@@ -138,6 +138,13 @@ async def _no_approver(approval: Approval) -> bool:
     raise Failure(
         f"{approval.name} needs approval, and this server has nobody to ask: "
         "serve it with a store, or with approve=..."
+    )
+
+
+async def _no_answerer(question: Question) -> None:
+    raise Failure(
+        "the flow asked a question, which cannot be answered over MCP. Call it again with the "
+        f"answer in its input. The question is: {question.text:.2000}"
     )
 
 

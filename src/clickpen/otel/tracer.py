@@ -28,12 +28,14 @@ from clickpen.core.blueprint import blueprint
 from clickpen.core.errors import Stopped, Suspended, class_names, format_error
 from clickpen.core.events import Done, Dropped, Enter, Failed, Internal, state_name
 from clickpen.core.machine import AnyMachine, HasOutput
+from clickpen.core.questions import Question, UserAnswer
 from clickpen.core.routing import is_consultation
 from clickpen.core.run_tree import RunEffect, RunTree
 from clickpen.core.snapshot import Snapshot, parent_of
 from clickpen.core.updates import Emitted, Retrying, Transition
 from clickpen.flows.conversation import Conversation
 from clickpen.flows.protocol import Outcome, marked_kind
+from clickpen.flows.team import Speaker, Team
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Reply, ToolCall, ToolResult
 from clickpen.llm.model import Model, OnText
@@ -113,8 +115,7 @@ class OtelTracer:
         kind: SpanKind = SpanKind.INTERNAL,
     ) -> Span:
         """Start a span, by default under the current span. None attributes are left out."""
-        given = {key: encodable(value) for key, value in attributes.items() if value is not None}
-        return self._tracer.start_span(encodable(name), parent, kind, given)
+        return self._tracer.start_span(encodable(name), parent, kind, _given(attributes))
 
     @contextmanager
     def activate(self, span: Span, failures: type[BaseException] = BaseException) -> Iterator[Span]:
@@ -142,6 +143,7 @@ class _FlowSpans:
     span: Span
     attributes: dict[str, Any]  # shared by all spans inside the flow
     tool_span: Span | None  # encloses `span`, if a model called the flow as a tool
+    is_team: bool
     state_span: Span | None = None
     calls: dict[str, ToolCall] = field(default_factory=dict)  # emitted in the current state
 
@@ -258,10 +260,24 @@ class RunSpans:
                 asked = {"clickpen.approval.id": id, "clickpen.approval.name": encodable(name)}
                 self._flow(run, path).current.add_event("approval", asked)
             case Decision(approved, id=id):
-                flows = self._runs.get(run.id) or [self._flow(run, run.frames[0].place.path)]
-                decided: dict[str, Any] = {"clickpen.approval.id": id}
-                decided["clickpen.approval.approved"] = approved
-                flows[-1].span.add_event("decision", decided)
+                decided = {"clickpen.approval.id": id, "clickpen.approval.approved": approved}
+                self._innermost(run).span.add_event("decision", _given(decided))
+            case Question(id=id, name=name, text=text, path=path):
+                question: dict[str, Any] = {"clickpen.question.id": id}
+                question["clickpen.question.name"] = name
+                question["clickpen.question.text"] = text if self._tracer.content else None
+                self._flow(run, path).current.add_event("question", _given(question))
+            case UserAnswer(value, declined=declined, id=id):
+                answer = {"clickpen.question.id": id, "clickpen.answer.declined": declined}
+                if self._tracer.content and not declined:
+                    answer["clickpen.answer.value"] = represent(value)
+                self._innermost(run).span.add_event("answer", _given(answer))
+            case Emitted(Speaker(name, after), path):
+                speaker = {"clickpen.speaker": name, "clickpen.speaker.after": after}
+                self._flow(run, path).span.add_event("speaker", _given(speaker))
+
+    def _innermost(self, run: Snapshot) -> _FlowSpans:
+        return (self._runs.get(run.id) or [self._flow(run, run.frames[0].place.path)])[-1]
 
     def _flow(
         self, run: Snapshot, path: tuple[str, ...], label: str | None = None, state: Any = None
@@ -294,6 +310,8 @@ class RunSpans:
             shared["gen_ai.conversation.id"] = self._tree.id
         if outer := self._parent_flow(run, path):
             parent = trace.set_span_in_context(outer.current)
+            if speaker := path[-1] if outer.is_team else outer.attributes.get("clickpen.speaker"):
+                shared["clickpen.speaker"] = speaker
             if call := outer.calls.pop(path[-1], None):
                 called = outer.attributes | genai.call_attributes(call, tracer.content)
                 tool = tracer.start(f"execute_tool {call.name}", parent, called)
@@ -306,7 +324,7 @@ class RunSpans:
             "clickpen.resumed": resumed or None,
         }
         span = tracer.start(f"{operation} {name}", parent, shared | own)
-        flow = _FlowSpans(path, span, shared, tool)
+        flow = _FlowSpans(path, span, shared, tool, isinstance(machine, Team))
         self._runs.setdefault(run.id, []).append(flow)
         return flow
 
@@ -354,6 +372,10 @@ class RunSpans:
             if error:
                 self._tracer.record_error(span, error)
             span.end()
+
+
+def _given(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: encodable(value) for key, value in attributes.items() if value is not None}
 
 
 def _result_text(result: object) -> str:
