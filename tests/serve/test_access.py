@@ -92,6 +92,7 @@ async def test_no_route_reaches_the_run_of_another_caller(file):
         approval, message = before["approvals"][0]["id"], {"message": "Hi"}
         bodies = {"call": message, "cast": message}
         bodies |= {"approve": {"approval": approval}, "deny": {"approval": approval}}
+        bodies["answer"] = {"question": approval, "answer": "yes"}
         client.headers.update(user("bob"))
         paths = ok(await client.get("/openapi.json"))["paths"]
         routes = [(verb, path) for path in paths if "{id}" in path for verb in paths[path]]

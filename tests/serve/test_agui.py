@@ -55,7 +55,7 @@ class Thread:
         for event in events:
             match event:
                 case ag.TextMessageStartEvent(message_id=id):
-                    open[id] = ag.AssistantMessage(id=id, content="")
+                    open[id] = ag.AssistantMessage(id=id, content="", name=event.name)
                     self.messages.append(open[id])
                 case ag.ReasoningStartEvent(message_id=id):
                     open["span", id] = None

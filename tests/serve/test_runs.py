@@ -140,10 +140,10 @@ async def test_a_decision_is_for_one_approval_so_a_resend_cannot_decide_the_next
         ok(await client.post("/runs/a/approve", json=edit))
         (second,) = (await settled(client))["approvals"]
         assert "no approval" in refused(await client.post("/runs/a/approve", json=edit), 409)
-        refused(await client.post("/runs/a/approve", json={"approval": second["key"]}), 409)
+        refused(await client.post("/runs/a/approve", json={"approval": first["key"]}), 409)
         ok(
             await client.post(
-                "/runs/a/deny", json={"approval": second["id"], "why": "once is enough"}
+                "/runs/a/deny", json={"approval": second["key"], "why": "once is enough"}
             )
         )
         assert "once is enough" in (await settled(client))["output"]

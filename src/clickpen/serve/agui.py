@@ -20,17 +20,21 @@ from fastapi import APIRouter, Response
 from fastapi.sse import EventSourceResponse
 
 from clickpen.core.approvals import Approval, Decision
+from clickpen.core.questions import Question
 from clickpen.flows.conversation import Conversation
+from clickpen.flows.team import TeamData
 from clickpen.llm.messages import Document, Image, User
 from clickpen.runtime.ref import Ref
-from clickpen.serve.context import Ctx, NotWaiting, RequestContext
+from clickpen.serve.context import Ctx, NotWaiting, RequestContext, check_answer
 from clickpen.serve.errors import ApiError, invalid_request, server_stopping, to_api_error
 from clickpen.serve.schemas import jsonable
 from clickpen.serve.sse import SSE_HEADERS, SseEvent
 from clickpen.store import RunInfo
 from clickpen.store.inbox import ENDED
+from clickpen.store.records import SnapshotRecord, view_as
 
-POLL = 0.25  # seconds between checks for a pending approval
+POLL = 0.25  # seconds between checks for a pending approval or question
+ANSWER_POLLS = 8  # the checks that a message has to reach a question that was already waiting
 
 Events = Iterator[ag.BaseEvent]
 
@@ -61,13 +65,26 @@ async def ag_ui(ctx: Ctx, body: ag.RunAgentInput, machine: str | None = None) ->
         reason = f"{served.name} is no Conversation: serve Conversation(flow) for AG-UI"
         raise invalid_request(reason)
     messages = {message.id: _to_user(message) for message in _latest_user_messages(body.messages)}
-    decisions = {entry.interrupt_id: _to_decision(entry, ctx) for entry in body.resume or ()}
     if not await ctx.find_run(id := ctx.new_run_id(body.thread_id, None)):
         await ctx.start(served, None, id)
     if (info := await ctx.get_run(id)).machine != served.name:
         raise ApiError(409, "Conflict", f"the run {id!r} is a {info.machine}")
-    turn = _AgUiTurn(ctx, await ctx.ref(info), info, messages, decisions)
-    return EventSourceResponse(turn.frames(AgUiTranslator(body)), headers=SSE_HEADERS)
+    # An entry for anything that does not wait is a resend, or someone else was quicker.
+    entries = {entry.interrupt_id: entry for entry in body.resume or ()}
+    decisions = {a.id: _to_decision(entries[a.id], ctx) for a in info.approvals if a.id in entries}
+    answers = {q.id: _to_answer(entries[q.id], q) for q in info.questions if q.id in entries}
+    turn = _AgUiTurn(ctx, await ctx.ref(info), info, messages, decisions, answers)
+    translator = AgUiTranslator(body, await _current_speaker(ctx, info))
+    return EventSourceResponse(turn.frames(translator), headers=SSE_HEADERS)
+
+
+async def _current_speaker(ctx: RequestContext, info: RunInfo) -> str | None:
+    """Return the agent of a team that has the turn, if a turn began before this request."""
+    if info.status == "idle":
+        return None
+    frames = SnapshotRecord((await ctx.store.dump(info.id, info.step))[info.id]).frames
+    teams = [team for frame in frames if (team := view_as(TeamData, frame.data))]
+    return _utf8(teams[-1].speaker) if teams else None
 
 
 def _latest_user_messages(messages: list[Any]) -> list[ag.UserMessage]:
@@ -105,15 +122,26 @@ def _to_decision(entry: ag.ResumeEntry, ctx: RequestContext) -> Decision:
     raise invalid_request('the payload that resumes an approval is {"approved": true} or false')
 
 
+def _to_answer(entry: ag.ResumeEntry, question: Question) -> Any:
+    """Return the answer, or None to decline."""
+    if entry.status == "cancelled":
+        return None
+    if entry.payload is None:
+        raise invalid_request("the payload that resumes a question is its answer")
+    check_answer(question, entry.payload)
+    return entry.payload
+
+
 class AgUiTranslator:
     """Translates a conversation's events to AG-UI's, and closes every message before the end.
 
     AG-UI cannot retract text, so a failed attempt is undone by a snapshot of the other messages.
     """
 
-    def __init__(self, request: ag.RunAgentInput) -> None:
+    def __init__(self, request: ag.RunAgentInput, speaker: str | None = None) -> None:
         self.ids: dict[str, Any] = {"thread_id": request.thread_id, "run_id": request.run_id}
         self.answer: Any = None
+        self._speaker = speaker  # the agent of a team, which names its messages
         self._messages = list(request.messages)  # mirrors the client's list
         self._open_texts: dict[Any, tuple[str, list[str]]] = {}  # message id and deltas, by task
         self._open_reasoning: dict[Any, tuple[str, list[str]]] = {}  # the same, by attempt
@@ -168,17 +196,22 @@ class AgUiTranslator:
                     yield ag.ToolCallResultEvent(
                         message_id=result.id, tool_call_id=id, content=result.content, role="tool"
                     )
+            case {"type": "Speaker", "path": path, "value": {"name": str(name), "after": after}}:
+                if self._open_calls.isdisjoint(path):
+                    yield from self._close_texts()
+                    self._speaker = _utf8(name)
+                    yield _custom_event("speaker", {"name": name, "after": after})
             case {"kind": "transition", "source": None, "path": ["turn"]}:
-                self._last_text = None  # It belongs to an earlier turn.
+                self._last_text = self._speaker = None  # They belong to an earlier turn.
             case {"type": "Answered", "path": [], "value": {"output": output, "error": None}}:
                 self.answer = output
 
-    def finish(self, approvals: Sequence[Approval]) -> Events:
+    def finish(self, approvals: Sequence[Approval], questions: Sequence[Question]) -> Events:
         yield from self._close_texts()
         for approval in approvals:
             yield from self._tool_call(approval.key, approval.name, json.dumps(approval.arguments))
-        if approvals:
-            outcome = ag.RunFinishedInterruptOutcome(interrupts=list(map(_interrupt, approvals)))
+        if interrupts := [*map(_interrupt, approvals), *map(self._question_interrupt, questions)]:
+            outcome = ag.RunFinishedInterruptOutcome(interrupts=interrupts)
             yield ag.RunFinishedEvent(**self.ids, outcome=outcome)
         else:
             yield from self._send_answer(self.answer)
@@ -187,6 +220,21 @@ class AgUiTranslator:
     def fail(self, error: ApiError) -> Events:
         yield from self._close_texts()
         yield ag.RunErrorEvent(message=_utf8(error.body["message"]), code=error.body["type"])
+
+    def take_back(self, message_id: str) -> Events:
+        """Remove a refused answer, or the client's next request would send it as a new message."""
+        yield from self._close_texts()
+        yield self._snapshot_without(message_id)
+
+    def _question_interrupt(self, question: Question) -> ag.Interrupt:
+        again = f" (asked again: {question.why})" if question.why else ""
+        return ag.Interrupt(
+            id=question.id,
+            reason="input_required",
+            message=_utf8(question.text + again),
+            tool_call_id=question.key if question.key in self._open_calls else None,
+            response_schema=_utf8_json(question.schema),
+        )
 
     def _send_answer(self, answer: Any) -> Events:
         """Send the answer if the client lacks it, as when it joined late or at another server."""
@@ -203,7 +251,9 @@ class AgUiTranslator:
     def _append_text(self, task: Any, text: str) -> Events:
         if task not in self._open_texts:
             self._open_texts[task] = _new_id(), []
-            yield ag.TextMessageStartEvent(message_id=self._open_texts[task][0], role="assistant")
+            yield ag.TextMessageStartEvent(
+                message_id=self._open_texts[task][0], role="assistant", name=self._speaker
+            )
         id, deltas = self._open_texts[task]
         deltas.append(_utf8(text))
         yield ag.TextMessageContentEvent(message_id=id, delta=deltas[-1])
@@ -229,7 +279,9 @@ class AgUiTranslator:
         for task in list(self._open_reasoning):
             yield from self._close_reasoning(task)
         for id, deltas in self._open_texts.values():
-            self._last_text = ag.AssistantMessage(id=id, content="".join(deltas))
+            self._last_text = ag.AssistantMessage(
+                id=id, content="".join(deltas), name=self._speaker
+            )
             self._messages.append(self._last_text)
             yield ag.TextMessageEndEvent(message_id=id)
         self._open_texts.clear()
@@ -273,13 +325,14 @@ class _TurnEnd(NamedTuple):
 
 @dataclass(frozen=True)
 class _AgUiTurn:
-    """Sends one request's decisions and messages to the run, and streams the events that follow."""
+    """Sends one request's decisions, answers and messages, and streams the events that follow."""
 
     ctx: RequestContext
     ref: Ref[Any]
     info: RunInfo
     messages: dict[str, User]
     decisions: dict[str, Decision]
+    answers: dict[str, Any]
 
     async def frames(self, translator: AgUiTranslator) -> AsyncIterator[str]:
         step, batches = self.info.step, self.ctx.streams.events(self.info, self.info.step)
@@ -303,11 +356,14 @@ class _AgUiTurn:
                 else:  # The run has ended, or cannot be read.
                     break
             if (end := await sending).error:
+                if self.messages and end.error.body["type"] == "ValueError" and end.info.questions:
+                    yield _encode(translator.take_back(list(self.messages)[-1]))
                 raise end.error
             if end.replied:
                 translator.answer = jsonable(end.reply)
             interrupted = not end.replied and self.ctx.access.may_decide
-            yield _encode(translator.finish(end.info.approvals if interrupted else ()))
+            approvals = end.info.approvals if interrupted else ()
+            yield _encode(translator.finish(approvals, () if end.replied else end.info.questions))
         except Exception as error:
             yield _encode(translator.fail(to_api_error(error)))
         finally:
@@ -322,6 +378,9 @@ class _AgUiTurn:
             for approval_id, decision in self.decisions.items():
                 with contextlib.suppress(NotWaiting):  # This is a resend, or someone else decided.
                     await ctx.decide(self.info, approval_id, decision)
+            for question_id, answer in self.answers.items():
+                with contextlib.suppress(NotWaiting):
+                    await ctx.answer(self.info, question_id, answer)
             for key, message in messages[:-1]:
                 await ctx.map_errors(self.ref.cast(message, id=key))
             for key, message in messages[-1:]:
@@ -334,18 +393,20 @@ class _AgUiTurn:
                 call.cancel()
 
     async def _wait_for_end(self, call: asyncio.Task[Any] | None) -> _TurnEnd:
-        """A pending approval ends the response only if the caller may decide it."""
-        interrupts = ("waiting",) if self.ctx.access.may_decide else ()
-        stops = interrupts if call else (*interrupts, "idle", "parked")
+        """A question ends the response. So does an approval, if the caller may decide it."""
+        polls = 0
         while True:
             await (asyncio.wait([call], timeout=POLL) if call else asyncio.sleep(POLL))
             if call and call.done():
                 reply = call.result()
                 return _TurnEnd(await self.ctx.get_run(self.info.id), True, reply)
-            if not stops:
+            info, polls = await self.ctx.get_run(self.info.id), polls + 1
+            # Temporal does not show a message that is on its way, and this one may be the answer.
+            if call and info.questions and info.step == self.info.step and polls < ANSWER_POLLS:
                 continue
-            info = await self.ctx.get_run(self.info.id)
-            if (info.status in stops and not info.unread) or (not call and info.status in ENDED):
+            interrupts = info.status == "waiting" and (info.questions or self.ctx.access.may_decide)
+            stops = interrupts or (not call and info.status in ("idle", "parked"))
+            if (stops and not info.unread) or (not call and info.status in ENDED):
                 return _TurnEnd(info)
 
 
@@ -372,7 +433,11 @@ def _is_json_of(answer: Any, text: str) -> bool:
 
 
 def _custom_event(name: str, value: Any) -> ag.CustomEvent:
-    return ag.CustomEvent(name=name, value=json.loads(_utf8(json.dumps(value, ensure_ascii=False))))
+    return ag.CustomEvent(name=name, value=_utf8_json(value))
+
+
+def _utf8_json(value: Any) -> Any:
+    return json.loads(_utf8(json.dumps(value, ensure_ascii=False)))
 
 
 def _encode(events: Iterable[ag.BaseEvent]) -> str:

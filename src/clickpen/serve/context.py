@@ -7,16 +7,17 @@ import asyncio
 import contextlib
 import contextvars
 import os
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 
-from clickpen.core.approvals import Decision
+from clickpen.core.approvals import Approval, Decision
 from clickpen.core.engine import checked_id
 from clickpen.core.errors import Crashed, NotRunning, Overloaded
 from clickpen.core.machine import AnyMachine
+from clickpen.core.questions import Question, user_answer
 from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Runtime
 from clickpen.serve.auth import Access, digest, id_prefix
@@ -26,6 +27,7 @@ from clickpen.serve.sse import EventStreams
 from clickpen.store import RunInfo, Store, StoreError, Unreadable
 
 T = TypeVar("T")
+W = TypeVar("W", Approval, Question)
 
 # An app without machines has no runtime, so that inspecting a store runs nothing.
 Resources = tuple[Store, Runtime | None, EventStreams]
@@ -95,7 +97,7 @@ class AppRuntime:
 
 
 class NotWaiting(ApiError):
-    """The approval has already been decided, or never existed."""
+    """The approval or question has already been decided or answered, or never existed."""
 
 
 @dataclass(frozen=True)
@@ -160,14 +162,23 @@ class RequestContext:
                 raise ApiError(409, "Conflict", reason) from None
             raise ApiError(422, **error_body(error)) from None
 
-    async def decide(self, info: RunInfo, approval_id: str, decision: Decision) -> None:
-        """The approval's id is required, so that a resent request cannot decide the next one."""
+    async def decide(self, info: RunInfo, which: str, decision: Decision) -> None:
+        """An id or key is required, so that a resent request cannot decide the next approval."""
         self.require(self.access.may_decide, "approve or deny")
-        if any(approval.id == approval_id for approval in info.approvals):
+        if approval := _find_waiting(info.approvals, which):
             with contextlib.suppress(LookupError, NotRunning):
-                await self.store.decide(info.id, decision, approval_id)
+                await self.store.decide(info.id, decision, approval.id)
                 return
-        raise NotWaiting(409, "NotWaiting", f"no approval with the id {approval_id!r:.100} waits")
+        raise NotWaiting(409, "NotWaiting", f"no approval with the id {which!r:.100} waits")
+
+    async def answer(self, info: RunInfo, which: str, answer: object) -> None:
+        """Whoever can reach a run may answer its questions, as they may send it messages."""
+        if question := _find_waiting(info.questions, which):
+            check_answer(question, answer)
+            with contextlib.suppress(LookupError, NotRunning):
+                await self.store.answer(info.id, answer, question.id, by=self.access.user)
+                return
+        raise NotWaiting(409, "NotWaiting", f"no question with the id {which!r:.100} waits")
 
     async def ref(self, info: RunInfo) -> Ref[Any]:
         if self._runtime is None or info.machine not in self.served:
@@ -195,6 +206,22 @@ class RequestContext:
     def _check_open(self) -> None:
         if self.streams.closed:
             raise server_stopping()
+
+
+def _find_waiting(waiting: Sequence[W], which: str) -> W | None:
+    """Return the request with this id or key. Different flows of one run can use the same key."""
+    found = [item for item in waiting if which in (item.id, item.key)]
+    if len(found) > 1:
+        ids = ", ".join(item.id for item in found)
+        raise invalid_request(f"{which!r:.100} is the key of several, so give an id: {ids}")
+    return found[0] if found else None
+
+
+def check_answer(question: Question, answer: object) -> None:
+    try:
+        user_answer(question, answer, "")
+    except ValueError as error:
+        raise invalid_request(str(error)) from None
 
 
 def no_machine(info: RunInfo) -> ApiError:

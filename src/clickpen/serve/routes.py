@@ -56,12 +56,17 @@ class Send(_StrictBody):
 
 
 class Deny(_StrictBody):
-    approval: str = Field(description="The id of one of the run's `approvals`.")
+    approval: str = Field(description="The `id` or `key` of one of the run's `approvals`.")
     why: str = ""
 
 
 class Approve(Deny):
     arguments: dict[str, Any] | None = Field(None, description="Replaces all of the arguments.")
+
+
+class AnswerQuestion(_StrictBody):
+    question: str = Field(description="The `id` or `key` of one of the run's `questions`.")
+    answer: Any = Field(description="Text, or a value that fits its `schema`. Null declines.")
 
 
 class Fork(_StrictBody):
@@ -142,6 +147,13 @@ async def deny(ctx: Ctx, id: str, body: Deny) -> Response:
     """Deny a pending approval."""
     decision = Decision(False, by=ctx.access.user, why=body.why)
     await ctx.decide(await ctx.get_run(id), body.approval, decision)
+    return await _run_response(ctx, id)
+
+
+@router.post("/{id:path}/answer", response_model=Run)
+async def answer(ctx: Ctx, id: str, body: AnswerQuestion) -> Response:
+    """Answer a pending question. After a 422 it still waits."""
+    await ctx.answer(await ctx.get_run(id), body.question, body.answer)
     return await _run_response(ctx, id)
 
 

@@ -23,6 +23,7 @@ from clickpen.core.approvals import Approval, Decision
 from clickpen.core.blueprint import blueprint
 from clickpen.core.events import Caller, Done, Event, Failed, Request
 from clickpen.core.machine import AnyMachine, HasOutput
+from clickpen.core.questions import Question, UserAnswer
 from clickpen.core.sequence import Seq
 from clickpen.core.storable import descendants
 from clickpen.core.typecheck import alternatives, format_type, reply_type
@@ -45,6 +46,8 @@ _UPDATE_KINDS = {
     short_tag(Retrying): "retrying",
     short_tag(Approval): "approval",
     short_tag(Decision): "decision",
+    short_tag(Question): "question",
+    short_tag(UserAnswer): "answer",
     short_tag(Done): "done",
     short_tag(Failed): "failed",
 }
@@ -169,6 +172,7 @@ class Run(TypedDict):
     unread: int
     error: str | None
     approvals: list[Approval]
+    questions: list[Question]
     output: NotRequired[Any]
     usage: NotRequired[Usage]
 
@@ -231,10 +235,12 @@ def jsonable(value: Any) -> Any:
             return to_records(value.system, value)
         case BaseException():
             return error_body(value)
-        case ToolResult(_, text, error, files):
+        case ToolResult(attachments=files) | UserAnswer(attachments=files):
             named = [{"media_type": f.media_type, "name": f.name, "url": f.url} for f in files]
             body = _fields_json(replace(value, attachments=()) if files else value)
-            return body | {"text": redact(text) if error else text, "attachments": named}
+            if isinstance(value, ToolResult) and value.error:
+                body["text"] = redact(value.text)
+            return body | {"attachments": named}
         case list() | tuple() | set() | frozenset() | Seq():
             return [jsonable(item) for item in value]
         case dict():
