@@ -19,7 +19,8 @@ from fastapi import FastAPI
 from playwright.sync_api import expect, sync_playwright
 
 from benchmarks import inspector as benchmark
-from clickpen import Conversation, ReAct, Table, tool
+from clickpen import Conversation, ReAct, Table, Team, tool
+from clickpen.flows import question_tool
 from clickpen.llm import Assistant, Price, Reply, ToolResult, Usage, stream_reasoning
 from clickpen.serve import create_app
 from clickpen.testing import ScriptedModel, calls
@@ -351,3 +352,31 @@ def test_reasoning_shows_apart_from_the_reply_and_the_cost_follows(page, serve):
     expect(page.locator("#facts")).to_contain_text("$0.0012")
     expect(page.locator("#timeline")).to_contain_text("1,234 tokens, $0.0012")
     expect(page.locator("#progress")).to_be_empty()
+
+
+def test_answer_a_teams_questions_and_see_its_handoffs(page, serve):
+    choose = calls(("choose", {"question": HOSTILE, "choices": ["staging", "production"]}))
+    tools = [question_tool("choose", choices=True), question_tool("count", answer=int)]
+    model = ScriptedModel(choose, *[calls(("count", {"question": "How many?"}))] * 2, echo)
+    triage = ReAct(ScriptedModel(calls(("transfer_to_ops", {}))))
+    agents = {"triage": triage, "ops": ReAct(model, tools=tools)}
+    client = serve(Team(agents, {"triage": ["ops"], "ops": ["triage"]}))
+    start(client, "a", input="Go")
+    page.goto(str(client.base_url))
+    expect(page.locator("#runs")).to_contain_text("Asks: ")
+    expect(page.get_by_label("Question of choose")).to_contain_text(HOSTILE)
+    handoffs = page.locator(".box", has=page.locator("> .title[aria-label=handoffs]"))
+    expect(handoffs.locator("> .edge")).to_have_count(2)
+    button(page, "staging").click()
+    card, box = page.get_by_label("Question of count"), page.get_by_label("Answer", exact=True)
+    box.fill("many")
+    box.press("Enter")
+    expect(card).to_contain_text("not a valid answer")
+    box.fill("3")
+    button(page, "Answer").click()
+    expect(page.locator("#timeline")).to_contain_text("count: 3")
+    expect(box).to_have_value("")
+    button(page, "Decline").click()
+    expect(page.locator("#badge")).to_have_text("done")
+    expect(page.locator("#timeline b", has_text="declined")).to_have_count(1)
+    assert page.evaluate("window.hit") is None

@@ -21,7 +21,7 @@ import graphlay
 from rich.cells import cell_len
 
 from clickpen.core.blueprint import MachineInfo, field_of
-from clickpen.core.diagram import edge_events
+from clickpen.core.diagram import edge_events, part_edges
 from clickpen.core.events import state_name
 from clickpen.core.storable import descendants
 from clickpen.serve.inspector.timeline import FlowNode, TransitionRow, truncate
@@ -61,6 +61,7 @@ class Chart:
     initial: dict[str, None] = field(default_factory=dict)
     edges: dict[tuple[str, str], str] = field(default_factory=dict)  # The values are labels.
     parts: list[Submachine] = field(default_factory=list)
+    part_edges: list[tuple[str, str]] = field(default_factory=list)  # between paths of `parts`
     aliases: dict[str, str] = field(default_factory=dict)  # state names, by their stored form
 
     def node_of(self, state: Json) -> str:
@@ -97,6 +98,7 @@ def declared_chart(member: MachineInfo, codec: Codec) -> Chart:
         exits = (target for _, module, target in part.graph.module_edges() if member.is_a(module))
         edges = tuple(dict.fromkeys(entries)), tuple(dict.fromkeys(exits))
         chart.parts += [Submachine(path, part.name, state, *edges) for state in states or [None]]
+    chart.part_edges = part_edges(member.machine)
     return chart
 
 
@@ -172,17 +174,37 @@ class BoxBuilder:
             del box.edges[MAX_EDGES:]
         if len(box.edges) < len(chart.edges) or len(states) < len(chart.states):
             box.title += f" (part of {len(chart.states):,} states and {len(chart.edges):,} edges)"
+        linked: dict[str, dict[str, FlowBox]] = {}  # by state, and then by path
         for part, nested in _flows_by_part(chart, name, flows).items():
-            digest = blake2s(ascii((key, part.path, part.state)).encode(), digest_size=6)
-            inner = self.build(part.flow, nested, digest.hexdigest(), _short_path(part.path))
-            if part.state is not None and part.state in index:
+            inner_key = _box_key(key, part.path, part.state)
+            inner = self.build(part.flow, nested, inner_key, _short_path(part.path))
+            if part.state is not None and part.state in index and chart.part_edges:
+                linked.setdefault(part.state, {})[part.path] = inner
+            elif part.state is not None and part.state in index:
                 box.nodes[index[part.state]].boxes.append(inner)
             else:
                 position = len(box.nodes)
                 box.edges += [BoxEdge(index[s], position) for s in part.sources if s in index]
                 box.edges += [BoxEdge(position, index[s]) for s in part.targets if s in index]
                 box.nodes.append(StateNode(None, boxes=[inner]))
+        for state, boxes in linked.items():
+            group = self._link(_box_key(key, "", state), boxes, chart.part_edges)
+            box.nodes[index[state]].boxes.append(group)
         return box
+
+    def _link(self, key: str, boxes: dict[str, FlowBox], edges: list[tuple[str, str]]) -> FlowBox:
+        """Return a box that has one state's flows, and the edges between them."""
+        group = FlowBox(key, "handoffs", any(box.live for box in boxes.values()))
+        if self.expanded.get(key, True):
+            index = {path: position for position, path in enumerate(boxes)}
+            group.nodes = [StateNode(None, boxes=[box]) for box in boxes.values()]
+            known = [(source, to) for source, to in edges if source in index and to in index]
+            group.edges = [BoxEdge(index[source], index[to]) for source, to in known[:MAX_EDGES]]
+        return group
+
+
+def _box_key(outer: str, path: str, state: str | None) -> str:
+    return blake2s(ascii((outer, path, state)).encode(), digest_size=6).hexdigest()
 
 
 def _flows_by_part(

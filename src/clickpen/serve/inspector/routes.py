@@ -19,6 +19,7 @@ from clickpen.core import events
 from clickpen.core.approvals import Approval
 from clickpen.core.blueprint import blueprint
 from clickpen.core.machine import AnyMachine
+from clickpen.core.questions import TEXT, Question, choice_label
 from clickpen.flows.answer import Answer
 from clickpen.flows.model_loop import ModelLoop
 from clickpen.serve.auth import id_prefix
@@ -203,6 +204,7 @@ async def runs(
 def _list_item(info: RunInfo) -> dict[str, Any]:
     waits = truncate(", ".join(dict.fromkeys(approval.name for approval in info.approvals)))
     item = _pick(info, "id", "name", "machine", "status", "state", "changed")
+    item["asks"] = truncate(f"Asks: {info.questions[0].text}") if info.questions else ""
     return item | {"error": info.error and truncate(redacted_line(info.error)), "waits": waits}
 
 
@@ -215,6 +217,7 @@ async def one_run(ctx: Ctx, run: str) -> Response:
         | {"first": first, "ended": info.status in ENDED}
         | {"error": info.error and redact(truncate(info.error, 10_000))}
         | {"approvals": list(map(_approval_json, info.approvals[:PAGE_SIZE]))}
+        | {"questions": list(map(_question_json, info.questions[:PAGE_SIZE]))}
     )
 
 
@@ -223,6 +226,14 @@ def _approval_json(approval: Approval) -> dict[str, Any]:
     text = json.dumps(approval.arguments, indent=2, ensure_ascii=False)
     escaped = "".join(c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in text)
     return _pick(approval, "id", "name", "why", "since") | {"arguments": escaped}
+
+
+def _question_json(question: Question) -> dict[str, Any]:
+    """A choice goes as its label and its JSON. Any other answer that is not text has a schema."""
+    choices = [[choice_label(choice), json.dumps(choice)] for choice in question.choices]
+    schema = "" if choices or question.schema == TEXT else json.dumps(question.schema)
+    fields = _pick(question, "id", "name", "text", "why", "since")
+    return fields | {"choices": choices, "schema": schema}
 
 
 def _pick(value: object, *names: str) -> dict[str, Any]:

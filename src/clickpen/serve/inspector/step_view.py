@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from clickpen.core.approvals import Approval
 from clickpen.core.events import Call, Done
+from clickpen.core.questions import Question
 from clickpen.core.signals import Decide, Expired, Finished
 from clickpen.core.snapshot import PendingWork, Task, Timer
 from clickpen.core.updates import Emitted
@@ -144,6 +145,8 @@ def _pending_items(flow: FlowNode) -> Iterator[tuple[str, str, str, Timer | None
                 yield "task" if work.running else "retry", name + attempt, arguments, work.timer
             case PendingWork(approval=Approval() as approval):
                 yield "approval", name, format_value(approval.arguments), None
+            case PendingWork(approval=Question() as question):
+                yield "question", name, question.text, None
             case PendingWork() if work.kind != "delegate":  # The diagram shows delegates.
                 yield work.kind, name, "", None
     for slot, timer in flow.frame.timers.items():

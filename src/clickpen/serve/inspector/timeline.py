@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from clickpen.core import signals
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.events import Call, Cast, Done, Failed, Info
+from clickpen.core.questions import Question, UserAnswer
 from clickpen.core.signals import Begin, Decide, Expired, Finished, Signal
 from clickpen.core.snapshot import PendingWork, Task
 from clickpen.flows.protocol import Outcome
@@ -257,7 +258,9 @@ def work_name(work: Task | PendingWork | None) -> str:
             return call.name
         case Task(method=name):
             return name
-        case PendingWork(approval=Approval(name=name)) | PendingWork(key=name):
+        case (
+            PendingWork(approval=Approval(name=name) | Question(name=name)) | PendingWork(key=name)
+        ):
             return name
     return "work"
 
@@ -286,6 +289,11 @@ def _summarize(step: AppliedStep) -> tuple[str, str, str]:
         case Decide(decision=Decision() as decision):
             by = f" by {decision.by}" if decision.by else ""
             return "person", "approved" if decision.approved else "denied", name + by
+        case Decide(decision=UserAnswer(value, by=by, declined=declined)):
+            who = f"{name} by {by}" if by else name
+            if declined:
+                return "person", "declined", who
+            return "person", "answered", f"{who}: {_as_text(value)}"
         case Expired():
             return "timer", "timer", next((t.event for t in step.transitions if t.event), "")
     title = _SIGNAL_TITLES.get(type(step.signal)) or class_name(records.tag_of(step.stored_signal))

@@ -1,14 +1,14 @@
-// A card for each pending approval, where the user can approve, edit or deny it.
+// A card for each pending approval, where the user can approve, edit or deny it, and for each question.
 
 import { checkedJson, json, post, runPath } from "./api.js";
 import { $, el } from "./dom.js";
 import { moment } from "./format.js";
 
-const cards = new Map(); // by approval. A card is never redrawn, because the user may be typing in it.
+const cards = new Map(); // by request. A card is never redrawn, because the user may be typing in it.
 
-export function showApprovals(run, mayDecide, changed) {
-  const key = (approval) => json([approval.id, approval.since]);
-  const waiting = new Set(run.approvals.map(key));
+export function showApprovals(run, about, changed) {
+  const key = (request) => json([request.id, request.since]);
+  const waiting = new Set([...run.approvals, ...run.questions].map(key));
   for (const [item, node] of cards) {
     if (waiting.has(item)) continue;
     if (node.contains(document.activeElement)) $("talk").focus();
@@ -16,8 +16,49 @@ export function showApprovals(run, mayDecide, changed) {
     cards.delete(item);
   }
   for (const approval of run.approvals.filter((item) => !cards.has(key(item)))) {
-    cards.set(key(approval), $("approvals").appendChild(card(run.id, approval, mayDecide, changed)));
+    cards.set(key(approval), $("approvals").appendChild(card(run.id, approval, about.may_decide, changed)));
   }
+  for (const question of run.questions.filter((item) => !cards.has(key(item)))) {
+    cards.set(key(question), $("approvals").appendChild(questionCard(run.id, question, !about.traces, changed)));
+  }
+}
+
+function questionCard(run, question, mayAnswer, changed) {
+  const problem = el("p.problem", { role: "alert" });
+  const keydown = (event) => event.key === "Enter" && !event.isComposing && send(json(box.value), event);
+  const box = el("input", { placeholder: "Answer", "aria-label": "Answer", keydown });
+  const choices = question.choices.map(([label, value]) => el("button", { click: (event) => send(value, event) }, label));
+  const controls = el(
+    "fieldset",
+    { tabindex: choices.length ? -1 : null },
+    choices.length ? choices : [box, el("button.primary", { click: (event) => send(json(box.value), event) }, "Answer")],
+    el("button", { click: (event) => send("null", event) }, "Decline"),
+  );
+
+  async function send(answer, event) {
+    if (event.detail > 1) return; // The second click of a double click could land on the next question.
+    problem.textContent = "";
+    try {
+      controls.disabled = true;
+      await post(runPath(run, "answer"), { question: json(question.id), answer });
+      $("talk").focus();
+      changed();
+    } catch (error) {
+      problem.textContent = error.message;
+      controls.disabled = false;
+    }
+  }
+
+  return el(
+    "section.approval.question",
+    { "aria-label": `Question of ${question.name}` },
+    el("h2", { title: `Since ${moment(question.since)}` }, el("code", question.name), " waits for an answer"),
+    el("p", question.text),
+    question.why && el("p.why", question.why),
+    question.schema && el("pre", question.schema),
+    problem,
+    mayAnswer && controls,
+  );
 }
 
 function card(run, approval, mayDecide, changed) {

@@ -7,7 +7,7 @@ import { counted, dollars, duration, moment, number } from "./format.js";
 import { place } from "./place.js";
 
 export function showHead(run, step, about, machine, changed) {
-  const status = run.approvals.length ? "waiting" : run.status;
+  const status = run.approvals.length || run.questions.length ? "waiting" : run.status;
   document.title = `${run.id} · clickpen`;
   $("title").textContent = $("title").title = run.id;
   $("badge").className = `badge ${status}`;

@@ -40,7 +40,7 @@ function start(about) {
     [["]"], "The run below", () => runs.move(1)],
     [["/"], "Find a run", () => $("search").focus()],
     [["m"], "Write a message", () => $("message").focus()],
-    [["a"], "Go to what waits for approval", () => $("approvals").querySelector("input")?.focus()],
+    [["a"], "Go to what waits for a person", () => $("approvals").querySelector("input, fieldset[tabindex]")?.focus()],
     [["d"], "Chain or data", () => $($("data").hidden ? "show-data" : "show-chain").click()],
     [["+", "="], "Zoom in", () => zoom(1.25)],
     [["-"], "Zoom out", () => zoom(0.8)],

@@ -34,7 +34,7 @@ export function showRun(about, changed) {
     }
     const machine = about.machines.find((item) => item.name === run.machine);
     $("undeclared").hidden = Boolean(machine);
-    showApprovals(run, about.may_decide, changed);
+    showApprovals(run, about, changed);
     showComposer(run, machine, () => (follow(), changed()));
     listen();
     await loadStep(id, showTimeline(run));

@@ -16,11 +16,11 @@ export function showRuns(about, whenListed) {
     height: 52,
     load: async (offset, limit) => withAge((await get("runs", { ...filters(), offset, limit })).runs),
     draw: (run) => [
-      el(`i.dot.${run.waits ? "waiting" : run.status}`),
+      el(`i.dot.${run.waits || run.asks ? "waiting" : run.status}`),
       el("b.id", { title: run.id }, run.name ?? run.id),
       el("time", about.traces ? "" : run.age),
-      run.waits
-        ? el("span.about.waits", `Waits for approval: ${run.waits}`)
+      run.waits || run.asks
+        ? el("span.about.waits", run.waits ? `Waits for approval: ${run.waits}` : run.asks)
         : el("span.about", about.traces ? run.error : describe(run)),
     ],
     choose: (run) => place.go(run.id),
