@@ -65,6 +65,7 @@ nav:
       - long-term-memory.md
       - flows.md
       - conversation.md
+      - rules.md
       - teams.md
       - approvals.md
       - questions.md

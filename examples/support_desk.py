@@ -4,8 +4,8 @@ clickpen chat examples/support_desk.py:desk --store runs.db --id ada
 clickpen approve ada --store runs.db
 clickpen worker examples/support_desk.py:desk --store runs.db
 
-The orders are in shop.db, or where SHOP_DB says. A refund that waits gets a notice, a reminder after
-a day and an escalation after three: all are rows in the table `notices`, for a mailer.
+The orders are in shop.db, or where SHOP_DB says. A refund that waits gets a notice, a reminder
+after a day and an escalation after three: all are rows in the table `notices`, for a mailer.
 There is no log-in: a real shop would give its tools the customer, as `Context[Customer]`.
 """
 
@@ -23,6 +23,7 @@ from clickpen import (
     Answer,
     Budget,
     Conversation,
+    Guardrail,
     IdempotencyKey,
     Live,
     Notice,
@@ -32,13 +33,14 @@ from clickpen import (
     tool,
 )
 from clickpen.flows import ByPattern
+from clickpen.rules import Ask, Past, rule
 
-LIMIT = 100  # dollars; a manager approves a refund above this
+LIMIT = 100  # dollars; a manager approves what takes a conversation's refunds above this
 REMINDERS = timedelta(days=1), timedelta(days=3)
 
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS orders (id INTEGER PRIMARY KEY, item TEXT, cents INTEGER, status TEXT);
-CREATE TABLE IF NOT EXISTS refunds (key TEXT, order_id INTEGER PRIMARY KEY, cents INTEGER);
+CREATE TABLE IF NOT EXISTS refunds (key TEXT PRIMARY KEY, order_id INTEGER, cents INTEGER);
 CREATE TABLE IF NOT EXISTS notices (key TEXT PRIMARY KEY, recipient TEXT, text TEXT);
 INSERT OR IGNORE INTO orders VALUES
     (1042, 'an espresso machine', 24900, 'delivered'),
@@ -93,12 +95,7 @@ def order_status(order: int, shop: Live[Shop]) -> str:
     return f"Order {order}, {item}, is {status}. It cost ${price:.2f}; ${refunded:.2f} is refunded."
 
 
-def over_limit(amount: float) -> str | None:
-    """An order is refunded once, so a large refund cannot pass in parts."""
-    return f"it is above ${LIMIT}" if amount > LIMIT else None
-
-
-@tool(idempotent=True, approval=over_limit)  # the key makes a repeat after a crash harmless
+@tool(idempotent=True)  # the key makes a repeat after a crash harmless
 def refund(
     order: int, amount: Annotated[float, Field(ge=0.01)], key: IdempotencyKey, shop: Live[Shop]
 ) -> str:
@@ -112,11 +109,15 @@ def refund(
     with shop.transaction() as db:
         db.execute("INSERT OR IGNORE INTO refunds VALUES (?, ?, ?)", (key, order, cents))
         _, _, price, refunded = find(db, order)
-        if not db.execute("SELECT 1 FROM refunds WHERE key = ?", (key,)).fetchone():
-            raise ValueError(f"order {order} has had its one refund, of ${refunded:.2f}")
         if refunded > price:  # raising rolls the refund back
             raise ValueError(f"that is more than the price, ${price:.2f}")
     return f"Refunded ${amount:.2f} on order {order}."
+
+
+@rule(refund)
+def within_limit(amount: float, past: Past) -> Ask | None:
+    total = amount + sum(call.args["amount"] for call in past.calls(refund))
+    return Ask(f"it is above ${LIMIT} in all") if total > LIMIT else None
 
 
 def chase(notice: Notice, key: IdempotencyKey, shop: Live[Shop]) -> None:
@@ -128,8 +129,9 @@ def chase(notice: Notice, key: IdempotencyKey, shop: Live[Shop]) -> None:
 SYSTEM = "You work at the support desk of a shop for coffee gear. Be brief."
 
 refunds = ReAct(tools=[order_status, refund], system=SYSTEM, approval_timeout=timedelta(days=7))
+guarded = Guardrail(refunds, rules=[within_limit])
 routes = {
-    "refunds": Notify(Budget(refunds, requests=10, seconds=600), chase, remind=REMINDERS),
+    "refunds": Notify(Budget(guarded, requests=10, seconds=600), chase, remind=REMINDERS),
     "orders": ReAct(tools=[order_status], system=SYSTEM),
     "chat": Answer(system=SYSTEM),
 }

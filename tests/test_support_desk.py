@@ -62,7 +62,7 @@ async def test_each_message_is_routed_and_a_small_refund_needs_nobody(load, clie
         assert await ref.call("Hello") == "Hi!"
         assert await ref.call("Refund my jug") == "Refunded $18.50 on order 1043."
         assert (await ref.call("Its status?")).endswith("It cost $18.50; $18.50 is refunded.")
-        assert "has had its one refund" in await ref.call("And a dollar more")
+        assert "more than the price" in await ref.call("And a dollar more")
     assert rows("SELECT order_id, cents FROM refunds") == [(1043, 1850)]
     assert "(Notify)" in diagram(desk)
 
@@ -105,16 +105,22 @@ async def test_decision_ends_the_chase(load, clients):
         await ref.deny(by="mo", why="it works")
         assert await answer == "Not run: denied by mo: it works"
         await asyncio.sleep(9 * DAY)
-    assert (asked.why, told()) == ("it is above $100", ["manager"])
+    assert (asked.why, told()) == ("within_limit: it is above $100 in all", ["manager"])
 
 
-async def test_large_refund_cannot_pass_in_parts_side_by_side(load, clients):
+async def test_large_refund_cannot_pass_in_parts(load, clients):
     parts = calls(*[("refund", {"order": 1042, "amount": 83})] * 3)
-    desk = load(parts, echo)["desk"]
+    desk = load(parts, echo, refund(1042, 10), refund(1042, 10))["desk"]
     async with Runtime(provide=clients) as runtime:
         ref = await runtime.spawn(desk)
-        await ref.call("Refund 1042")
-    assert rows("SELECT order_id, cents FROM refunds") == [(1042, 8300)]
+        await ref.cast("Refund 1042")
+        await asyncio.sleep(60)
+        for asked in await ref.approvals():
+            await ref.deny(asked.id)
+        await ref.cast("Refund it")
+        await asyncio.sleep(60)
+        assert [asked.arguments["amount"] for asked in await ref.approvals()] == [10]
+    assert rows("SELECT order_id, cents FROM refunds") == [(1042, 8300), (1042, 1000)]
 
 
 async def test_turn_that_fails_after_a_refund_does_not_forget_it(load, clients):

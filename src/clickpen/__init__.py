@@ -1,7 +1,7 @@
 """LLM agents as state machines, with the semantics of Erlang's gen_statem.
 
 This module has what you need to write and run a machine or an agent. The rest of the public API is
-the `__all__` of: `flows`, `llm`, `llm.local`, `runtime`, `supervision`, `store`,
+the `__all__` of: `flows`, `rules`, `llm`, `llm.local`, `runtime`, `supervision`, `store`,
 `stateless`, `testing`, `serve`, `mcp`, `otel`, `temporal` and `core`. Everything else is private.
 
 PYTEST_DONT_REWRITE: the package has a pytest plugin, so pytest would warn if it is imported first.

@@ -12,7 +12,10 @@ from clickpen.llm import Reply
 from clickpen.runtime import PartialOutput, Progress, Reasoning, ToolProgress
 from clickpen.store.records import sent_request
 from clickpen.testing import ScriptedModel, calls
+from clickpen.rules import Ask
 from tests.durable.machines import until
+from tests.flows.shop import Shop
+from tests.flows.test_rules import limit
 from tests.flows.test_dollars import DIME, LOOK, looker
 from tests.flows.test_dollars import paid as priced_model
 from tests.streamer import ANSWER, streamer
@@ -139,3 +142,15 @@ async def test_a_team_hands_off_and_asks_and_somebody_is_told(opened):
         await ref.cast("Again.")
         await until(ref.questions)
         assert await ref.call("blue") == "blue"
+
+
+async def test_a_rule_holds_across_children_and_turns(opened):
+    chat = Conversation(Guardrail((shop := Shop()).parent(), rules=[limit(Ask, "email")]))
+    async with opened(chat) as runtime:
+        ref = await runtime.spawn(chat)
+        await ref.call("child email 30")
+        answer = asyncio.create_task(ref.call("child email 40; child email 40"))
+        (asked,) = await until(ref.approvals)
+        await ref.deny()
+        assert sorted((await answer).split(" | ")) == ["Not run: denied by a person", "sent 40"]
+    assert (asked.why, shop.started) == ("within_limit: over 100 in all", ["email 30", "email 40"])

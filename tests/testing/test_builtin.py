@@ -140,7 +140,7 @@ def test_the_support_desk_passes():
     explore(desk.desk, max_states=1500).verify()
     report = explore(desk.routes["refunds"], max_messages=0, max_failures=0, max_states=1500)
     report.verify()
-    assert not [edge for edge in report.untaken if edge.startswith("Router")]
+    assert "ReAct: calling_tools -> waiting" not in report.untaken
 
 
 def walk(scenario, dice):

@@ -97,6 +97,9 @@ class Blueprint:
             self._check_edges(info)
             self._declare(info)
             self._check_answers(info)
+        # A guardrail with rules supplies the object that judges and records the tree's calls.
+        makers = (getattr(info.machine, "_make_enforcer", None) for info in pending)
+        self.enforcer: Any = next(filter(None, (make(self) for make in makers if make)), None)
 
     def info_of(self, machine: object, what: str) -> MachineInfo:
         if isinstance(machine, Machine) and id(machine) in self._by_identity:

@@ -18,9 +18,13 @@ if TYPE_CHECKING:
     from clickpen.core.step_state import StepState
 
 
+def current_step() -> StepState:
+    return CURRENT_SCOPE.get().step  # type: ignore[union-attr, no-any-return]
+
+
 def is_heard(request: object) -> bool:
     """Return True if a flow would answer a consultation from the state function that calls this."""
-    run: StepState = CURRENT_SCOPE.get().step  # type: ignore[union-attr]
+    run = current_step()
     return run.has_responder(run.flow, request)
 
 
@@ -30,7 +34,7 @@ def skip_consult(request: object) -> bool:
     The function then goes on as if it had got `Done(None)`, which saves a transition. The skipped
     consultation still uses up its work id, so ids and idempotency keys are the same either way.
     """
-    run: StepState = CURRENT_SCOPE.get().step  # type: ignore[union-attr]
+    run = current_step()
     if (run.flow.depth or run.before.enclosing) and run.has_responder(run.flow, request):
         return False
     run.counter += 1
@@ -39,7 +43,7 @@ def skip_consult(request: object) -> bool:
 
 def enclosing_flows() -> list[MachineInfo]:
     """Return the flows around the one whose state function calls this, outermost first."""
-    run: StepState = CURRENT_SCOPE.get().step  # type: ignore[union-attr]
+    run = current_step()
     if not (run.flow.depth or run.before.enclosing):
         return []
     outer = [run.blueprint.machines[name] for name in run.before.enclosing]
@@ -50,7 +54,7 @@ def waiting_inside() -> list[Approval | Question]:
     """Return what waits for a person in this flow's delegates and children, oldest first."""
     from clickpen.core.snapshot import SEPARATOR, waiting_in
 
-    run: StepState = CURRENT_SCOPE.get().step  # type: ignore[union-attr]
+    run = current_step()
     inside, below = run.flows[run.flow.depth :], run.id + SEPARATOR
     found, own = waiting_in(inside[1:]), {str(id) for flow in inside for id in flow.work}
     for id, child in (run.tree or {}).items():
@@ -64,7 +68,7 @@ def emit_first(actions: Iterable[Action]) -> list[Action]:
 
     Subscribers then get what happened in a state before they hear that the state was left.
     """
-    run: StepState = CURRENT_SCOPE.get().step  # type: ignore[union-attr]
+    run = current_step()
     others = []
     for action in actions:
         if type(action) is Emit:

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.events import Caller, Done, Failed
 from clickpen.core.questions import Question, UserAnswer
+from clickpen.core.record import Record
 from clickpen.core.signals import Begin, Signal
 from clickpen.core.snapshot import FlowPath, Snapshot
 from clickpen.core.updates import Emitted, Retrying, Transition
@@ -73,6 +74,13 @@ class Deliver:
 
     run: str
     signal: Signal
+
+
+@dataclass(slots=True)
+class SetRecord:
+    """Put this record in the root run's snapshot, because a child's step has changed it."""
+
+    record: Record | None
 
 
 @dataclass(slots=True)
@@ -169,6 +177,7 @@ Effect: TypeAlias = (
     | StartChild
     | CancelChild
     | Deliver
+    | SetRecord
     | Register
     | SendTo
     | Watch

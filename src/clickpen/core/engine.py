@@ -24,7 +24,7 @@ from typing import Any
 from clickpen.core import lifecycle, routing, tasks, transition, work
 from clickpen.core.actions import MAX_NAME, checked_name
 from clickpen.core.blueprint import blueprint
-from clickpen.core.effects import Effect, Respond
+from clickpen.core.effects import Effect, Respond, SetRecord
 from clickpen.core.errors import NameTaken, NotRunning
 from clickpen.core.events import Call, Cast, Failed, Info
 from clickpen.core.machine import CURRENT_SCOPE, AnyMachine
@@ -41,7 +41,15 @@ from clickpen.core.signals import (
     Withdrawn,
     WoundUp,
 )
-from clickpen.core.snapshot import SEPARATOR, FlowPath, Routed, Snapshot, Task, initial_frame
+from clickpen.core.snapshot import (
+    SEPARATOR,
+    FlowPath,
+    Routed,
+    Snapshot,
+    Task,
+    initial_frame,
+    root_of,
+)
 from clickpen.core.step_state import CallbackObserver, StepState
 from clickpen.core.updates import Transition
 
@@ -83,14 +91,16 @@ def step(
     """Return the run after one signal, and its effects. A crash is an outcome, and is not raised.
 
     `observe` is called with the machine and the state before each callback, to time the callbacks.
-    `tree` has the root run and all its children by id, so that a flow can see what waits in them.
+    `tree` has the root run and all its children by id, for their record and what waits in them.
     """
     if snapshot.outcome is not None:
         if isinstance(signal, Call) and not signal.caller.consults:
             return snapshot, [Respond(signal.caller, Failed(NotRunning("the run has ended")))]
         return snapshot, []
     run = StepState(blueprint(machine), snapshot, now, observe)
-    run.step, run.tree = run, tree
+    run.step, run.tree, borrowed = run, tree, None
+    if tree and snapshot.enclosing and run.blueprint.enforcer:
+        run.record = borrowed = tree[root_of(snapshot.id)].record
     token = CURRENT_SCOPE.set(run)
     try:
         if run.supervision is None:
@@ -112,6 +122,8 @@ def step(
         run.step = None  # This breaks the reference cycle.
     if run.outcome or run.supervision:
         run = lifecycle.finish_step(run, signal)
+    if run.record is not borrowed and run.record and snapshot.enclosing:
+        run.effects.insert(0, SetRecord(run.record))
     return run.freeze(), run.effects
 
 
@@ -138,7 +150,12 @@ def _receive(run: StepState, signal: Signal | Routed) -> None:
     # The most frequent signals are tested first, because a class pattern is slower than `if`.
     if type(signal) is Finished:
         return work.finished(run, signal)
-    root = run.flows[0]
+    root, enforcer = run.flows[0], run.blueprint.enforcer
+    if enforcer and not run.before.enclosing:
+        if isinstance(signal, Begin):
+            enforcer.on_begin(run, signal.input)
+        elif isinstance(signal, Cast | Call) and not routing.is_consultation(signal):
+            enforcer.on_message(run, signal.message)
     if type(signal) is Cast and len(run.flows) == 1 and root.info.accepts(signal.message):
         return transition.handle(run, root, signal, 0)  # Routing it would add 12% to `steps`.
     if isinstance(signal, (Cast, Call, Info)):

@@ -8,6 +8,7 @@ none is left or it has made `MAX_STEPS` steps. The rest stay in `pending`. Betwe
 from __future__ import annotations
 
 from collections import deque
+from dataclasses import replace
 from typing import TypeAlias
 
 from clickpen.core import lifecycle
@@ -20,6 +21,7 @@ from clickpen.core.effects import (
     Refuse,
     Register,
     Respond,
+    SetRecord,
     StartChild,
 )
 from clickpen.core.engine import step
@@ -37,7 +39,7 @@ RunEffect: TypeAlias = tuple[Snapshot, Effect]  # an effect with its run, as it 
 
 MAX_STEPS = 500
 MAX_PENDING = 100_000
-_WITHIN_TREE = {StartChild, CancelChild, Deliver}
+_WITHIN_TREE = {StartChild, CancelChild, Deliver, SetRecord}
 
 
 class RunTree:
@@ -160,6 +162,10 @@ class RunTree:
                 self._cancel(effect.run, now, observe, run_effects)
             elif isinstance(effect, Deliver):
                 (first if effect.run == id else self.pending).append((effect.run, effect.signal))
+            elif isinstance(effect, SetRecord):
+                self.runs[self.id] = self.changed[self.id] = replace(
+                    self.root, record=effect.record
+                )
         # A child's children start before its siblings, and a run's held signals are not overtaken.
         if first:
             self.pending.extendleft(reversed(first))

@@ -15,6 +15,7 @@ from clickpen.core.events import Call, Caller, Cast, Done, Event, Failed, Info, 
 from clickpen.core.fast_init import fast_init
 from clickpen.core.orders import Scope
 from clickpen.core.questions import Question
+from clickpen.core.record import Record
 from clickpen.core.retry import Retry
 from clickpen.core.sequence import Seq
 from clickpen.core.signals import Signal
@@ -122,6 +123,7 @@ class Snapshot:
     durable: bool = False
     life: SupervisionState | None = None
     deadline: Timer | None = None  # set during a graceful stop
+    record: Record | None = None  # only in a root run whose machine has rules
 
     @property
     def state(self) -> Any:

@@ -68,6 +68,7 @@ class StepState(StepScope):
         "inbox",
         "observe",
         "outcome",
+        "record",
         "resumable",
         "supervision",
         "tree",
@@ -90,6 +91,7 @@ class StepState(StepScope):
         self.effects: list[Effect] = []
         self.outcome: Done | Failed | None = None
         self.tree: Mapping[str, Snapshot] | None = None  # the runs of its tree, by id
+        self.record = snapshot.record  # A child's step borrows the record of its root.
         self.resumable = False  # If True, a crash discards this step and the run lives on.
         self.callbacks = 0.0  # counted against MAX_CALLBACKS
 
@@ -107,6 +109,7 @@ class StepState(StepScope):
             before.durable,
             self.supervision,
             self.deadline,
+            None if before.enclosing else self.record,
         )
 
     def new_id(self) -> int:

@@ -24,6 +24,7 @@ from clickpen.core.approvals import Approval, Decision
 from clickpen.core.errors import Unstorable, as_raised, error_from_parts, error_to_parts
 from clickpen.core.machine import Machine
 from clickpen.core.questions import Question, UserAnswer, Waiting
+from clickpen.core.record import Verdict
 from clickpen.core.sequence import Seq
 from clickpen.core.typecheck import alternatives, is_model, reply_type
 
@@ -48,7 +49,7 @@ def _exceptions(module: object) -> set[type]:
 
 
 _EVENTS = {*get_args(events.Event), events.Caller, events.Shutdown, events.Down}
-_EVENTS |= {Approval, Decision, Question, UserAnswer, Waiting}
+_EVENTS |= {Approval, Decision, Question, UserAnswer, Waiting, Verdict}
 _ERRORS = _exceptions(builtins) | _exceptions(errors)
 _BUILT_IN = frozenset({*JSON_TYPES, *TEXT_TYPES, *CONTAINERS, *_EVENTS, *_ERRORS})
 

@@ -23,6 +23,8 @@ def begin(run: StepState, flow: WorkingFrame, action: RunTask) -> None:
     for argument in action.args:
         if not run.blueprint.storable.is_simple(type(argument)):
             run.blueprint.storable.require(argument, f"an argument of the task {method}")
+    if run.blueprint.enforcer and not run.blueprint.enforcer.allows_task(run, flow, action):
+        return
     key, id = method if action.key is None else action.key, run.new_id()
     timer = None if action.timeout is None else run.start_timer(action.timeout)
     args, timeout, retry, idempotent = action.args, action.timeout, action.retry, action.idempotent
@@ -62,6 +64,8 @@ def finished(run: StepState, flow: WorkingFrame, task: Task, signal: Finished) -
         flow.queue.append(Failed(invalid, task.key))
     else:
         flow.queue.append(Done(value, task.key))
+    if run.blueprint.enforcer:
+        run.blueprint.enforcer.on_work_end(run, signal.id, flow.queue[-1])
 
 
 def expired(run: StepState, flow: WorkingFrame, id: int, task: Task) -> None:
@@ -115,6 +119,8 @@ def _retry_or_fail(
     if wait is None:
         del flow.work[id]
         flow.queue.append(Failed(error, task.key))
+        if run.blueprint.enforcer:
+            run.blueprint.enforcer.on_work_end(run, id, Failed(error))
         return
     flow.work[id] = replace(task, failures=failures, running=False, timer=run.start_timer(wait))
     notice = Retrying(error, task.key, task.attempt, wait, flow.place.path)

@@ -253,14 +253,16 @@ def finished(run: StepState, signal: Finished) -> None:
 def decided(run: StepState, signal: Decide) -> None:
     """End an approval with a decision, or a question with an answer, and never the other way."""
     match run.find(signal.id), signal.decision:
-        case ((flow, PendingWork(key, approval=Approval(id))), Decision()) | (
-            (flow, PendingWork(key, approval=Question(id))),
+        case ((flow, PendingWork(key, approval=Approval(id) as request)), Decision()) | (
+            (flow, PendingWork(key, approval=Question(id) as request)),
             UserAnswer(),
         ):
             decision = replace(signal.decision, id=id)
             run.effects.append(Publish(decision, ()))
             _remove_entry(run, flow, signal.id)
-            flow.queue.append(Done(decision, key))
+            enforcer = run.blueprint.enforcer
+            if not (enforcer and enforcer.takes_decision(run, flow, signal.id, request, decision)):
+                flow.queue.append(Done(decision, key))
         case _:
             run.effects.append(refuse_late_decision(run.id, signal))
 
@@ -289,6 +291,8 @@ def cancel(run: StepState, flow: WorkingFrame, ids: Iterable[int]) -> None:
             case PendingWork(kind="delegate"):
                 if (partial := _drop_delegate(run, flow)) is not None:
                     flow.queue.appendleft(Dropped(partial, work.key))
+        if run.blueprint.enforcer:
+            run.blueprint.enforcer.on_work_end(run, id, None)
         _remove_entry(run, flow, id)
 
 
@@ -351,6 +355,8 @@ def _close(run: StepState, flow: WorkingFrame, outcome: Done | Failed) -> Done |
     inner = _drop_delegate(run, flow)
     if flow.modules:
         outcome = _run_end_hooks(run, flow, outcome, inner)
+    if run.blueprint.enforcer:
+        run.blueprint.enforcer.on_flow_end(run, flow)
     cancel(run, flow, list(reversed(flow.work)))
     _end_gates(run, flow, list(flow.gates), "discard")
     for timer in flow.timers.values():

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from clickpen.flows.classifiers import ByExamples, ByLength, ByModel, ByPattern
     from clickpen.flows.conversation import Answered, CancelTurn, GetChain
     from clickpen.flows.flow_tool import FlowTool
-    from clickpen.flows.guardrail import Block, Blocked, Rewrite, SendBack
     from clickpen.flows.orchestrate import Subtask
     from clickpen.flows.protocol import (
         AfterModel,
@@ -34,6 +33,7 @@ if TYPE_CHECKING:
     from clickpen.flows.team import HandoffLimit, Speaker
     from clickpen.flows.tool_loop import ToolLoop
     from clickpen.flows.turn import Turn, plain_answer
+    from clickpen.flows.verdicts import Block, Blocked, Rewrite, SendBack
     from clickpen.flows.wrapper import Wrapper, as_chain, input_for
 else:
     _EXPORTS = {
@@ -41,7 +41,6 @@ else:
         ".classifiers": "ByExamples ByLength ByModel ByPattern",
         ".conversation": "Answered CancelTurn GetChain",
         ".flow_tool": "FlowTool",
-        ".guardrail": "Block Blocked Rewrite SendBack",
         ".orchestrate": "Subtask",
         ".protocol": "AfterModel BeforeModel BeforeTool GetAnswer Paused ReplyCutOff Steering "
         "TurnLimit task_kind",
@@ -52,6 +51,7 @@ else:
         ".team": "HandoffLimit Speaker",
         ".tool_loop": "ToolLoop",
         ".turn": "Turn plain_answer",
+        ".verdicts": "Block Blocked Rewrite SendBack",
         ".wrapper": "Wrapper as_chain input_for",
     }
     __getattr__ = lazy_exports(__name__, _EXPORTS)

@@ -23,7 +23,7 @@ from clickpen.core.actions import (
     task,
 )
 from clickpen.core.blueprint import blueprint
-from clickpen.core.current_step import is_heard, waiting_inside
+from clickpen.core.current_step import current_step, is_heard, waiting_inside
 from clickpen.core.errors import Failure, Overloaded, Stopped, format_error
 from clickpen.core.events import (
     Call,
@@ -141,6 +141,7 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
                 return self.stop(Outcome(data.output, data.chain, data.usage))
             case _ if incoming := _user_message(event):
                 data = replace(data, asked=data.asked.add(incoming.message), taken=(incoming,))
+                _record_said(incoming)
                 input = input_for(self.flow, data.asked)
                 start = delegate(self.flow, input, key="turn", scope="machine")
                 return goto(self.working, start, data=data)
@@ -191,6 +192,7 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
                 messages = tuple(item.message for item in data.taken[delivered:])
                 return goto(self.working, reply(request, messages))
             case _ if incoming := _user_message(event):
+                _record_said(incoming)
                 return keep(data=replace(data, taken=(*data.taken, incoming)))
         return self._otherwise(event, data)
 
@@ -316,6 +318,12 @@ def _user_message(event: Event) -> UserMessage | None:
     if not (message.text.strip() or message.attachments):
         return None
     return UserMessage(message, event.caller if isinstance(event, Call) else None)
+
+
+def _record_said(incoming: UserMessage) -> None:
+    """Let rules know of a message that a turn has taken. One that still waits is not said yet."""
+    if (step := current_step()).blueprint.enforcer:
+        step.blueprint.enforcer.say(step, incoming.message.text)
 
 
 def _oldest_question() -> Question | None:

@@ -34,7 +34,7 @@ def doubts_in(
         if isinstance(message, Assistant):
             calls = message.calls
         elif isinstance(message, ToolResult):
-            status = message.status or _status_from_text(message)
+            status = status_of(message)
             if status == "unknown" or (doubts and status == "done"):
                 call = next(call for call in calls if call.id == message.call_id)
                 if status == "unknown":
@@ -56,7 +56,9 @@ def as_run(call: ToolCall, result: ToolResult) -> tuple[str, Any]:
         return call.name, text
 
 
-def _status_from_text(result: ToolResult) -> CallStatus:
+def status_of(result: ToolResult) -> CallStatus:
+    if result.status:
+        return result.status
     if result.text.endswith(UNKNOWN):
         return "unknown"
     if result.text.startswith(NOT_RUN):

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from clickpen.core.machine import AnyMachine, Machine
-from clickpen.flows.wrapper import as_chain, input_for, takes
-from clickpen.llm.chain import Chain
+from clickpen.flows.wrapper import as_chain, input_for, takes, takes_text
 from clickpen.llm.tools import ApprovalRule, Tool, tool
 
 
@@ -42,7 +41,7 @@ class FlowTool(Tool):
                 f"tell the model what this {cls.__name__} is for: FlowTool(flow, name, description)"
             )
         self.flow = flow
-        self._takes_text = takes(flow, "") or takes(flow, Chain())
+        self._takes_text = takes_text(flow)
 
         def with_input(input: Any) -> None: ...
         def without_input() -> None: ...

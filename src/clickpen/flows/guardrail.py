@@ -3,6 +3,8 @@
 Checks come first. The flow gets only input that has passed, at the start or mid-turn, and a tool
 starts only after its call has passed. With output checks the flow is muted, because drafts and tool
 results are unchecked, and the text is published after it passes. A check that raises fails the run.
+
+Rules are not tasks of this flow: `enforcer` applies them in the step that would start a call.
 """
 
 import json
@@ -11,12 +13,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import takewhile
 from operator import is_
-from typing import Any, Literal, TypeAlias
+from typing import Any, Union
 
 from clickpen.core.actions import consult, delegate, refuse, reply, task
-from clickpen.core.errors import Failure, replace_error
+from clickpen.core.blueprint import Blueprint, blueprint
+from clickpen.core.errors import replace_error
 from clickpen.core.events import Call, Done, Event
-from clickpen.core.machine import AnyMachine
+from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.snapshot import SEPARATOR
 from clickpen.core.states import state
@@ -25,10 +28,13 @@ from clickpen.flows.protocol import (
     BeforeAnswer,
     BeforeTool,
     Outcome,
+    RuleBlocked,
     Steering,
     builtin_task,
 )
-from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for
+from clickpen.flows.rule import Rule, checked_rules
+from clickpen.flows.verdicts import Block, Blocked, Rewrite, SendBack
+from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for, takes_text
 from clickpen.injection import call_with_context, unwrap, without_memory
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelRefused
@@ -38,50 +44,18 @@ from clickpen.llm.text import fill_prompt
 
 
 @dataclass(frozen=True)
-class Rewrite:
-    """A check's verdict: continue with this value. For a tool call, it is the new arguments."""
-
-    value: Any
-
-
-@dataclass(frozen=True)
-class Block:
-    """A check's verdict: end the run with `Blocked`."""
-
-    reason: str
-
-
-@dataclass(frozen=True)
-class SendBack:
-    """A check's verdict: tell the model what is wrong, and have it try again."""
-
-    feedback: str
-
-
-Stage: TypeAlias = Literal["input", "output", "tool"]
-
-
-class Blocked(Failure):
-    """A check stopped the run, at the `stage` of its input, its output or a tool call."""
-
-    def __init__(self, stage: Stage, reason: str) -> None:
-        super().__init__(f"the {'tool call' if stage == 'tool' else stage} was blocked: {reason}")
-        self.stage, self.reason = stage, reason
-
-
-@dataclass(frozen=True)
 class GuardrailData(Outcome[Any]):
     asked: Chain | None = None  # the input, once it has passed its checks
     corrected: int = 0
     waiting: dict[str, BeforeTool | BeforeAnswer | Steering] = field(default_factory=dict)
 
 
-class Guardrail(Wrapper[str | Chain, GuardrailData, Any]):
+class Guardrail(Wrapper[Any, GuardrailData, Any]):
     """Run a flow between checks. A check is a function that returns a verdict, or None to pass."""
 
-    initial = ("checking_input",)
+    initial = ("checking_input", "working")
     main_state = "working"
-    answers = BeforeTool | BeforeAnswer | AfterModel | Steering
+    answers = BeforeTool | BeforeAnswer | AfterModel | Steering | RuleBlocked
     raises = Wrapper.raises | Blocked
 
     flow: AnyMachine
@@ -89,11 +63,26 @@ class Guardrail(Wrapper[str | Chain, GuardrailData, Any]):
     input: Sequence[Callable[..., Any]] = ()
     output: Sequence[Callable[..., Any]] = ()
     tools: Sequence[Callable[..., Any]] = ()
+    rules: Sequence[Rule] = ()
     corrections: int = 2
     correction: str = "That answer cannot be given: {feedback} Answer again."
 
     def __post_init__(self) -> None:
-        check_flow(self.flow, "a Guardrail's flow")
+        rules = checked_rules(self.rules)
+        vars(self).update(rules=rules, _guard_rules=rules)
+        if rules and isinstance(self.flow, Machine) and not (self.input or self.output):
+            input = self.flow._types[0]  # Rules alone can guard any machine.
+            input = Union[str, Chain, input] if takes_text(self.flow) else input  # noqa: UP007
+        else:
+            check_flow(self.flow, "a Guardrail's flow")
+            input = str | Chain
+        vars(self)["_types"] = input, *self._types[1:]
+        if rules:
+            from clickpen.flows.enforcer import call_parameters
+
+            parameters = call_parameters(blueprint(self.flow).machines.values())
+            for rule in rules:
+                rule.check_fit(parameters, "the Guardrail's flow")
         for name in ("input", "output", "tools"):
             checks = getattr(self, name)
             checks = tuple(checks) if isinstance(checks, Iterable) else (None,)
@@ -101,7 +90,10 @@ class Guardrail(Wrapper[str | Chain, GuardrailData, Any]):
                 raise TypeError(f"a Guardrail's {name} is a list of functions: {name}=[check]")
             object.__setattr__(self, name, checks)
 
-    def init(self, input: str | Chain) -> Next[GuardrailData]:
+    def init(self, input: Any) -> Next[GuardrailData]:
+        if self.rules and not (isinstance(input, str | Chain) and takes_text(self.flow)):
+            data = GuardrailData(None, Chain(), Usage(), Chain())
+            return goto(self.working, delegate(self.flow, input), data=data)
         chain = as_chain(input)
         check = task(self.check_input, chain, idempotent=True)
         return goto(self.checking_input, check, data=GuardrailData(None, chain, Usage()))
@@ -120,6 +112,8 @@ class Guardrail(Wrapper[str | Chain, GuardrailData, Any]):
         match event:
             case Call(BeforeTool() as request) if not self.tools:
                 return keep(reply(request, None))
+            case Call(RuleBlocked(name, reason)) if name in (rule.name for rule in self.rules):
+                return fail(Blocked("tool", reason))
             case Call(BeforeTool(call) as request):
                 key = _request_key(request)
                 check = task(self.check_call, call, key=key, idempotent=True)
@@ -128,7 +122,9 @@ class Guardrail(Wrapper[str | Chain, GuardrailData, Any]):
                 key = _request_key(request)  # Fetch the messages here, so that they can be checked.
                 fetch = consult(Steering(), key=key)
                 return keep(fetch, data=replace(data, waiting=data.waiting | {key: request}))
-            case Call(BeforeAnswer(message) as request) if self.input:
+            case Call(BeforeAnswer() as request) if not self.input:
+                return keep(reply(request, None))
+            case Call(BeforeAnswer(message) as request):
                 key = _request_key(request)
                 check = task(self.check_steering, (message,), key=key, idempotent=True)
                 return keep(check, data=replace(data, waiting=data.waiting | {key: request}))
@@ -150,6 +146,8 @@ class Guardrail(Wrapper[str | Chain, GuardrailData, Any]):
                 else:
                     answer = reply(request, verdict)
                 return keep(answer, data=replace(data, waiting=waiting))
+            case Done(result) if not (len(data.chain) or isinstance(result, Outcome)):
+                return self.finish(replace(data, output=result))  # Its machine has no chain.
             case Done(result):
                 data = self.merge_result(data, result)
                 if not self.output:
@@ -269,7 +267,15 @@ class Guardrail(Wrapper[str | Chain, GuardrailData, Any]):
 
     def context_types(self) -> Iterable[Any]:
         checks = (*self.input, *self.output, *self.tools)
-        return [hint for check in checks for hint in without_memory(check).context_types]
+        injectors = (*map(without_memory, checks), *(rule._injector for rule in self.rules))
+        return [hint for injector in injectors for hint in injector.context_types]
+
+    def _make_enforcer(self, plan: Blueprint) -> object:
+        if not self.rules:
+            return None
+        from clickpen.flows.enforcer import Enforcer
+
+        return Enforcer(plan)
 
     def live_types(self) -> Iterable[Any]:
         checks = (*self.input, *self.output, *self.tools)

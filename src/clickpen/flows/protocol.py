@@ -127,6 +127,14 @@ class Handoff(Request[None]):
     to: str
 
 
+@dataclass(frozen=True)
+class RuleBlocked(Poll[None]):
+    """A report that a rule has returned `Block`. The guardrail that has this rule ends its flow."""
+
+    rule: str
+    reason: str
+
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 TaskKind = Literal["model", "tool", "screen"]

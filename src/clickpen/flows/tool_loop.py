@@ -29,7 +29,7 @@ from clickpen.core.actions import (
     timeout,
 )
 from clickpen.core.approvals import Decision
-from clickpen.core.current_step import emit_first, enclosing_flows, is_heard
+from clickpen.core.current_step import current_step, emit_first, enclosing_flows, is_heard
 from clickpen.core.errors import Crashed, OutcomeUnknown
 from clickpen.core.events import Call, Done, Event, Failed, Internal, Timeout
 from clickpen.core.machine import AnyMachine
@@ -197,7 +197,7 @@ class ToolLoop(ModelLoop[T], Generic[T]):
                 return self._start_or_finish(turn, [])
             case Timeout():
                 late = [id for id, call in turn.open.items() if call.name not in self.flows]
-                after = turn.cut_off(late, "timed out", self._toolset.idempotent)
+                after = self._cut_off(turn, late, "timed out")
                 return self._go_on(after, [*_new_results(turn, after), *map(cancel, late)])
         return self.otherwise(event, turn)
 
@@ -298,6 +298,9 @@ class ToolLoop(ModelLoop[T], Generic[T]):
         """Return the actions that ask for a call's approval, or put its question."""
         if call.name not in self._toolset.questions:
             return [approval(call.name, self._shown(call), why=turn.held[call.id], key=call.id)]
+        if (step := current_step()).blueprint.enforcer:
+            attempt = step.blueprint.enforcer.attempt(step, call, self._tools[call.name])
+            step.blueprint.enforcer.start(step, step.flow, attempt, turn.chain)
         return [emit(call), *self._put_question(call, "")]
 
     def _put_question(self, call: ToolCall, why: str) -> list[Action]:
@@ -330,7 +333,7 @@ class ToolLoop(ModelLoop[T], Generic[T]):
                 result = self._toolset.finished(error_result(call.id, error))
             case _:
                 result = ToolResult(call.id, "The user did not answer in time.", True)
-        after = turn.having([result])
+        after = _ended(turn, result)
         ends = *_new_results(turn, after), stop_timer, cancel(call.id)
         return keep(*ends, internal(), data=after)
 
@@ -357,14 +360,19 @@ class ToolLoop(ModelLoop[T], Generic[T]):
     def _leave_calling_tools(self, turn: Turn, actions: list[Action]) -> Next[Turn]:
         if len(turn.held) < len(turn.pending):  # Some call is still being checked.
             return keep(*actions, data=turn)
+        if not turn.held and turn.allowed and _has_new_guard(turn):
+            return keep(*actions, _CHECK_CALLS, data=turn)
+        if (step := current_step()).blueprint.enforcer:
+            cleared = step.blueprint.enforcer.clear(step, turn, self._tools)
+            if not isinstance(cleared, Turn):  # The guardrail that is told will drop this flow.
+                return keep(*actions, consult(cleared), data=turn)
+            turn, actions = cleared, [*actions, *_new_results(turn, cleared)]
         actions = actions and emit_first(actions)
         if turn.held:
             actions += state_timeout(self.approval_timeout), internal("ask")
             if self.start_early:
                 actions.append(internal())
             return goto(self.approving, *actions, data=turn)
-        if turn.allowed and _has_new_guard(turn):
-            return keep(*actions, _CHECK_CALLS, data=turn)
         if not self._times_each(turn):
             actions.append(self._tool_timer)
         if self._direct:
@@ -378,9 +386,11 @@ class ToolLoop(ModelLoop[T], Generic[T]):
             turn = self._start_calls(turn, actions)
         if turn.running:
             return keep(*actions, data=turn)
-        if turn.allowed:  # A deploy added a guard while these calls were queued.
+        if turn.allowed:  # A rule or a new guard has a say on these calls, which were queued.
             return goto(self.calling_tools, *emit_first(actions), _CHECK_CALLS, data=turn)
         turn, toolset = turn.closed(), self._toolset
+        if (step := current_step()).blueprint.enforcer:
+            step.blueprint.enforcer.end_reply(step)
         to = toolset.handoffs and toolset.handoff_in(turn.reply.message.calls, turn.results)
         if to and is_heard(handoff := Handoff(to)):
             return keep(*actions, consult(handoff), data=turn)
@@ -391,42 +401,38 @@ class ToolLoop(ModelLoop[T], Generic[T]):
 
     def _start_calls(self, turn: Turn, actions: list[Action]) -> Turn:
         """Add the actions that start each call that can start, and return the turn after that."""
-        toolset, starts = self._toolset, list[Action]()
+        toolset, step, started = self._toolset, current_step(), list[ToolCall]()
         calls = toolset.startable(turn.running, turn.allowed, turn.chain, self.max_parallel)
         if turn.pending:
             unordered = toolset.unordered(turn.reply.message.calls, turn.pending)
             calls = [call for call in calls if call.id in unordered]
-        own_timers, memory = self._times_each(turn), self._memory_argument(turn)
-        scope: Scope = "machine" if self.start_early else "state"
+        enforcer, own_timers = step.blueprint.enforcer, self._times_each(turn)
         for call in calls:
             tool = self._tools[call.name]
-            if isinstance(tool, FlowTool):
-                try:
-                    start = spawn(
-                        tool.flow,
-                        self._flow_input(tool, call, turn.chain),
-                        key=call.id,
-                        scope=scope,
-                    )
-                except ValueError as error:
-                    after = turn.having([toolset.finished(error_result(call.id, error))])
-                    actions += _new_results(turn, after)
-                    return self._start_calls(after, actions)
-            else:
-                start = task(
-                    self.run_tool,
-                    call,
-                    *memory,
-                    key=call.id,
-                    idempotent=tool.idempotent,
-                    scope=scope,
+            try:
+                start = self._start_action(tool, call, turn)
+            except ValueError as error:  # The input of a flow is not valid.
+                after = turn.starting(started).having(
+                    [toolset.finished(error_result(call.id, error))]
                 )
-                if own_timers:
-                    limit = tool._timeout or self.tool_timeout
-                    starts.append(timeout(_timer_name(call.id), limit, call.id))
-            starts += emit(call), start
-        actions += starts
-        return turn.starting(calls)
+                actions += _new_results(turn, after)
+                return self._start_calls(after, actions)
+            if enforcer and not enforcer.admits(step, call, tool, turn.chain):
+                break
+            if own_timers and call.name not in self.flows:
+                limit = tool._timeout or self.tool_timeout
+                actions.append(timeout(_timer_name(call.id), limit, call.id))
+            actions += emit(call), start
+            started.append(call)
+        return turn.starting(started)
+
+    def _start_action(self, tool: Tool, call: ToolCall, turn: Turn) -> Action:
+        scope: Scope = "machine" if self.start_early else "state"
+        if isinstance(tool, FlowTool):
+            input = self._flow_input(tool, call, turn.chain)
+            return spawn(tool.flow, input, key=call.id, scope=scope)
+        args: tuple[Any, ...] = call, *self._memory_argument(turn)
+        return task(self.run_tool, *args, key=call.id, idempotent=tool.idempotent, scope=scope)
 
     def _flow_input(self, tool: FlowTool, call: ToolCall, chain: Chain) -> Any:
         input, shared = tool.input(call.arguments), self._toolset.shared_memory(call.name, chain)
@@ -459,10 +465,10 @@ class ToolLoop(ModelLoop[T], Generic[T]):
                 if isinstance(result, ResultWithMemory):
                     turn = turn.but(chain=turn.chain.with_memory(*result.memory))
                     result = result.without_memory()
-                after = turn.having([result])
+                after = _ended(turn, result)
             case Failed(OutcomeUnknown() | Crashed(error=OutcomeUnknown()), _, partial):
                 turn = self._with_flow_memory(turn, call.id, partial)
-                after = turn.cut_off([call.id], "was cut off", toolset.idempotent)
+                after = self._cut_off(turn, [call.id], "was cut off")
             case Done(outcome) | Failed(partial=outcome):  # This has not passed the hooks.
                 turn, result = self._with_flow_memory(turn, call.id, outcome), _result_of(event)
                 if toolset.hooks:
@@ -471,13 +477,20 @@ class ToolLoop(ModelLoop[T], Generic[T]):
                         self.review_result, *args, key=id, idempotent=True, scope="machine"
                     )
                     return keep(review, data=turn)
-                after = turn.having([toolset.finished(result)])
+                after = _ended(turn, toolset.finished(result))
             case _:
-                after = turn.cut_off([call.id], "timed out", toolset.idempotent)
+                after = self._cut_off(turn, [call.id], "timed out")
                 actions.append(cancel(call.id))
         if self._times_each(turn):
             actions.append(timeout(_timer_name(id), None))
         return then(after, [*_new_results(turn, after), *actions])
+
+    def _cut_off(self, turn: Turn, ids: list[str], how: str) -> Turn:
+        after = turn.cut_off(ids, how, self._toolset.idempotent)
+        if (step := current_step()).blueprint.enforcer:
+            for result in after.results[len(turn.results) :]:
+                step.blueprint.enforcer.end_call(step, result, "unknown")
+        return after
 
     def _go_on(self, turn: Turn, actions: list[Action]) -> Next[Turn]:
         if turn.running and not turn.allowed:  # There is nothing to do until another call ends.
@@ -491,6 +504,12 @@ class ToolLoop(ModelLoop[T], Generic[T]):
         if self.start_early and turn.held and not _has_new_guard(turn):
             turn = self._start_calls(turn, actions)
         return keep(*actions, data=turn)
+
+
+def _ended(turn: Turn, result: ToolResult) -> Turn:
+    if (step := current_step()).blueprint.enforcer:
+        step.blueprint.enforcer.end_call(step, result)
+    return turn.having([result])
 
 
 def _result_of(event: Done | Failed) -> ToolResult:

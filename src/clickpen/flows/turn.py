@@ -112,6 +112,12 @@ class Turn:
         pending = self.pending | {call.id: written[call.id] for call in self.allowed}
         return self.but(pending=pending, allowed=())._noting(cleared=self.allowed)
 
+    def _holding(self, call: ToolCall, why: str) -> Self:
+        """Make a call wait for a person, for this reason as well as any that it has."""
+        held = self.held | {call.id: "; ".join(filter(None, (self.held.get(call.id), why)))}
+        allowed = tuple([other for other in self.allowed if other.id != call.id])
+        return self.but(allowed=allowed, pending=self.pending | {call.id: call}, held=held)
+
     def starting(self, calls: Sequence[ToolCall]) -> Self:
         ids = {call.id for call in calls}
         allowed = tuple([call for call in self.allowed if call.id not in ids])

@@ -147,6 +147,11 @@ def takes(flow: AnyMachine, value: object) -> bool:
     return _CHECKERS[id(hint)][1](value)
 
 
+def takes_text(flow: AnyMachine) -> bool:
+    """Return True if a flow takes a question, as text or as a chain."""
+    return takes(flow, "") or takes(flow, Chain())
+
+
 def check_flow(flow: object, role: str, *, also: object = "") -> None:
     if not isinstance(flow, Machine):
         kind = f"the class {flow.__name__}" if isinstance(flow, type) else type(flow).__name__

@@ -28,6 +28,7 @@ from clickpen.core.blueprint import Blueprint, blueprint
 from clickpen.core.errors import Unstorable, error_from_parts, error_to_parts
 from clickpen.core.events import Undelivered
 from clickpen.core.machine import AnyMachine
+from clickpen.core.record import Grant, Record, RecordedCall
 from clickpen.core.retry import Retry
 from clickpen.core.storable import (
     CONTAINERS,
@@ -45,7 +46,7 @@ _ENGINE = {
     *get_args(signals.Signal),
     *(snapshot.Snapshot, snapshot.Frame, snapshot.FlowPath, snapshot.Routed),
     *(snapshot.Task, snapshot.PendingWork, snapshot.Timer, snapshot.SupervisionState, Retry),
-    *(Emitted, Retrying, Undelivered),
+    *(Emitted, Retrying, Undelivered, Record, RecordedCall, Grant),
 }
 _CODECS: WeakKeyDictionary[Blueprint, "Codec"] = WeakKeyDictionary()
 

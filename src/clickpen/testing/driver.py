@@ -16,8 +16,8 @@ from clickpen.core.snapshot import Snapshot, parent_of
 from clickpen.core.step_state import work_id_of
 from clickpen.core.supervisor import shutdown_timeout
 from clickpen.core.updates import Transition
+from clickpen.flows.task_kinds import check_task_name
 from clickpen.testing.simulation import ROOT, RunningTask, Simulation, new_simulation
-from clickpen.testing.task_kinds import check_task_name
 
 MAX_TIMERS = 1_000_000  # One `advance` fires at most this many timers.
 

@@ -22,8 +22,8 @@ from clickpen.core.sequence import Seq
 from clickpen.core.signals import Begin, Decide, Expired, Finished, Stop
 from clickpen.core.snapshot import Frame, PendingWork, Routed, Snapshot, Task, Timer, lineage
 from clickpen.core.updates import Emitted, Transition
+from clickpen.flows.task_kinds import task_name
 from clickpen.llm.messages import ToolResult
-from clickpen.testing.task_kinds import task_name
 
 ROOT = "run"
 MAX_ADVANCES = 20  # A run tree that still has pending signals after this many is stopped.

@@ -15,6 +15,7 @@ from typing import Any
 
 from clickpen.core.machine import AnyMachine
 from clickpen.core.signals import Begin
+from clickpen.flows.task_kinds import check_task_name
 from clickpen.testing.coverage import untaken_edges
 from clickpen.testing.explorer.checks import Fault, StepChecker
 from clickpen.testing.explorer.choices import Choice, Choices, Cost, apply_choice, max_wait
@@ -23,7 +24,6 @@ from clickpen.testing.explorer.report import Finding, Report, TraceEntry, conseq
 from clickpen.testing.explorer.scenario import SAMPLE, Scenario, bounds
 from clickpen.testing.explorer.search import Liveness, NewQuery, Search, spend
 from clickpen.testing.simulation import ROOT, Simulation, new_simulation
-from clickpen.testing.task_kinds import check_task_name
 
 WALK_STEPS = 100
 WALK_TOOL_ROUNDS = 4  # In a walk, this many replies to one question may call tools.

@@ -25,13 +25,15 @@ from clickpen.core.machine import AnyMachine
 from clickpen.core.typecheck import alternatives, format_type, is_model
 from clickpen.flows.answer import Answer
 from clickpen.flows.conversation import Conversation
-from clickpen.flows.guardrail import Block, Blocked, Guardrail, Rewrite, SendBack
+from clickpen.flows.guardrail import Guardrail
 from clickpen.flows.protocol import Outcome
 from clickpen.flows.request import DetailedReply, TypedReply
 from clickpen.flows.router import Router
+from clickpen.flows.task_kinds import first_of, kind_of, tools_of
 from clickpen.flows.team import Team
 from clickpen.flows.tool_loop import ToolLoop
 from clickpen.flows.toolset import ResultWithMemory
+from clickpen.flows.verdicts import Block, Blocked, Rewrite, SendBack
 from clickpen.functions import to_text
 from clickpen.injection import hints_of
 from clickpen.llm.chain import Chain
@@ -42,7 +44,6 @@ from clickpen.llm.tools import Tool, ToolReturn
 from clickpen.stateless import AgentError, Server, Spawn, Stop
 from clickpen.stateless.server import RunResult
 from clickpen.testing.simulation import RunningTask
-from clickpen.testing.task_kinds import first_of, kind_of, tools_of
 
 GivenOutcomes = Mapping[str, Sequence[Any] | Callable[..., Sequence[Any]]]
 

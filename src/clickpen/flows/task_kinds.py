@@ -1,8 +1,9 @@
-"""Finds the kind of a task and the tools of a machine, for the explorer and the driver.
+"""Finds the kind of a task and the tools of a machine, for rules and the test kit.
 
 The `task_kind` mark decides. The two `_guess` functions are the only fallback for unmarked tasks.
 """
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,6 +47,18 @@ def tools_of(member: MachineInfo) -> Mapping[str, Tool]:
         return _guess_tools(member)
     named = toolbox(tools.values() if isinstance(tools, Mapping) else tools)
     return {name: tool for name, tool in named.items() if not isinstance(tool, HostedTool)}
+
+
+def own_tasks(member: MachineInfo) -> dict[str, inspect.Signature]:
+    """Return the methods of the user's that may be tasks, other than those of a known kind."""
+    found = {}
+    for name, (returns, _) in member.tasks.items():
+        method = getattr(member.machine, name)
+        guessed = returns in (Reply, ToolResult) or (name == "screen" and _guess_tools(member))
+        known = _inherited_mark(member, name) or guessed
+        if not (known or name.startswith("__") or method.__module__.startswith("clickpen.")):
+            found[name] = inspect.signature(method)
+    return found
 
 
 def check_task_name(plan: Blueprint, name: str) -> None:
