@@ -85,6 +85,8 @@ def test_api_is_the_one_that_is_listed():
 def test_each_thing_is_exported_once():
     homes = {}
     for module, name, value in exported():
+        if f"{module}.{name}" in ("clickpen.rules.Block", "clickpen.rules.SendBack"):
+            continue  # Checks and rules both return these, and a file of rules has one import.
         assert homes.setdefault(id(value), f"{module}.{name}") == f"{module}.{name}"
 
 

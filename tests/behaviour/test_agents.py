@@ -9,15 +9,15 @@ import pytest
 from clickpen import Answer, Budget, Conversation, Guardrail, Notify, ReAct, Team, tool
 from clickpen.flows import Block, Blocked, BudgetExceeded, FlowTool, question_tool
 from clickpen.llm import Reply
+from clickpen.rules import Ask
 from clickpen.runtime import PartialOutput, Progress, Reasoning, ToolProgress
 from clickpen.store.records import sent_request
 from clickpen.testing import ScriptedModel, calls
-from clickpen.rules import Ask
 from tests.durable.machines import until
 from tests.flows.shop import Shop
-from tests.flows.test_rules import limit
 from tests.flows.test_dollars import DIME, LOOK, looker
 from tests.flows.test_dollars import paid as priced_model
+from tests.flows.test_rules import limit
 from tests.streamer import ANSWER, streamer
 
 pytestmark = [pytest.mark.real_time, pytest.mark.in_memory]

@@ -7,7 +7,7 @@ import pytest
 from clickpen import Conversation, Guardrail, ReAct, Runtime
 from clickpen.flows import FlowTool
 from clickpen.rules import SendBack, rule
-from clickpen.testing import ScriptedModel, calls
+from clickpen.testing import ScriptedModel, calls, crash_test
 from tests.durable.machines import until
 from tests.flows.shop import Obedient, Shop, results
 from tests.flows.test_rules import limit
@@ -28,7 +28,9 @@ async def test_a_fork_has_the_past_of_its_source_and_goes_its_own_way(store):
 
 
 @pytest.mark.parametrize("had_rules", [False, True])
-async def test_a_deploy_applies_its_rules_to_a_waiting_call_and_to_what_came_before(store, had_rules):
+async def test_a_deploy_applies_its_rules_to_a_waiting_call_and_to_what_came_before(
+    store, had_rules
+):
     @rule("refund")
     def not_after_mail(past):
         return SendBack(f"{past.said[0]} came first") if past.calls("email") else None
@@ -49,7 +51,7 @@ async def test_a_deploy_applies_its_rules_to_a_waiting_call_and_to_what_came_bef
     assert shop.started == ["email 1"]
 
 
-def test_a_crash_at_any_commit_changes_no_verdict(crash_test):
+def test_a_crash_at_any_commit_changes_no_verdict():
     async def email(n: int) -> str:
         await asyncio.sleep(1)
         return "sent"

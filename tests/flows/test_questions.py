@@ -56,7 +56,9 @@ async def questions(world):
     return await world.ref.questions()
 
 
-@pytest.mark.parametrize("wrap", [lambda agent: agent, parent, lambda a: Budget(Guardrail(a), seconds=5)])
+@pytest.mark.parametrize(
+    "wrap", [lambda agent: agent, parent, lambda a: Budget(Guardrail(a), seconds=5)]
+)
 async def test_a_question_waits_for_days_and_restarts_and_its_answer_is_the_result(wrap):
     async with Restarting().running(wrap(asker()), "Go") as world:
         (asked,) = await questions(world)

@@ -47,7 +47,7 @@ if TYPE_CHECKING:
 _SEVERITY = {"ask": 1, "send_back": 2, "error": 2, "block": 3}
 
 
-class Attempt(NamedTuple):
+class Candidate(NamedTuple):
     """A call that is about to start. A task of the user's own has no `tool`."""
 
     call: ToolCall
@@ -114,9 +114,9 @@ class Enforcer:
 
     # The methods in this group are for `ToolLoop` and `Conversation`.
 
-    def attempt(self, run: StepState, call: ToolCall, tool: Tool) -> Attempt:
+    def candidate(self, run: StepState, call: ToolCall, tool: Tool) -> Candidate:
         recorded = RecordedCall(call.name, call.arguments)
-        return self._with_grant(run, Attempt(call, tool, recorded, _call_place(run, call.id)))
+        return self._with_grant(run, Candidate(call, tool, recorded, _call_place(run, call.id)))
 
     def clear(self, run: StepState, turn: Turn, tools: Mapping[str, Tool]) -> Turn | RuleBlocked:
         """Judge a reply's calls in order, as if each that is allowed had gone ahead.
@@ -126,16 +126,16 @@ class Enforcer:
         flow, allowed = run.flow, list[RecordedCall]()
         waiting = {call.id: call for call in turn.allowed} | turn.pending
         for id in (call.id for call in turn.reply.message.calls if call.id in waiting):
-            attempt = self.attempt(run, waiting[id], tools[waiting[id].name])
+            candidate = self.candidate(run, waiting[id], tools[waiting[id].name])
             try:
-                ruling = self.judge(run, flow, attempt, allowed, turn.chain)
+                ruling = self.judge(run, flow, candidate, allowed, turn.chain)
             except InvalidArguments as error:
                 if id not in turn.held:  # A person who is asked can still mend it.
                     turn = turn.having([error_result(id, error)])
                 continue
             if ruling is None:
                 if id not in turn.held:
-                    allowed.append(replace(attempt.recorded, status="allowed"))
+                    allowed.append(replace(candidate.recorded, status="allowed"))
                 continue
             self.publish(run, flow, ruling)
             if ruling.action == "block":
@@ -148,10 +148,10 @@ class Enforcer:
 
     def admits(self, run: StepState, call: ToolCall, tool: Tool, chain: Chain) -> bool:
         """Judge a call again as it starts, and record it. If a rule objects, `clear` says how."""
-        attempt = self.attempt(run, call, tool)
+        candidate = self.candidate(run, call, tool)
         with suppress(InvalidArguments):
-            if self.judge(run, run.flow, attempt, (), chain) is None:
-                self.start(run, run.flow, attempt, chain)
+            if self.judge(run, run.flow, candidate, (), chain) is None:
+                self.start(run, run.flow, candidate, chain)
                 return True
         return False
 
@@ -159,7 +159,7 @@ class Enforcer:
         self,
         run: StepState,
         flow: WorkingFrame,
-        attempt: Attempt,
+        candidate: Candidate,
         allowed: Sequence[RecordedCall] = (),
         chain: Chain | None = None,
     ) -> Ruling | None:
@@ -167,7 +167,7 @@ class Enforcer:
         outer = [run.blueprint.machines[name] for name in run.before.enclosing]
         guards = (info.machine for info in (*outer, *(f.info for f in run.flows[: flow.depth])))
         rules = [rule for guard in guards for rule in getattr(guard, "_guard_rules", ())]
-        verdicts = self.verdicts(run, flow, dict.fromkeys(rules), attempt, allowed, chain)
+        verdicts = self.verdicts(run, flow, dict.fromkeys(rules), candidate, allowed, chain)
         return Ruling(verdicts) if verdicts else None
 
     def verdicts(
@@ -175,16 +175,18 @@ class Enforcer:
         run: StepState,
         flow: WorkingFrame,
         rules: Iterable[Rule],
-        attempt: Attempt,
+        candidate: Candidate,
         allowed: Sequence[RecordedCall],
         chain: Chain | None,
     ) -> list[Verdict]:
         past, found = self.past(self._record(run), allowed), []
         for rule in rules:
-            if rule.covers(attempt.call.name):
+            if rule.covers(candidate.call.name):
                 memory = _memories(run, flow, chain)
-                verdict = rule.judge(attempt.call, attempt.arguments(), past, run.context, memory)
-                if verdict and not (verdict.action == "ask" and attempt.recorded.approval):
+                verdict = rule.judge(
+                    candidate.call, candidate.arguments(), past, run.context, memory
+                )
+                if verdict and not (verdict.action == "ask" and candidate.recorded.approval):
                     found.append(verdict)
         return found
 
@@ -193,13 +195,13 @@ class Enforcer:
         run.effects += [Publish(Emitted(v, flow.place.path), ()) for v in ruling.verdicts]
 
     def start(
-        self, run: StepState, flow: WorkingFrame, attempt: Attempt, chain: Chain | None = None
+        self, run: StepState, flow: WorkingFrame, candidate: Candidate, chain: Chain | None = None
     ) -> None:
         record = self._record(run)
-        if used := self._grant(record, attempt):
+        if used := self._grant(record, candidate):
             record = replace(record, grants=tuple(g for g in record.grants if g is not used))
         run.record = record.starting(
-            attempt.place or _work_place(run, run.counter + 1), attempt.recorded
+            candidate.place or _work_place(run, run.counter + 1), candidate.recorded
         )
 
     def end_call(self, run: StepState, result: ToolResult, status: CallState | None = None) -> None:
@@ -233,20 +235,20 @@ class Enforcer:
 
     def allows_task(self, run: StepState, flow: WorkingFrame, action: RunTask) -> bool:
         """Judge a task, and record it if it may start. Its work id will be the next one."""
-        if (attempt := self._task_attempt(run, action)) is None:
+        if (candidate := self._task_candidate(run, action)) is None:
             return True
         key = action.method.__name__ if action.key is None else action.key
         try:
-            ruling = self.judge(run, flow, attempt)
+            ruling = self.judge(run, flow, candidate)
         except InvalidArguments as error:
             flow.queue.append(Failed(error, key))
             return False
         if ruling is None:
-            self.start(run, flow, attempt)
+            self.start(run, flow, candidate)
             return True
         self.publish(run, flow, ruling)
         if ruling.action == "ask":
-            self._hold_task(run, flow, replace(action, key=key), attempt, ruling.reason)
+            self._hold_task(run, flow, replace(action, key=key), candidate, ruling.reason)
         elif ruling.action == "block":
             blocked = RuleBlocked(ruling.gravest[0].rule, ruling.reason)
             work.perform(run, flow, Consult(blocked, key, "machine"))
@@ -308,7 +310,7 @@ class Enforcer:
             flow.queue.append(Failed(Blocked("tool", why), request.key))
         return True
 
-    def _task_attempt(self, run: StepState, action: RunTask) -> Attempt | None:
+    def _task_candidate(self, run: StepState, action: RunTask) -> Candidate | None:
         """Return a task as a call, unless it is the library's own or is already recorded."""
         info, method = run.blueprint.task(action.method)
         if kind_of(info, method, action.args) == "tool":
@@ -316,7 +318,9 @@ class Enforcer:
             if _call_place(run, call.id) in self._record(run).running:
                 return None
             recorded = RecordedCall(call.name, call.arguments)
-            return self._with_grant(run, Attempt(call, self._tools[info].get(call.name), recorded))
+            return self._with_grant(
+                run, Candidate(call, self._tools[info].get(call.name), recorded)
+            )
         if (signature := self._tasks[info].get(method)) is None:
             return None
         bound = signature.bind(*action.args)
@@ -325,32 +329,32 @@ class Enforcer:
             run.blueprint.storable.require(value, f"{name!r} of the task {method}")
         call = ToolCall(action.key or method, method, _as_json(bound))
         recorded = RecordedCall(method, tuple(bound.arguments.items()))
-        return self._with_grant(run, Attempt(call, None, recorded))
+        return self._with_grant(run, Candidate(call, None, recorded))
 
     def _hold_task(
-        self, run: StepState, flow: WorkingFrame, action: RunTask, attempt: Attempt, why: str
+        self, run: StepState, flow: WorkingFrame, action: RunTask, candidate: Candidate, why: str
     ) -> None:
         info, method = run.blueprint.task(action.method)
         rest = [getattr(action, name) for name in RunTask.__match_args__[1:]]
         record, place = self._record(run), _work_place(run, run.counter + 1)
         run.record = replace(record, held=record.held | {place: (info.name, method, *rest)})
-        name, arguments = attempt.call.name, attempt.call.args
+        name, arguments = candidate.call.name, candidate.call.args
         work.perform(
             run, flow, RequestApproval(name, arguments, why, action.key or "", action.scope)
         )
 
-    def _with_grant(self, run: StepState, attempt: Attempt) -> Attempt:
-        if grant := self._grant(self._record(run), attempt):
-            return attempt._replace(recorded=replace(attempt.recorded, approval=grant.decision))
-        return attempt
+    def _with_grant(self, run: StepState, candidate: Candidate) -> Candidate:
+        if grant := self._grant(self._record(run), candidate):
+            return candidate._replace(recorded=replace(candidate.recorded, approval=grant.decision))
+        return candidate
 
-    def _grant(self, record: Record, attempt: Attempt) -> Grant | None:
+    def _grant(self, record: Record, candidate: Candidate) -> Grant | None:
         """Return the approval of these very arguments, if there is one that no call has used."""
         for grant in record.grants:
-            if (grant.name, grant.place) == (attempt.call.name, attempt.place):
+            if (grant.name, grant.place) == (candidate.call.name, candidate.place):
                 with suppress(ValueError):
-                    given = attempt.call.args
-                    if grant.arguments in (given, attempt.tool and attempt.tool.shown(given)):
+                    given = candidate.call.args
+                    if grant.arguments in (given, candidate.tool and candidate.tool.shown(given)):
                         return grant
         return None
 

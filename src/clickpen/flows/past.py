@@ -217,8 +217,9 @@ def record_of(messages: Iterable[Message], record: Record | None = None) -> Reco
     for message in messages:
         if isinstance(message, Assistant):
             calls = {call.id: call for call in message.calls}
-        elif isinstance(message, ToolResult):
-            if (call := calls.get(message.call_id)) and (status := status_of(message)) != "not_run":
+        elif isinstance(message, ToolResult) and message.call_id in calls:
+            call, status = calls[message.call_id], status_of(message)
+            if status != "not_run":
                 arguments = json.dumps(as_run(call, message)[1])
                 record = record.adding(
                     RecordedCall(call.name, arguments, status, None, message.text)

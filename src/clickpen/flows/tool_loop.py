@@ -299,8 +299,8 @@ class ToolLoop(ModelLoop[T], Generic[T]):
         if call.name not in self._toolset.questions:
             return [approval(call.name, self._shown(call), why=turn.held[call.id], key=call.id)]
         if (step := current_step()).blueprint.enforcer:
-            attempt = step.blueprint.enforcer.attempt(step, call, self._tools[call.name])
-            step.blueprint.enforcer.start(step, step.flow, attempt, turn.chain)
+            candidate = step.blueprint.enforcer.candidate(step, call, self._tools[call.name])
+            step.blueprint.enforcer.start(step, step.flow, candidate, turn.chain)
         return [emit(call), *self._put_question(call, "")]
 
     def _put_question(self, call: ToolCall, why: str) -> list[Action]:
