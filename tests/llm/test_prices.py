@@ -5,6 +5,9 @@ from genai_prices import calc_price
 from clickpen import load_model
 from clickpen.llm import Assistant, Price, Reply, Usage
 from clickpen.llm.prices import format_dollars, priced
+from tests.fake_anthropic import USAGE, ending, text
+from tests.fake_server import events
+from tests.llm.providers import CLAUDE
 
 
 def cost(model, *counts, **fields):
@@ -23,6 +26,17 @@ def test_a_cost_is_what_genai_prices_calculates(label, size):
     )
     expected = calc_price(counts, name, provider_id=provider).total_price
     assert cost(load_model(label), size, 700, 2_000, written) == pytest.approx(float(expected))
+
+
+@pytest.mark.real_time
+async def test_one_hour_cache_writes_cost_their_own_rate():
+    usage = USAGE | {"cache_creation": {"ephemeral_1h_input_tokens": 2}}
+    start = {"type": "message_start", "message": {"content": [], "usage": usage}}
+    reply = await CLAUDE.reply_to(events(start, *text(0, "Hi"), *ending("end_turn")))
+    cached = {"cache_read_tokens": 4, "cache_write_tokens": 3, "cache_write_1h_tokens": 2}
+    counts = Counts(input_tokens=10, output_tokens=5, **cached)
+    expected = calc_price(counts, "claude-haiku-4-5", provider_id="anthropic").total_price
+    assert reply.usage.dollars == pytest.approx(float(expected))
 
 
 @pytest.mark.parametrize("answered", ["gpt-4o-mini", "openai:gpt-4o-mini"])

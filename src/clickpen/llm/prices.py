@@ -42,10 +42,13 @@ class Price:
                 )
 
 
-def priced(reply: Reply, model: Any) -> Reply:
-    """Return the reply with its cost in `usage.dollars`, unless that is set or cannot be known."""
+def priced(reply: Reply, model: Any, hour_writes: int = 0) -> Reply:
+    """Return the reply with its cost in `usage.dollars`, unless that is set or cannot be known.
+
+    `hour_writes` is the part of the cache writes that is kept for an hour, which costs more.
+    """
     usage = reply.usage
-    if usage.dollars is not None or (dollars := _cost(usage, model)) is None:
+    if usage.dollars is not None or (dollars := _cost(usage, model, hour_writes)) is None:
         return reply
     tokens = usage.input_tokens, usage.output_tokens, usage.cached_tokens, usage.cache_write_tokens
     usage = Usage(usage.requests, *tokens, dollars, usage.models)
@@ -97,7 +100,7 @@ def _no_price_message(label: str, name: str) -> str:
     return f"a budget in dollars needs a price for {label}: {fix}"
 
 
-def _cost(usage: Usage, model: Any) -> float | None:
+def _cost(usage: Usage, model: Any, hour_writes: int) -> float | None:
     if (price := getattr(model, "_price", None)) is not None:
         return _total(usage, price.input, price.output, price.cached, price.cache_write)
     provider, _, name = model._model_label().partition(":")
@@ -113,6 +116,9 @@ def _cost(usage: Usage, model: Any) -> float | None:
             per_million = [_at_size(rates.get(key), size) for key in _RATE_KEYS]
             if (dollars := _total(usage, *per_million)) is None:
                 return None
+            if hour_writes and (hourly := _at_size(rates.get("cache_write_1h_mtok"), size)):
+                counted = per_million[3] or per_million[0] or 0  # the rate that `_total` used
+                dollars += hour_writes * (hourly - counted) / 1_000_000
             return dollars + (_at_size(rates.get("requests_kcount"), size) or 0) / 1000
     return None
 

@@ -29,6 +29,7 @@ from clickpen.llm.messages import (
 )
 from clickpen.llm.model import OnText, stream_reasoning
 from clickpen.llm.output import Schema
+from clickpen.llm.prices import priced
 from clickpen.llm.providers import decoding, encoding, schemas
 from clickpen.llm.providers.decoding import IncompleteReply, MalformedReply, field, join_text
 from clickpen.llm.providers.encoding import EncodedMessages, Fingerprint, encode_json, json_array
@@ -138,7 +139,7 @@ class Anthropic(HttpModel):
             reply = await endpoint.send(body, builder, on_text)
             if not builder.paused:
                 encoded.release(chain, reply)
-                return reply
+                return priced(reply, self, builder.hour_writes) if builder.hour_writes else reply
             if (options.get("tool_choice") or {}).get("type") in ("any", "tool"):
                 del options["tool_choice"]  # The call that it forced has been made.
         raise ModelError(f"{self.label} paused one reply over {MAX_PAUSES} times: ask for less")
@@ -299,6 +300,7 @@ class AnthropicReplyBuilder:
         self._blocks: list[_PartialBlock] = []
         self._by_index: dict[int, _PartialBlock] = {}
         self._earlier_usage = Usage()
+        self.hour_writes = 0  # the tokens that were written to the cache for an hour
         self._counts: Json = {}
         self._models: tuple[str, ...] = ()
         self._reason = self._explanation = ""
@@ -336,7 +338,9 @@ class AnthropicReplyBuilder:
         return ""
 
     def _start_message(self, message: Json) -> str:
-        self._update_status(message, field(message, "usage", dict))
+        self._update_status(message, counts := field(message, "usage", dict))
+        writes = field(counts, "cache_creation", dict)  # No later event has this.
+        self.hour_writes += field(writes, "ephemeral_1h_input_tokens", int)
         self._models = decoding.model_names(message)
         blocks = field(message, "content", list)
         return "".join(self._start_block(index, block) for index, block in enumerate(blocks))
