@@ -15,6 +15,9 @@ from clickpen.mcp import MCPTools
 from clickpen.runtime import ToolProgress
 from clickpen.testing import ScriptedModel, calls
 from tests.ecosystem.conftest import told, until
+from tests.fake_openai import FakeOllama
+from tests.fake_server import Say
+from tests.llm.providers import OLLAMA
 
 pytestmark = pytest.mark.real_time
 
@@ -69,7 +72,7 @@ async def test_results_of_every_kind_become_text(depot):
         {"type": "resource", "resource": {"uri": "file:///b.pdf", "blob": "AAAA"}},
         {"type": "resource_link", "uri": "file:///c", "name": "c"},
     ]
-    async with MCPTools(depot.command, attachments=False) as tools:
+    async with MCPTools(depot.command) as tools:
         mixed, data, failed, refused, garbled = await told(
             tools,
             ("give", {"content": content, "structuredContent": {"said": "twice"}}),
@@ -80,7 +83,7 @@ async def test_results_of_every_kind_become_text(depot):
         )
     assert mixed.text.splitlines() == [
         "Here:",
-        "[image/png, 4 bytes: not shown, as it is not text]",
+        "[image image/png]",
         "[file:///a.txt]",
         "inside",
         "[file:///b.pdf, a file, 3 bytes: not shown, as it is not text]",
@@ -106,11 +109,23 @@ async def test_images_and_pdfs_are_attached_if_a_provider_could_take_them(depot)
         mixed, failed = await told(
             tools, ("give", {"content": content}), ("give", {"content": content, "isError": True})
         )
-    files = Image(bytes(4), "image/png"), Document(bytes(3), "application/pdf", "b.pdf")
-    assert mixed.attachments == files
-    assert mixed.text.splitlines()[:2] == ["[image image/png]", "[document b.pdf]"]
+    assert mixed.attachments == (
+        Image(bytes(4), "image/png", optional=True),
+        Document(bytes(3), "application/pdf", "b.pdf", optional=True),
+    )
+    assert mixed.text.startswith("[image image/png]\n[file:///docs/b.pdf]\n[document b.pdf]\n")
     assert mixed.text.count("not shown") == 4
     assert (failed.attachments, failed.text.count("not shown")) == ((), 6)
+
+
+async def test_a_model_that_takes_no_images_gets_a_line_in_place_of_one(depot):
+    image = {"type": "image", "mimeType": "image/png", "data": "AAAAAA=="}
+    refusal = FakeOllama().error(500, "this model is missing data required for image input")
+    with FakeOllama(Say(calls=(("give", {"content": [image]}),)), refusal, "ok") as server:
+        async with MCPTools(depot.command) as tools:
+            assert await run(ReAct(OLLAMA.model(server), tools=[*tools]), "Look") == "ok"
+    line = "[image/png, 4 bytes: not shown, as it is not text]"
+    assert server.requests[-1]["messages"][-1]["content"] == line
 
 
 @pytest.mark.parametrize("for_all", [True, False])

@@ -24,6 +24,8 @@ class _Attachment:
     media_type: str = ""
     name: str = ""
     url: str = ""
+    # In a tool's result, True sends a line of text to a model that cannot take the file.
+    optional: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         kind = type(self).__name__
@@ -55,11 +57,13 @@ def _check_size(size: int, name: str) -> None:
         raise ValueError(f"{name} has {size:,} bytes, and the limit is {MAX_ATTACHMENT:,}")
 
 
+@fast_init
 @dataclass(frozen=True, slots=True)
 class Image(_Attachment):
     """A picture for the model to see: its bytes, or a URL that the provider fetches."""
 
 
+@fast_init
 @dataclass(frozen=True, slots=True)
 class Document(_Attachment):
     """A PDF or text file for the model to read: its bytes, or a URL that the provider fetches."""

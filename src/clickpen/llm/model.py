@@ -20,8 +20,9 @@ from typing_extensions import TypeForm, TypeVar
 from clickpen import tracing
 from clickpen.core.retry import Retry
 from clickpen.llm.chain import Chain, UnsendableChain
-from clickpen.llm.errors import ModelError, ModelUnavailable
+from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.messages import Assistant, Reply, Usage
+from clickpen.llm.optional_files import with_fewer_files
 from clickpen.llm.output import CORRECTION, Schema, parser_for
 from clickpen.llm.prices import Price, priced
 from clickpen.llm.text import fill_prompt, transcript
@@ -189,6 +190,12 @@ class Model:
             if self.fallback is None or current.streamed:
                 raise
             return await self.fallback.complete(chain, tools, schema=schema, on_text=on_text)
+        except ModelError as error:
+            # Servers have no common code for a file that they cannot take.
+            is_final = current.streamed or isinstance(error, ChainTooLong)
+            if is_final or (plainer := with_fewer_files(chain)) is None:
+                raise
+            return await Model.complete(self, plainer, tools, schema=schema, on_text=on_text)
         if not reply.usage.models:
             reply = answered_by(self._model_label(), reply)
         if not self._passes_requests_on:

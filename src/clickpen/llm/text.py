@@ -66,6 +66,10 @@ def attachment_label(attachment: Image | Document) -> str:
     return f"[{type(attachment).__name__.lower()} {_label(attachment)}]"
 
 
+def unshown_label(what: str, size: int) -> str:
+    return f"[{what}, {size:,} bytes: not shown, as it is not text]"
+
+
 def _label(attachment: Image | Document) -> str:
     return attachment.name or attachment.url or attachment.media_type
 

@@ -24,7 +24,7 @@ from clickpen.flows.streaming import report_progress
 from clickpen.functions import to_text
 from clickpen.llm.messages import Document, Image
 from clickpen.llm.providers.encoding import IMAGE_TYPES, PDF
-from clickpen.llm.text import attachment_label
+from clickpen.llm.text import attachment_label, unshown_label
 from clickpen.llm.tools import ApprovalRule, Tool, ToolReturn
 from clickpen.mcp.connection import MCPConnection, ToolError, closed_error, make_transport
 
@@ -46,7 +46,6 @@ class MCPTools:
         approval: The tools that a person must approve: True for all, names, or a rule per name.
         idempotent: The tools that are harmless to run twice. The server's hints are the default.
         when: A function that hides every tool while it is false, as for `@tool`, or one per name.
-        attachments: False keeps images and PDFs from the model, for a model that takes only text.
         env: A command's variables, besides the few that it inherits, such as PATH and HOME.
         cwd: A command's working directory.
         headers: Headers for every request to a URL, such as Authorization.
@@ -62,7 +61,6 @@ class MCPTools:
         approval: bool | Collection[str] | Mapping[str, ApprovalRule] = False,
         idempotent: bool | Collection[str] | None = None,
         when: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
-        attachments: bool = True,
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
         headers: Mapping[str, str] | None = None,
@@ -78,7 +76,7 @@ class MCPTools:
                 raise TypeError(f'{option} takes the names of tools, as in {option}=["NAME"]')
         if not (when is None or callable(when) or isinstance(when, Mapping)):
             raise TypeError('when is a function, or one for each tool: when={"NAME": function}')
-        self._tool_options["when"], self._attachments = when, attachments
+        self._tool_options["when"] = when
         if not 0 < seconds(timeout) < math.inf:
             raise ValueError("timeout is a number of seconds above 0")
         self._transport = make_transport(server, env, cwd, headers)
@@ -160,7 +158,7 @@ class MCPTools:
 
         call = connection.call_tool(name, arguments, on_progress)
         result = await _wrap_future(connection.submit(call))
-        returned = _read_result(result, attach=self._attachments and not result.is_error)
+        returned = _read_result(result)
         text: str = returned.value
         if result.is_error:
             raise ToolError(text or "the server gave no reason")
@@ -235,12 +233,14 @@ def _provider_safe_names(server_names: Sequence[str], prefix: str) -> dict[str, 
     return names
 
 
-def _read_result(result: types.CallToolResult, attach: bool) -> ToolReturn:
+def _read_result(result: types.CallToolResult) -> ToolReturn:
     """Return a result's text, which has a line for each binary block, and the blocks to attach."""
     parts, files = [], []
     for block in result.content:
-        if attach and (file := _attachment(block)):
+        if not result.is_error and (file := _attachment(block)):
             files.append(file)
+            if isinstance(block, types.EmbeddedResource):
+                parts.append(f"[{block.resource.uri}]")
             parts.append(attachment_label(file))
         else:
             parts.append(_block_text(block))
@@ -251,7 +251,7 @@ def _read_result(result: types.CallToolResult, attach: bool) -> ToolReturn:
 
 
 def _attachment(block: types.ContentBlock) -> Image | Document | None:
-    """Return a block as a file, unless providers would refuse it and so fail the whole run."""
+    """Return a block as a file, unless it is one that no provider takes."""
     match block:
         case types.ImageContent(data=data, mime_type=str(media_type)):
             name = ""
@@ -264,8 +264,9 @@ def _attachment(block: types.ContentBlock) -> Image | Document | None:
     media_type = media_type.partition(";")[0].strip().lower()
     if media_type not in (*IMAGE_TYPES, *PDF):
         return None
+    kind = Document if media_type in PDF else Image
     try:
-        return (Document if media_type in PDF else Image)(b64decode(data), media_type, name)
+        return kind(b64decode(data), media_type, name, optional=True)
     except ValueError:  # The data is empty, too large or not base64.
         return None
 
@@ -287,4 +288,4 @@ def _block_text(block: types.ContentBlock) -> str:
 
 
 def _describe_binary(label: str, base64: str) -> str:
-    return f"[{label}, {len(base64.rstrip('=')) * 3 // 4:,} bytes: not shown, as it is not text]"
+    return unshown_label(label, len(base64.rstrip("=")) * 3 // 4)

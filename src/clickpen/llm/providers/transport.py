@@ -58,7 +58,9 @@ _PERMANENT = re.compile(
 _TOO_LONG = re.compile(
     "context_length_exceeded|exceed_context_size|maximum context length|prompt is too long"
 )
-_NO_IMAGES = re.compile("image input is not supported|not support multimodal")  # Its status is 500.
+_NO_IMAGES = re.compile(  # Its status is 500.
+    "image input is not supported|not support multimodal|missing data required for image input"
+)
 
 
 class Endpoint:
