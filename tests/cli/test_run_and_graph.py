@@ -37,6 +37,7 @@ class Greeter(Machine[str, None, str, int]):
     def never(self, event, data): ...
 
 greeter = Greeter("Héllo")
+wrapped = Notify(greeter, lambda notice: None)
 """
 
 
@@ -60,6 +61,11 @@ def test_input_and_result_of_a_declared_type_are_json(here):
 
 def test_text_is_taken_as_it_is_and_the_context_as_its_type(here):
     assert here("run", "m.py:greeter", "42", "--context", "1").stdout == "Héllo, 42 of 2\n"
+
+
+def test_context_is_read_as_the_type_that_a_flow_inside_a_wrapper_asks_for(here):
+    done = here("run", "m.py:wrapped", "x", "--context", "1")
+    assert done.stdout == "Héllo, x of 2\n"
 
 
 def test_file_saved_on_windows_gives_the_same_result(here, tmp_path):

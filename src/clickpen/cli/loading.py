@@ -211,6 +211,7 @@ def read_context(machines: list[AnyMachine], text: str | None) -> Any:
     """Read --context as the first context type that these machines or their flows ask for."""
     members = [member for machine in machines for member in blueprint(machine).machines.values()]
     hints = [hint for member in members for hint in member.machine.context_types()]
+    hints = [hint for hint in hints if hint not in (Any, object)]  # A wrapper takes any context.
     return _read_value(text, reduce(or_, alternatives(hints[0])), "--context") if hints else text
 
 

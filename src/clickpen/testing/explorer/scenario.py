@@ -72,7 +72,8 @@ class Scenario:
             object.__setattr__(self, "input", input_of(self.machine))
         if self.context is SAMPLE:
             hints = [h for member in plan.machines.values() for h in member.machine.context_types()]
-            object.__setattr__(self, "context", next((v for h in hints for v in samples(h)), None))
+            values = (value for hint in alternatives(hints) for value in samples(hint))
+            object.__setattr__(self, "context", next(values, None))
         if self.casts is None and self.calls is None:
             casts, calls = _default_messages(plan.root)
             object.__setattr__(self, "casts", casts)
