@@ -39,7 +39,7 @@ class App(FastAPI):
 
 
 def create_app(
-    machines: AnyMachine | Iterable[AnyMachine] | Mapping[str, AnyMachine] | Runtime = (),
+    machines: AnyMachine | Iterable[AnyMachine] | Mapping[str, Any] | Runtime = (),
     *,
     store: str | os.PathLike[str] = "runs.db",
     token: str | None = None,
