@@ -103,3 +103,14 @@ async def test_trip_planner_splits_twice(example):
 
     outcome = await run(example("trip_planner.py", *[model] * 16)["planner"], "Trip", full=True)
     assert (outcome.output, outcome.usage.requests) == ("An idea.", 10)
+
+
+async def test_airline_cancels_only_what_was_looked_up_and_may_be_cancelled(example):
+    fresh, basic = ({"reservation_id": id} for id in ("FRESH2", "BASIC1"))
+    cancel = calls(("cancel_reservation", fresh), ("cancel_reservation", basic))
+    look_up = calls(("get_reservation_details", fresh), ("get_reservation_details", basic))
+    names = example("airline.py", cancel, look_up, cancel, "One is cancelled.")
+    chain = (await run(names["guarded"], "Yes, cancel both.", full=True)).chain
+    assert chain[2].text == chain[3].text == "Not run: Look the reservation up first."
+    statuses = [names["RESERVATIONS"][id].status for id in ("FRESH2", "BASIC1")]
+    assert statuses == ["cancelled", "booked"]
