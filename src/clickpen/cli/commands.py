@@ -162,6 +162,25 @@ def worker(
 
 
 @app.command()
+def preflight(
+    targets: o.Targets,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="STORED", help="A machine that other code serves. It may be repeated."
+        ),
+    ] = None,
+    store: o.StoreOrDefault = None,
+    temporal: o.Temporal = None,
+    as_json: o.Json = False,
+) -> None:
+    """Before a deploy, list the runs that this code could not open."""
+    from clickpen.cli.preflight import preflight
+
+    run_command(lambda: preflight(targets, o.locate(store, temporal), ignore or []), None, as_json)
+
+
+@app.command()
 def serve(
     targets: o.Targets,
     host: o.Host = "127.0.0.1",
@@ -225,7 +244,7 @@ def mcp(
 @app.command()
 def runs(
     status: Annotated[
-        Literal["running", "idle", "waiting", "parked", "done", "failed"] | None,
+        Literal["running", "idle", "waiting", "parked", "unreadable", "done", "failed"] | None,
         typer.Option(help="Only those with this status."),
     ] = None,
     state: Annotated[str | None, typer.Option(help="Only those in this state.")] = None,

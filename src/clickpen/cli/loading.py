@@ -21,6 +21,7 @@ from clickpen.core.errors import Failure, format_error
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.typecheck import alternatives, checker, format_type
 from clickpen.llm.tools import Tool, is_tool, toolbox
+from clickpen.runtime.catalog import ClassName
 from clickpen.runtime.clients import Clients, Provide, check_provide, needed_clients, open_clients
 from clickpen.runtime.schedules import Schedule, checked_schedules
 
@@ -68,7 +69,7 @@ def load_named(target: str, modules: Modules) -> tuple[str, AnyMachine]:
     """Return the stored name and the machine of `FILE.py:NAME` or `FILE.py:NAME=STORED`."""
     named = re.fullmatch(r"(.+:\w+)=([^/\\]+)", target)
     machine = load_machine(named[1] if named else target, modules)
-    return named[2] if named else type(machine).__name__, machine
+    return named[2] if named else ClassName(type(machine).__name__), machine
 
 
 def load_machines(targets: list[str], modules: Modules) -> dict[str, AnyMachine]:

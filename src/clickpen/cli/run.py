@@ -41,11 +41,13 @@ from clickpen.llm.errors import ModelError
 from clickpen.llm.names import load_model
 from clickpen.llm.text import escape_controls, transcript
 from clickpen.llm.tools import Tool, toolbox
+from clickpen.runtime.catalog import ClassName
 from clickpen.runtime.clients import Provide
 from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Runtime
 from clickpen.store import RunInfo, Store, Unreadable
 from clickpen.store.history import by_kind
+from clickpen.store.layout import differs_in_wrappers
 
 # The stored name of a machine that a command builds has one of these prefixes. No class can have
 # such a name, so no worker mistakes these runs for those of its own ReAct or Conversation.
@@ -317,8 +319,17 @@ class RunSession:
                 return await store.run(self.id)
             return None
 
+        async def is_rewrapped(store: Store) -> bool:
+            assert existing
+            reader = await store._reader_at(self.id, None)
+            return differs_in_wrappers(spec.machine, existing.machine, reader)
+
         existing = None if self._store is None else with_store(self._store, find, create=True)
-        if existing:
+        rewrapped = False
+        if self._store is not None and existing and existing.machine != spec.stored_name:
+            unnamed = isinstance(spec.stored_name, ClassName)
+            rewrapped = unnamed and with_store(self._store, is_rewrapped)
+        if existing and not rewrapped:
             spec.check_name(self.id, existing.machine)
         if not (existing and existing.status in ("done", "failed")):
             spec.warm_up()

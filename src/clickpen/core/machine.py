@@ -189,6 +189,14 @@ class Machine(Generic[In, D, R, C]):
         name = type(self).__name__
         raise NotImplementedError(f"{name} has no migrate(self, version, state, data)")
 
+    def migrate_value(self, name: str, fields: Any) -> Any:
+        """Return the current form of a stored object that no longer fits its class, or None.
+
+        It gets the class's name and a dict of the fields, or an enum member's name. It is asked
+        about messages, tasks' arguments and results, and any other value, whatever the version.
+        """
+        return None
+
     def context_types(self) -> Iterable[Any]:
         """Return the types that the context must have. Override this if configuration sets them."""
         return () if self._types[3] in (None, type(None)) else (self._types[3],)

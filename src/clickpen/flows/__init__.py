@@ -10,6 +10,7 @@ from clickpen.core.events import Poll
 from clickpen.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from clickpen.core.joining import RunningFlow
     from clickpen.flows.budget import BudgetExceeded
     from clickpen.flows.classifiers import ByExamples, ByLength, ByModel, ByPattern
     from clickpen.flows.conversation import Answered, CancelTurn, GetChain
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from clickpen.flows.wrapper import Wrapper, as_chain, input_for
 else:
     _EXPORTS = {
+        "clickpen.core.joining": "RunningFlow",
         ".budget": "BudgetExceeded",
         ".classifiers": "ByExamples ByLength ByModel ByPattern",
         ".conversation": "Answered CancelTurn GetChain",
@@ -82,6 +84,7 @@ __all__ = [
     "ReplyCutOff",
     "Rewrite",
     "Route",
+    "RunningFlow",
     "SendBack",
     "Speaker",
     "Steering",

@@ -13,13 +13,14 @@ from typing import Any
 from clickpen.core.actions import delegate, internal, reply, seconds, state_timeout
 from clickpen.core.blueprint import blueprint
 from clickpen.core.events import Call, Done, Dropped, Event, Internal, Timeout
+from clickpen.core.joining import RunningFlow
 from clickpen.core.machine import AnyMachine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.orders import Action
-from clickpen.core.snapshot import lineage, root_of
+from clickpen.core.snapshot import lineage, parent_of, root_of
 from clickpen.core.states import state
 from clickpen.flows.protocol import AfterModel, BeforeModel, LimitReached, Outcome, Paused
-from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for
+from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for, input_so_far
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError
 from clickpen.llm.messages import Usage
@@ -39,6 +40,7 @@ class BudgetData(Outcome[Any]):
     paused: frozenset[str] = frozenset()  # the ids of the runs that wait for a person
     dollars: float = 0  # the known cost, which `usage.dollars` loses at the first unpriced reply
     unpriced: str = ""  # under a limit in dollars, the model of a reply that had no cost
+    earlier: Usage | None = None  # the part of `usage` from before a deploy added the budget
 
 
 class Budget(Wrapper[str | Chain, BudgetData, Any]):
@@ -83,6 +85,15 @@ class Budget(Wrapper[str | Chain, BudgetData, Any]):
         data = BudgetData(None, chain, Usage(), left=left, since=self.now)
         return goto(self.spending, start, state_timeout(left), data=data)
 
+    def join_running(self, running: RunningFlow) -> Next[BudgetData]:
+        """Count from now on. The clock starts once nothing waits for a person."""
+        chain, usage = input_so_far(self.flow, running)
+        left = math.inf if self.seconds is None else seconds(self.seconds)
+        paused = frozenset(parent_of(request.id) for request in running.waiting)
+        data = BudgetData(None, chain, usage, 0, left, self.now, paused, earlier=usage)
+        clock = state_timeout(None if paused else left)
+        return goto(self.spending, delegate(self.flow, None), clock, data=data)
+
     @state(to=["stopping", "done"], runs=["flow"])
     def spending(self, event: Event, data: BudgetData) -> Next[BudgetData]:
         if data.paused:  # A fork copies the original's run ids, so put them under the current root.
@@ -91,9 +102,15 @@ class Budget(Wrapper[str | Chain, BudgetData, Any]):
             data = replace(data, paused=paused)
         match event:
             case Call(BeforeModel() as request, caller):
-                if self.requests is not None and data.usage.requests >= self.requests:
+                requests, tokens = data.usage.requests, data.usage.tokens
+                if data.earlier:
+                    requests, tokens = (
+                        requests - data.earlier.requests,
+                        tokens - data.earlier.tokens,
+                    )
+                if self.requests is not None and requests >= self.requests:
                     return goto(self.stopping, internal(f"{self.requests:,} requests"))
-                if self.tokens is not None and data.usage.tokens >= self.tokens:
+                if self.tokens is not None and tokens >= self.tokens:
                     return goto(self.stopping, internal(f"{self.tokens:,} tokens"))
                 if self.dollars is not None and data.dollars >= self.dollars:
                     return goto(self.stopping, internal(format_dollars(self.dollars)))

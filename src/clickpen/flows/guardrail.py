@@ -19,6 +19,7 @@ from clickpen.core.actions import consult, delegate, refuse, reply, task
 from clickpen.core.blueprint import Blueprint, blueprint
 from clickpen.core.errors import replace_error
 from clickpen.core.events import Call, Done, Event
+from clickpen.core.joining import RunningFlow
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.snapshot import SEPARATOR
@@ -34,7 +35,7 @@ from clickpen.flows.protocol import (
 )
 from clickpen.flows.rule import Rule, checked_rules
 from clickpen.flows.verdicts import Block, Blocked, Rewrite, SendBack
-from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for, takes_text
+from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for, input_so_far, takes_text
 from clickpen.injection import call_with_context, unwrap, without_memory
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelRefused
@@ -97,6 +98,12 @@ class Guardrail(Wrapper[Any, GuardrailData, Any]):
         chain = as_chain(input)
         check = task(self.check_input, chain, idempotent=True)
         return goto(self.checking_input, check, data=GuardrailData(None, chain, Usage()))
+
+    def join_running(self, running: RunningFlow) -> Next[GuardrailData]:
+        """Check what comes from now on. The model has seen the input, so that is not checked."""
+        chain, usage = input_so_far(self.flow, running)
+        start = delegate(self.flow, None, progress="mute" if self.output else "live")
+        return goto(self.working, start, data=GuardrailData(None, chain, usage, asked=chain))
 
     @state(to=["working"])
     def checking_input(self, event: Event, data: GuardrailData) -> Next[GuardrailData]:

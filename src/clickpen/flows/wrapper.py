@@ -17,6 +17,7 @@ from typing_extensions import TypeVar
 from clickpen.core.actions import postpone, reply, state_timeout
 from clickpen.core.errors import replace_error
 from clickpen.core.events import Call, Event, Failed, Timeout
+from clickpen.core.joining import RunningFlow
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.states import State, state
@@ -33,7 +34,7 @@ from clickpen.flows.protocol import (
 from clickpen.flows.request import SystemPrompt
 from clickpen.llm.chain import Chain, UnsendableChain
 from clickpen.llm.errors import ModelError
-from clickpen.llm.messages import User
+from clickpen.llm.messages import Usage, User
 from clickpen.llm.model import Model
 from clickpen.llm.names import load_model
 from clickpen.llm.output import represent
@@ -59,6 +60,18 @@ class Wrapper(Machine[In, D, Outcome[T], Any], Generic[In, D, T]):
 
     main_state: ClassVar[str] = ""
     """The state whose delegate extends this flow's chain. Other delegates' chains are dropped."""
+
+    def join_running(self, running: RunningFlow) -> Next[D]:
+        """Begin around a flow that is running already, after a deploy has added this wrapper.
+
+        By default it calls `init`, and adds the usage so far. Override it if `init` starts other
+        work than `flow` and timeouts. docs/deploys.md has an example.
+        """
+        chain, usage = input_so_far(vars(self)["flow"], running)
+        move = self.init(chain if takes(self, chain) else chain.question)  # type: ignore[arg-type]
+        if move is None or not isinstance(move.data, Outcome):
+            return move
+        return replace(move, data=replace(move.data, usage=usage))
 
     def finish(self, data: D) -> Next[D]:  # type: ignore[misc]
         """Go to `done`, and end the run with this data as its outcome."""
@@ -127,6 +140,19 @@ def as_chain(input: str | Chain, system: SystemPrompt = None) -> Chain:
     chain = Chain().user(input) if isinstance(input, str) else input
     chain.check()
     return chain if system is None or callable(system) else chain.with_system(system)
+
+
+def input_so_far(flow: AnyMachine, running: RunningFlow) -> tuple[Chain, Usage]:
+    """Return a running flow's chain up to the latest question, and the flow's usage."""
+    partial, outer = running.partial, running.outer
+    chain, usage = (
+        (partial.chain, partial.usage) if isinstance(partial, Outcome) else (None, Usage())
+    )
+    if chain is None or gets_text(flow):  # Only the enclosing flow has the earlier messages.
+        around = outer.chain if isinstance(outer, Outcome) else getattr(outer, "asked", None)
+        chain = around if isinstance(around, Chain) else chain or Chain()
+    asked = [n for n, item in enumerate(chain, 1) if isinstance(item, User) and not item.note]
+    return chain.fork(asked[-1] if asked else 0), usage
 
 
 def as_model(model: Model | str | None) -> Model:

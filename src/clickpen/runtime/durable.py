@@ -78,7 +78,8 @@ class StoreBackend:
             await self.refresh(process.view)
         if not worker.loaded(id) and (view := await self._create(tree, run_effects, input, now)):
             return StoreAddress(self, view, id)
-        self.catalog.check(id, (await self.store.run(id)).machine, tree.machine)
+        if (name := (await self.store.run(id)).machine) != self.catalog.name_of(tree.machine):
+            self.catalog.choose(id, name, tree.machine, await self.store._reader_at(id, None))
         for row in await self._db_thread.read(
             commits.fetch_steps, id, 1, 1
         ):  # none, if it is pruned
@@ -93,6 +94,7 @@ class StoreBackend:
         if worker.closing:
             raise NotRunning("this Runtime has closed")
         builder = CommitBuilder(tree, worker.id, 0)
+        builder.writer.carried |= self.catalog.namesake(machine)
         if run_tracer := trace_run(tree):
             builder.writer.trace = run_tracer.origin()
         try:
@@ -138,7 +140,9 @@ class StoreBackend:
         id, machine_name = found
         known = self.catalog.find(root_of(id), machine_name)
         if known is None and machine and self.catalog.name_of(machine) != machine_name:
-            raise NameTaken(f"the name {name!r} is taken by a {machine_name}")
+            reader = await self.store._reader_at(root_of(id), None)
+            if not self.catalog.is_rewrapped(machine, machine_name, reader):
+                raise NameTaken(f"the name {name!r} is taken by a {machine_name}")
         view = await self._view(root_of(id), known or machine)
         return StoreAddress(self, view, id, name) if id in view.publishers else None
 
@@ -150,15 +154,16 @@ class StoreBackend:
             if (update := await self._read_update(id, Subscription(0, False, False, []))) is None:
                 raise history.no_such_run(self._db_thread.db, id)
             if (view := views.live(id)) is None:  # another task may have opened a view meanwhile
-                machine = self.catalog.choose(id, update.machine, machine)
                 return await self._open_view(id, machine, update)
         if machine:
-            self.catalog.check(id, self.catalog.name_of(view.machine), machine)
+            self.catalog.check_same(id, view.machine, machine)
         self.catalog.attach(id, view.machine)
         return view
 
-    async def _open_view(self, id: str, machine: AnyMachine, update: RunUpdate) -> RunView:
-        tree = load_tree(machine, id, reader := read_rows(id, update.rows))
+    async def _open_view(self, id: str, given: AnyMachine | None, update: RunUpdate) -> RunView:
+        reader = read_rows(id, update.rows)
+        machine = self.catalog.choose(id, update.machine, given, reader)
+        tree = load_tree(machine, id, reader, self.host.now())
         if tree.root.outcome is None:  # this worker may claim any unfinished run that has a view
             self.host.clients.check([machine])
         view = self.worker.views.open(tree, update.started, reader.step)
@@ -181,12 +186,13 @@ class StoreBackend:
 
     async def retry(self, id: str, machine: AnyMachine | None, skip: bool) -> StoreAddress:
         worker, info = self.worker, await self.store.run(id)
-        machine = self.catalog.choose(id, info.machine, machine)
+        reader = await self.store._reader_at(id, None)
+        machine = self.catalog.choose(id, info.machine, machine, reader)
         if info.status not in ("failed", "parked"):
             raise ValueError(f"the run {id!r} is {info.status}, not failed or parked")
         self.host.clients.check([machine])
         if info.status == "parked":
-            tree = load_tree(machine, id, await self.store._reader_at(id, None))
+            tree = load_tree(machine, id, reader)
             for supervisor, key in retry.parked_children(tree):
                 body = codec_of(machine).dumps(Cast(RetryChild(key, skip)))
                 message = InboxMessage(self.host.now(), supervisor, "signal", None, None, body)
@@ -201,7 +207,7 @@ class StoreBackend:
             if view and view.step <= info.step:  # the view has not seen the failure yet
                 view.end(load_tree(machine, id, RowReader(rows)).root.outcome)  # type: ignore[arg-type]
         self.catalog.forget(id)
-        self.catalog.attach(id, machine)
+        self.catalog.attach(id, self.catalog.choose(id, info.machine, machine, reader))
         address = await self.get(id, machine)
         worker.claim(id, machine)
         return address

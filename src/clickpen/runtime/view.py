@@ -107,7 +107,7 @@ class RunView:
         return tree
 
     def _load(self, reader: RowReader) -> RunTree:
-        return load_tree(self.machine, self.id, reader)
+        return load_tree(self.machine, self.id, reader, self.host.now())
 
     def _publish(self, run: str, reader: RowReader, parts: list[Any]) -> None:
         update = reader.read_update(codec_of(self.machine), parts)

@@ -28,6 +28,7 @@ from clickpen.core.machine import AnyMachine
 from clickpen.core.run_tree import Envelope, RunEffect, pop_refusal
 from clickpen.core.signals import Expired, Finished, Stop
 from clickpen.core.snapshot import SEPARATOR, Snapshot, Task, root_of
+from clickpen.runtime.adoption import Adoption
 from clickpen.runtime.catalog import MachineCatalog
 from clickpen.runtime.commit_builder import CommitBuilder, decode_message
 from clickpen.runtime.lease import TICK, LeaseHeartbeat
@@ -37,9 +38,9 @@ from clickpen.runtime.view import RunView, RunViews, runtime_closed
 from clickpen.store import commits, history, inbox
 from clickpen.store.commits import Commit, PollResult, RunUpdate, Subscription
 from clickpen.store.database import DbThread
-from clickpen.store.errors import StoreError, Unreadable
+from clickpen.store.errors import NewerVersion, StoreError, Unreadable
 from clickpen.store.inbox import InboxMessage
-from clickpen.store.load import load_tree, read_rows
+from clickpen.store.load import load_tree, read_rows, reason_of
 from clickpen.store.row_reader import Row, RowReader
 from clickpen.store.row_writer import storable_signal
 from clickpen.tracing import RunTracer, trace_run
@@ -65,6 +66,7 @@ class Worker:
         self.closing = False
         self._context = contextvars.copy_context()
         self._heartbeat = LeaseHeartbeat(db_thread, self.id, lease, self._on_tick, self._on_renewed)
+        self._adoption = Adoption(host, db_thread, catalog, self._adopt)
         self._idle_since: dict[str, float] = {}  # oldest first
         self._claiming: dict[str, bool] = {}  # True if the claim must be repeated
         self._claim_again: dict[str, AnyMachine] = {}  # runs that may be ours but are not loaded
@@ -162,17 +164,21 @@ class Worker:
                 view.interrupt(error)
         if view.ended:
             self.catalog.forget(view.id)
-        elif update.due and (refusal := self.catalog.refusal(update.due, view.machine)):
+        elif update.due and (refusal := self.catalog.refusal(update.due)):
             view.interrupt(refusal)
         elif update.due:
             self.claim(view.id, view.machine)
 
     def _claim_due(self, due: commits.DueRun) -> bool:
         machine = self.catalog.find(due.id, due.machine)
-        if machine is None or (not due.owned and self.catalog.refusal(due, machine)):
+        if machine is None or (not due.owned and self.catalog.refusal(due)):
             return False
         self.claim(due.id, machine)
         return True
+
+    def _adopt(self, due: commits.DueRun) -> None:
+        if self._capacity:
+            self._claim_due(due)
 
     def claim(self, id: str, machine: AnyMachine) -> None:
         """Take a run unless another worker owns it, and fetch its unread messages."""
@@ -184,8 +190,8 @@ class Worker:
         self._claiming[id] = False
         process, view = self.loaded(id), self.views.get(id)
         subscription = view.subscription() if view and not process else None
-        name = self.catalog.name_of(machine)
-        request = commits.ClaimRequest(self.id, id, name, process.received if process else None)
+        names = self.catalog.name_of(machine), self.catalog.stored_name(id, machine)
+        request = commits.ClaimRequest(self.id, id, *names, process.received if process else None)
         seen = subscription.step if subscription and subscription.every_step else None
         calls = subscription.calls if subscription else []
         job = self.db_thread.write(id, commits.claim_run, request, seen, calls)
@@ -232,10 +238,20 @@ class Worker:
                 view.read_replies(claimed.replies)
                 tree = view.catch_up(claimed.rows, reader := RowReader())
             else:
-                tree = load_tree(machine, id, reader := read_rows(id, claimed.rows))
+                self.catalog.check_owner(id, machine, reader := read_rows(id, claimed.rows))
+                tree = load_tree(machine, id, reader, self.host.now())
                 view = self.views.open(tree, claimed.started, reader.step)
                 view.publish_snapshots(tree)
             builder = CommitBuilder(tree, self.id, claimed.consumed, reader)
+        except NewerVersion as error:
+            reason, key = reason_of(error, id), self.catalog.name_of(machine) + claimed.versions
+            self._release(id, machine, reason=reason)
+            if self.catalog.skip_newer(key, reason):
+                text = "runs such as %r are left to newer code: %s"
+                log.warning(text, id, reason, extra=log_fields(id))
+            if view:
+                view.interrupt(error)
+            return
         except (Unreadable, TypeError) as error:
             self._mark_unloadable(id, machine, claimed.rows[-1].number, view, error)
             return
@@ -285,7 +301,12 @@ class Worker:
                 self._release(id, process.tree.machine, *process.hand_over())
 
     def _release(
-        self, id: str, machine: AnyMachine, last: Commit | None = None, due: float | None = 0
+        self,
+        id: str,
+        machine: AnyMachine,
+        last: Commit | None = None,
+        due: float | None = 0,
+        reason: str = "",
     ) -> asyncio.Future[None]:
         def on_released(job: asyncio.Future[None]) -> None:
             if job.exception():
@@ -293,7 +314,10 @@ class Worker:
             elif due is not None or self.views.get(id):
                 self.poll_now()
 
-        job = self.db_thread.write(id, commits.release, self.id, id, last, due)
+        if reason:
+            job = self.db_thread.write(id, commits.release_unreadable, self.id, id, reason)
+        else:
+            job = self.db_thread.write(id, commits.release, self.id, id, last, due)
         job.add_done_callback(on_released, context=self._context)
         return job
 
@@ -323,7 +347,8 @@ class Worker:
     def _mark_unloadable(
         self, id: str, machine: AnyMachine, step: int, view: RunView | None, error: Any
     ) -> None:
-        self._release(id, machine)
+        unreadable = isinstance(error, Unreadable | TypeError)
+        self._release(id, machine, reason=reason_of(error, id) if unreadable else "")
         log.error("the run %r is left as it is: %s", id, error, extra=log_fields(id))
         self.catalog.mark_unloadable(id, step, error)
         if view:
@@ -337,6 +362,11 @@ class Worker:
             by_id = dict.fromkeys(ids, Subscription(commits.LATEST, False, False, []))
             job = self.db_thread.read(commits.run_updates, by_id, self.host.now())
             job.add_done_callback(partial(self._check_attached, ids), context=self._context)
+        if self.closing:
+            return
+        self._adoption.search()
+        if newer := self.catalog.newer_versions:
+            self.db_thread.submit(commits.mark_newer, "", dict(newer), self.host.now())
 
     def _check_attached(self, ids: list[str], job: asyncio.Future[dict[str, RunUpdate]]) -> None:
         """Forget runs that have ended elsewhere, and claim the due runs that have no owner."""
@@ -367,6 +397,7 @@ class Worker:
     async def close(self, grace: float) -> None:
         """Hand over each run as soon as it is ready. No run is stopped."""
         self.closing = True
+        self._adoption.stop()
         for timer in filter(None, (self._poll_timer, self._eviction_timer)):
             timer.cancel()
         winding_down, releases = [], []

@@ -8,12 +8,13 @@ import contextlib
 import contextvars
 import os
 from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 
 from clickpen.core.approvals import Approval, Decision
+from clickpen.core.blueprint import blueprint
 from clickpen.core.engine import checked_id
 from clickpen.core.errors import Crashed, NotRunning, Overloaded
 from clickpen.core.machine import AnyMachine
@@ -116,11 +117,17 @@ class RequestContext:
 
     async def find_run(self, id: str) -> RunInfo | None:
         try:
-            return await self.store.run(self._with_prefix(id))
+            info = await self.store.run(self._with_prefix(id))
         except Unreadable:
             raise
         except (LookupError, ValueError):
             return None
+        catalog = self._runtime._durable.catalog if self._runtime else None
+        if catalog and catalog.adopts and info.machine not in self.served:
+            reader = await self.store._reader_at(info.id, None)
+            if machine := catalog.successor(info.machine, reader):  # Its wrappers have changed.
+                return replace(info, machine=catalog.name_of(machine))
+        return info
 
     def machine_of(self, info: RunInfo) -> AnyMachine | None:
         return served.machine if (served := self.served.get(info.machine)) else None
@@ -151,8 +158,15 @@ class RequestContext:
     async def start(self, served: ServedMachine, input: Any, id: str) -> None:
         """Start a run. Repeating this with the same input is harmless."""
         assert self._runtime
+        members = blueprint(served.machine).machines.values()
+        context = self.access.context
+        if not any(tuple(member.machine.context_types()) for member in members):
+            try:  # One hook serves all machines, so one that asks for no context need not store it.
+                blueprint(served.machine).check_context(context)
+            except TypeError:
+                context = None
         try:
-            await self._runtime.spawn(served.machine, input, id=id, context=self.access.context)
+            await self._runtime.spawn(served.machine, input, id=id, context=context)
         except Exception as error:
             self._check_open()
             if isinstance(error, StoreError | Unreadable | Crashed | TypeError):

@@ -12,22 +12,22 @@ import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum, Flag
 from functools import cached_property, lru_cache, partial
-from operator import attrgetter
-from typing import Any, get_args
+from operator import attrgetter, itemgetter
+from typing import Any, TypeAlias, get_args
 from uuid import UUID
 from weakref import WeakKeyDictionary
 from zoneinfo import ZoneInfo
 
 from clickpen.core import signals, snapshot
 from clickpen.core.blueprint import Blueprint, blueprint
-from clickpen.core.errors import Unstorable, error_from_parts, error_to_parts
-from clickpen.core.events import Undelivered
-from clickpen.core.machine import AnyMachine
+from clickpen.core.errors import Unstorable, error_from_parts, error_to_parts, format_error
+from clickpen.core.events import Call, Caller, Undelivered
+from clickpen.core.machine import AnyMachine, overrides
 from clickpen.core.record import Grant, Record, RecordedCall
 from clickpen.core.retry import Retry
 from clickpen.core.storable import (
@@ -49,6 +49,10 @@ _ENGINE = {
     *(Emitted, Retrying, Undelivered, Record, RecordedCall, Grant),
 }
 _CODECS: WeakKeyDictionary[Blueprint, "Codec"] = WeakKeyDictionary()
+
+Defaults: TypeAlias = dict[
+    str, dict[str, list[Any]]
+]  # by tag and field: [JSON], or [] if it varies
 
 REF = "$"  # the tag of a reference to a value that is written elsewhere
 
@@ -103,6 +107,11 @@ class Codec:
         self._tags = {c: qualified_tag(c) if c in clashing else short_tag(c) for c in classes}
         self._classes = {tag: cls for cls, tag in self._tags.items()}
         self._encodings: dict[type, Encoding] = {}
+        members = [] if machine is None else blueprint(machine).machines.values()
+        self._migrations = [
+            m.machine.migrate_value for m in members if overrides(type(m.machine), "migrate_value")
+        ]
+        self._added: Defaults = {}  # the fields that other code has, and this lacks
         if len(self._classes) < len(self._tags):
             duplicate = Counter(self._tags.values()).most_common(1)[0][0]
             raise Unstorable(f"the machine declares two classes called {duplicate}: rename one")
@@ -116,6 +125,40 @@ class Codec:
         """Return the value that was written, or raise `Unreadable`, naming what no longer fits."""
         with as_unreadable():
             return self._read(json.loads(text))
+
+    def defaults(self) -> Defaults:
+        """Return the optional fields of the user's classes, for code that lacks those fields."""
+        found: Defaults = {}
+        for cls, tag in sorted(self._tags.items(), key=itemgetter(1)):
+            for name, default in () if is_library_class(cls) else _field_defaults(cls).items():
+                if default is not dataclasses.MISSING:
+                    found.setdefault(tag, {})[name] = []
+                    with suppress(Unstorable), as_unstorable():
+                        found[tag][name] = [self._write(item, name) for item in default]
+        return found
+
+    def learn_defaults(self, stored: Defaults) -> Defaults:
+        """Note the optional fields that other code has and this lacks, and return those."""
+        found = {}
+        for tag, fields in stored.items():
+            known = self.field_names(tag)
+            added = {name: value for name, value in fields.items() if name not in known}
+            if added and tag in self._classes:
+                found[tag] = added
+                self._added[tag] = self._added.get(tag, {}) | added
+        return found
+
+    def field_names(self, tag: str) -> set[str]:
+        return set(_field_defaults(self._classes[tag])) if tag in self._classes else set()
+
+    def added_fields(self, tag: str, stored: dict[str, Any]) -> dict[str, list[Any]]:
+        """Return the defaults of an object's stored fields that only other code has.
+
+        There are none if it also lacks a field of ours, since that may be a renamed field.
+        """
+        if tag not in self._added or self.field_names(tag) - stored.keys():
+            return {}
+        return {name: default for name, default in self._added[tag].items() if name in stored}
 
     def _write(self, value: Any, where: str) -> Any:
         cls = type(value)
@@ -169,15 +212,35 @@ class Codec:
         if tag == REF and resolve:
             return resolve(contents)
         if isinstance(contents, dict):
+            if tag in self._added and not lenient:
+                added = self.added_fields(tag, contents)
+                contents = {k: item for k, item in contents.items() if added.get(k) != [item]}
             contents = {key: self._read(item, resolve, lenient) for key, item in contents.items()}
         elif isinstance(contents, list):
             contents = self._read(contents, resolve, lenient)
         try:
             return _build(self._classes.get(tag) or self._find_class(tag), contents)
         except Unreadable:
-            if not lenient:
+            if lenient:
+                return strip_metadata(contents)
+            if (value := self._migrate(class_name(tag), strip_metadata(contents))) is None:
                 raise
-        return strip_metadata(contents)
+        return value
+
+    def _migrate(self, name: str, fields: Any) -> Any:
+        """Return the first answer of a `migrate_value`. A request keeps its caller."""
+        caller = None
+        if isinstance(fields, dict) and isinstance(fields.get("caller"), Caller | None):
+            caller = fields.pop("caller", None)
+        for migrate in self._migrations:
+            try:
+                value = migrate(name, fields)
+                self._storable.require(value, "its result")
+            except Exception as error:
+                raise Unreadable(f"migrating a {name} failed: {format_error(error)}") from error
+            if value is not None:
+                return Call(value, caller).message if caller else value
+        return None
 
     def _find_class(self, tag: str) -> type:
         """Return the class for a tag that is not in the table: a subclass, or a moved class."""
@@ -274,6 +337,32 @@ def fields_of(value: Any) -> dict[str, Any]:
 @lru_cache(maxsize=4096)
 def _field_names(cls: Any) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(cls))
+
+
+def _field_defaults(cls: Any) -> dict[str, Any]:
+    """Return each field's default in a list, which is empty if the default varies, or MISSING."""
+
+    def entry(default: Any, factory: Any) -> Any:
+        if factory in CONTAINERS:
+            return [factory()]
+        if factory is not None:
+            return []
+        return default if default is missing else [default]
+
+    missing = dataclasses.MISSING
+    if is_model(cls):
+        fields = cls.model_fields.items()
+        return {
+            name: missing if f.is_required() else entry(f.default, f.default_factory)
+            for name, f in fields
+        }
+    if dataclasses.is_dataclass(cls):
+        return {
+            f.name: entry(f.default, None if f.default_factory is missing else f.default_factory)
+            for f in dataclasses.fields(cls)
+        }
+    names = getattr(cls, "_fields", ()) if issubclass(cls, tuple) else ()
+    return {name: entry(cls._field_defaults.get(name, missing), None) for name in names}
 
 
 def is_frozen(cls: Any) -> bool:

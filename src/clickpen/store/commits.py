@@ -4,6 +4,7 @@ A run has at most one owner. A commit names the owner and the step that it follo
 has lost a run cannot write to it. A worker has one lease, which covers all the runs that it owns.
 """
 
+import json
 import sys
 import time
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,12 @@ from clickpen.store.row_reader import Row
 # `coalesce` keeps PostgreSQL off the index of owners, where it would scan all the worker's runs.
 OWNED_BY = "id = ? AND coalesce(owner, '-') = ?"
 _FENCE = f"{OWNED_BY} AND step = ? AND taken = ?"
+
+# An unreadable run keeps its `status`, which 0.1 must still understand. Its `error` starts so.
+UNREADABLE = "unreadable: "
+IS_UNREADABLE = (
+    f"(substr(coalesce(error, ''), 2, {len(UNREADABLE)}) = '{UNREADABLE}' AND status <> 'failed')"
+)
 
 
 class Summary(NamedTuple):
@@ -49,6 +56,7 @@ class ClaimRequest(NamedTuple):
     worker: str
     run: str
     machine: str
+    former: str  # the machine's name in the store, if its wrappers have changed since
     after: int | None  # the last message that the worker has fetched, if it has the run loaded
 
 
@@ -58,6 +66,7 @@ class ClaimResult(NamedTuple):
     rows: list[Row]  # if there are any, the worker must load the run from them
     messages: list[tuple[int, InboxMessage]]
     replies: dict[int, str]
+    versions: str = ""
 
 
 def create(db: Connection, commit: Commit, machine: str, name: str | None) -> bool:
@@ -75,19 +84,20 @@ def claim_run(
 
     The result also has the replies to `calls`, and the rows after step `seen` for any subscribers.
     """
-    worker, run, machine, after = claim
-    sql = "SELECT owner, status, started, taken, step FROM clickpen_runs"
-    row = db.row(f"{sql} WHERE id = ? AND machine = ?{db.for_update}", run, machine)
+    worker, run, machine, former, after = claim
+    sql = "SELECT owner, status, started, taken, step, versions FROM clickpen_runs"
+    row = db.row(f"{sql} WHERE id = ? AND machine IN (?,?){db.for_update}", run, machine, former)
     if row is None or row[0] not in (None, worker) or row[1] in ENDED:
         return None
-    owner, _, started, consumed, step = row
-    sql = "UPDATE clickpen_runs SET owner = ?, keeper = ?, due = NULL WHERE id = ?"
-    db.run(sql, worker, worker, run)
+    owner, _, started, consumed, step, versions = row
+    sql = "UPDATE clickpen_runs SET owner = ?, keeper = ?, machine = ?, due = NULL WHERE id = ?"
+    db.run(sql, worker, worker, machine, run)
     if after is not None and owner:
         return ClaimResult(started, consumed, [], inbox.fetch_unread(db, run, after), {})
     rows = rows_from_checkpoint(db, run, step if seen is None else min(seen + 1, step), step)
     replies = inbox.fetch_replies(db, [(run, call) for call in calls]).get(run, {})
-    return ClaimResult(started, consumed, rows, inbox.fetch_unread(db, run, consumed), replies)
+    unread = inbox.fetch_unread(db, run, consumed)
+    return ClaimResult(started, consumed, rows, unread, replies, versions)
 
 
 def append_and_fetch(
@@ -150,6 +160,21 @@ def release(db: Connection, worker: str, run: str, last: Commit | None, due: flo
     db.run(
         f"UPDATE clickpen_runs SET owner = NULL, due = {when} WHERE {OWNED_BY}", due, run, worker
     )
+
+
+def release_unreadable(db: Connection, worker: str, run: str, reason: str) -> None:
+    """Give up a run that this worker cannot read. The next commit to it clears the reason."""
+    sql = f"UPDATE clickpen_runs SET error = ? WHERE {OWNED_BY}"
+    db.run(sql, json.dumps(UNREADABLE + reason), run, worker)
+    release(db, worker, run, None, 0)
+
+
+def mark_newer(db: Connection, reasons: dict[str, str], now: float) -> None:
+    """Give a reason to each due run that is not polled for, by its `machine + versions`."""
+    where = f"due <= ? AND owner IS NULL AND machine || versions = ? AND NOT {IS_UNREADABLE}"
+    for key, reason in reasons.items():
+        error = json.dumps(UNREADABLE + reason)
+        db.run(f"UPDATE clickpen_runs SET error = ? WHERE {where}", error, now, key)
 
 
 def reopen(db: Connection, commit: Commit) -> None:
@@ -263,6 +288,13 @@ def poll(
     (next_due,) = db.row("SELECT min(due) FROM clickpen_runs WHERE due > ?", now)
     due = [DueRun(*row)._replace(owned=True) for row in owned] + [DueRun(*row) for row in free]
     return PollResult(due, next_due, run_updates(db, followed, now), time.monotonic() - began)
+
+
+def unserved_runs(db: Connection, machines: list[str], now: float, after: str) -> list[DueRun]:
+    """Return the next page of the due runs that have no owner, and none of these machines."""
+    where = f"due <= ? AND owner IS NULL AND machine NOT IN ({_placeholders(machines)}) AND id > ?"
+    sql = f"SELECT id, machine, versions, step FROM clickpen_runs WHERE {where} ORDER BY id"
+    return [DueRun(*row) for row in db.rows(f"{sql} LIMIT {PAGE}", now, *machines, after)]
 
 
 def run_updates(

@@ -7,3 +7,7 @@ class StoreError(Exception):
 
 class Unreadable(ValueError):
     """The stored data does not fit the current machine. Nothing was changed."""
+
+
+class NewerVersion(Unreadable):
+    """A flow is stored with a higher `data_version` than this code has."""

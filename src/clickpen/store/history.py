@@ -16,7 +16,7 @@ from clickpen.store.records import SnapshotRecord, StepRecord, UpdateRecord, sto
 from clickpen.store.row_reader import Row, RowReader
 from clickpen.store.tags import class_name, short_tag
 
-Status = Literal["running", "idle", "waiting", "parked", "done", "failed"]
+Status = Literal["running", "idle", "waiting", "parked", "unreadable", "done", "failed"]
 
 _RUN_ID_FIELDS = {Snapshot: "id", Caller: "run", Approval: "id", Decision: "id"}
 _RUN_ID_FIELDS |= {Question: "id", UserAnswer: "id"}

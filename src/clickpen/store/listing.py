@@ -5,23 +5,34 @@ from collections import Counter
 from typing import NamedTuple
 
 from clickpen.store.codec import as_unreadable
+from clickpen.store.commits import IS_UNREADABLE, UNREADABLE
 from clickpen.store.database import Connection
 from clickpen.store.history import RunInfo, by_kind
-from clickpen.store.inbox import builtin_codec
+from clickpen.store.inbox import ENDED, builtin_codec
 
+_STATUS = f"CASE WHEN {IS_UNREADABLE} THEN 'unreadable' ELSE status END"
 # A run that waits for an approval is `running` in the store for as long as it also has a task.
-_SHOWN_STATUS = "CASE WHEN approvals <> '[]' THEN 'waiting' ELSE status END"
-_URGENCY = "CASE WHEN approvals <> '[]' THEN 0 WHEN status = 'parked' THEN 1 ELSE 2 END"
+_SHOWN_STATUS = (
+    f"CASE WHEN approvals <> '[]' AND NOT {IS_UNREADABLE} THEN 'waiting' ELSE {_STATUS} END"
+)
+_URGENCY = (
+    f"CASE WHEN approvals <> '[]' THEN 0 WHEN status = 'parked' OR {IS_UNREADABLE} THEN 1 "
+    "ELSE 2 END"
+)
+_ERROR = (
+    f"CASE WHEN {IS_UNREADABLE} THEN '\"' || substr(error, {len(UNREADABLE) + 2}) ELSE error END"
+)
 
 
 def _shown_status(run: RunInfo) -> str:
-    return "waiting" if run.approvals or run.questions else run.status
+    waits = (run.approvals or run.questions) and run.status != "unreadable"
+    return "waiting" if waits else run.status
 
 
 def _urgency(run: RunInfo) -> int:
     if run.approvals or run.questions:
         return 0
-    return 1 if run.status == "parked" else 2
+    return 1 if run.status in ("parked", "unreadable") else 2
 
 
 class RunQuery(NamedTuple):
@@ -34,6 +45,7 @@ class RunQuery(NamedTuple):
     state: str = ""
     status: str = ""
     shown_status: str = ""  # like `status`, but any run with an approval is "waiting"
+    unended: bool = False
 
     def matches(self, run: RunInfo) -> bool:
         return (
@@ -44,6 +56,7 @@ class RunQuery(NamedTuple):
             and self.state in ("", run.state)
             and self.status in ("", run.status)
             and self.shown_status in ("", _shown_status(run))
+            and not (self.unended and run.status in ENDED)
         )
 
     def sql(self) -> tuple[str, list[str]]:
@@ -56,8 +69,9 @@ class RunQuery(NamedTuple):
             "lower(id || ' ' || coalesce(name, '')) LIKE lower(?) ESCAPE '!'": pattern,
             "machine = ?": self.machine,
             "state = ?": self.state,
-            "status = ?": self.status,
+            f"{_STATUS} = ?": self.status,
             f"{_SHOWN_STATUS} = ?": self.shown_status,
+            "status NOT IN ('done', ?)": "failed" if self.unended else "",
         }
         given = {condition: value for condition, value in conditions.items() if value}
         return " AND ".join(given) or "1 = 1", list(given.values())
@@ -74,8 +88,8 @@ def runs(
     db: Connection, query: RunQuery, limit: int, offset: int, order: str = "started DESC, id"
 ) -> list[RunInfo]:
     where, values = query.sql()
-    columns = "id, machine, name, status, state, step, started, changed, posted - taken"
-    sql = f"SELECT {columns}, error, approvals FROM clickpen_runs WHERE {where} ORDER BY {order}"
+    columns = f"id, machine, name, {_STATUS}, state, step, started, changed, posted - taken"
+    sql = f"SELECT {columns}, {_ERROR}, approvals FROM clickpen_runs WHERE {where} ORDER BY {order}"
     rows, loads = db.rows(f"{sql} LIMIT ? OFFSET ?", *values, limit, offset), builtin_codec().loads
     with as_unreadable():
         return [

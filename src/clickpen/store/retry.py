@@ -25,7 +25,7 @@ def retry_commit(
     if len(rows) < 2:
         raise ValueError(f"the run {id!r} has no step before its failure: start a new one")
     reader = RowReader(rows[:-1])
-    tree, failure = load_tree(machine, id, reader), StepRecord(reader.apply(rows[-1]))
+    tree, failure = load_tree(machine, id, reader, now), StepRecord(reader.apply(rows[-1]))
     commit = Commit(id, worker, rows[-1].number, 0, 0, now)
     envelopes = list(tree.pending)  # an earlier retry or a handover may have left some
     if failure.signal:
@@ -47,6 +47,7 @@ def retry_commit(
     commit.outbox += [inbox.RequireName(run.id, run.name) for run in tree.runs.values() if run.name]
     writer = RowWriter(tree)
     writer.step, writer.trace = commit.step, reader.trace
+    writer.carried |= reader.carried
     commit.rows += filter(None, [writer.row(None, now, note="Retried")])
     commit.summary = SummaryBuilder(tree).summary()._replace(status="running")
     return commit

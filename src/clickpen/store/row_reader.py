@@ -22,7 +22,10 @@ class Row(NamedTuple):
 
 
 class RowReader:
-    """`document` has `runs` by id suffix, the pending signals as `mail`, and `versions`."""
+    """`document` has `runs` by id suffix, the pending signals as `mail`, and `versions`.
+
+    Loading sets `carried`: the document's other keys, as the next checkpoint must have them.
+    """
 
     def __init__(self, rows: Iterable[Row] = ()) -> None:
         self.step = self.size = 0  # `size` counts the characters from the last checkpoint on
@@ -30,8 +33,14 @@ class RowReader:
         self.trace = ""  # the W3C traceparent of the run's first span, if it was traced
         self.defined: dict[int, Any] = {}  # the JSON of each shared value, by number
         self.values: dict[int, Any] = {}  # a cache of the shared values, decoded
+        self.carried: dict[str, Any] = {}
         for row in rows:
             self.apply(row)
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """The layout of the code that last wrote the run. It is empty for a run from 0.1."""
+        return self.document.get("layout") or {}
 
     @property
     def root(self) -> SnapshotRecord:

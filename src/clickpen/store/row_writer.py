@@ -23,6 +23,7 @@ from clickpen.core.signals import Finished, Signal
 from clickpen.core.storable import JSON_TYPES
 from clickpen.core.updates import Transition
 from clickpen.store.codec import REF, Codec, Encoding, as_unstorable, codec_of, compact_json, label
+from clickpen.store.layout import layout_of
 from clickpen.store.load import versions_of
 from clickpen.store.row_reader import Row, RowReader
 from clickpen.store.tags import SEQ
@@ -51,6 +52,7 @@ class RowWriter:
         self._tree, self._codec = tree, codec_of(tree.machine)
         self.step = reader.step if reader else 0
         self.trace = reader.trace if reader else ""  # every checkpoint repeats this
+        self.carried = {"layout": layout_of(tree.machine)} | (reader.carried if reader else {})
         self._size = reader.size if reader else 0
         self._checkpoint_at = _threshold(self._size)
         self._in_sync = False  # True while the baselines match the stored rows
@@ -110,6 +112,7 @@ class RowWriter:
         runs = {suffix: differ.encode(baseline) for suffix, baseline in self._runs.items()}
         pending = differ.encode(self._pending)
         document = {"runs": runs, "mail": pending, "versions": versions_of(tree.machine)}
+        document |= self.carried
         return {"all": document, "trace": self.trace} if self.trace else {"all": document}
 
     def _patch(self, changed: Iterable[str]) -> dict[str, Any]:

@@ -201,6 +201,10 @@ class Store:
     async def _rows_at(self, id: str, step: int | None) -> list[Row]:
         return await self._db_thread.read(history.rows_at, id, step)
 
+    async def _unread(self, id: str) -> list[tuple[int, inbox.InboxMessage]]:
+        """Return a run's stored messages. Those that it has consumed have no body."""
+        return await self._db_thread.read(inbox.fetch_unread, id, 0)
+
     async def _post(self, message: inbox.InboxMessage) -> None:
         posted = await self._db_thread.write(message.target, inbox.post, message)
         if isinstance(posted, Exception):

@@ -59,7 +59,7 @@ RELEASED = {
     "stateless.messages": "Command GetAgent Pause Resume",
     "stateless.options": "Settings",
     "stateless.server": "Life",
-    "store.errors": "StoreError Unreadable",
+    "store.errors": "NewerVersion StoreError Unreadable",
     "store.history": "RunInfo Step",
     "store.inbox": "Crowded",
 }

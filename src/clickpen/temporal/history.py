@@ -37,7 +37,8 @@ from clickpen.store.codec import codec_of
 from clickpen.store.commits import Summary
 from clickpen.store.errors import StoreError, Unreadable
 from clickpen.store.history import RunInfo, Status, by_kind
-from clickpen.store.load import load_tree, opening_run
+from clickpen.store.layout import has_same_flows, layout_of
+from clickpen.store.load import load_tree, opening_run, reason_of
 from clickpen.store.records import SnapshotRecord
 from clickpen.store.row_reader import Row, RowReader
 from clickpen.temporal import payloads
@@ -74,6 +75,7 @@ class HistoryReader:
         self._keep_rows, self._converter = keep_rows, client.converter(id)
         self._record_id, self._event_id, self._page_token = "", 0, b""
         self._changed_at, self._unread = 0.0, 0
+        self._unreadable = ""  # why the latest workflow task failed, if a worker could not read it
         self._reading: asyncio.Task[None] | None = None
 
     @classmethod
@@ -110,6 +112,8 @@ class HistoryReader:
 
     def load_runs(self, machine: AnyMachine, runs: Iterable[str]) -> RunTree:
         """Load only these runs, since a tree may have thousands. The first acts as the root."""
+        if not has_same_flows(self.reader.layout, layout_of(machine)):  # Parents place children.
+            return load_tree(machine, self.id, self.reader)
         reader, stored = copy.copy(self.reader), self.reader.document["runs"]
         suffixes = (run.removeprefix(self.id) for run in runs)
         selected = {suffix: stored[suffix] for suffix in suffixes}
@@ -123,6 +127,8 @@ class HistoryReader:
         waiting = tuple(approval for approval in requested if approval.id not in self.decisions)
         status = "running" if status == "waiting" and not waiting else status
         error = error and json.loads(error)
+        if self._unreadable and status not in inbox.ENDED:
+            status, error = "unreadable", self._unreadable
         if self.closed and status not in inbox.ENDED:
             status, error, waiting = "failed", f"its workflow {self.closed}", ()
         name = self.reader.expand(self.reader.root.name)
@@ -183,6 +189,12 @@ class HistoryReader:
             case "activity_task_completed" if self.view and self.view.has_streams:
                 if isinstance(fields := await self._decode(attributes.result), dict):
                     self._on_items([InboxItem(**fields)])
+            case "workflow_task_failed":
+                if attributes.failure.application_failure_info.type == Unreadable.__name__:
+                    failure = await self._converter.decode_failure(attributes.failure)
+                    self._unreadable = reason_of(getattr(failure, "message", failure), self.id)
+            case "workflow_task_completed":
+                self._unreadable = ""
             case "workflow_execution_continued_as_new":
                 self._finished_ids.add(self.history_id)
                 self.history_id = attributes.new_execution_run_id

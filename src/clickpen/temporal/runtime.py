@@ -7,6 +7,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
+from functools import partial
 from weakref import WeakSet, WeakValueDictionary
 
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
@@ -31,17 +32,21 @@ from clickpen.runtime.runtime import Runtime
 from clickpen.runtime.schedules import Schedule
 from clickpen.runtime.stream import ReplyFuture, unwrap
 from clickpen.runtime.view import ViewAddress
+from clickpen.store.errors import StoreError, Unreadable
 from clickpen.store.inbox import InboxMessage
 from clickpen.store.load import check_same_start, load_tree
+from clickpen.store.row_reader import RowReader
 from clickpen.store.store import Store
 from clickpen.temporal import payloads
 from clickpen.temporal.client import BlobStore, TemporalClient, closed_error, connect
 from clickpen.temporal.history import PROGRESS_INTERVAL, HistoryReader, TemporalView
 from clickpen.temporal.outbox_activity import OutboxActivity, claim_name, find_claim, release_name
 from clickpen.temporal.step_activity import MAX_LOADED, BatchRunner, StepActivity, offload
-from clickpen.temporal.store import TemporalStore
+from clickpen.temporal.store import TemporalStore, one_run_of_each_queue
 from clickpen.temporal.task_activity import TaskActivity
 from clickpen.temporal.workflows import MAX_CONCURRENT, ChildWorkflow, NameWorkflow, RunWorkflow
+
+SEARCH_INTERVAL = 30  # seconds between searches for the queues of machines' former names
 
 
 class TemporalRuntime(Runtime):
@@ -122,32 +127,64 @@ class TemporalBackend:
         self._all_views: WeakSet[TemporalView] = WeakSet()
         self._workers: dict[asyncio.Task[None], Worker] = {}
         self._task_activities: list[TaskActivity] = []
+        self._queues: set[str] = set()  # the machine names whose queues are served
+        self._searching: asyncio.Task[None] | None = None
+        self._grace = 0.0
 
     def start_workers(self, grace: float) -> None:
-        client, sticky_timeout = self.client, max(1, self.client.lease / 4)
+        self._grace = grace
         for name, machine in self.catalog.served.items():
-            self._task_activities.append(tasks := TaskActivity(client, machine, self.host.clients))
-            main_worker = Worker(
-                client.sdk,
-                task_queue=client.queue(name),
-                workflows=[RunWorkflow, ChildWorkflow, NameWorkflow],
-                activities=[StepActivity(self.host, client.blobs, machine).run, tasks.run],
-                workflow_runner=UnsandboxedWorkflowRunner(),  # Workflows run no user code.
-                max_cached_workflows=MAX_LOADED,
-                max_concurrent_activities=MAX_CONCURRENT,
-                max_heartbeat_throttle_interval=timedelta(seconds=PROGRESS_INTERVAL),
-                sticky_queue_schedule_to_start_timeout=timedelta(seconds=sticky_timeout),
-                graceful_shutdown_timeout=timedelta(seconds=grace),
-            )
-            outbox_worker = Worker(
-                client.sdk,
-                task_queue=client.queue(name) + payloads.OUTBOX_QUEUE_SUFFIX,
-                activities=[OutboxActivity(client, name).run],
-                graceful_shutdown_timeout=timedelta(seconds=grace),
-            )
-            for worker in main_worker, outbox_worker:
-                self._workers[task := asyncio.create_task(worker.run())] = worker
-                task.add_done_callback(self._on_worker_done)
+            self._serve(name, machine)
+        if self.catalog.adopts:
+            self._searching = self.client.background(self._search_queues())
+
+    async def _search_queues(self) -> None:
+        """Serve the queue of any name that a machine had before its wrappers changed."""
+        while True:
+            with contextlib.suppress(StoreError):
+                async for id in one_run_of_each_queue(self.client, list(self._queues)):
+                    with contextlib.suppress(LookupError, Unreadable):
+                        history = await HistoryReader.open(self.client, id)
+                        name = history.metadata["about"]["machine"]
+                        if machine := self.catalog.successor(name, history.reader):
+                            self._serve(name, machine)
+            await asyncio.sleep(SEARCH_INTERVAL)
+
+    def _check_owner(self, name: str, machine: AnyMachine, id: str, reader: RowReader) -> None:
+        if name not in self.catalog.served and not self.catalog.is_rewrapped(machine, name, reader):
+            raise Unreadable(f"cannot open the run {id!r}: it belongs to another {name}")
+        self.catalog.check_owner(id, machine, reader)
+
+    def _serve(self, name: str, machine: AnyMachine) -> None:
+        if name in self._queues or self.closing:
+            return
+        self._queues.add(name)
+        client, sticky_timeout, grace = self.client, max(1, self.client.lease / 4), self._grace
+        check = partial(self._check_owner, name, machine)
+        self._task_activities.append(
+            tasks := TaskActivity(client, machine, self.host.clients, check)
+        )
+        main_worker = Worker(
+            client.sdk,
+            task_queue=client.queue(name),
+            workflows=[RunWorkflow, ChildWorkflow, NameWorkflow],
+            activities=[StepActivity(self.host, client.blobs, machine, check).run, tasks.run],
+            workflow_runner=UnsandboxedWorkflowRunner(),  # Workflows run no user code.
+            max_cached_workflows=MAX_LOADED,
+            max_concurrent_activities=MAX_CONCURRENT,
+            max_heartbeat_throttle_interval=timedelta(seconds=PROGRESS_INTERVAL),
+            sticky_queue_schedule_to_start_timeout=timedelta(seconds=sticky_timeout),
+            graceful_shutdown_timeout=timedelta(seconds=grace),
+        )
+        outbox_worker = Worker(
+            client.sdk,
+            task_queue=client.queue(name) + payloads.OUTBOX_QUEUE_SUFFIX,
+            activities=[OutboxActivity(client, name).run],
+            graceful_shutdown_timeout=timedelta(seconds=grace),
+        )
+        for worker in main_worker, outbox_worker:
+            self._workers[task := asyncio.create_task(worker.run())] = worker
+            task.add_done_callback(self._on_worker_done)
 
     def _on_worker_done(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):
@@ -203,9 +240,11 @@ class TemporalBackend:
             return None
         served = self.catalog.served.get(claim.machine)
         if served is None and machine and self.catalog.name_of(machine) != claim.machine:
-            if (await HistoryReader.open(self.client, id)).is_alive(claim.holder):
+            history = await HistoryReader.open(self.client, id)
+            if not history.is_alive(claim.holder):
+                return None
+            if not self.catalog.is_rewrapped(machine, claim.machine, history.reader):
                 raise NameTaken(f"the name {name!r} is taken by a {claim.machine}")
-            return None
         view = await self._open_view(id, served or machine)
         if claim.holder in view.publishers and not view.ended:
             return TemporalAddress(self, view, claim.holder, name)
@@ -215,11 +254,15 @@ class TemporalBackend:
         if (view := self._latest_views.get(id)) and not (view.ended or view.error):
             await view.refresh()
             if machine:
-                self.catalog.check(id, view.history.metadata["about"]["machine"], machine)
+                self.catalog.check_same(id, view.machine, machine)
             if not view.ended:
                 return view
         history = await HistoryReader.open(self.client, id)
-        machine = self.catalog.choose(id, history.metadata["about"]["machine"], machine)
+        name = history.metadata["about"]["machine"]
+        machine = self.catalog.choose(id, name, machine, history.reader)
+        self.catalog.forget(id)  # A workflow keeps its queue, so there is nothing to rename.
+        if self._workers and machine in self.catalog.served.values():
+            self._serve(name, machine)
         return self._add_view(history, load_tree(machine, id, history.reader))
 
     def _add_view(self, history: HistoryReader, tree: RunTree) -> TemporalView:
@@ -238,6 +281,8 @@ class TemporalBackend:
 
     async def close(self) -> None:
         self.closing = True
+        if self._searching:
+            self._searching.cancel()
         stopping = asyncio.create_task(self._stop_workers())
         try:
             await asyncio.shield(stopping)

@@ -11,7 +11,8 @@ import logging
 import os
 import time
 from collections import OrderedDict
-from typing import Any, assert_never, cast
+from collections.abc import Callable
+from typing import Any, TypeAlias, assert_never, cast
 
 from temporalio import activity
 
@@ -33,6 +34,7 @@ from clickpen.store import inbox
 from clickpen.store.codec import codec_of, compact_json
 from clickpen.store.errors import Unreadable
 from clickpen.store.load import load_tree, opening_run, read_rows
+from clickpen.store.records import fields_in
 from clickpen.store.row_reader import RowReader
 from clickpen.temporal import payloads, record
 from clickpen.temporal.client import MAX_INLINE, BlobStore, json_size, too_large
@@ -45,10 +47,14 @@ MAX_LOADED = 1_000  # runs. The SDK caches as many workflows.
 BATCH_CHARS, BATCH_SECONDS = 50_000, 0.1  # A batch takes no more steps after either limit.
 MAX_TASKS = 5_000  # Their commands must fit a payload, so a run with a long id gets fewer.
 
+OwnerCheck: TypeAlias = Callable[[str, RowReader], None]  # raises unless a run is this machine's
+
 
 class StepActivity:
-    def __init__(self, host: Host, blobs: BlobStore, machine: AnyMachine) -> None:
-        self._host, self._blobs, self._machine = host, blobs, machine
+    def __init__(
+        self, host: Host, blobs: BlobStore, machine: AnyMachine, check: OwnerCheck
+    ) -> None:
+        self._host, self._blobs, self._machine, self._check = host, blobs, machine, check
         self._loaded: OrderedDict[str, tuple[str, BatchRunner]] = OrderedDict()
 
     @activity.defn(name=payloads.STEP_ACTIVITY)
@@ -82,9 +88,11 @@ class StepActivity:
         with opening_run(id):
             records = list(map(BatchRecord.loads, texts))
         reader = read_rows(id, (row for stored in records for row in stored.rows))
+        self._check(id, reader)
         runner = BatchRunner(self._host, self._blobs, load_tree(self._machine, id, reader), reader)
         for stored in records:
             runner.metadata.apply(stored)
+        runner.start_new_timers(reader)
         return runner
 
 
@@ -105,6 +113,14 @@ class BatchRunner:
         self._builder, self.metadata = GatedCommitBuilder(tree, reader), RunMetadata()
         self.advances = 0  # in the latest batch
         self._crash: tuple[int, Unstorable] | None = None
+
+    def start_new_timers(self, reader: RowReader) -> None:
+        """Start the timers of the wrappers that have joined the run as it was loaded."""
+        for id, run in self._tree.runs.items():
+            stored = fields_in(reader.document["runs"][id.removeprefix(self._tree.id)])["counter"]
+            for timer in (timer for frame in run.frames for timer in frame.timers.values()):
+                if timer.id > stored:
+                    self.metadata.put("timers", f"{id}{SEPARATOR}{timer.id}", timer.due)
 
     def begin(self, machine: str, input: object, first: list[RunEffect], now: float) -> BatchResult:
         self._batch, self._now = BatchBuilder(self._host, self._builder, self.metadata, True), now

@@ -1,9 +1,12 @@
 """`runtime.store` on Temporal: a `Store` that reads workflows' histories and sends signals."""
 
+import json
 import os
 import time
 from collections import OrderedDict
+from collections.abc import AsyncIterator
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
@@ -59,8 +62,11 @@ class TemporalStore(Store):
     async def _info(self, id: str) -> RunInfo:
         return (await self._open_history(id)).info()
 
-    async def _list(self, query: RunQuery, limit: int, offset: int) -> list[RunInfo]:
-        only_open = query.status and query.status not in ENDED
+    async def _list(
+        self, query: RunQuery, limit: int, offset: int, describe: bool = True
+    ) -> list[RunInfo]:
+        """Without `describe`, which costs a request for each open run, few show as unreadable."""
+        only_open = query.unended or (query.status and query.status not in ENDED)
         status = "= 'Running'" if only_open else "!= 'ContinuedAsNew'"
         condition = f"WorkflowType = '{payloads.RUN_WORKFLOW}' AND ExecutionStatus {status}"
         runs: dict[str, RunInfo] = {}
@@ -71,9 +77,18 @@ class TemporalStore(Store):
                 ours = workflow.task_queue.startswith(self._client.queue(""))
                 if ours and workflow.id.startswith(query.prefix) and workflow.id not in runs:
                     info = await self._info_from_memo(workflow)
+                    wanted = query._replace(status="", shown_status="").matches(info)
+                    if describe and wanted and info.status not in ENDED:
+                        info = await self._checked(info)
                     if query.matches(info):
                         runs[workflow.id] = info
         return list(runs.values())[offset:]
+
+    async def _checked(self, info: RunInfo) -> RunInfo:
+        """Read a run's history if its workflow task is failing, which the memo cannot show."""
+        workflow = await self._client.describe(info.id)
+        failing = workflow and workflow.raw_description.pending_workflow_task.attempt > 1
+        return await self._info(info.id) if failing else info
 
     async def _info_from_memo(self, workflow: WorkflowExecution) -> RunInfo:
         """Describe a run as of its last change of state or status, which updates the memo."""
@@ -88,7 +103,8 @@ class TemporalStore(Store):
 
     async def _overview(self, query: RunQuery, limit: int, offset: int) -> Overview:
         """Cover only the latest runs, because a run must be listed to be counted."""
-        return overview_of(await self._list(RunQuery(), MAX_OVERVIEW, 0), query, limit, offset)
+        listed = await self._list(RunQuery(), MAX_OVERVIEW, 0, describe=False)
+        return overview_of(listed, query, limit, offset)
 
     async def _step_range(self, id: str) -> tuple[int, int]:
         rows = await self._rows_back_to(id, 1)
@@ -116,6 +132,9 @@ class TemporalStore(Store):
                 history.rows[:0], history.previous_id = older.rows[:-1], older.previous_id or ""
         return history.rows
 
+    async def _unread(self, id: str) -> list[tuple[int, InboxMessage]]:
+        return []  # Only the workflow has its inbox.
+
     async def _post(self, message: InboxMessage) -> None:
         item, history = payloads.message_item(message), await self._open_history(message.target)
         if item.key in history.metadata["seen"]:
@@ -142,6 +161,23 @@ class TemporalStore(Store):
         input = RunInput(result, self._client.lease, [InboxItem("restart")])
         if not await self._client.start(id, about["machine"], input):
             raise ValueError(f"there is a run {id!r} already")
+
+
+async def one_run_of_each_queue(client: TemporalClient, names: list[str]) -> AsyncIterator[str]:
+    """Yield the id of an open run on each of this application's queues but those of `names`."""
+    seen, quoted = list(map(client.queue, names)), partial(json.dumps, ensure_ascii=False)
+    while True:
+        query = (
+            f"WorkflowType = '{payloads.RUN_WORKFLOW}' AND ExecutionStatus = 'Running' "
+            f"AND TaskQueue STARTS_WITH {quoted(client.queue(''))} "
+            f"AND TaskQueue NOT IN ({', '.join(map(quoted, seen))})"
+        )
+        with client.rpc_errors():
+            workflow = await anext(client.sdk.list_workflows(query, page_size=1), None)
+        if workflow is None or workflow.task_queue in seen:
+            return
+        seen.append(workflow.task_queue)
+        yield workflow.id
 
 
 def _from_checkpoint(rows: list[Row], first: int, last: int | None) -> list[Row]:

@@ -37,7 +37,7 @@ from clickpen.temporal.client import TemporalClient
 from clickpen.temporal.history import PROGRESS_INTERVAL, SUPERSEDED, HistoryReader
 from clickpen.temporal.payloads import TASK_ACTIVITY, InboxItem, ProgressWindow, TaskCommand
 from clickpen.temporal.record import ResultWriter, find_task
-from clickpen.temporal.step_activity import MAX_LOADED
+from clickpen.temporal.step_activity import MAX_LOADED, OwnerCheck
 
 HEARTBEAT_INTERVAL = 1.0  # seconds, without progress. A cancellation arrives in the response.
 WINDOW_SECONDS, WINDOW_CHARS = 3.0, 32_000  # how much progress a subscriber can still get
@@ -90,8 +90,10 @@ class ProgressBuffer:
 
 
 class TaskActivity:
-    def __init__(self, client: TemporalClient, machine: AnyMachine, clients: Clients) -> None:
-        self._clients = clients
+    def __init__(
+        self, client: TemporalClient, machine: AnyMachine, clients: Clients, check: OwnerCheck
+    ) -> None:
+        self._clients, self._check = clients, check
         self._client, self._machine, self._codec = client, machine, codec_of(machine)
         self._histories: OrderedDict[str, HistoryReader] = OrderedDict()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -190,6 +192,7 @@ class TaskActivity:
         """Load the task's run, and its ancestors if spans need them. One step's tasks share it."""
         tree, run = self._trees.get(history), parent_of(key)
         if not (tree and find_task(tree.runs.get(run), key)):
+            self._check(history.id, history.reader)
             runs = [*lineage(run)][::-1] if tracing.tracer else [run]
             tree = self._trees[history] = history.load_runs(self._machine, runs)
         return tree

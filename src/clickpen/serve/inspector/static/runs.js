@@ -6,7 +6,7 @@ import { ago, counted, number } from "./format.js";
 import { List } from "./list.js";
 import { place } from "./place.js";
 
-const STATUSES = ["waiting", "parked", "running", "idle", "failed", "done"];
+const STATUSES = ["waiting", "parked", "unreadable", "running", "idle", "failed", "done"];
 
 const filters = () => ({ search: $("search").value.trim(), status: $("status").value, state: $("state").value });
 const withAge = (runs) => runs.map((run) => ({ ...run, age: ago(run.changed) }));
