@@ -83,6 +83,7 @@ nav:
       - evals.md
   - Running:
       - durability.md
+      - deploys.md
       - temporal.md
       - schedules.md
       - command.md

@@ -1,6 +1,7 @@
 """Code that has changed since a run was stored, and a store from newer code."""
 
 import asyncio
+import re
 from dataclasses import dataclass, make_dataclass
 
 import pytest
@@ -54,10 +55,10 @@ async def stored(store, machine):
     return everything(store)
 
 
-def same_but_for_the_keeper(store, before):
+def same_but_for_the_keeper_and_error(store, before):
     after = everything(store)
     for tables in (before, after):
-        tables["clickpen_runs"] = [row[:-2] for row in tables["clickpen_runs"]]
+        tables["clickpen_runs"] = [(*row[:9], *row[10:-2]) for row in tables["clickpen_runs"]]
     return after == before
 
 
@@ -109,8 +110,10 @@ async def test_p14_a_run_that_no_longer_fits_is_refused_by_name_and_left_whole(
         with pytest.raises(Unreadable, match=f"cannot open the run 's': .*{why}"):
             await runtime.get("s")
         await asyncio.sleep(1000)  # its timer comes due
+        (info,) = await runtime.store.runs(status="unreadable")
+        assert re.search(why, info.error)
     assert caplog.text.count("the run 's' is left as it is") == 1
-    assert same_but_for_the_keeper(store, before)
+    assert same_but_for_the_keeper_and_error(store, before)
     async with Runtime(store=store, machines=[shop()]) as runtime:
         await asyncio.sleep(1)
         assert (await runtime.store.history("s"))[-1].event == "Expired"
@@ -122,6 +125,7 @@ async def test_an_old_worker_leaves_newer_runs_alone_and_goes_on_with_its_own(st
         await (await runtime.spawn(old, 1, id="old")).cast("ring")
         await asyncio.sleep(1000)
         assert [(await runtime.store.run(id)).step for id in ("s", "old")] == [2, 3]
+        assert "data_version 2" in (await runtime.store.runs(status="unreadable"))[0].error
         with pytest.raises(Unreadable, match="stored with data_version 2, and here is 1"):
             await runtime.get("s")
     assert caplog.text.count("left to newer code") == 1

@@ -16,6 +16,7 @@ from clickpen.core.approvals import Approval
 from clickpen.core.current_step import waiting_inside
 from clickpen.core.errors import Failure, format_error
 from clickpen.core.events import Call, Done, Event, Failed, Timeout
+from clickpen.core.joining import RunningFlow
 from clickpen.core.machine import Machine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.orders import Action
@@ -66,6 +67,12 @@ class Notify(Machine[In, Any, R, Any], Generic[In, R]):
 
     def init(self, input: In) -> Next[Any]:
         return goto(self.working, delegate(self.flow, input), data=None)
+
+    def join_running(self, running: RunningFlow) -> Next[Any]:
+        """Tell of what waits already, since it may have begun to wait before this was added."""
+        places = [request.id.removeprefix(root_of(request.id)) for request in running.waiting]
+        timers = [timeout(f"remind {place}", 0, (place, 0, 0)) for place in places]
+        return goto(self.working, delegate(self.flow, None), *timers, data=None)  # type: ignore[arg-type]
 
     @state(runs=["flow"])
     def working(self, event: Event, partial: Any) -> Next[Any]:

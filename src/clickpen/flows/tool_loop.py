@@ -266,12 +266,19 @@ class ToolLoop(ModelLoop[T], Generic[T]):
         self, call: ToolCall, answer: User, memory: tuple[Any, ...] = ()
     ) -> ToolResult | str:
         """Return the user's answer to a question as its call's result, or why it is not valid."""
+        if call.name not in self._tools:  # A deploy has removed it.
+            return await self.run_tool(call, memory)
         try:
             text = self._tools[call.name]._answer.read(answer.text)
         except ValueError as error:
             return str(error)
         result = ToolResult(call.id, text, False, answer.attachments, "done")
         return await self._toolset.review(call, result, self.context, memory)
+
+    def _missing_tools(self, turn: Turn) -> dict[str, str]:
+        """Return the tool's name by call id, for each stored call whose tool this code lacks."""
+        calls = *turn.pending.values(), *turn.allowed, *turn.running
+        return {call.id: call.name for call in calls if call.name not in self._tools}
 
     def _check_calls(self, turn: Turn, actions: list[Action]) -> Turn:
         """Add the actions that check each pending call, and allow the calls that need none."""

@@ -15,7 +15,7 @@ from clickpen.core.errors import Crashed, OutcomeUnknown, Raised
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.flows.doubts import NOT_RUN
 from clickpen.flows.flow_tool import FlowTool
-from clickpen.functions import InvalidArguments
+from clickpen.functions import TOOL_MARK, InvalidArguments, mark
 from clickpen.injection import Injector, MemoryScope, hooks_of
 from clickpen.llm.chain import Chain
 from clickpen.llm.hosted import HostedTool
@@ -37,6 +37,15 @@ class ResultWithMemory(ToolResult):
         return ToolResult(*parts)
 
 
+class _ToolsByName(dict[str, Tool]):
+    def __missing__(self, name: str) -> Tool:
+        """Stand in for a tool that a deploy removed while its call waited. It never runs."""
+
+        def removed() -> None: ...
+
+        return Tool(mark(removed, TOOL_MARK, {"name": name, "when": lambda: False}))
+
+
 class Toolset:
     """`all` has the tools to offer, and `runnable` those that are not hosted by the provider.
 
@@ -55,7 +64,7 @@ class Toolset:
             raise TypeError("tools is a list: write tools=[function]")
         named = toolbox(FlowTool(tool) if isinstance(tool, Machine) else tool for tool in tools)
         self.all = tuple(named.values())
-        self.runnable = {n: tool for n, tool in named.items() if not isinstance(tool, HostedTool)}
+        self.runnable = _ToolsByName(i for i in named.items() if not isinstance(i[1], HostedTool))
         self.flows = {n: tool.flow for n, tool in named.items() if isinstance(tool, FlowTool)}
         self.idempotent = {name for name, tool in named.items() if tool.idempotent}
         self.questions = {name for name, tool in named.items() if tool._answer}

@@ -14,15 +14,19 @@ from typing import TypeAlias
 
 from clickpen.core.actions import checked_name
 from clickpen.core.machine import AnyMachine
+from clickpen.core.run_tree import RunTree
 from clickpen.store.codec import codec_of
 from clickpen.store.commits import DueRun, PollFilter
 from clickpen.store.errors import Unreadable
 from clickpen.store.layout import Traits, differs_in_wrappers, stored_traits, traits_of
+from clickpen.store.load import missing_tools
 from clickpen.store.row_reader import RowReader
 
 Machines: TypeAlias = Iterable[AnyMachine] | Mapping[str, AnyMachine]
 
 CHECK_BATCH = 500  # attached runs that are checked at each lease renewal
+TOOL_WAIT = 30.0  # seconds that a run is left for a worker that has the tool of its call
+FORGET_WAIT = 3_600.0  # seconds after which such a run has surely been taken
 
 
 class ClassName(str):
@@ -54,6 +58,7 @@ class MachineCatalog:
         self._attached: dict[str, AnyMachine] = {}  # machines that are not served, by run id
         self._unchecked: list[str] = []
         self._unloadable: dict[str, tuple[int, Exception]] = {}  # the step that failed to load
+        self._left: dict[str, tuple[int, float]] = {}  # the step and the time, oldest first
         self._former_names: dict[str, str] = {}  # by run id
         self.newer_versions: dict[str, str] = {}  # the reason, by `machine + versions`
 
@@ -165,11 +170,35 @@ class MachineCatalog:
         return batch
 
     def filter(self, limit: int) -> PollFilter:
-        limit = limit + len(self._unloadable) if limit else 0  # unloadable runs are polled too
+        limit = limit and limit + len(self._unloadable) + len(self._left)  # these are polled too
         return PollFilter(list(self.served), list(self.newer_versions), limit)
 
     def mark_unloadable(self, run: str, step: int, error: Exception) -> None:
         self._unloadable[run] = step, error
+
+    def lacks_tool(self, tree: RunTree, reader: RowReader, now: float) -> str | None:
+        """Return why a run must be left to a worker that has a tool which this code lacks.
+
+        Nothing stored says whether this code is older, or has removed the tool. But a worker with
+        the tool takes a due run at once, so the tool is gone if the run stays at this step.
+        """
+        if not (names := missing_tools(tree, reader)):
+            return None
+        while self._left and next(iter(self._left.values()))[1] < now - FORGET_WAIT:
+            del self._left[next(iter(self._left))]
+        if self._left.get(tree.id, (None,))[0] != reader.step:
+            self._left.pop(tree.id, None)
+            self._left[tree.id] = reader.step, now
+        if not self.is_left(tree.id, reader.step, now):
+            return None
+        return (
+            f"this code lacks the tool {', '.join(names)}. If no worker that has it takes the run "
+            f"in {TOOL_WAIT:g} s, the call does not run"
+        )
+
+    def is_left(self, run: str, step: int, now: float) -> bool:
+        left_at, since = self._left.get(run, (None, 0))
+        return left_at == step and now < since + TOOL_WAIT
 
     def skip_newer(self, due_key: str, reason: str) -> bool:
         """Stop polling for runs with this `machine + versions`. Return True the first time."""

@@ -29,7 +29,7 @@ from clickpen.core.run_tree import Envelope, RunEffect, pop_refusal
 from clickpen.core.signals import Expired, Finished, Stop
 from clickpen.core.snapshot import SEPARATOR, Snapshot, Task, root_of
 from clickpen.runtime.adoption import Adoption
-from clickpen.runtime.catalog import MachineCatalog
+from clickpen.runtime.catalog import TOOL_WAIT, MachineCatalog
 from clickpen.runtime.commit_builder import CommitBuilder, decode_message
 from clickpen.runtime.lease import TICK, LeaseHeartbeat
 from clickpen.runtime.logs import log, log_fields, run_log_fields
@@ -166,15 +166,20 @@ class Worker:
             self.catalog.forget(view.id)
         elif update.due and (refusal := self.catalog.refusal(update.due)):
             view.interrupt(refusal)
-        elif update.due:
+        elif update.due and not self._is_left(update.due):
             self.claim(view.id, view.machine)
 
     def _claim_due(self, due: commits.DueRun) -> bool:
         machine = self.catalog.find(due.id, due.machine)
         if machine is None or (not due.owned and self.catalog.refusal(due)):
             return False
+        if not due.owned and self._is_left(due):
+            return False
         self.claim(due.id, machine)
         return True
+
+    def _is_left(self, due: commits.DueRun) -> bool:
+        return self.catalog.is_left(due.id, due.step, self.host.now())
 
     def _adopt(self, due: commits.DueRun) -> None:
         if self._capacity:
@@ -256,6 +261,11 @@ class Worker:
             self._mark_unloadable(id, machine, claimed.rows[-1].number, view, error)
             return
         self.catalog.attach(id, view.machine)
+        if why := self.catalog.lacks_tool(tree, reader, self.host.now()):
+            log.warning("the run %r is left to other code: %s", id, why, extra=log_fields(id))
+            self._release(id, machine)
+            self.host.loop.call_later(TOOL_WAIT + 1e-3, self.poll_now)
+            return
         DurableProcess(self, view, builder, trace_run(tree, reader.trace)).resume(claimed.messages)
 
     def add_created(

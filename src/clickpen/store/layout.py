@@ -13,7 +13,7 @@ from clickpen.core.blueprint import Blueprint, blueprint
 from clickpen.core.joining import is_wrapper, wrapper_stack
 from clickpen.core.machine import AnyMachine
 from clickpen.store.codec import codec_of, compact_json
-from clickpen.store.records import FrameRecord, SnapshotRecord, fields_in, find_tagged
+from clickpen.store.records import FrameRecord, SnapshotRecord, fields_in
 from clickpen.store.row_reader import RowReader
 
 Layout: TypeAlias = dict[str, Any]
@@ -90,9 +90,8 @@ def stored_traits(reader: RowReader) -> Traits:
     if reader.layout:
         return Traits.of(reader.layout)
     chain = SnapshotRecord(reader.expand(reader.document["runs"][""])).main_chain
-    calls = find_tagged(("@ToolCall",), tuple(chain.messages)) if chain else []
     prompts = [_digest(chain.system)] if chain and chain.system else []
-    return Traits(frozenset(fields_in(call)["name"] for call in calls), frozenset(prompts))
+    return Traits(frozenset(chain.called_tools() if chain else ()), frozenset(prompts))
 
 
 def differs_in_wrappers(machine: AnyMachine, name: str, reader: RowReader) -> bool:

@@ -7,20 +7,24 @@ from dataclasses import replace
 from typing import Any
 
 from clickpen.core.blueprint import Blueprint, MachineInfo, blueprint
-from clickpen.core.errors import format_error
-from clickpen.core.events import state_name
+from clickpen.core.errors import OutcomeUnknown, format_error
+from clickpen.core.events import Failed, state_name
 from clickpen.core.lifecycle import suspension
 from clickpen.core.machine import AnyMachine
 from clickpen.core.run_tree import RunTree
+from clickpen.core.signals import Finished
 from clickpen.core.snapshot import (
     SEPARATOR,
     FlowPath,
     Frame,
+    PendingWork,
     Snapshot,
     Task,
     initial_frame,
+    parent_of,
     root_of,
 )
+from clickpen.core.step_state import work_id_of
 from clickpen.core.typecheck import format_type
 from clickpen.store.alignment import Aligner, Pair
 from clickpen.store.codec import Codec, as_unreadable, codec_of, strip_metadata
@@ -76,6 +80,19 @@ def load_tree(machine: AnyMachine, id: str, reader: RowReader, now: float | None
     return tree
 
 
+def missing_tools(tree: RunTree, reader: RowReader) -> list[str]:
+    """Return the tools that waiting or running calls need, and only the run's last code had."""
+    members, had = blueprint(tree.machine).machines, reader.layout.get("tools", ())
+    frames = (frame for run in tree.runs.values() if not run.outcome for frame in run.frames)
+    names = {n for f in frames for n in _calls_without_tool(members[f.place.flow], f).values()}
+    return sorted(name for name in names if name in had or not reader.layout)
+
+
+def _calls_without_tool(member: MachineInfo, frame: Frame) -> dict[str, str]:
+    find = getattr(member.machine, "_missing_tools", None)
+    return find(frame.data) if find and frame.modules else {}
+
+
 def check_same_start(first: Row, tree: RunTree, input: object) -> None:
     """Raise unless the stored run, whose first row is `first`, has this input and context."""
     reader, codec = RowReader(), codec_of(tree.machine)
@@ -126,10 +143,13 @@ class _Loader:
         runs: list[Snapshot] = []
         flows: dict[str, Flows] = {}
         owners: dict[str, Pair] = {}  # the flow that owns each piece of work
+        cut_off: list[str] = []  # the children that ran as tools which are gone
         for suffix, node in sorted(self._reader.document["runs"].items(), key=lambda r: len(r[0])):
             run, frames = self._snapshot(node), SnapshotRecord(node).frames
             first = frames[0]
             info = self._plan.root
+            if run.id in cut_off or (suffix and parent_of(run.id) not in flows):
+                continue
             if suffix:
                 if owners[run.id][1] is None:
                     raise Unreadable(
@@ -146,12 +166,23 @@ class _Loader:
                 continue
             pairs = [(first, info)] if closed else aligner.align(frames, info)
             flows[run.id] = [self._flow(run, pair, aligner) for pair in pairs]
+            for frame in (flow for flow in flows[run.id] if isinstance(flow, Frame)):
+                calls = _calls_without_tool(self._plan.machines[frame.place.flow], frame)
+                for number, entry in frame.work.items():
+                    if (
+                        isinstance(entry, PendingWork)
+                        and entry.kind == "child"
+                        and entry.key in calls
+                    ):
+                        cut_off.append(f"{run.id}{SEPARATOR}{number}")
             for pair in pairs:
                 work = pair[0].stored_work if pair[0] else ()
                 owners |= {f"{run.id}{SEPARATOR}{number}": pair for number in work}
         order = {id + suffix: index for index, suffix in enumerate(self._reader.document["runs"])}
         tree = self._assemble(id, sorted(runs, key=lambda run: order[run.id]))
         Rewrapper(tree, flows, now).apply()
+        gone = Failed(OutcomeUnknown("its tool was removed while it ran"))
+        tree.pending += [(parent_of(child), Finished(work_id_of(child), gone)) for child in cut_off]
         return tree
 
     def _assemble(self, id: str, runs: list[Snapshot]) -> RunTree:

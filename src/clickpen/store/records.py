@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 Json: TypeAlias = Any  # a value as the codec writes it
 
-CHAIN = "@Chain"
+CHAIN, STEERING = "@Chain", "@Steering"
 LIST_TAGS = ("tuple", "set", "frozenset", SEQ)
 
 _tag: Callable[[Any], str] = cache(short_tag)
@@ -124,6 +124,9 @@ class ChainRecord(NamedTuple):
     opening: str
     messages: list[Json]
     node: Json
+
+    def called_tools(self) -> set[str]:
+        return {fields_in(call)["name"] for call in _find_tagged(("@ToolCall",), (self.messages,))}
 
 
 class TransitionRecord(NamedTuple):
@@ -253,17 +256,17 @@ def blank_fields(node: Json, *names: str) -> Json:
 
 def find_all(cls: type, *nodes: Json) -> list[Json]:
     """Return each outermost value of this library class in these nodes."""
-    return find_tagged(tags_of(cls), nodes)
+    return _find_tagged(tags_of(cls), nodes)
 
 
 def chains_in(*nodes: Json) -> list[ChainRecord]:
     return [
         ChainRecord(fields["system"], fields["opening"], fields["messages"][SEQ], {CHAIN: fields})
-        for fields in map(fields_in, find_tagged((CHAIN,), nodes))
+        for fields in map(fields_in, _find_tagged((CHAIN,), nodes))
     ]
 
 
-def find_tagged(tags: tuple[str, ...], nodes: tuple[Json, ...]) -> list[Json]:
+def _find_tagged(tags: tuple[str, ...], nodes: tuple[Json, ...]) -> list[Json]:
     found, pending = [], list(nodes)
     for node in pending:
         if isinstance(node, list):
@@ -295,7 +298,7 @@ class RequestRecord(NamedTuple):
 
 def sent_request(signal: Json) -> RequestRecord | None:
     """Return the request that a task's reply records. It has none if no hook took part."""
-    for reply in find_tagged(_SUBCLASS_TAGS["@Reply"], (signal,)):
+    for reply in _find_tagged(_SUBCLASS_TAGS["@Reply"], (signal,)):
         if sent := fields_in(reply)["sent"]:
             fields = fields_in(sent)
             rest = (untagged(fields[name]) for name in RequestRecord._fields[1:])

@@ -31,6 +31,7 @@ from clickpen.core.snapshot import (
 )
 from clickpen.core.step_state import work_id_of
 from clickpen.store.errors import Unreadable
+from clickpen.store.records import STEERING
 from clickpen.store.tags import short_tag
 
 
@@ -185,7 +186,7 @@ class Rewrapper:
         held: list[str] = [*(kinds - {"delegate", "consult", "monitor"})]
         held += ["caller" for caller in owed if not caller.consults]
         # A wrapper that holds this poll may have taken the user's messages, to check them.
-        held += ["message" for poll in owed.values() if short_tag(type(poll)) == "@Steering"]
+        held += ["message" for poll in owed.values() if short_tag(type(poll)) == STEERING]
         if held:
             raise Unreadable(
                 f"its {removed.label} is gone, but has a waiting {held[0]}: keep it until then"

@@ -17,6 +17,7 @@ RELEASED = {
     "TimedOut Unhandled Unstorable",
     "core.events": "Call Caller Cast Done Down Dropped Enter Failed Info Internal Poll Request "
     "Shutdown Timeout Undelivered",
+    "core.joining": "RunningFlow",
     "core.moves": "Move",
     "core.orders": "AskPerson AskQuestion Cancel Consult Emit GiveAnswer Insert Monitor Name "
     "Postpone Release Send SetTimer Steer",

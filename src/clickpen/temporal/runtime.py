@@ -150,10 +150,15 @@ class TemporalBackend:
                             self._serve(name, machine)
             await asyncio.sleep(SEARCH_INTERVAL)
 
-    def _check_owner(self, name: str, machine: AnyMachine, id: str, reader: RowReader) -> None:
+    def _check_owner(
+        self, name: str, machine: AnyMachine, tree: RunTree, reader: RowReader
+    ) -> None:
+        id = root_of(tree.id)
         if name not in self.catalog.served and not self.catalog.is_rewrapped(machine, name, reader):
             raise Unreadable(f"cannot open the run {id!r}: it belongs to another {name}")
         self.catalog.check_owner(id, machine, reader)
+        if why := self.catalog.lacks_tool(tree, reader, self.host.now()):
+            raise Unreadable(f"cannot open the run {id!r}: {why}")
 
     def _serve(self, name: str, machine: AnyMachine) -> None:
         if name in self._queues or self.closing:

@@ -47,7 +47,7 @@ MAX_LOADED = 1_000  # runs. The SDK caches as many workflows.
 BATCH_CHARS, BATCH_SECONDS = 50_000, 0.1  # A batch takes no more steps after either limit.
 MAX_TASKS = 5_000  # Their commands must fit a payload, so a run with a long id gets fewer.
 
-OwnerCheck: TypeAlias = Callable[[str, RowReader], None]  # raises unless a run is this machine's
+OwnerCheck: TypeAlias = Callable[[RunTree, RowReader], None]  # raises if a run is for other code
 
 
 class StepActivity:
@@ -88,8 +88,8 @@ class StepActivity:
         with opening_run(id):
             records = list(map(BatchRecord.loads, texts))
         reader = read_rows(id, (row for stored in records for row in stored.rows))
-        self._check(id, reader)
-        runner = BatchRunner(self._host, self._blobs, load_tree(self._machine, id, reader), reader)
+        self._check(tree := load_tree(self._machine, id, reader), reader)
+        runner = BatchRunner(self._host, self._blobs, tree, reader)
         for stored in records:
             runner.metadata.apply(stored)
         runner.start_new_timers(reader)

@@ -135,8 +135,8 @@ class TaskActivity:
         except (StoreError, Unreadable) as error:
             log.warning("the task %s is left to another worker: %s", key, error)
             return None
-        run, work = tree.runs[parent_of(key)], asyncio.current_task()
-        if not (work and (found := find_task(run, key))):  # The run has cancelled the task.
+        run, work = tree.runs.get(parent_of(key)), asyncio.current_task()
+        if not (work and run and (found := find_task(run, key))):  # The run has cancelled the task.
             return InboxItem("lost", key=key)
         if self._draining:
             return None
@@ -192,9 +192,9 @@ class TaskActivity:
         """Load the task's run, and its ancestors if spans need them. One step's tasks share it."""
         tree, run = self._trees.get(history), parent_of(key)
         if not (tree and find_task(tree.runs.get(run), key)):
-            self._check(history.id, history.reader)
             runs = [*lineage(run)][::-1] if tracing.tracer else [run]
-            tree = self._trees[history] = history.load_runs(self._machine, runs)
+            self._check(tree := history.load_runs(self._machine, runs), history.reader)
+            self._trees[history] = tree
         return tree
 
 
