@@ -234,7 +234,7 @@ async def test_another_agent_of_the_same_class_refuses_a_run(deploy, name):
     ops = Operator()
     await waiting(deploy, ops.agent(), name)
     async with deploy(ReAct(ops.model, system="You are triage.", tools=[route])) as runtime:
-        with pytest.raises(Unreadable, match="belongs to another ReAct, with the tools .*name"):
+        with pytest.raises(Unreadable, match=r"belongs to another ReAct, with the tools .*name"):
             await runtime.get(name)
         deciding = asyncio.create_task(runtime.store.decide(name, Decision(True)))
         assert "another ReAct" in (await reaches(runtime, name, "unreadable")).error

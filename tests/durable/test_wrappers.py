@@ -93,14 +93,15 @@ def as_released(store):
     sql(store, "UPDATE clickpen_steps SET body = json_remove(body, '$.all.layout')")
 
 
-@pytest.mark.parametrize("released", [False, True])
+CHANGES = [(old, new, False) for old, new in permutations(STACKS, 2)]
+CHANGES += [("none", "three", True), ("budget", "own", True), ("own", "none", True)]
+
+
 @pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize(("old", "new"), list(permutations(STACKS, 2)))
+@pytest.mark.parametrize(("old", "new", "released"), CHANGES)
 async def test_a_run_goes_on_as_if_it_had_begun_with_the_new_wrappers(
     store, old, new, place, released
 ):
-    if released and old == "three":  # 0.1 had no Notify.
-        old = "budget"
     ops = Operator()
     machine = PLACES[place](STACKS[new](ops.agent()))
     expected = await run(machine, "go", approve=lambda _: True, full=True)

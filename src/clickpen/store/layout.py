@@ -98,11 +98,13 @@ def differs_in_wrappers(machine: AnyMachine, name: str, reader: RowReader) -> bo
     """Return True if a run is stored under its class's name, and differs only in wrappers."""
     labels = [type(member).__name__ for member in wrapper_stack(machine)]
     if not (layout := reader.layout):
-        return name in labels or was_wrapper(layout, reader.root.frames[0])
+        like_a_class = name.isidentifier() and name[0].isupper()
+        return name in labels or (like_a_class and was_wrapper(layout, reader.root.frames[0]))
     core = ""
     while core in layout.get("wrappers", ()):
         core = layout.get("shared", {}).get(inner := joined(core, "flow"), inner)
-    return bool(layout["flows"][""] == name and layout["flows"][core] == labels[-1])
+    class_names = layout["flows"][""], reader.document.get("was")
+    return name in class_names and layout["flows"][core] == labels[-1]
 
 
 def _tool_names(machine: AnyMachine) -> Iterator[str]:

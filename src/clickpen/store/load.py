@@ -127,7 +127,12 @@ class _Loader:
             ours = layout.get("defaults", {})
             added = {tag: ours.get(tag, {}) | fields for tag, fields in self._added.items()}
             layout = layout | {"defaults": ours | added}
-        carried = {"layout": layout, "kept": self._kept, "not": self._reader.document.get("not")}
+        carried = {"layout": layout, "kept": self._kept}
+        carried |= {
+            key: self._reader.document[key]
+            for key in ("not", "was")
+            if key in self._reader.document
+        }
         return {key: value for key, value in carried.items() if value}
 
     def tree(self, id: str) -> RunTree:

@@ -154,8 +154,10 @@ class TemporalBackend:
         self, name: str, machine: AnyMachine, tree: RunTree, reader: RowReader
     ) -> None:
         id = root_of(tree.id)
-        if name not in self.catalog.served and not self.catalog.is_rewrapped(machine, name, reader):
-            raise Unreadable(f"cannot open the run {id!r}: it belongs to another {name}")
+        if name not in self.catalog.served:
+            if not self.catalog.is_rewrapped(machine, name, reader):
+                raise Unreadable(f"cannot open the run {id!r}: it belongs to another {name}")
+            reader.carried["was"] = name  # The layout will no longer show that this is a class.
         self.catalog.check_owner(id, machine, reader)
         if why := self.catalog.lacks_tool(tree, reader, self.host.now()):
             raise Unreadable(f"cannot open the run {id!r}: {why}")
