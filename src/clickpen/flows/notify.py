@@ -72,7 +72,8 @@ class Notify(Machine[In, Any, R, Any], Generic[In, R]):
         """Tell of what waits already, since it may have begun to wait before this was added."""
         places = [request.id.removeprefix(root_of(request.id)) for request in running.waiting]
         timers = [timeout(f"remind {place}", 0, (place, 0, 0)) for place in places]
-        return goto(self.working, delegate(self.flow, None), *timers, data=None)  # type: ignore[arg-type]
+        ignored: Any = None
+        return goto(self.working, delegate(self.flow, ignored), *timers, data=None)
 
     @state(runs=["flow"])
     def working(self, event: Event, partial: Any) -> Next[Any]:
