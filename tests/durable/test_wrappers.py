@@ -26,8 +26,9 @@ from clickpen import (
     state,
     task,
 )
-from clickpen.flows import BudgetExceeded, GetAnswer, GetChain, Rewrite, Wrapper, as_chain
+from clickpen.flows import BudgetExceeded, GetAnswer, GetChain, Rewrite, SendBack, Wrapper, as_chain
 from clickpen.llm import Usage
+from clickpen.rules import rule
 from clickpen.store import Unreadable
 from clickpen.supervision import Child, Supervisor
 from tests.durable.operators import Operator, boss
@@ -290,3 +291,22 @@ async def test_a_served_agent_refuses_the_run_of_one_that_was_started_beside_it(
             await runtime.get("r")
     async with Runtime(store=store, machines={"ReAct": served}) as runtime:
         assert await (await runtime.get("r")).approvals()
+
+
+async def test_a_new_rule_judges_a_call_that_was_waiting(store):
+    @rule("restart")
+    def frozen():
+        return SendBack("not today")
+
+    await stored(store, boss((ops := Operator()).agent()))
+    outcome = await approved(store, Guardrail(boss(ops.agent()), rules=[frozen]))
+    assert ("not today" in outcome.output, ops.keys) == (True, [])
+
+
+async def test_rules_can_be_removed(store):
+    @rule("restart")
+    def anything():
+        return None
+
+    await stored(store, Guardrail(boss(Operator().agent()), rules=[anything]))
+    assert (await approved(store, boss(Operator().agent()))).output == "restarted"

@@ -35,7 +35,14 @@ from clickpen.flows.protocol import (
 )
 from clickpen.flows.rule import Rule, checked_rules
 from clickpen.flows.verdicts import Block, Blocked, Rewrite, SendBack
-from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for, input_so_far, takes_text
+from clickpen.flows.wrapper import (
+    Wrapper,
+    as_chain,
+    check_flow,
+    input_for,
+    input_so_far,
+    takes_text,
+)
 from clickpen.injection import call_with_context, unwrap, without_memory
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelRefused
