@@ -202,6 +202,24 @@ async def test_a_secret_that_a_hook_removes_is_not_stored(store):
     assert "hunter2" not in stored
 
 
+@pytest.mark.parametrize("level", [logging.INFO, logging.DEBUG])
+async def test_a_secret_that_a_hook_removes_is_logged_only_to_debug(caplog, level):
+    async def connect() -> str:
+        raise ConnectionError("postgres://app:hunter2@db")
+
+    agent = ReAct(ScriptedModel(calls(("connect", {})), "ok"), tools=[connect], after_tool=[hide])
+    with caplog.at_level(level, "clickpen"):
+        await run(agent, "Go")
+    assert "connect failed: ConnectionError: postgres://app:***@db" in caplog.text
+    assert ("hunter2" in caplog.text) == (level == logging.DEBUG)
+
+
+async def test_a_hook_that_sets_a_replys_message_to_text_is_told_what_to_write():
+    agent = ReAct(ScriptedModel("ok"), after_model=[lambda reply: replace(reply, message="hi")])
+    with pytest.raises(TypeError, match="message is an Assistant, not str"):
+        await run(agent, "Go")
+
+
 async def test_a_result_is_withheld_if_its_hook_fails(caplog):
     def broken(result, call):
         raise KeyError(call.name)

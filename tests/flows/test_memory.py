@@ -6,9 +6,20 @@ from dataclasses import dataclass, field, replace
 import pytest
 from pydantic import BaseModel
 
-from clickpen import Conversation, Memory, ReAct, ToolReturn, run, tool
-from clickpen.flows import FlowTool
-from clickpen.llm import Document, Image, ToolResult
+from clickpen import (
+    Answer,
+    Chain,
+    Conversation,
+    Memory,
+    Orchestrate,
+    ReAct,
+    Reflect,
+    ToolReturn,
+    run,
+    tool,
+)
+from clickpen.flows import Critique, FlowTool
+from clickpen.llm import Document, Image, ModelError, ToolResult
 from clickpen.testing import ScriptedModel, calls, explore
 from tests.flows.shop import Restarting, now, results
 
@@ -36,6 +47,37 @@ async def test_parallel_calls_lose_no_update_and_the_prompt_reads_them():
     outcome = await run(ReAct(model, tools=[note], system=prompt), "Go", full=True)
     assert [chain.system for chain in model.chains] == ["Notes: ", "Notes: a, b, c"]
     assert outcome.chain.memory_of(Notes) == Notes(("a", "b", "c"))
+
+
+async def test_the_parts_of_an_orchestration_share_a_memory_even_if_one_fails():
+    worker = ScriptedModel(noting("a"), ModelError("no"), noting("b"), "ok")
+    planner = ScriptedModel('{"value": ["one", "two"]}', "merged")
+    flow = Orchestrate(planner, ReAct(worker, tools=[note]))
+    outcome = await run(flow, Chain().user("Go").with_memory(Notes(("old",))), full=True)
+    assert outcome.chain.memory_of(Notes) == Notes(("old", "a", "b"))
+
+
+async def test_parts_that_only_read_a_memory_run_side_by_side():
+    async def slowly(chain):
+        await asyncio.sleep(1)
+        return chain.system
+
+    planner = ScriptedModel('{"value": ["one", "two"]}', lambda chain: chain[-1].text)
+    flow = Orchestrate(planner, Answer(ScriptedModel(slowly, slowly), system=prompt))
+    merged = await run(flow, Chain().user("Go").with_memory(Notes(("old",))))
+    assert (merged.count("Notes: old"), now()) == (2, 1)
+
+
+async def test_a_critic_reads_the_memory():
+    model = ScriptedModel('{"feedback": "", "accepted": true}')
+    critic = Answer(model, system=prompt, output=Critique)
+    await run(Reflect(ReAct(ScriptedModel(noting("a"), "ok"), tools=[note]), critic), "Go")
+    assert model.chains[0].system == "Notes: a"
+
+
+def test_a_chain_takes_a_memorys_value_and_not_its_class():
+    with pytest.raises(TypeError, match=r"with_memory\(Notes\(\)\)"):
+        Chain().with_memory(Notes)
 
 
 async def test_calls_that_share_no_memory_still_run_side_by_side():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from clickpen import Answer, Budget, Chain, Conversation, Model, ReAct, Runtime, run
+from clickpen import Answer, Budget, Chain, Conversation, Guardrail, Model, ReAct, Runtime, run
 from clickpen.flows import BudgetExceeded
 from clickpen.flows.summary import chain_tokens
 from clickpen.llm import Assistant, ChainTooLong, ModelError, Reply, ToolCall, ToolResult, Usage
@@ -73,8 +73,36 @@ async def test_a_chain_that_the_model_refuses_is_summarised_if_summaries_are_on(
     if summarize_at:
         assert await run(agent, TASK) == "done"
     else:
-        with pytest.raises(ChainTooLong):
+        with pytest.raises(ChainTooLong, match=r"^too long\. .* give it summarize_at="):
             await run(agent, TASK)
+
+
+@pytest.mark.parametrize("value", [True, "100k"])
+def test_summarize_at_is_a_number(value):
+    with pytest.raises(TypeError, match="a number of tokens"):
+        reader(Reader(1), summarize_at=value)
+
+
+async def test_a_request_after_a_summary_of_every_reply_is_not_the_first():
+    async def write(text: str) -> None: ...
+
+    seen = []
+    model = ScriptedModel(calls(("write", {"text": "word " * 1_000})), "One.", "Two.", "done")
+    hooks = [lambda request: seen.append((request.purpose, request.first))]
+    assert (
+        await run(ReAct(model, tools=[write], summarize_at=900, before_model=hooks), TASK) == "done"
+    )
+    assert [first for purpose, first in seen if purpose == "reply"] == [True, False]
+
+
+async def test_a_guardrail_that_withholds_a_summary_keeps_the_earlier_turns():
+    asked = Chain().user("Hi").assistant("Hello").user("I am Ada.").assistant("Noted.").user(TASK)
+    model = Reader(12, summary="unchecked")
+    guarded = Guardrail(reader(model, summarize_at=2_000), output=[lambda answer: None])
+    chain = (await run(guarded, asked, full=True)).chain
+    assert model.summaries and chain[:5] == list(asked)
+    assert [type(message) for message in chain[5:7]] == [Assistant, ToolResult]
+    assert chain[-1].text == "done" and "unchecked" not in repr(list(chain))
 
 
 async def test_a_chain_far_over_the_window_is_summarised_in_parts_that_leave_nothing_out():

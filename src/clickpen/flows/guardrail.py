@@ -34,6 +34,7 @@ from clickpen.flows.protocol import (
     builtin_task,
 )
 from clickpen.flows.rule import Rule, checked_rules
+from clickpen.flows.summary import with_history
 from clickpen.flows.verdicts import Block, Blocked, Rewrite, SendBack
 from clickpen.flows.wrapper import (
     Wrapper,
@@ -190,6 +191,8 @@ class Guardrail(Wrapper[Any, GuardrailData, Any]):
 
     def _redacted_chain(self, data: GuardrailData) -> Chain:
         """Return the chain without the model's unchecked text of this run. Tool calls stay."""
+        if data.asked:  # An agent's summary is unchecked too, so the history must come back.
+            data = replace(data, chain=with_history(data.chain, data.asked))
         trusted = Counter(data.asked or ())
         kept: list[Message] = []
         for message in data.chain:

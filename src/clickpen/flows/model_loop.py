@@ -14,7 +14,7 @@ from typing_extensions import TypeVar
 
 from clickpen.core.actions import consult, emit, internal, postpone, reply, task
 from clickpen.core.current_step import skip_consult
-from clickpen.core.errors import Failure, format_error
+from clickpen.core.errors import Failure, format_error, replace_error
 from clickpen.core.events import Call, Done, Event, Failed, Internal, Request
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import SAME, Next, fail, goto, keep
@@ -53,6 +53,7 @@ T = TypeVar("T", covariant=True, default=str)
 MAX_CUT_OFFS = 3  # replies in a row that end at the token limit
 MAX_OVERFLOWS = 5  # summaries in a row after `ChainTooLong`; each at least halves the chain
 _BEFORE_MODEL, _STEERING, _AFTER_MODEL = BeforeModel(), Steering(), AfterModel(Usage())
+_SUMMARY_ADVICE = "To have the agent summarise its chain, give it summarize_at=TOKENS."
 _RESEND = consult(_BEFORE_MODEL, key="resend")
 
 
@@ -78,6 +79,8 @@ class ModelLoop(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
     _direct: bool = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
+        if isinstance(self.summarize_at, bool | str):
+            raise TypeError(f"summarize_at is a number of tokens, not {self.summarize_at!r}")
         for name, limit in ("max_result", self.max_result), ("summarize_at", self.summarize_at):
             if limit is not None and not limit >= 1:
                 raise ValueError(f"{name} is at least 1, not {limit}")
@@ -175,13 +178,20 @@ class ModelLoop(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
         model, toolset, output = as_model(self.model), self._toolset, self.typed_output()
         tools = toolset.all if with_tools else ()
         typed = output is not str and with_tools and self._direct
-        if not (self._requester.hooks or toolset.hides_some or typed):
-            return await complete(model, chain, list(tools), None, self.progress)
-        offer = parser_for(output) if typed else None
-        request = ModelRequest(chain, tools, model)
-        return await self._requester.send(
-            request, self.context, self.progress, offer=offer, priced=bool(budget)
-        )
+        try:
+            if not (self._requester.hooks or toolset.hides_some or typed):
+                return await complete(model, chain, list(tools), None, self.progress)
+            offer = parser_for(output) if typed else None
+            request = ModelRequest(chain, tools, model)
+            return await self._requester.send(
+                request, self.context, self.progress, offer=offer, priced=bool(budget)
+            )
+        except ChainTooLong as error:
+            if self.summarize_at:
+                raise
+            advised = replace_error(error)  # A script may raise the same error again.
+            advised.args = (f"{str(error).rstrip('.')}. {_SUMMARY_ADVICE}",)
+        raise advised
 
     @task_kind("model")
     async def ask_summary(

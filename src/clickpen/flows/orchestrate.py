@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Annotated, Any
 
 from clickpen.core.actions import delegate, emit, spawn
+from clickpen.core.blueprint import blueprint
 from clickpen.core.errors import Crashed
 from clickpen.core.events import Done, Event, Failed
 from clickpen.core.machine import AnyMachine
@@ -15,8 +16,9 @@ from clickpen.core.moves import Next, goto, keep
 from clickpen.core.orders import Action
 from clickpen.core.states import state
 from clickpen.flows.answer import Answer
+from clickpen.flows.model_loop import ModelLoop
 from clickpen.flows.protocol import Outcome
-from clickpen.flows.wrapper import Wrapper, as_chain, as_model, check_flow, input_for
+from clickpen.flows.wrapper import Wrapper, as_chain, as_model, check_flow, input_for, memory_for
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Usage, User
 from clickpen.llm.model import Model
@@ -45,6 +47,7 @@ class OrchestrateData(Outcome[Any]):
     depth: int = 0
     subtasks: tuple[str, ...] = ()
     ended: dict[int, str | Exception] = field(default_factory=dict)
+    in_order: bool = False  # True if each part starts when the one before it ends
 
 
 class Orchestrate(Wrapper[str | Chain | SubtaskInput, OrchestrateData, str]):
@@ -101,15 +104,23 @@ class Orchestrate(Wrapper[str | Chain | SubtaskInput, OrchestrateData, str]):
         if len(texts) < 2:
             unsplit = delegate(self.worker, input_for(self.worker, data.chain), key="whole")
             return goto(self.working, unsplit, data=data)
-        actions: list[Action] = []
-        depth, deeper = data.depth + 1, data.depth + 1 < self.max_depth
+        data = replace(data, subtasks=texts, in_order=_changes_memory(self.worker))
+        numbers = range(1 if data.in_order else len(texts))
+        actions = [action for number in numbers for action in self._start_part(data, number)]
+        return goto(self.working, *actions, data=data)
+
+    def _start_part(self, data: OrchestrateData, number: int) -> list[Action]:
+        assert self.worker
+        text, depth = data.subtasks[number], data.depth + 1
         files = [file for m in data.chain if isinstance(m, User) for file in m.attachments]
-        for number, text in enumerate(texts):
-            chain = Chain(data.chain.system).user(text, *files)
-            input = SubtaskInput(chain, depth) if deeper else input_for(self.worker, chain)
-            start = spawn(self if deeper else self.worker, input, key=str(number))
-            actions += [emit(Subtask(text, depth)), start]
-        return goto(self.working, *actions, data=replace(data, subtasks=texts))
+        chain = Chain(data.chain.system).user(text, *files)
+        chain, deeper = (
+            chain.with_memory(*memory_for(self.worker, data.chain)),
+            depth < self.max_depth,
+        )
+        input = SubtaskInput(chain, depth) if deeper else input_for(self.worker, chain)
+        start = spawn(self if deeper else self.worker, input, key=str(number))
+        return [emit(Subtask(text, depth)), start]
 
     @state(to=["merging", "done"], runs=["worker"])
     def working(self, event: Event, data: OrchestrateData) -> Next[OrchestrateData]:
@@ -124,8 +135,13 @@ class Orchestrate(Wrapper[str | Chain | SubtaskInput, OrchestrateData, str]):
             case _:
                 return self.otherwise("working", event, data)
         data = replace(data, ended=data.ended | {int(key): ended})
+        outcome = event.value if isinstance(event, Done) else event.partial
+        if data.in_order and self.worker and isinstance(outcome, Outcome):
+            memory = memory_for(self.worker, outcome.chain)
+            data = replace(data, chain=data.chain.with_memory(*memory))
         if len(data.ended) < len(data.subtasks):
-            return keep(data=data)
+            actions = self._start_part(data, len(data.ended)) if data.in_order else []
+            return keep(*actions, data=data)
         first, all_failed = data.ended[0], not any(isinstance(r, str) for r in data.ended.values())
         if all_failed and isinstance(first, Exception):
             return self.give_up("working", first, replace(data, ended={}))
@@ -155,6 +171,13 @@ class Orchestrate(Wrapper[str | Chain | SubtaskInput, OrchestrateData, str]):
     def _finish_as_text(self, data: OrchestrateData, result: object) -> Next[OrchestrateData]:
         data = self.merge_result(data, result)
         return self.finish(replace(data, output=represent(data.output)))
+
+
+def _changes_memory(worker: AnyMachine) -> bool:
+    """Return True if a tool inside a worker may change a memory."""
+    machines = (info.machine for info in blueprint(worker).machines.values())
+    agents = (machine for machine in machines if isinstance(machine, ModelLoop))
+    return any(tool._changes for agent in agents for tool in agent._toolset.all)
 
 
 def _format_results(data: OrchestrateData) -> str:

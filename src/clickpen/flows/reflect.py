@@ -11,7 +11,7 @@ from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.states import state
 from clickpen.flows.answer import Answer
 from clickpen.flows.protocol import AfterModel, LimitReached, Outcome, Steering, builtin_task
-from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for
+from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for, memory_for
 from clickpen.injection import call_with_context, without_memory
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Usage
@@ -83,7 +83,7 @@ class Reflect(Wrapper[str | Chain, ReflectData, Any]):
         draft = represent(data.output)
         prompt = fill_prompt(self.review, question=data.chain.question, draft=draft)
         if isinstance(critic, Machine):
-            input = input_for(critic, as_chain(prompt))
+            input = input_for(critic, as_chain(prompt).with_memory(*memory_for(critic, data.chain)))
             review = delegate(critic, input, key="critic", progress="mute")
         else:
             review = task(self.criticise, data.output, idempotent=True)

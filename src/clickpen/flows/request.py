@@ -166,6 +166,11 @@ class Requester:
         usage = reply.usage  # No hook can hide a request's cost from a budget.
         for hook in self._after:
             reply = _checked(await hook.call(context, reply), reply, "after_model")
+        if not isinstance(reply.message, Assistant):
+            raise TypeError(
+                f"a Reply's message is an Assistant, not {type(reply.message).__name__}: write "
+                "replace(reply, message=replace(reply.message, text=...))"
+            )
         return reply if reply.usage is usage else replace(reply, usage=usage)
 
     def _model(self, model: Model | str) -> Model:

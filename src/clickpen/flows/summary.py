@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from clickpen.flows.doubts import MAX_DOUBTS, doubts_in
 from clickpen.llm.chain import Chain
@@ -62,6 +63,8 @@ class SummaryJob:
         if first is not None and chain_tokens([messages[first]]) <= self.room // 4:
             pinned.add(first)  # In a long conversation, the first message often states the task.
         start = start.add(*(messages[index] for index in sorted(pinned) if index < self.end))
+        if _has_reply(messages) and not _has_reply([*start, *recent]):
+            start = start.add(Assistant())  # This marks the reply, and providers leave it out.
         start = start.note(fill_prompt(lead, summary=self.text))
         kept = doubts_in(messages[self.end :])
         for doubt in [doubt for doubt in doubts_in(messages) if doubt not in kept][-MAX_DOUBTS:]:
@@ -107,12 +110,30 @@ def plan_summary(
     return SummaryJob(room, end, max(room, MIN_PART), forced)
 
 
+def with_history(chain: Chain, asked: Chain) -> Chain:
+    """Return a run's chain with its input `asked` whole, if a summary has replaced a part of it."""
+    question, messages = next(filter(_is_question, reversed(asked.messages)), None), list(chain)
+    if messages[: len(asked)] == list(asked) or question is None or question not in messages:
+        return chain
+    before = set(asked)
+    if not any(isinstance(m, User) and m.note and m not in before for m in messages):
+        return chain
+    since = messages[len(messages) - messages[::-1].index(question) :]
+    return replace(chain, messages=asked.messages).add(*since)
+
+
 def chain_tokens(messages: Iterable[Message]) -> int:
     return sum(message_tokens(message, estimate_tokens) for message in messages)
 
 
 def _is_question(message: Message) -> bool:
     return isinstance(message, User) and not message.note
+
+
+def _has_reply(messages: Sequence[Message]) -> bool:
+    """Return True if the model has spoken since the user last did."""
+    since = takewhile(lambda message: not _is_question(message), reversed(messages))
+    return any(isinstance(message, Assistant) for message in since)
 
 
 def _pinned(messages: Sequence[Message], steered: int) -> set[int]:

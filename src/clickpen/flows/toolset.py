@@ -15,6 +15,7 @@ from clickpen.core.errors import Crashed, OutcomeUnknown, Raised
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.flows.doubts import NOT_RUN
 from clickpen.flows.flow_tool import FlowTool
+from clickpen.flows.wrapper import memory_types_in
 from clickpen.functions import TOOL_MARK, InvalidArguments, mark
 from clickpen.injection import Injector, MemoryScope, hooks_of
 from clickpen.llm.chain import Chain
@@ -84,14 +85,7 @@ class Toolset:
 
     @cached_property
     def _flow_memories(self) -> dict[str, list[type]]:
-        from clickpen.core.blueprint import blueprint
-
-        def of(flow: AnyMachine) -> list[type]:
-            machines = (info.machine for info in blueprint(flow).machines.values())
-            methods = (getattr(machine, "memory_types", tuple) for machine in machines)
-            return list(dict.fromkeys(cls for method in methods for cls in method()))
-
-        return {name: of(flow) for name, flow in self.flows.items()}
+        return {name: memory_types_in(flow) for name, flow in self.flows.items()}
 
     @cached_property
     def _scheduled(self) -> set[str]:
@@ -188,7 +182,9 @@ class Toolset:
             else:
                 text = await tool.run(call.arguments, context=context, key=key)
         except (Exception, SystemExit) as error:
-            _logger().info("the tool %s failed", tool.name, exc_info=True)
+            # A traceback may hold what a hook removes, so with hooks it is logged only to debug.
+            log = _logger().debug if self.hooks else _logger().info
+            log("the tool %s failed", tool.name, exc_info=True)
             if not isinstance(error, OutcomeUnknown):
                 result = error_result(call.id, error)
             elif self.hooks:  # Its text would be stored and traced without passing the hooks.
@@ -220,6 +216,8 @@ class Toolset:
             ended = "succeeded" if result.status == "done" else "failed"
             text = f"The call {ended}, but its result is withheld: a hook failed with "
             shown = ToolResult(call.id, text + f"{type(error).__name__}.", result.error)
+        if result.status == "failed":
+            _logger().info("the tool %s failed: %s", call.name, self.truncate(shown.text))
         return self.finished(replace(shown, call_id=call.id, status=result.status), changed)
 
     def finished(self, result: ToolResult, changed: tuple[Any, ...] = ()) -> ToolResult:
@@ -260,4 +258,4 @@ def _checked(returned: object, given: ToolResult) -> ToolResult:
             f"a hook in after_tool returns a ToolResult or None, not {type(returned).__name__}: "
             "make a changed copy with dataclasses.replace(result, text=...)"
         )
-    return returned
+    return replace(returned, attachments=tuple(returned.attachments or ()))

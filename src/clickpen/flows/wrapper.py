@@ -196,6 +196,20 @@ def input_for(flow: AnyMachine, chain: Chain) -> str | Chain:
     return "\n\n".join([chain.question, *reversed(notes)]).strip()
 
 
+def memory_types_in(flow: AnyMachine) -> list[type]:
+    """Return the classes that a flow, or any flow inside it, takes as `Memory[...]`."""
+    from clickpen.core.blueprint import blueprint  # Importing an agent does not load it.
+
+    machines = (info.machine for info in blueprint(flow).machines.values())
+    methods = (getattr(machine, "memory_types", tuple) for machine in machines)
+    return list(dict.fromkeys(cls for method in methods for cls in method()))
+
+
+def memory_for(flow: AnyMachine, chain: Chain) -> list[object]:
+    """Return the values in a chain's memory that a flow takes."""
+    return [value for value in chain.memory if type(value) in memory_types_in(flow)]
+
+
 def gets_text(flow: AnyMachine) -> bool:
     """Return True if `input_for` gives this flow the question in place of the chain."""
     return takes(flow, "") and (not takes(flow, Chain()) or takes(flow, object()))

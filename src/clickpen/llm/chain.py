@@ -100,6 +100,8 @@ class Chain:
 
     def with_memory(self, *values: object) -> Chain:
         """Return this chain with these values in its memory, in place of others of their class."""
+        if cls := next((value for value in values if isinstance(value, type)), None):
+            raise TypeError(f"with_memory takes a value, as in with_memory({cls.__name__}())")
         memory = {type(value): value for value in (*self.memory, *values)}
         return replace(self, memory=tuple(memory.values()))
 

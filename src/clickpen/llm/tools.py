@@ -407,7 +407,8 @@ def toolbox(functions: Iterable[Callable[..., Any] | Tool]) -> dict[str, Tool]:
         if isinstance(function, Mapping):
             raise TypeError(
                 "a tool is a function, not its JSON schema: pass the function itself, "
-                "and the schema is made from its annotations and docstring"
+                "and the schema is made from its annotations and docstring. Or use "
+                "Tool.from_schema, or HostedTool for one that the provider runs"
             )
         if isinstance(function, Iterable) and not (callable(function) or isinstance(function, str)):
             raise TypeError(f"{function!r:.60} is several tools: unpack it, as in tools=[*them]")
