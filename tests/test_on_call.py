@@ -131,7 +131,7 @@ def tools_offered(model, prompt):
 
 @posix
 def test_production_is_restarted_once_through_two_kills_and_a_deploy(deployed, ops, model):
-    with deployed({"restart, logs]": "restart]"}) as client:
+    with deployed({"Budget(team, requests=20)": "team", "restart, logs]": "restart]"}) as client:
         assert report_outage(client, GLOBEX)["text"] == "Which environment?"
         assert tools_offered(model, "servers of globex") == {"ask_user", "status"}
         question = report_outage(client)
