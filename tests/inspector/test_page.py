@@ -126,7 +126,8 @@ def test_chat_then_kill_the_server_start_it_again_and_approve(page, tmp_path, mo
         expect(chain).to_contain_text("How can I help?")
         say(page, "Please refund order 1042")
         expect(waits).to_contain_text("it is above $100")
-        expect(lit(page)).to_have_text(["working", "answering", "spending", "approving", "waiting"])
+        nested = ["working", "answering", "working", "spending", "working", "approving"]
+        expect(lit(page)).to_have_text(nested)
         expect(page.locator("#runs")).to_contain_text("Waits for approval: refund")
         server.kill()
         server.wait()
