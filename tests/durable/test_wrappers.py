@@ -310,3 +310,15 @@ async def test_rules_can_be_removed(store):
 
     await stored(store, Guardrail(boss(Operator().agent()), rules=[anything]))
     assert (await approved(store, boss(Operator().agent()))).output == "restarted"
+
+
+async def test_a_worker_adopts_only_a_rewrapped_run_that_is_clearly_its_own(store):
+    await stored(store, (ops := Operator()).agent(system="Be brief."))
+    async with Runtime(store=store) as runtime:
+        await runtime.store.decide("r", Decision(True))
+    other = budget(ops.agent(restart=False, system="Be kind."))
+    for machine, listed in (other, ("ReAct", "running")), (budget(ops.agent()), ("Budget", "done")):
+        async with Runtime(store=store, machines=[machine]) as runtime:
+            await asyncio.sleep(100)
+            info = await runtime.store.run("r")
+        assert (info.machine, info.status) == listed

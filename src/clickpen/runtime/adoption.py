@@ -1,11 +1,12 @@
 """Finds the stored runs whose machine's name has changed with its outermost wrapper.
 
-A run is looked at only if it is due at two searches in a row with no step between them. So a worker
-that still serves the old name always comes first.
+A run is looked at once it has been due for `HEAD_START` with no step. So a worker that still serves
+the old name comes first.
 """
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Callable
 
 from clickpen.runtime.catalog import MachineCatalog
@@ -15,6 +16,8 @@ from clickpen.store.commits import DueRun
 from clickpen.store.database import PAGE, DbThread
 from clickpen.store.errors import StoreError, Unreadable
 from clickpen.store.load import read_rows
+
+HEAD_START = 0.5  # seconds, or ten polls of another worker
 
 
 class Adoption:
@@ -26,31 +29,43 @@ class Adoption:
         claim: Callable[[DueRun], None],
     ) -> None:
         self._host, self._db_thread, self._catalog, self._claim = host, db_thread, catalog, claim
-        self._judged: dict[DueRun, bool] = {}  # False for a run that has been seen only once
+        self._look_at: dict[
+            DueRun, float
+        ] = {}  # when each is to be looked at, or inf if it has been
         self._search: asyncio.Task[None] | None = None
+        self._stopped = False
 
     def search(self) -> None:
-        if self._catalog.adopts and (self._search is None or self._search.done()):
+        idle = self._search is None or self._search.done()
+        if self._catalog.adopts and idle and not self._stopped:
             self._search = asyncio.create_task(self._run())
 
     def stop(self) -> None:
+        self._stopped = True
         if self._search:
             self._search.cancel()
 
     async def _run(self) -> None:
-        names, judged, after = list(self._catalog.served), {}, ""
         with contextlib.suppress(StoreError):  # Polling reports it.
             while True:
-                now = self._host.now()
-                page = await self._db_thread.read(commits.unserved_runs, names, now, after)
-                for due in page:
-                    if self._judged.get(due) is False:
+                runs, now = await self._unserved(), self._host.loop.time()
+                self._look_at = {due: self._look_at.get(due, now + HEAD_START) for due in runs}
+                for due in runs:
+                    if self._look_at[due] <= now:
                         await self._judge(due)
-                    judged[due] = due in self._judged
-                if len(page) < PAGE:
-                    break
-                after = page[-1].id
-            self._judged = judged
+                        self._look_at[due] = math.inf
+                if min(self._look_at.values(), default=math.inf) == math.inf:
+                    return
+                await asyncio.sleep(HEAD_START)
+
+    async def _unserved(self) -> list[DueRun]:
+        names, now = list(self._catalog.served), self._host.now()
+        runs: list[DueRun] = []
+        page = await self._db_thread.read(commits.unserved_runs, names, now, "")
+        while len(page) == PAGE:
+            runs += page
+            page = await self._db_thread.read(commits.unserved_runs, names, now, page[-1].id)
+        return runs + page
 
     async def _judge(self, due: DueRun) -> None:
         catalog = self._catalog

@@ -44,7 +44,7 @@ class StoreBackend:
     def __init__(self, store: Store, worker: Worker, grace: float) -> None:
         self.host, self.store, self.worker, self._grace = worker.host, store, worker, grace
         self.catalog, self._db_thread = worker.catalog, worker.db_thread
-        store._on_change = worker.poll_now
+        store._on_change = worker.on_store_change
 
     @classmethod
     async def open(

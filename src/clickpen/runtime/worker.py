@@ -78,7 +78,11 @@ class Worker:
 
     async def open(self) -> None:
         await self._heartbeat.start()
+        self.on_store_change()
+
+    def on_store_change(self) -> None:
         self.poll_now()
+        self._adoption.search()
 
     def loaded(self, id: str) -> DurableProcess | None:
         process = self.host.processes.get(id)

@@ -12,13 +12,13 @@ import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum, Flag
 from functools import cached_property, lru_cache, partial
-from operator import attrgetter, itemgetter
-from typing import Any, TypeAlias, get_args
+from operator import attrgetter
+from typing import Any, get_args
 from uuid import UUID
 from weakref import WeakKeyDictionary
 from zoneinfo import ZoneInfo
@@ -40,6 +40,7 @@ from clickpen.core.storable import (
 from clickpen.core.typecheck import is_model
 from clickpen.core.updates import Emitted, Retrying
 from clickpen.store.errors import Unreadable
+from clickpen.store.optional_fields import OptionalFields
 from clickpen.store.tags import class_name, is_library_class, qualified_tag, short_tag
 
 _ENGINE = {
@@ -49,10 +50,6 @@ _ENGINE = {
     *(Emitted, Retrying, Undelivered, Record, RecordedCall, Grant),
 }
 _CODECS: WeakKeyDictionary[Blueprint, "Codec"] = WeakKeyDictionary()
-
-Defaults: TypeAlias = dict[
-    str, dict[str, list[Any]]
-]  # by tag and field: [JSON], or [] if it varies
 
 REF = "$"  # the tag of a reference to a value that is written elsewhere
 
@@ -111,7 +108,7 @@ class Codec:
         self._migrations = [
             m.machine.migrate_value for m in members if overrides(type(m.machine), "migrate_value")
         ]
-        self._added: Defaults = {}  # the fields that other code has, and this lacks
+        self.optional = OptionalFields(self._classes)
         if len(self._classes) < len(self._tags):
             duplicate = Counter(self._tags.values()).most_common(1)[0][0]
             raise Unstorable(f"the machine declares two classes called {duplicate}: rename one")
@@ -125,40 +122,6 @@ class Codec:
         """Return the value that was written, or raise `Unreadable`, naming what no longer fits."""
         with as_unreadable():
             return self._read(json.loads(text))
-
-    def defaults(self) -> Defaults:
-        """Return the optional fields of the user's classes, for code that lacks those fields."""
-        found: Defaults = {}
-        for cls, tag in sorted(self._tags.items(), key=itemgetter(1)):
-            for name, default in () if is_library_class(cls) else _field_defaults(cls).items():
-                if default is not dataclasses.MISSING:
-                    found.setdefault(tag, {})[name] = []
-                    with suppress(Unstorable), as_unstorable():
-                        found[tag][name] = [self._write(item, name) for item in default]
-        return found
-
-    def learn_defaults(self, stored: Defaults) -> Defaults:
-        """Note the optional fields that other code has and this lacks, and return those."""
-        found = {}
-        for tag, fields in stored.items():
-            known = self.field_names(tag)
-            added = {name: value for name, value in fields.items() if name not in known}
-            if added and tag in self._classes:
-                found[tag] = added
-                self._added[tag] = self._added.get(tag, {}) | added
-        return found
-
-    def field_names(self, tag: str) -> set[str]:
-        return set(_field_defaults(self._classes[tag])) if tag in self._classes else set()
-
-    def added_fields(self, tag: str, stored: dict[str, Any]) -> dict[str, list[Any]]:
-        """Return the defaults of an object's stored fields that only other code has.
-
-        There are none if it also lacks a field of ours, since that may be a renamed field.
-        """
-        if tag not in self._added or self.field_names(tag) - stored.keys():
-            return {}
-        return {name: default for name, default in self._added[tag].items() if name in stored}
 
     def _write(self, value: Any, where: str) -> Any:
         cls = type(value)
@@ -212,8 +175,8 @@ class Codec:
         if tag == REF and resolve:
             return resolve(contents)
         if isinstance(contents, dict):
-            if tag in self._added and not lenient:
-                added = self.added_fields(tag, contents)
+            if tag in self.optional.foreign and not lenient:
+                added = self.optional.foreign_in(tag, contents)
                 contents = {k: item for k, item in contents.items() if added.get(k) != [item]}
             contents = {key: self._read(item, resolve, lenient) for key, item in contents.items()}
         elif isinstance(contents, list):
@@ -337,32 +300,6 @@ def fields_of(value: Any) -> dict[str, Any]:
 @lru_cache(maxsize=4096)
 def _field_names(cls: Any) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(cls))
-
-
-def _field_defaults(cls: Any) -> dict[str, Any]:
-    """Return each field's default in a list, which is empty if the default varies, or MISSING."""
-
-    def entry(default: Any, factory: Any) -> Any:
-        if factory in CONTAINERS:
-            return [factory()]
-        if factory is not None:
-            return []
-        return default if default is missing else [default]
-
-    missing = dataclasses.MISSING
-    if is_model(cls):
-        fields = cls.model_fields.items()
-        return {
-            name: missing if f.is_required() else entry(f.default, f.default_factory)
-            for name, f in fields
-        }
-    if dataclasses.is_dataclass(cls):
-        return {
-            f.name: entry(f.default, None if f.default_factory is missing else f.default_factory)
-            for f in dataclasses.fields(cls)
-        }
-    names = getattr(cls, "_fields", ()) if issubclass(cls, tuple) else ()
-    return {name: entry(cls._field_defaults.get(name, missing), None) for name in names}
 
 
 def is_frozen(cls: Any) -> bool:

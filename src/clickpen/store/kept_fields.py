@@ -22,12 +22,12 @@ def exchange_fields(
     if not isinstance(contents, dict):
         return node
     key = compact_json([*place, tag])
-    added = codec.added_fields(tag, contents)
+    added = codec.optional.foreign_in(tag, contents)
     fields = {name: item for name, item in contents.items() if name not in added}
     aside = kept.pop(key, {}) | {
         name: reader.expand(contents[name]) for name in added if added[name] != [contents[name]]
     }
-    for name in aside.keys() & codec.field_names(tag):
+    for name in aside.keys() & codec.optional.field_names(tag):
         fields.setdefault(name, aside.pop(name))
     if aside:
         kept[key] = aside

@@ -23,7 +23,7 @@ _LAYOUTS: WeakKeyDictionary[Blueprint, Layout] = WeakKeyDictionary()
 
 def layout_of(machine: AnyMachine) -> Layout:
     if (plan := blueprint(machine)) not in _LAYOUTS:
-        members = plan.machines.items()
+        members, codec = plan.machines.items(), codec_of(machine)
         machines = [info.machine for _, info in members]
         parts = ((joined(path, f), part.name) for path, info in members for f, part in info.parts)
         layout = {
@@ -32,7 +32,7 @@ def layout_of(machine: AnyMachine) -> Layout:
             "shared": {path: name for path, name in parts if path != name},
             "tools": sorted({name for member in machines for name in _tool_names(member)}),
             "prompts": sorted({text for member in machines for text in _prompt_digests(member)}),
-            "defaults": codec_of(machine).defaults(),
+            "defaults": codec.optional.own(codec.dumps),
         }
         _LAYOUTS[plan] = {key: value for key, value in layout.items() if value}
     return _LAYOUTS[plan]

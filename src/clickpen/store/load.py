@@ -115,7 +115,7 @@ class _Loader:
         self._machine, self._reader = machine, reader
         self._plan, self._codec = blueprint(machine), codec_of(machine)
         self._versions: dict[str, int] = reader.document["versions"]
-        self._added = self._codec.learn_defaults(reader.layout.get("defaults", {}))
+        self._added = self._codec.optional.learn(reader.layout.get("defaults", {}))
         self._kept = dict(reader.document.get("kept", {}))
         self._context: list[Any] | None = None
         self._check_versions()
