@@ -21,7 +21,7 @@ def opened_or_driver(request, tmp_path):
     return Driver if request.param == "driver" else opener(request, tmp_path)
 
 
-def opener(request, tmp_path):
+def opener(request, tmp_path, **store_options):
     if request.param == "memory":
         return lambda *machines: Runtime()
     if request.param == "temporal":
@@ -34,7 +34,7 @@ def opener(request, tmp_path):
     store = tmp_path / "runs.db"
     if request.param == "postgres":
         store = request.getfixturevalue("postgres").new_store()
-    return lambda *machines: Runtime(store=store, machines=machines)
+    return lambda *machines: Runtime(store=store, machines=machines, **store_options)
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Runs in flight meet new code, in both stores and on Temporal."""
 
 import asyncio
-import uuid
 from dataclasses import dataclass, make_dataclass, replace
 
 import pytest
@@ -16,7 +15,6 @@ from clickpen import (
     Machine,
     ReAct,
     Request,
-    Runtime,
     goto,
     keep,
     postpone,
@@ -26,6 +24,7 @@ from clickpen import (
 )
 from clickpen.flows import BudgetExceeded, SendBack
 from clickpen.store import Unreadable
+from tests.behaviour.conftest import opener
 from tests.durable.machines import Read, until
 from tests.durable.operators import Operator, boss
 
@@ -35,17 +34,7 @@ pytestmark = [pytest.mark.real_time, pytest.mark.in_memory]
 @pytest.fixture(params=["sqlite", "postgres", "temporal"])
 def deploy(request, tmp_path):
     """Returns a function that makes a worker of the same store or cluster."""
-    if request.param == "temporal":
-        from clickpen.temporal import TemporalRuntime
-
-        address, queue = request.getfixturevalue("cluster").address, uuid.uuid4().hex
-        return lambda *machines: TemporalRuntime(
-            address, machines=machines, task_queue=queue, lease=2
-        )
-    store = tmp_path / "runs.db"
-    if request.param == "postgres":
-        store = request.getfixturevalue("postgres").new_store()
-    return lambda *machines: Runtime(store=store, machines=machines, lease=0.5)
+    return opener(request, tmp_path, lease=0.5)
 
 
 async def waiting(deploy, machine, id):
