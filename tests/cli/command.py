@@ -35,10 +35,10 @@ def one_line(done, status):
 
 
 @contextlib.contextmanager
-def started(*arguments, **streams):
+def started(*arguments, term="dumb", **streams):
     """The command in the background. It is killed if it outlasts the block."""
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    command, env = [*COMMAND, *map(str, arguments)], environment(TERM="dumb")
+    command, env = [*COMMAND, *map(str, arguments)], environment(TERM=term)
     with subprocess.Popen(command, **pipes | streams, encoding="utf-8", env=env) as process:
         try:
             yield process
@@ -75,10 +75,11 @@ class Terminal:
 
 
 @contextlib.contextmanager
-def terminal(*arguments):
+def terminal(*arguments, term="dumb"):
     ours, theirs = os.openpty()
     try:
-        with started(*arguments, stdin=theirs, stdout=theirs, stderr=theirs) as process:
+        streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
+        with started(*arguments, term=term, **streams) as process:
             os.close(theirs)
             yield Terminal(process, ours)
     finally:

@@ -5,6 +5,7 @@ A command imports its implementation only when it is called, so that `--help` is
 
 import io
 import logging
+import os
 import sys
 from typing import Annotated, Any, Literal
 
@@ -12,7 +13,7 @@ import typer
 from typer.core import TyperGroup
 
 from clickpen.cli import options as o
-from clickpen.cli.output import CommandResult, EscapingFormatter, run_command
+from clickpen.cli.output import CommandResult, EscapingFormatter, WrongUsage, run_command
 from clickpen.core.errors import redact_passwords
 
 
@@ -440,6 +441,44 @@ def check(
     }
     serve_at = port if inspect else None
     run_command(lambda: check_machine(target, input, complete, bounds, serve_at), None, as_json)
+
+
+@app.command()
+def audit(
+    target: Annotated[
+        str,
+        typer.Argument(metavar=o.TARGET, help="A rule, a list of rules, or a machine with rules."),
+    ],
+    log: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="LOG",
+            help="Chat Completions conversations as JSON Lines. By default the store.",
+        ),
+    ] = None,
+    context: Annotated[
+        str | None,
+        typer.Option(help="The context of all the log's conversations, as text or JSON."),
+    ] = None,
+    machine: Annotated[str | None, typer.Option(help="Only runs with this stored name.")] = None,
+    store: o.StoreOrDefault = None,
+    temporal: o.Temporal = None,
+    as_json: o.Json = False,
+) -> None:
+    """Find the calls that broke rules, in a log or in a store's runs."""
+    from clickpen.cli.audit import audit_file, audit_store
+
+    def work() -> CommandResult:
+        if log is None and context is not None:
+            raise WrongUsage("--context is for a log: a stored run has its own")
+        if log is None:
+            return audit_store(target, o.locate(store, temporal), machine, out)
+        if machine or temporal or store not in (None, os.environ.get(o.STORE_ENV)):
+            raise WrongUsage("audit either a log, or a store with --store, --temporal or --machine")
+        return audit_file(target, log, context, out)
+
+    out = None if as_json else sys.stdout
+    run_command(work, None, as_json)
 
 
 @app.command()

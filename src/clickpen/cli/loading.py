@@ -200,12 +200,34 @@ def load_machine(target: str, modules: Modules, also_accept: Any = ()) -> Any:
     return machine
 
 
+def load_rules(target: str) -> Any:
+    """Return the rule, the list of rules or the machine that `FILE.py:NAME` names."""
+    from clickpen.flows.rule import Rule
+
+    def has_rules(value: object) -> bool:
+        items = value if isinstance(value, list | tuple) else [value]
+        return any(isinstance(item, Rule) for item in items)
+
+    file, _, name = target.rpartition(":")
+    if not (file and name.isidentifier()):
+        file, name = target, ""
+    modules: Modules = {}
+    values = vars(_load_once(file, modules))
+    if _is_machine(values.get(name)):
+        return load_machine(target, modules)
+    if not has_rules(values.get(name)):
+        problem = f"{file} has no rules called {name}" if name else f"write {file}:NAME"
+        choices = ", ".join(name for name, value in values.items() if has_rules(value))
+        raise WrongUsage(f"{problem}; its rules are: {choices or 'none'}")
+    return values[name]
+
+
 def _is_machine(value: object) -> bool:
     return issubclass(value if isinstance(value, type) else type(value), Machine)
 
 
 def read_input(machine: AnyMachine, text: str | None) -> Any:
-    return _read_value(text, blueprint(machine).root.input_type, "the input")
+    return read_value(text, blueprint(machine).root.input_type, "the input")
 
 
 def read_context(machines: list[AnyMachine], text: str | None) -> Any:
@@ -213,10 +235,10 @@ def read_context(machines: list[AnyMachine], text: str | None) -> Any:
     members = [member for machine in machines for member in blueprint(machine).machines.values()]
     hints = [hint for member in members for hint in member.machine.context_types()]
     hints = [hint for hint in hints if hint not in (Any, object)]  # A wrapper takes any context.
-    return _read_value(text, reduce(or_, alternatives(hints[0])), "--context") if hints else text
+    return read_value(text, reduce(or_, alternatives(hints[0])), "--context") if hints else text
 
 
-def _read_value(text: str | None, hint: Any, what: str) -> Any:
+def read_value(text: str | None, hint: Any, what: str) -> Any:
     """Return the text itself if the type accepts it, and otherwise the text parsed as JSON."""
     if checker(hint)(text):
         return text

@@ -11,8 +11,8 @@ import dataclasses
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum, Flag
@@ -96,7 +96,24 @@ class Codec:
     """Writes and reads the values of one machine's runs, or only built-in values if it has none."""
 
     def __init__(self, machine: AnyMachine | None = None) -> None:
-        self._storable = StorableTypes() if machine is None else blueprint(machine).storable
+        self._declare(StorableTypes() if machine is None else blueprint(machine).storable)
+        members = [] if machine is None else blueprint(machine).machines.values()
+        self._migrations = [
+            m.machine.migrate_value for m in members if overrides(type(m.machine), "migrate_value")
+        ]
+
+    @classmethod
+    def _of_types(cls, hints: Iterable[Any]) -> "Codec":
+        """Return a codec for the classes that these annotations lead to, if they can be stored."""
+        codec, storable = cls(), StorableTypes()
+        for hint in hints:
+            with suppress(Unstorable):
+                storable.add(hint, "a value")
+        codec._declare(storable)
+        return codec
+
+    def _declare(self, storable: StorableTypes) -> None:
+        self._storable = storable
         standard = {*_SCALARS, *CONTAINERS, *_ENGINE}
         classes = {*standard, *self._storable.named}
         uses = Counter(map(short_tag, classes))
@@ -104,10 +121,6 @@ class Codec:
         self._tags = {c: qualified_tag(c) if c in clashing else short_tag(c) for c in classes}
         self._classes = {tag: cls for cls, tag in self._tags.items()}
         self._encodings: dict[type, Encoding] = {}
-        members = [] if machine is None else blueprint(machine).machines.values()
-        self._migrations = [
-            m.machine.migrate_value for m in members if overrides(type(m.machine), "migrate_value")
-        ]
         self.optional = OptionalFields(self._classes)
         if len(self._classes) < len(self._tags):
             duplicate = Counter(self._tags.values()).most_common(1)[0][0]
