@@ -20,6 +20,7 @@ from typing_extensions import TypeForm, TypeVar
 from clickpen import tracing
 from clickpen.core.retry import Retry
 from clickpen.llm.chain import Chain, UnsendableChain
+from clickpen.llm.counters import count_reply
 from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.messages import Assistant, Reply, Usage
 from clickpen.llm.optional_files import with_fewer_files
@@ -171,8 +172,9 @@ class Model:
         token = None
         if self._passes_requests_on:
             tracer = None
-        elif tracer or chain.opening:
+        else:
             token = _OPEN_REQUEST.set(current)
+            current.tell_outer()
         try:
             try:
                 async with self._limit:
@@ -200,6 +202,8 @@ class Model:
             reply = answered_by(self._model_label(), reply)
         if not self._passes_requests_on:
             reply = priced(reply, self)
+            if not current.has_passed_on:
+                count_reply(self._model_label(), reply.usage)
         message = reply.message
         if chain.opening and reply.finish != "refusal":
             message = replace(message, text=current.with_opening(message.text))
@@ -305,14 +309,15 @@ class _OpenRequest:
     """One call of `complete`: it streams the text, and puts the prefill before it.
 
     A model's `request` may call another model's `complete`, which then adds the prefill itself. The
-    inner call tells the outer one, so that there is one prefill and one span.
+    inner call tells the outer one, so that there is one prefill, one span and one count.
     """
 
-    __slots__ = ("_chain", "_inner_texts", "_on_text", "_outer", "streamed")
+    __slots__ = ("_chain", "_inner_texts", "_on_text", "_outer", "has_passed_on", "streamed")
 
     def __init__(self, chain: Chain, on_text: OnText) -> None:
         self._chain, self._on_text, self.streamed = chain, on_text, False
         self._outer = _OPEN_REQUEST.get()
+        self.has_passed_on = False  # If so, an inner call counts the usage.
         self._inner_texts: tuple[str, ...] = ()  # what inner calls have put this prefill on
 
     def is_passed_on(self) -> bool:
@@ -321,6 +326,10 @@ class _OpenRequest:
         return outer is not None and (
             self._on_text == outer.relay or self._chain[-1] == outer._chain[-1]
         )
+
+    def tell_outer(self) -> None:
+        if self._outer and self.is_passed_on():
+            self._outer.has_passed_on = True
 
     def relay(self, text: str) -> None:
         if self._on_text:
