@@ -18,6 +18,7 @@ BRISK = {
     "history.transferProcessorMaxPollRPS": 1_000,  # else each hop takes 50 ms
     "history.timerProcessorMaxPollRPS": 1_000,
     "system.enableActivityEagerExecution": "true",
+    "system.numConsecutiveWorkflowTaskProblemsToTriggerSearchAttribute": 2,  # else five, in 20 s
 }
 
 

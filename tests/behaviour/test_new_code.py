@@ -157,6 +157,8 @@ async def test_an_unreadable_run_is_listed_with_the_reason_and_goes_on_by_itself
         await runtime.store.send(name, "add")
         info = await reaches(runtime, name, "unreadable")
         assert info.error == "Cart.owner is not stored, and has no default"
+        listed = await until(lambda: runtime.store.runs(status="unreadable", prefix=name))
+        assert [(run.id, run.error) for run in listed] == [(name, info.error)]
         assert await runtime.store.runs(status="idle", prefix=name) == []
     async with deploy(shop()) as runtime:
         assert (await reaches(runtime, name, "idle")).error is None

@@ -385,11 +385,16 @@ def fork(
 
 
 @app.command()
-def delete(id: o.RunId, store: o.Store = o.DEFAULT_STORE, as_json: o.Json = False) -> None:
+def delete(
+    id: o.RunId,
+    store: o.StoreOrDefault = None,
+    temporal: o.Temporal = None,
+    as_json: o.Json = False,
+) -> None:
     """Remove a run and its history, whether or not it has ended."""
     from clickpen.cli import stores
 
-    run_command(lambda: stores.delete(store, id), id, as_json)
+    run_command(lambda: stores.delete(o.locate(store, temporal), id), id, as_json)
 
 
 @app.command()

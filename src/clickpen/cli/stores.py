@@ -358,7 +358,7 @@ def fork(location: Location, run: str, step: int | None, id: str | None) -> Comm
     return CommandResult(new_id, new_id, id=new_id)
 
 
-def delete(location: str, id: str) -> CommandResult:
+def delete(location: Location, id: str) -> CommandResult:
     with_store(location, lambda store: store.delete(id))
     return CommandResult(text=f"deleted {id}")
 

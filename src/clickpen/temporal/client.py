@@ -12,7 +12,12 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from temporalio.client import Client, WorkflowExecutionDescription
-from temporalio.common import WorkflowIDReusePolicy
+from temporalio.common import (
+    SearchAttributeKey,
+    SearchAttributePair,
+    TypedSearchAttributes,
+    WorkflowIDReusePolicy,
+)
 from temporalio.converter import DataConverter, WorkflowSerializationContext
 from temporalio.envconfig import ClientConfig
 from temporalio.exceptions import WorkflowAlreadyStartedError
@@ -24,7 +29,13 @@ from clickpen.store.database import DB_TIMEOUT, Connection
 from clickpen.store.errors import StoreError, Unreadable
 from clickpen.store.inbox import MAX_MESSAGE
 from clickpen.store.store import Store
-from clickpen.temporal.payloads import INBOX_SIGNAL, RUN_WORKFLOW, InboxItem, RunInput
+from clickpen.temporal.payloads import (
+    INBOX_SIGNAL,
+    RUN_WORKFLOW,
+    InboxItem,
+    RunInput,
+    search_attributes,
+)
 
 T = TypeVar("T")
 
@@ -58,6 +69,7 @@ class TemporalClient:
     def __init__(self, sdk: Client, blobs: BlobStore, queue_prefix: str, lease: float) -> None:
         self.sdk, self.blobs, self._queue_prefix, self.lease = sdk, blobs, queue_prefix, lease
         self.label = f"Temporal at {sdk.service_client.config.target_host}"
+        self.indexed = False  # True if the namespace has our search attributes
         self._background: set[asyncio.Task[Any]] = set()
 
     @contextlib.contextmanager
@@ -88,16 +100,27 @@ class TemporalClient:
                 return workflow
         return None
 
-    async def start(self, id: str, machine: str, input: RunInput) -> str | None:
-        """Start a run's workflow. Return its first history's id, or None if `id` has been used."""
+    async def start(
+        self, id: str, machine: str, input: RunInput, retry: bool = False
+    ) -> str | None:
+        """Start a run's workflow. Return its first history's id, or None if `id` has been used.
+
+        With `retry`, the id may be that of a workflow that has failed or was terminated.
+        """
+        reuse, memo = WorkflowIDReusePolicy, input.turned.memo
+        values = search_attributes(memo) if self.indexed and memo else {}
+        pairs = [SearchAttributePair(SearchAttributeKey.for_keyword(k), values[k]) for k in values]
         with self.rpc_errors(), contextlib.suppress(WorkflowAlreadyStartedError):
             handle = await self.sdk.start_workflow(
                 RUN_WORKFLOW,
                 input,
                 id=id,
                 task_queue=self.queue(machine),
-                id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
-                memo=input.turned.memo,
+                id_reuse_policy=reuse.ALLOW_DUPLICATE_FAILED_ONLY
+                if retry
+                else reuse.REJECT_DUPLICATE,
+                memo=memo,
+                search_attributes=TypedSearchAttributes(pairs),
                 task_timeout=timedelta(seconds=min(max(self.lease, 4), 10)),  # for a dead worker
             )
             return handle.result_run_id
@@ -187,6 +210,10 @@ class BlobStore:
             )
         return str(row[0])
 
+    async def delete(self, run: str, before: float) -> None:
+        if self.store:
+            await self.store._db_thread.write(run, _delete, run, before)
+
     async def prune(self, before: float, exists: Callable[[str], Awaitable[object]]) -> int:
         """Delete the values of runs that are gone and have written none since `before`."""
         if self.store is None:
@@ -195,7 +222,7 @@ class BlobStore:
         idle = await self.store._db_thread.read(lambda db: db.rows(query, before))
         gone = [run for (run,) in idle if not await exists(run)]
         for run in gone:
-            await self.store._db_thread.write(run, _delete, run, before)
+            await self.delete(run, before)
         return len(gone)
 
 

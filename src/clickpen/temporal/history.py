@@ -12,6 +12,7 @@ import contextlib
 import copy
 import json
 import math
+from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import groupby
 from typing import Any, cast, get_args
@@ -74,7 +75,8 @@ class HistoryReader:
         self._finished_ids: set[str] = set()  # the histories that have continued as new
         self._keep_rows, self._converter = keep_rows, client.converter(id)
         self._record_id, self._event_id, self._page_token = "", 0, b""
-        self._changed_at, self._unread = 0.0, 0
+        self._changed_at = 0.0
+        self.unread: deque[InboxItem] = deque()  # the messages that no step has taken
         self._unreadable = ""  # why the latest workflow task failed, if a worker could not read it
         self._reading: asyncio.Task[None] | None = None
 
@@ -134,7 +136,7 @@ class HistoryReader:
         name = self.reader.expand(self.reader.root.name)
         head = self.id, about["machine"], name, cast(Status, status), state, self.reader.step
         times = about["started"], self._changed_at
-        return RunInfo(*head, *times, self._unread, error, *by_kind(waiting))
+        return RunInfo(*head, *times, len(self.unread), error, *by_kind(waiting))
 
     async def _read_page(self) -> None:
         page = None
@@ -177,8 +179,9 @@ class HistoryReader:
                 input = await self._decode(attributes.input)
                 await self._on_result(BatchResult(**input["turned"]))
                 if self.previous_id is None:
-                    self.previous_id = attributes.continued_execution_run_id
-                self._unread = 0
+                    retried = self.metadata["about"].get("retried", "")
+                    self.previous_id = attributes.continued_execution_run_id or retried
+                self.unread.clear()
                 self._on_items([InboxItem(**fields) for fields in input["mail"]])
             case "marker_recorded" if "result" in attributes.details:
                 fields = await self._decode(attributes.details["result"])
@@ -208,7 +211,7 @@ class HistoryReader:
     def _on_items(self, items: list[InboxItem]) -> None:
         for item in items:
             if item.kind in payloads.MESSAGE_KINDS:
-                self._unread += 1
+                self.unread.append(item)
             if item.key.startswith(DECISION):
                 self.decisions.setdefault(item.key.split(DECISION)[1], item.key)
             if item.progress and self.view:
@@ -222,7 +225,9 @@ class HistoryReader:
         with opening_run(self.id):
             record = BatchRecord.loads(text)
         self.metadata.apply(record)
-        self._record_id, self._unread = result.mark, self._unread - record.read
+        self._record_id = result.mark
+        for _ in range(min(record.read, len(self.unread))):
+            self.unread.popleft()
         self._changed_at = record.rows[-1].time if record.rows else self._changed_at
         if self._keep_rows:
             self.rows += record.rows

@@ -15,7 +15,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from clickpen.core.errors import Overloaded, Unstorable
 from clickpen.core.events import Down
-from clickpen.core.registry import NO_SUCH_NAME, down_signal, name_clash
+from clickpen.core.registry import NO_SUCH_NAME, down_signal, name_clash, name_taken
 from clickpen.core.snapshot import SEPARATOR, root_of
 from clickpen.store.inbox import bounce, builtin_codec
 from clickpen.temporal import payloads
@@ -99,6 +99,15 @@ async def claim_name(client: TemporalClient, machine: str, name: str, holder: st
             if claim.holder == holder or await _is_live(client, claim):
                 return claim.holder == holder
             await _end_claim(client, name, claim)
+
+
+async def claim_names(client: TemporalClient, machine: str, names: list[tuple[str, str]]) -> None:
+    """Give each name to its holder. If one is taken, give none and raise `NameTaken`."""
+    for index, (name, holder) in enumerate(names):
+        if not await claim_name(client, machine, name, holder):
+            for claimed in names[:index]:
+                await release_name(client, *claimed)
+            raise name_taken(name)
 
 
 async def release_name(client: TemporalClient, name: str, holder: str) -> None:

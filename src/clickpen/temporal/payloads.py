@@ -22,6 +22,9 @@ STEP_ACTIVITY, TASK_ACTIVITY, OUTBOX_ACTIVITY = "clickpen.step", "clickpen.task"
 INBOX_SIGNAL, COMMANDS_SIGNAL = "post", "orders"
 OUTBOX_QUEUE_SUFFIX = "~errands"  # The outbox has its own queue, so it never waits behind tasks.
 
+STATUS_ATTRIBUTE, STATE_ATTRIBUTE = "ClickpenStatus", "ClickpenState"  # search attributes
+MAX_KEYWORD = 200  # characters of a search attribute. Temporal's SQL stores take 255.
+
 MESSAGE_KINDS = ("call", "receipted", "signal")  # `InboxItem` shares these with `InboxMessage`.
 NOT_LOADED = "cold"  # A `BatchResult.problem`: the worker needs `Batch.records` to load the run.
 DECISION = "\t"  # A decision's key is this, the approval's id, this again, and a random part.
@@ -103,6 +106,10 @@ class RunInput:
 class ChildInput:
     lease: float
     orders: list[TaskCommand]
+
+
+def search_attributes(memo: dict[str, Any]) -> dict[str, str]:
+    return {STATUS_ATTRIBUTE: memo["status"], STATE_ATTRIBUTE: memo["state"][:MAX_KEYWORD]}
 
 
 def parse_items(arguments: Sequence[Any]) -> list[InboxItem]:

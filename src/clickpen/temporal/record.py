@@ -61,6 +61,7 @@ class RunMetadata:
     """The tables that the runtime keeps beside a run's snapshots.
 
     `about`: the run's `machine`, when it `started`, the `count` of its calls, and its `summary`.
+        In the first history after a retry, `retried` is the id of the history that failed.
     `calls`: [key, keep] of each unanswered call, by its number.
     `seen`: the reply to each remembered message, by its key.
     `timers`: when each timer is due.

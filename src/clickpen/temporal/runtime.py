@@ -37,10 +37,10 @@ from clickpen.store.inbox import InboxMessage
 from clickpen.store.load import check_same_start, load_tree
 from clickpen.store.row_reader import RowReader
 from clickpen.store.store import Store
-from clickpen.temporal import payloads
+from clickpen.temporal import payloads, retry, visibility
 from clickpen.temporal.client import BlobStore, TemporalClient, closed_error, connect
 from clickpen.temporal.history import PROGRESS_INTERVAL, HistoryReader, TemporalView
-from clickpen.temporal.outbox_activity import OutboxActivity, claim_name, find_claim, release_name
+from clickpen.temporal.outbox_activity import OutboxActivity, claim_names, find_claim
 from clickpen.temporal.step_activity import MAX_LOADED, BatchRunner, StepActivity, offload
 from clickpen.temporal.store import TemporalStore, one_run_of_each_queue
 from clickpen.temporal.task_activity import TaskActivity
@@ -106,6 +106,7 @@ class TemporalRuntime(Runtime):
         with client.rpc_errors():  # Fail early if the namespace does not exist.
             request = DescribeNamespaceRequest(namespace=sdk.namespace)
             await sdk.workflow_service.describe_namespace(request, retry=True)
+        client.indexed = await visibility.has_search_attributes(sdk)
         async with contextlib.AsyncExitStack() as on_error:
             if store:
                 await on_error.enter_async_context(store)
@@ -225,11 +226,7 @@ class TemporalBackend:
     async def _claim_and_start(
         self, id: str, machine: str, names: list[tuple[str, str]], result: payloads.BatchResult
     ) -> str | None:
-        for index, (name, holder) in enumerate(names):
-            if not await claim_name(self.client, machine, name, holder):
-                for claimed in names[:index]:
-                    await release_name(self.client, *claimed)
-                raise registry.name_taken(name)
+        await claim_names(self.client, machine, names)
         return await self.client.start(id, machine, payloads.RunInput(result, self.client.lease))
 
     async def get(self, id: str, machine: AnyMachine | None) -> TemporalAddress:
@@ -284,7 +281,18 @@ class TemporalBackend:
         view.follow()
 
     async def retry(self, id: str, machine: AnyMachine | None, skip: bool) -> TemporalAddress:
-        raise ValueError("on Temporal, a run is taken back with `temporal workflow reset`")
+        history = await self.store._open_history(id)
+        info = history.info()
+        machine = self.catalog.choose(id, info.machine, machine, history.reader)
+        if info.status == "parked":
+            await retry.retry_children(self.client, machine, history, skip)
+        elif info.status == "failed":
+            await retry.retry_run(self.host, self.store, machine, history, skip)
+            if view := self._latest_views.pop(id, None):
+                await view.refresh()  # Its waiters get the failure, if they have yet to see it.
+        else:
+            raise ValueError(f"the run {id!r} is {info.status}, not failed or parked")
+        return await self.get(id, machine)
 
     async def close(self) -> None:
         self.closing = True

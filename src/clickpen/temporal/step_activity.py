@@ -32,6 +32,7 @@ from clickpen.runtime.logs import log_effect, log_run
 from clickpen.runtime.process import Host
 from clickpen.store import inbox
 from clickpen.store.codec import codec_of, compact_json
+from clickpen.store.commits import Commit
 from clickpen.store.errors import Unreadable
 from clickpen.store.load import load_tree, opening_run, read_rows
 from clickpen.store.records import fields_in
@@ -132,6 +133,20 @@ class BatchRunner:
         self._collect()
         return self._batch.build(now)
 
+    def reopen(
+        self, before: RunMetadata, history_id: str, commit: Commit, now: float
+    ) -> BatchResult:
+        """Begin the history that follows a failed one. `commit` has the step of the retry."""
+        self._batch, self._now = BatchBuilder(self._host, self._builder, self.metadata, True), now
+        for table in ("about", "seen", "calls"):
+            self.metadata[table].update(before[table])
+        self.metadata["about"]["retried"] = history_id
+        self._builder.commit.rows += commit.rows
+        self._builder.commit.outbox += commit.outbox
+        self._builder.record(None, now, self._tree.restart(now))
+        self._collect()
+        return self._batch.build(now)
+
     def run(
         self, batch: Batch, now: float, crash: tuple[int, Unstorable] | None = None
     ) -> BatchResult:
@@ -169,7 +184,7 @@ class BatchRunner:
         tree, metadata = self._tree, self.metadata
         match item.kind:
             case kind if kind in payloads.MESSAGE_KINDS:
-                self._batch.record.read += 1
+                self._batch.record.read += not tree.root.outcome  # A retry delivers the rest.
                 self._on_message(item)
             case "finished" | "lost" if metadata.pop("tasks", item.key):
                 self._on_report(item)

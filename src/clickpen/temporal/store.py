@@ -1,35 +1,44 @@
 """`runtime.store` on Temporal: a `Store` that reads workflows' histories and sends signals."""
 
-import json
+import asyncio
+import contextlib
 import os
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
+from temporalio.api.common import v1 as common
+from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
 
 from clickpen.core.actions import seconds
 from clickpen.core.approvals import Approval, Decision
+from clickpen.core.engine import checked_id
 from clickpen.core.errors import NotRunning
 from clickpen.core.questions import Question, UserAnswer
+from clickpen.core.snapshot import SEPARATOR, root_of
 from clickpen.core.work import too_late
 from clickpen.store.commits import Summary
+from clickpen.store.errors import Unreadable
 from clickpen.store.history import RunInfo, check_in_range
 from clickpen.store.inbox import ENDED, InboxMessage
 from clickpen.store.listing import Overview, RunQuery, overview_of
+from clickpen.store.records import SnapshotRecord
 from clickpen.store.row_reader import Row
 from clickpen.store.store import Store
-from clickpen.temporal import payloads
+from clickpen.temporal import payloads, visibility
 from clickpen.temporal.client import TemporalClient
-from clickpen.temporal.history import HistoryReader
+from clickpen.temporal.history import PROGRESS_INTERVAL, HistoryReader
+from clickpen.temporal.outbox_activity import release_name
 from clickpen.temporal.payloads import BatchResult, InboxItem, RunInput
 from clickpen.temporal.record import BatchRecord, memo_of
 
 MAX_READERS = 100  # history readers that are cached, so that a later read resumes
 MAX_OVERVIEW = 1_000  # runs
+PAGE = 200  # runs in a page of a search
+DELETE_WAIT = 5.0  # seconds that `delete` waits for the server, which deletes in the background
 
 
 class TemporalStore(Store):
@@ -39,7 +48,42 @@ class TemporalStore(Store):
         self._histories: OrderedDict[str, HistoryReader] = OrderedDict()
 
     async def delete(self, id: str) -> None:
-        raise ValueError("on Temporal, a run is deleted with `temporal workflow delete`")
+        """Delete all the histories of a run and its children, and free its names."""
+        client, began = self._client, time.time()
+        if (latest := await client.describe(checked_id(id))) is None:
+            raise LookupError(f"there is no run {id!r} on {client.label}")
+        names = []
+        with contextlib.suppress(Unreadable):  # A name whose holder is gone is free anyway.
+            reader = (await self._open_history(id)).reader
+            for suffix, node in reader.document["runs"].items():
+                names.append((reader.expand(SnapshotRecord(node).name), id + suffix))
+        await self._delete_history(id, latest.run_id)  # first, so that it starts no more children
+        self._histories.pop(id, None)
+        own = visibility.equals("WorkflowId", id)
+        children = visibility.starts_with("WorkflowId", id + SEPARATOR)
+        kinds = f"WorkflowType IN ('{payloads.RUN_WORKFLOW}', '{payloads.CHILD_WORKFLOW}')"
+        with client.rpc_errors():
+            async for workflow in client.sdk.list_workflows(f"{kinds} AND ({own} OR {children})"):
+                if root_of(workflow.id) == id:
+                    await self._delete_history(workflow.id, workflow.run_id)
+        for name, holder in names:
+            if name:
+                await release_name(client, name, holder)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(DELETE_WAIT):
+                while (found := await client.describe(id)) and found.run_id == latest.run_id:
+                    await asyncio.sleep(PROGRESS_INTERVAL)
+                await client.blobs.delete(id, began)  # If the server is slow, `prune` does this.
+
+    async def _delete_history(self, id: str, history_id: str) -> None:
+        """Ask the server to delete a history. It terminates an open one first."""
+        sdk = self._client.sdk
+        execution = common.WorkflowExecution(workflow_id=id, run_id=history_id)
+        request = DeleteWorkflowExecutionRequest(
+            namespace=sdk.namespace, workflow_execution=execution
+        )
+        with self._client.rpc_errors(missing_ok=True):
+            await sdk.workflow_service.delete_workflow_execution(request, retry=True)
 
     async def prune(self, older_than: float | timedelta) -> int:
         """Delete the large values of runs that Temporal no longer has, and count those runs."""
@@ -62,33 +106,28 @@ class TemporalStore(Store):
     async def _info(self, id: str) -> RunInfo:
         return (await self._open_history(id)).info()
 
-    async def _list(
-        self, query: RunQuery, limit: int, offset: int, describe: bool = True
-    ) -> list[RunInfo]:
-        """Without `describe`, which costs a request for each open run, few show as unreadable."""
-        only_open = query.unended or (query.status and query.status not in ENDED)
-        status = "= 'Running'" if only_open else "!= 'ContinuedAsNew'"
-        condition = f"WorkflowType = '{payloads.RUN_WORKFLOW}' AND ExecutionStatus {status}"
-        runs: dict[str, RunInfo] = {}
-        with self._client.rpc_errors():
-            async for workflow in self._client.sdk.list_workflows(condition):
-                if len(runs) >= limit + offset:
+    async def _list(self, query: RunQuery, limit: int, offset: int) -> list[RunInfo]:
+        client, runs = self._client, dict[str, RunInfo]()
+        pages = client.sdk.list_workflows(visibility.query_for(client, query), page_size=PAGE)
+        with client.rpc_errors():
+            while len(runs) < limit + offset:
+                await pages.fetch_next_page()
+                for workflow in await self._without_superseded(pages.current_page or ()):
+                    if workflow.id not in runs and len(runs) < limit + offset:
+                        with contextlib.suppress(LookupError):  # It has just been deleted.
+                            if query.matches(info := await self._info_from_memo(workflow)):
+                                runs[workflow.id] = info
+                if not pages.next_page_token:
                     break
-                ours = workflow.task_queue.startswith(self._client.queue(""))
-                if ours and workflow.id.startswith(query.prefix) and workflow.id not in runs:
-                    info = await self._info_from_memo(workflow)
-                    wanted = query._replace(status="", shown_status="").matches(info)
-                    if describe and wanted and info.status not in ENDED:
-                        info = await self._checked(info)
-                    if query.matches(info):
-                        runs[workflow.id] = info
         return list(runs.values())[offset:]
 
-    async def _checked(self, info: RunInfo) -> RunInfo:
-        """Read a run's history if its workflow task is failing, which the memo cannot show."""
-        workflow = await self._client.describe(info.id)
-        failing = workflow and workflow.raw_description.pending_workflow_task.attempt > 1
-        return await self._info(info.id) if failing else info
+    async def _without_superseded(
+        self, page: Sequence[WorkflowExecution]
+    ) -> list[WorkflowExecution]:
+        page = [w for w in page if w.task_queue.startswith(self._client.queue(""))]
+        closed = {w.run_id: w.id for w in page if w.status != WorkflowExecutionStatus.RUNNING}
+        latest = await visibility.latest_histories(self._client, set(closed.values()))
+        return [w for w in page if w.run_id in latest or w.run_id not in closed]
 
     async def _info_from_memo(self, workflow: WorkflowExecution) -> RunInfo:
         """Describe a run as of its last change of state or status, which updates the memo."""
@@ -97,13 +136,14 @@ class TemporalStore(Store):
         id, status, state, error = workflow.id, memo["status"], memo["state"], memo.get("error")
         if workflow.status != WorkflowExecutionStatus.RUNNING and status not in ENDED:
             status, error = "failed", "its workflow was closed from outside"
-        elif has_approvals:
+        elif status not in ENDED and (has_approvals or visibility.has_problems(workflow)):
             return await self._info(id)
         return RunInfo(id, machine, name, status, state, step, started, changed, 0, error, ())
 
     async def _overview(self, query: RunQuery, limit: int, offset: int) -> Overview:
         """Cover only the latest runs, because a run must be listed to be counted."""
-        listed = await self._list(RunQuery(), MAX_OVERVIEW, 0, describe=False)
+        searchable = RunQuery(prefix=query.prefix, machine=query.machine)
+        listed = await self._list(searchable, MAX_OVERVIEW, 0)
         return overview_of(listed, query, limit, offset)
 
     async def _step_range(self, id: str) -> tuple[int, int]:
@@ -129,7 +169,9 @@ class TemporalStore(Store):
             older = HistoryReader(self._client, id, previous_id, keep_rows=True)
             await older.read_to(previous_id)
             if history.previous_id == previous_id:  # A concurrent call may have added them.
-                history.rows[:0], history.previous_id = older.rows[:-1], older.previous_id or ""
+                first = history.rows[0].number  # Continuing as new repeats a row.
+                history.rows[:0] = [row for row in older.rows if row.number < first]
+                history.previous_id = older.previous_id or ""
         return history.rows
 
     async def _unread(self, id: str) -> list[tuple[int, InboxMessage]]:
@@ -165,12 +207,11 @@ class TemporalStore(Store):
 
 async def one_run_of_each_queue(client: TemporalClient, names: list[str]) -> AsyncIterator[str]:
     """Yield the id of an open run on each of this application's queues but those of `names`."""
-    seen, quoted = list(map(client.queue, names)), partial(json.dumps, ensure_ascii=False)
+    seen = list(map(client.queue, names))
     while True:
         query = (
-            f"WorkflowType = '{payloads.RUN_WORKFLOW}' AND ExecutionStatus = 'Running' "
-            f"AND TaskQueue STARTS_WITH {quoted(client.queue(''))} "
-            f"AND TaskQueue NOT IN ({', '.join(map(quoted, seen))})"
+            f"{visibility.our_runs(client)} AND {visibility.OPEN} "
+            f"AND TaskQueue NOT IN ({', '.join(map(visibility.quoted, seen))})"
         )
         with client.rpc_errors():
             workflow = await anext(client.sdk.list_workflows(query, page_size=1), None)

@@ -15,7 +15,7 @@ from itertools import chain, islice
 from typing import Any
 
 from temporalio import workflow
-from temporalio.common import RetryPolicy
+from temporalio.common import RetryPolicy, SearchAttributeKey
 from temporalio.exceptions import ApplicationError, FailureError, WorkflowAlreadyStartedError
 
 from clickpen.core.snapshot import SEPARATOR, parent_of, root_of
@@ -121,7 +121,7 @@ class RunWorkflow:
         return (
             self._scheduler.should_continue_as_new()
             and not (self._latest.over or self._children.sending)
-            and _count_fitting(self._inbox) == len(self._inbox)
+            and count_fitting(self._inbox) == len(self._inbox)
         )
 
     def _next_input(self) -> RunInput:
@@ -153,7 +153,17 @@ class RunWorkflow:
         if result.memo and result.memo != self._memo:
             self._memo = result.memo
             workflow.upsert_memo(result.memo)
+            self._update_search_attributes()
         await self._apply(result)
+
+    def _update_search_attributes(self) -> None:
+        """Update only those that the run started with, since a namespace need not have them."""
+        current, changes = workflow.info().typed_search_attributes, []
+        for name, value in payloads.search_attributes(self._memo).items():
+            if current.get(key := SearchAttributeKey.for_keyword(name), value) != value:
+                changes.append(key.value_set(value))
+        if changes and workflow.patched("search-attributes"):
+            workflow.upsert_search_attributes(changes)
 
     async def _apply(self, result: BatchResult) -> None:
         self._latest = result
@@ -224,7 +234,7 @@ class ChildWorkflow:
                     return
                 workflow.continue_as_new(replace(input, orders=list(scheduler.queued.values())))
             scheduler.launch()
-            if reports := self._reports[: _count_fitting(self._reports) or 1]:
+            if reports := self._reports[: count_fitting(self._reports) or 1]:
                 del self._reports[: len(reports)]
                 if not await _signal(root, payloads.INBOX_SIGNAL, reports):
                     self._ending = True
@@ -438,7 +448,7 @@ class ChildDispatcher:
             self.launch()
 
 
-def _count_fitting(items: list[InboxItem]) -> int:
+def count_fitting(items: list[InboxItem]) -> int:
     """Return how many of the leading items fit in one payload."""
     size = 0
     for count, item in enumerate(items):
