@@ -1,6 +1,7 @@
 """Rules under a Guardrail. tests/behaviour and tests/durable have them on stores and Temporal."""
 
 import asyncio
+import math
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -397,3 +398,53 @@ def test_a_rule_can_be_called_on_the_past_of_a_chain():
 
 def test_an_agent_without_rules_keeps_no_record():
     assert Driver(Guardrail(Shop().agent()), "Go").snapshots[0].record is None
+
+
+async def test_nan_cannot_slip_past_a_comparison_or_spoil_a_sum():
+    paid = []
+
+    def pay(n: float, parts: list[float] = (), ceiling: float = math.nan):
+        paid.append(n)
+
+    orders = ['{"n": "nan"}', '{"n": 1, "parts": ["NaN"]}', '{"n": 500}', '{"n": 5}']
+    reply = Assistant("", tuple(ToolCall(f"c{at}", "pay", text) for at, text in enumerate(orders)))
+    agent = Guardrail(ReAct(ScriptedModel(reply, "ok"), tools=[pay]), rules=[limit()])
+    chain = (await run(agent, "Go", full=True)).chain
+    assert paid == [5]
+    assert "n: it is not a number" in results(chain)[0]
+
+
+def test_a_tool_cannot_escape_its_rule_under_another_name():
+    def pay(n: int): ...
+
+    alias = tool(pay, name="send_money")
+    agent = ReAct(Obedient(), tools=[pay, alias])
+    with pytest.raises(ValueError, match="send_money is the same function"):
+        Guardrail(agent, rules=[limit(name=pay)])
+    Guardrail(agent, rules=[rule(pay, alias)(lambda: None), limit(name="pay")])
+
+
+def test_the_approval_of_a_task_that_is_then_stopped_is_not_left_for_another():
+    verdicts = iter([Ask("first"), SendBack("not now"), Ask("second")])
+    driver = Driver(Guardrail(Payer(), rules=[rule("pay")(lambda: next(verdicts))]), [5, 5])
+    driver.decide(True)
+    assert (len(driver.approvals), driver.tasks) == (1, [])
+
+
+async def test_a_handoff_that_a_rule_sends_back_does_not_happen():
+    first = ReAct(ScriptedModel(calls(("transfer_to_second", {})), "first"))
+    team = Team({"first": first, "second": ReAct(ScriptedModel("second"))}, {"first": ["second"]})
+    stay = rule("transfer_to_second")(lambda: SendBack("no"))
+    assert await run(Guardrail(team, rules=[stay]), "Go") == "first"
+
+
+async def test_a_base_exception_from_a_rule_ends_the_child_and_does_not_hang_the_run():
+    @rule("email")
+    def cancelled(n):
+        if n == 2:
+            raise asyncio.CancelledError
+
+    shop = Shop()
+    agent = Guardrail(shop.parent(), rules=[cancelled])
+    assert "CancelledError" in await run(agent, "child email 2")
+    assert shop.started == []

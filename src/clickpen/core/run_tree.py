@@ -141,7 +141,9 @@ class RunTree:
         except BaseException as error:  # no run may be left hanging
             if id == self.id and isinstance(signal, Begin):
                 raise
-            after, effects = step(self.machine, before, Stop(as_raised(error)), now)
+            after, effects = step(
+                self.machine, before, Stop(as_raised(error)), now, None, self.runs
+            )
             if isinstance(signal, Call) and not signal.caller.consults:  # the step lost the call
                 lost = lifecycle.not_running(before.name or id, Failed(as_raised(error)))
                 effects = [Respond(signal.caller, Failed(lost)), *effects]

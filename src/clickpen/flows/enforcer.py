@@ -12,9 +12,10 @@ from __future__ import annotations
 
 import inspect
 import json
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from clickpen.core import work
@@ -27,6 +28,7 @@ from clickpen.core.orders import Consult, RequestApproval, RunTask
 from clickpen.core.questions import UserAnswer
 from clickpen.core.record import CallState, Grant, Record, RecordedCall, Verdict
 from clickpen.core.snapshot import SEPARATOR, Frame, lineage, root_of
+from clickpen.core.typecheck import is_model
 from clickpen.core.updates import Emitted
 from clickpen.flows.past import Past, record_of, user_texts
 from clickpen.flows.protocol import RuleBlocked
@@ -58,7 +60,13 @@ class Candidate(NamedTuple):
     def arguments(self) -> dict[str, Any]:
         """Return a fresh copy for each rule, or raise `InvalidArguments`."""
         if self.tool:
-            return self.tool.validate(self.call.arguments)
+            values = self.tool.validate(self.call.arguments)
+            for name, value in values.items():  # NaN passes any limit, and so does a sum with it.
+                if _has_nan(value) and value is not self.tool.defaults.get(name):
+                    raise InvalidArguments(
+                        f"{self.tool.name} did not run. {name}: it is not a number"
+                    )
+            return values
         pairs = self.recorded.arguments
         return self.call.args if isinstance(pairs, str) else dict(pairs)
 
@@ -304,6 +312,8 @@ class Enforcer:
             work.perform(
                 run, flow, RunTask(getattr(run.blueprint.machines[module].machine, method), *rest)
             )
+            record = self._record(run)  # If a rule has stopped it after all, the approval lapses.
+            run.record = replace(record, grants=tuple(g for g in record.grants if g is not grant))
         else:
             why = f"denied by {decision.by or 'a person'}: {decision.why}".rstrip(": ")
             why = "a task's arguments cannot be edited" if decision.approved else why
@@ -364,6 +374,18 @@ class Enforcer:
                 raise RuntimeError("rules need the whole run's record: give `step` its `tree`")
             run.record = _record_from_chains(run)
         return run.record
+
+
+def _has_nan(value: object) -> bool:
+    if isinstance(value, str | int | None):
+        return False
+    if isinstance(value, float):
+        return math.isnan(value)
+    if is_dataclass(value):
+        value = [getattr(value, field.name) for field in fields(value)]
+    elif isinstance(value, dict) or is_model(type(value)):
+        value = list(dict(value).values())  # type: ignore[call-overload]
+    return isinstance(value, list | tuple | set | frozenset) and any(map(_has_nan, value))
 
 
 def _is_tool_loop(flow: MachineInfo) -> bool:

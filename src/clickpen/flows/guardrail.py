@@ -88,10 +88,13 @@ class Guardrail(Wrapper[Any, GuardrailData, Any]):
         vars(self)["_types"] = input, *self._types[1:]
         if rules:
             from clickpen.flows.enforcer import call_parameters
+            from clickpen.flows.task_kinds import tools_of
 
-            parameters = call_parameters(blueprint(self.flow).machines.values())
+            flows = blueprint(self.flow).machines.values()
+            parameters = call_parameters(flows)
             for rule in rules:
                 rule.check_fit(parameters, "the Guardrail's flow")
+                rule._check_aliases(tool for flow in flows for tool in tools_of(flow).values())
         for name in ("input", "output", "tools"):
             checks = getattr(self, name)
             checks = tuple(checks) if isinstance(checks, Iterable) else (None,)

@@ -11,7 +11,7 @@ from clickpen.core.record import Verdict
 from clickpen.core.states import suggest
 from clickpen.flows.past import Past, name_of
 from clickpen.flows.verdicts import Ask, Block, SendBack
-from clickpen.injection import Injector, MemoryScope, Source, bound_names, hints_of, unwrap
+from clickpen.injection import Injector, MemoryScope, Source, bound_names, hints_of, layers, unwrap
 from clickpen.llm.messages import ToolCall
 from clickpen.llm.tools import Tool
 
@@ -76,6 +76,16 @@ class Rule:
                     f"the rule {self.name} takes {name!r}, but the parameters of {tool} are "
                     f"{', '.join(own) or 'none'}: {fix}"
                 )
+
+    def _check_aliases(self, tools: Iterable[Tool]) -> None:
+        """Raise if a function that the rule names is also a tool under a name that it does not."""
+        for tool in (tool for tool in tools if not self.covers(tool.name)):
+            for name, named in self.tools.items():
+                if any(layer == named for layer in layers(getattr(tool, "_function", None))):
+                    raise ValueError(
+                        f"the rule {self.name} is about {name}, and the tool {tool.name} is the "
+                        f"same function: name {tool.name!r} too, or give the rule {name!r} as text"
+                    )
 
     def judge(
         self,
