@@ -17,6 +17,7 @@ from clickpen import (
     Crashed,
     Done,
     Failed,
+    Guardrail,
     Machine,
     ReAct,
     Runtime,
@@ -39,6 +40,8 @@ from clickpen.otel import instrument, uninstrument
 from clickpen.supervision import Child, NameTaken, Supervisor
 from clickpen.testing import ScriptedModel, calls
 from tests.fake_openai import FakeOpenAI
+from tests.flows.shop import Shop
+from tests.flows.test_rules import limit
 from tests.streamer import PICTURE_DATA, streamer
 
 
@@ -389,3 +392,13 @@ async def test_a_question_its_answer_and_the_speaker_are_recorded(traces, where,
         assert events["answer"]["clickpen.answer.value"] == "tulip"
     else:
         assert "Which host?" not in traces.text() and "tulip" not in traces.text()
+
+
+@pytest.mark.parametrize("content", [False, True])
+async def test_a_verdict_is_an_event_with_the_rules_name(traces, where, content):
+    instrument(traces.provider, content=content)
+    await run(Guardrail(Shop().agent(), rules=[limit()]), "pay 101", store=where)
+    (event,) = [e.attributes for span in traces.spans for e in span.events if e.name == "verdict"]
+    assert (event["clickpen.rule"], event["gen_ai.tool.name"]) == ("within_limit", "pay")
+    assert event["clickpen.verdict.action"] == "send_back"
+    assert event.get("clickpen.verdict.reason") == ("over 100 in all" if content else None)

@@ -22,6 +22,7 @@ from clickpen.core.events import Event
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.core.moves import Next
 from clickpen.core.questions import Question
+from clickpen.core.record import Verdict
 from clickpen.core.signals import Decide, Expired, Finished, Signal
 from clickpen.core.states import state
 from clickpen.llm.chain import Chain
@@ -127,7 +128,9 @@ def show_run(location: Location, id: str, step: int | None, last: int) -> Comman
         "result": records.untagged(result),
         "usage": usage and _fields(usage),
         "steps": [
-            _fields(step, omit="updates") | {"content": records.without_file_data(step.content)}
+            _fields(step, omit="updates")
+            | {"content": records.without_file_data(step.content)}
+            | ({"verdicts": found} if (found := _verdicts(step)) else {})
             for step in steps
         ],
         "chain": None if chain is None else to_records(chain.system, chain),
@@ -194,10 +197,15 @@ def _timeline(steps: list[Step]) -> list[str]:
     for step in steps:
         lines.append(f"  {step.number:>{width}}  {_timestamp(step.time)}  {_format_event(step)}")
         changes = [one_line(text) for text in step.transitions if " -> " in text]
+        changes += [one_line(str(verdict), _MAX_DATA_CHARS) for verdict in _verdicts(step)]
         if request := records.sent_request(step.content):
             changes.insert(0, one_line(f"sent with {'; '.join(request.facts())}", _MAX_DATA_CHARS))
         lines += [f"  {'':{width}}    {change}" for change in changes]
     return lines
+
+
+def _verdicts(step: Step) -> list[Verdict]:
+    return list(filter(None, map(records.verdict_in, step.updates)))
 
 
 def _format_event(step: Step) -> str:

@@ -14,6 +14,7 @@ from clickpen.core.approvals import Approval, Decision, json_arguments
 from clickpen.core.errors import format_error
 from clickpen.core.events import state_name
 from clickpen.core.questions import TEXT, Question, UserAnswer, choice_label, user_answer
+from clickpen.core.record import Verdict
 from clickpen.core.updates import (
     Emitted,
     Gap,
@@ -200,6 +201,8 @@ class Display:
             case UserAnswer(by=by, declined=declined):
                 verdict = "declined" if declined else "answered"
                 self._print(f"= {verdict} by {by or 'a person'}", "yellow")
+            case Emitted(Verdict() as ruled, path):
+                self._print(f"= {ruled}", "yellow", path)
             case Emitted(value, path):
                 self._print(str(value), "", path)
             case Decision(approved, by=by, why=why):

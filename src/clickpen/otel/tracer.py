@@ -29,6 +29,7 @@ from clickpen.core.errors import Stopped, Suspended, class_names, format_error
 from clickpen.core.events import Done, Dropped, Enter, Failed, Internal, state_name
 from clickpen.core.machine import AnyMachine, HasOutput
 from clickpen.core.questions import Question, UserAnswer
+from clickpen.core.record import Verdict
 from clickpen.core.routing import is_consultation
 from clickpen.core.run_tree import RunEffect, RunTree
 from clickpen.core.snapshot import Snapshot, parent_of
@@ -272,6 +273,12 @@ class RunSpans:
                 if self._tracer.content and not declined:
                     answer["clickpen.answer.value"] = represent(value)
                 self._innermost(run).span.add_event("answer", _given(answer))
+            case Emitted(Verdict(rule, action, reason, tool, id), path):
+                verdict = {"clickpen.rule": rule, "clickpen.verdict.action": action}
+                verdict |= {"gen_ai.tool.name": tool, "gen_ai.tool.call.id": id}
+                if self._tracer.content:  # A reason can quote the arguments.
+                    verdict["clickpen.verdict.reason"] = reason
+                self._flow(run, path).current.add_event("verdict", _given(verdict))
             case Emitted(Speaker(name, after), path):
                 speaker = {"clickpen.speaker": name, "clickpen.speaker.after": after}
                 self._flow(run, path).span.add_event("speaker", _given(speaker))

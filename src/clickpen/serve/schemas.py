@@ -37,7 +37,15 @@ from clickpen.serve.errors import ApiError, error_body, invalid_request, redact,
 from clickpen.store import RunInfo, Unreadable, history, inbox
 from clickpen.store.codec import codec_of, compact_json
 from clickpen.store.history import Status
-from clickpen.store.records import is_a, output_of, tag_of, untagged, view_as, without_file_data
+from clickpen.store.records import (
+    is_a,
+    output_of,
+    tag_of,
+    untagged,
+    verdict_in,
+    view_as,
+    without_file_data,
+)
 from clickpen.store.tags import class_name, short_tag
 
 _CONFIG = ConfigDict(arbitrary_types_allowed=True, val_json_bytes="base64", ser_json_bytes="base64")
@@ -224,6 +232,8 @@ def _update_json(update: Any, machine: AnyMachine | None) -> dict[str, Any]:
     body = {"kind": kind, **stored_json(update, machine)}
     if emitted := view_as(Emitted, update):
         body["type"] = _type_name(emitted.value)
+    if verdict := verdict_in(update):
+        body["text"] = redact(str(verdict))
     return body
 
 

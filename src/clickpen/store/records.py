@@ -14,8 +14,10 @@ from functools import cache
 from typing import Any, NamedTuple, TypeAlias, TypeVar, get_args, get_origin, get_type_hints
 
 from clickpen.core.events import Done, Failed
+from clickpen.core.record import Verdict
 from clickpen.core.snapshot import PendingWork, Task, Timer
 from clickpen.core.typecheck import alternatives
+from clickpen.core.updates import Emitted
 from clickpen.store.codec import compact_json, strip_metadata
 from clickpen.store.tags import SEQ, short_tag
 
@@ -304,6 +306,12 @@ def sent_request(signal: Json) -> RequestRecord | None:
             rest = (untagged(fields[name]) for name in RequestRecord._fields[1:])
             return RequestRecord(chains_in(fields["chain"])[0], *rest)
     return None
+
+
+def verdict_in(update: Json) -> Verdict | None:
+    """Return the verdict that an update emits, if it is one."""
+    emitted = view_as(Emitted, update)
+    return view_as(Verdict, emitted.value) if emitted else None
 
 
 def without_file_data(node: Json, in_result: bool = False) -> Json:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from clickpen.core.approvals import Approval
 from clickpen.core.events import Call, Done
 from clickpen.core.questions import Question
+from clickpen.core.record import Verdict
 from clickpen.core.signals import Decide, Expired, Finished
 from clickpen.core.snapshot import PendingWork, Task, Timer
 from clickpen.core.updates import Emitted
@@ -180,7 +181,7 @@ def _transition_json(transition: timeline.TransitionRow) -> dict[str, Any]:
 
 
 def _format(value: Json) -> str:
-    return truncate(format_value(value), MAX_VALUE)
+    return truncate(str(view_as(Verdict, value) or format_value(value)), MAX_VALUE)
 
 
 def _capped(items: Iterable[Any]) -> dict[str, Any]:
