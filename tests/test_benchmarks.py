@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import crowd, explore, idle, soak, sse, waiting
+from benchmarks import crowd, explore, idle, rules, soak, sse, waiting
 from benchmarks.durable import ours, trial
 from benchmarks.peers.durable import sqlite_full
 from benchmarks.peers.react_http import sdk_post
@@ -168,3 +168,20 @@ async def test_sse_has_every_client_resume_and_hear_everything(monkeypatch):
 def test_sse_has_no_figures_if_an_event_is_lost_out_of_order_or_repeated(heard):
     with pytest.raises(AssertionError, match="1 of 2 clients"):
         sse.check([[0, 1, 2], heard], 3)
+
+
+def test_the_audit_has_figures_only_if_it_finds_each_breach():
+    found = figures("audit", "1")
+    assert list(found) == ["clickpen", "json"]
+    assert found["clickpen"]["peak_mib"] > 0
+
+
+async def test_rules_are_measured_in_a_run_and_an_agent_with_none_calls_none_of_their_code(
+    monkeypatch,
+):
+    for name in ("FEW", "TIMED", "ROUNDS"):
+        monkeypatch.setattr(rules, name, 1)
+    assert list(await rules.measure(60, None)) == [
+        f"memory_{key}_us" for key in ("many", "few", "no_rules")
+    ]
+    assert await rules.calls_into_rules(True) > 0 == await rules.calls_into_rules(False)

@@ -129,6 +129,7 @@ FORMS = {
     "utf-16": lines(LOG).encode("utf-16"),
     "no last newline": lines(LOG).strip(),
     "gzip": gzip.compress(lines(LOG[:1]).encode()) + gzip.compress(lines(LOG[1:]).encode()),
+    "roles in capitals": lines(LOG).replace('"user"', '"USER"').replace('"tool"', '"Tool"'),
     "an array": json.dumps(LOG),
     "an indented array": json.dumps(LOG, indent=2),
     "indented objects": lines(LOG, indent=2),
@@ -262,6 +263,26 @@ def test_the_airlines_rules_read_the_results_of_any_tool(found):
         ("x", 1, "looked_up_first"),
         *[("x", 6, name) for name in ("confirmed", "not_flown", "may_cancel")],
     ]
+
+
+def test_a_verdict_shows_in_words_and_a_store_is_audited(cli):
+    model = 'ScriptedModel(calls(("refund", {"order": 7})), "ok")'
+    source = RULES.replace("ScriptedModel()", model).replace("import Scr", "import calls, Scr")
+    Path("policy.py").write_text(source)
+    words = "the rule seen sends back refund: unseen after Go"
+    assert words in cli("run", "policy.py:agent", "Go", "--store", "runs.db", "--id", "a").stderr
+    assert words in cli("show", "a").stdout
+    steps = cli("show", "a", "--json").json["output"]["steps"]
+    assert [each["rule"] for step in steps for each in step.get("verdicts", ())] == ["seen"]
+    assert cli("audit", "policy.py:agent").returncode == 0
+    cli("run", "policy.py:plain", "Go", "--store", "runs.db", "--id", "b")
+    done = cli("audit", "policy.py:agent", "--store", "runs.db")
+    assert (done.returncode, done.stdout.splitlines()[0]) == (
+        1,
+        "b, step 2: refund breaks seen: unseen after Go",
+    )
+    assert cli("audit", "policy.py:agent", "--machine", "Guardrail").returncode == 0
+    assert cli("audit", "policy.py:agent", "--machine", "Gardrail").returncode == 2
 
 
 @posix

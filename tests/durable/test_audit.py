@@ -13,6 +13,7 @@ import clickpen
 from clickpen import (
     Context,
     Conversation,
+    Crashed,
     Guardrail,
     Machine,
     Memory,
@@ -20,6 +21,7 @@ from clickpen import (
     Runtime,
     ToolReturn,
     ask_user,
+    state,
 )
 from clickpen.audit.auditor import Auditor, Breach
 from clickpen.audit.stored import LIBRARY_TASKS, StoreAudit, list_runs
@@ -177,6 +179,35 @@ async def test_a_fork_has_its_sources_past_and_its_breaches_are_not_counted_twic
         await (await runtime.get(await runtime.store.fork("source", id="fork"))).call("email 1")
         found = await findings(runtime.store, [limit(name="email")])
     assert sorted(each.id for each in found) == ["fork", "source"]
+
+
+async def test_a_run_that_failed_and_was_retried_has_each_call_once(store):
+    class Flaky(Payer):
+        @state
+        def paying(self, event, data):
+            if faults and len(data[0]) == 2:
+                raise faults.pop()
+            return Payer.paying(self, event, data)
+
+    faults = [ValueError("a bug")]
+    async with Runtime(store=store, machines=[machine := Flaky()]) as runtime:
+        with pytest.raises(Crashed):
+            await (await runtime.spawn(machine, [40, 40, 40], id="a")).result()
+        await (await runtime.retry("a")).result()
+        assert await reasons(runtime.store, [limit(name=Payer.pay)]) == ["over 100 in all"]
+
+
+async def test_pruned_steps_are_reported_and_the_rest_is_audited(store):
+    async with Runtime(store=store) as runtime:
+        ref = await runtime.spawn(Conversation(Shop().agent(), summarize_at=None), id="a")
+        for _ in range(40):
+            await ref.call("email 2")
+        await asyncio.sleep(10)
+        await runtime.store.prune(5)
+        await ref.call("email 20; email 1")
+        unread, breach = await findings(runtime.store, [limit(name="email")])
+    assert (unread.where, unread.why.endswith("were pruned")) == ("run a", True)
+    assert breach.verdict.call_id.endswith("_1")
 
 
 async def test_the_runs_of_the_release_are_audited(released):  # noqa: F811

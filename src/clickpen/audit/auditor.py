@@ -12,13 +12,15 @@ from pydantic import ValidationError
 
 from clickpen.core.blueprint import blueprint
 from clickpen.core.machine import AnyMachine, Machine
-from clickpen.core.record import Record, RecordedCall, Verdict
-from clickpen.flows.past import Past, PastCall, name_of
+from clickpen.core.record import Verdict
+from clickpen.flows.past import Past, name_of
 from clickpen.flows.rule import Rule, checked_rules
 from clickpen.flows.task_kinds import own_tasks, tools_of
 from clickpen.functions import InvalidArguments
 from clickpen.llm.messages import ToolCall
 from clickpen.llm.tools import Tool
+
+_IMMUTABLE = frozenset({str, int, float, bool, type(None)})
 
 
 class Breach(NamedTuple):
@@ -29,14 +31,14 @@ class Breach(NamedTuple):
     verdict: Verdict
 
 
-class Unread(NamedTuple):
+class Unaudited(NamedTuple):
     """A part of a log or a store that could not be audited."""
 
     where: str
     why: str
 
 
-Finding = Breach | Unread
+Finding = Breach | Unaudited
 
 
 class Auditor:
@@ -108,15 +110,16 @@ class Auditor:
         self,
         call: ToolCall,
         arguments: Callable[[], dict[str, Any]],
-        record: Record,
+        past: Past,
         context: object,
         memory: Sequence[Any] = (),
-        allowed: Sequence[RecordedCall] = (),
     ) -> list[Verdict]:
-        """Return all objections to a call. Each rule gets its own copy of the arguments."""
-        past, verdicts = _LearningPast(self, record, allowed), []
+        """Return all objections to a call. No rule can change the arguments of another."""
+        verdicts, values = [], arguments()
+        is_shared = _IMMUTABLE.issuperset(map(type, values.values()))
         for rule in self.rules_for(call.name):
-            if verdict := rule.judge(call, arguments(), past, context, memory):
+            own = values if is_shared or not takes_arguments(rule) else arguments()
+            if verdict := rule.judge(call, own, past, context, memory):
                 verdicts.append(verdict)
             self.judged[rule.name] += 1
         return verdicts
@@ -135,18 +138,6 @@ class Auditor:
         bound = signature_of(self.tasks[name]).bind(*values)
         bound.apply_defaults()
         yield from bound.arguments.items()
-
-
-class _LearningPast(Past):
-    """Without a machine, some tools are first known when a rule asks for their calls."""
-
-    def __init__(self, auditor: Auditor, record: Record, allowed: Sequence[RecordedCall]) -> None:
-        super().__init__(record, auditor.tools, allowed)
-        self._auditor = auditor
-
-    def calls(self, *tools: Callable[..., Any] | Tool | str) -> Sequence[PastCall]:
-        self._auditor.learn(tools)
-        return super().calls(*tools)
 
 
 def takes_arguments(rule: Rule) -> bool:

@@ -1,31 +1,32 @@
 """Audits a log of conversations in the form of Chat Completions.
 
 A log says less than a run's record: it has no approvals, and only a result's text tells a failure.
-Most calls concern no rule, so the record is built only as far as the last call that does.
+Most calls concern no rule, so the past is built only as far as the last call that does.
 """
 
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from clickpen.audit.auditor import Auditor, Finding, Unread
+from clickpen.audit.auditor import Auditor, Finding, Unaudited
 from clickpen.audit.log_reader import read_log
-from clickpen.core.record import CallState, Record, RecordedCall
-from clickpen.core.sequence import Seq
+from clickpen.core.record import CallState, RecordedCall
 from clickpen.flows.doubts import NOT_RUN, UNKNOWN
+from clickpen.flows.past import Past, PastCall, PastCalls, Texts, name_of
 from clickpen.llm.messages import ToolCall
+from clickpen.llm.tools import Tool
 
 _FAILURE = re.compile(r"\w*(Error|Exception)\b")
 _NOT_RUN = NOT_RUN, "InvalidArguments: "  # how clickpen's own results begin
-_NONE: Seq[Any] = Seq()
 
 
-@dataclass(slots=True)
-class _Call:
+@dataclass(slots=True, eq=False)
+class _LoggedCall:
     message: int
     id: Any
     name: str
@@ -33,13 +34,14 @@ class _Call:
     result: str | None = None
 
 
-_Event = str | list[_Call] | _Call  # the user's text, the calls of a message, or the end of a call
+# An event is the user's text, the calls of a message, or the end of a call.
+_Event = str | list[_LoggedCall] | _LoggedCall
 
 
 def audit_log(auditor: Auditor, file: io.BufferedReader, context: object) -> Iterator[Finding]:
     """Yield the findings in order. A conversation with no id has its number, as in "#3"."""
     for number, item in enumerate(read_log(file), 1):
-        if isinstance(item, Unread):
+        if isinstance(item, Unaudited):
             yield item
             continue
         line, value = item
@@ -47,7 +49,7 @@ def audit_log(auditor: Auditor, file: io.BufferedReader, context: object) -> Ite
         try:
             events = _read_events(messages)
         except ValueError as error:
-            yield Unread(f"line {line}", str(error))
+            yield Unaudited(f"line {line}", str(error))
             continue
         id = value.get("id") if isinstance(value, dict) else None
         auditor.histories += 1
@@ -63,39 +65,61 @@ def _judge(
             auditor.calls += len(event)
             for call in event:
                 last = index if auditor.rules_for(call.name) else last
-    said, count = _NONE, 0
-    ended: dict[str, Seq[RecordedCall]] = {}
-    open: list[_Call] = []
+    past = _LogPast(auditor)
     for event in events[: last + 1]:
         if isinstance(event, str):
-            said = said.append(event)
-        elif isinstance(event, _Call):
-            if _ran(event):
-                open, count = [call for call in open if call is not event], count + 1
-                recorded = RecordedCall(
-                    event.name, event.arguments, _status(event.result), None, event.result, count
-                )
-                ended[event.name] = ended.get(event.name, _NONE).append(recorded)
+            past.texts.append(event)
+        elif isinstance(event, _LoggedCall):
+            past.end(event)
         else:
-            for call in filter(_ran, event):
+            for call in event:
+                if call.result and call.result.startswith(_NOT_RUN):
+                    continue
                 if auditor.rules_for(call.name):
                     made = ToolCall(str(call.id or ""), call.name, call.arguments)
-                    running = [RecordedCall(other.name, other.arguments) for other in open]
-                    record = Record(ended, said=said, count=count)
                     arguments = partial(auditor.arguments, made)
                     try:
-                        verdicts = auditor.judge(made, arguments, record, context, (), running)
+                        verdicts = auditor.judge(made, arguments, past, context)
                     except ValueError:
                         where = f"line {line}, message {call.message}"
-                        yield Unread(where, f"the arguments of {call.name} are no JSON object")
+                        yield Unaudited(where, f"the arguments of {call.name} are no JSON object")
                     else:
                         for verdict in verdicts:
                             yield auditor.breach(id, call.message, verdict)
-                open.append(call)
+                past.open.append(call)
 
 
-def _ran(call: _Call) -> bool:
-    return call.result is None or not call.result.startswith(_NOT_RUN)
+class _LogPast(Past):
+    """A past that grows in place, which takes half the time that a `Record` does."""
+
+    def __init__(self, auditor: Auditor) -> None:
+        self._auditor = auditor
+        self.texts: list[str] = []
+        self.open: list[_LoggedCall] = []
+        self._ended: list[RecordedCall] = []
+        self._by_name: dict[str, list[RecordedCall]] = defaultdict(list)
+
+    def end(self, call: _LoggedCall) -> None:
+        if call in self.open:
+            self.open.remove(call)
+            status, number = _status(call.result), len(self._ended) + 1
+            recorded = RecordedCall(call.name, call.arguments, status, None, call.result, number)
+            self._ended.append(recorded)
+            self._by_name[call.name].append(recorded)
+
+    def calls(self, *tools: Callable[..., Any] | Tool | str) -> Sequence[PastCall]:
+        ended, open = [self._ended], self.open
+        if tools:
+            self._auditor.learn(tools)
+            names = dict.fromkeys(map(name_of, tools))
+            ended = [self._by_name[name] for name in names]
+            open = [call for call in open if call.name in names]
+        allowed = [RecordedCall(call.name, call.arguments, "allowed") for call in open]
+        return PastCalls(ended, allowed, self._auditor.tools)
+
+    @property
+    def said(self) -> Sequence[str]:
+        return Texts(self.texts)
 
 
 def _status(result: str | None) -> CallState:
@@ -109,10 +133,10 @@ def _read_events(messages: Any) -> list[_Event]:
     if not isinstance(messages, list):
         raise ValueError('it is no conversation: expected an object with a list of "messages"')
     events: list[_Event] = []
-    open: list[_Call] = []  # the latest message's first, because ids can repeat
+    open: list[_LoggedCall] = []  # the latest message's first, because ids can repeat
     for index, message in enumerate(messages):
         try:
-            role, content = message["role"], message.get("content")
+            role, content = message["role"].lower(), message.get("content")
             if role == "assistant":
                 if type(content) is list:
                     _text(content)  # This refuses calls in another provider's form.
@@ -148,13 +172,15 @@ def _read_events(messages: Any) -> list[_Event]:
     return events
 
 
-def _read_call(index: int, id: Any, call: Any) -> _Call:
+def _read_call(index: int, id: Any, call: Any) -> _LoggedCall:
     if call.get("type") == "custom":  # Its input is free text.
-        return _Call(index, id, str(call["custom"]["name"]), json.dumps(call["custom"]))
+        return _LoggedCall(index, id, str(call["custom"]["name"]), json.dumps(call["custom"]))
     name, arguments = call["function"]["name"], call["function"].get("arguments") or "{}"
     if type(name) is not str:
         raise ValueError("a call has no name")
-    return _Call(index, id, name, arguments if type(arguments) is str else json.dumps(arguments))
+    return _LoggedCall(
+        index, id, name, arguments if type(arguments) is str else json.dumps(arguments)
+    )
 
 
 def _text(content: Any) -> str:

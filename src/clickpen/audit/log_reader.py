@@ -14,7 +14,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from clickpen.audit.auditor import Unread
+from pydantic_core import from_json
+
+from clickpen.audit.auditor import Unaudited
 
 MAX_CONVERSATION = 100_000_000  # characters
 _CHUNK = 1 << 18
@@ -23,13 +25,13 @@ _ALONE = re.compile(r"[{\[][ \t\r]*\n")  # the first line of a value that is ind
 _decode = json.JSONDecoder().raw_decode
 
 
-def read_log(file: io.BufferedReader) -> Iterator[tuple[int, Any] | Unread]:
+def read_log(file: io.BufferedReader) -> Iterator[tuple[int, Any] | Unaudited]:
     """Yield each conversation's JSON with the number of its first line."""
     stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
     scanner = _Scanner(stream)
     yield from scanner.values()
     if scanner.error:
-        yield Unread(f"the file from line {scanner.line} on", f"it is damaged: {scanner.error}")
+        yield Unaudited(f"the file from line {scanner.line} on", f"it is damaged: {scanner.error}")
 
 
 def _read_text(stream: io.BufferedReader) -> Iterator[str]:
@@ -42,7 +44,7 @@ class _Scanner:
         self._pieces, self._text, self._at, self.line = _read_text(stream), "", 0, 1
         self.error: Exception | None = None  # why the file ended early
 
-    def values(self) -> Iterator[tuple[int, Any] | Unread]:
+    def values(self) -> Iterator[tuple[int, Any] | Unaudited]:
         in_array = False
         while first := self._skip_space():
             if in_array and first == "]":
@@ -56,7 +58,7 @@ class _Scanner:
                 try:
                     value, end = self._value(0)
                 except (ValueError, RecursionError) as error:
-                    yield Unread(f"line {line}", _describe(error))
+                    yield Unaudited(f"line {line}", _describe(error))
                     self._skip_damage()
                 else:
                     self._advance(end)
@@ -73,6 +75,12 @@ class _Scanner:
         return not (isinstance(first, list) or (isinstance(first, dict) and "messages" in first))
 
     def _value(self, offset: int) -> tuple[Any, int]:
+        start = self._at + offset
+        if (end := self._text.find("\n", start)) > start + 2:
+            try:  # Most values are one whole line, which this parses in half the time.
+                return from_json(self._text[start:end]), end
+            except ValueError:
+                pass
         while True:
             try:
                 return _decode(self._text, self._at + offset)

@@ -8,13 +8,13 @@ arguments that they ran with. This holds for runs with no rules, for muted flows
 from __future__ import annotations
 
 import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from clickpen import flows
-from clickpen.audit.auditor import Auditor, Breach, Finding, Unread, takes_arguments
+from clickpen.audit.auditor import Auditor, Breach, Finding, Unaudited, takes_arguments
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.blueprint import blueprint
 from clickpen.core.errors import OutcomeUnknown, TimedOut
@@ -26,10 +26,11 @@ from clickpen.core.snapshot import SEPARATOR, PendingWork, Task
 from clickpen.core.updates import Emitted
 from clickpen.flows.conversation import ConversationData
 from clickpen.flows.doubts import status_of
-from clickpen.flows.past import record_of, user_texts
+from clickpen.flows.past import Past, PastCall, record_of, user_texts
 from clickpen.injection import hints_of
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Reply, ToolCall, ToolResult, User
+from clickpen.llm.tools import Tool
 from clickpen.store import Codec, Store, Unreadable, records
 from clickpen.store.codec import as_unreadable
 from clickpen.store.records import FrameRecord, Json, StepRecord, is_a, view
@@ -66,13 +67,13 @@ class StoreAudit:
         try:
             first, last = await self._store._step_range(id)
             if first > 1:
-                yield Unread(f"run {id}", f"the steps before {first} were pruned")
+                yield Unaudited(f"run {id}", f"the steps before {first} were pruned")
             for start in range(first, last + 1, PAGE):
                 for row in await self._store._steps(id, start, min(last, start + PAGE - 1)):
                     with as_unreadable():
                         run.follow(row)
         except (Unreadable, LookupError) as error:
-            yield Unread(f"run {id}, step {run.step}", str(error))
+            yield Unaudited(f"run {id}, step {run.step}", str(error))
         self._auditor.histories += 1
         for breach in run.breaches():
             yield breach
@@ -96,6 +97,18 @@ class _TaskArguments:
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return self._auditor.task_arguments(self._name, self._values)
+
+
+class _StoredPast(Past):
+    """Without a machine, some tools are first known when a rule asks for their calls."""
+
+    def __init__(self, auditor: Auditor, record: Record) -> None:
+        super().__init__(record, auditor.tools)
+        self._auditor = auditor
+
+    def calls(self, *tools: Callable[..., Any] | Tool | str) -> Sequence[PastCall]:
+        self._auditor.learn(tools)
+        return super().calls(*tools)
 
 
 class _Run:
@@ -299,7 +312,8 @@ class _Run:
         if any(rule._injector.parameters for rule in rules):
             context, memory = self._read(self._reader.root.context), self._memories(suffix, frame)
         try:
-            verdicts = self._auditor.judge(call, arguments, self._record, context, memory)
+            past = _StoredPast(self._auditor, self._record)
+            verdicts = self._auditor.judge(call, arguments, past, context, memory)
         except (LookupError, TypeError, ValueError) as error:
             why = f"its arguments cannot be read: {error}"
             return [Verdict(rule.name, "error", why, call.name, call.id) for rule in rules]

@@ -10,7 +10,7 @@ from operator import or_
 from pathlib import Path
 from typing import Any, TextIO
 
-from clickpen.audit.auditor import Auditor, Finding, Unread
+from clickpen.audit.auditor import Auditor, Finding, Unaudited
 from clickpen.audit.log import audit_log
 from clickpen.cli.loading import load_rules, read_value
 from clickpen.cli.options import Location
@@ -20,17 +20,17 @@ from clickpen.core.typecheck import alternatives
 _MAX_REASON_CHARS = 500
 
 
-class Report:
+class AuditPrinter:
     """Prints to `out`. With none, it keeps the breaches for --json."""
 
     def __init__(self, auditor: Auditor, out: TextIO | None, is_log: bool) -> None:
         self._auditor, self._out, self._is_log = auditor, out, is_log
         self._breaches: list[dict[str, Any]] = []
         self._unread = self._failed = 0
-        self.print: Callable[[str], object] = lambda line: print(line, file=out)
+        self.print: Callable[[str], object] = lambda line: out and out.write(f"{line}\n")
 
     def add(self, finding: Finding) -> None:
-        if isinstance(finding, Unread):
+        if isinstance(finding, Unaudited):
             self._unread += 1
             return notice(f"{finding.where} is not audited: {finding.why}")
         id, number, verdict = finding
@@ -78,7 +78,7 @@ def audit_file(target: str, path: str, context: str | None, out: TextIO | None) 
                 "store, or a list without this rule"
             )
     value = read_value(context, reduce(or_, alternatives(hints[0])), "--context") if hints else None
-    report = Report(auditor, out, is_log=True)
+    report = AuditPrinter(auditor, out, is_log=True)
     try:
         file = Path(path).open("rb")  # noqa: SIM115
     except OSError as error:
@@ -113,7 +113,7 @@ def audit_store(
                 advance(1)
 
     auditor = _load(target)
-    report = Report(auditor, out, is_log=False)
+    report = AuditPrinter(auditor, out, is_log=False)
     with_store(location, read)
     return report.result()
 
@@ -142,7 +142,7 @@ class _Counted(io.RawIOBase):
 
 @contextmanager
 def _progress_bar(
-    report: Report, out: TextIO | None, total: int | None
+    report: AuditPrinter, out: TextIO | None, total: int | None
 ) -> Iterator[Callable[[int], object]]:
     """Show a bar on standard error, if that is a terminal. It is gone when the audit ends."""
     if not sys.stderr.isatty():

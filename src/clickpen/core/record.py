@@ -10,11 +10,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 from clickpen.core.approvals import Decision
+from clickpen.core.fast_init import fast_init
 from clickpen.core.sequence import Seq
 
 CallState: TypeAlias = Literal["allowed", "running", "done", "failed", "unknown"]
 
 
+@fast_init
 @dataclass(frozen=True, slots=True)
 class RecordedCall:
     """A tool's `arguments` are JSON text, and a task's are pairs of a name and a value."""

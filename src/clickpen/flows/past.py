@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from heapq import merge
 from itertools import chain as join
-from itertools import islice
+from itertools import islice, repeat
 from operator import attrgetter
 from typing import Any, overload
 
@@ -61,8 +61,14 @@ class PastCall:
     @property
     def json(self) -> Any:
         """The result parsed as JSON, or None if it is not JSON."""
-        with suppress(TypeError, ValueError, RecursionError):
-            return json.loads(self._call.result)
+        import pydantic_core
+
+        try:
+            return pydantic_core.from_json(text := self._call.result)
+        except (TypeError, ValueError):  # It is twice as fast, but refuses half of an emoji.
+            if isinstance(text, str) and text.lstrip().startswith(("{", "[", '"')):
+                with suppress(ValueError, RecursionError):
+                    return json.loads(text)
         return None
 
     @property
@@ -80,7 +86,7 @@ class PastCalls(Sequence[PastCall]):
 
     def __init__(
         self,
-        ended: list[Seq[RecordedCall]],
+        ended: Sequence[Sequence[RecordedCall]],
         open: list[RecordedCall],
         tools: Mapping[str, Sequence[Tool]],
     ) -> None:
@@ -90,8 +96,9 @@ class PastCalls(Sequence[PastCall]):
         return sum(map(len, self._ended)) + len(self._open)
 
     def __reversed__(self) -> Iterator[PastCall]:
-        ended = merge(*map(reversed, self._ended), key=attrgetter("number"), reverse=True)
-        return (PastCall(call, self._tools) for call in join(reversed(self._open), ended))
+        each = [reversed(calls) for calls in self._ended]
+        ended = each[0] if len(each) == 1 else merge(*each, key=attrgetter("number"), reverse=True)
+        return map(PastCall, join(reversed(self._open), ended), repeat(self._tools))
 
     def __iter__(self) -> Iterator[PastCall]:
         return reversed(list(reversed(self)))
@@ -162,13 +169,13 @@ class Past:
     @property
     def said(self) -> Sequence[str]:
         """The texts of the user's messages and answers, oldest first."""
-        return _Texts(self._record.said)
+        return Texts(self._record.said)
 
 
-class _Texts(Sequence[str]):
+class Texts(Sequence[str]):
     """A `Seq` that compares equal to a list or a tuple."""
 
-    def __init__(self, texts: Seq[str]) -> None:
+    def __init__(self, texts: Sequence[str]) -> None:
         self._texts = texts
 
     def __len__(self) -> int:
@@ -184,7 +191,7 @@ class _Texts(Sequence[str]):
         return list(self._texts[index]) if isinstance(index, slice) else self._texts[index]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, list | tuple | _Texts) and list(self) == list(other)
+        return isinstance(other, list | tuple | Texts) and list(self) == list(other)
 
     __hash__ = None  # type: ignore[assignment]
 
