@@ -1,6 +1,7 @@
 """Every format that was ever released opens, and each of its runs goes on."""
 
 import asyncio
+import json
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,9 @@ from clickpen.flows import GetChain
 from clickpen.stateless import Command, Resume
 from clickpen.store.database import VERSION
 from tests.durable.formats.write import Light, machines
-from tests.durable.machines import Add, Read
+from tests.durable.machines import Add, Book, Read
 from tests.flows.shop import Shop, texts
-from tests.stores import connect
+from tests.stores import connect, sql
 
 
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
@@ -54,3 +55,18 @@ async def test_a_stored_sample_goes_on(store, version):
         assert (watcher.data, ref["switch"].state) == ("named", Light.ON)
         await ref["server"].call(Resume())
         assert (await ref["server"].call(Command([]))).state["total"] == 7
+
+
+async def test_a_run_without_rules_has_only_the_fields_that_format_1_had(tmp_path):
+    """A worker of that release refuses any other, and may be up during a deploy."""
+
+    def fields(store):
+        [(body,), *_] = sql(store, "SELECT body FROM clickpen_steps WHERE whole = 1")
+        return list(json.loads(body)["all"]["runs"][""]["@Snapshot"])
+
+    old, new = str(tmp_path / "old.db"), str(tmp_path / "new.db")
+    with connect(old) as db:
+        db.executescript((Path(__file__).parent / "formats/1.sql").read_text("utf-8"))
+    async with Runtime(store=new) as runtime:
+        await runtime.spawn(Book())
+    assert fields(new) == fields(old)

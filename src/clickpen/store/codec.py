@@ -280,11 +280,25 @@ def _dict_contents(value: dict[Any, Any]) -> dict[str, Any] | list[Any]:
 
 def _fields_getter(cls: type) -> Callable[[Any], dict[str, Any]]:
     """Return `fields_of`, or a faster equivalent for a slotted dataclass."""
+    if cls is snapshot.Snapshot:
+        return _snapshot_fields
     if cls.__dictoffset__ or not dataclasses.is_dataclass(cls) or len(_field_names(cls)) < 2:
         return fields_of
     names, values = _field_names(cls), attrgetter(*_field_names(cls))
     # `zip` is much slower to call with a keyword, and each stored step calls this many times.
     return lambda value: dict(zip(names, values(value)))  # noqa: B905
+
+
+_SNAPSHOT_FIELDS = [f.name for f in dataclasses.fields(snapshot.Snapshot) if f.name != "record"]
+_snapshot_values = attrgetter(*_SNAPSHOT_FIELDS)
+
+
+def _snapshot_fields(run: snapshot.Snapshot) -> dict[str, Any]:
+    """Leave out a `record` that is None, since release 0.1 refuses a field that it lacks."""
+    fields = dict(zip(_SNAPSHOT_FIELDS, _snapshot_values(run)))  # noqa: B905
+    if run.record is not None:
+        fields["record"] = run.record
+    return fields
 
 
 def fields_of(value: Any) -> dict[str, Any]:
