@@ -5,8 +5,9 @@ import shutil
 import sqlite3
 import subprocess
 import tempfile
+import time
 import uuid
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -85,3 +86,26 @@ TABLES = ["clickpen_" + name for name in ("runs", "steps", "messages", "names", 
 def everything(store):
     """All that the store holds about runs."""
     return {table: sorted(sql(store, f"SELECT * FROM {table}"), key=repr) for table in TABLES}
+
+
+@contextmanager
+def behind_pgbouncer(server):
+    """Gives a new database's URL through a pooler in transaction mode, with two connections."""
+    if not (program := shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("PgBouncer is not installed")
+    folder, name = server.folder, f"d{uuid.uuid4().hex}"
+    sql(f"postgresql://postgres@/postgres?host={folder}", f"CREATE DATABASE {name}")
+    (folder / "users").write_text('"postgres" ""\n')
+    (folder / "pooler.ini").write_text(
+        f"[databases]\n{name} = host={folder}\n[pgbouncer]\nunix_socket_dir = {folder}\n"
+        "listen_port = 6432\nauth_type = trust\nauth_file = users\npool_mode = transaction\n"
+        "default_pool_size = 2\nserver_round_robin = 1\n"
+    )
+    with subprocess.Popen([program, "-q", "pooler.ini"], user=server.user, cwd=folder) as pooler:
+        try:
+            while not (folder / ".s.PGSQL.6432").exists():
+                assert pooler.poll() is None
+                time.sleep(0.01)
+            yield f"postgresql://postgres@/{name}?host={folder}&port=6432"
+        finally:
+            pooler.terminate()

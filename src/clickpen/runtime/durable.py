@@ -254,7 +254,7 @@ class StoreAddress(ViewAddress[StoreBackend, RunView]):
     async def _post(
         self,
         message: InboxMessage | None,
-        write: Callable[..., PostResult | Exception],
+        write: Callable[..., Any],
         *args: Any,
         raises: Any = (),
     ) -> Done | Failed:

@@ -1,4 +1,8 @@
-"""Lease renewal for a worker. A thread renews the lease, so a busy event loop loses no run."""
+"""A worker's lease: renewing it, and freeing the runs of workers that have not renewed theirs.
+
+Renewals have their own thread and connection, so no other work in the process delays them. They
+stop while the event loop has been blocked for `MAX_BLOCKED`, so that other workers take the runs.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +11,18 @@ import contextlib
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from clickpen.store import commits
-from clickpen.store.database import DbThread
+from clickpen.runtime.logs import log
+from clickpen.store import leases
+from clickpen.store.database import DB_TIMEOUT, LAST_KEY, Connection, DbThread
 
 TICK = 0.05  # seconds between polls for what other workers have done
 RENEWALS = 4  # per lease
-LAST_KEY = chr(sys.maxunicode)  # sorts after every id, so it follows all claims in a transaction
+MAX_BLOCKED = 60.0  # seconds
+STACK_FRAMES = 12  # in the report of a blocked loop
 
 
 class LeaseHeartbeat:
@@ -29,38 +36,72 @@ class LeaseHeartbeat:
         on_tick: Callable[[], None],
         on_renewed: Callable[[set[str]], None],
     ) -> None:
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
         self._db_thread, self._worker, self._lease = db_thread, worker, lease
         self._on_tick, self._on_renewed = on_tick, on_renewed
         self._stopped = threading.Event()
+        self._tick_sent: float | None = None  # when the tick that the loop has yet to take was sent
+        self._gave_up = False
 
     async def start(self) -> None:
-        first = self._db_thread.write("", commits.renew_lease, self._worker, self._lease, set())
-        _, suspects = await first
+        # A silent connection must be replaced while the lease still holds.
+        db = self._db_thread.db.for_lease(min(DB_TIMEOUT, max(1, self._lease / RENEWALS)))
+        await self._db_thread.write("", leases.renew, self._worker, self._lease)
+        _, suspects = await self._db_thread.write("", leases.expire, self._worker, set())
+        self._renewals = DbThread(db, "clickpen lease")
         threading.Thread(
-            target=self._run, args=[suspects], name="clickpen lease", daemon=True
+            target=self._run, args=[suspects], name="clickpen heartbeat", daemon=True
         ).start()
 
-    def _run(self, suspects: set[str]) -> None:
+    def _run(self, suspects: leases.Suspects) -> None:
         """Renew until stopped. `suspects` are the workers whose leases were last seen expired."""
-        renewal: Future[tuple[set[str], set[str]]] | None = None
-        renewed_at, interval = time.monotonic(), self._lease / RENEWALS
+        renewal: Future[None] | None = None
+        check: Future[tuple[set[str], leases.Suspects]] | None = None
+        renewed_at = checked_at = time.monotonic()
+        interval, worker = self._lease / RENEWALS, self._worker
         with contextlib.suppress(RuntimeError):  # the loop has closed
             while not self._stopped.wait(min(TICK, interval)):
-                if renewal and renewal.done():
+                if not self._loop_is_alive(now := time.monotonic()):
+                    continue
+                if now - renewed_at >= interval and (renewal is None or renewal.done()):
+                    renewal = self._renewals.submit(leases.renew, "", worker, self._lease)
+                    renewed_at = now
+                if check and check.done():
                     suspects = set()
-                    if not renewal.exception():
-                        owned, suspects = renewal.result()
+                    if not check.exception():
+                        owned, suspects = check.result()
                         self._loop.call_soon_threadsafe(self._on_renewed, owned)
-                    renewal, renewed_at = None, time.monotonic()
-                elif renewal is None and time.monotonic() - renewed_at >= interval:
-                    args = self._worker, self._lease, suspects
-                    renewal = self._db_thread.submit(commits.renew_lease, "", *args, first=True)
-                self._loop.call_soon_threadsafe(self._on_tick)
+                    check, checked_at = None, now
+                elif check is None and now - checked_at >= interval:
+                    check = self._db_thread.submit(leases.expire, "", worker, suspects, first=True)
+        self._renewals.submit(Connection.close, None)
+
+    def _loop_is_alive(self, now: float) -> bool:
+        """Send a tick, unless one waits. Return False if one has waited for too long."""
+        if (sent := self._tick_sent) is None:
+            self._tick_sent, self._gave_up = now, False
+            self._loop.call_soon_threadsafe(self._tick)
+        elif self._loop.is_closed():
+            self._stopped.set()
+        elif now - sent > MAX_BLOCKED and not self._gave_up:
+            self._gave_up = True
+            frame = sys._current_frames().get(self._loop_thread)
+            log.error(
+                "the event loop has been blocked for %g s, so this worker gives its runs up. "
+                "Move the blocking call into a task that is not async. The loop is at:\n%s",
+                MAX_BLOCKED,
+                "".join(traceback.format_stack(frame, STACK_FRAMES)).rstrip() if frame else "",
+            )
+        return not self._gave_up
+
+    def _tick(self) -> None:
+        self._tick_sent = None
+        self._on_tick()
 
     def stop(self) -> None:
         self._stopped.set()
 
     async def retire(self) -> None:
         self.stop()
-        await self._db_thread.write(LAST_KEY, commits.remove_worker, self._worker)
+        await self._renewals.close()  # A late renewal would bring the worker's row back.
+        await self._db_thread.write(LAST_KEY, leases.remove_worker, self._worker)

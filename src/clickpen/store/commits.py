@@ -1,4 +1,4 @@
-"""A worker's SQL: polling, claiming a run, committing its steps, releasing it, renewing a lease.
+"""A worker's SQL: polling, claiming a run, committing its steps, and releasing it.
 
 A run has at most one owner. A commit names the owner and the step that it follows, so a worker that
 has lost a run cannot write to it. A worker has one lease, which covers all the runs that it owns.
@@ -11,13 +11,14 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from clickpen.store import inbox
-from clickpen.store.database import PAGE, Connection
+from clickpen.store.database import PAGE, Connection, Pipelined, StatementResult, finish
 from clickpen.store.inbox import ENDED, InboxMessage
 from clickpen.store.row_reader import Row
 
 # `coalesce` keeps PostgreSQL off the index of owners, where it would scan all the worker's runs.
 OWNED_BY = "id = ? AND coalesce(owner, '-') = ?"
 _FENCE = f"{OWNED_BY} AND step = ? AND taken = ?"
+_STEPS = "SELECT number, time, whole, body FROM clickpen_steps WHERE run = ? AND number <= ?"
 
 # An unreadable run keeps its `status`, which 0.1 must still understand. Its `error` starts so.
 UNREADABLE = "unreadable: "
@@ -69,47 +70,58 @@ class ClaimResult(NamedTuple):
     versions: str = ""
 
 
-def create(db: Connection, commit: Commit, machine: str, name: str | None) -> bool:
+def create(db: Connection, commit: Commit, machine: str, name: str | None) -> Pipelined[bool]:
     """Insert a run with its first commit. Return False if its id is taken."""
     columns = "id, machine, name, started, changed, owner, keeper"
     values = commit.run, machine, name, commit.time, commit.time, commit.worker, commit.worker
     sql = f"INSERT INTO clickpen_runs ({columns}) VALUES (?,?,?,?,?,?,?) ON CONFLICT DO NOTHING"
-    return bool(db.run(sql, *values)) and _append(db, commit)
+    inserted = db.queue(sql, *values)
+    return (yield from _append(db, commit)) and bool(inserted.changed)
 
 
 def claim_run(
     db: Connection, claim: ClaimRequest, seen: int | None, calls: list[int]
-) -> ClaimResult | None:
+) -> Pipelined[ClaimResult | None]:
     """Take a run and fetch its messages. Return None if it has another owner or has ended.
 
     The result also has the replies to `calls`, and the rows after step `seen` for any subscribers.
     """
     worker, run, machine, former, after = claim
     sql = "SELECT owner, status, started, taken, step, versions FROM clickpen_runs"
-    row = db.row(f"{sql} WHERE id = ? AND machine IN (?,?){db.for_update}", run, machine, former)
-    if row is None or row[0] not in (None, worker) or row[1] in ENDED:
+    where = "WHERE id = ? AND machine IN (?,?)"
+    locked = db.queue(f"{sql} {where}{db.for_update}", run, machine, former)
+    yield
+    if (row := locked.row) is None or row[0] not in (None, worker) or row[1] in ENDED:
         return None
     owner, _, started, consumed, step, versions = row
     sql = "UPDATE clickpen_runs SET owner = ?, keeper = ?, machine = ?, due = NULL WHERE id = ?"
-    db.run(sql, worker, worker, machine, run)
+    db.queue(sql, worker, worker, machine, run)
     if after is not None and owner:
-        return ClaimResult(started, consumed, [], inbox.fetch_unread(db, run, after), {})
-    rows = rows_from_checkpoint(db, run, step if seen is None else min(seen + 1, step), step)
+        unread = inbox.queue_unread(db, run, after)
+        yield
+        return ClaimResult(started, consumed, [], inbox.messages_in(unread), {})
+    steps = _queue_from_checkpoint(db, run, step if seen is None else min(seen + 1, step), step)
+    unread = inbox.queue_unread(db, run, consumed)
+    yield
     replies = inbox.fetch_replies(db, [(run, call) for call in calls]).get(run, {})
-    unread = inbox.fetch_unread(db, run, consumed)
-    return ClaimResult(started, consumed, rows, unread, replies, versions)
+    rows = _rows_up_to(steps, step)
+    return ClaimResult(started, consumed, rows, inbox.messages_in(unread), replies, versions)
 
 
 def append_and_fetch(
     db: Connection, commit: Commit, after: int
-) -> list[tuple[int, InboxMessage]] | None:
+) -> Pipelined[list[tuple[int, InboxMessage]] | None]:
     """Write a commit. Return the messages past `after`, if the commit may have caused any.
 
     Return None if the worker no longer owns the run.
     """
-    if not _append(db, commit):
+    if not (yield from _append(db, commit)):
         return None
-    return inbox.fetch_unread(db, commit.run, after) if may_post(commit) else []
+    if not may_post(commit) or (commit.summary and commit.summary.status in ENDED):
+        return []
+    unread = inbox.queue_unread(db, commit.run, after)
+    yield
+    return inbox.messages_in(unread)
 
 
 def may_post(commit: Commit) -> bool:
@@ -117,7 +129,7 @@ def may_post(commit: Commit) -> bool:
     return any(not isinstance(item, inbox.StoreReply) for item in commit.outbox)
 
 
-def _append(db: Connection, commit: Commit) -> bool:
+def _append(db: Connection, commit: Commit) -> Pipelined[bool]:
     """Write a commit. Return False if the worker no longer owns the run."""
     run, summary, consumed = commit.run, commit.summary, commit.consumed_after
     assert summary
@@ -128,16 +140,23 @@ def _append(db: Connection, commit: Commit) -> bool:
     )
     changed = commit.time if commit.rows else None
     fence = run, commit.worker, commit.step, commit.consumed_before
-    if not db.run(sql, *summary, changed, len(commit.rows), consumed, consumed, *fence):
+    fenced = db.queue(sql, *summary, changed, len(commit.rows), consumed, consumed, *fence)
+    ends = summary.status in ENDED
+    posted = db.queue("SELECT posted FROM clickpen_runs WHERE id = ?", run) if ends else None
+    yield
+    if not fenced.changed:
         return _is_committed(db, commit)
     for row in commit.rows:
-        db.run("INSERT INTO clickpen_steps VALUES (?,?,?,?,?)", run, *row)
+        db.queue("INSERT INTO clickpen_steps VALUES (?,?,?,?,?)", run, *row)
     if consumed > commit.consumed_before:
         inbox.consume(db, run, commit.consumed_before, consumed)
+    all_read = posted is not None and posted.row[0] == consumed
     for item in commit.outbox:
-        inbox.apply(db, commit.time, item)
-    if summary.status in ENDED:
-        db.run("UPDATE clickpen_runs SET owner = NULL, keeper = NULL, due = NULL WHERE id = ?", run)
+        if not (all_read and isinstance(item, inbox.BounceUnread)):
+            inbox.apply(db, commit.time, item)
+    if ends:
+        sql = "UPDATE clickpen_runs SET owner = NULL, keeper = NULL, due = NULL WHERE id = ?"
+        db.queue(sql, run)
     return True
 
 
@@ -152,21 +171,23 @@ def _is_committed(db: Connection, commit: Commit) -> bool:
     return owner == (expected,) and fetch_steps(db, commit.run, last.number, last.number) == [last]
 
 
-def release(db: Connection, worker: str, run: str, last: Commit | None, due: float | None) -> None:
+def release(
+    db: Connection, worker: str, run: str, last: Commit | None, due: float | None
+) -> Pipelined[None]:
     """Give up a run until `due`. Unless the commit `last` is written, the run is due at once."""
-    if last is None or not _append(db, last):
+    if last is None or not (yield from _append(db, last)):
         due = 0
     when = "CASE WHEN posted > taken THEN 0 ELSE CAST(? AS DOUBLE PRECISION) END"
-    db.run(
+    db.queue(
         f"UPDATE clickpen_runs SET owner = NULL, due = {when} WHERE {OWNED_BY}", due, run, worker
     )
 
 
-def release_unreadable(db: Connection, worker: str, run: str, reason: str) -> None:
+def release_unreadable(db: Connection, worker: str, run: str, reason: str) -> Pipelined[None]:
     """Give up a run that this worker cannot read. The next commit to it clears the reason."""
     sql = f"UPDATE clickpen_runs SET error = ? WHERE {OWNED_BY}"
-    db.run(sql, json.dumps(UNREADABLE + reason), run, worker)
-    release(db, worker, run, None, 0)
+    db.queue(sql, json.dumps(UNREADABLE + reason), run, worker)
+    yield from release(db, worker, run, None, 0)
 
 
 def mark_newer(db: Connection, reasons: dict[str, str], now: float) -> None:
@@ -174,7 +195,7 @@ def mark_newer(db: Connection, reasons: dict[str, str], now: float) -> None:
     where = f"due <= ? AND owner IS NULL AND machine || versions = ? AND NOT {IS_UNREADABLE}"
     for key, reason in reasons.items():
         error = json.dumps(UNREADABLE + reason)
-        db.run(f"UPDATE clickpen_runs SET error = ? WHERE {where}", error, now, key)
+        db.queue(f"UPDATE clickpen_runs SET error = ? WHERE {where}", error, now, key)
 
 
 def reopen(db: Connection, commit: Commit) -> None:
@@ -182,19 +203,22 @@ def reopen(db: Connection, commit: Commit) -> None:
     run, worker = commit.run, commit.worker
     sql = "SELECT taken FROM clickpen_runs WHERE id = ? AND status = 'failed' AND step = ?"
     if row := db.row(sql + db.for_update, run, commit.step):
-        db.run("UPDATE clickpen_runs SET owner = ?, keeper = ? WHERE id = ?", worker, worker, run)
-        release(db, worker, run, replace(commit, consumed_before=row[0], consumed_after=row[0]), 0)
+        db.queue("UPDATE clickpen_runs SET owner = ?, keeper = ? WHERE id = ?", worker, worker, run)
+        last = replace(commit, consumed_before=row[0], consumed_after=row[0])
+        finish(release(db, worker, run, last, 0))
 
 
 def set_keeper(db: Connection, worker: str, run: str) -> None:
     """Make this worker's polls find the run, even if the worker does not serve its machine."""
-    db.run("UPDATE clickpen_runs SET keeper = ? WHERE id = ?", worker, run)
+    db.queue("UPDATE clickpen_runs SET keeper = ? WHERE id = ?", worker, run)
 
 
 def fetch_steps(db: Connection, run: str, first: int, last: int) -> list[Row]:
-    where = "WHERE run = ? AND number >= ? AND number <= ?"
-    sql = f"SELECT number, time, whole, body FROM clickpen_steps {where} ORDER BY number"
-    return [Row(*row) for row in db.rows(sql, run, first, last)]
+    return [Row(*row) for row in _queue_steps(db, run, first, last).rows]
+
+
+def _queue_steps(db: Connection, run: str, first: int, last: int) -> StatementResult:
+    return db.queue(f"{_STEPS} AND number >= ? ORDER BY number", run, last, first)
 
 
 def rows_from_checkpoint(db: Connection, run: str, first: int, last: int) -> list[Row]:
@@ -202,36 +226,18 @@ def rows_from_checkpoint(db: Connection, run: str, first: int, last: int) -> lis
 
     If step `last` is missing, an empty row stands for it, so that the run cannot silently go back.
     """
+    return _rows_up_to(_queue_from_checkpoint(db, run, first, last), last)
+
+
+def _queue_from_checkpoint(db: Connection, run: str, first: int, last: int) -> StatementResult:
     sql = "SELECT number FROM clickpen_steps WHERE run = ? AND number <= ? AND whole = 1"
-    checkpoint = db.row(f"{sql} ORDER BY number DESC LIMIT 1", run, first)
-    rows = fetch_steps(db, run, checkpoint[0] if checkpoint else 0, last)
+    checkpoint = f"coalesce(({sql} ORDER BY number DESC LIMIT 1), 0)"
+    return db.queue(f"{_STEPS} AND number >= {checkpoint} ORDER BY number", run, last, run, first)
+
+
+def _rows_up_to(steps: StatementResult, last: int) -> list[Row]:
+    rows = [Row(*row) for row in steps.rows]
     return rows if rows and rows[-1].number == last else [*rows, Row(last, 0, 0, "")]
-
-
-def renew_lease(
-    db: Connection, worker: str, lease: float, suspects: set[str]
-) -> tuple[set[str], set[str]]:
-    """Extend a lease, and free the runs of any suspect whose lease is still expired.
-
-    Return the runs that this worker still owns, and the new suspects. A worker is only suspected at
-    first, because every lease looks expired for a moment after the database has stalled.
-    """
-    insert = f"INSERT INTO clickpen_workers VALUES (?, {db.clock} + ?)"
-    db.run(f"{insert} ON CONFLICT (id) DO UPDATE SET lease = excluded.lease", worker, lease)
-    rows = db.rows(
-        "SELECT owner FROM clickpen_runs WHERE owner IS NOT NULL UNION SELECT id FROM "
-        f"clickpen_workers EXCEPT SELECT id FROM clickpen_workers WHERE lease > {db.clock}"
-    )
-    expired = {id for (id,) in rows}
-    for id in sorted(expired & suspects):
-        remove_worker(db, id)
-    owned = db.rows("SELECT id FROM clickpen_runs WHERE owner = ?", worker)
-    return {id for (id,) in owned}, expired - suspects
-
-
-def remove_worker(db: Connection, worker: str) -> None:
-    db.run("DELETE FROM clickpen_workers WHERE id = ?", worker)
-    db.run("UPDATE clickpen_runs SET owner = NULL, due = 0 WHERE owner = ?", worker)
 
 
 LATEST = sys.maxsize  # the `step` of a subscription that wants no rows
@@ -301,7 +307,7 @@ def run_updates(
     db: Connection, followed: dict[str, Subscription], now: float
 ) -> dict[str, RunUpdate]:
     """Return an update for each of these runs that is in the store."""
-    ids, updates = list(followed), {}
+    ids, updates, queued = list(followed), {}, []
     replies = inbox.fetch_replies(db, [(id, call) for id in ids for call in followed[id].calls])
     select = "SELECT id, machine, versions, step, started, status, owner, due FROM clickpen_runs"
     for start in range(0, len(ids), PAGE):
@@ -309,16 +315,18 @@ def run_updates(
         runs = db.rows(f"{select} WHERE id IN ({_placeholders(page)})", *page)
         for id, machine, versions, step, started, status, owner, due_at in runs:
             seen, current, every_step, _ = followed[id]
-            if step <= seen:
-                rows = []
-            elif current:
-                rows = fetch_steps(db, id, seen + 1, step)
-            else:
-                rows = rows_from_checkpoint(db, id, seen + 1 if every_step else step, step)
+            if step > seen and current:
+                queued.append((id, _queue_steps(db, id, seen + 1, step), None))
+            elif step > seen:
+                first = seen + 1 if every_step else step
+                queued.append((id, _queue_from_checkpoint(db, id, first, step), step))
             claimable = owner is None and due_at is not None and due_at <= now
             due = DueRun(id, machine, versions, step) if claimable else None
             ended = status in inbox.ENDED
-            updates[id] = RunUpdate(machine, started, ended, due, rows, replies.get(id, {}))
+            updates[id] = RunUpdate(machine, started, ended, due, [], replies.get(id, {}))
+    for id, steps, last in queued:
+        rows = _rows_up_to(steps, last) if last else [Row(*row) for row in steps.rows]
+        updates[id].rows.extend(rows)
     return updates
 
 

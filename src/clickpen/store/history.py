@@ -11,7 +11,7 @@ from clickpen.core.snapshot import FlowPath, Snapshot, root_of
 from clickpen.core.updates import Transition
 from clickpen.store import commits, inbox
 from clickpen.store.codec import as_unreadable, compact_json
-from clickpen.store.database import PAGE, Connection
+from clickpen.store.database import PAGE, Connection, finish
 from clickpen.store.records import SnapshotRecord, StepRecord, UpdateRecord, stored_state, tag_of
 from clickpen.store.row_reader import Row, RowReader
 from clickpen.store.tags import class_name, short_tag
@@ -157,11 +157,11 @@ def fork(db: Connection, old: str, commit: commits.Commit) -> None:
     if (row := db.row("SELECT machine, posted FROM clickpen_runs WHERE id = ?", old)) is None:
         raise no_such_run(db, old)
     machine, last = row
-    if not commits.create(db, commit, machine, None):
+    if not finish(commits.create(db, commit, machine, None)):
         raise ValueError(f"there is a run {commit.run!r} already")
     # Message numbers continue from the source's, so that no old reply reaches a new caller.
     db.run("UPDATE clickpen_runs SET posted = ?, taken = ? WHERE id = ?", last, last, commit.run)
-    commits.release(db, commit.worker, commit.run, None, 0)
+    finish(commits.release(db, commit.worker, commit.run, None, 0))
 
 
 def delete(db: Connection, now: float, run: str) -> bool:
@@ -169,7 +169,7 @@ def delete(db: Connection, now: float, run: str) -> bool:
         return False
     inbox.unregister(db, now, run, "it was deleted")
     for table in ("clickpen_steps", "clickpen_messages"):
-        db.run(f"DELETE FROM {table} WHERE run = ?", run)
+        db.queue(f"DELETE FROM {table} WHERE run = ?", run)
     return True
 
 
@@ -185,9 +185,9 @@ def prune(db: Connection, run: str, before: float) -> bool:
     if row and row[0] in inbox.ENDED and row[1] < before:
         return delete(db, before, run)
     newest = "SELECT max(number) FROM clickpen_steps WHERE run = ? AND whole = 1 AND time < ?"
-    db.run(f"DELETE FROM clickpen_steps WHERE run = ? AND number < ({newest})", run, run, before)
+    db.queue(f"DELETE FROM clickpen_steps WHERE run = ? AND number < ({newest})", run, run, before)
     handled = "body IS NULL AND (kind = 'signal' OR reply IS NOT NULL)"
-    db.run(f"DELETE FROM clickpen_messages WHERE run = ? AND time < ? AND {handled}", run, before)
+    db.queue(f"DELETE FROM clickpen_messages WHERE run = ? AND time < ? AND {handled}", run, before)
     return False
 
 

@@ -19,7 +19,7 @@ from clickpen.core.signals import Decide, Signal
 from clickpen.core.snapshot import parent_of, root_of
 from clickpen.core.work import too_late
 from clickpen.store.codec import Codec
-from clickpen.store.database import PAGE, Connection
+from clickpen.store.database import PAGE, Connection, Pipelined, StatementResult, finish
 
 Kind: TypeAlias = Literal["call", "receipted", "signal"]  # the first two get a reply
 
@@ -87,27 +87,30 @@ def post(
     bounded: bool = True,
     started: float | None = None,
     ended: bool = False,
-) -> PostResult | Exception:
+) -> Pipelined[PostResult | Exception]:
     """Add a message to an inbox, or return the error that refuses it.
 
     `started` is the start time of the intended run, whose id may have been reused since. If the
     sender has seen the run end (`ended`), it can only get the reply to an earlier copy.
     """
     run = root_of(message.target)
-    columns = "started, status, owner, posted, posted - taken, aside"
-    row = db.row(f"SELECT {columns} FROM clickpen_runs WHERE id = ?{db.for_update}", run)
-    if row is None or started not in (None, row[0]):
-        return NotRunning(f"the run {run!r} was deleted")
-    _, status, owner, posted, unread, postponed = row
-    ended = ended or status in ENDED
+    columns, earlier = "started, status, owner, posted - taken, aside", None
+    locked = db.queue(f"SELECT {columns} FROM clickpen_runs WHERE id = ?{db.for_update}", run)
     if message.id is not None:
         message = message._replace(id=f"{message.target}\n{message.id}")
-        first = db.row("SELECT number, kind, reply FROM clickpen_messages WHERE id = ?", message.id)
-        if first and (message.kind, *first[1:]) == ("signal", "receipted", None):
+        sql = "SELECT number, kind, reply FROM clickpen_messages WHERE id = ?"
+        earlier = db.queue(sql, message.id)
+    yield
+    if (row := locked.row) is None or started not in (None, row[0]):
+        return NotRunning(f"the run {run!r} was deleted")
+    _, status, owner, unread, postponed = row
+    ended = ended or status in ENDED
+    if earlier and (first := earlier.row):
+        if (message.kind, *first[1:]) == ("signal", "receipted", None):
             return NeedsReceipt(f"the run {run!r} has yet to take or refuse a message with this id")
-        if first and "signal" in (first[1], message.kind):
+        if "signal" in (first[1], message.kind):
             return PostResult(first[0], True, owner, builtin_codec().dumps(Done()))
-        if first and (first[2] or not ended):
+        if first[2] or not ended:
             return PostResult(first[0], True, owner, first[2])
     if ended:
         how = "has its result" if status == "done" else "failed"
@@ -119,9 +122,13 @@ def post(
         return NeedsReceipt(f"{total:,} messages wait for the run {run!r}, which is the limit")
     if len(message.body or "") > MAX_MESSAGE:
         return Overloaded(f"a message may have {MAX_MESSAGE:,} characters")
-    db.run("UPDATE clickpen_runs SET posted = posted + 1, due = 0 WHERE id = ?", run)
-    db.run("INSERT INTO clickpen_messages VALUES (?,?,?,?,?,?,?,?,NULL)", run, posted + 1, *message)
-    return PostResult(posted + 1, False, owner)
+    db.queue("UPDATE clickpen_runs SET posted = posted + 1, due = 0 WHERE id = ?", run)
+    number = "SELECT posted FROM clickpen_runs WHERE id = ?"  # another job may have posted since
+    sql = f"INSERT INTO clickpen_messages VALUES (?,({number}),?,?,?,?,?,?,NULL)"
+    db.queue(sql, run, run, *message)
+    posted = db.queue(number, run)
+    yield
+    return PostResult(posted.row[0], False, owner)
 
 
 def decide(db: Connection, now: float, approval: str, signal: Decide) -> PostResult | Exception:
@@ -135,25 +142,32 @@ def decide(db: Connection, now: float, approval: str, signal: Decide) -> PostRes
         return late
     key = f"\t{signal.id}"  # no sender's id has a tab
     message = InboxMessage(now, parent_of(approval), "receipted", key, None, codec.dumps(signal))
-    posted = post(db, message, bounded=False)
-    db.run("UPDATE clickpen_runs SET approvals = ? WHERE id = ?", codec.dumps(others), run)
+    posted = finish(post(db, message, bounded=False))
+    db.queue("UPDATE clickpen_runs SET approvals = ? WHERE id = ?", codec.dumps(others), run)
     if not others:
         sql = "UPDATE clickpen_runs SET status = 'running' WHERE id = ? AND status = 'waiting'"
-        db.run(sql, run)
+        db.queue(sql, run)
     return late if isinstance(posted, PostResult) and posted.duplicate else posted
 
 
 def fetch_unread(db: Connection, run: str, after: int) -> list[tuple[int, InboxMessage]]:
+    return messages_in(queue_unread(db, run, after))
+
+
+def queue_unread(db: Connection, run: str, after: int) -> StatementResult:
     sql = "SELECT number, time, target, kind, id, sender, body FROM clickpen_messages"
-    rows = db.rows(f"{sql} WHERE run = ? AND number > ? ORDER BY number", run, after)
-    return [(row[0], InboxMessage(*row[1:])) for row in rows]
+    return db.queue(f"{sql} WHERE run = ? AND number > ? ORDER BY number", run, after)
+
+
+def messages_in(unread: StatementResult) -> list[tuple[int, InboxMessage]]:
+    return [(row[0], InboxMessage(*row[1:])) for row in unread.rows]
 
 
 def consume(db: Connection, run: str, after: int, last: int) -> None:
     """Keep only what deduplication or a reply needs of these messages. Steps have their content."""
     where, values = "WHERE run = ? AND number > ? AND number <= ?", (run, after, last)
-    db.run(f"DELETE FROM clickpen_messages {where} AND id IS NULL AND kind = 'signal'", *values)
-    db.run(f"UPDATE clickpen_messages SET body = NULL {where}", *values)
+    db.queue(f"DELETE FROM clickpen_messages {where} AND id IS NULL AND kind = 'signal'", *values)
+    db.queue(f"UPDATE clickpen_messages SET body = NULL {where}", *values)
 
 
 def fetch_replies(db: Connection, calls: list[tuple[str, int]]) -> dict[str, dict[int, str]]:
@@ -178,7 +192,9 @@ def fetch_replies(db: Connection, calls: list[tuple[str, int]]) -> dict[str, dic
 def discard(db: Connection, calls: list[tuple[str, int]]) -> None:
     """Delete consumed calls whose callers no longer need the reply."""
     for call in calls:
-        db.run("DELETE FROM clickpen_messages WHERE run = ? AND number = ? AND body IS NULL", *call)
+        db.queue(
+            "DELETE FROM clickpen_messages WHERE run = ? AND number = ? AND body IS NULL", *call
+        )
 
 
 def apply(db: Connection, now: float, item: OutboxItem) -> None:
@@ -187,7 +203,7 @@ def apply(db: Connection, now: float, item: OutboxItem) -> None:
         case StoreReply(run, number, reply, rejected):
             change = "reply = ?, id = NULL" if rejected else "reply = ?"
             sql = f"UPDATE clickpen_messages SET time = ?, {change} WHERE run = ? AND number = ?"
-            db.run(f"{sql} AND reply IS NULL", now, reply, run, number)
+            db.queue(f"{sql} AND reply IS NULL", now, reply, run, number)
         case PostSignal(target, signal):
             _post_signal(db, now, target, signal)
         case RequireName(run, name):
@@ -199,7 +215,7 @@ def apply(db: Connection, now: float, item: OutboxItem) -> None:
             for (sender,) in senders:
                 _post_signal(db, now, *bounce(sender, f"the run {run!r} is over"))
             if senders:
-                db.run(f"UPDATE clickpen_messages SET body = NULL {where}", run)
+                db.queue(f"UPDATE clickpen_messages SET body = NULL {where}", run)
         case _:  # `registry.apply` is exhaustive, and its type admits no other item
             for envelope in registry.apply(item, SqlNames(db), partial(_deliver, db, now)):
                 _post_signal(db, now, *envelope)
@@ -207,11 +223,13 @@ def apply(db: Connection, now: float, item: OutboxItem) -> None:
 
 def _post_signal(db: Connection, now: float, target: str, signal: Signal) -> None:
     """Post one of the engine's own signals. A run that has ended no longer needs it."""
-    post(db, InboxMessage(now, target, "signal", None, None, builtin_codec().dumps(signal)), False)
+    message = InboxMessage(now, target, "signal", None, None, builtin_codec().dumps(signal))
+    finish(post(db, message, False))
 
 
 def _deliver(db: Connection, now: float, target: str, send: registry.SendByName) -> str | None:
-    posted = post(db, InboxMessage(now, target, "signal", None, sender_of(send), send.message))
+    message = InboxMessage(now, target, "signal", None, sender_of(send), send.message)
+    posted = finish(post(db, message))
     return None if isinstance(posted, PostResult) else str(posted)
 
 
@@ -229,7 +247,7 @@ def unregister(db: Connection, now: float, run: str, reason: str) -> None:
     """Release the names and monitors of a run tree that ends without a last step."""
     for name, target in db.rows("SELECT name, target FROM clickpen_names WHERE run = ?", run):
         apply(db, now, registry.ReportDown(target, Down(name, reason), release=True))
-    db.run("DELETE FROM clickpen_watches WHERE run = ?", run)
+    db.queue("DELETE FROM clickpen_watches WHERE run = ?", run)
 
 
 @dataclass(slots=True)
@@ -245,18 +263,18 @@ class SqlNames:
 
     def claim(self, name: str, run: str) -> bool:
         values = name, root_of(run), run
-        self.db.run("INSERT INTO clickpen_names VALUES (?,?,?) ON CONFLICT DO NOTHING", *values)
+        self.db.queue("INSERT INTO clickpen_names VALUES (?,?,?) ON CONFLICT DO NOTHING", *values)
         return self.lookup(name) == run
 
     def release(self, name: str) -> None:
-        self.db.run("DELETE FROM clickpen_names WHERE name = ?", name)
+        self.db.queue("DELETE FROM clickpen_names WHERE name = ?", name)
 
     def add_monitor(self, name: str, key: str) -> None:
         values = root_of(key), key, name
-        self.db.run("INSERT INTO clickpen_watches VALUES (?,?,?) ON CONFLICT DO NOTHING", *values)
+        self.db.queue("INSERT INTO clickpen_watches VALUES (?,?,?) ON CONFLICT DO NOTHING", *values)
 
     def remove_monitor(self, name: str, key: str) -> None:
-        self.db.run("DELETE FROM clickpen_watches WHERE run = ? AND work = ?", root_of(key), key)
+        self.db.queue("DELETE FROM clickpen_watches WHERE run = ? AND work = ?", root_of(key), key)
 
     def pop_monitors(self, name: str) -> Iterator[str]:
         """Delete the monitors only after the caller has posted to their runs.
@@ -265,4 +283,4 @@ class SqlNames:
         """
         for (key,) in self.db.rows("SELECT work FROM clickpen_watches WHERE name = ?", name):
             yield key
-        self.db.run("DELETE FROM clickpen_watches WHERE name = ?", name)
+        self.db.queue("DELETE FROM clickpen_watches WHERE name = ?", name)

@@ -1,10 +1,12 @@
 """A store in one SQLite file, with a write-ahead log that is synced at every commit."""
 
 import sqlite3
+import threading
 from pathlib import Path
 
-from clickpen.store.database import DB_TIMEOUT, Connection
+from clickpen.store.database import DB_TIMEOUT, Connection, StatementResult
 
+_GAP = 0.25  # the most seconds that a write waits for a lease renewal to go first
 _ADVICE = {
     sqlite3.SQLITE_BUSY: f"is locked: another process has held it for {DB_TIMEOUT:g} s",
     sqlite3.SQLITE_FULL: "cannot grow: the disk is full",
@@ -18,13 +20,26 @@ _ADVICE = {
 
 class SQLite(Connection):
     for_update = ""  # a writer locks the whole file
+    pipelines = False
     clock = "((julianday('now') - 2440587.5) * 86400)"
     errors = sqlite3.Error
     _synchronous = "FULL"
 
     def __init__(self, path: Path) -> None:
         self.label, self._configured = str(path), False
-        self._path = path.absolute()
+        self._path, self._is_for_lease = path.absolute(), False
+        self._no_renewal_waits = threading.Event()
+        self._no_renewal_waits.set()
+
+    def for_lease(self, timeout: float) -> "SQLite":
+        other = SQLite(self._path)
+        other.label, other._is_for_lease = self.label, True
+        other._no_renewal_waits = self._no_renewal_waits
+        return other
+
+    def queue(self, sql: str, *values: object) -> StatementResult:
+        cursor = self._driver.execute(sql, values)
+        return StatementResult(self, (cursor.fetchall(), cursor.rowcount))
 
     def begin(self, write: bool) -> None:
         if self._driver is None:
@@ -35,7 +50,17 @@ class SQLite(Connection):
             self.rows("PRAGMA journal_mode = WAL")
             self.rows(f"PRAGMA synchronous = {self._synchronous}")
             self._configured = True
+        if self._is_for_lease:
+            self._no_renewal_waits.clear()
+        elif write:  # Back-to-back writes would leave the lease no gap in which to take the lock.
+            self._no_renewal_waits.wait(_GAP)
         self._driver.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+        if self._is_for_lease:
+            self._no_renewal_waits.set()
+
+    def _end(self, command: str) -> None:
+        if self._driver.in_transaction:
+            self._driver.execute(command)
 
     def stop_syncing(self) -> None:
         """Skip fsync, for a test's throwaway store."""
