@@ -1,4 +1,4 @@
-"""The limit on a model's requests in flight. Only a model that has one imports this."""
+"""A limit on requests in flight. It is imported on first use, because it needs asyncio."""
 
 import asyncio
 import threading

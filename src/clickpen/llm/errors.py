@@ -13,9 +13,16 @@ class ModelError(Exception):
 class ModelUnavailable(ModelError):
     """A request failed but may succeed later: a lost connection, a rate limit, an overload."""
 
+    __slots__ = ("_is_rate_limit",)  # As a slot, it is not among the attributes that are stored.
+    _is_rate_limit: bool
+
     def __init__(self, message: str, retry_after: float | None = None) -> None:
         super().__init__(message)
         self.retry_after = retry_after
+
+    def _asks_to_slow_down(self) -> bool:
+        """Return True for a provider's 429, and for any error that says how long to wait."""
+        return getattr(self, "_is_rate_limit", getattr(self, "retry_after", None) is not None)
 
 
 class ChainTooLong(ModelError):

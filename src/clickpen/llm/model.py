@@ -1,13 +1,14 @@
 """The base class of models. A provider implements `request`, and the rest is built on it.
 
 `complete` makes one attempt. Its caller, a flow's task or `ask`, does the retrying, so that retries
-happen in one layer only.
+happen in one layer only. The exception is a backlog that meets a rate limit: see `rate_limit`.
 """
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
@@ -26,7 +27,7 @@ from clickpen.llm.messages import Assistant, Reply, Usage
 from clickpen.llm.optional_files import with_fewer_files
 from clickpen.llm.output import CORRECTION, Schema, parser_for
 from clickpen.llm.prices import Price, priced
-from clickpen.llm.text import fill_prompt, transcript
+from clickpen.llm.text import estimate_tokens, fill_prompt, message_tokens, transcript
 from clickpen.llm.tools import Tool, toolbox
 
 T = TypeVar("T", default=str)
@@ -93,23 +94,34 @@ class Model:
 
     Args:
         max_concurrent: The most requests in flight at once, across all users of this object.
+        requests_per_minute: Requests are evenly spaced to keep within this.
+        tokens_per_minute: The most input and output tokens in any minute.
         fallback: The model to ask when this one is unavailable and has not streamed any text.
         price: What the model charges, from which each reply gets its `usage.dollars`.
     """
 
     fallback: Model | None = None
     _limit: AbstractAsyncContextManager[None] = nullcontext()
+    _requests_per_minute: float | None = None
+    _tokens_per_minute: float | None = None
+    _max_in_flight = math.inf
     _price: Price | None = None
-    _passes_requests_on = False  # If it does, another model traces and prices them.
+    _passes_requests_on = False  # If it does, another model paces, traces and prices them.
 
     def __init__(
         self,
         *,
         max_concurrent: int | None = None,
+        requests_per_minute: float | None = None,
+        tokens_per_minute: float | None = None,
         fallback: Model | None = None,
         price: Price | None = None,
     ) -> None:
         self.fallback = fallback
+        if requests_per_minute is not None:
+            self._requests_per_minute = _checked_rate("requests_per_minute", requests_per_minute)
+        if tokens_per_minute is not None:
+            self._tokens_per_minute = _checked_rate("tokens_per_minute", tokens_per_minute)
         if price is not None:
             if not isinstance(price, Price):
                 raise TypeError(
@@ -144,6 +156,10 @@ class Model:
     def _model_label(self) -> str:
         return type(self).__name__
 
+    def _rate_limit_key(self) -> Hashable | None:
+        """Return what this model has in common with others that share its provider's limit."""
+        return None
+
     def _length_advice(self) -> str:
         return "raise the model's limit on output tokens, which is usually called max_tokens"
 
@@ -170,20 +186,22 @@ class Model:
             raise ModelError("a reply cannot have both a prefill and a type: drop one")
         current, tracer = _OpenRequest(chain, on_text), tracing.tracer
         token = None
-        if self._passes_requests_on:
-            tracer = None
-        else:
+        if not self._passes_requests_on:
             token = _OPEN_REQUEST.set(current)
             current.tell_outer()
+
+        def request() -> Awaitable[Reply]:
+            if tracer and not current.is_passed_on():
+                return tracer.request(self, chain, tools, schema, current.relay)
+            return self.request(chain, tools, schema, current.relay)
+
         try:
             try:
                 async with self._limit:
-                    if tracer and not current.is_passed_on():
-                        reply: Reply = await tracer.request(
-                            self, chain, tools, schema, current.relay
-                        )
-                    else:
+                    if self._passes_requests_on:
                         reply = await self.request(chain, tools, schema, current.relay)
+                    else:
+                        reply = await self._paced(chain, request, current)
             finally:
                 if token:
                     _OPEN_REQUEST.reset(token)
@@ -212,6 +230,26 @@ class Model:
             calls = (replace(c, id=f"call_{len(chain)}_{n}") for n, c in enumerate(message.calls))
             message = replace(message, calls=tuple(calls))
         return reply if message is reply.message else replace(reply, message=message)
+
+    def _paced(
+        self, chain: Chain, request: Callable[[], Awaitable[Reply]], current: _OpenRequest
+    ) -> Awaitable[Reply]:
+        import clickpen.llm.rate_limit as rate_limit  # It imports asyncio, which is slow.
+
+        tokens = 0
+        if self._tokens_per_minute:
+            tokens = estimate_tokens(chain.system or "")
+            tokens += sum(message_tokens(message, estimate_tokens) for message in chain)
+        ticket = rate_limit.Ticket(
+            self._model_label(),
+            self._requests_per_minute,
+            self._tokens_per_minute,
+            tokens,
+            self._max_in_flight,
+            has_fallback=self.fallback is not None,
+        )
+        limiter = rate_limit.limiter_for(self, self._rate_limit_key())
+        return limiter.send(ticket, request, may_resend=lambda: not current.streamed)
 
     async def ask(
         self,
@@ -294,6 +332,12 @@ def answered_by(name: str, reply: Reply) -> Reply:
 def length_advice(model: Model) -> str:
     """Return what to do about replies that end at this model's token limit."""
     return model._length_advice()
+
+
+def _checked_rate(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"{name} is a number above 0, not {value!r:.60}")
+    return value
 
 
 def _as_tools(tools: Sequence[Any]) -> Sequence[Tool]:

@@ -26,6 +26,8 @@ def load_model(
     api_key: str | None = None,
     client: object = None,
     max_concurrent: int | None = None,
+    requests_per_minute: float | None = None,
+    tokens_per_minute: float | None = None,
     fallback: Model | str | None = None,
     price: Price | None = None,
     schema_with_tools: bool | None = None,
@@ -41,6 +43,8 @@ def load_model(
         api_key: The key to use in place of the provider's variable, such as `OPENAI_API_KEY`.
         client: Your own async client of the provider's SDK, in place of `base_url` and `api_key`.
         max_concurrent: The most requests in flight at once, across all users of the model.
+        requests_per_minute: Requests are evenly spaced to keep within this.
+        tokens_per_minute: The most input and output tokens in any minute.
         fallback: A model, or a model's name, to ask when this one is unavailable.
         price: What the model charges, in place of its listed price.
         schema_with_tools: Whether the server can answer a request that has both a schema and
@@ -65,6 +69,7 @@ def load_model(
     if not isinstance(schema_with_tools, bool | None):
         raise ModelError(f"schema_with_tools is True or False, not {schema_with_tools!r:.60}")
     options |= {"max_concurrent": max_concurrent, "fallback": fallback, "price": price}
+    options |= {"requests_per_minute": requests_per_minute, "tokens_per_minute": tokens_per_minute}
     options["schema_with_tools"] = schema_with_tools
     provider, _, rest = name.partition(":")
     if provider in _PROVIDERS and rest.strip():

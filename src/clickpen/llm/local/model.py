@@ -61,11 +61,19 @@ class LocalModel(Model):
         threads: int | None = None,
         schema_with_tools: bool | None = None,
         max_concurrent: int | None = None,
+        requests_per_minute: float | None = None,
+        tokens_per_minute: float | None = None,
         fallback: Model | None = None,
         price: Price | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(max_concurrent=max_concurrent, fallback=fallback, price=price)
+        super().__init__(
+            max_concurrent=max_concurrent,
+            requests_per_minute=requests_per_minute,
+            tokens_per_minute=tokens_per_minute,
+            fallback=fallback,
+            price=price,
+        )
         if not isinstance(prompt, Prompt):
             raise ModelError(
                 "prompt must be a clickpen.llm.local.Prompt; a system prompt is a Chain's"

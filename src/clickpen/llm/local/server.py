@@ -19,9 +19,12 @@ from pathlib import Path
 
 import httpx2
 
+from clickpen.executor import DaemonThreadExecutor
 from clickpen.llm.errors import ModelError
 from clickpen.llm.providers.openai_chat import CHAT
 from clickpen.llm.providers.transport import Endpoint
+
+LOAD_SECONDS = 600.0
 
 _WORKER = Path(__file__).with_name("worker.py")
 # The server drops idle connections, which would fail the next request.
@@ -49,7 +52,14 @@ class LlamaServer:
             assert process.stdin and process.stdout
             with suppress(BrokenPipeError):
                 process.stdin.write(json.dumps(settings).encode() + b"\n")
-            self.address = process.stdout.readline().decode().strip()
+            reading = DaemonThreadExecutor().submit(process.stdout.readline)
+            try:
+                self.address = reading.result(LOAD_SECONDS).decode().strip()
+            except TimeoutError:
+                raise ModelError(
+                    f"llama.cpp did not load {path} in {LOAD_SECONDS:g} s: "
+                    "check that its disk responds, and that it fits in memory"
+                ) from None
             if not self.address:
                 raise ModelError(
                     f"cannot load {path} ({self.exit_reason()}): "

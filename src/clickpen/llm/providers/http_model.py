@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -41,6 +41,8 @@ SCHEMA_PROMPT_WITH_TOOLS = (
     "{schema}"
 )
 """The same for a request with tools, where it ends the system prompt."""
+
+MAX_CONNECTIONS = 1_000  # for each event loop and SDK, as in the SDKs' own clients
 
 _ONLY_WITH_TOOLS = ("parallel_tool_calls", "tool_choice")
 
@@ -79,11 +81,20 @@ class HttpModel(Model):
         schema_prompt: str | None = None,
         schema_with_tools: bool | None = None,
         max_concurrent: int | None = None,
+        requests_per_minute: float | None = None,
+        tokens_per_minute: float | None = None,
         fallback: Model | None = None,
         price: Price | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(max_concurrent=max_concurrent, fallback=fallback, price=price)
+        super().__init__(
+            max_concurrent=max_concurrent,
+            requests_per_minute=requests_per_minute,
+            tokens_per_minute=tokens_per_minute,
+            fallback=fallback,
+            price=price,
+        )
+        self._max_in_flight = max_concurrent or MAX_CONNECTIONS
         if client is not None:
             self._check_client(client, alone=base_url is None and api_key is None)
         if not isinstance(prefill, bool | Mapping | None):
@@ -176,6 +187,16 @@ class HttpModel(Model):
     def _default_url(self) -> str:
         return os.environ.get(self.service.url_variable) or self.service.url
 
+    def _key(self) -> str:
+        variable = self.service.key_variable
+        return (os.environ.get(variable, "") if self._api_key is None else self._api_key).strip()
+
+    def _rate_limit_key(self) -> Hashable:
+        if self._client is None:
+            return (self._base_url or self._default_url()).rstrip("/"), self._key(), self.name
+        url, key = (getattr(self._client, name, None) for name in ("base_url", "api_key"))
+        return str(url).rstrip("/"), key if isinstance(key, str) else None, self.name
+
     def _connect(self) -> Endpoint:
         service = self.service
         try:
@@ -187,8 +208,7 @@ class HttpModel(Model):
             return Endpoint(service, client=self._client)
 
         url = self._base_url or checked_url(self._default_url())
-        key = os.environ.get(service.key_variable, "") if self._api_key is None else self._api_key
-        key = key.strip()
+        key = self._key()
         if not key and url == service.url:
             raise ModelError(
                 f"{self.label} needs a key: set {service.key_variable}, "

@@ -15,10 +15,9 @@ import json
 import math
 import re
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from email.utils import parsedate_to_datetime
-from http.cookiejar import CookieJar, DefaultCookiePolicy
 from importlib import import_module
 from typing import Any
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
@@ -28,6 +27,7 @@ import httpx2
 from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.messages import Reply
 from clickpen.llm.model import OnText
+from clickpen.llm.providers.connections import pools
 from clickpen.llm.providers.decoding import (
     InBandError,
     IncompleteReply,
@@ -41,6 +41,7 @@ _CLIENTS = {"openai": "AsyncOpenAI", "anthropic": "AsyncAnthropic"}
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _STANDARD_HEADERS = ("accept", "authorization", "content-type", "user-agent")
 
+_SEND_SECONDS = 600  # for credentials, a connection and the upload, besides the read timeout
 _QUOTE_LIMIT = 300
 _SHORTEN = "shorten the chain, or use a larger context size"
 _CREDENTIALS = ("api_key", "auth_token", "access_token", "aws_secret_key", "aws_session_token")
@@ -50,6 +51,7 @@ _SECRET_HEADER = re.compile("auth|key|token|secret", re.IGNORECASE)
 
 # These match an error's type and code, because an error in mid-stream has no HTTP status.
 _NO_QUOTA = re.compile("insufficient_quota|enforced_spend_limit_reached|billing_error")
+_RATE_LIMIT = re.compile("rate_limit")
 _BAD_KEY = re.compile("invalid_api_key|authentication_error")
 _PERMANENT = re.compile(
     "invalid|permission|not_found|policy|image|mismatch|validation|denied|badrequest", re.IGNORECASE
@@ -58,6 +60,7 @@ _PERMANENT = re.compile(
 _TOO_LONG = re.compile(
     "context_length_exceeded|exceed_context_size|maximum context length|prompt is too long"
 )
+_OVER_LIMIT = re.compile(r"Limit (\d{1,18}), Requested (\d{1,18})")
 _NO_IMAGES = re.compile(  # Its status is 500.
     "image input is not supported|not support multimodal|missing data required for image input"
 )
@@ -73,19 +76,37 @@ class Endpoint:
         self._sdk = import_module(service.sdk)
         self._url = urlsplit(url or str(client.base_url))
         self.host = self._url.hostname or ""
-        self._cached_client: tuple[httpx2.AsyncClient, Any] | None = None
 
     async def send(self, body: Mapping[str, Any], builder: ReplyBuilder, on_text: OnText) -> Reply:
         """Make the request. Errors are raised outside `except`, so no SDK error is chained."""
         errors = ErrorTranslator(
             self._service, self._url, self._key, self._user_client, body["model"]
         )
+        timer = None
         try:
-            async with aclosing(self._chunks(body, builder, errors)) as chunks:
-                async for chunk in chunks:
-                    if (text := builder.add(chunk)) and on_text:
-                        on_text(text)
+            async with AsyncExitStack() as stack:
+                try:
+                    client = await stack.enter_async_context(self._client())
+                except Exception as error:  # A proxy or certificate setting may be wrong.
+                    raise _RequestFailed(error) from None
+                timer = _StallTimer(_read_timeout(client))
+                chunks = self._chunks(client, body, builder, errors, timer)
+                async with timer.timeout, aclosing(chunks):
+                    async for chunk in chunks:
+                        if (text := builder.add(chunk)) and on_text:
+                            on_text(text)
+                        if text or not _is_keep_alive(chunk):
+                            timer.restart()
             return builder.reply()
+        except TimeoutError:
+            if not (timer and timer.timeout.expired()):
+                raise
+            with suppress(IncompleteReply, MalformedReply):
+                return builder.reply()
+            failure: ModelError = ModelUnavailable(
+                f"{errors.where} did not answer in time (nothing, or only keep-alives, for "
+                f"{timer.seconds:g} s): check it and try again"
+            )
         except _RequestFailed as failed:
             if isinstance(failed.args[0], self._sdk.APIConnectionError):
                 # If the reply had finished, a lost connection costs only the usage counts.
@@ -101,12 +122,16 @@ class Endpoint:
         raise failure
 
     async def _chunks(
-        self, body: Mapping[str, Any], builder: ReplyBuilder, errors: ErrorTranslator
+        self,
+        client: Any,
+        body: Mapping[str, Any],
+        builder: ReplyBuilder,
+        errors: ErrorTranslator,
+        timer: _StallTimer,
     ) -> AsyncGenerator[object]:
         encoded = json_object(body)
         payload = {"body": json.loads(encoded)} if self._user_client else {"content": encoded}
         try:
-            client = self._user_client or await self._client()
             options: dict[str, Any] = {"max_retries": 0, "headers": self._headers(client)}
             if self._service.sdk == "openai":
                 # Without this, the SDK may send OPENAI_ADMIN_KEY.
@@ -120,6 +145,7 @@ class Endpoint:
                 stream_cls=self._sdk.AsyncStream[object],
             )
             async with stream:
+                timer.restart()
                 errors.add_secrets(stream.response.request.headers)
                 content_type = stream.response.headers.get("content-type", "").lower()
                 if "event-stream" not in content_type and "eventstream" not in content_type:
@@ -146,18 +172,34 @@ class Endpoint:
             headers["Authorization"] = f"Bearer {self._key}" if self._key else self._sdk.omit
         return headers
 
-    async def _client(self) -> Any:
+    @asynccontextmanager
+    async def _client(self) -> AsyncIterator[Any]:
+        """Lend an SDK client that has a connection to spare."""
+        if self._user_client:
+            yield self._user_client
+            return
         direct = self._service.borrows_sdk and self.host in _LOOPBACK
-        pool, cached = await _pool(self._sdk, direct), self._cached_client
-        if cached is None or cached[0] is not pool:
-            client = getattr(self._sdk, _CLIENTS[self._service.sdk])(
-                base_url=self._url._replace(query="", fragment="").geturl(),
-                default_query=dict(parse_qsl(self._url.query)),
-                api_key=self._key or "unsent",  # Without a key, the SDK looks for one.
-                http_client=pool,
-            )
-            cached = self._cached_client = pool, client
-        return cached[1]
+        async with (await pools(self._sdk, direct)).borrow() as pool:
+            if self not in pool.sdk_clients:
+                pool.sdk_clients[self] = getattr(self._sdk, _CLIENTS[self._service.sdk])(
+                    base_url=self._url._replace(query="", fragment="").geturl(),
+                    default_query=dict(parse_qsl(self._url.query)),
+                    api_key=self._key or "unsent",  # Without a key, the SDK looks for one.
+                    http_client=pool.http,
+                )
+            yield pool.sdk_clients[self]
+
+
+class _StallTimer:
+    """Fails a request whose reply stands still. A read timeout would not, given keep-alives."""
+
+    def __init__(self, seconds: float | None) -> None:
+        self.seconds = seconds
+        self.timeout = asyncio.timeout(None if seconds is None else seconds + _SEND_SECONDS)
+
+    def restart(self) -> None:
+        if self.seconds is not None and not self.timeout.expired():
+            self.timeout.reschedule(asyncio.get_running_loop().time() + self.seconds)
 
 
 class _RequestFailed(Exception):
@@ -180,30 +222,22 @@ def _unstreamed_reply(response: httpx2.Response, builder: ReplyBuilder) -> objec
     return data
 
 
-# Connections belong to an event loop, and asyncio's only shutdown hook is that it closes open async
-# generators. So a generator owns each loop's connection pool, which all of its models share.
-_PoolKey = tuple[asyncio.AbstractEventLoop, object, bool]
-_pools: dict[_PoolKey, tuple[httpx2.AsyncClient, AsyncGenerator[None]]] = {}
+def _read_timeout(client: Any) -> float | None:
+    timeout: float | httpx2.Timeout | None = client.timeout
+    return timeout if isinstance(timeout, int | float | None) else timeout.read
 
 
-async def _pool(sdk: Any, direct: bool) -> httpx2.AsyncClient:
-    """Return this loop's connection pool. A `direct` pool never uses a proxy."""
-    key = asyncio.get_running_loop(), sdk, direct
-    if key not in _pools:
-        no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))  # Many keys share a pool.
-        pool = sdk.DefaultAsyncHttpxClient(trust_env=not direct, cookies=no_cookies)
-        closer = _close_at_shutdown(key, pool)
-        _pools[key] = pool, closer
-        await anext(closer)
-    return _pools[key][0]
-
-
-async def _close_at_shutdown(key: _PoolKey, pool: httpx2.AsyncClient) -> AsyncGenerator[None]:
-    try:
-        yield
-    finally:
-        del _pools[key]
-        await pool.aclose()
+def _is_keep_alive(chunk: object) -> bool:
+    """Return True for an event that adds nothing. The SDKs themselves drop comments."""
+    match chunk:
+        case {"type": kind}:
+            return kind in ("ping", "keepalive")
+        case {"choices": [{"delta": dict(delta)} as choice]}:
+            added = (value for name, value in delta.items() if name != "role")
+            return not (any(added) or choice.get("finish_reason"))
+        case {"choices": []}:
+            return True
+    return not chunk
 
 
 class ErrorTranslator:
@@ -274,7 +308,15 @@ class ErrorTranslator:
         else:
             retryable = not _PERMANENT.search(labels)
         if retryable:
-            return ModelUnavailable(f"{summary}: try again later", _retry_after(headers))
+            is_rate_limit = status == 429 or bool(_RATE_LIMIT.search(labels))
+            sizes = _OVER_LIMIT.search(message)
+            # No wait helps a request that is larger than the whole limit, but a fallback may.
+            is_outsize = is_rate_limit and sizes is not None and int(sizes[2]) > int(sizes[1])
+            advice = "shorten the chain, or lower max_tokens" if is_outsize else "try again later"
+            error = ModelUnavailable(f"{summary}: {advice}", _retry_after(headers))
+            if is_rate_limit:
+                error._is_rate_limit = not is_outsize
+            return error
         return ModelError(f"{summary}: check the model's options, the tools and the chain")
 
     def _advice(self, status: int | None, labels: str, message: str) -> str | None:
