@@ -19,7 +19,7 @@ _MINUTE = 60.0
 
 
 @dataclass(slots=True, eq=False)
-class Attempt:
+class RequestAttempt:
     """One request that was sent. `tokens` is an estimate until its reply has come."""
 
     started: float
@@ -49,7 +49,7 @@ class AdaptivePace:
         self._number = 0  # of the latest attempt
         # A cycle runs from the end of one pause to the end of the next.
         self._cycle_first, self._cycle_refused, self._paused_at = 1, 0, math.inf
-        self._last_second: deque[Attempt] = deque()
+        self._last_second: deque[RequestAttempt] = deque()
         self._last_refused: deque[int] = deque(maxlen=8)
 
     def due(self, now: float) -> float:
@@ -66,7 +66,7 @@ class AdaptivePace:
             self._round_end, self._round_starts = now + ROUND, 0
         return now if self._credit > 0 else self._round_end
 
-    def start(self, attempt: Attempt) -> None:
+    def start(self, attempt: RequestAttempt) -> None:
         now = attempt.started
         self._number = attempt.number = self._number + 1
         self._credit, self._round_starts = self._credit - 1, self._round_starts + 1
@@ -88,7 +88,9 @@ class AdaptivePace:
         if self._rate is None and self._paused_at == math.inf:
             self._new_cycle()
 
-    def refused(self, attempt: Attempt, now: float, retry_after: float | None, times: int) -> float:
+    def refused(
+        self, attempt: RequestAttempt, now: float, retry_after: float | None, times: int
+    ) -> float:
         """Note a request's refusal number `times`, and return when to send it again."""
         attempt.refused = True
         backoff = (0.05 if retry_after else 0.5) * 2 ** min(self._pauses, 10)
@@ -130,11 +132,11 @@ class AdaptivePace:
         pause, accepted_share = self.paused_until - self._paused_at, 1 - self._refused_share()
         if accepted_share:
             rate: float = max(1, sum(not attempt.refused for attempt in self._last_second))
-            if self._rate is not None:
+            if is_confirmed := self._rate is not None:
                 rate = min(rate, self._latest_rate * accepted_share)
             self._rate = rate = max(0.95 * rate, 0.5 / max(self._longest_wait, 0.5))
             # The more a pause costs, and the fewer requests there are, the later the next is due.
-            self._growth_time = max(min(max(10 * pause, 3), 30), 20 / rate - 20)
+            self._growth_time = max(min(max(10 * pause, 3), 30), 30 / rate if is_confirmed else 0)
         self._burst, self._round_end, self._next_start = 1, -math.inf, self.paused_until
         self._paused_at = math.inf
         self._new_cycle()
@@ -150,7 +152,7 @@ class StatedPace:
 
     def __init__(self) -> None:
         self._next_start = -math.inf
-        self._last_minute: deque[Attempt] = deque()
+        self._last_minute: deque[RequestAttempt] = deque()
         self._tokens = 0.0  # of `_last_minute`
         self._extra = 1_000.0  # the mean of the latest replies' tokens, less their estimates
         self._has_measured = False
@@ -165,7 +167,9 @@ class StatedPace:
             return max(self._next_start, window[0].started + _MINUTE)
         return self._next_start
 
-    def start(self, attempt: Attempt, chain_tokens: int, requests_per_minute: float | None) -> None:
+    def start(
+        self, attempt: RequestAttempt, chain_tokens: int, requests_per_minute: float | None
+    ) -> None:
         if requests_per_minute:
             now, interval = attempt.started, _MINUTE / requests_per_minute
             is_on_schedule = now <= self._next_start + _CATCH_UP
@@ -175,7 +179,7 @@ class StatedPace:
             self._tokens += attempt.tokens
             self._last_minute.append(attempt)
 
-    def settle(self, attempt: Attempt, chain_tokens: int, tokens: int) -> None:
+    def settle(self, attempt: RequestAttempt, chain_tokens: int, tokens: int) -> None:
         """Replace an attempt's estimate with the tokens that it used."""
         if attempt.tokens:  # It is still in the window.
             self._tokens += tokens - attempt.tokens

@@ -22,7 +22,7 @@ from clickpen.core.errors import retry_after_seconds
 from clickpen.llm.counters import count_rate_limit_error, count_rate_limit_wait
 from clickpen.llm.errors import ModelUnavailable
 from clickpen.llm.messages import Reply
-from clickpen.llm.pacing import AdaptivePace, Attempt, StatedPace
+from clickpen.llm.pacing import AdaptivePace, RequestAttempt, StatedPace
 
 MAX_WAIT = 120.0  # seconds of nothing but refusals, or of one `retry_after`, before requests fail
 MAX_REFUSALS = 8  # of one request, in one call of `complete`
@@ -42,7 +42,7 @@ class Ticket:
     refusals: int = 0
     loop: asyncio.AbstractEventLoop | None = None
     wakeup: asyncio.Event | None = None
-    outcome: Attempt | ModelUnavailable | None = None
+    outcome: RequestAttempt | ModelUnavailable | None = None
 
     def wake(self) -> None:
         if self.loop is None or self.wakeup is None:
@@ -105,7 +105,7 @@ class RateLimiter:
                 if not self._callers:
                     self._adaptive.idle()
 
-    def _enter(self, ticket: Ticket, now: float) -> Attempt | None:
+    def _enter(self, ticket: Ticket, now: float) -> RequestAttempt | None:
         """Start the request if it may start now, and otherwise put it in the queue."""
         with self._lock:
             if ticket.has_fallback and (pause := self._adaptive.paused_until - now) > 0:
@@ -117,7 +117,7 @@ class RateLimiter:
             self._queue.move_to_end(ticket, last=not ticket.refusals)
             return None
 
-    async def _wait(self, ticket: Ticket, loop: asyncio.AbstractEventLoop) -> Attempt:
+    async def _wait(self, ticket: Ticket, loop: asyncio.AbstractEventLoop) -> RequestAttempt:
         wakeup = ticket.wakeup
         assert wakeup
         began = now = loop.time()
@@ -142,7 +142,9 @@ class RateLimiter:
         except BaseException:
             with self._lock:
                 self._queue.pop(ticket, None)
-                if isinstance(ticket.outcome, Attempt):  # It was cancelled just as its turn came.
+                if isinstance(
+                    ticket.outcome, RequestAttempt
+                ):  # It was cancelled just as its turn came.
                     self._in_flight -= 1
                     self._stated.settle(ticket.outcome, ticket.chain_tokens, 0)
                 self._wake_first()
@@ -176,13 +178,15 @@ class RateLimiter:
         stated = self._stated.due(now, ticket.chain_tokens, ticket.tokens_per_minute)
         return max(stated, self._adaptive.due(now))
 
-    def _start(self, ticket: Ticket, now: float) -> Attempt:
+    def _start(self, ticket: Ticket, now: float) -> RequestAttempt:
         self._in_flight += 1
-        self._adaptive.start(attempt := Attempt(now))
+        self._adaptive.start(attempt := RequestAttempt(now))
         self._stated.start(attempt, ticket.chain_tokens, ticket.requests_per_minute)
         return attempt
 
-    def _finished(self, ticket: Ticket, attempt: Attempt, now: float, reply: Reply | None) -> None:
+    def _finished(
+        self, ticket: Ticket, attempt: RequestAttempt, now: float, reply: Reply | None
+    ) -> None:
         with self._lock:
             self._in_flight -= 1
             if reply is not None:
@@ -195,7 +199,7 @@ class RateLimiter:
                 self._wake_first()
 
     def _failed(
-        self, ticket: Ticket, attempt: Attempt, now: float, error: ModelUnavailable
+        self, ticket: Ticket, attempt: RequestAttempt, now: float, error: ModelUnavailable
     ) -> float | None:
         """Return the time from which the request may be sent again, or None if it may not."""
         if not error._asks_to_slow_down():
