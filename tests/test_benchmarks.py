@@ -39,6 +39,11 @@ def test_clickpen_is_measured_alone_and_with_cached_bytecode(monkeypatch):
     assert list(found["clickpen"]) == ["workload", "peer", "cpu_ms", "wall_ms"]
 
 
+def test_each_request_of_a_backlog_is_answered():
+    found = figures("backlog", "150")["clickpen"]
+    assert found["answered"] == 150 and found["cpu_ms"] > 0 < found["cpu_ms_at_100"]
+
+
 async def test_each_of_the_steps_is_a_message_and_a_change_of_state():
     async with Runtime() as runtime:
         ref = await runtime.spawn(counter.Counter(4))

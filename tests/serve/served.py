@@ -36,6 +36,7 @@ from clickpen import (
     tool,
 )
 from clickpen.serve import create_app
+from clickpen.serve.protocol import DeadlineProtocol
 from clickpen.testing import ScriptedModel, calls
 
 TOKEN = "a-token-for-these-tests"
@@ -164,7 +165,9 @@ async def listening(machines, store, **options):
     listener.bind(("127.0.0.1", 0))
     listener.listen()
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None, ws="none"))
+    server = uvicorn.Server(
+        uvicorn.Config(app, lifespan="off", log_config=None, ws="none", http=DeadlineProtocol)
+    )
     server.capture_signals = contextlib.nullcontext
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     running = asyncio.create_task(server.serve([listener]))

@@ -5,6 +5,7 @@ Each command imports its own extra when it is called, so that the others work wi
 
 import asyncio
 import contextlib
+import errno
 import importlib
 import math
 import signal
@@ -150,14 +151,19 @@ def _serve_app(
 async def _run_uvicorn(app: Any, listener: socket.socket, banner: str) -> None:
     import uvicorn
 
+    from clickpen.serve.protocol import DeadlineProtocol
+
     class NoSignalsServer(uvicorn.Server):
         @contextlib.contextmanager
         def capture_signals(self) -> Iterator[None]:
             yield  # Uvicorn's handler would wait for streams, which end only when the app does.
 
-    config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, ws="none")
+    config = uvicorn.Config(
+        app, http=DeadlineProtocol, lifespan="off", log_config=None, access_log=False, ws="none"
+    )
     server = NoSignalsServer(config)
     serving = None
+    asyncio.get_running_loop().set_exception_handler(_OutOfFilesNotice())
     try:
         async with contextlib.AsyncExitStack() as stack:
             with store_errors():
@@ -172,6 +178,20 @@ async def _run_uvicorn(app: Any, listener: socket.socket, banner: str) -> None:
             for connection in list(server.server_state.connections):  # Their clients do not read.
                 connection.transport.abort()
             await serving
+
+
+class _OutOfFilesNotice:
+    """Says once a minute that no file is left, which asyncio would log thousands of times."""
+
+    _due = -math.inf
+
+    def __call__(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        code = getattr(context.get("exception"), "errno", None)
+        if "socket" not in context or code not in (errno.EMFILE, errno.ENFILE):
+            loop.default_exception_handler(context)
+        elif loop.time() >= self._due:
+            self._due = loop.time() + 60
+            notice("too many open files, so new connections wait: raise `ulimit -n`")
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -12,6 +12,7 @@ import contextlib
 import contextvars
 import gc
 import logging
+import os
 import threading
 import time
 from collections import deque
@@ -58,9 +59,16 @@ class Host:
         self.observe = CallbackTimer().observe
         self._lock = threading.Lock()
         self._submitted: set[Future[Any]] | None = set()  # None once the host has closed
+        self._pid = os.getpid()
 
     def submit_threadsafe(self, work: Coroutine[Any, Any, T]) -> Future[T] | None:
         """Start a coroutine from another thread. Return None if the runtime has closed."""
+        if self._pid != os.getpid() and self._submitted is not None:
+            work.close()
+            raise RuntimeError(
+                "this Ref came through a fork, and its runtime runs only in the parent process: "
+                "open a Runtime after the fork, and get the run from a store with runtime.get(id)"
+            )
         with self._lock:
             if (submitted := self._submitted) is None:
                 return None

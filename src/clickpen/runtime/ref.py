@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Coroutine
+from concurrent import futures
 from datetime import timedelta
 from typing import Any, Generic, Protocol, TypeVar, cast, overload
 
@@ -20,6 +22,8 @@ from clickpen.runtime.stream import BACKLOG, Publisher, Stream, unwrap
 
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
+
+_LOOP_GRACE = 1.0  # seconds
 
 
 class Address(Protocol):
@@ -126,7 +130,7 @@ class Ref(Generic[R]):
         self, message: object, *, timeout: Duration | None = None, id: str | None = None
     ) -> Any:
         """Like `call`, but for a thread with no event loop."""
-        return self._from_thread(self._call(message, timeout, id), "call")
+        return self._from_thread(self._call(message, timeout, id), "call", _seconds(timeout))
 
     def cast_sync(self, message: object, *, id: str | None = None) -> None:
         """Like `cast`, but for a thread with no event loop."""
@@ -196,7 +200,7 @@ class Ref(Generic[R]):
         return self._address.stream(backlog)
 
     async def _call(self, message: object, timeout: Duration | None, id: str | None) -> Any:
-        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        seconds = _seconds(timeout)
         try:
             async with asyncio.timeout(seconds):
                 outcome = await self._address.call(message, _checked_id(id))
@@ -216,16 +220,30 @@ class Ref(Generic[R]):
             return asyncio.wrap_future(future)
         return work
 
-    def _from_thread(self, work: Coroutine[Any, Any, T], name: str) -> T:
+    def _from_thread(
+        self, work: Coroutine[Any, Any, T], name: str, timeout: float | None = None
+    ) -> T:
         if asyncio._get_running_loop():
             work.close()
             raise RuntimeError(f"{name}_sync would block the event loop: use `await ref.{name}`")
         future = self._address.host.submit_threadsafe(work)
-        # After the runtime has closed, `work` only reports that the run has ended.
-        return future.result() if future else asyncio.run(work)
+        if future is None:  # The runtime has closed, so `work` only reports that the run has ended.
+            return asyncio.run(work)
+        # The loop enforces the timeout, unless it is blocked or has stopped.
+        if timeout is not None and timeout < threading.TIMEOUT_MAX / 2:
+            futures.wait([future], timeout + _LOOP_GRACE)
+            if future.cancel():
+                raise TimeoutError(
+                    f"{self!r} did not answer in {timeout:g} s: its event loop is held up"
+                )
+        return future.result()
 
     def __repr__(self) -> str:
         return f"<{type(self._address.machine).__name__} {self.id!r} in {state_name(self.state)}>"
+
+
+def _seconds(timeout: Duration | None) -> float | None:
+    return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
 
 
 def _checked_id(id: str | None) -> str | None:

@@ -6,6 +6,7 @@ A caller owns the runs whose ids start with their name and a colon. Every id tha
 under that prefix, so there is no check to forget, and no way to learn of another caller's run.
 """
 
+import asyncio
 import base64
 import hashlib
 import hmac
@@ -29,6 +30,8 @@ from clickpen.serve.errors import ApiError, invalid_request, to_api_error
 from clickpen.serve.schemas import JsonResponse
 
 MIN_TOKEN = 16  # characters, because guesses are not rate-limited
+BODY_SECONDS = 30.0  # A body may pause, or fall behind the minimum rate, for this long.
+MIN_BODY_RATE = 1_000  # bytes a second
 MAX_BODY = 10_000_000  # bytes
 MAX_DEPTH = 64
 
@@ -224,10 +227,18 @@ async def _read_body(request: Request, limit: int) -> bytes:
     length = request.headers.get("content-length", "")
     if length.isdecimal() and float(length) > limit:
         raise too_large
-    async for chunk in request.stream():
-        if len(body) + len(chunk) > limit:
-            raise too_large
-        body += chunk
+    now = asyncio.get_running_loop().time
+    began = now()
+    try:
+        async with asyncio.timeout(BODY_SECONDS) as deadline:
+            async for chunk in request.stream():
+                if len(body) + len(chunk) > limit:
+                    raise too_large
+                body += chunk
+                deadline.reschedule(min(now(), began + len(body) / MIN_BODY_RATE) + BODY_SECONDS)
+    except TimeoutError:
+        reason = f"the body stalled after {len(body):,} bytes: send it again"
+        raise ApiError(408, "RequestTimeout", reason, {"Connection": "close"}) from None
     if not body:
         return b""
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()

@@ -3,13 +3,15 @@
 Steps are read only from the store, so none is lost or repeated, whichever process ran it. The run's
 update stream only says when to poll, and where progress belongs among the steps. One task reads for
 all of a run's clients, and a client that falls behind catches up from the store.
+
+A client that does not read holds one batch, which is bounded in bytes, and nothing else.
 """
 
 import asyncio
 import contextlib
 import contextvars
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -36,7 +38,11 @@ from clickpen.store.inbox import ENDED
 from clickpen.store.store import StepReader
 
 BUFFER_SIZE = 1_000  # events kept for a run's clients
+BUFFER_BYTES = 4_000_000  # of those events, besides the latest
+BATCH_BYTES = 256_000  # of a client's batch, besides its last event or step
 PAGE_SIZE = 1_000  # steps in one read
+FIRST_PAGE_SIZE = 8  # The size of the steps so far decides how many are in each later page.
+KEPT_READERS = 4  # Each holds a whole run in memory, so only the latest clients keep theirs.
 POLL, SUBSCRIBED_POLL = 0.1, 1.0  # seconds between polls, without and with an update stream
 PING_SECONDS = 15.0  # A proxy may drop a connection that is silent for longer.
 SSE_HEADERS = {"X-Accel-Buffering": "no"}  # Otherwise nginx buffers the events.
@@ -69,16 +75,35 @@ class SseEvent:
 _MISSED_PROGRESS = SseEvent("gap", {"steps": 0})
 
 
+class _CatchUp:
+    """Reads pages for all the clients that are behind, a few at a time."""
+
+    def __init__(self) -> None:
+        self.turn = asyncio.Semaphore(KEPT_READERS)
+        self.readers: OrderedDict[object, StepReader] = OrderedDict()
+
+    def keep(self, client: object, reader: StepReader) -> None:
+        self.readers[client] = reader
+        if len(self.readers) > KEPT_READERS:
+            self.readers.popitem(last=False)
+
+
 class EventStream:
     """Reads one run, and buffers its latest events for all of its clients."""
 
     def __init__(
-        self, store: Store, runtime: Runtime | None, info: RunInfo, machine: AnyMachine | None
+        self,
+        store: Store,
+        runtime: Runtime | None,
+        info: RunInfo,
+        machine: AnyMachine | None,
+        catch_up: _CatchUp,
     ) -> None:
-        self.clients, self.stopped = 0, False
+        self.clients, self.stopped, self._catch_up = 0, False, catch_up
         self._store, self._machine, self._info = store, machine, info
         self._reader, self._step = StepReader(store, info.id), info.step  # the last published step
-        self._buffer: deque[SseEvent] = deque(maxlen=BUFFER_SIZE)
+        self._buffer: deque[SseEvent] = deque()
+        self._buffered_bytes = 0
         self._published, self._published_at = 0, time.monotonic()  # a count, and the latest time
         self._status: SseEvent | None = None
         self._updates: deque[Update] = deque()  # from the run's update stream, not yet published
@@ -101,19 +126,19 @@ class EventStream:
             if seen < 0 or self._published - seen > len(self._buffer):
                 batch = [_MISSED_PROGRESS] if seen >= 0 else []
                 seen, last, status = self._published, self._step, self._status
-                reader = StepReader(self._store, self._info.id)
-                while after < last:
-                    for step in await self._read_page(reader, after, last):
-                        batch += self._step_events(after, step)
-                        after = step.number
-                    yield batch
-                    batch = []
-                del reader  # It keeps the whole run in memory.
+                client, count = object(), FIRST_PAGE_SIZE
+                try:
+                    while after < last:
+                        after, count = await self._fill(batch, client, after, last, count)
+                        yield batch
+                        batch = []
+                finally:
+                    self._catch_up.readers.pop(client, None)
                 yield [*batch, status] if status else batch
             elif seen < self._published:
-                unseen = list(islice(reversed(self._buffer), self._published - seen))
-                seen, batch = self._published, []
-                for event in reversed(unseen):
+                unseen = self._unseen(seen)
+                seen, batch = seen + len(unseen), []
+                for event in unseen:
                     if event.kind == "step":
                         if event.data["number"] <= after:  # Another server already sent this.
                             continue
@@ -124,6 +149,32 @@ class EventStream:
                 return
             else:
                 await self._on_publish.wait()
+
+    async def _fill(
+        self, batch: list[SseEvent], client: object, after: int, last: int, count: int
+    ) -> tuple[int, int]:
+        """Add stored steps to a batch. Return its last step, and how many to read next time."""
+        async with self._catch_up.turn:
+            reader = self._catch_up.readers.pop(client, None)
+            reader = reader or StepReader(self._store, self._info.id)
+            steps = await self._read_page(reader, after, min(last, after + count))
+        size = taken = 0
+        while steps and size < BATCH_BYTES:
+            events = self._step_events(after, step := steps.popleft())
+            batch += events
+            after, size, taken = step.number, size + len(events[-1].frame), taken + 1
+        if not steps:  # Otherwise it is ahead of the client.
+            self._catch_up.keep(client, reader)
+        return after, max(1, min(4 * count, PAGE_SIZE, taken * BATCH_BYTES // (2 * size)))
+
+    def _unseen(self, seen: int) -> list[SseEvent]:
+        """Return a batch of the buffered events that follow the first `seen` published ones."""
+        events, size = [], 0
+        for event in reversed([*islice(reversed(self._buffer), self._published - seen)]):
+            events.append(event)
+            if (size := size + len(event.frame)) >= BATCH_BYTES:
+                break
+        return events
 
     async def _run(self, runtime: Runtime | None) -> None:
         listener = None
@@ -219,7 +270,10 @@ class EventStream:
         self._step = step.number
 
     def _publish(self, event: SseEvent) -> None:
+        self._buffered_bytes += (size := len(event.frame))
         self._buffer.append(event)
+        while len(self._buffer) > BUFFER_SIZE or self._buffered_bytes - size > BUFFER_BYTES:
+            self._buffered_bytes -= len(self._buffer.popleft().frame)
         self._published, self._published_at = self._published + 1, time.monotonic()
         self._on_publish.set()
         self._on_publish.clear()
@@ -243,6 +297,7 @@ class EventStreams:
     ) -> None:
         self._store, self._runtime, self._machines = store, runtime, machines
         self._streams: dict[tuple[str, float], EventStream] = {}
+        self._catch_up = _CatchUp()
         self.closed = False
 
     async def events(self, info: RunInfo, after: int) -> AsyncGenerator[list[SseEvent]]:
@@ -252,7 +307,9 @@ class EventStreams:
         key = info.id, info.started
         if (stream := self._streams.get(key)) is None or stream.stopped:
             machine = self._machines.get(info.machine)
-            stream = self._streams[key] = EventStream(self._store, self._runtime, info, machine)
+            stream = self._streams[key] = EventStream(
+                self._store, self._runtime, info, machine, self._catch_up
+            )
         stream.clients += 1
         try:
             async with contextlib.aclosing(stream.events(after)) as batches:
