@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 
 from clickpen.llm import Assistant, ToolResult, UnsendableChain, User
 from clickpen.store import Store, Unreadable
+from clickpen.store.crash_counts import CRASH_LOOP
 from tests.durable.kills_desk import UNSAFE, answer_to, calls_for, desk, pause_for
 
 UNKNOWN = "The call was cut off. Its outcome is unknown"
@@ -37,7 +38,8 @@ class Audit:
         self._note(
             "worker crashed", [p for p, code in record.kills.items() if code != -signal.SIGKILL]
         )
-        self._note("error logged", [line["text"] for line in record.journal.lines("error")])
+        errors = [line["text"] for line in record.journal.lines("error")]
+        self._note("error logged", [text for text in errors if CRASH_LOOP not in text])
         return self
 
     def _note(self, kind, cases):
@@ -153,6 +155,7 @@ class Audit:
             ),
             "freezes": len(record.freezes),
             "workers that lost a run while alive": len(dropped),
+            "runs parked, and retried": sum(CRASH_LOOP in each["text"] for each in lines("error")),
             "conversations": len(record.accepted),
             "messages": sum(map(len, record.accepted.values())),
             "resends": record.resends,

@@ -15,6 +15,7 @@ import signal
 import socket
 
 from clickpen import Runtime
+from clickpen.core.errors import Suspended
 from clickpen.store import commits, inbox
 from clickpen.store.database import Connection, DbThread
 from tests.durable import kills_desk
@@ -102,7 +103,15 @@ class _Server:
         self._runtime = await Runtime(store=store, machines=[desk], **options).__aenter__()
 
     async def call(self, run, text):
-        return await (await self._runtime.spawn(desk, id=run)).call(text, id=_id_of(text))
+        while True:
+            try:
+                return await (await self._runtime.spawn(desk, id=run)).call(text, id=_id_of(text))
+            except Suspended:  # The kills have hit one run so often that it looks like their cause.
+                await self.retry(run)
+
+    async def retry(self, run):
+        with contextlib.suppress(ValueError):  # another has retried it
+            await self._runtime.retry(run)
 
     async def cast(self, run, text):
         await (await self._runtime.spawn(desk, id=run)).cast(text, id=_id_of(text))

@@ -9,11 +9,12 @@ import pytest
 from clickpen import Runtime
 from clickpen.flows import GetChain
 from clickpen.stateless import Command, Resume
+from clickpen.store import Store, upgrade
 from clickpen.store.database import VERSION
 from tests.durable.formats.write import Light, machines
 from tests.durable.machines import Add, Book, Read
 from tests.flows.shop import Shop, texts
-from tests.stores import connect, sql
+from tests.stores import connect, everything, sql
 
 
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
@@ -70,3 +71,27 @@ async def test_a_run_without_rules_has_only_the_fields_that_format_1_had(tmp_pat
     async with Runtime(store=new) as runtime:
         await runtime.spawn(Book())
     assert fields(new) == fields(old)
+
+
+async def test_an_upgrade_that_is_cut_short_goes_on_at_the_next_start(store, monkeypatch):
+    with connect(store) as db:
+        script = (Path(__file__).parent / "formats/1.sql").read_text("utf-8")
+        getattr(db, "executescript", db.execute)(script)
+    before, add, added = everything(store), upgrade._add, []
+
+    def add_three(db, names):
+        add(db, names)
+        if len(added) == 3:
+            raise RuntimeError("killed")
+        added.extend(names)
+
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="killed"):
+        patch.setattr(upgrade, "_add", add_three)
+        await Store(store, create=True).__aenter__()
+    async with Store(store) as runs:  # A reader adds nothing, and needs nothing added.
+        assert len(await runs.runs()) == 10
+        assert (await runs._db_thread.read(upgrade._missing))[0] == list(upgrade._ADDITIONS)[3:]
+    async with Store(store, create=True) as runs:
+        assert (await runs._db_thread.read(upgrade._missing))[0] == []
+    assert everything(store) == before
+    assert sql(store, "SELECT version FROM clickpen_format") == [(1,)]

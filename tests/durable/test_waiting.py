@@ -103,8 +103,8 @@ async def test_a_poll_takes_few_queries_however_many_callers_wait(store, monkeyp
         calls = asyncio.gather(*(book.call(Add(1)) for book in books))
         await until(lambda: sql(store, "SELECT sum(aside) FROM clickpen_runs") == [(100,)])
         db, queries = runtime.store._db_thread.db, []
-        rows = db.rows
-        monkeypatch.setattr(db, "rows", lambda q, *values: queries.append(q) or rows(q, *values))
+        queue = db.queue
+        monkeypatch.setattr(db, "queue", lambda q, *values: queries.append(q) or queue(q, *values))
         await until(lambda: sum("min(due)" in each for each in queries) >= 3)
         assert 0 < sum("reply" in each for each in queries) < 20
         await asyncio.gather(*(book.cast("open") for book in books))

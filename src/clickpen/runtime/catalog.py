@@ -16,10 +16,11 @@ from clickpen.core.actions import checked_name
 from clickpen.core.machine import AnyMachine
 from clickpen.core.run_tree import RunTree
 from clickpen.store.codec import codec_of
-from clickpen.store.commits import DueRun, PollFilter
+from clickpen.store.commits import DueRun
 from clickpen.store.errors import Unreadable
 from clickpen.store.layout import Traits, differs_in_wrappers, stored_traits, traits_of
 from clickpen.store.load import missing_tools
+from clickpen.store.polling import PollFilter
 from clickpen.store.row_reader import RowReader
 
 Machines: TypeAlias = Iterable[AnyMachine] | Mapping[str, AnyMachine]
@@ -58,6 +59,7 @@ class MachineCatalog:
         self._attached: dict[str, AnyMachine] = {}  # machines that are not served, by run id
         self._unchecked: list[str] = []
         self._unloadable: dict[str, tuple[int, Exception]] = {}  # the step that failed to load
+        self._broken: set[str] = set()  # those of them that the store does not mark as unreadable
         self._left: dict[str, tuple[int, float]] = {}  # the step and the time, oldest first
         self._former_names: dict[str, str] = {}  # by run id
         self.newer_versions: dict[str, str] = {}  # the reason, by `machine + versions`
@@ -170,11 +172,14 @@ class MachineCatalog:
         return batch
 
     def filter(self, limit: int) -> PollFilter:
-        limit = limit and limit + len(self._unloadable) + len(self._left)  # these are polled too
+        self._broken = {run for run in self._broken if run in self._unloadable}
+        limit = limit and limit + len(self._broken) + len(self._left)  # these are polled too
         return PollFilter(list(self.served), list(self.newer_versions), limit)
 
     def mark_unloadable(self, run: str, step: int, error: Exception) -> None:
         self._unloadable[run] = step, error
+        if not isinstance(error, Unreadable | TypeError):
+            self._broken.add(run)
 
     def lacks_tool(self, tree: RunTree, reader: RowReader, now: float) -> str | None:
         """Return why a run must be left to a worker that has a tool which this code lacks.

@@ -29,7 +29,7 @@ from clickpen.runtime.process import Host, wait_cancelled
 from clickpen.runtime.stream import ReplyFuture, settle, unwrap
 from clickpen.runtime.view import RunView, ViewAddress, runtime_closed
 from clickpen.runtime.worker import Worker
-from clickpen.store import commits, history, inbox, retry
+from clickpen.store import commits, crash_counts, history, inbox, retry
 from clickpen.store.codec import codec_of
 from clickpen.store.commits import RunUpdate, Subscription, run_updates
 from clickpen.store.errors import StoreError
@@ -191,7 +191,14 @@ class StoreBackend:
         if info.status not in ("failed", "parked"):
             raise ValueError(f"the run {id!r} is {info.status}, not failed or parked")
         self.host.clients.check([machine])
-        if info.status == "parked":
+        if info.status == "parked" and (info.error or "").startswith(crash_counts.CRASH_LOOP):
+            if skip:
+                raise ValueError(
+                    f"nothing says which message, if any, made the run {id!r} kill its workers, "
+                    "so none can be skipped. A fork of the run leaves its unread messages behind"
+                )
+            await self._db_thread.write(id, crash_counts.unpark, id)
+        elif info.status == "parked":
             tree = load_tree(machine, id, reader)
             for supervisor, key in retry.parked_children(tree):
                 body = codec_of(machine).dumps(Cast(RetryChild(key, skip)))

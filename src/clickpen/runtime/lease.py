@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from clickpen.runtime.logs import log
+from clickpen.runtime.logs import log, log_fields
 from clickpen.store import leases
 from clickpen.store.database import DB_TIMEOUT, LAST_KEY, Connection, DbThread
 
@@ -47,16 +47,16 @@ class LeaseHeartbeat:
         # A silent connection must be replaced while the lease still holds.
         db = self._db_thread.db.for_lease(min(DB_TIMEOUT, max(1, self._lease / RENEWALS)))
         await self._db_thread.write("", leases.renew, self._worker, self._lease)
-        _, suspects = await self._db_thread.write("", leases.expire, self._worker, set())
+        first = await self._db_thread.write("", leases.expire, self._worker, set())
         self._renewals = DbThread(db, "clickpen lease")
         threading.Thread(
-            target=self._run, args=[suspects], name="clickpen heartbeat", daemon=True
+            target=self._run, args=[first.suspects], name="clickpen heartbeat", daemon=True
         ).start()
 
     def _run(self, suspects: leases.Suspects) -> None:
         """Renew until stopped. `suspects` are the workers whose leases were last seen expired."""
         renewal: Future[None] | None = None
-        check: Future[tuple[set[str], leases.Suspects]] | None = None
+        check: Future[leases.Expiry] | None = None
         renewed_at = checked_at = time.monotonic()
         interval, worker = self._lease / RENEWALS, self._worker
         with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -69,11 +69,12 @@ class LeaseHeartbeat:
                 if check and check.done():
                     suspects = set()
                     if not check.exception():
-                        owned, suspects = check.result()
+                        owned, suspects, _ = check.result()
                         self._loop.call_soon_threadsafe(self._on_renewed, owned)
                     check, checked_at = None, now
                 elif check is None and now - checked_at >= interval:
                     check = self._db_thread.submit(leases.expire, "", worker, suspects, first=True)
+                    check.add_done_callback(_log_parked)
         self._renewals.submit(Connection.close, None)
 
     def _loop_is_alive(self, now: float) -> bool:
@@ -105,3 +106,8 @@ class LeaseHeartbeat:
         self.stop()
         await self._renewals.close()  # A late renewal would bring the worker's row back.
         await self._db_thread.write(LAST_KEY, leases.remove_worker, self._worker)
+
+
+def _log_parked(check: Future[leases.Expiry]) -> None:
+    for id, why in () if check.exception() else check.result().parked:
+        log.error("the run %r is parked: %s", id, why, extra=log_fields(id))

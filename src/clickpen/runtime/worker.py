@@ -21,7 +21,7 @@ from functools import partial
 from typing import Any
 
 from clickpen.core import effects
-from clickpen.core.errors import Unstorable
+from clickpen.core.errors import Failure, Suspended, Unstorable
 from clickpen.core.events import Caller, Done, Failed
 from clickpen.core.lifecycle import is_name_clash
 from clickpen.core.machine import AnyMachine
@@ -31,16 +31,18 @@ from clickpen.core.snapshot import SEPARATOR, Snapshot, Task, root_of
 from clickpen.runtime.adoption import Adoption
 from clickpen.runtime.catalog import TOOL_WAIT, MachineCatalog
 from clickpen.runtime.commit_builder import CommitBuilder, decode_message
+from clickpen.runtime.crash_recovery import CrashRecovery
 from clickpen.runtime.lease import TICK, LeaseHeartbeat
 from clickpen.runtime.logs import log, log_fields, run_log_fields
 from clickpen.runtime.process import DRAIN_BUDGET, Host, Process, Receipt
 from clickpen.runtime.view import RunView, RunViews, runtime_closed
-from clickpen.store import commits, history, inbox
-from clickpen.store.commits import Commit, PollResult, RunUpdate, Subscription
+from clickpen.store import commits, history, inbox, polling
+from clickpen.store.commits import Commit, RunUpdate, Subscription
 from clickpen.store.database import DbThread
 from clickpen.store.errors import NewerVersion, StoreError, Unreadable
 from clickpen.store.inbox import InboxMessage
 from clickpen.store.load import load_tree, read_rows, reason_of
+from clickpen.store.polling import PollResult
 from clickpen.store.row_reader import Row, RowReader
 from clickpen.store.row_writer import storable_signal
 from clickpen.tracing import RunTracer, trace_run
@@ -67,10 +69,12 @@ class Worker:
         self._context = contextvars.copy_context()
         self._heartbeat = LeaseHeartbeat(db_thread, self.id, lease, self._on_tick, self._on_renewed)
         self._adoption = Adoption(host, db_thread, catalog, self._adopt)
+        self._recovery = CrashRecovery(host, db_thread, self.claim)
         self._idle_since: dict[str, float] = {}  # oldest first
         self._claiming: dict[str, bool] = {}  # True if the claim must be repeated
         self._claim_again: dict[str, AnyMachine] = {}  # runs that may be ours but are not loaded
         self._failing_since: dict[str, float] = {}  # by run id, or "" for polling
+        self._cursors: dict[str, polling.Cursor] = {}
         self._polling = self._poll_again = False
         self._next_poll = self._next_updates = 0.0
         self._poll_timer: asyncio.TimerHandle | None = None
@@ -110,7 +114,8 @@ class Worker:
         followed = self.views.subscriptions() if time.monotonic() >= self._next_updates else {}
         limit, now = self._capacity, self.host.now()
         by_id = {view.id: subscription for view, subscription in followed.items()}
-        job = self.db_thread.read(commits.poll, self.id, self.catalog.filter(limit), now, by_id)
+        wanted = self.catalog.filter(limit)
+        job = self.db_thread.read(polling.poll, self.id, wanted, now, by_id, self._cursors)
         job.add_done_callback(partial(self._on_polled, followed, limit), context=self._context)
 
     def _on_polled(
@@ -125,6 +130,7 @@ class Worker:
             return
         self.store_recovered("")
         result = job.result()
+        self._cursors = result.cursors
         self._next_poll = time.monotonic() + result.seconds * POLL_PAUSE
         if followed:  # or `poll_now` could read the updates of thousands of runs without a break
             self._next_updates = self._next_poll - TICK
@@ -168,6 +174,8 @@ class Worker:
                 view.interrupt(error)
         if view.ended:
             self.catalog.forget(view.id)
+        elif update.parked:
+            view.interrupt(Suspended(Failure(f"{view.id!r} is parked: {update.parked}"), True))
         elif update.due and (refusal := self.catalog.refusal(update.due)):
             view.interrupt(refusal)
         elif update.due and not self._is_left(update.due):
@@ -200,7 +208,8 @@ class Worker:
         process, view = self.loaded(id), self.views.get(id)
         subscription = view.subscription() if view and not process else None
         names = self.catalog.name_of(machine), self.catalog.stored_name(id, machine)
-        request = commits.ClaimRequest(self.id, id, *names, process.received if process else None)
+        after, admitted = process.received if process else None, self._recovery.is_admitted(id)
+        request = commits.ClaimRequest(self.id, id, *names, after, admitted)
         seen = subscription.step if subscription and subscription.every_step else None
         calls = subscription.calls if subscription else []
         job = self.db_thread.write(id, commits.claim_run, request, seen, calls)
@@ -227,10 +236,13 @@ class Worker:
             self.store_recovered(id)
         if process is not loaded_before:  # the run was started or released meanwhile
             repeat = True
-        elif claimed and claimed.rows:
+        elif claimed and (claimed.rows or claimed.crashes):
             if process:  # our lease had expired, so another worker may have advanced the run
                 self._unload(process)
-            self._load(id, machine, claimed)
+            if claimed.rows:
+                self._load(id, machine, claimed)
+            else:
+                self._recovery.wait_for_turn(id, machine, claimed.crashes)
         elif process and claimed:
             process.receive(claimed.messages)
         elif process and not process.tree.root.outcome:
@@ -271,6 +283,8 @@ class Worker:
             self.host.loop.call_later(TOOL_WAIT + 1e-3, self.poll_now)
             return
         DurableProcess(self, view, builder, trace_run(tree, reader.trace)).resume(claimed.messages)
+        if claimed.crashes:
+            self._recovery.on_resumed(id)
 
     def add_created(
         self, builder: CommitBuilder, started: float, run_tracer: RunTracer | None
@@ -292,6 +306,7 @@ class Worker:
         self._idle_since.pop(process.tree.id, None)
         if self.closing or not process.is_loaded or not process.is_idle:
             return
+        self._recovery.on_harmless(process.tree.id)
         if process.unreadable:
             self.give_up(process, process.unreadable)
             return
@@ -328,6 +343,7 @@ class Worker:
             elif due is not None or self.views.get(id):
                 self.poll_now()
 
+        self._recovery.forget(id)
         if reason:
             job = self.db_thread.write(id, commits.release_unreadable, self.id, id, reason)
         else:
@@ -337,10 +353,12 @@ class Worker:
 
     def _unload(self, process: DurableProcess) -> None:
         self._idle_since.pop(process.tree.id, None)
+        self._recovery.forget(process.tree.id)
         self.store_recovered(process.tree.id)
         process.unload()
 
     def on_ended(self, process: DurableProcess) -> None:
+        self._recovery.on_harmless(process.tree.id)
         self._unload(process)
         self.catalog.forget(process.tree.id)
 
@@ -380,7 +398,7 @@ class Worker:
             return
         self._adoption.search()
         if newer := self.catalog.newer_versions:
-            self.db_thread.submit(commits.mark_newer, "", dict(newer), self.host.now())
+            self.db_thread.submit(polling.mark_newer, "", dict(newer), self.host.now())
 
     def _check_attached(self, ids: list[str], job: asyncio.Future[dict[str, RunUpdate]]) -> None:
         """Forget runs that have ended elsewhere, and claim the due runs that have no owner."""
@@ -412,6 +430,7 @@ class Worker:
         """Hand over each run as soon as it is ready. No run is stopped."""
         self.closing = True
         self._adoption.stop()
+        self._recovery.stop()
         for timer in filter(None, (self._poll_timer, self._eviction_timer)):
             timer.cancel()
         winding_down, releases = [], []

@@ -1,4 +1,4 @@
-"""A worker's SQL: polling, claiming a run, committing its steps, and releasing it.
+"""A worker's SQL: claiming a run, committing its steps, releasing it, and following others' runs.
 
 A run has at most one owner. A commit names the owner and the step that it follows, so a worker that
 has lost a run cannot write to it. A worker has one lease, which covers all the runs that it owns.
@@ -6,11 +6,10 @@ has lost a run cannot write to it. A worker has one lease, which covers all the 
 
 import json
 import sys
-import time
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from clickpen.store import inbox
+from clickpen.store import crash_counts, inbox
 from clickpen.store.database import PAGE, Connection, Pipelined, StatementResult, finish
 from clickpen.store.inbox import ENDED, InboxMessage
 from clickpen.store.row_reader import Row
@@ -59,6 +58,7 @@ class ClaimRequest(NamedTuple):
     machine: str
     former: str  # the machine's name in the store, if its wrappers have changed since
     after: int | None  # the last message that the worker has fetched, if it has the run loaded
+    admitted: bool = False  # True if it is the run's turn to resume after crashes
 
 
 class ClaimResult(NamedTuple):
@@ -68,6 +68,7 @@ class ClaimResult(NamedTuple):
     messages: list[tuple[int, InboxMessage]]
     replies: dict[int, str]
     versions: str = ""
+    crashes: int = 0  # With no rows, this means that the run must wait for its turn.
 
 
 def create(db: Connection, commit: Commit, machine: str, name: str | None) -> Pipelined[bool]:
@@ -82,30 +83,40 @@ def create(db: Connection, commit: Commit, machine: str, name: str | None) -> Pi
 def claim_run(
     db: Connection, claim: ClaimRequest, seen: int | None, calls: list[int]
 ) -> Pipelined[ClaimResult | None]:
-    """Take a run and fetch its messages. Return None if it has another owner or has ended.
+    """Take a run and fetch its messages. Return None if it is owned, parked or over.
 
     The result also has the replies to `calls`, and the rows after step `seen` for any subscribers.
     """
-    worker, run, machine, former, after = claim
-    sql = "SELECT owner, status, started, taken, step, versions FROM clickpen_runs"
+    worker, run, machine, former, after, admitted = claim
+    columns = f"owner, status, started, taken, step, versions, {crash_counts.IS_PARKED}"
+    sql = f"SELECT {columns} FROM clickpen_runs"
     where = "WHERE id = ? AND machine IN (?,?)"
     locked = db.queue(f"{sql} {where}{db.for_update}", run, machine, former)
+    counted = crash_counts.queue_count(db, run)
     yield
     if (row := locked.row) is None or row[0] not in (None, worker) or row[1] in ENDED:
         return None
-    owner, _, started, consumed, step, versions = row
+    owner, _, started, consumed, step, versions, is_parked = row
+    if is_parked:  # Its messages wait for a retry.
+        db.queue("UPDATE clickpen_runs SET due = NULL WHERE id = ?", run)
+        return None
     sql = "UPDATE clickpen_runs SET owner = ?, keeper = ?, machine = ?, due = NULL WHERE id = ?"
     db.queue(sql, worker, worker, machine, run)
     if after is not None and owner:
         unread = inbox.queue_unread(db, run, after)
         yield
         return ClaimResult(started, consumed, [], inbox.messages_in(unread), {})
+    if crashes := counted.row[0] if counted.row else 0:
+        waits = crashes >= crash_counts.LIMITED and not admitted
+        crash_counts.set_waiting(db, run, waits)
+        if waits:
+            return ClaimResult(started, consumed, [], [], {}, versions, crashes)
     steps = _queue_from_checkpoint(db, run, step if seen is None else min(seen + 1, step), step)
     unread = inbox.queue_unread(db, run, consumed)
     yield
     replies = inbox.fetch_replies(db, [(run, call) for call in calls]).get(run, {})
-    rows = _rows_up_to(steps, step)
-    return ClaimResult(started, consumed, rows, inbox.messages_in(unread), replies, versions)
+    rows, messages = _rows_up_to(steps, step), inbox.messages_in(unread)
+    return ClaimResult(started, consumed, rows, messages, replies, versions, crashes)
 
 
 def append_and_fetch(
@@ -190,14 +201,6 @@ def release_unreadable(db: Connection, worker: str, run: str, reason: str) -> Pi
     yield from release(db, worker, run, None, 0)
 
 
-def mark_newer(db: Connection, reasons: dict[str, str], now: float) -> None:
-    """Give a reason to each due run that is not polled for, by its `machine + versions`."""
-    where = f"due <= ? AND owner IS NULL AND machine || versions = ? AND NOT {IS_UNREADABLE}"
-    for key, reason in reasons.items():
-        error = json.dumps(UNREADABLE + reason)
-        db.queue(f"UPDATE clickpen_runs SET error = ? WHERE {where}", error, now, key)
-
-
 def reopen(db: Connection, commit: Commit) -> None:
     """Add a retry step to a failed run and make it due, unless another retry came first."""
     run, worker = commit.run, commit.worker
@@ -243,12 +246,6 @@ def _rows_up_to(steps: StatementResult, last: int) -> list[Row]:
 LATEST = sys.maxsize  # the `step` of a subscription that wants no rows
 
 
-class PollFilter(NamedTuple):
-    machines: list[str]
-    newer: list[str]  # the `machine + versions` of runs to skip, because newer code wrote them
-    limit: int
-
-
 class Subscription(NamedTuple):
     step: int  # the last step that the subscriber has seen
     current: bool  # True if it can continue from that step without a checkpoint
@@ -271,36 +268,7 @@ class RunUpdate(NamedTuple):
     due: DueRun | None  # set if the run is due and has no owner
     rows: list[Row]
     replies: dict[int, str]
-
-
-class PollResult(NamedTuple):
-    due: list[DueRun]
-    next_due: float | None  # the next time at which any run is due
-    updates: dict[str, RunUpdate]
-    seconds: float  # how long the poll took
-
-
-def poll(
-    db: Connection, worker: str, wanted: PollFilter, now: float, followed: dict[str, Subscription]
-) -> PollResult:
-    began, (machines, newer, limit) = time.monotonic(), wanted
-    select = "SELECT id, machine, versions, step FROM clickpen_runs WHERE due <= ?"
-    # The concatenation makes the planner use the index of due runs, and not that of owners.
-    owned = db.rows(f"{select} AND owner || '' = ?", now, worker)
-    served = f"(keeper = ? OR machine IN ({_placeholders(machines)}))"
-    readable = f"AND machine || versions NOT IN ({_placeholders(newer)})" if newer else ""
-    sql = f"{select} AND owner IS NULL AND {served} {readable} ORDER BY due LIMIT ?"
-    free = db.rows(sql, now, worker, *machines, *newer, limit)
-    (next_due,) = db.row("SELECT min(due) FROM clickpen_runs WHERE due > ?", now)
-    due = [DueRun(*row)._replace(owned=True) for row in owned] + [DueRun(*row) for row in free]
-    return PollResult(due, next_due, run_updates(db, followed, now), time.monotonic() - began)
-
-
-def unserved_runs(db: Connection, machines: list[str], now: float, after: str) -> list[DueRun]:
-    """Return the next page of the due runs that have no owner, and none of these machines."""
-    where = f"due <= ? AND owner IS NULL AND machine NOT IN ({_placeholders(machines)}) AND id > ?"
-    sql = f"SELECT id, machine, versions, step FROM clickpen_runs WHERE {where} ORDER BY id"
-    return [DueRun(*row) for row in db.rows(f"{sql} LIMIT {PAGE}", now, *machines, after)]
+    parked: str | None = None  # the reason, if it is parked for killing its workers
 
 
 def run_updates(
@@ -309,11 +277,13 @@ def run_updates(
     """Return an update for each of these runs that is in the store."""
     ids, updates, queued = list(followed), {}, []
     replies = inbox.fetch_replies(db, [(id, call) for id in ids for call in followed[id].calls])
-    select = "SELECT id, machine, versions, step, started, status, owner, due FROM clickpen_runs"
+    reason = f"CASE WHEN {crash_counts.IS_PARKED} THEN error END"
+    columns = f"id, machine, versions, step, started, status, owner, due, {reason}"
+    select = f"SELECT {columns} FROM clickpen_runs"
     for start in range(0, len(ids), PAGE):
         page = ids[start : start + PAGE]
-        runs = db.rows(f"{select} WHERE id IN ({_placeholders(page)})", *page)
-        for id, machine, versions, step, started, status, owner, due_at in runs:
+        runs = db.rows(f"{select} WHERE id IN ({','.join('?' * len(page))})", *page)
+        for id, machine, versions, step, started, status, owner, due_at, error in runs:
             seen, current, every_step, _ = followed[id]
             if step > seen and current:
                 queued.append((id, _queue_steps(db, id, seen + 1, step), None))
@@ -322,14 +292,9 @@ def run_updates(
                 queued.append((id, _queue_from_checkpoint(db, id, first, step), step))
             claimable = owner is None and due_at is not None and due_at <= now
             due = DueRun(id, machine, versions, step) if claimable else None
-            ended = status in inbox.ENDED
-            updates[id] = RunUpdate(machine, started, ended, due, [], replies.get(id, {}))
+            ended, parked = status in inbox.ENDED, error and json.loads(error)
+            updates[id] = RunUpdate(machine, started, ended, due, [], replies.get(id, {}), parked)
     for id, steps, last in queued:
         rows = _rows_up_to(steps, last) if last else [Row(*row) for row in steps.rows]
         updates[id].rows.extend(rows)
     return updates
-
-
-def _placeholders(values: list[str]) -> str:
-    """Return the inside of `IN (...)`. Both databases accept NULL there, which matches nothing."""
-    return ",".join("?" * len(values)) or "NULL"

@@ -77,6 +77,7 @@ class Connection:
 
     for_update: ClassVar[str]  # the suffix of a SELECT whose rows are about to be changed
     pipelines: ClassVar[bool]  # True if a round trip is slow, so that jobs should share them
+    bytewise: ClassVar[str]  # the suffix that makes text compare by its bytes
     clock: ClassVar[str]  # SQL for the database's time, in seconds since the epoch
     label: str  # where the database is, without any password
     errors: type[Exception]
@@ -129,6 +130,10 @@ class Connection:
         raise NotImplementedError
 
     def has_table(self, name: str) -> bool:
+        raise NotImplementedError
+
+    def relations(self) -> set[str]:
+        """Return the names of the store's tables and indexes."""
         raise NotImplementedError
 
     def lock_schema(self) -> None:
@@ -336,7 +341,7 @@ class DbThread:
     def _transact(self, jobs: list[_Job]) -> list[_Job]:
         """Run at least the first job in a transaction, and return the jobs that are left."""
         db, write, limit = self.db, jobs[0].run is not None, len(jobs)
-        deadline = time.monotonic() + DB_TIMEOUT
+        deadline = time.monotonic() + (db.timeout or DB_TIMEOUT)
         while True:
             committing, version, db.job = False, None, None
             try:

@@ -9,7 +9,7 @@ from clickpen.core.events import Caller
 from clickpen.core.questions import Question, UserAnswer
 from clickpen.core.snapshot import FlowPath, Snapshot, root_of
 from clickpen.core.updates import Transition
-from clickpen.store import commits, inbox
+from clickpen.store import commits, crash_counts, inbox
 from clickpen.store.codec import as_unreadable, compact_json
 from clickpen.store.database import PAGE, Connection, finish
 from clickpen.store.records import SnapshotRecord, StepRecord, UpdateRecord, stored_state, tag_of
@@ -170,6 +170,8 @@ def delete(db: Connection, now: float, run: str) -> bool:
     inbox.unregister(db, now, run, "it was deleted")
     for table in ("clickpen_steps", "clickpen_messages"):
         db.queue(f"DELETE FROM {table} WHERE run = ?", run)
+    if db.has_table("clickpen_crashes"):  # A worker adds it to an older store.
+        crash_counts.clear(db, run)
     return True
 
 

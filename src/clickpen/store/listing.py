@@ -1,6 +1,7 @@
 """Lists of runs. Each query has one form in SQL, and one over `RunInfo`s for Temporal."""
 
 import json
+import sys
 from collections import Counter
 from typing import NamedTuple
 
@@ -10,10 +11,12 @@ from clickpen.store.database import Connection
 from clickpen.store.history import RunInfo, by_kind
 from clickpen.store.inbox import ENDED, builtin_codec
 
-_STATUS = f"CASE WHEN {IS_UNREADABLE} THEN 'unreadable' ELSE status END"
+MAX_SORTED = 10_000  # With more matches of a prefix, a listing walks from the newest run instead.
+
+STATUS = f"CASE WHEN {IS_UNREADABLE} THEN 'unreadable' ELSE status END"
 # A run that waits for an approval is `running` in the store for as long as it also has a task.
 _SHOWN_STATUS = (
-    f"CASE WHEN approvals <> '[]' AND NOT {IS_UNREADABLE} THEN 'waiting' ELSE {_STATUS} END"
+    f"CASE WHEN approvals <> '[]' AND NOT {IS_UNREADABLE} THEN 'waiting' ELSE {STATUS} END"
 )
 _URGENCY = (
     f"CASE WHEN approvals <> '[]' THEN 0 WHEN status = 'parked' OR {IS_UNREADABLE} THEN 1 "
@@ -65,11 +68,12 @@ class RunQuery(NamedTuple):
         pattern = f"%{escaped}%" if escaped else ""
         conditions = {
             "id = ?": self.id,
-            f"substr(id, 1, {len(self.prefix)}) = ?": self.prefix,
+            # PostgreSQL would take an equality to be rare, and so sort the table.
+            f"CASE WHEN substr(id, 1, {len(self.prefix)}) = ? THEN 1 ELSE 0 END <> 0": self.prefix,
             "lower(id || ' ' || coalesce(name, '')) LIKE lower(?) ESCAPE '!'": pattern,
             "machine = ?": self.machine,
             "state = ?": self.state,
-            f"{_STATUS} = ?": self.status,
+            f"{STATUS} = ?": self.status,
             f"{_SHOWN_STATUS} = ?": self.shown_status,
             "status NOT IN ('done', ?)": "failed" if self.unended else "",
         }
@@ -88,14 +92,31 @@ def runs(
     db: Connection, query: RunQuery, limit: int, offset: int, order: str = "started DESC, id"
 ) -> list[RunInfo]:
     where, values = query.sql()
-    columns = f"id, machine, name, {_STATUS}, state, step, started, changed, posted - taken"
-    sql = f"SELECT {columns}, {_ERROR}, approvals FROM clickpen_runs WHERE {where} ORDER BY {order}"
+    table = "clickpen_runs"
+    if query.id:  # A subquery with a limit keeps the planner on the subquery's index.
+        table, values = f"(SELECT * FROM {table} WHERE id = ? LIMIT 1) AS r", [query.id, *values]
+    elif query.prefix and (bounds := _bounds_if_rare(db, query.prefix)):
+        table, values = f"(SELECT * {_with_prefix(db)}) AS r", [*bounds, *values]
+    columns = f"id, machine, name, {STATUS}, state, step, started, changed, posted - taken"
+    sql = f"SELECT {columns}, {_ERROR}, approvals FROM {table} WHERE {where} ORDER BY {order}"
     rows, loads = db.rows(f"{sql} LIMIT ? OFFSET ?", *values, limit, offset), builtin_codec().loads
     with as_unreadable():
         return [
             RunInfo(*head, error and json.loads(error), *by_kind(loads(approvals)))  # type: ignore[call-arg]
             for *head, error, approvals in rows
         ]
+
+
+def _with_prefix(db: Connection) -> str:
+    id = f"(id || '') {db.bytewise}"
+    return f"FROM clickpen_runs WHERE {id} >= ? AND {id} < ? ORDER BY {id} LIMIT {MAX_SORTED}"
+
+
+def _bounds_if_rare(db: Connection, prefix: str) -> list[str]:
+    """Return the range of ids with this prefix, if it has so few runs that sorting is cheapest."""
+    bounds = [prefix, prefix + chr(sys.maxunicode)]  # No id has that unprintable character.
+    (count,) = db.row(f"SELECT count(*) FROM (SELECT 1 {_with_prefix(db)}) AS r", *bounds)
+    return bounds if count < MAX_SORTED else []
 
 
 def overview(db: Connection, query: RunQuery, limit: int, offset: int) -> Overview:

@@ -31,9 +31,11 @@ _DEFAULTS = {
 }
 # The idle timeout frees the rows of a worker that freezes in a transaction. The lock timeout ends
 # a deadlock, which the server would leave for a second, and the transaction is then retried.
-_TIMEOUTS = (
+# With stale statistics, a bitmap scan would read a whole backlog to find its first page.
+_SETTINGS = (
     f"SELECT set_config('idle_in_transaction_session_timeout', '{_MILLISECONDS // 3}', true), "
-    "set_config('lock_timeout', '200', true), set_config('statement_timeout', ?, true)"
+    "set_config('lock_timeout', '200', true), set_config('statement_timeout', ?, true), "
+    "set_config('enable_bitmapscan', 'off', true)"
 )
 _LOCK_ERRORS = psycopg.errors.LockNotAvailable, psycopg.errors.DeadlockDetected
 # The idle timeout runs only after a sync. libpq sends at 64 KB, so each packet ends with one.
@@ -61,6 +63,7 @@ def _numbered(sql: str) -> bytes:
 class Postgres(Connection):
     for_update = " FOR UPDATE"
     pipelines = True
+    bytewise = 'COLLATE "C"'
     clock = "extract(epoch FROM clock_timestamp())::float8"
     errors = psycopg.Error
 
@@ -96,7 +99,7 @@ class Postgres(Connection):
             self._adapter = Transformer(self._driver)
         level = "READ COMMITTED" if write else "REPEATABLE READ READ ONLY"
         self.queue(f"BEGIN ISOLATION LEVEL {level}")
-        self.queue(_TIMEOUTS, str(round(self._deadline * 1000)))
+        self.queue(_SETTINGS, str(round(self._deadline * 1000)))
 
     @property
     def _deadline(self) -> float:
@@ -188,6 +191,11 @@ class Postgres(Connection):
     def has_table(self, name: str) -> bool:
         sql = "SELECT 1 FROM pg_tables WHERE tablename = ? AND schemaname = current_schema()"
         return bool(self.rows(sql, name))
+
+    def relations(self) -> set[str]:
+        schema = "SELECT oid FROM pg_namespace WHERE nspname = current_schema()"
+        sql = f"SELECT relname FROM pg_class WHERE relnamespace = ({schema}) AND relname LIKE ?"
+        return {name for (name,) in self.rows(sql, "clickpen%")}
 
     def lock_schema(self) -> None:
         self.rows("SELECT pg_advisory_xact_lock(?)", int.from_bytes(b"clickpen"))

@@ -21,6 +21,7 @@ _ADVICE = {
 class SQLite(Connection):
     for_update = ""  # a writer locks the whole file
     pipelines = False
+    bytewise = "COLLATE BINARY"
     clock = "((julianday('now') - 2440587.5) * 86400)"
     errors = sqlite3.Error
     _synchronous = "FULL"
@@ -68,6 +69,9 @@ class SQLite(Connection):
 
     def has_table(self, name: str) -> bool:
         return bool(self.rows("SELECT 1 FROM sqlite_master WHERE name = ?", name))
+
+    def relations(self) -> set[str]:
+        return {name for (name,) in self.rows("SELECT name FROM sqlite_master")}
 
     def is_retryable(self, error: Exception, committing: bool) -> bool:
         return _primary_code(error) == sqlite3.SQLITE_BUSY

@@ -19,7 +19,7 @@ from clickpen.core.questions import Question, UserAnswer, select_question, user_
 from clickpen.core.signals import Decide
 from clickpen.core.snapshot import Snapshot, root_of
 from clickpen.core.step_state import work_id_of
-from clickpen.store import commits, database, history, inbox, listing, records
+from clickpen.store import commits, database, history, inbox, listing, records, upgrade
 from clickpen.store.codec import REF, as_unreadable, codec_of
 from clickpen.store.database import Connection, DbThread
 from clickpen.store.errors import StoreError
@@ -51,6 +51,8 @@ class Store:
                 if not self._create:
                     raise StoreError(f"there is no store in {self._db.label}")
                 await db_thread.write("", database.create_schema)
+            if self._create:
+                await upgrade.add_missing(db_thread)
         except BaseException:
             await self.__aexit__()
             raise
