@@ -315,7 +315,7 @@ def verdict_in(update: Json) -> Verdict | None:
 
 
 def without_file_data(node: Json, in_result: bool = False) -> Json:
-    """Return a copy in which the attachments of tool results have no `data`."""
+    """Return a copy in which the attachments of tool results have no `data`, and no `optional`."""
     if isinstance(node, list):
         return [without_file_data(item, in_result) for item in node]
     if not isinstance(node, dict):
@@ -324,7 +324,7 @@ def without_file_data(node: Json, in_result: bool = False) -> Json:
     if not isinstance(contents, dict):
         return {tag: without_file_data(contents, in_result)}
     if in_result and tag in _FILE_TAGS:
-        return {tag: {name: item for name, item in contents.items() if name != "data"}}
+        return {tag: {k: item for k, item in contents.items() if k not in ("data", "optional")}}
     in_result = in_result or tag == "@ToolResult" or tag in _SUBCLASS_TAGS["@ToolResult"]
     return {tag: {name: without_file_data(item, in_result) for name, item in contents.items()}}
 
