@@ -23,6 +23,7 @@ from clickpen.core.signals import Decide
 from clickpen.core.snapshot import SEPARATOR, root_of
 from clickpen.core.step_state import work_id_of
 from clickpen.core.supervisor import RetryChild
+from clickpen.runtime.balance import put_off_tasks
 from clickpen.runtime.catalog import MachineCatalog, Machines
 from clickpen.runtime.commit_builder import CommitBuilder
 from clickpen.runtime.process import Host, wait_cancelled
@@ -54,12 +55,13 @@ class StoreBackend:
         machines: Machines,
         lease: float,
         grace: float,
+        max_runs: int | None,
     ) -> StoreBackend:
         catalog = MachineCatalog(machines)
         host.clients.check(catalog.served.values())
         async with contextlib.AsyncExitStack() as cleanup:
             store = await cleanup.enter_async_context(Store(location, create=True))
-            await (worker := Worker(host, store._db_thread, catalog, lease)).open()
+            await (worker := Worker(host, store._db_thread, catalog, lease, max_runs)).open()
             cleanup.pop_all()
         return cls(store, worker, grace)
 
@@ -93,6 +95,8 @@ class StoreBackend:
         id, machine, worker = tree.id, tree.machine, self.worker
         if worker.closing:
             raise NotRunning("this Runtime has closed")
+        if leaves := not (tree.root.outcome or worker.admits(id, machine)):
+            run_effects = put_off_tasks(tree, run_effects, now)
         builder = CommitBuilder(tree, worker.id, 0)
         builder.writer.carried |= self.catalog.namesake(machine)
         if run_tracer := trace_run(tree):
@@ -119,6 +123,8 @@ class StoreBackend:
                 started.set_result(process.view if process else None)
             if process:  # the starter resumes before the effects, so that it can subscribe
                 process.begin(commit, run_effects, sent_at)
+                if leaves:
+                    process.leave()
                 if commits.may_post(commit):
                     worker.poll_now()
             elif isinstance(error, StoreError):  # the commit may have succeeded anyway
@@ -183,6 +189,8 @@ class StoreBackend:
 
     def follow(self, view: RunView) -> None:
         self.worker.views.follow(view)
+        if not self.worker.loaded(view.id):
+            self.worker.relay.listen([view])
 
     async def retry(self, id: str, machine: AnyMachine | None, skip: bool) -> StoreAddress:
         worker, info = self.worker, await self.store.run(id)
@@ -216,7 +224,7 @@ class StoreBackend:
         self.catalog.forget(id)
         self.catalog.attach(id, self.catalog.choose(id, info.machine, machine, reader))
         address = await self.get(id, machine)
-        worker.claim(id, machine)
+        worker.claim_if_admitted(id, machine)
         return address
 
     async def close(self) -> None:
@@ -284,7 +292,8 @@ class StoreAddress(ViewAddress[StoreBackend, RunView]):
                 if process and message and is_next:
                     process.receive([(result.number, message)])
                 elif result.owner in (None, worker.id) and not view.ended:
-                    worker.claim(view.id, view.machine)
+                    claim = worker.claim if result.owner else worker.claim_if_admitted
+                    claim(view.id, view.machine)
 
         worker.db_thread.write(view.id, write, *args).add_done_callback(on_posted)
         return await answer

@@ -29,6 +29,7 @@ from clickpen.core.questions import Question, UserAnswer, user_answer
 from clickpen.core.run_tree import RunEffect, RunTree
 from clickpen.core.table import Table
 from clickpen.runtime.clients import NO_CLIENTS, Clients, Provide, check_provide, open_clients
+from clickpen.runtime.measures import OPEN_BACKENDS
 from clickpen.runtime.memory import MemoryBackend
 from clickpen.runtime.process import GC_TIMER, Host
 from clickpen.runtime.ref import Address, Ref
@@ -77,6 +78,8 @@ class Runtime:
         provide: The clients for `Live[...]` parameters, by class. A function that returns or yields
             them is called on entry, before any run continues, and resumed after the last task.
         schedules: The flows to start at set times. With a store, each must be among `machines`.
+        max_runs: The most stored runs that this process works on at once. The others wait in the
+            store, for room here or for another worker. With 0, it only starts and follows runs.
     """
 
     def __init__(
@@ -88,7 +91,13 @@ class Runtime:
         grace: Duration = 20,
         provide: Provide | None = None,
         schedules: Iterable[Schedule] = (),
+        max_runs: int | None = None,
     ) -> None:
+        if max_runs is not None and (type(max_runs) is not int or max_runs < 0):
+            raise ValueError(f"max_runs is a whole number from 0, not {max_runs!r}")
+        if store is None and max_runs is not None:
+            raise ValueError("max_runs leaves runs waiting in a store: give store='runs.db' too")
+        self._max_runs = max_runs
         check_provide(provide)
         if store is None and machines:
             raise ValueError("machines are for the runs in a store: give store='runs.db' too")
@@ -122,6 +131,8 @@ class Runtime:
                 await scope.__aexit__(None, None, None)
             raise
         GC_TIMER.acquire()
+        if not isinstance(self._opened, MemoryBackend):
+            OPEN_BACKENDS.add(self._opened)
         if self._scheduler:
             store = None if isinstance(self._opened, MemoryBackend) else self._opened.store
             self._scheduler.start(self, self._opened.host, store)
@@ -133,10 +144,13 @@ class Runtime:
             return MemoryBackend(host)
         from clickpen.runtime.durable import StoreBackend  # only a durable runtime loads this
 
-        return await StoreBackend.open(host, location, self._served, *self._lease_and_grace)
+        return await StoreBackend.open(
+            host, location, self._served, *self._lease_and_grace, self._max_runs
+        )
 
     async def __aexit__(self, *exception: object) -> None:
         backend, scope, self._opened = self._backend, self._clients_scope, None
+        OPEN_BACKENDS.discard(backend)
         try:
             try:
                 if self._scheduler:

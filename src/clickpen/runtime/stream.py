@@ -50,6 +50,7 @@ class Publisher:
         "_update_waiters",
         "outcome",
         "snapshot",
+        "tap",
     )
 
     def __init__(self, snapshot: Snapshot, parent: Publisher | None = None) -> None:
@@ -58,6 +59,7 @@ class Publisher:
         self._gates: dict[str, _Backlog[tuple[Update, tuple[str, ...]]] | None] = _NO_GATES
         self._streams: WeakSet[Stream] | None = None  # weak: an abandoned stream costs nothing
         self._update_waiters = self._end_waiters = _NO_WAITERS
+        self.tap: Callable[[str, Update], None] | None = None  # also gets what passes the gates
 
     @property
     def outcome_is_awaited(self) -> bool:
@@ -77,7 +79,7 @@ class Publisher:
         self._streams.add(stream := Stream(self, backlog))
         return stream
 
-    def publish(self, update: Update, via: tuple[str, ...] = ()) -> None:
+    def publish(self, update: Update, via: tuple[str, ...] = (), source: str = "") -> None:
         for depth in reversed(range(len(via))) if self._gates else ():
             if via[depth] in self._gates:
                 if (backlog := self._gates[via[depth]]) is not None:
@@ -88,7 +90,9 @@ class Publisher:
                 stream._backlog.add(update)
             _wake(self._update_waiters)
         if self._parent:
-            self._parent.publish(update, via)
+            self._parent.publish(update, via, source or self.snapshot.id)
+        elif self.tap:
+            self.tap(source or self.snapshot.id, update)
 
     def apply_gate(self, gate: Gate) -> None:
         if gate.change in ("hold", "mute"):

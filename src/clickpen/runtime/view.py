@@ -36,6 +36,7 @@ from clickpen.store.commits import LATEST, Subscription
 from clickpen.store.errors import Unreadable
 from clickpen.store.inbox import InboxMessage, Kind, builtin_codec
 from clickpen.store.load import load_tree, opening_run
+from clickpen.store.progress import Position
 from clickpen.store.row_reader import Row, RowReader
 
 FOLLOW_FOR = 5.0  # seconds that a run is still followed after its last waiter has gone
@@ -52,6 +53,7 @@ class RunView:
         self.reader: RowReader | None = (
             None  # has read up to `step`, while another worker owns the run
         )
+        self.relayed: Position | None = None  # the last progress from another worker, if wanted
         # This weak reference resolves until the process's cancelled tasks have finished.
         self.last_process: Callable[[], Process | None] = _no_process
 
@@ -64,10 +66,15 @@ class RunView:
         publishers = self.publishers.values()
         return bool(self.callers) or any(publisher.has_waiters for publisher in publishers)
 
+    @property
+    def has_streams(self) -> bool:
+        return any(publisher.has_streams for publisher in self.publishers.values())
+
     def subscription(self) -> Subscription:
         has_streams = self.publishers[self.id].has_streams
         every_step = has_streams or len(self.publishers) > 1 or bool(self.host.on_approval)
-        return Subscription(self.step, self.reader is not None, every_step, list(self.callers))
+        current, calls = self.reader is not None, list(self.callers)
+        return Subscription(self.step, current, every_step, calls, self.relayed)
 
     def add_caller(self, message: int | str, answer: ReplyFuture) -> None:
         def forget(_: object) -> None:
@@ -93,16 +100,20 @@ class RunView:
             return Failed(Unreadable(f"the run {self.id!r} has replied, but {error}"))
         return outcome
 
-    def catch_up(self, rows: list[Row], reader: RowReader) -> RunTree:
+    def catch_up(
+        self, rows: list[Row], reader: RowReader, before_step: Callable[[], None] = lambda: None
+    ) -> RunTree:
         """Publish the steps that another worker has committed, and return the current tree."""
         self.reader = None
         with opening_run(self.id):
             for row in rows:
                 body = reader.apply(row)
                 if row.number > self.step:
+                    before_step()
                     self.step = row.number
                     for suffix, *parts in body["updates"]:
                         self._publish(self.id + suffix, reader, parts)
+        before_step()
         self.publish_snapshots(tree := self._load(reader))
         return tree
 

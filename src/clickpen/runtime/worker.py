@@ -16,6 +16,7 @@ import heapq
 import os
 import time
 import weakref
+from collections import deque
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -29,12 +30,15 @@ from clickpen.core.run_tree import Envelope, RunEffect, pop_refusal
 from clickpen.core.signals import Expired, Finished, Stop
 from clickpen.core.snapshot import SEPARATOR, Snapshot, Task, root_of
 from clickpen.runtime.adoption import Adoption
+from clickpen.runtime.balance import Balancer
 from clickpen.runtime.catalog import TOOL_WAIT, MachineCatalog
 from clickpen.runtime.commit_builder import CommitBuilder, decode_message
 from clickpen.runtime.crash_recovery import CrashRecovery
 from clickpen.runtime.lease import TICK, LeaseHeartbeat
 from clickpen.runtime.logs import log, log_fields, run_log_fields
+from clickpen.runtime.measures import COMMIT_SECONDS
 from clickpen.runtime.process import DRAIN_BUDGET, Host, Process, Receipt
+from clickpen.runtime.relay import ProgressRelay, publish_relayed
 from clickpen.runtime.view import RunView, RunViews, runtime_closed
 from clickpen.store import commits, history, inbox, polling
 from clickpen.store.commits import Commit, RunUpdate, Subscription
@@ -58,11 +62,18 @@ BACKOFF = 0.25  # seconds between attempts while the store fails
 
 class Worker:
     def __init__(
-        self, host: Host, db_thread: DbThread, catalog: MachineCatalog, lease: float
+        self,
+        host: Host,
+        db_thread: DbThread,
+        catalog: MachineCatalog,
+        lease: float,
+        max_runs: int | None,
     ) -> None:
         self.id = os.urandom(8).hex()
         self.host, self.db_thread, self.catalog, self.lease = host, db_thread, catalog, lease
         self.views = RunViews(host)
+        self.balancer = Balancer(host, db_thread, catalog, self.id, max_runs)
+        self.relay = ProgressRelay(db_thread, self.id, self.views)
         self.starting: set[asyncio.Future[bool]] = set()  # the first commits of new runs
         self.used_replies: list[tuple[str, int]] = []  # stored replies that can be deleted
         self.closing = False
@@ -95,9 +106,28 @@ class Worker:
     @property
     def _capacity(self) -> int:
         active = len(self.host.processes) - len(self._idle_since) + len(self._claiming)
-        return max(0, min(MAX_CLAIMS, MAX_ACTIVE - active))
+        room = self.balancer.room(len(self._claiming) + len(self.starting))
+        return int(max(0, min(MAX_CLAIMS, MAX_ACTIVE - active, room)))
+
+    def admits(self, id: str, machine: AnyMachine) -> bool:
+        """Return True if this worker has room for a run, and no other should have it first."""
+        return self.balancer.admits(id, machine, len(self._claiming) + len(self.starting))
+
+    def claim_if_admitted(self, id: str, machine: AnyMachine) -> bool:
+        if admitted := bool(id in self._claiming or self.loaded(id) or self.admits(id, machine)):
+            self.claim(id, machine)
+        return admitted
 
     def _on_tick(self) -> None:
+        if self.closing:
+            return
+        self.relay.tick()
+        self.balancer.tick()
+        for id in list(self.host.processes) if self.balancer.surplus else ():
+            if process := self.loaded(id):
+                process.move_if_surplus()
+        if self._idle_since and not self.balancer.room(0):
+            self._evict_idle()
         if not self._polling and time.monotonic() >= self._next_poll:
             self.poll_now()
 
@@ -114,6 +144,8 @@ class Worker:
         followed = self.views.subscriptions() if time.monotonic() >= self._next_updates else {}
         limit, now = self._capacity, self.host.now()
         by_id = {view.id: subscription for view, subscription in followed.items()}
+        self.relay.listen([view for view in followed if not self.loaded(view.id)])
+        self.relay.poll()
         wanted = self.catalog.filter(limit)
         job = self.db_thread.read(polling.poll, self.id, wanted, now, by_id, self._cursors)
         job.add_done_callback(partial(self._on_polled, followed, limit), context=self._context)
@@ -164,8 +196,9 @@ class Worker:
             self.poll_now()
             return
         try:
+            (publish_progress := partial(publish_relayed, view, deque(update.batches)))()
             if update.rows:
-                view.catch_up(update.rows, reader := view.reader or RowReader())
+                view.catch_up(update.rows, reader := view.reader or RowReader(), publish_progress)
                 view.reader = reader if view in self.views.followed and not view.ended else None
         except Unreadable as error:
             if update.ended:  # an ended run is not read again, so later waiters need the error
@@ -179,7 +212,7 @@ class Worker:
         elif update.due and (refusal := self.catalog.refusal(update.due)):
             view.interrupt(refusal)
         elif update.due and not self._is_left(update.due):
-            self.claim(view.id, view.machine)
+            self.claim_if_admitted(view.id, view.machine)
 
     def _claim_due(self, due: commits.DueRun) -> bool:
         machine = self.catalog.find(due.id, due.machine)
@@ -187,6 +220,8 @@ class Worker:
             return False
         if not due.owned and self._is_left(due):
             return False
+        if not due.owned:
+            return self.claim_if_admitted(due.id, machine)
         self.claim(due.id, machine)
         return True
 
@@ -304,6 +339,9 @@ class Worker:
     def on_flushed(self, process: DurableProcess) -> None:
         """Start a run's idle time, if it has no work left after its last commit."""
         self._idle_since.pop(process.tree.id, None)
+        if process.is_leaving and process.is_loaded:
+            self.relay.listen([process.view])
+            self._release(process.tree.id, process.tree.machine, process.hand_over()[0], 0)
         if self.closing or not process.is_loaded or not process.is_idle:
             return
         self._recovery.on_harmless(process.tree.id)
@@ -322,7 +360,8 @@ class Worker:
         self._eviction_timer, now = None, self.host.loop.time()
         while self._idle_since and not self.closing:
             id, since = next(iter(self._idle_since.items()))
-            if len(self._idle_since) <= MAX_IDLE and (left := since + LINGER - now) > 1e-3:
+            has_room = len(self._idle_since) <= MAX_IDLE and self.balancer.room(0)
+            if has_room and (left := since + LINGER - now) > 1e-3:
                 self._eviction_timer = self.host.loop.call_later(left, self._evict_idle)
                 return
             del self._idle_since[id]
@@ -431,6 +470,8 @@ class Worker:
         self.closing = True
         self._adoption.stop()
         self._recovery.stop()
+        self.balancer.close()
+        self.relay.close()
         for timer in filter(None, (self._poll_timer, self._eviction_timer)):
             timer.cancel()
         winding_down, releases = [], []
@@ -474,10 +515,11 @@ class DurableProcess(Process):
         super().__init__(worker.host, builder.tree, run_tracer, view.publishers)
         self.worker, self.view, self.builder = worker, view, builder
         view.last_process = weakref.ref(self)
+        worker.relay.attach(view)
         self.received = builder.commit.consumed_after  # the number of the last message fetched
         self.unreadable: Unreadable | None = None  # set if a message must be left for newer code
         self._summary_stale = False  # True if the run's row in the list of runs needs a commit
-        self._paused = False
+        self._paused = self.is_leaving = False
         self._unstorable_step: tuple[Envelope | None, Receipt | None, Unstorable] | None = None
         self._in_flight: asyncio.Future[Any] | asyncio.TimerHandle | None = None  # a job or a retry
         self._flushed: asyncio.Event | None = None  # only `wind_down` waits for this
@@ -493,6 +535,7 @@ class DurableProcess(Process):
 
     def begin(self, commit: Commit, run_effects: list[RunEffect], sent_at: float) -> None:
         """Continue from the commit that created the run."""
+        COMMIT_SECONDS.record(time.monotonic() - sent_at)
         if self._must_confirm(run_effects, sent_at):
             self._commit(commit, run_effects, confirming=True)
         else:
@@ -537,11 +580,42 @@ class DurableProcess(Process):
         self.builder.mark_consumed(number, message, refusal or error)
 
     def drain(self, budget: int = DRAIN_BUDGET) -> None:
+        if self.worker.balancer.surplus:
+            self.move_if_surplus()
+        if self.is_leaving and self._deferred:
+            self._execute_deferred()
         if self.is_loaded and not self._paused and len(self.builder.commit.rows) < MAX_UNCOMMITTED:
             super().drain(budget)
         else:
             self._scheduled = False
         self._flush()
+
+    def move_if_surplus(self) -> None:
+        """Leave if the worker holds too many runs like this, and no unsafe task is under way."""
+        balancer, machine, builder = self.worker.balancer, self.tree.machine, self.builder
+        unsettled = self._in_flight or self._deferred or builder.commit.rows or builder.run_effects
+        if unsettled or self._paused or not (self.is_loaded and balancer.wants_to_move(machine)):
+            return
+        if self.scheduler.busy and not (balancer.may_cut(machine) and self._is_safe_to_cut()):
+            return
+        balancer.on_moved(machine)
+        self.scheduler.cancel_all()
+        self._add_results_row()  # Unlike a release, a commit is repeated until it succeeds.
+        self.leave()
+
+    def _is_safe_to_cut(self) -> bool:
+        running = self.scheduler.running
+        return bool(running) and all(self._is_idempotent(run, id) for run, id in running)
+
+    def _is_idempotent(self, run: str, id: int) -> bool:
+        frames = self.tree.runs[run].frames if run in self.tree.runs else ()
+        task = next((frame.work[id] for frame in frames if id in frame.work), None)
+        return not isinstance(task, Task) or task.idempotent
+
+    def leave(self) -> None:
+        """Take no more steps, and have the run released once all is committed."""
+        self._paused = self.is_leaving = True
+        self.schedule()
 
     def can_advance(self) -> bool:
         return not self._paused and super().can_advance()
@@ -587,6 +661,7 @@ class DurableProcess(Process):
         self, commit: Commit, run_effects: list[RunEffect], confirming: bool = False
     ) -> None:
         if self.is_loaded:
+            self.worker.relay.flush(commit.run)
             sent_at = None if confirming else time.monotonic()
             job = self.worker.db_thread.write(
                 commit.run, commits.append_and_fetch, commit, self.received
@@ -610,6 +685,8 @@ class DurableProcess(Process):
             self._in_flight = self.host.loop.call_later(BACKOFF, self._commit, commit, run_effects)
             return
         self._in_flight = None
+        if sent_at is not None:
+            COMMIT_SECONDS.record(time.monotonic() - sent_at)
         if error:
             worker.give_up(self, error)
         elif (messages := job.result()) is None:
@@ -699,9 +776,7 @@ class DurableProcess(Process):
         if self.is_loaded:
             await self._flushed.wait()
         for run, id in list(self.scheduler.running):
-            frames = self.tree.runs[run].frames if run in self.tree.runs else ()
-            task = next((frame.work[id] for frame in frames if id in frame.work), None)
-            if not isinstance(task, Task) or task.idempotent:
+            if self._is_idempotent(run, id):
                 self.scheduler.cancel_task(run, id)
         if self.scheduler.running:
             await asyncio.wait(self.scheduler.running.values())
@@ -709,7 +784,6 @@ class DurableProcess(Process):
     def hand_over(self) -> tuple[Commit | None, float | None]:
         """Unload the run. Return its last commit, if any, and the time when it is next due."""
         tree, now = self.tree, self.host.now()
-        results = [item for item, _ in self.mailbox if item and isinstance(item[1], Finished)]
         waits = [timer.when() - self.host.loop.time() for timer in self.scheduler.timers.values()]
         due = now + min(waits) if waits else None
         uncommitted = bool(self._in_flight or self._unstorable_step or self.builder.commit.rows)
@@ -718,6 +792,15 @@ class DurableProcess(Process):
         self.unload()
         if uncommitted:
             return None, 0
+        self._add_results_row()
+        commit, _ = self.builder.build(now)
+        return commit, 0 if busy or tree.pending else due
+
+    def _add_results_row(self) -> None:
+        """Empty the mailbox, and store its tasks' results as pending. The inbox has the rest."""
+        tree, now = self.tree, self.host.now()
+        results = [item for item, _ in self.mailbox if item and isinstance(item[1], Finished)]
+        self.mailbox.clear()
         tree.pending.extend((id, storable_signal(tree.machine, signal)) for id, signal in results)
         try:  # a task may have changed the data in place since the last step
             if row := self.builder.writer.row(None, now, (), tree.runs, "Handed over"):
@@ -725,8 +808,6 @@ class DurableProcess(Process):
         except Unstorable as error:
             text = "a change to the run %r after its last step is lost: %s"
             log.error(text, tree.id, error, extra=run_log_fields(tree.machine, tree.root))
-        commit, _ = self.builder.build(now)
-        return commit, 0 if busy or tree.pending else due
 
     def unload(self) -> None:
         if self.is_loaded:
@@ -736,6 +817,7 @@ class DurableProcess(Process):
         if self._flushed:
             self._flushed.set()
         self.scheduler.cancel_all()
+        self.view.publishers[self.tree.id].tap = None
         if self.run_tracer:
             self.run_tracer.leave("unloaded")
 

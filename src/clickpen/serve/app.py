@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -20,7 +20,7 @@ from clickpen.runtime.catalog import machines_by_name
 from clickpen.runtime.clients import NO_CLIENTS, Provide, check_provide
 from clickpen.runtime.runtime import Runtime
 from clickpen.runtime.schedules import Schedule
-from clickpen.serve import agui, auth, inspector, routes
+from clickpen.serve import agui, auth, inspector, monitoring, routes
 from clickpen.serve.context import AppRuntime
 from clickpen.serve.errors import invalid_request
 from clickpen.serve.openapi import with_machine_types
@@ -94,10 +94,35 @@ def create_app(
     if authenticate is None:
         for machine in by_name.values():
             blueprint(machine).check_context(context)
+    routers = monitoring.router, inspector.router, agui.router, routes.router  # The first wins.
+    return _assemble(by_name, source, routers, authenticator, hosts, origins, max_body)
+
+
+def monitoring_app(runtime: Runtime, token: str | None, hosts: Iterable[str]) -> App:
+    """Return an app that opens a worker's runtime, and serves only its health and metrics."""
+    by_name, authenticator = (
+        machines_by_name(runtime._machines),
+        auth.Authenticator(token, None, None),
+    )
+    routers = [monitoring.router]
+    return _assemble(by_name, runtime, routers, authenticator, _parse_hosts(hosts), [], 0, None)
+
+
+def _assemble(
+    by_name: dict[str, AnyMachine],
+    source: Runtime | str | os.PathLike[str],
+    routers: Iterable[APIRouter],
+    authenticator: auth.Authenticator,
+    hosts: list[str],
+    origins: list[str],
+    max_body: int,
+    openapi_url: str | None = "/openapi.json",
+) -> App:
     app = App(
         title=", ".join(by_name) or "clickpen",
         version=version("clickpen"),
         lifespan=App.lifespan,
+        openapi_url=openapi_url,
         docs_url=None,  # FastAPI's documentation pages load scripts from other sites.
         redoc_url=None,
         redirect_slashes=False,
@@ -110,7 +135,7 @@ def create_app(
         exception_handlers={HTTPException: _handle_error, RequestValidationError: _handle_error},
     )
     app.state.runtime, app.state.secured = AppRuntime(by_name, source), authenticator.enabled
-    for router in (inspector.router, agui.router, routes.router):  # An earlier router wins.
+    for router in routers:
         app.include_router(router)
     return app
 

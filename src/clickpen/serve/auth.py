@@ -34,6 +34,7 @@ BODY_SECONDS = 30.0  # A body may pause, or fall behind the minimum rate, for th
 MIN_BODY_RATE = 1_000  # bytes a second
 MAX_BODY = 10_000_000  # bytes
 MAX_DEPTH = 64
+HEALTH_PATH = "/health"  # the one route that needs no caller
 
 _TOO_DEEP = f"a body may be nested {MAX_DEPTH} levels deep"
 _SECURITY_HEADERS = {
@@ -210,6 +211,8 @@ class AuthMiddleware:
             return buffered.pop() if buffered else await receive()
 
         try:
+            if scope["path"] in (HEALTH_PATH, scope.get("root_path", "") + HEALTH_PATH):
+                return await self._app(scope, receive, send_with_headers)
             scope["clickpen.access"] = await self._authenticator.authenticate(Request(scope))
             body = await _read_body(Request(scope, receive), self._max_body)
             buffered = [{"type": "http.request", "body": body}]

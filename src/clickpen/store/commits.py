@@ -6,10 +6,11 @@ has lost a run cannot write to it. A worker has one lease, which covers all the 
 
 import json
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from clickpen.store import crash_counts, inbox
+from clickpen.store import crash_counts, inbox, progress
 from clickpen.store.database import PAGE, Connection, Pipelined, StatementResult, finish
 from clickpen.store.inbox import ENDED, InboxMessage
 from clickpen.store.row_reader import Row
@@ -251,6 +252,7 @@ class Subscription(NamedTuple):
     current: bool  # True if it can continue from that step without a checkpoint
     every_step: bool  # False if it wants only the latest step
     calls: list[int]
+    relayed: progress.Position | None = None  # the last progress that it has, if it wants more
 
 
 class DueRun(NamedTuple):
@@ -269,13 +271,14 @@ class RunUpdate(NamedTuple):
     rows: list[Row]
     replies: dict[int, str]
     parked: str | None = None  # the reason, if it is parked for killing its workers
+    batches: Sequence[progress.ProgressBatch] = ()
 
 
 def run_updates(
     db: Connection, followed: dict[str, Subscription], now: float
 ) -> dict[str, RunUpdate]:
     """Return an update for each of these runs that is in the store."""
-    ids, updates, queued = list(followed), {}, []
+    ids, updates, queued, streaming = list(followed), {}, [], {}
     replies = inbox.fetch_replies(db, [(id, call) for id in ids for call in followed[id].calls])
     reason = f"CASE WHEN {crash_counts.IS_PARKED} THEN error END"
     columns = f"id, machine, versions, step, started, status, owner, due, {reason}"
@@ -284,7 +287,9 @@ def run_updates(
         page = ids[start : start + PAGE]
         runs = db.rows(f"{select} WHERE id IN ({','.join('?' * len(page))})", *page)
         for id, machine, versions, step, started, status, owner, due_at, error in runs:
-            seen, current, every_step, _ = followed[id]
+            seen, current, every_step, _, relayed = followed[id]
+            if relayed and (step > seen or status in ("running", "parked")):
+                streaming[id] = relayed
             if step > seen and current:
                 queued.append((id, _queue_steps(db, id, seen + 1, step), None))
             elif step > seen:
@@ -294,6 +299,8 @@ def run_updates(
             due = DueRun(id, machine, versions, step) if claimable else None
             ended, parked = status in inbox.ENDED, error and json.loads(error)
             updates[id] = RunUpdate(machine, started, ended, due, [], replies.get(id, {}), parked)
+    for id, batches in progress.batches_after(db, streaming).items():
+        updates[id] = updates[id]._replace(batches=batches)
     for id, steps, last in queued:
         rows = _rows_up_to(steps, last) if last else [Row(*row) for row in steps.rows]
         updates[id].rows.extend(rows)

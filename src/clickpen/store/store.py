@@ -19,7 +19,7 @@ from clickpen.core.questions import Question, UserAnswer, select_question, user_
 from clickpen.core.signals import Decide
 from clickpen.core.snapshot import Snapshot, root_of
 from clickpen.core.step_state import work_id_of
-from clickpen.store import commits, database, history, inbox, listing, records, upgrade
+from clickpen.store import commits, database, history, inbox, listing, records, stats, upgrade
 from clickpen.store.codec import REF, as_unreadable, codec_of
 from clickpen.store.database import Connection, DbThread
 from clickpen.store.errors import StoreError
@@ -41,6 +41,9 @@ class Store:
         self._label = self._db.label
         self._thread: DbThread | None = None
         self._on_change: Callable[[], None] = lambda: None  # lets a runtime poll at once
+        self._where = where if "://" in os.fspath(where) else Path(where).expanduser().absolute()
+        self._counts = stats.Cached(self._count_by_status, stats.AGE_FACTOR)
+        self._overdue = stats.Cached(self._read_overdue)
 
     async def __aenter__(self) -> Self:
         if self._thread:
@@ -60,6 +63,7 @@ class Store:
 
     async def __aexit__(self, *exception: object) -> None:
         db_thread, self._thread = self._db_thread, None
+        self._counts.cancel()
         await db_thread.close()
 
     @property
@@ -177,7 +181,30 @@ class Store:
     async def _reader_at(self, id: str, step: int | None) -> RowReader:
         return await asyncio.to_thread(read_rows, id, await self._rows_at(checked_id(id), step))
 
+    async def _ping(self) -> float | None:
+        """Raise unless the store answers in time. Return how overdue its runs are."""
+        return await asyncio.wait_for(self._overdue.get(), stats.TIMEOUT)
+
+    async def _stats(self) -> stats.StoreStats:
+        overdue = await self._ping()
+        return stats.StoreStats(await self._fresh_counts(), overdue)
+
     # The Temporal subclass overrides every method below.
+
+    async def _read_overdue(self) -> float | None:
+        return await self._db_thread.read(stats.overdue, _now())
+
+    async def _fresh_counts(self) -> dict[str, int]:
+        """Count the runs by status. Only a large count may be from an earlier call."""
+        counts = await self._db_thread.read(stats.count_up_to_limit)
+        if large := [status for status, count in counts.items() if count == stats.MAX_COUNTED]:
+            full = await self._counts.get()
+            counts |= {status: max(counts[status], full[status]) for status in large}
+        return counts
+
+    async def _count_by_status(self) -> dict[str, int]:
+        async with Store(self._where) as other:  # A long count must not delay this one's commits.
+            return await other._db_thread.read(stats.count_by_status)
 
     async def _list(self, query: RunQuery, limit: int, offset: int) -> list[RunInfo]:
         return await self._db_thread.read(listing.runs, query, limit, offset)

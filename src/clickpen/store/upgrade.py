@@ -1,9 +1,10 @@
-"""The table and the indexes that were added to format 1. Code that lacks them ignores them.
+"""The tables and the indexes that were added to format 1. Code that lacks them ignores them.
 
 Each is added in its own transaction, so an upgrade that is killed goes on at the next start, and
 other workers can commit between two indexes.
 """
 
+from clickpen.store import transient
 from clickpen.store.database import Connection, DbThread
 from clickpen.store.errors import StoreError
 from clickpen.store.listing import STATUS
@@ -29,6 +30,7 @@ _ADDITIONS = {
     f"clickpen_runs_{key}": f"CREATE INDEX IF NOT EXISTS clickpen_runs_{key} ON clickpen_runs {on}"
     for key, on in _INDEXES.items()
 }
+_ADDITIONS |= transient.ADDITIONS
 
 
 async def add_missing(db_thread: DbThread) -> None:

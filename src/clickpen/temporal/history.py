@@ -257,10 +257,6 @@ class TemporalView(RunView):
             self.publish_snapshots(tree)
             self._end_if_closed()
 
-    @property
-    def has_streams(self) -> bool:
-        return any(publisher.has_streams for publisher in self.publishers.values())
-
     def follow(self) -> None:
         """Keep reading the history for as long as the view has waiters."""
         if self.error:

@@ -27,6 +27,7 @@ from clickpen.store.inbox import ENDED, InboxMessage
 from clickpen.store.listing import Overview, RunQuery, overview_of
 from clickpen.store.records import SnapshotRecord
 from clickpen.store.row_reader import Row
+from clickpen.store.stats import AGE_FACTOR, Cached
 from clickpen.store.store import Store
 from clickpen.temporal import payloads, visibility
 from clickpen.temporal.client import TemporalClient
@@ -46,6 +47,8 @@ class TemporalStore(Store):
         self._client, self._label = client, client.label
         self._on_change = lambda: None
         self._histories: OrderedDict[str, HistoryReader] = OrderedDict()
+        self._counts = Cached(self._count_by_status, AGE_FACTOR)
+        self._overdue = Cached(self._read_overdue)
 
     async def delete(self, id: str) -> None:
         """Delete all the histories of a run and its children, and free its names."""
@@ -89,6 +92,15 @@ class TemporalStore(Store):
         """Delete the large values of runs that Temporal no longer has, and count those runs."""
         before = time.time() - seconds(older_than)
         return await self._client.blobs.prune(before, self._client.describe)
+
+    async def _read_overdue(self) -> None:
+        await self._client.describe(SEPARATOR)  # No run has this id. An answer is all that counts.
+
+    async def _fresh_counts(self) -> dict[str, int]:
+        return await self._counts.get()
+
+    async def _count_by_status(self) -> dict[str, int]:
+        return await visibility.count_by_status(self._client)
 
     async def _open_history(self, id: str) -> HistoryReader:
         if history := self._histories.get(id):

@@ -34,6 +34,7 @@ from clickpen.core.updates import Transition
 from clickpen.flows.answer import Answer
 from clickpen.flows.tool_loop import ToolLoop
 from clickpen.llm.text import escape_controls
+from clickpen.runtime.balance import put_off_tasks
 from clickpen.runtime.commit_builder import CommitBuilder
 from clickpen.store import history
 from clickpen.store.codec import as_unreadable, codec_of, compact_json
@@ -217,7 +218,15 @@ class Replayer:
         context, name, begin = self._inputs.read(self._codec, nodes)
         root = initial_snapshot(self._machine, self._id, context, name, True)
         self._use_tree(RunTree(self._machine, root))
-        return self._tree.begin(begin.input, now)
+        run_effects = self._tree.begin(begin.input, now)
+        try:
+            stored = load_tree(self._machine, self._id, self._stored).runs.values()
+        except Unreadable:  # The comparison reports this.
+            return run_effects
+        work = (item for run in stored for frame in run.frames for item in frame.work.values())
+        if any(isinstance(item, Task) and not item.attempt for item in work):
+            return put_off_tasks(self._tree, run_effects, now)  # Its worker had no room for it.
+        return run_effects
 
     def _use_tree(self, tree: RunTree) -> None:
         self._tree, self._commit_builder = tree, CommitBuilder(tree, "", 0)
