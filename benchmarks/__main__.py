@@ -10,7 +10,7 @@ import json
 
 WORKLOADS = (
     *("steps", "react", "react_http", "crowd", "durable", "imports", "idle", "soak"),
-    *("backlog", "explore", "inspector", "sse", "temporal", "waiting", "rules", "audit"),
+    *("backlog", "explore", "inspector", "remote", "sse", "temporal", "waiting", "rules", "audit"),
 )
 
 

@@ -125,6 +125,12 @@ def test_durable_has_the_same_figures_and_sync_level_for_each_contender():
         assert (each["steps"], each["journal_mode"], each["synchronous"]) == (20, "wal", "FULL")
 
 
+def test_remote_runs_wait_for_each_of_their_commits():
+    ours = figures("remote", "20", "--peer", "none")["clickpen"]
+    assert (ours["runs"], ours["connections"] <= 2) == (20, True)
+    assert ours["alone_ms"] >= 4 * 5  # the start, two replies and a tool, at 5 ms each
+
+
 async def test_each_durable_step_is_committed_before_the_next_begins(tmp_path, monkeypatch):
     path, committed = str(tmp_path / "run.db"), []
 
