@@ -23,6 +23,9 @@ def pytest_addoption(parser):
     parser.addoption("--corpus", type=Path, help="replay this file of gen_statem traces instead")
     parser.addoption("--kills", type=int, default=20, help="how many workers the crash test kills")
     parser.addoption("--kill-seed", type=int, default=1, help="the crash test's seed")
+    parser.addoption("--kill-latency", type=float, default=0, help="its ms to PostgreSQL and back")
+    parser.addoption("--kill-backlog", type=int, default=0, help="its unread casts to one run")
+    parser.addoption("--kill-rate", type=int, default=0, help="its model's requests a second")
     parser.addoption("--requests", type=int, default=5, help="how many schemathesis sends a route")
     parser.addoption("--fault", help="break the crash test's workers: see kills_faults.py")
 

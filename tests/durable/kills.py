@@ -13,6 +13,7 @@ import time
 import zlib
 from dataclasses import dataclass, field
 
+from benchmarks.proxy import delayed
 from clickpen import Decision
 from clickpen.store import Store
 from tests.durable.kills_desk import Journal
@@ -37,13 +38,22 @@ class Record:
     kills: dict = field(default_factory=dict)  # by pid: the exit code
     freezes: list = field(default_factory=list)  # pid and time
     resends: int = 0
+    backlog: int = 0  # the casts that the run "tally" has accepted
     stuck: list = field(default_factory=list)
 
 
-async def storm(store, folder, kills, seed, fault=None):
+async def storm(store, folder, kills, seed, fault=None, latency=0, backlog=0, rate=0):
+    """`latency` is the workers' round trip to PostgreSQL in ms. SQLite has no network to delay."""
     record = Record(Journal(folder))
-    async with worker_pool(record.journal, fault) as start, Store(store, create=True) as runs:
-        await _Storm(store, runs, start, record, seed).run(kills)
+    if rate:
+        (folder / "rate").write_text(str(rate))
+    async with contextlib.AsyncExitStack() as stack:
+        url = store
+        if latency and store.startswith("postgresql:"):
+            url = stack.enter_context(delayed(store, latency / 1000)).url
+        start = await stack.enter_async_context(worker_pool(record.journal, fault))
+        runs = await stack.enter_async_context(Store(store, create=True))
+        await _Storm(url, runs, start, record, seed).run(kills, backlog)
     return record
 
 
@@ -53,10 +63,14 @@ class _Storm:
         self._start = lambda: start(store, lease=LEASE)
         self._numbers, self._calm, self._open = itertools.count(), False, set()
 
-    async def run(self, kills):
+    async def run(self, kills, backlog):
         self._workers = [await self._start(), await self._start()]
+        if backlog:
+            await self._workers[0].ask("start_tally")
+            self._open.add("tally")
         async with asyncio.TaskGroup() as group:
             customers = [group.create_task(self._customers()) for _ in range(CUSTOMERS)]
+            customers += [group.create_task(self._flood(backlog))] if backlog else []
             manager = group.create_task(self._decide())
             dice = random.Random(self._seed)
             for _ in range(kills - 2):
@@ -123,6 +137,22 @@ class _Storm:
                 self._record.resends += len(places) - 1
                 accepted.append(text)
             self._open.remove(run)
+
+    async def _flood(self, size):
+        """Send another backlog each time that one has been read."""
+        record = self._record
+        while (info := await self._runs.run("tally")).status != "failed":
+            if info.status == "parked":
+                with contextlib.suppress(Gone):
+                    await self._workers[0].ask("retry", "tally")
+            elif not info.unread and self._calm:
+                self._open.remove("tally")
+                return
+            elif not info.unread:
+                numbers = range(record.backlog + 1, record.backlog + size + 1)
+                await asyncio.gather(*(self._runs.send("tally", n) for n in numbers))
+                record.backlog += size
+            await asyncio.sleep(1)
 
     async def _send(self, place, verb, run, text):
         """Until a worker answers, and never after that."""

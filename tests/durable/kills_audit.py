@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from clickpen.llm import Assistant, ToolResult, UnsendableChain, User
 from clickpen.store import Store, Unreadable
 from clickpen.store.crash_counts import CRASH_LOOP
-from tests.durable.kills_desk import UNSAFE, answer_to, calls_for, desk, pause_for
+from tests.durable.kills_desk import UNSAFE, answer_to, calls_for, desk, pause_for, tally
 
 UNKNOWN = "The call was cut off. Its outcome is unknown"
 
@@ -33,6 +33,9 @@ class Audit:
                     await self._conversation(runs, id, accepted)
                 except (LookupError, Unreadable) as error:
                     self.findings["run unreadable"].append(f"{id}: {error}")
+            if record.backlog:
+                counted = (await runs.snapshot("tally", tally)).data
+                self._check(counted == record.backlog, "backlog miscounted", counted)
         self._tools()
         self._note("conversation stuck", record.stuck)
         self._note(
@@ -158,6 +161,8 @@ class Audit:
             "runs parked, and retried": sum(CRASH_LOOP in each["text"] for each in lines("error")),
             "conversations": len(record.accepted),
             "messages": sum(map(len, record.accepted.values())),
+            "messages in backlogs": record.backlog,
+            "model requests refused": len(lines("refused")),
             "resends": record.resends,
             "decisions": len(record.decisions),
             "tool calls": len(self._starts),

@@ -20,12 +20,13 @@ from clickpen import (
     ReAct,
     Timeout,
     goto,
+    keep,
     state,
     state_timeout,
     tool,
 )
 from clickpen.flows import FlowTool
-from clickpen.llm import Assistant, Reply, ToolCall, ToolResult, User
+from clickpen.llm import Assistant, ModelUnavailable, Reply, ToolCall, ToolResult, User
 
 DEADLINE = 0.15  # seconds: shorter than a takeover, so it comes due while nobody has the run
 UNSAFE = ("charge", "refund", "pay_slowly")
@@ -138,10 +139,35 @@ def answer_to(results):
     return json.dumps({result.call_id: result.text for result in results})
 
 
+def keep_to_the_rate():
+    """Refuse as a provider does, past the requests a second that the file `rate` allows to all."""
+    if (rate := journal.folder / "rate").exists():
+        with (journal.folder / f"requests-{int(now := time.time())}").open("ab", 0) as second:
+            second.write(b".")
+            if second.tell() > int(rate.read_text()):
+                journal.write("refused")
+                raise ModelUnavailable("429: too many requests", retry_after=1 - now % 1)
+
+
+class Tally(Machine[None, int, None]):
+    """Takes a backlog of the numbers from 1 up, and fails on any that is lost or repeated."""
+
+    accepts = int
+
+    def init(self, input):
+        return goto(self.counting, data=0)
+
+    @state
+    def counting(self, event, last):
+        assert event.message == last + 1
+        return keep(data=last + 1)
+
+
 class Planner(Model):
     """Its reply is a function of the chain, so it is the same in every process."""
 
     async def request(self, chain, tools, schema, on_text):
+        keep_to_the_rate()
         messages = list(chain)
         asked = max(at for at, each in enumerate(messages) if isinstance(each, User))
         rounds, since = calls_for(messages[asked].text), messages[asked:]
@@ -158,3 +184,4 @@ agent = ReAct(
     Planner(), tools=[look, charge, refund, look_slowly, pay_slowly, *flows], tool_timeout=None
 )
 desk = Conversation(agent, summarize_at=None)
+tally = Tally()

@@ -19,7 +19,7 @@ from clickpen.core.errors import Suspended
 from clickpen.store import commits, inbox
 from clickpen.store.database import Connection, DbThread
 from tests.durable import kills_desk
-from tests.durable.kills_desk import Journal, desk
+from tests.durable.kills_desk import Journal, desk, tally
 from tests.durable.kills_faults import FAULTS
 
 WRITES = {commits.append_and_fetch: "a step", inbox.post: "a message"}
@@ -100,7 +100,7 @@ class _Server:
         self._journal, self._trap, self._writes = journal, None, set()
 
     async def open(self, store, **options):
-        self._runtime = await Runtime(store=store, machines=[desk], **options).__aenter__()
+        self._runtime = await Runtime(store=store, machines=[desk, tally], **options).__aenter__()
 
     async def call(self, run, text):
         while True:
@@ -108,6 +108,9 @@ class _Server:
                 return await (await self._runtime.spawn(desk, id=run)).call(text, id=_id_of(text))
             except Suspended:  # The kills have hit one run so often that it looks like their cause.
                 await self.retry(run)
+
+    async def start_tally(self):
+        await self._runtime.spawn(tally, id="tally")
 
     async def retry(self, run):
         with contextlib.suppress(ValueError):  # another has retried it

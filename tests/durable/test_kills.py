@@ -3,6 +3,8 @@
 The crash test at full length, with its figures:
 
     pytest tests/durable/test_kills.py -k random -s --kills 1000 --kill-seed 1
+
+To put it under load, add `--kill-latency 5 --kill-backlog 1000 --kill-rate 20`.
 """
 
 import asyncio
@@ -67,7 +69,8 @@ async def freeze(worker, journal, moment):
 @pytest.mark.timeout(0)  # its length is an option, and it gives up on what is stuck
 async def test_workers_that_are_killed_at_random_lose_and_repeat_nothing(store, tmp_path, request):
     kills, seed, fault = map(request.config.getoption, ("--kills", "--kill-seed", "--fault"))
-    audit = await Audit(await storm(store, tmp_path, kills, seed, fault)).run(store)
+    load = map(request.config.getoption, ("--kill-latency", "--kill-backlog", "--kill-rate"))
+    audit = await Audit(await storm(store, tmp_path, kills, seed, fault, *load)).run(store)
     figures = audit.figures
     print("", *(f"{count:>8,} {what}" for what, count in figures.items()), sep="\n")
     for kind, cases in audit.findings.items():
