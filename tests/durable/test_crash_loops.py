@@ -46,11 +46,11 @@ async def lose_workers(store, until_parked):
 
 async def test_a_run_that_kills_its_workers_is_parked_until_it_is_retried(store, caplog):
     await start(store, {"p": "fatal"})
-    assert await lose_workers(store, "p") == 3
+    assert await lose_workers(store, "p") == 5
     async with Runtime(store=store, machines=[Book()]) as runtime:
         book = await runtime.get("p")
         await book.cast(Add("kept"))
-        with pytest.raises(Suspended, match="died or hung 3 times in a row"):
+        with pytest.raises(Suspended, match="died or hung 5 times in a row"):
             await book.result()
         info = await runtime.store.run("p")
         assert (info.status, info.unread) == ("parked", 1)
@@ -68,7 +68,7 @@ async def test_the_runs_that_shared_its_workers_are_not_parked(store, monkeypatc
     monkeypatch.setattr("clickpen.runtime.crash_recovery.TURN", 0.15)
     neighbours = {f"z{n}": "slow" for n in range(20)}
     await start(store, {"p": "fatal"} | neighbours)
-    assert await lose_workers(store, "p") <= 5
+    assert await lose_workers(store, "p") <= 6
     async with Runtime(store=store, machines=[Book()], lease=0.2) as runtime:
         for id in neighbours:
             await status_is(runtime, id, "idle")
@@ -83,3 +83,22 @@ async def test_deaths_between_which_a_run_has_rested_do_not_add_up(store):
         async with doomed(store, machines=[book := Book()]) as runtime:
             assert await (await runtime.spawn(book, id="b")).call(Add(0)) == number + 1
             await until(lambda: not sql(store, "SELECT * FROM clickpen_crashes"))
+
+
+async def test_nor_do_deaths_between_which_a_busy_run_has_got_on(store):
+    await start(store, {"b": "0"})
+    for number in range(1, 5):
+        finish = asyncio.Event()
+
+        async def body(self, name, next_name=str(number), finish=finish):
+            await (asyncio.Future() if name == next_name else finish.wait())
+            return name
+
+        async with doomed(store, machines=[Book(body)]) as runtime:
+            book = await runtime.get("b")
+            await book.cast(Work(str(number), safe=True))
+            await book.call(Read())
+            finish.set()
+            await until(lambda: not sql(store, "SELECT * FROM clickpen_crashes"))
+            assert len(await book.call(Read())) == number
+            assert (await runtime.store.run("b")).status == "running"

@@ -1,7 +1,7 @@
 """Resumes the runs whose workers have died again and again, a few at a time.
 
 That tells the run which kills its workers from those that only shared them. The counts are in the
-store (`store/crash_counts.py`). A run's count is cleared once the run has shown itself harmless.
+store (`store/crash_counts.py`). A run's count is cleared once it has got past what it resumed.
 """
 
 from __future__ import annotations
@@ -11,14 +11,13 @@ from collections.abc import Callable
 
 from clickpen.core.machine import AnyMachine
 from clickpen.core.snapshot import Task
-from clickpen.runtime.process import Host
+from clickpen.runtime.process import Host, Process
 from clickpen.store import crash_counts
 from clickpen.store.crash_counts import ALONE, LIMITED
 from clickpen.store.database import DbThread
 
 GROUP = 16  # runs that resume together before they must do so alone
 TURN = 10.0  # seconds after which others stop waiting for a busy run. Each crash doubles it.
-HARMLESS_AFTER = 60.0  # seconds, for a run that stays busy but has finished its resumed tasks
 
 
 class CrashRecovery:
@@ -28,7 +27,8 @@ class CrashRecovery:
         self._host, self._db_thread, self._claim = host, db_thread, claim
         self._waiting: dict[str, tuple[AnyMachine, int]] = {}  # owned but not loaded, oldest first
         self._turns: dict[str, tuple[int, asyncio.TimerHandle]] = {}  # the count, and the end
-        self._counted: dict[str, asyncio.TimerHandle] = {}  # loaded, with a count in the store
+        # For each loaded run that has a count: the tasks and the last message that it resumed.
+        self._counted: dict[str, tuple[set[tuple[str, int]], int]] = {}
 
     def is_admitted(self, id: str) -> bool:
         return id in self._turns
@@ -38,19 +38,25 @@ class CrashRecovery:
             self._waiting[id] = machine, crashes
             self._admit()
 
-    def on_resumed(self, id: str) -> None:
+    def on_resumed(self, process: Process, received: int) -> None:
         """Watch a run that was loaded with a count."""
-        self._check_later(id, self._tasks_of(id))
+        self._counted[process.tree.id] = _tasks_of(process), received
+
+    def on_committed(self, process: Process, consumed: int) -> None:
+        if resumed := self._counted.get(process.tree.id):
+            tasks, received = resumed
+            has_read = consumed > received or not process.can_advance()
+            if has_read and not tasks & _tasks_of(process):
+                self.on_harmless(process.tree.id)
 
     def on_harmless(self, id: str) -> None:
-        """Clear the count, if any, of a run that has ended or has nothing left to do."""
+        """Clear the count, if any, of a run that has got on, has ended or has nothing to do."""
         if id in self._counted:
             self._db_thread.submit(crash_counts.clear, id, id)
             self.forget(id)
 
     def forget(self, id: str) -> None:
-        if timer := self._counted.pop(id, None):
-            timer.cancel()
+        self._counted.pop(id, None)
         self._end_turn(id)
 
     def stop(self) -> None:
@@ -74,21 +80,12 @@ class CrashRecovery:
             turn[1].cancel()
             self._admit()
 
-    def _check_later(self, id: str, resumed: set[tuple[str, int]]) -> None:
-        self._counted[id] = self._host.loop.call_later(HARMLESS_AFTER, self._check, id, resumed)
 
-    def _check(self, id: str, resumed: set[tuple[str, int]]) -> None:
-        if resumed & self._tasks_of(id):
-            self._check_later(id, resumed)
-        else:
-            self.on_harmless(id)
-
-    def _tasks_of(self, id: str) -> set[tuple[str, int]]:
-        process = self._host.processes.get(id)
-        return {
-            (run.id, number)
-            for run in (process.tree.runs.values() if process else ())
-            for frame in run.frames
-            for number, work in frame.work.items()
-            if isinstance(work, Task)
-        }
+def _tasks_of(process: Process) -> set[tuple[str, int]]:
+    return {
+        (run.id, number)
+        for run in process.tree.runs.values()
+        for frame in run.frames
+        for number, work in frame.work.items()
+        if isinstance(work, Task)
+    }

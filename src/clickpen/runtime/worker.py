@@ -80,7 +80,7 @@ class Worker:
         self._context = contextvars.copy_context()
         self._heartbeat = LeaseHeartbeat(db_thread, self.id, lease, self._on_tick, self._on_renewed)
         self._adoption = Adoption(host, db_thread, catalog, self._adopt)
-        self._recovery = CrashRecovery(host, db_thread, self.claim)
+        self.recovery = CrashRecovery(host, db_thread, self.claim)
         self._idle_since: dict[str, float] = {}  # oldest first
         self._claiming: dict[str, bool] = {}  # True if the claim must be repeated
         self._claim_again: dict[str, AnyMachine] = {}  # runs that may be ours but are not loaded
@@ -243,7 +243,7 @@ class Worker:
         process, view = self.loaded(id), self.views.get(id)
         subscription = view.subscription() if view and not process else None
         names = self.catalog.name_of(machine), self.catalog.stored_name(id, machine)
-        after, admitted = process.received if process else None, self._recovery.is_admitted(id)
+        after, admitted = process.received if process else None, self.recovery.is_admitted(id)
         request = commits.ClaimRequest(self.id, id, *names, after, admitted)
         seen = subscription.step if subscription and subscription.every_step else None
         calls = subscription.calls if subscription else []
@@ -277,7 +277,7 @@ class Worker:
             if claimed.rows:
                 self._load(id, machine, claimed)
             else:
-                self._recovery.wait_for_turn(id, machine, claimed.crashes)
+                self.recovery.wait_for_turn(id, machine, claimed.crashes)
         elif process and claimed:
             process.receive(claimed.messages)
         elif process and not process.tree.root.outcome:
@@ -317,9 +317,10 @@ class Worker:
             self._release(id, machine)
             self.host.loop.call_later(TOOL_WAIT + 1e-3, self.poll_now)
             return
-        DurableProcess(self, view, builder, trace_run(tree, reader.trace)).resume(claimed.messages)
+        process = DurableProcess(self, view, builder, trace_run(tree, reader.trace))
+        process.resume(claimed.messages)
         if claimed.crashes:
-            self._recovery.on_resumed(id)
+            self.recovery.on_resumed(process, process.received)
 
     def add_created(
         self, builder: CommitBuilder, started: float, run_tracer: RunTracer | None
@@ -344,7 +345,7 @@ class Worker:
             self._release(process.tree.id, process.tree.machine, process.hand_over()[0], 0)
         if self.closing or not process.is_loaded or not process.is_idle:
             return
-        self._recovery.on_harmless(process.tree.id)
+        self.recovery.on_harmless(process.tree.id)
         if process.unreadable:
             self.give_up(process, process.unreadable)
             return
@@ -382,7 +383,7 @@ class Worker:
             elif due is not None or self.views.get(id):
                 self.poll_now()
 
-        self._recovery.forget(id)
+        self.recovery.forget(id)
         if reason:
             job = self.db_thread.write(id, commits.release_unreadable, self.id, id, reason)
         else:
@@ -392,12 +393,12 @@ class Worker:
 
     def _unload(self, process: DurableProcess) -> None:
         self._idle_since.pop(process.tree.id, None)
-        self._recovery.forget(process.tree.id)
+        self.recovery.forget(process.tree.id)
         self.store_recovered(process.tree.id)
         process.unload()
 
     def on_ended(self, process: DurableProcess) -> None:
-        self._recovery.on_harmless(process.tree.id)
+        self.recovery.on_harmless(process.tree.id)
         self._unload(process)
         self.catalog.forget(process.tree.id)
 
@@ -469,7 +470,7 @@ class Worker:
         """Hand over each run as soon as it is ready. No run is stopped."""
         self.closing = True
         self._adoption.stop()
-        self._recovery.stop()
+        self.recovery.stop()
         self.balancer.close()
         self.relay.close()
         for timer in filter(None, (self._poll_timer, self._eviction_timer)):
@@ -695,6 +696,7 @@ class DurableProcess(Process):
             self._commit(commit, run_effects, confirming=True)
         else:
             worker.store_recovered(commit.run)
+            worker.recovery.on_committed(self, commit.consumed_after)
             self.view.step = commit.step + len(commit.rows)
             if messages:
                 self.receive(messages)

@@ -9,7 +9,8 @@ import json
 from clickpen.store.database import Connection, StatementResult
 
 LIMITED = 2  # From this count, a run waits for its turn to resume.
-ALONE = 3  # From this count, it resumes alone. It is parked if no other run has come this far.
+ALONE = 3  # From this count, it resumes alone.
+PARKED = 5  # From this count, it is parked if it had indeed been alone.
 MAX_CRASHES = 8  # At this count, it is parked in any case.
 
 # A run that is parked for this cause has an `error` that starts so.
@@ -32,7 +33,7 @@ def count_death(db: Connection, worker: str) -> list[tuple[str, str]]:
     suspects = [run for run in runs if (run[2] or 0) >= ALONE]
     parked = []
     for run, state, crashes in suspects:
-        if len(suspects) == 1 or crashes >= MAX_CRASHES:
+        if crashes >= (PARKED if len(suspects) == 1 else MAX_CRASHES):
             why = (
                 f"{CRASH_LOOP}its worker died or hung {crashes} times in a row while it was at "
                 f"work, the last time in the state {state}. Mend the cause, and retry the run"
@@ -64,4 +65,4 @@ def unpark(db: Connection, run: str) -> None:
     """Give a parked run one more attempt."""
     change = "status = 'running', error = NULL, due = 0"
     if db.run(f"UPDATE clickpen_runs SET {change} WHERE id = ? AND {IS_PARKED}", run):
-        db.queue("UPDATE clickpen_crashes SET crashes = ? WHERE run = ?", ALONE, run)
+        db.queue("UPDATE clickpen_crashes SET crashes = ? WHERE run = ?", PARKED - 1, run)
