@@ -123,7 +123,7 @@ def chat(
 
 @app.command()
 def retry(
-    id: o.RunId,
+    id: Annotated[str | None, typer.Argument(metavar="ID", help="The run's id.")] = None,
     target: Annotated[
         str | None,
         typer.Argument(metavar=o.TARGET, help="The run's machine. By default ask's agent."),
@@ -131,35 +131,92 @@ def retry(
     skip: Annotated[
         bool, typer.Option("--skip", help="Leave out the message that it failed on.")
     ] = False,
+    all_of: Annotated[
+        str | None,
+        typer.Option("--all", metavar=o.TARGET, help="Retry all such runs of this machine."),
+    ] = None,
+    status: Annotated[
+        Literal["failed", "parked"] | None, typer.Option(help="With --all: only those with this.")
+    ] = None,
+    state: Annotated[str | None, typer.Option(help="With --all: only those in this state.")] = None,
+    error: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="With --all: only if the error has this.")
+    ] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="AGE", help="With --all: only if changed in, say, 2h.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="With --all: list them, and change nothing.")
+    ] = False,
     model: o.Model = None,
     base_url: o.BaseUrl = None,
     tools: o.Tools = None,
     mcp: o.Mcp = None,
     max_turns: o.MaxTurns = None,
     tool_timeout: o.ToolTimeout = None,
-    store: o.Store = o.DEFAULT_STORE,
+    store: o.StoreOrDefault = None,
+    temporal: o.Temporal = None,
     as_json: o.Json = False,
 ) -> None:
-    """Carry on a failed or parked run from the step before."""
+    """Carry on a failed or parked run from the step before, or many such runs."""
+    from clickpen.cli.operations import RetryFilter, retry_all, retry_one
     from clickpen.cli.run import AgentOptions, RunSession, machine_spec
 
     agent = AgentOptions(model, base_url, tools, max_turns, tool_timeout, mcp or None)
-    session = RunSession(store, id, as_json)
-    run_command(lambda: session.retry(machine_spec(target, agent), skip), id, as_json)
+    location, wanted = o.locate(store, temporal), RetryFilter(status, state, error, since)
+    session = RunSession(location, id, as_json) if isinstance(location, str) else None
+
+    def work() -> CommandResult:
+        if (id is None) == (all_of is None):
+            raise WrongUsage("give either a run's id, or --all FILE.py:NAME")
+        if id is None:
+            return retry_all(location, machine_spec(all_of, agent), wanted, skip, dry_run)
+        if dry_run or any(option is not None for option in wanted):
+            raise WrongUsage("--status, --state, --error, --since and --dry-run go with --all")
+        spec = machine_spec(target, agent)
+        return session.retry(spec, skip) if session else retry_one(location, spec, id, skip)
+
+    run_command(work, id, as_json)
 
 
 @app.command()
 def worker(
     targets: o.Targets,
     grace: o.Grace = 20,
+    lease: o.Lease = None,
+    max_runs: o.MaxRuns = None,
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, metavar="N", help="Serve /health and /metrics here."),
+    ] = None,
+    host: o.Host = "127.0.0.1",
+    token: o.Token = None,
+    allow_host: o.AllowHost = None,
     store: o.StoreOrDefault = None,
     temporal: o.Temporal = None,
     as_json: o.Json = False,
 ) -> None:
     """Carry on all stored runs of these machines, until stopped."""
-    from clickpen.cli.serve import run_worker
+    from clickpen.cli.serve import ListenOptions, WorkerOptions, run_worker
 
-    run_command(lambda: run_worker(targets, o.locate(store, temporal), grace), None, as_json)
+    listen = None if port is None else ListenOptions(host, port, token, allow_host or [], [])
+    location, limits = o.locate(store, temporal), WorkerOptions(grace, lease, max_runs)
+    run_command(lambda: run_worker(targets, location, limits, listen), None, as_json)
+
+
+@app.command()
+def workers(
+    id: Annotated[
+        str | None, typer.Argument(metavar="ID", help="List the runs that this worker holds.")
+    ] = None,
+    store: o.StoreOrDefault = None,
+    temporal: o.Temporal = None,
+    as_json: o.Json = False,
+) -> None:
+    """List a store's workers, and what they hold."""
+    from clickpen.cli.operations import list_workers
+
+    run_command(lambda: list_workers(o.locate(store, temporal), id), None, as_json)
 
 
 @app.command()
@@ -195,16 +252,18 @@ def serve(
     allow_origin: o.AllowOrigin = None,
     context: o.Context = None,
     grace: o.Grace = 20,
+    lease: o.Lease = None,
+    max_runs: o.MaxRuns = None,
     store: o.StoreOrDefault = None,
     temporal: o.Temporal = None,
     as_json: o.Json = False,
 ) -> None:
     """Serve these machines' runs over HTTP, until stopped."""
-    from clickpen.cli.serve import ListenOptions, serve_http
+    from clickpen.cli.serve import ListenOptions, WorkerOptions, serve_http
 
     listen = ListenOptions(host, port, token, allow_host or [], allow_origin or [])
-    location = o.locate(store, temporal)
-    run_command(lambda: serve_http(targets, location, listen, auth, context, grace), None, as_json)
+    location, limits = o.locate(store, temporal), WorkerOptions(grace, lease, max_runs)
+    run_command(lambda: serve_http(targets, location, listen, auth, context, limits), None, as_json)
 
 
 @app.command()

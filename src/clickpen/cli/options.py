@@ -25,10 +25,6 @@ OptionalId = Annotated[
     str | None, typer.Option("--id", metavar="ID", help="The run's id. By default a random one.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print id, status, output and error as JSON.")]
-Store = Annotated[
-    str,
-    typer.Option(metavar="FILE|URL", envvar=STORE_ENV, help="A SQLite file or postgresql:// URL."),
-]
 OptionalStore = Annotated[
     str | None,
     typer.Option(
@@ -57,6 +53,17 @@ Grace = Annotated[
     typer.Option(
         metavar="SECONDS", help="How long to wait, on stopping, for work that cannot be redone."
     ),
+]
+Lease = Annotated[
+    float | None,
+    typer.Option(
+        metavar="SECONDS",
+        help="How long it may be silent before others take its runs. By default 3, on Temporal 10.",
+    ),
+]
+MaxRuns = Annotated[
+    int | None,
+    typer.Option(min=0, metavar="N", help="The most runs to work on at once. The others wait."),
 ]
 
 Host = Annotated[

@@ -11,7 +11,7 @@ import math
 import signal
 import socket
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from clickpen.cli.loading import (
@@ -34,6 +34,7 @@ from clickpen.core.questions import Question
 from clickpen.core.snapshot import root_of
 from clickpen.flows.flow_tool import FlowTool
 
+_RUNTIME_OPTIONS = {"grace", "lease", "max_runs", "provide", "schedules"}
 _BACKLOG = 2_048
 _LINGER_SECONDS = 2  # A response has this long to finish after the runs are handed over.
 
@@ -46,32 +47,56 @@ class ListenOptions(NamedTuple):
     allowed_origins: list[str]
 
 
-def run_worker(targets: list[str], location: Location, grace: float) -> CommandResult:
-    _check_grace(grace)
-    modules: Modules = {}
+class WorkerOptions(NamedTuple):
+    grace: float
+    lease: float | None
+    max_runs: int | None
+
+    def for_runtime(self, location: Location) -> dict[str, Any]:
+        if not 0 <= self.grace < math.inf:
+            raise WrongUsage("--grace is a number of seconds, from 0")
+        if self.lease is not None and not 0.1 <= self.lease <= 3600:
+            raise WrongUsage("--lease is a number of seconds, from 0.1 to 3600")
+        if self.max_runs is not None and not isinstance(location, str):
+            raise WrongUsage("--max-runs is for a store: on Temporal, no worker holds a run")
+        return {name: value for name, value in self._asdict().items() if value is not None}
+
+
+def run_worker(
+    targets: list[str], location: Location, limits: WorkerOptions, listen: ListenOptions | None
+) -> CommandResult:
+    options, modules = limits.for_runtime(location), Modules()
     machines = load_machines(targets, modules)
-    options: dict[str, Any] = {"grace": grace, "provide": load_provide(machines.values(), modules)}
+    options["provide"] = load_provide(machines.values(), modules)
     options["schedules"] = load_schedules(machines, modules)
+    with store_errors():
+        runtime = make_runtime(location, machines=machines, **options)
+
+    def on_open(url: str = "") -> None:
+        runtime._backend.host.on_approval = _announce
+        notice(f"serving {', '.join(machines)} in {runtime.store._label}. Ctrl-C or SIGTERM stops")
+        if url:
+            notice(f"health is at {url}/health, and metrics are at {url}/metrics")
 
     async def main() -> None:
         async with contextlib.AsyncExitStack() as stack:
             with store_errors():
-                runtime = make_runtime(location, machines=machines, **options)
                 await stack.enter_async_context(runtime)
-            host, label = runtime._backend.host, runtime.store._label
-            host.on_approval = _announce
-            notice(f"serving {', '.join(machines)} in {label}. Ctrl-C or SIGTERM stops")
+            on_open()
             await asyncio.Event().wait()
 
-    with contextlib.suppress(Interrupted):
-        run_until_signal(main)
+    if listen:
+        from clickpen.serve.app import monitoring_app
+
+        hosts = _allowed_hosts(listen, "read the metrics: set CLICKPEN_TOKEN")
+        with store_errors():
+            app = monitoring_app(runtime, listen.token, hosts)
+        _listen(app, listen, on_open)
+    else:
+        with contextlib.suppress(Interrupted):
+            run_until_signal(main)
     notice("stopped. Unfinished runs are left to the next worker")
     return CommandResult({"machines": list(machines)})
-
-
-def _check_grace(seconds: float) -> None:
-    if not 0 <= seconds < math.inf:
-        raise WrongUsage("--grace is a number of seconds, from 0")
 
 
 def serve_http(
@@ -80,13 +105,12 @@ def serve_http(
     listen: ListenOptions,
     auth: str | None,
     context: str | None,
-    grace: float,
+    limits: WorkerOptions,
 ) -> CommandResult:
     modules: Modules = {}
     machines = load_machines(targets, modules)
     provide, hook = load_provide(machines.values(), modules), auth and load_function(auth, modules)
-    _check_grace(grace)
-    options: dict[str, Any] = {"authenticate": hook, "grace": grace, "provide": provide}
+    options = limits.for_runtime(location) | {"authenticate": hook, "provide": provide}
     options["schedules"] = load_schedules(machines, modules)
     if machines and (context is not None or not hook):  # Otherwise the hook supplies the context.
         values = [read_context([machine], context) for machine in machines.values()]
@@ -121,34 +145,49 @@ def _serve_app(
     **options: Any,
 ) -> None:
     from clickpen.serve import create_app
-    from clickpen.serve.auth import is_loopback
 
-    host, port, token, hosts, origins = listen
-    if not (is_loopback(host) or token or options.get("authenticate")):
-        advice = "set CLICKPEN_TOKEN, or give --auth" if machines else "set CLICKPEN_TOKEN"
-        raise WrongUsage(f"anyone who reaches {host!r} could drive these runs: {advice}")
-    url_host = f"[{host}]" if ":" in host else host
-    if host and not is_loopback(host):
-        hosts = [*hosts, url_host]
-    options |= {"token": token, "hosts": hosts, "origins": origins}
+    advice = "set CLICKPEN_TOKEN, or give --auth" if machines else "set CLICKPEN_TOKEN"
+    hosts = _allowed_hosts(listen, f"drive these runs: {advice}", bool(options.get("authenticate")))
+    options |= {"token": listen.token, "hosts": hosts, "origins": listen.allowed_origins}
+    own = {key: options.pop(key) for key in options.keys() & _RUNTIME_OPTIONS}
+    label = (
+        redact_passwords(location)
+        if isinstance(location, str)
+        else f"Temporal at {location.address}"
+    )
     with store_errors():
-        if isinstance(location, str):
-            app, label = create_app(machines, store=location, **options), redact_passwords(location)
+        if isinstance(location, str) and not machines:
+            app = create_app(store=location, **options)
         else:
-            own = {
-                key: options.pop(key) for key in options.keys() & {"grace", "provide", "schedules"}
-            }
-            runtime = make_runtime(location, machines=machines, **own)
-            app, label = create_app(runtime, **options), f"Temporal at {location.address}"
+            app = create_app(make_runtime(location, machines=machines, **own), **options)
         if setup:
             setup(app)
-    with _bind(host, port) as listener, contextlib.suppress(Interrupted):
-        url = f"http://{url_host}:{listener.getsockname()[1]}"
-        banner = f"serving {', '.join(machines) or 'the runs'} in {label} at {url} (Ctrl-C stops)"
-        run_until_signal(lambda: _run_uvicorn(app, listener, banner))
+    served = ", ".join(machines) or "the runs"
+    _listen(app, listen, lambda url: notice(f"serving {served} in {label} at {url} (Ctrl-C stops)"))
 
 
-async def _run_uvicorn(app: Any, listener: socket.socket, banner: str) -> None:
+def _url_host(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def _allowed_hosts(listen: ListenOptions, danger: str, has_hook: bool = False) -> list[str]:
+    """Return the names to accept. Refuse to listen beyond this machine without authentication."""
+    from clickpen.serve.auth import is_loopback
+
+    if is_loopback(listen.host):
+        return listen.allowed_hosts
+    if not (listen.token or has_hook):
+        raise WrongUsage(f"anyone who reaches {listen.host!r} could {danger}")
+    return [*listen.allowed_hosts, *filter(None, [_url_host(listen.host)])]
+
+
+def _listen(app: Any, listen: ListenOptions, on_open: Callable[[str], None]) -> None:
+    with _bind(listen.host, listen.port) as listener, contextlib.suppress(Interrupted):
+        url = f"http://{_url_host(listen.host)}:{listener.getsockname()[1]}"
+        run_until_signal(lambda: _run_uvicorn(app, listener, lambda: on_open(url)))
+
+
+async def _run_uvicorn(app: Any, listener: socket.socket, on_open: Callable[[], None]) -> None:
     import uvicorn
 
     from clickpen.serve.protocol import DeadlineProtocol
@@ -170,7 +209,7 @@ async def _run_uvicorn(app: Any, listener: socket.socket, banner: str) -> None:
                 await stack.enter_async_context(app.lifespan())
             serving = asyncio.create_task(server.serve([listener]))
             stack.callback(setattr, server, "should_exit", True)  # Free the port for a successor.
-            notice(banner)
+            on_open()
             await asyncio.shield(serving)
     finally:
         if serving:

@@ -92,11 +92,14 @@ def list_runs(
             [*(approval.name for approval in run.approvals), *(q.text for q in run.questions)]
         )
         note = one_line(note, 60) or (f"{run.unread} unread" if _has_unread(run) else "")
-        cells = run.machine, run.status, run.state, str(run.step), _timestamp(run.changed), note
+        cells = run.machine, run.status, run.state, str(run.step), format_time(run.changed), note
         rows.append([escape_controls(run.id), *map(one_line, cells)])
+    return CommandResult([_fields(run) for run in runs[:limit]], format_table(rows))
+
+
+def format_table(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    return CommandResult([_fields(run) for run in runs[:limit]], "\n".join(lines))
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def show_run(location: Location, id: str, step: int | None, last: int) -> CommandResult:
@@ -165,7 +168,7 @@ def _header(run: RunInfo) -> list[str]:
     lines = [
         f"Run {run.id}: {run.machine}{name}",
         f"Status: {run.status}, in {run.state}, at step {run.step}",
-        f"Started {_timestamp(run.started)}, changed {_timestamp(run.changed)}",
+        f"Started {format_time(run.started)}, changed {format_time(run.changed)}",
     ]
     if _has_unread(run):
         lines.append(f"Unread: {run.unread}, until a process carries the run on")
@@ -195,7 +198,7 @@ def _timeline(steps: list[Step]) -> list[str]:
     first, width = steps[0].number, len(str(steps[-1].number))
     lines = [f"Timeline from step {first}" if first > 1 else "Timeline"]
     for step in steps:
-        lines.append(f"  {step.number:>{width}}  {_timestamp(step.time)}  {_format_event(step)}")
+        lines.append(f"  {step.number:>{width}}  {format_time(step.time)}  {_format_event(step)}")
         changes = [one_line(text) for text in step.transitions if " -> " in text]
         changes += [one_line(str(verdict), _MAX_DATA_CHARS) for verdict in _verdicts(step)]
         if request := records.sent_request(step.content):
@@ -246,7 +249,7 @@ def _fields(value: Any, omit: str = "") -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in fields(value) if field.name != omit}
 
 
-def _timestamp(seconds: float) -> str:
+def format_time(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}"
 
 
@@ -371,10 +374,14 @@ def delete(location: Location, id: str) -> CommandResult:
     return CommandResult(text=f"deleted {id}")
 
 
-def prune(location: Location, age: str) -> CommandResult:
+def parse_age(age: str, option: str) -> float:
     if not (parts := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([smhd])", age)):
-        raise WrongUsage(f"--older-than is a number and s, m, h or d, such as 30d, not {age!r}")
-    seconds = float(parts[1]) * _SECONDS_PER_UNIT[parts[2]]
+        raise WrongUsage(f"{option} is a number and s, m, h or d, such as 30d, not {age!r}")
+    return float(parts[1]) * _SECONDS_PER_UNIT[parts[2]]
+
+
+def prune(location: Location, age: str) -> CommandResult:
+    seconds = parse_age(age, "--older-than")
     count = with_store(location, lambda store: store.prune(seconds))
     return CommandResult({"deleted": count}, f"deleted {count:,} run{'' if count == 1 else 's'}")
 
