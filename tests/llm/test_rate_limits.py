@@ -47,6 +47,12 @@ async def test_each_kind_of_limit_is_used_well_and_few_requests_are_wasted(kind)
     assert now() < 1.2 * (seconds + 2) and len(model.asked) < 1_500
 
 
+async def test_refusals_that_are_read_late_do_not_hide_the_rate_that_was_accepted():
+    limit = window(50, retry_after=2)
+    await backlog(Limited(lambda: 2 if 0 < now() < 2 else limit(), round_trip=1.2), 2_000)
+    assert now() < 1.3 * (2_000 / 50 + 2)
+
+
 async def test_the_pace_recovers_once_the_limit_is_lifted():
     limit = window(5)
     await backlog(Limited(lambda: limit() if now() < 10 else None), 2_000)

@@ -6,6 +6,7 @@ that state a limit are not used: they do not say how much of it other processes 
 """
 
 import math
+from bisect import bisect_left
 from collections import deque
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ MAX_BACKOFF = 15.0  # seconds of a pause, unless the provider asks for more
 
 _CATCH_UP = 0.1  # Starts that a busy event loop has delayed by this many seconds are made up for.
 _LONG_WAIT = 5.0  # A provider that asks for this many seconds is believed the first time.
+_RECENT = 10.0  # seconds of attempts from which the accepted rate is measured
 _MINUTE = 60.0
 
 
@@ -49,7 +51,7 @@ class AdaptivePace:
         self._number = 0  # of the latest attempt
         # A cycle runs from the end of one pause to the end of the next.
         self._cycle_first, self._cycle_refused, self._paused_at = 1, 0, math.inf
-        self._last_second: deque[RequestAttempt] = deque()
+        self._recent: deque[RequestAttempt] = deque()
         self._last_refused: deque[int] = deque(maxlen=8)
 
     def due(self, now: float) -> float:
@@ -70,9 +72,9 @@ class AdaptivePace:
         now = attempt.started
         self._number = attempt.number = self._number + 1
         self._credit, self._round_starts = self._credit - 1, self._round_starts + 1
-        self._last_second.append(attempt)
-        while self._last_second[0].started <= now - 1:
-            self._last_second.popleft()
+        self._recent.append(attempt)
+        while self._recent[0].started <= now - _RECENT:
+            self._recent.popleft()
         if self._rate is not None:
             if (rate := self._rate_at(now)) < math.inf:
                 self._latest_rate = rate
@@ -131,20 +133,29 @@ class AdaptivePace:
     def _resume(self) -> None:
         pause, accepted_share = self.paused_until - self._paused_at, 1 - self._refused_share()
         if accepted_share:
-            rate: float = max(1, sum(not attempt.refused for attempt in self._last_second))
-            if is_confirmed := self._rate is not None:
-                rate = min(rate, self._latest_rate * accepted_share)
-            self._rate = rate = max(0.95 * rate, 0.5 / max(self._longest_wait, 0.5))
-            # The more a pause costs, and the fewer requests there are, the later the next is due.
-            self._growth_time = max(min(max(10 * pause, 3), 30), 30 / rate if is_confirmed else 0)
+            rate: float = max(1, self._most_accepted_in_a_second())
+            # The more a pause costs, the longer the next one is put off.
+            growth_time = min(max(10 * pause, 3), 30)
+            if self._rate is None:  # A first estimate that is low may be far too low.
+                self._rate, self._growth_time = 0.95 * rate, min(growth_time, max(rate, 3))
+            else:
+                rate = 0.95 * min(rate, self._latest_rate * accepted_share)
+                self._rate = max(rate, 0.5 / max(self._longest_wait, 0.5))
+                # It takes about 30 requests to tell that a rate is too high.
+                self._growth_time = max(growth_time, 30 / self._rate)
         self._burst, self._round_end, self._next_start = 1, -math.inf, self.paused_until
         self._paused_at = math.inf
         self._new_cycle()
 
+    def _most_accepted_in_a_second(self) -> int:
+        """The last second would not do: a busy loop goes on sending before it reads a refusal."""
+        times = [attempt.started for attempt in self._recent if not attempt.refused]
+        return max((bisect_left(times, time + 1) - n for n, time in enumerate(times)), default=0)
+
     def _new_cycle(self) -> None:
         self._cycle_first, self._cycle_refused = self._number + 1, 0
         self._last_refused.clear()
-        self._last_second.clear()
+        self._recent.clear()
 
 
 class StatedPace:
