@@ -4,11 +4,12 @@ import asyncio
 
 import pytest
 
-from clickpen import Conversation, Done, Runtime
+from clickpen import Conversation, Done, Guardrail, Runtime
 from clickpen.core.updates import Gap, Progress, Transition
 from clickpen.store import transient
 from tests.durable.machines import Book, Read, Work, until
 from tests.serve.served import events_of, listening
+from tests.stores import behind_pgbouncer
 from tests.streamer import ANSWER, streamer
 
 pytestmark = pytest.mark.real_time
@@ -91,3 +92,29 @@ async def test_tokens_reach_the_client_of_a_server_that_does_not_hold_the_run(st
                     assert data["value"] == ANSWER
                     break
         assert owner._durable.worker.loaded("a")
+
+
+async def test_tokens_that_a_guardrail_withholds_are_not_relayed(store):
+    def guarded():
+        return Guardrail(streamer(), output=[lambda output: None])
+
+    async with (
+        Runtime(store=store, machines=[guarded()]),
+        Runtime(store=store, max_runs=0) as front,
+    ):
+        updates = [u async for u in (await front.spawn(guarded(), "Where?")).stream()]
+        assert isinstance(updates[-1], Done) and await count(front, "listeners")
+        assert not [update for update in updates if isinstance(update, Progress)]
+        assert not await count(front, "progress")
+
+
+async def test_progress_and_reports_pass_through_pgbouncer(postgres):
+    with behind_pgbouncer(postgres) as store:
+        async with (
+            Runtime(store=store, machines=[streamer()]),
+            Runtime(store=store, max_runs=0) as front,
+        ):
+            stream = (await front.spawn(streamer(), "Where?")).stream()
+            assert [u.value async for u in stream if isinstance(u, Progress)] == [ANSWER]
+            assert await until(lambda: count(front, "reports")) == 1
+            assert (await front.store._stats()).runs["done"] == 1

@@ -5,7 +5,7 @@ Work is counted, not timed: in SQLite's instructions, and in the rows that Postg
 
 import pytest
 
-from clickpen.store import Store, leases, listing, polling
+from clickpen.store import Store, leases, listing, polling, stats
 from clickpen.store.listing import RunQuery
 from tests.stores import sql
 
@@ -27,6 +27,8 @@ JOBS = {
     "unserved": lambda db: polling.unserved_runs(db, ["Mine"], 100.0, CURSORS),
     "mark newer": lambda db: polling.mark_newer(db, {"Mine{2}": "it is newer"}, 100.0),
     "expire": lambda db: leases.expire(db, "me", set()),
+    "overdue": lambda db: stats.overdue(db, 100.0),
+    "count": stats.count_up_to_limit,
 } | {
     f"list {terms}": lambda db, terms=terms: listing.runs(db, RunQuery(**terms), 100, 0)
     for terms in [
@@ -79,6 +81,7 @@ async def measure(runs):
 @pytest.mark.parametrize("kind", OTHERS)
 async def test_the_work_is_the_same_among_more_runs(store, kind, monkeypatch):
     monkeypatch.setattr("clickpen.store.listing.MAX_SORTED", 500)
+    monkeypatch.setattr(stats, "MAX_COUNTED", 500)
     async with Store(store, create=True) as runs:
         sql(store, "INSERT INTO clickpen_workers VALUES ('them', 1e12)")
         columns, rare = "id, machine, state, status, started, changed", "'Rare', 'rare', 'waiting'"

@@ -70,11 +70,13 @@ def overdue(db: Connection, now: float) -> float:
     due at once, or since its owner's lease ended.
     """
     unread = "SELECT time FROM clickpen_messages WHERE run = due_now.id AND number = taken + 1"
-    due_now = f"SELECT id, taken, changed FROM clickpen_runs WHERE due = 0 LIMIT {MAX_DUE}"
-    owns = "SELECT 1 FROM clickpen_runs WHERE owner = clickpen_workers.id"
+    # Each order, with a range in place of an equality, keeps the planner on that index.
+    first = f"WHERE due <= 0 ORDER BY due LIMIT {MAX_DUE}"
+    due_now = f"SELECT id, taken, changed FROM clickpen_runs {first}"
+    owner = "SELECT owner FROM clickpen_runs WHERE owner >= w.id ORDER BY owner LIMIT 1"
     *times, lease_age = db.row(
         "SELECT (SELECT min(due) FROM clickpen_runs WHERE due > 0), "
         f"(SELECT min(coalesce(({unread}), changed)) FROM ({due_now}) AS due_now), "
-        f"(SELECT {db.clock} - min(lease) FROM clickpen_workers WHERE EXISTS ({owns}))"
+        f"(SELECT {db.clock} - min(lease) FROM clickpen_workers AS w WHERE id = ({owner}))"
     )
     return float(max(0, lease_age or 0, *(now - since for since in times if since is not None)))
