@@ -70,8 +70,9 @@ def overdue(db: Connection, now: float) -> float:
     due at once, or since its owner's lease ended.
     """
     unread = "SELECT time FROM clickpen_messages WHERE run = due_now.id AND number = taken + 1"
-    # Each order, with a range in place of an equality, keeps the planner on that index.
-    first = f"WHERE due <= 0 ORDER BY due LIMIT {MAX_DUE}"
+    # Each order, with a range in place of an equality, keeps the planner on that index. So does a
+    # limit that it cannot see, where stale statistics would tell it that few rows match.
+    first = f"WHERE due <= 0 ORDER BY due LIMIT (SELECT {MAX_DUE})"
     due_now = f"SELECT id, taken, changed FROM clickpen_runs {first}"
     owner = "SELECT owner FROM clickpen_runs WHERE owner >= w.id ORDER BY owner LIMIT 1"
     *times, lease_age = db.row(
