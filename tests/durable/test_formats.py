@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -95,3 +96,18 @@ async def test_an_upgrade_that_is_cut_short_goes_on_at_the_next_start(store, mon
         assert (await runs._db_thread.read(upgrade._missing))[0] == []
     assert everything(store) == before
     assert sql(store, "SELECT version FROM clickpen_format") == [(1,)]
+
+
+async def test_leases_are_extended_by_the_time_that_an_index_takes(store, monkeypatch):
+    class Slow(str):
+        def format(self, **names):
+            time.sleep(0.2)
+            return str(self)
+
+    async with Store(store, create=True):
+        sql(store, "INSERT INTO clickpen_workers VALUES ('old', 100)")
+    slow = Slow("CREATE INDEX clickpen_slow ON clickpen_runs (step)")
+    monkeypatch.setitem(upgrade._ADDITIONS, "clickpen_slow", slow)
+    async with Store(store, create=True):
+        [(lease,)] = sql(store, "SELECT lease FROM clickpen_workers")
+    assert 100.19 < lease < 160

@@ -99,7 +99,8 @@ class Postgres(Connection):
             self._adapter = Transformer(self._driver)
         level = "READ COMMITTED" if write else "REPEATABLE READ READ ONLY"
         self.queue(f"BEGIN ISOLATION LEVEL {level}")
-        self.queue(_SETTINGS, str(round(self._deadline * 1000)))
+        # This ends a statement that we have given up on. A large row may take long to travel.
+        self.queue(_SETTINGS, str(round(self._deadline * 30_000)))
 
     @property
     def _deadline(self) -> float:
@@ -208,7 +209,7 @@ class Postgres(Connection):
     def explain(self, error: Exception) -> str:
         if isinstance(error, _LOCK_ERRORS):
             return f"is locked: another session has held what this needs for {DB_TIMEOUT:g} s"
-        if isinstance(error, _Silent | psycopg.errors.QueryCanceled):
+        if isinstance(error, _Silent):
             return f"did not answer within {self._deadline:g} s"
         what = "cannot be reached" if self._driver is None else "failed"
         return f"{what} ({' '.join(str(error).partition('DETAIL:')[0].split())})"

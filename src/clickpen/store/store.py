@@ -210,7 +210,8 @@ class Store:
         return await self._db_thread.read(listing.runs, query, limit, offset)
 
     async def _overview(self, query: RunQuery, limit: int, offset: int) -> Overview:
-        return await self._db_thread.read(listing.overview, query, limit, offset)
+        async with Store(self._where) as other:  # Its counts must not delay this one's commits.
+            return await other._db_thread.read(listing.overview, query, limit, offset)
 
     async def _info(self, id: str) -> RunInfo:
         if not (runs := await self._list(RunQuery(id=id), 1, 0)):

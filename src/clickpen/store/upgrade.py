@@ -54,6 +54,10 @@ def _missing(db: Connection) -> tuple[list[str], bool]:
 
 
 def _add(db: Connection, names: list[str]) -> None:
+    """Leases stand still meanwhile, since a worker of 0.1 cannot renew while its commit waits."""
     db.lock_schema()
+    db.queue("UPDATE clickpen_workers SET lease = lease")  # No worker can end another's lease now.
+    (began,) = db.row(f"SELECT {db.clock}")
     for name in names:
         db.queue(_ADDITIONS[name].format(bytewise=db.bytewise))
+    db.queue(f"UPDATE clickpen_workers SET lease = lease + ({db.clock} - ?)", began)
