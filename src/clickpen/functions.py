@@ -8,10 +8,12 @@ clickpen. Hot paths use a plain `import`, which takes a third of the time of `fr
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Mapping, Set, ValuesView
 from functools import partial, wraps
-from typing import Annotated, Any, TypeVar, cast
+from typing import Annotated, Any, TypeVar, Unpack, cast, get_origin
 
+from clickpen.docstrings import read_docstring
 from clickpen.injection import (
     Injector,
     Source,
@@ -22,11 +24,14 @@ from clickpen.injection import (
     layers,
     unwrap,
 )
+from clickpen.json_schemas import describe, for_pydantic, json_schema
 from clickpen.threads import invoke
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 TOOL_MARK = "_clickpen_tool"
+# These give the data of numpy and torch, polars, Arrow, and a row of SQLAlchemy.
+_DATA_METHODS = ("tolist", "to_dicts", "to_pylist", "to_list", "_asdict")
 
 
 class InvalidArguments(ValueError):
@@ -46,8 +51,12 @@ class Function:
         target = called_function(source)
         if inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):
             raise TypeError(f"{self.name} is a generator: have it return its whole result")
-        doc = inspect.getdoc(source) or (target.__doc__ if inspect.isfunction(target) else None)
-        self.description, docs = _read_docstring(inspect.cleandoc(doc or ""))
+        doc = inspect.getdoc(source)
+        if not doc and inspect.isfunction(target):
+            doc = inspect.cleandoc(target.__doc__ or "")
+        parameters = inspect.signature(function).parameters
+        names = {*parameters, *inspect.signature(source).parameters}
+        self.description, docs = read_docstring(doc or "", names)
         self._function = function
         self._state_params: dict[str, tuple[Any, Any]] = {}  # name -> (TypeAdapter, default)
         self._fields: dict[str, str] = {}  # parameter name -> field of `_model`
@@ -55,8 +64,13 @@ class Function:
 
         hints, bound, injected = hints_of(function), bound_names(function), {}
         fields: dict[str, Any] = {}
-        for name, parameter in inspect.signature(function).parameters.items():
+        for name, parameter in parameters.items():
             if name in bound:
+                continue
+            # Beside named parameters, `**kwargs` is spare. Alone, it is what the caller must fill.
+            is_spare = len(parameters) > 1 or name.startswith("_")
+            is_spare &= get_origin(hints.get(name)) is not Unpack
+            if parameter.kind is parameter.VAR_KEYWORD and is_spare:
                 continue
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise TypeError(f"{self.name} takes {parameter}: name each parameter instead")
@@ -65,13 +79,12 @@ class Function:
             hint = hints.get(name, Any)
             default = ... if parameter.default is parameter.empty else parameter.default
             if (found := find_injection(hint)) and found.source is Source.STATE:
-                self._state_params[name] = TypeAdapter(found.type), default
+                self._state_params[name] = TypeAdapter(for_pydantic(found.type)), default
             elif found:
                 injected[name] = found
             else:  # The name is an alias, so that a parameter may be `schema`, `json` or `_id`.
                 self._fields[name] = field = f"field_{len(fields)}"
-                doc_args: dict[str, Any] = {"description": docs[name]} if name in docs else {}
-                fields[field] = (Annotated[hint, Field(alias=name, **doc_args)], default)
+                fields[field] = (Annotated[for_pydantic(hint), Field(alias=name)], default)
         self.takes_state = bool(self._state_params)
         self._injector = Injector(injected)
         self.context_types = self._injector.context_types
@@ -86,6 +99,8 @@ class Function:
                 f"Live[...] if the run supplies it, or bind it with functools.partial. "
                 f"{error.message}"
             ) from None
+        for name, text in docs.items():
+            describe(self.parameters, name, text)
 
     def validate(self, arguments: str | Mapping[str, Any]) -> dict[str, Any]:
         """Convert a JSON object or a mapping to Python arguments, or raise `InvalidArguments`."""
@@ -185,19 +200,6 @@ def marks_of(function: Callable[..., Any], attribute: str) -> dict[str, Any]:
     return next(marks, {})
 
 
-def json_schema(adapter: Any) -> dict[str, Any]:
-    """Return a pydantic TypeAdapter's JSON schema, without titles, for a model to read."""
-    from pydantic.json_schema import GenerateJsonSchema
-
-    class Untitled(GenerateJsonSchema):  # A title repeats the name, and costs tokens on each call.
-        def field_title_should_be_set(self, schema: Any) -> bool:
-            return False
-
-    schema: dict[str, Any] = adapter.json_schema(schema_generator=Untitled)
-    schema.pop("title", None)
-    return schema
-
-
 def format_validation_errors(error: Any, whole: str) -> str:
     """Format a ValidationError, or a list of its errors, on one line. `whole` names the root."""
     errors = error if isinstance(error, list) else error.errors()
@@ -208,32 +210,31 @@ def format_validation_errors(error: Any, whole: str) -> str:
 
 
 def to_text(value: object) -> str:
-    """Return a string unchanged, and any other value as JSON."""
+    """Return a string unchanged, a pandas table as CSV, and any other value as JSON."""
     if isinstance(value, str):
         return value
     import pydantic_core
 
     try:
-        return pydantic_core.to_json(value, fallback=str).decode()
+        if hasattr(type(value), "iloc"):
+            return str(_as_data(value))
+        return pydantic_core.to_json(value, fallback=_as_data).decode()
     except ValueError:  # The call took effect, so an unserializable result must not fail it.
         return repr(value)
 
 
-def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
-    """Return the function's and the parameters' descriptions, in Google, NumPy or Sphinx style."""
-    if "\n" not in text:
-        return text, {}
-    import griffe
-
-    for style in (griffe.Parser.google, griffe.Parser.numpy, griffe.Parser.sphinx):
-        sections = griffe.Docstring(text).parse(style, warnings=False)
-        descriptions = {
-            parameter.name: parameter.description
-            for section in sections
-            if isinstance(section, griffe.DocstringSectionParameters)
-            for parameter in section.value
-        }
-        if descriptions:
-            prose = [s.value for s in sections if isinstance(s, griffe.DocstringSectionText)]
-            return "\n\n".join(prose).strip(), descriptions
-    return text, {}
+def _as_data(value: Any) -> object:
+    """Return the data in a value that pydantic does not know, since `str` may leave most out."""
+    cls = type(value)
+    if hasattr(cls, "iloc"):  # CSV keeps a pandas index, and takes a column of any type.
+        return value.to_csv(lineterminator="\n")
+    if getattr(getattr(value, "dtype", None), "kind", None) in ("m", "M"):
+        value = value.astype(str)  # numpy would give its finer times as bare integers.
+    for method in _DATA_METHODS:
+        if hasattr(cls, method) and type(data := getattr(value, method)()) is not cls:
+            return data
+    if hasattr(cls, "keys") and hasattr(cls, "__getitem__"):  # any mapping, or a database's row
+        return dict(value)
+    if isinstance(value, Set | ValuesView | deque):
+        return list(value)
+    return str(value)

@@ -6,11 +6,13 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from copy import deepcopy
 from enum import Enum
 from functools import partial
+from types import SimpleNamespace
 from typing import (
     Annotated,
     Any,
@@ -121,8 +123,8 @@ class Injector:
         )
 
     @classmethod
-    def of(cls, function: Callable[..., Any]) -> "Injector":
-        hints, bound = hints_of(function), bound_names(function) | {"return"}
+    def of(cls, function: Callable[..., Any], given: Collection[str] = ()) -> "Injector":
+        hints, bound = hints_of(function, given), bound_names(function) | {"return"}
         found = {name: find_injection(hint) for name, hint in hints.items() if name not in bound}
         return cls(
             {n: item for n, item in found.items() if item and item.source is not Source.STATE}
@@ -167,8 +169,9 @@ class Hook(Injector):
     ) -> None:
         if not callable(function):
             raise TypeError(f"{role} is a function, not {function!r:.60}")
-        super().__init__(Injector.of(function).parameters)
         self.function, signature = function, inspect.signature(function)
+        passed = [*list(signature.parameters)[: len(given)], *optional]
+        super().__init__(Injector.of(function, passed).parameters)
         named = list(signature.parameters)[len(given) :]
         self._optional = [name for name in optional if name in named]
         try:
@@ -240,16 +243,31 @@ def _checked_memory(cls: Any) -> type:
     return cls
 
 
-def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
-    """Return the resolved annotations of any callable."""
+def hints_of(function: Callable[..., Any], unused: Collection[str] = ()) -> dict[str, Any]:
+    """Return the resolved annotations of any callable.
+
+    A type may be imported only for the type checker if it is that of the result, of a parameter
+    that is bound already, of `**kwargs`, or of one in `unused`. Its annotation is then left out.
+    """
     target = called_function(unwrap(function))
-    try:
+    with suppress(NameError):
         return get_type_hints(target, include_extras=True)
-    except NameError as error:
-        raise TypeError(
-            f"cannot read the annotations of {target.__qualname__}: {error}. "
-            "Define or import that type at the top level of its module."
-        ) from None
+    parameters = inspect.signature(function).parameters
+    needed = {name for name, p in parameters.items() if p.kind is not p.VAR_KEYWORD}
+    needed -= {*bound_names(function), *unused}
+    hints: dict[str, Any] = {}
+    generics = {t.__name__: t for t in getattr(target, "__type_params__", ())}
+    for name, hint in target.__annotations__.items():
+        one = SimpleNamespace(__annotations__={name: hint})
+        try:
+            hints |= get_type_hints(one, target.__globals__, generics, include_extras=True)
+        except NameError as error:
+            if name in needed:
+                raise TypeError(
+                    f"cannot read the annotations of {target.__qualname__}: {error}. "
+                    "Define or import that type at the top level of its module."
+                ) from None
+    return hints
 
 
 def bound_names(function: Callable[..., Any]) -> set[str]:

@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Annotated, Any, NoReturn
 
 from clickpen.core.questions import TEXT, choices_in, schema_problem
-from clickpen.functions import TOOL_MARK, format_validation_errors, json_schema, mark, to_text
+from clickpen.functions import TOOL_MARK, format_validation_errors, mark, to_text
+from clickpen.json_schemas import for_pydantic, json_schema
 
 ASK = "Ask the user a question, and wait for the answer. Use it when only the user can know."
 
@@ -22,7 +23,7 @@ class AnswerType:
     def _adapter(self) -> Any:
         from pydantic import TypeAdapter
 
-        return TypeAdapter(self.hint)
+        return TypeAdapter(for_pydantic(self.hint))
 
     @cached_property
     def schema(self) -> dict[str, Any]:

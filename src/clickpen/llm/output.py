@@ -8,15 +8,18 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import json
 import re
 import types
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache
 from typing import Any, Union, get_args, get_origin
 
-from clickpen.functions import format_validation_errors, json_schema, to_text
+from clickpen.functions import format_validation_errors, to_text
+from clickpen.json_schemas import for_pydantic, json_schema, without_default_nulls
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError, ModelRefused
 from clickpen.llm.messages import Assistant, Reply
@@ -26,7 +29,9 @@ CORRECTION = "That reply cannot be used: {problem}. Give the whole reply again, 
 """The prompt that sends an invalid reply back to the model."""
 
 _CUT_OFF = "it was cut off at the limit on output tokens: raise the model's max_tokens"
-_FENCED = re.compile(r"\s*```(?:json)?\n(.*)```\s*", re.DOTALL)
+# Some chat templates open the tag themselves, so the reply only closes it.
+_THINKING_END = re.compile(r"</think(?:ing)?>|\[/THINK\]")
+_FENCED = re.compile(r"(?:[^\n`{\[]*:\s*)?```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,7 @@ class OutputParser:
             return
         from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, create_model
 
-        hint = getattr(hint, "__value__", hint)  # `type Verdict = Approve | Reject`
+        hint = for_pydantic(getattr(hint, "__value__", hint))  # `type Verdict = Approve | Reject`
         members = get_args(hint) if get_origin(hint) in (Union, types.UnionType) else ()
         tagged = [member for member in members if _is_record(member)]
         forbid_extra = ConfigDict(extra="forbid")
@@ -129,15 +134,35 @@ class OutputParser:
             return text
         from pydantic import ValidationError
 
-        fenced = _FENCED.fullmatch(text)  # Some servers take the schema only as a hint.
         try:
-            value = self._adapter.validate_json(
-                fenced[1] if fenced else text, extra=None if self._allows_extra else "forbid"
-            )
+            try:
+                value = self._validate(text)
+            except ValidationError:  # Some servers take the schema only as a hint.
+                value = self._validate(self._as_meant(text, self.schema))
         except ValidationError as error:
             raise _InvalidReply(format_validation_errors(error, "the reply")) from None
         value = value.value if self._wrapped else value
         return value.value if isinstance(value, self._tags) else value
+
+    def _validate(self, text: str) -> Any:
+        return self._adapter.validate_json(text, extra=None if self._allows_extra else "forbid")
+
+    def _as_meant(self, text: str, schema: Schema) -> str:
+        """Undo the slips that leave no doubt about the value."""
+        from pydantic_core import from_json
+
+        answer = _THINKING_END.split(text, maxsplit=1)[-1]
+        for candidate in text, answer:  # The JSON itself may quote the tag.
+            candidate = candidate.strip().removeprefix("\ufeff")
+            if fenced := _FENCED.fullmatch(candidate):
+                candidate = fenced[1]
+            with suppress(ValueError):
+                value = from_json(candidate, allow_inf_nan=False)
+                # An object may be a wrapper with the wrong key, so it is never taken as bare.
+                if self._wrapped and not isinstance(value, dict):
+                    value = {"value": value}
+                return json.dumps(without_default_nulls(value, schema.json))
+        return candidate
 
 
 class _InvalidReply(Exception):

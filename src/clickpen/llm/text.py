@@ -1,5 +1,6 @@
 """Messages as text: transcripts, terminal escaping, token estimates and prompt templates."""
 
+import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
@@ -85,7 +86,10 @@ def message_tokens(message: Message, count: Callable[[str], int]) -> int:
         total += sum(_FRAMING_TOKENS + count(call.name + call.arguments) for call in message.calls)
     for item in () if isinstance(message, Assistant) else message.attachments:
         is_text = isinstance(item, Document) and item.media_type.startswith("text/")
-        total += count(item.data.decode(errors="replace")) if is_text else _ATTACHMENT_TOKENS
+        if is_text:
+            total += count(item.data.decode(json.detect_encoding(item.data), errors="replace"))
+        else:
+            total += _ATTACHMENT_TOKENS
     return total
 
 

@@ -18,7 +18,8 @@ from typing import Any, TypeAlias, TypedDict, TypeVar, Unpack, overload
 from clickpen import tracing
 from clickpen.functions import TOOL_MARK, Function, InvalidArguments, mark, marks_of, to_text
 from clickpen.injection import Hook, Injector, Source, current_memory
-from clickpen.llm.messages import Document, Image
+from clickpen.json_schemas import without_default_nulls
+from clickpen.llm.messages import Document, Image, ToolCall
 from clickpen.llm.text import attachment_label
 from clickpen.threads import invoke
 
@@ -197,6 +198,26 @@ class Tool(Function):
             wanted = {name: item for name, item in injected.items() if name in self._rule_params}
             self._rule_injector = Injector(wanted)
 
+    def validate(self, arguments: str | Mapping[str, Any]) -> dict[str, Any]:
+        """Return the arguments that the tool would run with, or raise `InvalidArguments`.
+
+        A null stands for the default of a parameter that cannot be null.
+        """
+        try:
+            return super().validate(arguments)
+        except InvalidArguments:
+            if (plainer := self._without_nulls(arguments)) is arguments:
+                raise
+        return super().validate(plainer)
+
+    def _without_nulls(self, arguments: str | Mapping[str, Any]) -> str | Mapping[str, Any]:
+        if isinstance(arguments, str) and "null" in arguments:
+            with suppress(ValueError):
+                given = ToolCall("", "", arguments).args
+                if (plainer := without_default_nulls(given, self.parameters)) != given:
+                    return json.dumps(plainer)
+        return arguments
+
     def _also_injects(self, other: Injector) -> None:
         self.context_types += other.context_types
         self.live_types += other.live_types
@@ -238,6 +259,7 @@ class Tool(Function):
         from pydantic_core import to_json
 
         defaults = _defaults_of(self.parameters)
+        arguments = without_default_nulls(arguments, self.parameters)
         rest = {name: value for name, value in defaults.items() if name not in arguments}
         return dict(json.loads(to_json(arguments | rest, inf_nan_mode="strings")))
 
@@ -343,7 +365,7 @@ class _SchemaTool(Tool):
     def validate(self, arguments: str | Mapping[str, Any]) -> dict[str, Any]:
         """Return the checked arguments. An omitted argument gets its default, or else None."""
         omitted = dict.fromkeys(self._parameter_names()) | self.defaults
-        return omitted | self._validator.check(arguments)
+        return omitted | self._validator.check(self._without_nulls(arguments))
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -357,7 +379,8 @@ class _SchemaTool(Tool):
         key: str = "",
         state: Mapping[str, Any] | None = None,
     ) -> Callable[[], Any]:
-        checked, injected = self._validator.check(arguments), self._injector.values(context, key)
+        checked = self._validator.check(self._without_nulls(arguments))
+        injected = self._injector.values(context, key)
 
         async def call() -> Any:
             clients = await self._injector.clients(context)

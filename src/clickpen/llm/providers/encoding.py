@@ -116,7 +116,7 @@ def _inline_documents(message: M, media: MediaSupport, label: str) -> M:
         is_text = item.media_type.startswith(("text/", "application/json"))
         if isinstance(item, Document) and item.data and is_text:
             try:
-                text = item.data.decode("utf-8-sig")
+                text = item.data.decode(json.detect_encoding(item.data))  # It reads a BOM.
             except UnicodeDecodeError:
                 raise ModelError(f"{item.name or 'a document'} is not UTF-8: convert it") from None
             name = f" name={json.dumps(item.name, ensure_ascii=False)}" if item.name else ""
