@@ -1,11 +1,14 @@
 import asyncio
 import json
 import math
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, make_dataclass
 from datetime import UTC, datetime, timedelta
 from enum import Enum, Flag
+from fractions import Fraction
 from functools import cached_property
+from ipaddress import ip_address, ip_network
 from pathlib import PurePosixPath
 from typing import Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
 from zoneinfo import ZoneInfo
@@ -74,6 +77,35 @@ def test_nan_sets_and_zones_come_back():
     for each in (at, at.timetz(), at.replace(month=3, day=29)):  # the last is in the spring gap
         assert repr(round_trip(each)) == repr(each)
     assert round_trip(at) + timedelta(days=200) == at + timedelta(days=200)
+
+
+def test_the_standard_librarys_values_come_back_and_run_in_memory():
+    reordered = OrderedDict(a=1, b=2)
+    reordered.move_to_end("a")
+    value = [Counter("aab"), Counter([(1, 2)]), reordered, deque([(1,)], maxlen=2)]
+    value += [defaultdict(list, {1: [2]}), defaultdict(None), defaultdict(Counter, a=Counter("x"))]
+    value += [1j, Fraction(1, 3), ZoneInfo("Europe/Paris"), ip_address("::1"), ip_network("::/64")]
+    assert repr(round_trip(value, Counter[str], deque[int], Fraction)) == repr(value)
+    run = Driver(Probe(lambda *_: keep(emit(value))))
+    run.cast("go")
+    assert run.snapshot.outcome is None
+
+
+def test_a_defaultdict_with_a_function_is_refused_in_memory_and_in_a_store():
+    value = defaultdict(lambda: 1)
+    with pytest.raises(Unstorable, match="factory is <lambda>"):
+        CODEC.dumps(value)
+    run = Driver(Probe(lambda *_: keep(emit(value))))
+    run.cast("go")
+    assert "factory is <lambda>" in str(run.error)
+
+
+def test_a_users_class_called_counter_keeps_its_tag():
+    own = made("Counter", ("n", int))
+    assert Codec(holding(own)).dumps(own(1)) == '{"Counter":{"n":1}}'
+    assert round_trip([own(1), Counter("n")], own) == [own(1), Counter("n")]
+    with pytest.raises(Unreadable, match="no such class"):
+        CODEC.loads('{"Counter":{"n":1}}')
 
 
 class Size(Enum):

@@ -1,5 +1,6 @@
 """Whatever happens to a run tree's data, its rows read back as that data."""
 
+from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -50,6 +51,10 @@ values = st.recursive(
         st.lists(inner, max_size=4).map(tuple),
         st.lists(inner, max_size=4).map(Seq),
         st.dictionaries(keys, inner, max_size=3),
+        st.dictionaries(keys, inner, max_size=3).map(OrderedDict),
+        st.dictionaries(keys, inner, max_size=3).map(lambda items: defaultdict(list, items)),
+        st.lists(keys, max_size=4).map(Counter),
+        st.lists(inner, max_size=4).map(deque),
         st.sets(st.integers(0, 3)),
         *(st.builds(cls, inside=inner) for cls in (Sealed, Box, Form)),
     ),
@@ -84,6 +89,10 @@ def changed(value, draw):
             if way != 1:
                 entries[key] = changed(old, draw)
             return entries
+        case deque() if way < 6:
+            value.appendleft(draw(values))
+            value.rotate(way)
+            return value
         case set() if way < 6:
             value ^= {way}
             return value

@@ -9,13 +9,16 @@ import builtins
 import contextlib
 import dataclasses
 import datetime
-from collections import abc
+from collections import Counter, OrderedDict, abc, defaultdict, deque
 from collections.abc import Iterator
 from decimal import Decimal
 from enum import Enum
+from fractions import Fraction
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import PurePath
 from typing import Any, ForwardRef, Literal, get_args, get_origin, get_type_hints
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 from typing_extensions import is_typeddict
 
@@ -32,8 +35,19 @@ JSON_TYPES = frozenset({type(None), bool, int, float, str})
 TEXT_TYPES = frozenset(
     {bytes, Decimal, UUID, datetime.date, datetime.time, datetime.datetime, datetime.timedelta}
 )
-CONTAINERS = frozenset({list, tuple, set, frozenset, dict, Seq})
+# Each of these is rebuilt by calling its class on its `str`.
+FROM_STR = frozenset(
+    {complex, Fraction, ZoneInfo, IPv4Address, IPv4Network, IPv6Address, IPv6Network}
+)
+COLLECTIONS = frozenset({Counter, OrderedDict, defaultdict, deque})
+CONTAINERS = frozenset({list, tuple, set, frozenset, dict, Seq, *COLLECTIONS})
+# The factories that a stored `defaultdict` may have, by name.
+FACTORIES: dict[str, Any] = {
+    cls.__name__: cls
+    for cls in (bool, int, float, str, Decimal, list, tuple, set, dict, Counter, OrderedDict, deque)
+}
 _ABSTRACT = {abc.Sequence, abc.Mapping, abc.Set, abc.Collection, abc.Iterable, abc.Hashable}
+_ABSTRACT |= {abc.MutableSequence, abc.MutableMapping, abc.MutableSet}
 _TOO_WIDE = {
     Any,
     object,
@@ -51,12 +65,24 @@ def _exceptions(module: object) -> set[type]:
 _EVENTS = {*get_args(events.Event), events.Caller, events.Shutdown, events.Down}
 _EVENTS |= {Approval, Decision, Question, UserAnswer, Waiting, Verdict}
 _ERRORS = _exceptions(builtins) | _exceptions(errors)
-_BUILT_IN = frozenset({*JSON_TYPES, *TEXT_TYPES, *CONTAINERS, *_EVENTS, *_ERRORS})
+_BUILT_IN = frozenset({*JSON_TYPES, *TEXT_TYPES, *FROM_STR, *CONTAINERS, *_EVENTS, *_ERRORS})
 
 
 def is_text(cls: type) -> bool:
     """Return True for a path or a pydantic URL, which can be rebuilt from its text."""
     return issubclass(cls, PurePath) or hasattr(cls, "unicode_host")
+
+
+def factory_name(value: defaultdict[Any, Any]) -> str | None:
+    """Return the name of a `defaultdict`'s factory, or raise `Unstorable`."""
+    if (factory := value.default_factory) is None:
+        return None
+    if FACTORIES.get(name := getattr(factory, "__name__", repr(factory))) is not factory:
+        raise Unstorable(
+            f"a defaultdict's factory is {name}, which cannot be stored. Use dict(...) of it, "
+            f"or one of these factories: {', '.join(FACTORIES)}"
+        )
+    return name
 
 
 class StorableTypes:
@@ -115,7 +141,9 @@ class StorableTypes:
         if not self.knows(cls):
             raise undeclared_error(cls, what, declare_in)
         if cls in CONTAINERS:
-            for item in (*value, *value.values()) if cls is dict else value:
+            if cls is defaultdict:
+                factory_name(value)
+            for item in (*value, *value.values()) if isinstance(value, dict) else value:
                 self.require(item, what, declare_in)
         elif isinstance(value, BaseException):
             self.require(error_to_parts(value), what, declare_in)

@@ -8,6 +8,7 @@ the OpenAPI document. Otherwise it is converted field by field.
 """
 
 import json
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
@@ -251,7 +252,7 @@ def jsonable(value: Any) -> Any:
             if isinstance(value, ToolResult) and value.error:
                 body["text"] = redact(value.text)
             return body | {"attachments": named}
-        case list() | tuple() | set() | frozenset() | Seq():
+        case list() | tuple() | set() | frozenset() | deque() | Seq():
             return [jsonable(item) for item in value]
         case dict():
             names = (k if isinstance(k, str) else json.dumps(k) for k in map(jsonable, value))

@@ -10,7 +10,7 @@ import base64
 import dataclasses
 import json
 import math
-from collections import Counter
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import date, datetime, time, timedelta
@@ -32,8 +32,11 @@ from clickpen.core.record import Grant, Record, RecordedCall
 from clickpen.core.retry import Retry
 from clickpen.core.storable import (
     CONTAINERS,
+    FACTORIES,
+    FROM_STR,
     JSON_TYPES,
     StorableTypes,
+    factory_name,
     is_text,
     undeclared_error,
 )
@@ -79,6 +82,21 @@ _SCALARS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     time: (_write_time, partial(_read_time, time)),
     datetime: (_write_time, partial(_read_time, datetime)),
     timedelta: (lambda v: [v.days, v.seconds, v.microseconds], lambda parts: timedelta(*parts)),
+    **{cls: (str, cls) for cls in FROM_STR},
+}
+
+# The same for the containers of `collections`, whose items are written in their turn.
+_COLLECTIONS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+    Counter: (lambda value: _dict_contents(dict(value)), lambda items: Counter(dict(items))),
+    OrderedDict: (lambda value: _dict_contents(dict(value)), OrderedDict),
+    defaultdict: (
+        lambda value: {"factory": factory_name(value), "items": dict(value)},
+        lambda parts: defaultdict(parts["factory"] and FACTORIES[parts["factory"]], parts["items"]),
+    ),
+    deque: (
+        lambda value: {"maxlen": value.maxlen, "items": list(value)},
+        lambda parts: deque(parts["items"], parts["maxlen"]),
+    ),
 }
 
 
@@ -164,6 +182,8 @@ class Codec:
             contents = attrgetter("value" if issubclass(cls, Flag) else "name")
         elif leaf:
             contents = str
+        elif cls in _COLLECTIONS:
+            contents = _COLLECTIONS[cls][0]
         elif cls is dict:
             contents = _dict_contents
         elif cls in (set, frozenset):
@@ -263,7 +283,7 @@ def as_unreadable() -> Iterator[None]:
 
 def label(cls: type, key: str, where: str) -> str:
     """Return the name by which an error refers to a part of a value."""
-    return where if cls is dict else f"{cls.__name__}.{key}"
+    return where if cls in CONTAINERS else f"{cls.__name__}.{key}"
 
 
 def strip_metadata(contents: Any) -> Any:
@@ -341,6 +361,8 @@ def is_frozen(cls: Any) -> bool:
 def _build(cls: Any, contents: Any) -> Any:
     if cls in _SCALARS:
         return _SCALARS[cls][1](contents)
+    if cls in _COLLECTIONS:
+        return _COLLECTIONS[cls][1](contents)
     if issubclass(cls, Flag) or is_text(cls) or cls in CONTAINERS:
         return cls(contents)
     if issubclass(cls, Enum):

@@ -4,6 +4,8 @@ A user's class is stored under its own name. A library class is stored under `@`
 which it was released. `RELEASED` may only grow: to rename or move a class, add it to `MOVED`.
 """
 
+from clickpen.core.storable import COLLECTIONS, FROM_STR
+
 SEQ = "@Seq"
 
 # Class names, by the module in which each was first released. The module becomes part of the tag
@@ -120,6 +122,8 @@ def is_library_class(cls: type) -> bool:
 
 def short_tag(cls: type) -> str:
     """Return the tag without a module: `Cart` for a user's class, `@Chain` for the library's."""
+    if cls in COLLECTIONS or cls in FROM_STR:  # A user's stored class may be called `Counter` too.
+        return f"{cls.__module__}.{cls.__name__}"
     if not is_library_class(cls):
         return cls.__name__
     entry = _BY_HOME.get(f"{cls.__module__}:{cls.__qualname__}")
