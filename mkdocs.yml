@@ -84,6 +84,7 @@ nav:
   - Running:
       - durability.md
       - deploys.md
+      - production.md
       - temporal.md
       - schedules.md
       - command.md

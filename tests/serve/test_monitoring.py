@@ -1,7 +1,10 @@
 """`/health` and `/metrics`, and the same metrics through OpenTelemetry."""
 
 import asyncio
+import re
 import time
+import uuid
+from pathlib import Path
 
 import pytest
 from fastapi import FastAPI
@@ -14,6 +17,8 @@ from tests.durable.machines import Alarm, Book, Read, Work, doomed, until
 from tests.serve.served import TOKEN, client_of, ok, serving, settled, start
 from tests.stores import sql
 from tests.streamer import streamer
+
+DOCS = Path(__file__).parents[2] / "docs"
 
 pytestmark = pytest.mark.real_time
 
@@ -139,3 +144,28 @@ async def test_the_metrics_go_through_opentelemetry(file):
     assert points["clickpen.overdue"][0].value == 0 and points["clickpen.commit"][0].count > 2
     assert sum(point.value for point in points["clickpen.model.dollars"]) >= 0.2
     assert "clickpen.model.dollars" not in collect()
+
+
+@pytest.mark.in_memory
+async def test_a_server_on_temporal_has_health_and_counts_its_runs(cluster):
+    from clickpen.temporal import TemporalRuntime
+
+    id = uuid.uuid4().hex
+    app = create_app(TemporalRuntime(cluster.address, machines=[Book()], task_queue=id))
+    async with app.lifespan(), client_of(app) as client:
+        assert ok(await client.get("/health")) == {"status": "ok"}
+        await start(client, id)
+        await until(app.state.runtime._source.store.runs)
+        samples = await scrape(client)
+    assert samples['clickpen_runs{status="open"}'] == 1
+    assert "clickpen_overdue_seconds" not in samples
+
+
+async def test_the_docs_name_every_metric_and_no_other(file):
+    def named(text):
+        return {re.sub("_(bucket|sum|count)$", "", n) for n in re.findall(r"clickpen_\w+", text)}
+
+    async with serving(Book(), file) as client:
+        served = named((await client.get("/metrics")).text)
+    assert named((DOCS / "observability.md").read_text("utf-8")) == served
+    assert named((DOCS / "production.md").read_text("utf-8")) <= served

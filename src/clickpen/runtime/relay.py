@@ -2,7 +2,7 @@
 
 A process that streams a run which it does not hold registers as a listener. The owner learns of
 that as it polls, and only then writes the run's progress: at each tick, and before each commit, so
-that the listener can put it between the right steps. A write that fails is not repeated.
+that the listener can put it between the right steps. A batch whose write fails is lost.
 """
 
 from __future__ import annotations
@@ -152,7 +152,14 @@ class ProgressRelay:
                     self._registered[view.id] = now
                     runs.append(view.id)
         if runs:
-            self._db_thread.submit(progress.set_listening, "", self._worker, sorted(runs), True)
+            job = self._db_thread.write(
+                "", progress.set_listening, self._worker, sorted(runs), True
+            )
+            job.add_done_callback(partial(self._on_registered, runs))
+
+    def _on_registered(self, runs: list[str], job: asyncio.Future[None]) -> None:
+        for run in runs if job.exception() else ():  # The next poll registers them again.
+            self._registered.pop(run, None)
 
     def tick(self) -> None:
         for run in list(self._unsent):
