@@ -7,7 +7,7 @@ import pytest
 from ag_ui import core as ag
 from pydantic import TypeAdapter
 
-from clickpen import Answer, Conversation, Retry
+from clickpen import Answer, Conversation, Retry, Runtime
 from clickpen.llm import Image, ModelUnavailable, User
 from clickpen.serve import Access, agui
 from clickpen.testing import ScriptedModel
@@ -213,3 +213,17 @@ async def test_the_reasoning_of_a_failed_attempt_is_taken_back(file):
     async with serving(machine, file) as client:
         await (thread := Thread(client)).turn("Hi")
     assert thread.shown == ["Hi", "Let me see.", "Hello"]
+
+
+async def test_a_turn_looks_the_same_from_a_server_that_holds_no_runs(file, tmp_path):
+    async def turn(app):
+        async with serving(app, file) as client:
+            await (thread := Thread(client)).turn("Where?")
+            return thread.shown, thread.custom
+
+    def talk(store, **options):
+        return Runtime(store=store, machines=[Conversation(streamer())], **options)
+
+    async with talk(file):
+        remote = await turn(talk(file, max_runs=0))
+    assert remote == await turn(talk(tmp_path / "other.db")) and "Let me see." in remote[0]
