@@ -33,6 +33,9 @@ class Tracer(Protocol):
     async def request(self, model: Any, chain: Any, tools: Any, schema: Any, on_text: Any) -> Any:
         """Call `model.request`."""
 
+    def responding(self, id: str) -> None:
+        """Record the provider's id for the response to the current request."""
+
     async def tool(self, name: str, arguments: str, work: Callable[[], Awaitable[T]]) -> T:
         """Run a tool's call. `work` returns its result, as text or as a `ToolResult`."""
 

@@ -39,7 +39,7 @@ from clickpen.llm import ModelError, ModelUnavailable
 from clickpen.otel import instrument, uninstrument
 from clickpen.supervision import Child, NameTaken, Supervisor
 from clickpen.testing import ScriptedModel, calls
-from tests.fake_openai import FakeOpenAI
+from tests.fake_openai import USAGE, FakeOpenAI, chunk, stream
 from tests.flows.shop import Shop
 from tests.flows.test_rules import limit
 from tests.streamer import PICTURE_DATA, streamer
@@ -282,7 +282,8 @@ async def test_content_is_recorded_on_request_in_the_conventions_form(traces, mo
 
 @pytest.mark.real_time
 async def test_model_call_outside_any_run_has_the_conventions_attributes(traces):
-    with FakeOpenAI("Hello") as server:
+    said = chunk("stop", content="Hello") | {"id": "chatcmpl-1", "usage": USAGE}
+    with FakeOpenAI(stream(said)) as server:
         model = load_model("openai-chat:fake", base_url=server.url, api_key="secret", temperature=1)
         _, chain = await model.ask("Hi")
     (span,) = traces.spans
@@ -298,6 +299,8 @@ async def test_model_call_outside_any_run_has_the_conventions_attributes(traces)
         "gen_ai.usage.output_tokens": chain.usage.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": chain.usage.cached_tokens,
         "gen_ai.usage.cache_creation.input_tokens": 3,
+        "gen_ai.usage.cache_write.input_tokens": 3,
+        "gen_ai.response.id": "chatcmpl-1",
         "gen_ai.response.model": "fake",
         "server.address": "127.0.0.1",
         "server.port": int(server.url.split(":")[2].split("/")[0]),

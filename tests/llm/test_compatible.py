@@ -224,3 +224,79 @@ async def test_ollama_gets_nothing_that_was_meant_for_openai_or_a_proxy(monkeypa
 async def test_ollama_says_how_to_get_a_model():
     failure = await failure_of(OLLAMA.reply_to(error(404, "model 'qwen3:8b' not found")))
     assert "run `ollama pull qwen3:8b`" in str(failure)
+
+
+async def answer_to(response, name=CHAT.name, **options):
+    with FakeOpenAI(response) as server:
+        return await load_model(name, base_url=server.url, **options).complete(HELLO, [NOW])
+
+
+async def test_a_full_context_is_recognised_in_each_servers_words():
+    wordings = [
+        "The input token count (1196265) exceeds the maximum number of tokens allowed (1048575).",
+        "This model's maximum prompt length is 131072 but the request contains 537812 tokens.",
+        "The number of tokens to keep from the initial prompt is greater than the context length.",
+        "Input is too long for requested model.",
+        "Your request exceeded model token limit: 262144 (requested: 291351)",
+        "the prompt is longer than the context length currently available to the model",
+        "Your input exceeds the context window of this model.",
+        "Input tokens exceed the configured limit of 272000 tokens.",
+        "Please reduce the length of the messages or completion.",
+        "The input (9000 tokens) is longer than the model's context length (8192 tokens).",
+        "prompt token count of 9000 exceeds the limit of 8192",
+        "invalid params, context window exceeds limit",
+        "Input length 9000 exceeds the maximum allowed input length of 8192 tokens.",
+        "input length and `max_tokens` exceed context limit: 190000 + 20000 > 200000",
+        "Prompt exceeds max length",
+    ]
+    others = [(429, "Input tokens exceed the limit per minute"), (400, "max_tokens is too large")]
+    errors = [*(error(400, words) for words in wordings), *(error(*other) for other in others)]
+    with FakeOpenAI(*errors) as server:
+        kinds = [type(await failure_of(CHAT.model(server).complete(HELLO))) for _ in errors]
+    assert kinds == [ChainTooLong] * len(wordings) + [ModelUnavailable, ModelError]
+
+
+@pytest.mark.parametrize(
+    ("said", "seconds"),
+    [
+        ({"details": [{"@type": "google.rpc.RetryInfo", "retryDelay": "6s"}]}, 6),
+        ({"message": "Please try again in 1m2.5s."}, 62.5),
+        ({"message": "Please try again in 250ms."}, 0.25),
+    ],
+)
+async def test_a_delay_in_the_body_is_the_retry_delay(said, seconds):
+    failure = await failure_of(answer_to(Response(json.dumps([{"error": said}]), 429)))
+    assert failure.retry_after == seconds
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_what_groq_rejects_is_a_reply_to_correct_or_else_worth_a_retry(streamed):
+    def rejected(code, text):
+        body = {"error": {"type": "invalid_request_error", "code": code, "failed_generation": text}}
+        return answer_to(stream(body) if streamed else Response(json.dumps(body), 400))
+
+    reply = await rejected("tool_use_failed", '{"name": "now", "arguments": {"zone": 7}}')
+    assert [(bool(c.id), c.name, c.args) for c in reply.message.calls] == [
+        (True, "now", {"zone": 7})
+    ]
+    assert (await rejected("json_validate_failed", "{oops")).message.text == "{oops"
+    for code in "tool_use_failed", "output_parse_failed":
+        assert type(await failure_of(rejected(code, "<function=now{"))) is ModelUnavailable
+
+
+async def test_without_a_finish_reason_only_usage_that_comes_last_ends_a_reply():
+    usage, text = {"usage": {"prompt_tokens": 9, "completion_tokens": 5}}, chunk(content="4")
+    for last in {"choices": []}, chunk(content=""):
+        assert (await answer_to(stream(text, last | usage))).finish == "stop"
+    assert (await answer_to(stream(text, chunk() | usage), max_tokens=5)).finish == "length"
+    for running in [text | usage], [text | usage, chunk() | usage]:
+        assert "before it was complete" in str(await failure_of(answer_to(stream(*running))))
+
+
+async def test_mistral_gets_its_form_of_ids_and_its_order_of_roles():
+    with FakeOpenAI("ok") as server:
+        model = load_model("openai-chat:mistralai/Devstral-Small", base_url=server.url)
+        await model.complete(FOREIGN.user("And?"))
+    sent = server.requests[0]["messages"]
+    assert [m["role"] for m in sent] == ["user", "assistant", "tool", "assistant", "user"]
+    assert len(sent[2]["tool_call_id"]) == 9 and sent[2]["tool_call_id"].isalnum()

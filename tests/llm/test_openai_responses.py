@@ -58,6 +58,15 @@ async def test_reasoning_that_is_a_bare_id_or_has_nothing_after_it_stays_out(ite
     assert sent == [{"type": "message", "role": "assistant", "content": "Hi"}]
 
 
+async def test_plain_reasoning_goes_back():
+    plain = BARE | {"content": [{"type": "reasoning_text", "text": "Hm."}]}
+    with FakeResponses(events(done(plain), done(message("Hi", id="m")), ending()), "ok") as server:
+        server.check = lambda body: None  # OpenAI's own reasoning is never plain.
+        model = RESPONSES.model(server)
+        await model.complete(HELLO.after(await model.complete(HELLO)).user("And?"))
+    assert server.requests[1]["input"][1] == plain
+
+
 def two_messages(answer):
     first, second = (
         message("One moment.", phase="commentary"),

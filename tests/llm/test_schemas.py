@@ -1,17 +1,23 @@
 """A schema's strict form keeps its meaning, or there is none."""
 
 import copy
+import json
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Literal
 from uuid import UUID, uuid4
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jsonschema import Draft202012Validator
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
+from clickpen.functions import to_text
+from clickpen.llm import Tool
 from clickpen.llm.local.prompt import outline_schema
 from clickpen.llm.output import parser_for
-from clickpen.llm.providers.schemas import ANTHROPIC, OPENAI, strict
+from clickpen.llm.providers.schemas import ANTHROPIC, OPENAI, for_tool, inlined, strict
 
 
 class Size(Enum):
@@ -107,3 +113,52 @@ def test_a_schema_that_would_lose_values_or_pass_a_limit_has_no_strict_form(case
 )
 def test_an_outline_shows_a_small_model_the_shape_and_the_descriptions(hint, shown):
     assert outline_schema(parser_for(hint).schema.json) == shown
+
+
+# Each example is a type and a value of it.
+typed_values = st.recursive(
+    st.sampled_from([(int, 1), (str, "a"), (Any, None), (Size, Size.SMALL), (Tree, Tree([]))]),
+    lambda inner: st.one_of(
+        inner.map(lambda one: (list[one[0]], [one[1]])),
+        inner.map(lambda one: (dict[str, one[0]], {"items": one[1]})),
+        inner.map(lambda one: (one[0] | None, one[1])),
+        st.lists(inner, max_size=3).map(
+            lambda each: (tuple[tuple(hint for hint, _ in each)], [value for _, value in each])
+        ),
+    ),
+    max_leaves=5,
+)
+
+
+def lacks_items(node):
+    if isinstance(node, dict):
+        bare = node.get("type") == "array" and not isinstance(node.get("items"), dict)
+        return bare or lacks_items([*node.values()])
+    return isinstance(node, list) and any(map(lacks_items, node))
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(typed_values)
+def test_a_tools_schema_has_items_on_every_array_and_loses_no_value(example):
+    def take(items): ...
+
+    take.__annotations__["items"], value = example
+    schema = Tool(take).parameters
+    before = copy.deepcopy(schema)
+    for sent in for_tool(schema), inlined(for_tool(schema)):
+        assert not lacks_items(sent)
+        Draft202012Validator(sent).validate(json.loads(to_text({"items": value})))
+    assert schema == before
+
+
+@pytest.mark.parametrize("keyword", ["oneOf", "anyOf", "allOf"])
+def test_a_union_at_a_tools_root_becomes_properties_and_a_description(keyword):
+    pair = {"type": "array", "items": [{"type": "number"}] * 2, "additionalItems": False}
+    by_place = {"properties": {"by": {"const": "place"}, "at": pair}, "required": ["at"]}
+    branches = [{"properties": {"by": {"const": "id"}}}, {"$ref": "#/definitions/ByPlace"}]
+    sent = for_tool({"type": "object", keyword: branches, "definitions": {"ByPlace": by_place}})
+    Draft202012Validator.check_schema(sent)
+    assert keyword not in sent and json.dumps(branches) in sent["description"]
+    assert sent["properties"]["by"] == {"anyOf": [{"const": "id"}, {"const": "place"}]}
+    assert sent["properties"]["at"]["items"] == {"type": "number"}
+    assert sent["properties"]["at"]["maxItems"] == 2

@@ -68,6 +68,8 @@ def reply_attributes(model: Model, reply: Reply, content: bool) -> dict[str, Any
         "gen_ai.usage.input_tokens": reply.usage.input_tokens,
         "gen_ai.usage.output_tokens": reply.usage.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": reply.usage.cached_tokens,
+        # The conventions have had both names, and backends read one or the other.
+        "gen_ai.usage.cache_write.input_tokens": reply.usage.cache_write_tokens,
         "gen_ai.usage.cache_creation.input_tokens": reply.usage.cache_write_tokens,
     }
     label = model_label(model)

@@ -93,6 +93,9 @@ class OtelTracer:
             span.set_attributes(genai.reply_attributes(model, reply, content))
             return reply
 
+    def responding(self, id: str) -> None:
+        trace.get_current_span().set_attribute("gen_ai.response.id", encodable(id))
+
     async def tool(self, name: str, arguments: str, work: Callable[[], Awaitable[T]]) -> T:
         current = _CURRENT_TASK.get()
         id = current.call.id if current.call and current.call.name == name else ""

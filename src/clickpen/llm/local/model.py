@@ -158,7 +158,8 @@ class LocalModel(Model):
         if isinstance(choice, Tool):  # llama.cpp takes no name as its `tool_choice`.
             allowed, choice, options = [choice], "required", options | {"tool_choice": "required"}
         if server.native_tools:
-            return await send(chain, [*map(tool_definition, allowed)], options, on_text)
+            definitions = [tool_definition(tool, exact=True) for tool in allowed]
+            return await send(chain, definitions, options, on_text)
         rendered = self.prompt.render(chain, tools).prefill(chain.opening)
         if not tools:
             return await send(rendered, (), options, on_text)

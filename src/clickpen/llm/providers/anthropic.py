@@ -244,7 +244,7 @@ def _tool_definition(tool: Tool) -> Json:
     if isinstance(tool, HostedTool):
         return tool.definition
     description = {"description": tool.description} if tool.description else {}
-    return {"name": tool.name, **description, "input_schema": tool.parameters}
+    return {"name": tool.name, **description, "input_schema": schemas.for_tool(tool.parameters)}
 
 
 class _PartialBlock:

@@ -4,10 +4,12 @@ The SDKs validate nothing and compatible servers deviate from the formats, so ev
 checked. A reply that is not understood is refused, never guessed at.
 """
 
+import json
 from collections.abc import Sequence, Set
+from contextlib import suppress
 from typing import Literal, Protocol, TypeAlias, TypeVar
 
-from clickpen.llm.messages import Reply, ToolCall
+from clickpen.llm.messages import Assistant, Reply, ToolCall
 from clickpen.llm.providers.encoding import unused_id
 
 MAX_CALLS = 256
@@ -58,6 +60,33 @@ def model_names(source: object) -> tuple[str, ...]:
     """Return the model that a response names, in the form of `Usage.models`."""
     name = source.get("model") if isinstance(source, dict) else None
     return (join_text([name]),) if name and isinstance(name, str) else ()
+
+
+def response_id(chunk: object) -> str:
+    """Return the id of the response, if this chunk of any protocol has it."""
+    match chunk:
+        case {"message": {"id": str(id)}} | {"response": {"id": str(id)}} | {"id": str(id)}:
+            return id
+    return ""
+
+
+def rejected_reply(body: object) -> Reply | None:
+    """Return the reply inside an error from Groq, which checks a model's output itself.
+
+    Our own check then tells the model what was wrong. `Model.complete` gives a call its id.
+    """
+    match body:
+        case {"error": dict(inner)}:
+            return rejected_reply(inner)
+        case {"code": "json_validate_failed", "failed_generation": str(text)} if text.strip():
+            return Reply(Assistant(join_text([text])))
+        case {"code": "tool_use_failed", "failed_generation": str(text)}:
+            with suppress(ValueError, RecursionError):
+                match json.loads(text):
+                    case {"name": str(name), "arguments": dict(arguments)} if name:
+                        call = ToolCall("", join_text([name]), json.dumps(arguments))
+                        return Reply(Assistant(calls=(call,)))
+    return None
 
 
 def join_text(pieces: Sequence[str]) -> str:

@@ -40,6 +40,8 @@ CHAT = ServiceConfig(
 # A server's quirks are recognised by the model's name, which stays the same behind a gateway.
 _GEMINI = re.compile(r"(?:models/|google/)?gemini-")
 _DEEPSEEK = re.compile(r"deepseek-(?!r1)[^:]*$")  # DeepSeek's own service uses these names.
+_MISTRAL = re.compile(r"(?:code|dev|magi|mini|mi)stral|(?:mi|pi|vo)xtral", re.IGNORECASE)
+_MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 _PLACEHOLDER_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 _PROVIDER = "openai-chat"
@@ -113,9 +115,13 @@ def response_format(schema: Schema, *, strict: bool = False) -> Json:
     return {"response_format": {"type": "json_schema", "json_schema": spec}}
 
 
-def tool_definition(tool: Tool, *, inline: bool = False) -> Json:
-    """Describe a tool. It is not strict, so that its defaults and mappings keep their meaning."""
-    parameters = schemas.inlined(tool.parameters) if inline else tool.parameters
+def tool_definition(tool: Tool, *, inline: bool = False, exact: bool = False) -> Json:
+    """Describe a tool. It is not strict, so that its defaults and mappings keep their meaning.
+
+    `exact` leaves the schema as it is, for a server that takes any and makes a grammar of it.
+    """
+    parameters = tool.parameters if exact else schemas.for_tool(tool.parameters)
+    parameters = schemas.inlined(parameters) if inline else parameters
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
 
@@ -139,10 +145,16 @@ async def send_chat(
 
     start = Fingerprint(chain.system or "", sorted(tools, key=lambda t: t["function"]["name"]))
     encoded, unsent = EncodedMessages.for_chain(chain, media, label, start, origin, own_native)
+    is_mistral, last_role = _MISTRAL.search(name), ""
     for message, entry in openai_dicts.to_dicts(unsent):
         if isinstance(message, Assistant):
             _restore_native(entry, message, own_native(message), str(encoded.fingerprint))
             _add_placeholders(entry, name)
+        if is_mistral:
+            _use_mistral_ids(entry)
+            if (last_role, entry["role"]) == ("tool", "user"):  # Mistral refuses this order.
+                encoded.items.append(encode_json({"role": "assistant", "content": encoding.EMPTY}))
+            last_role = entry["role"]
         encoded.fingerprint.add(entry)
         encoded.items.append(encode_json(entry))
     messages = [encode_json({"role": "system", "content": chain.system})] if chain.system else []
@@ -151,7 +163,8 @@ async def send_chat(
         messages.append(encode_json({"role": "assistant", "content": chain.opening}))
     fields = {"model": name, "messages": json_array(messages), "tools": tools}
     body = request_body(fields, {"stream_options": {"include_usage": True}}, options)
-    builder = ChatReplyBuilder(encoded.used_ids, origin, str(encoded.fingerprint))
+    limit = body.get("max_completion_tokens") or body.get("max_tokens")
+    builder = ChatReplyBuilder(encoded.used_ids, origin, str(encoded.fingerprint), limit)
     reply = await endpoint.send(body, builder, on_text)
     encoded.release(chain, reply)
     return reply
@@ -178,6 +191,13 @@ def _add_placeholders(entry: Json, name: str) -> None:
         entry["tool_calls"][0].setdefault("extra_content", _PLACEHOLDER_SIGNATURE)
 
 
+def _use_mistral_ids(entry: Json) -> None:
+    """Replace each id that is not nine letters and digits with a hash of it."""
+    for holder, key in (entry, "tool_call_id"), *((c, "id") for c in entry.get("tool_calls", ())):
+        if key in holder and not _MISTRAL_ID.fullmatch(holder[key]):
+            holder[key] = str(Fingerprint(holder[key]))[:9]
+
+
 @dataclasses.dataclass(slots=True)
 class _PartialCall:
     id: str = ""
@@ -187,13 +207,20 @@ class _PartialCall:
 
 
 class ChatReplyBuilder:
-    """`origin` identifies the model, and `fingerprint` covers the request that it was sent."""
+    """`origin` identifies the model, and `fingerprint` covers the request that it was sent.
+
+    `limit` is the request's limit on output tokens.
+    """
 
     description, required_field = "a chat completion", "choices"
 
-    def __init__(self, used_ids: Set[str], origin: str, fingerprint: str) -> None:
+    def __init__(
+        self, used_ids: Set[str], origin: str, fingerprint: str, limit: object = None
+    ) -> None:
         self._used_ids, self._origin, self._fingerprint = used_ids, origin, fingerprint
+        self._limit = limit
         self._reason = ""
+        self._counted_last = False  # True if the only chunk with usage came after all the rest
         self._text: list[str] = []
         self._refused = False
         self._calls: list[_PartialCall] = []
@@ -205,7 +232,10 @@ class ChatReplyBuilder:
         self._models: tuple[str, ...] = ()
 
     def add(self, chunk: object) -> str:
-        self._counts = field(chunk, "usage", dict) or self._counts
+        counts = field(chunk, "usage", dict)
+        has_output = field(counts, "completion_tokens", int) > 0
+        self._counted_last = has_output and not self._counts.get("completion_tokens")
+        self._counts = counts or self._counts
         self._models = self._models or decoding.model_names(chunk)
         if field(chunk, "object", str) == "error":  # Older versions of vLLM do this.
             raise decoding.InBandError(chunk)
@@ -218,6 +248,8 @@ class ChatReplyBuilder:
             raise decoding.InBandError(choices[0]["error"])
         delta = field(choices[0], "delta", dict) or field(choices[0], "message", dict)
         self._reason = field(choices[0], "finish_reason", str) or self._reason
+        if "delta" in choices[0] and any(v for name, v in delta.items() if name != "role"):
+            self._counted_last = False  # A server may count as it goes.
         if legacy := field(delta, "function_call", dict):
             self._add_fragment({"index": 0, "function": legacy})
         seen: list[_PartialCall] = []
@@ -277,6 +309,9 @@ class ChatReplyBuilder:
 
     def reply(self) -> Reply:
         reason = self._reason.partition(":")[0]  # Gemini adds its own reason after a colon.
+        if not reason and self._counted_last:  # Snowflake Cortex gives no reason.
+            output = self._counts["completion_tokens"]
+            reason = "length" if isinstance(self._limit, int) and output >= self._limit else "stop"
         if not reason:
             raise IncompleteReply("ended its reply before it was complete")
         if reason in _ABORT_REASONS:

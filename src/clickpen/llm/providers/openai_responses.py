@@ -282,7 +282,7 @@ class ResponsesReplyBuilder:
             layout.pop()
         reasoning = [item for item in layout if item["type"] == "reasoning"]
         hosted = any(item["type"] in _HOSTED_ITEMS or "cited" in item for item in layout)
-        usable = (hosted or reasoning) and all(item.get("encrypted_content") for item in reasoning)
+        usable = (hosted or reasoning) and all(map(_stands_alone, reasoning))
         if usable or hosted or any("phase" in item for item in layout):
             origin = self._origin if usable else None
             parts = {"origin": origin, "seal": encoding.content_hash(message), "items": layout}
@@ -342,6 +342,11 @@ class ResponsesReplyBuilder:
                 entry["span"] = [len(text) - len(piece), len(text)]
             layout.append(entry)
         return text, calls, layout
+
+
+def _stands_alone(reasoning: Json) -> bool:
+    """Return True unless the item only refers to reasoning that the server has not stored."""
+    return bool(reasoning.get("encrypted_content") or reasoning.get("content"))
 
 
 def _message_text(message: Json) -> str:

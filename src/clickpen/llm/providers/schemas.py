@@ -16,6 +16,10 @@ _FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6"
 _UNSUPPORTED_KEYWORDS = {"additionalProperties", "allOf", "not", "patternProperties", "prefixItems"}
 _KEPT_KEYWORDS = {"const", "description", "enum", "type"}
 _DROPPED_KEYWORDS = {"$defs", "discriminator", "required", "title"}
+_COMBINATORS = ("allOf", "anyOf", "oneOf")
+_NOT_AT_ROOT = {*_COMBINATORS, "$ref", "const", "enum", "not"}
+_SUBSCHEMAS = {*_COMBINATORS, "additionalProperties", "else", "items", "prefixItems", "then"}
+_NAMED_SUBSCHEMAS = {"$defs", "definitions", "patternProperties", "properties"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,3 +162,64 @@ def inlined(schema: Json) -> Json:
 
 def _target(reference: Json) -> str:
     return str(reference["$ref"]).removeprefix("#/$defs/")
+
+
+def for_tool(schema: Json) -> Json:
+    """Rewrite a tool's schema so that no provider refuses it. It allows every value that it did.
+
+    OpenAI and Anthropic take only a plain object at the root, and OpenAI wants `items` on every
+    array. What the root loses is shown in its description, and the tool's own check enforces it.
+    """
+    if moved := {key: value for key, value in schema.items() if key in _NOT_AT_ROOT}:
+        note = f"The arguments must also fit: {json.dumps(moved, ensure_ascii=False)}"
+        properties = _branch_properties(schema, schema, ()) | schema.get("properties", {})
+        schema = {key: value for key, value in schema.items() if key not in moved}
+        schema.pop("unevaluatedProperties", None)
+        description = f"{schema.get('description', '')} {note}".strip()
+        schema |= {"properties": properties, "description": description}
+    result: Json = _with_items(schema)
+    return result
+
+
+def _branch_properties(node: Any, root: Json, seen: tuple[str, ...]) -> Json:
+    """Return the properties of a schema's branches. One that they disagree on becomes a union."""
+    if not isinstance(node, dict):
+        return {}
+    branches = [branch for key in _COMBINATORS for branch in node.get(key, ())]
+    if (reference := str(node.get("$ref", ""))) and reference not in seen:
+        section, _, name = reference.removeprefix("#/").partition("/")
+        branches.append(root.get(section, {}).get(name))
+        seen = (*seen, reference)
+    forms: dict[str, list[Any]] = {}
+    for found in node.get("properties", {}), *(_branch_properties(b, root, seen) for b in branches):
+        for name, form in found.items():
+            if form not in forms.setdefault(name, []):
+                forms[name].append(form)
+    return {name: each[0] if len(each) == 1 else {"anyOf": each} for name, each in forms.items()}
+
+
+def _with_items(node: Any) -> Any:
+    if isinstance(node, list):
+        return [*map(_with_items, node)]
+    if not isinstance(node, dict):
+        return node
+    node = dict(node)
+    if isinstance(node.get("items"), list):  # Anthropic refuses this older form of a tuple.
+        node["prefixItems"], node["items"] = node["items"], node.pop("additionalItems", True)
+    for key in node.keys() & _SUBSCHEMAS:
+        node[key] = _with_items(node[key])
+    for key in node.keys() & _NAMED_SUBSCHEMAS:
+        if isinstance(node[key], dict):
+            node[key] = {name: _with_items(child) for name, child in node[key].items()}
+    kind = node.get("type")
+    is_array = kind == "array" or (isinstance(kind, list) and "array" in kind)
+    if is_array and not isinstance(node.get("items"), dict):
+        prefix = node.get("prefixItems", [])
+        if node.get("items") is False:
+            node["maxItems"] = len(prefix)
+        node["items"] = {}
+        # Some servers read only `items`, so it repeats the types of a tuple that has no others.
+        if prefix and node.get("maxItems") == len(prefix):
+            forms = [form for index, form in enumerate(prefix) if form not in prefix[:index]]
+            node["items"] = forms[0] if len(forms) == 1 else {"anyOf": forms}
+    return node

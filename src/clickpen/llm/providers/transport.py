@@ -24,6 +24,7 @@ from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 import httpx2
 
+from clickpen import tracing
 from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.messages import Reply
 from clickpen.llm.model import OnText
@@ -33,6 +34,8 @@ from clickpen.llm.providers.decoding import (
     IncompleteReply,
     MalformedReply,
     ReplyBuilder,
+    rejected_reply,
+    response_id,
 )
 from clickpen.llm.providers.encoding import json_object
 from clickpen.llm.providers.http_model import ServiceConfig
@@ -60,6 +63,19 @@ _PERMANENT = re.compile(
 _TOO_LONG = re.compile(
     "context_length_exceeded|exceed_context_size|maximum context length|prompt is too long"
 )
+# These are looser, so they do not apply to a rate limit, which also speaks of tokens.
+_LIKELY_TOO_LONG = re.compile(
+    r"(exceed\w*|(greater|larger|longer) than) .{0,40}context.(length|limit|size|window)"
+    r"|context.(length|limit|size|window).(exceed|is full)|configured context size"
+    r"|(input|prompt)( is)? too long|maximum prompt length|model token limit"
+    r"|(input|prompt) (length|tokens?|token count)\b.{0,20} exceeds?\b|prompt exceeds max"
+    r"|reduce the length of the messages",
+    re.IGNORECASE,
+)
+_MODELS_SLIP = re.compile("tool_use_failed|json_validate_failed|output_parse_failed")
+_BODY_DELAY = re.compile(
+    r"(?:retryDelay\W{1,8}|(?:retry|try again) in )(?:(\d{1,4})m)?([\d.]{1,20})(m?s)\b"
+)
 _OVER_LIMIT = re.compile(r"Limit (\d{1,18}), Requested (\d{1,18})")
 _NO_IMAGES = re.compile(  # Its status is 500.
     "image input is not supported|not support multimodal|missing data required for image input"
@@ -82,7 +98,7 @@ class Endpoint:
         errors = ErrorTranslator(
             self._service, self._url, self._key, self._user_client, body["model"]
         )
-        timer = None
+        timer, tracer = None, tracing.tracer
         try:
             async with AsyncExitStack() as stack:
                 try:
@@ -93,6 +109,9 @@ class Endpoint:
                 chunks = self._chunks(client, body, builder, errors, timer)
                 async with timer.timeout, aclosing(chunks):
                     async for chunk in chunks:
+                        if tracer and (id := response_id(chunk)):
+                            tracer.responding(id)
+                            tracer = None
                         if (text := builder.add(chunk)) and on_text:
                             on_text(text)
                         if text or not _is_keep_alive(chunk):
@@ -112,6 +131,8 @@ class Endpoint:
                 # If the reply had finished, a lost connection costs only the usage counts.
                 with suppress(IncompleteReply, MalformedReply):
                     return builder.reply()
+            if rejected := rejected_reply(getattr(failed.args[0], "body", None)):
+                return rejected
             failure = errors.from_exception(failed.args[0], self._sdk)
         except InBandError as error:
             failure = errors.from_response(None, error.args[0], {})
@@ -301,7 +322,9 @@ class ErrorTranslator:
         if advice := self._advice(status, labels, message):
             error_type = ChainTooLong if advice == _SHORTEN else ModelError
             return error_type(f"{summary}: {advice}")
-        if (should_retry := headers.get("x-should-retry")) in ("true", "false"):
+        if _MODELS_SLIP.search(labels):  # The next sample may be sound.
+            retryable = True
+        elif (should_retry := headers.get("x-should-retry")) in ("true", "false"):
             retryable = should_retry == "true"
         elif status:
             retryable = status in (408, 409, 429) or status >= 500
@@ -313,7 +336,7 @@ class ErrorTranslator:
             # No wait helps a request that is larger than the whole limit, but a fallback may.
             is_outsize = is_rate_limit and sizes is not None and int(sizes[2]) > int(sizes[1])
             advice = "shorten the chain, or lower max_tokens" if is_outsize else "try again later"
-            error = ModelUnavailable(f"{summary}: {advice}", _retry_after(headers))
+            error = ModelUnavailable(f"{summary}: {advice}", _retry_after(headers, body))
             if is_rate_limit:
                 error._is_rate_limit = not is_outsize
             return error
@@ -324,6 +347,8 @@ class ErrorTranslator:
         if status == 402 or _NO_QUOTA.search(labels):
             return "check the account's plan and billing"
         if status == 413 or _TOO_LONG.search(f"{labels} {message}"):
+            return _SHORTEN
+        if status != 429 and not _RATE_LIMIT.search(labels) and _LIKELY_TOO_LONG.search(message):
             return _SHORTEN
         if _NO_IMAGES.search(message):
             return "use a model that takes images"
@@ -372,14 +397,23 @@ def _parse_error_body(body: object) -> tuple[str, str, str]:
     return code, f"{code} {body.get('type')}", str(message or "")
 
 
-def _retry_after(headers: Mapping[str, str]) -> float | None:
+def _retry_after(headers: Mapping[str, str], body: object) -> float | None:
     parsers: list[Callable[[], float]] = [
         lambda: float(headers["retry-after-ms"]) / 1000,
         lambda: float(headers["retry-after"]),
         lambda: max(0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()),
+        lambda: _delay_in(str(body)),
     ]
     for parse in parsers:
         with suppress(KeyError, ValueError, OverflowError):
             if 0 <= (seconds := parse()) < math.inf:
                 return seconds
     return None
+
+
+def _delay_in(body: str) -> float:
+    """Return the delay in an error's body. Gemini has no header for it, and nor has a stream."""
+    if not (found := _BODY_DELAY.search(body)):
+        raise ValueError
+    minutes, number, unit = found.groups()
+    return 60 * int(minutes or 0) + float(number) / (1000 if unit == "ms" else 1)
