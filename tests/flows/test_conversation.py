@@ -22,6 +22,7 @@ from clickpen import (
 )
 from clickpen.flows import Answered, Block, Blocked, ByPattern, CancelTurn, Critique, Rewrite
 from clickpen.llm import ChainTooLong, Image, ModelError, ModelUnavailable, Usage, User
+from clickpen.llm.errors import UNKNOWN_CAUSE
 from clickpen.runtime import Emitted, Overloaded
 from clickpen.testing import ScriptedModel
 from tests.flows.shop import Obedient, Shop, World, now, results, texts
@@ -306,6 +307,22 @@ async def test_chain_that_outgrows_the_model_is_summarised_whatever_its_size():
         got = await overlap(world.ref, LONG, LONG, LONG, LONG)
         assert (got[:2], type(got[2]), got[3]) == ([LONG] * 2, ChainTooLong, LONG)
         assert texts(await world.chain())[0].endswith("They met.")
+
+
+async def test_a_refusal_in_unknown_words_does_not_break_every_later_turn():
+    class Small(Obedient):
+        async def request(self, chain, *rest):
+            if len(str(chain)) > 8000 or chain[-1].text == "odd":
+                raise ModelError(f"the server answered 400 (no): {UNKNOWN_CAUSE}")
+            return await super().request(chain, *rest)
+
+    writer, picture = ScriptedModel("They met."), User("odd", (Image(b"x", "image/png"),))
+    async with talking(Answer(Small()), model=writer) as world:
+        got = await overlap(world.ref, LONG, "odd", LONG * 12, picture)
+        assert [type(each) for each in got] == [str, ModelError, str, ModelError]
+        assert not writer.chains  # A short chain, or a file, has another likely cause.
+        got = await overlap(world.ref, LONG, LONG)
+        assert (type(got[0]), got[1], len(writer.chains)) == (ModelError, LONG, 1)
 
 
 async def test_typed_output_is_the_reply_and_the_result():

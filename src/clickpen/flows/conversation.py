@@ -49,13 +49,14 @@ from clickpen.flows.request import ModelRequest, SummaryModel
 from clickpen.flows.summary import chain_tokens
 from clickpen.flows.wrapper import as_model, check_flow, gets_text, input_for
 from clickpen.llm.chain import Chain
-from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
+from clickpen.llm.errors import UNKNOWN_CAUSE, ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.messages import Assistant, Reply, Usage, User
 from clickpen.llm.model import SUMMARY, SUMMARY_LEAD, Model
 from clickpen.llm.output import represent
 
 MidTurn = Literal["queue", "steer", "interrupt", "refuse"]
 
+FITS_ANY_CONTEXT = 2_000  # tokens: half of the smallest context in common use
 SUMMARY_SECONDS = 300  # Messages wait while a summary is written, so it needs a timeout.
 
 
@@ -288,8 +289,9 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
         self, data: ConversationData, chain: Chain, error: Exception | None = None
     ) -> Next[ConversationData]:
         answers = _answer_all(data.taken, None if error else data.output, error)
+        # Without a summary, later turns would fail too.
+        too_long = isinstance(error, ChainTooLong) or _may_be_too_long(error, chain, data.taken)
         data = replace(data, chain=chain, asked=chain, taken=())
-        too_long = isinstance(error, ChainTooLong)  # Without a summary, later turns would fail too.
         if (
             self.model
             and self.summarize_at
@@ -308,6 +310,14 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
 
     def _go_idle(self, data: ConversationData, *actions: Action) -> Next[ConversationData]:
         return goto(self.idle, *actions, state_timeout(self.idle_timeout), data=data)
+
+
+def _may_be_too_long(error: Exception | None, chain: Chain, taken: Sequence[UserMessage]) -> bool:
+    """Return True if the chain's size is the likely cause of a refusal that names no known one."""
+    if not (isinstance(error, ModelError) and str(error).endswith(UNKNOWN_CAUSE)):
+        return False
+    has_files = any(item.message.attachments for item in taken)
+    return not has_files and chain_tokens(chain) > FITS_ANY_CONTEXT
 
 
 def _user_message(event: Event) -> UserMessage | None:

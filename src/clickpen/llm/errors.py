@@ -3,6 +3,9 @@
 from clickpen.core.errors import reduce_error
 from clickpen.extras import missing_extra_message
 
+# This ends the message of a refusal whose cause is unknown. A message is kept by every store.
+UNKNOWN_CAUSE = "check the model's options, the tools and the chain"
+
 
 class ModelError(Exception):
     """A request failed, and would fail again."""

@@ -25,7 +25,7 @@ from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 import httpx2
 
 from clickpen import tracing
-from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
+from clickpen.llm.errors import UNKNOWN_CAUSE, ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.messages import Reply
 from clickpen.llm.model import OnText
 from clickpen.llm.providers.connections import pools
@@ -72,6 +72,7 @@ _LIKELY_TOO_LONG = re.compile(
     r"|reduce the length of the messages",
     re.IGNORECASE,
 )
+_FILTERED = re.compile("content_filter|content_policy|invalid_prompt")
 _MODELS_SLIP = re.compile("tool_use_failed|json_validate_failed|output_parse_failed")
 _BODY_DELAY = re.compile(
     r"(?:retryDelay\W{1,8}|(?:retry|try again) in )(?:(\d{1,4})m)?([\d.]{1,20})(m?s)\b"
@@ -340,7 +341,7 @@ class ErrorTranslator:
             if is_rate_limit:
                 error._is_rate_limit = not is_outsize
             return error
-        return ModelError(f"{summary}: check the model's options, the tools and the chain")
+        return ModelError(f"{summary}: {UNKNOWN_CAUSE}")
 
     def _advice(self, status: int | None, labels: str, message: str) -> str | None:
         """Return advice if the error is known to be permanent."""
@@ -363,6 +364,8 @@ class ErrorTranslator:
             return f"name the model openai:{self._model}"
         if status in (400, 422) and "tool_choice" in message:
             return "the model may be unable to force a tool: drop tool_choice, and ask in words"
+        if status in (400, None) and _FILTERED.search(labels):
+            return "check the message, which a content filter refused"
         if status in (404, 405):
             return self._service.if_not_found.replace("{model}", self._model)
         return None
