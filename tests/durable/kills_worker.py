@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import threading
 
 from clickpen import Runtime
 from clickpen.core.errors import Suspended
@@ -98,6 +99,7 @@ async def worker_pool(journal, fault=None):
 class _Server:
     def __init__(self, journal):
         self._journal, self._trap, self._writes = journal, None, set()
+        self._renewing = threading.Lock()
 
     async def open(self, store, **options):
         self._runtime = await Runtime(store=store, machines=[desk, tally], **options).__aenter__()
@@ -130,7 +132,10 @@ class _Server:
     def reach(self, moment):
         if (trap := self._trap) and trap[0] == moment and next(trap[1]) == trap[2]:
             self._journal.write("trap", moment=moment)
-            signal.raise_signal(trap[3])
+            # Frozen in a renewal, it would hold SQLite's lock, which is another moment's test.
+            outside = trap[3] == signal.SIGSTOP and not moment.endswith("is written")
+            with self._renewing if outside else contextlib.nullcontext():
+                signal.raise_signal(trap[3])
 
     def watch_for_moments(self):
         write, transact, commit = self._journal.write, DbThread._transact, Connection.commit
@@ -139,11 +144,17 @@ class _Server:
             write(what, **facts)
             self.reach(f"work {what}s")
 
+        def is_renewal():
+            return threading.current_thread().name == "clickpen lease"
+
         def at(stage):
-            for what in self._writes:
+            for what in () if is_renewal() else self._writes:
                 self.reach(f"{what} {stage}")
 
         def transacting(db_thread, jobs):
+            if is_renewal():
+                with self._renewing:
+                    return transact(db_thread, jobs)
             self._writes = {WRITES[job.work] for job in jobs if job.work in WRITES}
             at("waits")
             return transact(db_thread, jobs)

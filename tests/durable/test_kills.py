@@ -155,7 +155,8 @@ async def test_nor_does_it_start_the_tasks_of_a_first_step(store, monkeypatch):
 
     async with Runtime(store=store, lease=LEASE) as runtime:
         sql(store, "INSERT INTO clickpen_workers VALUES ('w', 1e12)")
-        monkeypatch.setattr(Connection, "commit", commit_and_lose_the_run)
+        db = runtime.store._db_thread.db
+        monkeypatch.setattr(db, "commit", lambda: commit_and_lose_the_run(db))
         await runtime.spawn(Probe(None, lambda m: [task(m.work)], body=body))
         await until(lambda: not runtime._backend.host.processes)
     assert not started
