@@ -29,6 +29,7 @@ TOOLS = [
     {"name": "x" * 100},
     {"name": "odd", "inputSchema": {"type": "object", "properties": {"a": {"pattern": r"\p{L}"}}}},
 ]
+TASK_ONLY = {"name": "research", "inputSchema": AMOUNT, "execution": {"taskSupport": "required"}}
 
 
 def answer(request, folder, quirk=""):
@@ -39,6 +40,8 @@ def answer(request, folder, quirk=""):
     if request["method"] == "initialize":
         about = {"serverInfo": {"name": "depot", "version": "1"}, "capabilities": {"tools": {}}}
         return reply | {"result": about | {"protocolVersion": "2025-06-18"}}
+    if request["method"] == "tools/list" and quirk == "tasks":
+        return reply | {"result": {"tools": [TOOLS[0], TASK_ONLY]}}
     if request["method"] == "tools/list":
         at = int(params.get("cursor", 0))
         page = [{"inputSchema": {"type": "object"}} | each for each in TOOLS[at : at + 3]]

@@ -75,7 +75,7 @@ async def test_results_of_every_kind_become_text(depot):
     async with MCPTools(depot.command) as tools:
         mixed, data, failed, refused, garbled = await told(
             tools,
-            ("give", {"content": content, "structuredContent": {"said": "twice"}}),
+            ("give", {"content": content, "structuredContent": {"order": 7}}),
             ("give", {"content": [], "structuredContent": {"left": 3}}),
             ("give", {"content": content[:1], "isError": True}),
             ("refuse", {}),
@@ -88,11 +88,26 @@ async def test_results_of_every_kind_become_text(depot):
         "inside",
         "[file:///b.pdf, a file, 3 bytes: not shown, as it is not text]",
         "[a link to c: file:///c]",
+        '{"order":7}',
     ]
     assert (data.text, data.error) == ('{"left":3}', False)
     assert (failed.text, failed.error) == ("ToolError: Here:", True)
     assert (refused.text, refused.error) == ("ToolError: No such depot", True)
     assert UNKNOWN in garbled.text  # it has run, whatever it said
+
+
+async def test_structured_content_that_the_text_holds_is_not_said_twice(depot):
+    forms = [(['{"a": 1}'], {"a": 1}), (["hi"], {"result": "hi"}), (["1", "2"], {"result": [1, 2]})]
+    async with MCPTools(depot.command) as tools:
+        for texts, data in forms:
+            content = [{"type": "text", "text": text} for text in texts]
+            (result,) = await told(tools, ("give", {"content": content, "structuredContent": data}))
+            assert result.text.splitlines() == texts
+
+
+async def test_a_tool_that_runs_only_as_a_task_is_left_out(depot):
+    async with MCPTools([*depot.command, "tasks"]) as tools:
+        assert [each.name for each in tools] == ["pay"]
 
 
 async def test_images_and_pdfs_are_attached_if_a_provider_could_take_them(depot):

@@ -6,6 +6,7 @@ server's tool list is therefore read once, before the agent is created.
 
 import asyncio
 import hashlib
+import json
 import math
 import os
 import re
@@ -14,6 +15,7 @@ from base64 import b64decode
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import copy_context
 from typing import Any, Self, TypeVar
 
@@ -179,6 +181,8 @@ class MCPTools:
             self._make_tool(definition, names[definition.name])
             for definition in definitions
             if self._option_for("only", definition.name, True)
+            # The server refuses a plain call to such a tool.
+            and not (definition.execution and definition.execution.task_support == "required")
         ]
 
     def _make_tool(self, definition: types.Tool, name: str) -> Tool:
@@ -244,10 +248,20 @@ def _read_result(result: types.CallToolResult) -> ToolReturn:
             parts.append(attachment_label(file))
         else:
             parts.append(_block_text(block))
-    has_text = any(isinstance(block, types.TextContent) for block in result.content)
-    if result.structured_content is not None and not has_text:  # Any text would duplicate it.
+    texts = [block.text for block in result.content if isinstance(block, types.TextContent)]
+    if result.structured_content is not None and not _repeats(result.structured_content, texts):
         parts.append(to_text(result.structured_content))
     return ToolReturn("\n".join(parts), files)
+
+
+def _repeats(data: object, texts: list[str]) -> bool:
+    """Return True if the texts hold this data. The SDK wraps other than objects in `result`."""
+    values: list[object] = [*texts]
+    for index, text in enumerate(texts):
+        with suppress(ValueError, RecursionError):
+            values[index] = json.loads(text)
+    forms = [texts, values, *texts, *values]
+    return bool(texts) and any(data in (form, {"result": form}) for form in forms)
 
 
 def _attachment(block: types.ContentBlock) -> Image | Document | None:
