@@ -10,6 +10,7 @@ and the time stands still at NOW, because a rule reads no clock.
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import date, datetime, timedelta
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ from pydantic import BaseModel
 
 from clickpen import Conversation, Guardrail, ReAct, tool
 from clickpen.rules import Past, SendBack, rule
+from clickpen.testing import Scenario
 
 NOW = datetime(2024, 5, 15, 15)
 
@@ -218,3 +220,21 @@ SYSTEM = f"You look after an airline's reservations. It is now {NOW:%Y-%m-%d %H:
 agent = ReAct(tools=[get_reservation_details, *CHANGES, book_reservation], system=SYSTEM)
 guarded = Guardrail(agent, rules=rules)
 desk = Conversation(guarded)
+
+# The explorer makes up its own samples. These are added because the rules compare records.
+FLIGHT = {"flight_number": "CP202", "date": "2024-06-01"}
+TRIP = {"user_id": "ada", "origin": "OSL", "destination": "LIS", "flight_type": "one_way"}
+BOOKING = TRIP | {"cabin": "economy", "flights": [FLIGHT], "passengers": []}
+CERTIFICATE = {"payment_id": "certificate_1", "amount": 100}
+shown = [trip.model_copy(update={"reservation_id": "text"}) for trip in RESERVATIONS.values()]
+
+scenario = Scenario(
+    desk,
+    rules=rules,
+    reachable=[*CHANGES, book_reservation],
+    outcomes={"get_reservation_details": [*shown, LookupError("no such reservation")]},
+    arguments={
+        "book_reservation": [BOOKING | {"payment_methods": [CERTIFICATE] * n} for n in (1, 2)]
+    },
+)
+unguarded = replace(scenario, machine=Conversation(agent))

@@ -40,7 +40,7 @@ class Order(Machine[None, None, str]):
 
 
 class MendedOrder(Order):
-    """Waits to learn whether the charge went through, and if it did, pays it back."""
+    """Waits for the charge to end, and pays it back. A charge that fails may have gone through."""
 
     @state(to=["undoing"])
     def charging(self, event: Event, data: None) -> Next[None]:
@@ -49,7 +49,7 @@ class MendedOrder(Order):
     @state(to=["cancelling"])
     def undoing(self, event: Event, data: None) -> Next[None]:
         match event:
-            case Done(key="charge"):
+            case Done(key="charge") | Failed(key="charge"):
                 return keep(task(self.refund, idempotent=True))
             case Failed(key="refund"):
                 return self.stop("refund by hand")
@@ -59,7 +59,7 @@ class MendedOrder(Order):
 
 
 def cancelled_orders_cost_nothing(run: Situation) -> bool:
-    return run.outcome != Done("cancelled") or run.finished("charge") == run.finished("refund")
+    return run.outcome != Done("cancelled") or run.finished("charge") <= run.finished("refund")
 
 
 buggy = Scenario(Order(), invariants=[cancelled_orders_cost_nothing])

@@ -163,9 +163,9 @@ async def test_waiting_wakes_one_of_its_runs_and_counts_them_all(tmp_path, monke
 
 
 @linux
-async def test_explore_searches_as_far_as_it_is_asked():
-    found = await explore.search(100)
-    assert 100 <= found["situations"] < 150 < found["steps"]
+async def test_explore_says_whether_its_search_closed():
+    assert not (await explore.search(20, "ten-tools"))["complete"]
+    assert (await explore.search(explore.SIZE, "help-desk"))["complete"]
 
 
 @linux

@@ -6,16 +6,32 @@ import pytest
 pytestmark = pytest.mark.in_memory
 
 ROOT = Path(__file__).parents[2]
+README = (ROOT / "README.md").read_text("utf-8")
 RACE = ROOT / "examples/find_a_race.py"
 
 
 def test_a_finding_exits_1_with_the_trace_that_the_docs_show(cli):
     done = cli("check", f"{RACE}:buggy")
     assert done.returncode == 1
-    for page in ("README.md", "docs/explorer.md"):
-        (shown,) = re.findall(r"```text\n(invariant.*?)```", (ROOT / page).read_text("utf-8"), re.S)
-        assert done.stdout.startswith(shown)
+    page = (ROOT / "docs/explorer.md").read_text("utf-8")
+    (shown,) = re.findall(r"```text\n(invariant.*?)```", page, re.S)
+    assert done.stdout.startswith(shown)
     assert "explore(buggy, replay=steps).verify()" in done.stdout
+
+
+def test_the_readme_shows_a_rules_breach_and_the_complete_search_with_its_guard(cli):
+    shown = re.findall(r"\$ clickpen (check .*?)\n(.*?)\n(?=\n|```)", README, re.S)
+    assert [command.split(":")[1] for command, _ in shown] == ["unguarded", "guarded --complete"]
+    for status, (command, output) in zip((1, 0), shown, strict=True):
+        done = cli(*command.replace("examples", str(ROOT / "examples")).split())
+        assert done.returncode == status
+        assert " ".join(output.split()).removesuffix(" ...") in " ".join(done.stdout.split())
+
+
+def test_rules_can_be_given_beside_a_machine(cli):
+    file = ROOT / "examples/find_a_breach.py"
+    done = cli("check", f"{file}:agent", "--rules", f"{file}:not_after_the_web", "--ends")
+    assert (done.returncode, done.stdout[:30]) == (1, "rule: the rule not_after_the_w")
 
 
 def test_a_pass_exits_0_and_says_that_it_is_complete(cli):

@@ -170,13 +170,14 @@ def test_a_memory_that_cannot_start_empty_is_refused_when_the_agent_is_made(cls,
         ReAct(ScriptedModel(), tools=[read])
 
 
-def test_the_explorer_follows_the_memory_that_an_outcome_sets():
+def test_the_explorer_follows_the_memory_that_a_tool_may_set():
     def stays_empty(run):
         return not (run.data and run.data.chain.memory)
 
     agent = ReAct(ScriptedModel(), tools=[note], system=prompt)
     changed = {"note": [ToolReturn("noted", memory=Notes(("a",)))]}
-    assert not explore(agent, invariants=[stays_empty], walks=0).findings
+    assert not explore(agent, invariants=[stays_empty], outcomes={"note": ["ok"]}, walks=0).findings
+    assert explore(agent, invariants=[stays_empty], walks=0).findings
     assert explore(agent, invariants=[stays_empty], outcomes=changed, walks=0).findings
 
 

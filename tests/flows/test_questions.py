@@ -274,10 +274,10 @@ async def test_a_telling_that_fails_or_is_cut_off_is_repeated_with_its_key_while
         await world.ref.cast("refund 500; pay 1000")
         await world.restart()
         await asyncio.sleep(20)
-        assert (len(keys), len(set(keys))) == (6, 1)
+        assert (len(keys), len(set(keys))) == (5, 1)
         await world.ref.approve()
         await asyncio.sleep(50)
-    assert len(keys) == 6
+    assert len(keys) == 5
 
 
 async def test_the_approvals_of_a_machine_of_ones_own_are_told_too():

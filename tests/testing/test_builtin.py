@@ -132,15 +132,14 @@ def test_a_built_in_machine_passes_a_complete_search(name):
 
 @pytest.mark.parametrize("name", LARGE)
 def test_nested_flows_pass_as_far_as_there_is_time_for(name):
-    explore(LARGE[name], max_states=1500).verify()
+    explore(LARGE[name], max_states=1500, walks=20).verify()
 
 
 def test_the_support_desk_passes():
     desk = load_file(EXAMPLES / "support_desk.py")
-    explore(desk.desk, max_states=1500).verify()
-    report = explore(desk.routes["refunds"], max_messages=0, max_failures=0, max_states=1500)
-    report.verify()
-    assert "ReAct: calling_tools -> waiting" not in report.untaken
+    report = explore(desk.desk, rules=[desk.within_limit], reachable=[desk.refund], walks=20)
+    report.verify(complete=True)
+    assert "ReAct: calling_tools -> approving" not in report.untaken
 
 
 def walk(scenario, dice):

@@ -30,7 +30,7 @@ from clickpen import (
 from clickpen.core import InvalidMachine
 from clickpen.supervision import Name, Supervisor, Undelivered, monitor
 from clickpen.testing import Scenario, explore
-from clickpen.testing.explorer.outcomes import samples
+from clickpen.testing.explorer.samples import samples
 from tests.machines import OutOfStock, Probe, Question
 from tests.testing.bugs import BUGS, Auction, Billing, Get, Poller, Search, Upload, charged_once
 
@@ -78,7 +78,7 @@ def test_a_trace_reads_as_a_story():
         "   0. the run starts\n"
         "        Upload starts in sending\n"
         "        starts work\n"
-        "   1. the task work returns None\n"
+        "   1. the task work succeeds\n"
         "        Upload goes from sending to indexing\n"
         "        starts work\n"
         "   2. 60 s later, the timeout 'slow' of Upload fires\n"
@@ -132,7 +132,8 @@ def test_situations_that_differ_only_in_ids_and_clock_merge():
             return keep(task(m.flip, idempotent=True), data=None)
         return keep(state_timeout(7), data=m.now + 7)
 
-    report = explore(Resting(on, lambda m: [state_timeout(7)]), casts=[], max_failures=0)
+    machine = Resting(on, lambda m: [state_timeout(7)])
+    report = explore(machine, casts=[], max_failures=0, max_restarts=0)
     assert (report.findings, report.cut, report.states) == ((), None, 3)
 
 

@@ -5,15 +5,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from clickpen.cli.loading import load_machine, read_input
+from clickpen.cli.loading import load_machine, load_rules, read_input
 from clickpen.cli.output import CommandResult, WrongUsage
 from clickpen.cli.serve import ListenOptions, show_inspector
 from clickpen.cli.stores import with_store
+from clickpen.flows.rule import Rule
 from clickpen.testing import Scenario, explore
 
 
 def check_machine(
-    target: str, input: str | None, complete: bool, bounds: dict[str, int | None], port: int | None
+    target: str,
+    input: str | None,
+    complete: bool,
+    bounds: dict[str, int | None],
+    port: int | None,
+    rules: str | None = None,
 ) -> CommandResult:
     """Explore the target. With a `port`, serve any findings there before reporting them."""
     if port is not None:  # Import now, to fail on a missing extra before the search.
@@ -25,12 +31,17 @@ def check_machine(
         name += "()"
     if input is not None:
         options["input"] = read_input(machine, input)
+    shown = {key: repr(value) for key, value in options.items()}
+    if rules is not None:
+        given, shown["rules"] = load_rules(rules), rules.rpartition(":")[2]
+        options["rules"] = [given] if isinstance(given, Rule) else given
+        shown["rules"] = f"[{shown['rules']}]" if isinstance(given, Rule) else shown["rules"]
     try:
         scenario = Scenario(found, **options) if machine is found else replace(found, **options)
         report = explore(scenario)
-    except (TypeError, LookupError) as problem:
+    except (TypeError, LookupError, ValueError) as problem:
         raise WrongUsage(f"{problem}. For options, check a Scenario(machine, ...)") from None
-    arguments = ", ".join([name, *(f"{key}={value!r}" for key, value in options.items())])
+    arguments = ", ".join([name, *(f"{key}={value}" for key, value in shown.items())])
     if report.findings and port is not None:
         with tempfile.TemporaryDirectory(prefix="clickpen-") as folder:
             path = str(Path(folder, "findings.db"))

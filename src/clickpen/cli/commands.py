@@ -475,7 +475,14 @@ def check(
     input: Annotated[
         str | None, typer.Argument(metavar="INPUT", help="By default a sample of its type.")
     ] = None,
+    rules: Annotated[
+        str | None, typer.Option(metavar=o.TARGET, help="Rules that no call may break.")
+    ] = None,
+    ends: Annotated[
+        bool, typer.Option("--ends", help="Fail if a model can keep the run going for ever.")
+    ] = False,
     max_messages: o.Bound = None,
+    max_tool_rounds: o.Bound = None,
     max_failures: o.Bound = None,
     max_restarts: o.Bound = None,
     max_depth: o.Bound = None,
@@ -495,6 +502,8 @@ def check(
     from clickpen.cli.check import check_machine
 
     bounds = {
+        "ends": ends or None,
+        "max_tool_rounds": max_tool_rounds,
         "max_messages": max_messages,
         "max_failures": max_failures,
         "max_restarts": max_restarts,
@@ -504,7 +513,9 @@ def check(
         "seed": seed,
     }
     serve_at = port if inspect else None
-    run_command(lambda: check_machine(target, input, complete, bounds, serve_at), None, as_json)
+    run_command(
+        lambda: check_machine(target, input, complete, bounds, serve_at, rules), None, as_json
+    )
 
 
 @app.command()

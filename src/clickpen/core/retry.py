@@ -49,9 +49,11 @@ class Retry:
         """Return the seconds until the next attempt, or None if there should be none."""
         if failures >= self.attempts or not any(kind in self.on for kind in class_names(error)):
             return None
-        requested = retry_after_seconds(error) or 0
-        if requested > self.max_wait:
+        if (retry_after_seconds(error) or 0) > self.max_wait:
             return None
-        jitter = 1 - zlib.crc32(f"{seed} {failures}".encode()) / 2**34
+        return self._backoff(error, failures, 1 - zlib.crc32(f"{seed} {failures}".encode()) / 2**34)
+
+    def _backoff(self, error: Exception, failures: int, jitter: float) -> float:
+        """`jitter` is from 0.75 to 1."""
         backoff = min(self.backoff * 2.0 ** min(failures - 1, 64), self.max_wait)
-        return max(requested, backoff * jitter)
+        return max(retry_after_seconds(error) or 0, backoff * jitter)

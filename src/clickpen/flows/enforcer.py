@@ -172,10 +172,8 @@ class Enforcer:
         chain: Chain | None = None,
     ) -> Ruling | None:
         """Return the objections that stand, or raise `InvalidArguments` if no rule can judge."""
-        outer = [run.blueprint.machines[name] for name in run.before.enclosing]
-        guards = (info.machine for info in (*outer, *(f.info for f in run.flows[: flow.depth])))
-        rules = [rule for guard in guards for rule in getattr(guard, "_guard_rules", ())]
-        verdicts = self.verdicts(run, flow, dict.fromkeys(rules), candidate, allowed, chain)
+        rules = self.rules_around(run, flow)
+        verdicts = self.verdicts(run, flow, rules, candidate, allowed, chain)
         return Ruling(verdicts) if verdicts else None
 
     def verdicts(
@@ -187,16 +185,37 @@ class Enforcer:
         allowed: Sequence[RecordedCall],
         chain: Chain | None,
     ) -> list[Verdict]:
-        past, found = self.past(self._record(run), allowed), []
-        for rule in rules:
-            if rule.covers(candidate.call.name):
-                memory = _memories(run, flow, chain)
-                verdict = rule.judge(
-                    candidate.call, candidate.arguments(), past, run.context, memory
-                )
-                if verdict and not (verdict.action == "ask" and candidate.recorded.approval):
-                    found.append(verdict)
-        return found
+        past = self.past(self._record(run), allowed)
+        covering = (rule for rule in rules if rule.covers(candidate.call.name))
+        found = (
+            self.verdict(run, flow, r, candidate, self.past_for(r, past), chain) for r in covering
+        )
+        return list(filter(None, found))
+
+    def verdict(
+        self,
+        run: StepState,
+        flow: WorkingFrame,
+        rule: Rule,
+        candidate: Candidate,
+        past: Past,
+        chain: Chain | None,
+    ) -> Verdict | None:
+        """Return one rule's objection, unless it asks for an approval that the call has."""
+        memory = _memories(run, flow, chain)
+        found = rule.judge(candidate.call, candidate.arguments(), past, run.context, memory)
+        return None if found and found.action == "ask" and candidate.recorded.approval else found
+
+    def past_for(self, rule: Rule, past: Past) -> Past:
+        """The explorer overrides this, to see what each rule reads."""
+        return past
+
+    def rules_around(self, run: StepState, flow: WorkingFrame) -> list[Rule]:
+        outer = [run.blueprint.machines[name] for name in run.before.enclosing]
+        guards = (info.machine for info in (*outer, *(f.info for f in run.flows[: flow.depth])))
+        return list(
+            dict.fromkeys(r for guard in guards for r in getattr(guard, "_guard_rules", ()))
+        )
 
     def publish(self, run: StepState, flow: WorkingFrame, ruling: Ruling) -> None:
         """Emit the verdicts. They bypass the gates, so no flow can hide them."""

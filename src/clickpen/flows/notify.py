@@ -71,7 +71,7 @@ class Notify(Machine[In, Any, R, Any], Generic[In, R]):
     def join_running(self, running: RunningFlow) -> Next[Any]:
         """Tell of what waits already, since it may have begun to wait before this was added."""
         places = [request.id.removeprefix(root_of(request.id)) for request in running.waiting]
-        timers = [timeout(f"remind {place}", 0, (place, 0, 0)) for place in places]
+        timers = [timeout(f"remind {place}", 0, (place, 0, True)) for place in places]
         ignored: Any = None
         return goto(self.working, delegate(self.flow, ignored), *timers, data=None)
 
@@ -79,10 +79,10 @@ class Notify(Machine[In, Any, R, Any], Generic[In, R]):
     def working(self, event: Event, partial: Any) -> Next[Any]:
         match event:
             case Call(Waiting(request) as report):
-                return keep(reply(report, None), *self._attempt(request, 0, 0))
-            case Timeout((place, reminder, failures)):
+                return keep(reply(report, None), *self._attempt(request, 0, True))
+            case Timeout((place, reminder, first)):
                 waiting = self._still_waiting(place)
-                return keep(*self._attempt(waiting, reminder, failures)) if waiting else keep()
+                return keep(*self._attempt(waiting, reminder, first)) if waiting else keep()
             case Done(result, "flow"):
                 return self.stop(result)
             case Failed(error, "flow", partial):
@@ -90,11 +90,9 @@ class Notify(Machine[In, Any, R, Any], Generic[In, R]):
             case Done():
                 return keep()
             case Failed(error, key):
-                place, reminder, failures = key.split()
-                again = place, int(reminder), int(failures) + 1
-                wait = min(2 ** min(int(failures), 20), MAX_BACKOFF)
+                place, reminder = key.split()
                 why = f"nobody was told of {root_of(self.run_id)}{place}: {format_error(error)}"
-                return keep(emit(Failure(why)), timeout(f"retry {place} {reminder}", wait, again))
+                return keep(emit(Failure(why)), *self._retry(place, int(reminder)))
         return None
 
     async def send(self, notice: Notice) -> None:
@@ -115,16 +113,24 @@ class Notify(Machine[In, Any, R, Any], Generic[In, R]):
     def _hook(self) -> Hook:
         return Hook(self.tell, "Notify's function", ["the Notice"])
 
-    def _attempt(self, request: Approval | Question, reminder: int, failures: int) -> list[Action]:
+    def _attempt(self, request: Approval | Question, reminder: int, first: bool) -> list[Action]:
         """Start one telling. The first attempt also sets the timer of the next reminder."""
         run = root_of(request.id)
         place = request.id.removeprefix(run)
-        notice, key = Notice(run, request, reminder), f"{place} {reminder} {failures}"
+        notice, key = Notice(run, request, reminder), f"{place} {reminder}"
         actions = [task(self.send, notice, key=key, timeout=TELL_SECONDS, idempotent=True)]
-        if not failures and reminder < len(self.remind):
+        if first and reminder < len(self.remind):
             left = request.since + seconds(self.remind[reminder]) - self.now
-            actions.append(timeout(f"remind {place}", max(0, left), (place, reminder + 1, 0)))
+            actions.append(timeout(f"remind {place}", max(0, left), (place, reminder + 1, True)))
         return actions
+
+    def _retry(self, place: str, reminder: int) -> list[Action]:
+        """Pause for as long as this telling is overdue, so that each pause doubles the last."""
+        if (request := self._still_waiting(place)) is None:
+            return []
+        due = request.since + sum(map(seconds, self.remind[reminder - 1 : reminder]))
+        pause = min(max(self.now - due, 1), MAX_BACKOFF)
+        return [timeout(f"retry {place} {reminder}", pause, (place, reminder, False))]
 
     def _still_waiting(self, place: str) -> Approval | Question | None:
         id = root_of(self.run_id) + place

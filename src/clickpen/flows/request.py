@@ -113,11 +113,7 @@ class Requester:
             priced: True if a budget in dollars applies, so that the model must have a price.
         """
         with MemoryScope(request.chain.memory):
-            system = await self._system_prompt(context) if request.purpose == "reply" else None
-            if system is not None:
-                request = replace(request, chain=request.chain.with_system(system or None))
-            tools = [tool for tool in request.tools if await tool._is_offered(context)]
-            request = await self._prepare(replace(request, tools=tuple(tools)), context)
+            request, system = await self.prepare(request, context)
             model, chain = self._model(request.model), request.chain
             if priced:
                 require_price(model)
@@ -125,7 +121,7 @@ class Requester:
                 offer = None
             schema = offer.schema if offer else schema
             reply = await complete(model, chain, request.tools, schema, progress, request.settings)
-            reply = await self._review(reply, context)
+            reply = await self.review(reply, context)
         typed = None
         if offer and not reply.message.calls and reply.finish == "stop":
             attempt = offer.parse(chain, reply)  # Validators may be impure, so they run here.
@@ -133,6 +129,16 @@ class Requester:
         names, settings = tuple(tool.name for tool in request.tools), dict(request.settings)
         sent = SentRequest(chain, names, model_label(model), settings, schema and schema.name)  # type: ignore[arg-type]
         return DetailedReply(reply.message, reply.usage, reply.finish, sent, system, typed)
+
+    async def prepare(
+        self, request: ModelRequest, context: object
+    ) -> tuple[ModelRequest, str | None]:
+        """Return a request as it will be sent, and what the system prompt's function returned."""
+        system = await self._system_prompt(context) if request.purpose == "reply" else None
+        if system is not None:
+            request = replace(request, chain=request.chain.with_system(system or None))
+        tools = [tool for tool in request.tools if await tool._is_offered(context)]
+        return await self._through_hooks(replace(request, tools=tuple(tools)), context), system
 
     async def _system_prompt(self, context: object) -> str | None:
         if self._system is None:
@@ -142,7 +148,7 @@ class Requester:
             raise TypeError(f"the system prompt's function returns text, not {type(text).__name__}")
         return text
 
-    async def _prepare(self, request: ModelRequest, context: object) -> ModelRequest:
+    async def _through_hooks(self, request: ModelRequest, context: object) -> ModelRequest:
         offered = {tool.name for tool in request.tools}
         for hook in self._before:
             request = _checked(await hook.call(context, request), request, "before_model")
@@ -162,7 +168,7 @@ class Requester:
             raise TypeError("a ModelRequest's settings are a dictionary of JSON values") from None
         return replace(request, settings=settings)
 
-    async def _review(self, reply: Reply, context: object) -> Reply:
+    async def review(self, reply: Reply, context: object) -> Reply:
         usage = reply.usage  # No hook can hide a request's cost from a budget.
         for hook in self._after:
             reply = _checked(await hook.call(context, reply), reply, "after_model")

@@ -1,6 +1,6 @@
 """`Situation` inspects a run, and `Driver` steps it by hand. No event loop or real task runs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from clickpen.core import effects
@@ -16,7 +16,9 @@ from clickpen.core.snapshot import Snapshot, parent_of
 from clickpen.core.step_state import work_id_of
 from clickpen.core.supervisor import shutdown_timeout
 from clickpen.core.updates import Transition
-from clickpen.flows.task_kinds import check_task_name
+from clickpen.flows.past import Past
+from clickpen.flows.task_kinds import check_task_name, first_of, kind_of
+from clickpen.llm.chain import Chain
 from clickpen.testing.simulation import ROOT, RunningTask, Simulation, new_simulation
 
 MAX_TIMERS = 1_000_000  # One `advance` fires at most this many timers.
@@ -67,6 +69,26 @@ class Situation:
     @property
     def postponed(self) -> list[Event]:
         return self._sim.postponed()
+
+    @property
+    def past(self) -> Past:
+        """What rules see of the run. A `Driver` has it only if its machine has rules."""
+        if (enforcer := self._sim.plan.enforcer) is None:
+            raise LookupError("a run keeps its past only if its machine has a Guardrail with rules")
+        past: Past = enforcer.past(self._sim.root.record)
+        return past
+
+    @property
+    def requests(self) -> list[Chain]:
+        """The chains that models are being sent now. The explorer also applies the pure hooks."""
+        return [chain for _, chain in self._model_tasks()]
+
+    def _model_tasks(self) -> Iterator[tuple[RunningTask, Chain]]:
+        for running in self._sim.tasks():
+            member, method = self._sim.plan.machines[running.task.module], running.task.method
+            is_model = method == "ask_model" or kind_of(member, method, running.args) == "model"
+            if is_model and (chain := first_of(Chain, running.args)) is not None:
+                yield running, chain
 
     def started(self, name: str) -> int:
         """Count the starts of a task or tool. Repeats of an idempotent task count once."""

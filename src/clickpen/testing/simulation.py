@@ -20,7 +20,16 @@ from clickpen.core.machine import AnyMachine
 from clickpen.core.run_tree import MAX_STEPS, Envelope, RunEffect, RunTree, pop_refusal
 from clickpen.core.sequence import Seq
 from clickpen.core.signals import Begin, Decide, Expired, Finished, Stop
-from clickpen.core.snapshot import Frame, PendingWork, Routed, Snapshot, Task, Timer, lineage
+from clickpen.core.snapshot import (
+    SEPARATOR,
+    Frame,
+    PendingWork,
+    Routed,
+    Snapshot,
+    Task,
+    Timer,
+    lineage,
+)
 from clickpen.core.updates import Emitted, Transition
 from clickpen.flows.task_kinds import task_name
 from clickpen.llm.messages import ToolResult
@@ -58,6 +67,7 @@ class Simulation:
     calls: dict[int, Any] = field(default_factory=dict)  # unanswered messages, by caller id
     call_count: int = 0
     history: Seq[tuple[str, Any]] = field(default=Seq())  # the events that invariants can count
+    effected: frozenset[str] = frozenset()  # tasks whose attempt that was cut off took effect
 
     @property
     def root(self) -> Snapshot:
@@ -124,7 +134,7 @@ class Simulation:
         if mailbox and envelope is mailbox[0][0]:
             mailbox, send = mailbox[1:], mailbox[0][1]
         carried = self.claimed, self.names, mailbox, self.calls, self.call_count, self.history
-        sim = Simulation(self.plan, tree.runs, now, self.outside, *carried)
+        sim = Simulation(self.plan, tree.runs, now, self.outside, *carried, self.effected)
         if envelope:
             sim._record_signal(envelope)
         run_effects = tree.advance(envelope, now) if envelope else tree.restart(now)
@@ -164,7 +174,8 @@ class Simulation:
         elif isinstance(signal, Finished | Decide) and run in self.runs:
             match signal, find_work(self.runs[run], signal.id):
                 case Finished(outcome=Done(value)), Task() as task:
-                    if not (isinstance(value, ToolResult) and value.error):
+                    counted = f"{run}{SEPARATOR}{signal.id}" in self.effected
+                    if not (counted or (isinstance(value, ToolResult) and value.error)):
                         self.history = self.history.append(("finished", self.name_of(task)))
                 case Decide(decision=Decision(True)), PendingWork(approval=Approval(name=name)):
                     self.history = self.history.append(("approved", name))

@@ -35,7 +35,7 @@ from clickpen.store import RunInfo, Store
 from clickpen.store.codec import codec_of
 from clickpen.store.inbox import ENDED
 from clickpen.store.listing import RunQuery
-from clickpen.testing.explorer.outcomes import samples
+from clickpen.testing.explorer.samples import samples
 from clickpen.testing.explorer.scenario import names_used_by
 
 PAGE_SIZE = 100  # runs or steps

@@ -1,4 +1,4 @@
-"""The safety checks, which look at one step at a time. search.py has the liveness checks."""
+"""The safety checks, which look at one step at a time. liveness.py has the liveness checks."""
 
 from __future__ import annotations
 
@@ -6,19 +6,28 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from clickpen.core import effects
-from clickpen.core.errors import Crashed, OffEdge, Suspended, Unhandled, format_error
-from clickpen.core.events import Done, Failed, state_name
+from clickpen.core.approvals import Approval
+from clickpen.core.errors import Crashed, OffEdge, Suspended, Unhandled, Unstorable, format_error
+from clickpen.core.events import Done, Event, Failed, state_name
 from clickpen.core.run_tree import RunEffect
-from clickpen.core.snapshot import Task
+from clickpen.core.snapshot import Snapshot, Task
 from clickpen.core.typecheck import format_type
 from clickpen.core.updates import Transition
+from clickpen.flows.past import Past
 from clickpen.flows.protocol import Outcome
 from clickpen.llm.chain import Chain, UnsendableChain
+from clickpen.store.codec import codec_of
 from clickpen.testing.driver import Situation
 from clickpen.testing.explorer.choices import Choice, apply_choice
+from clickpen.testing.explorer.counts import Comparisons
 from clickpen.testing.explorer.fingerprint import Copy, Hasher, first_changed
-from clickpen.testing.explorer.outcomes import show
+from clickpen.testing.explorer.inline import Oracle
+from clickpen.testing.explorer.outcomes import Outcomes
+from clickpen.testing.explorer.precision import Precision
+from clickpen.testing.explorer.rule_checks import Breach, RuleChecker
 from clickpen.testing.explorer.scenario import Kind, Scenario
+from clickpen.testing.explorer.user_code import name_in_words
+from clickpen.testing.explorer.wording import show, show_call
 from clickpen.testing.simulation import Simulation, find_work
 
 FIRST_REPEATS = 8  # The first step to take a transition is repeated this often, to test its purity.
@@ -31,22 +40,120 @@ class Fault(NamedTuple):
     message: str
 
 
+class Step(NamedTuple):
+    """A choice and what came of it. A rule's breach, unlike a `fault`, does not end a trace."""
+
+    choice: Choice
+    after: Simulation
+    effects: list[RunEffect]
+    fault: Fault | None
+    breaches: list[Fault]
+    oracle: Oracle | None
+
+
+class NeedsRecord(Exception):
+    """An invariant has asked for the past, which this search does not keep."""
+
+
+class WatchedSituation(Situation):
+    """A situation that makes exact whatever an invariant looks at."""
+
+    def __init__(self, sim: Simulation, checker: StepChecker) -> None:
+        super().__init__(sim, checker.queries)
+        self._checker = checker
+
+    def _count(self, kind: str, what: object) -> int:
+        if kind in ("sent", "emitted"):
+            self._checker.precision.require("contracts")
+        count: Any = self._checker.comparisons.count((kind, what), super()._count(kind, what))
+        return count  # type: ignore[no-any-return]
+
+    @property
+    def postponed(self) -> list[Event]:
+        self._checker.precision.require("contracts")
+        return super().postponed
+
+    @property
+    def snapshots(self) -> list[Snapshot]:
+        self._checker.precision.require("contracts")
+        return super().snapshots
+
+    @property
+    def timers(self) -> list[float]:
+        self._checker.precision.require("times")
+        return super().timers
+
+    @property
+    def approvals(self) -> list[Approval]:
+        for approval in (waiting := super().approvals):
+            self._checker.precision.vary(approval.name)
+        return waiting
+
+    @property
+    def past(self) -> Past:
+        if self._checker.rules is None:
+            raise NeedsRecord
+        return self._checker.rules.past_for_invariants(self._sim.root.record)
+
+    @property
+    def requests(self) -> list[Chain]:
+        sim, sent = self._sim, self._checker.outcomes.requests
+        tasks = ((sim.plan.machines[each.task.module], each) for each, _ in self._model_tasks())
+        return [chain for member, each in tasks for chain in sent(member, each, sim.root.context)]
+
+
 class StepChecker:
-    def __init__(self, scenario: Scenario) -> None:
-        self.scenario, self.hasher, self.steps = scenario, Hasher(), 0
-        self.queries: list[tuple[str, Any]] = []  # the history counts that invariants have read
+    def __init__(
+        self,
+        scenario: Scenario,
+        precision: Precision,
+        rules: RuleChecker | None,
+        outcomes: Outcomes,
+    ) -> None:
+        self.scenario, self.precision, self.rules, self.outcomes = (
+            scenario,
+            precision,
+            rules,
+            outcomes,
+        )
+        self.hasher, self.steps = Hasher(), 0
+        self.comparisons = Comparisons(precision)
+        self.queries = self.comparisons.queries  # the history counts that invariants have read
         self.taken: set[tuple[tuple[str, Any, Any], type]] = set()  # each edge with its event type
 
-    def step(
-        self, sim: Simulation, choice: Choice, copies: list[Copy]
-    ) -> tuple[Simulation, list[RunEffect], Fault | None]:
+    def step(self, sim: Simulation, choice: Choice, copies: list[Copy]) -> Step:
         """Apply a choice and check the result. `copies` has the simulation's mutable values."""
         self.hasher.reset()
         if choice.envelope:
             self.hasher.shape(getattr(choice.envelope[1], "outcome", choice.envelope[1]))
         copies = copies + self.hasher.copies
-        after, run_effects = apply_choice(sim, choice)
+        oracle = None if choice.verdicts is None else Oracle(choice.verdicts)
+        after, run_effects = apply_choice(sim, choice, oracle)
+        checks_rules = self.rules and "rule" not in self.scenario.ignore
+        breaches = (
+            list(map(_broken_rule, self.rules.breaches)) if self.rules and checks_rules else []
+        )
         self.steps += 1
+        fault = self._fault(sim, choice, after, run_effects, copies)
+        return Step(choice, after, run_effects, fault, breaches, oracle)
+
+    def unstorable(self, sim: Simulation) -> Fault | None:
+        """Return a fault if no store could write this simulation."""
+        try:
+            codec_of(sim.plan.root.machine).dumps(list(sim.runs.values()))
+        except Unstorable as error:
+            if "crash" not in self.scenario.ignore:
+                return Fault("crash", "store", f"with a store, the run crashes: {error}")
+        return None
+
+    def _fault(
+        self,
+        sim: Simulation,
+        choice: Choice,
+        after: Simulation,
+        run_effects: list[RunEffect],
+        copies: list[Copy],
+    ) -> Fault | None:
         repeats = int(self.steps % REPEAT_EVERY == 0)
         transitions = [effect for _, effect in run_effects if type(effect) is Transition]
         for transition in transitions:
@@ -56,17 +163,17 @@ class StepChecker:
                 repeats = FIRST_REPEATS
         if (value := first_changed(copies)) is not None:
             what = f"changes a {type(value).__name__} in place, to {show(value)}"
-            return after, run_effects, _impure(sim, transitions, f"{what}: make a new one instead")
+            return _impure(sim, transitions, f"{what}: make a new one instead")
         expected = repeats and self._hash_step(after, run_effects)
         for _ in range(repeats):
             if self._hash_step(*apply_choice(sim, choice)) != expected:
                 advice = "Read the time from self.now, and do anything else that varies in a task"
                 what = f"gave two results for one input. {advice}"
-                return after, run_effects, _impure(sim, transitions, what)
+                return _impure(sim, transitions, what)
         for fault in self._faults(after, run_effects):
             if fault.kind not in self.scenario.ignore:
-                return after, run_effects, fault
-        return after, run_effects, None
+                return fault
+        return None
 
     def _hash_step(self, sim: Simulation, run_effects: list[RunEffect]) -> int:
         return self.hasher.fingerprint(sim, tuple(_fields(effect) for _, effect in run_effects))
@@ -97,13 +204,11 @@ class StepChecker:
             call = show(next(iter(sim.calls.values())))
             yield Fault("unanswered", where, f"{where} ends the run, and never answers {call}")
         if self.scenario.invariants and sim.root.frames[0].modules:  # A failed `init` has no data.
-            yield from self._broken_invariants(Situation(sim, self.queries))
+            yield from self._broken_invariants(WatchedSituation(sim, self))
 
     def _broken_invariants(self, situation: Situation) -> Iterator[Fault]:
         for invariant in self.scenario.invariants:
-            name = getattr(invariant, "__name__", type(invariant).__name__)
-            if name == "<lambda>":
-                name = f"at line {invariant.__code__.co_firstlineno}"
+            name = name_in_words(invariant)
             try:
                 holds, why = invariant(situation), ""
             except AssertionError as error:
@@ -112,6 +217,23 @@ class StepChecker:
                 yield Fault("invariant", name, f"the invariant {name} is broken{why}")
             elif holds is not True:
                 raise TypeError(f"the invariant {name} must return True or False, not {holds!r}")
+
+
+def _broken_rule(breach: Breach) -> Fault:
+    verdict, call = breach.verdict, show_call(breach.call.name, breach.call.args)
+    says = {
+        "ask": "starts without the approval that the rule asks for",
+        "send_back": "starts, though the rule sends it back",
+        "block": "starts, though the rule blocks it",
+        "error": "starts, and the rule itself fails on it",
+    }
+    message = f"the rule {verdict.rule} is broken: {call} {says[verdict.action]}"
+    message += f" ({verdict.reason})" if verdict.reason else ""
+    if breach.earlier:
+        earlier = (f"{show_call(each.name, each.args)}, {each.status}" for each in breach.earlier)
+        message += f". Before it: {'; '.join(earlier)}"
+    message += "" if breach.said is None else f". The user last said {show(breach.said)}"
+    return Fault("rule", verdict.rule, message)
 
 
 def _fields(effect: Any) -> tuple[Any, ...]:

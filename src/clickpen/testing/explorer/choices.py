@@ -2,29 +2,48 @@
 
 Timers fire in the order in which they are due. Any other choice may happen at any time before the
 next timer. It is tried at once, and after each of the few waits that would change what follows.
+While times are left out of a situation, any timer may fire next instead.
 """
 
+from __future__ import annotations
+
+import json
+import random
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from clickpen.core.approvals import Decision
-from clickpen.core.effects import StartTimer
-from clickpen.core.events import Call, Caller, Cast, Done, Down, Info
+from clickpen.core.approvals import Approval, Decision
+from clickpen.core.effects import Publish, StartTimer
+from clickpen.core.errors import OutcomeUnknown
+from clickpen.core.events import Call, Caller, Cast, Done, Down, Failed, Info
 from clickpen.core.lifecycle import suspension
-from clickpen.core.questions import Question, UserAnswer
+from clickpen.core.questions import TEXT, Question, UserAnswer
 from clickpen.core.run_tree import Envelope, RunEffect
 from clickpen.core.signals import Decide, Expired, Finished, Leave, WoundUp
-from clickpen.core.snapshot import Task
+from clickpen.core.snapshot import SEPARATOR, Frame, Snapshot, Task
 from clickpen.core.supervisor import shutdown_timeout
-from clickpen.testing.explorer.outcomes import Outcomes, show
-from clickpen.testing.explorer.scenario import Scenario
-from clickpen.testing.simulation import ROOT, PendingTimer, Simulation
+from clickpen.core.updates import Retrying
+from clickpen.flows.conversation import Conversation, GetChain
+from clickpen.flows.notify import Notify
+from clickpen.flows.protocol import GetAnswer
+from clickpen.testing.explorer.adversary import Adversary, Observers, hint_of
+from clickpen.testing.explorer.inline import Oracle
+from clickpen.testing.explorer.outcomes import Outcomes
+from clickpen.testing.explorer.precision import Part, Precision
+from clickpen.testing.explorer.rule_checks import RuleChecker
+from clickpen.testing.explorer.samples import samples
+from clickpen.testing.explorer.views import at_limit
+from clickpen.testing.explorer.wording import show, show_call
+from clickpen.testing.simulation import ROOT, PendingTimer, RunningTask, Simulation
 
 TICK = 0.001  # seconds
+JITTERS = {"least": 0.75, "most": 1.0}
 
 _DECISIONS = {"approves": Decision(True, by="someone"), "denies": Decision(False, by="someone")}
+_EDITS = "a person edits "
 
 
 class Cost(IntEnum):
@@ -38,42 +57,124 @@ class Choice(NamedTuple):
     envelope: Envelope | None  # None for a restart
     cost: Cost = Cost.FREE
     due: float | None = None  # set if a timer fires
+    story: str = ""
+    needs: Part | None = None  # set if it is possible only because this part is left out
+    context: tuple[Any, ...] = ()  # for the run's start, its context
+    # The search varies the fields below for each choice, in this order.
+    verdicts: tuple[int, ...] | None = None  # an oracle's choices, if rules may give any verdict
     wait: float = 0  # seconds that pass first
+    limit: tuple[str, int] | None = None  # the run and depth of a flow that has used up its limit
+    backoff: Literal["least", "most"] | None = None  # the wait of a retry that it causes
+    took_effect: tuple[str, ...] = ()  # the tasks that it cuts off after they have taken effect
 
 
 class Choices:
-    def __init__(self, scenario: Scenario, tool_rounds: int) -> None:
-        self._outcomes = Outcomes(scenario.outcomes, tool_rounds)
+    def __init__(
+        self, observers: Observers, adversary: Adversary, precision: Precision, *, pairs: bool
+    ) -> None:
+        scenario, self._observers, self._adversary = observers.scenario, observers, adversary
+        self.outcomes = Outcomes(observers, adversary, precision, pairs=pairs)
+        self.timed = "times" in precision.exact
         leave = Leave(shutdown_timeout(scenario.machine, None))
         self._stop = Choice("the run is stopped", (ROOT, leave), Cost.STOP)
         casts = [m if isinstance(m, Info) else Cast(m) for m in scenario.casts or ()]
+        calls, self._skips_queued = list(scenario.calls or ()), False
+        if scenario.is_sampled("calls"):
+            calls = [
+                c for call in calls for c in (adversary.questions if call == "hello" else [call])
+            ]
+            if "contracts" not in precision.exact:  # These change nothing, and only get a reply.
+                calls = [call for call in calls if not isinstance(call, GetAnswer | GetChain)]
+                self._skips_queued = True
+        # Nothing but its own function sees what a Notify does, and that function is not run.
+        unseen = not (self.timed or "contracts" in precision.exact)
+        self.unseen = {i.name for i in observers.tools if unseen and isinstance(i.machine, Notify)}
+        # A built-in task that runs only pure code commutes with all else, so it can go first.
+        self._finishes_checks = "contracts" not in precision.exact
+        self.has_messages = bool(casts or calls)
         self._messages = [
             *((f"someone sends {show(cast.message)}", cast.message, cast) for cast in casts),
-            *((f"someone calls {show(call)}", call, None) for call in scenario.calls or ()),
+            *((f"someone calls {show(call)}", call, None) for call in calls),
         ]
 
-    def of(self, sim: Simulation) -> list[Choice]:
+    def of(self, sim: Simulation, only: random.Random | str | None = None) -> list[Choice]:
+        """`only` limits a model's calls to a random few, or to those that one label names."""
         if sim.root.outcome:
             return []
         choices: list[Choice] = []
         for running in sim.tasks():
-            task = running.task
+            task, member = running.task, sim.plan.machines[running.task.module]
+            if member.name in self.unseen:
+                sent = running.run, Finished(running.id, Done(), task.attempt)
+                return [Choice("the task send returns None", sent, story="somebody is told")]
             failure = Cost.REPEATED_FAILURE if task.failures else Cost.FAILURE
-            for label, outcome, fails in self._outcomes.of(sim.plan.machines[task.module], running):
+            endings, own = self.outcomes.of(member, running, sim.root.context, only), []
+            for label, outcome, fails, story, needs, _ in endings:
                 envelope = running.run, Finished(running.id, outcome, task.attempt)
-                choices.append(Choice(label, envelope, failure if fails else Cost.FREE))
-        restart = [Choice("the process dies and restarts", None, Cost.RESTART)] if choices else []
-        choices += _awaited_events(sim)
+                own.append(
+                    Choice(label, envelope, failure if fails else Cost.FREE, None, story, needs)
+                )
+            if endings[0].instant and self._finishes_checks:
+                return own
+            choices += own
+        # With no task, a restart matters only if it takes time that a machine may notice.
+        matters = choices or (self.timed and self._observers.own_machines and sim.timers())
+        restart = [Choice("the process dies and restarts", None, Cost.RESTART)] if matters else []
+        choices += self._decisions(sim, only if isinstance(only, str) else "")
+        choices += _awaited_events(sim, self.timed, self.unseen)
         choices += self._outside_messages(sim)
         return choices + restart + ([] if sim.root.deadline else [self._stop])
 
-    def by_label(self, sim: Simulation) -> dict[str, Choice]:
-        """Return the choices by label. A label that repeats gets a number."""
+    def by_label(self, sim: Simulation, wanted: str) -> dict[str, Choice]:
+        """Return the choices that may have this label. A label that repeats gets a number."""
         seen, labelled = Counter[str](), {}
-        for choice in self.of(sim):
+        for choice in self.of(sim, wanted.partition(" (no. ")[0]):
             seen[label := choice.label] += 1
             labelled[f"{label} (no. {seen[label]})" if seen[label] > 1 else label] = choice
         return labelled
+
+    def _decisions(self, sim: Simulation, wanted: str) -> Iterator[Choice]:
+        for run, id, work in sim.pending_work("approval"):
+            request = work.approval
+            assert isinstance(request, Approval)
+            for verb, decision in _DECISIONS.items():
+                story = f"a person {verb} {show_call(request.name, request.arguments)}"
+                label = f"a person {verb} {request.name}"
+                yield Choice(label, (run, Decide(id, decision)), story=story)
+            start = f"{_EDITS}{request.name} to "
+            edits = (
+                [wanted.removeprefix(start)] if wanted.startswith(start) else self._edits(request)
+            )
+            for text in edits:
+                if (arguments := json.loads(text)) != request.arguments:
+                    edit = Decision(True, by="someone", arguments=arguments)
+                    story = (
+                        f"a person edits it to {show_call(request.name, arguments)}, and approves"
+                    )
+                    yield Choice(start + text, (run, Decide(id, edit)), story=story)
+        for run, id, work in sim.pending_work("question"):
+            assert isinstance(work.approval, Question)
+            for value in self._answers(work.approval):
+                label = f"a person answers {work.approval.name} with {show(value)}"
+                yield Choice(label, (run, Decide(id, UserAnswer(value))))
+            declined = Decide(id, UserAnswer(None, declined=True))
+            yield Choice(f"a person declines to answer {work.approval.name}", (run, declined))
+
+    def _edits(self, request: Approval) -> list[str]:
+        for tools in self._observers.tools.values():
+            if request.name in tools:
+                return self._adversary.edits(tools[request.name])
+        others = {bool: True, int: 2, float: 2.0, str: "other"}
+        changed = ((n, others[type(v)]) for n, v in request.arguments.items() if type(v) in others)
+        return [json.dumps(request.arguments | {name: value}) for name, value in changed]
+
+    def _answers(self, question: Question) -> list[Any]:
+        from pydantic_core import to_jsonable_python
+
+        if question.schema == TEXT:
+            return ["text", *self._adversary.questions[1:]]
+        found = question.choices or samples(hint_of(question.schema), 1)
+        return list(to_jsonable_python(found, by_alias=True))
 
     def _outside_messages(self, sim: Simulation) -> Iterator[Choice]:
         for run in sim.runs.values():
@@ -81,25 +182,25 @@ class Choices:
                 continue
             member = sim.plan.machines[run.frames[0].place.flow]
             recipient = f" to {run.name}" if run.name else ""
+            queues = self._skips_queued and _only_queues(sim, run)
             for label, message, cast in self._messages:
-                if run.id == ROOT or any(flow.accepts(message) for flow in member.subtree()):
+                takes = run.id == ROOT or any(flow.accepts(message) for flow in member.subtree())
+                if takes and not (queues and isinstance(message, str)):
                     signal = cast or Call(message, Caller(sim.call_count + 1, run.id))
                     yield Choice(label + recipient, (run.id, signal), Cost.MESSAGE)
 
 
-def _awaited_events(sim: Simulation) -> Iterator[Choice]:
-    """Yield the choices for approvals, monitors, wind-ups, undelivered signals and timers."""
-    for run, id, work in sim.pending_work("approval"):
-        assert work.approval
-        for verb, decision in _DECISIONS.items():
-            yield Choice(f"a person {verb} {work.approval.name}", (run, Decide(id, decision)))
-    for run, id, work in sim.pending_work("question"):
-        assert isinstance(work.approval, Question)
-        for value in work.approval.choices or [_sample_answer(work.approval.schema)]:
-            label = f"a person answers {work.approval.name} with {show(value)}"
-            yield Choice(label, (run, Decide(id, UserAnswer(value))))
-        declined = Decide(id, UserAnswer(None, declined=True))
-        yield Choice(f"a person declines to answer {work.approval.name}", (run, declined))
+def _only_queues(sim: Simulation, run: Snapshot) -> bool:
+    """Return True if text would only wait for the turn's end, so that it may as well come then."""
+    for frame in run.frames:
+        if isinstance(chat := sim.member(frame).machine, Conversation):
+            busy = chat.mid_turn == "queue" and frame.state != "idle"
+            return busy and not any(sim.pending_work("question"))
+    return False
+
+
+def _awaited_events(sim: Simulation, timed: bool, unseen: set[str]) -> Iterator[Choice]:
+    """Yield the choices for monitors, wind-ups, undelivered signals and timers."""
     for run, id, work in sim.pending_work("monitor"):  # An outside run may end at any moment.
         for reason in () if sim.named(work.flow) else (None, "a sample failure"):
             label = f"the run {work.flow} {'fails' if reason else 'ends'}"
@@ -113,17 +214,12 @@ def _awaited_events(sim: Simulation) -> Iterator[Choice]:
     elif timers := sim.timers():
         earliest = min(pending.due for pending in timers)
         for pending in timers:
-            if pending.due - earliest < TICK / 10:
+            if isinstance(pending.owner, Frame) and pending.owner.place.flow in unseen:
+                continue
+            if (in_order := pending.due - earliest < TICK / 10) or not timed:
                 envelope = pending.run, Expired(pending.timer.id)
-                yield Choice(_timer_label(sim, pending), envelope, due=pending.due)
-
-
-def _sample_answer(schema: dict[str, Any]) -> Any:
-    if schema.get("type") == "object":
-        return {name: _sample_answer(part) for name, part in schema.get("properties", {}).items()}
-    number = schema.get("minimum", 1)
-    by_type = {"integer": number, "number": number, "boolean": True, "array": []}
-    return schema.get("enum", [by_type.get(str(schema.get("type")), "text")])[0]
+                needs: Part | None = None if in_order else "times"
+                yield Choice(_timer_label(sim, pending), envelope, due=pending.due, needs=needs)
 
 
 def _timer_label(sim: Simulation, pending: PendingTimer) -> str:
@@ -136,9 +232,65 @@ def _timer_label(sim: Simulation, pending: PendingTimer) -> str:
     return f"the {what} of {sim.member(owner).label} fires"
 
 
-def apply_choice(sim: Simulation, choice: Choice) -> tuple[Simulation, list[RunEffect]]:
+def apply_choice(
+    sim: Simulation, choice: Choice, oracle: Oracle | None = None
+) -> tuple[Simulation, list[RunEffect]]:
+    if isinstance(rules := sim.plan.enforcer, RuleChecker):
+        rules.begin_step(None if choice.verdicts is None else oracle or Oracle(choice.verdicts))
+    if choice.context:
+        sim = replace(sim, runs={ROOT: replace(sim.root, context=choice.context[0])})
+    if choice.limit:
+        sim = at_limit(sim, *choice.limit)
     now = sim.now + choice.wait
-    return sim.after(choice.envelope, now if choice.due is None else max(now, choice.due))
+    after, effects = sim.after(choice.envelope, now if choice.due is None else max(now, choice.due))
+    if choice.backoff:
+        _set_backoff(after, effects, JITTERS[choice.backoff])
+    if choice.took_effect or after.effected:
+        _take_effect(sim, after, choice)
+    return after, effects
+
+
+def cut_off_tasks(sim: Simulation, after: Simulation, choice: Choice) -> list[RunningTask]:
+    """Return the tasks that a step left without an outcome, though they may have taken effect."""
+    going = {(each.run, each.id, each.task.attempt) for each in after.tasks()}
+    match choice.envelope:
+        case run, Finished(id, outcome, attempt):
+            if not (isinstance(outcome, Failed) and isinstance(outcome.error, OutcomeUnknown)):
+                going.add((run, id, attempt))
+    ended = (each for each in sim.tasks() if (each.run, each.id, each.task.attempt) not in going)
+    return [each for each in ended if _work_name(each.run, each.id) not in sim.effected]
+
+
+def _take_effect(sim: Simulation, after: Simulation, choice: Choice) -> None:
+    """Count these tasks as finished. One that is tried again is not counted a second time."""
+    names, effected = list(choice.took_effect), set(after.effected)
+    for running in cut_off_tasks(sim, after, choice) if names else ():
+        if running.name in names:
+            names.remove(running.name)
+            after.history = after.history.append(("finished", running.name))
+            effected.add(_work_name(running.run, running.id))
+    frames = ((run.id, frame) for run in after.runs.values() for frame in run.frames)
+    alive = {_work_name(run, id) for run, frame in frames for id in frame.work}
+    after.effected = frozenset(effected & alive)
+
+
+def _work_name(run: str, id: int) -> str:
+    return f"{run}{SEPARATOR}{id}"
+
+
+def retries_in(effects: list[RunEffect]) -> list[tuple[str, Retrying]]:
+    updates = ((run.id, effect.update) for run, effect in effects if type(effect) is Publish)
+    return [(run, update) for run, update in updates if isinstance(update, Retrying)]
+
+
+def _set_backoff(after: Simulation, effects: list[RunEffect], jitter: float) -> None:
+    for run, retrying in retries_in(effects):
+        for frame in after.runs[run].frames if run in after.runs else ():
+            for id, task in frame.work.items():
+                waits = isinstance(task, Task) and task.key == retrying.key and not task.running
+                if waits and isinstance(task, Task) and task.retry and task.timer:
+                    due = after.now + task.retry._backoff(retrying.error, task.failures, jitter)
+                    frame.work[id] = replace(task, timer=replace(task.timer, due=due))
 
 
 def relevant_waits(
@@ -152,6 +304,12 @@ def relevant_waits(
     gaps = [old - new for old in others for new in started] + [time - sim.now for time in times]
     waits = {round(gap + TICK, 4) for gap in gaps}
     return sorted(wait for wait in waits if TICK < wait < max_wait(sim))
+
+
+def downtimes(sim: Simulation, times: list[float]) -> list[float]:
+    """Return the lengths of a restart that take it past each timer, and past each of `times`."""
+    moments = {*times, *(timer.due for timer in sim.timers())}
+    return sorted({round(moment - sim.now + TICK, 4) for moment in moments if moment > sim.now})
 
 
 def max_wait(sim: Simulation) -> float:

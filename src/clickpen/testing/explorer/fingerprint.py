@@ -12,14 +12,16 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from enum import Enum
 from operator import attrgetter
 from typing import Any, TypeAlias
 
 from clickpen.core.approvals import Approval
+from clickpen.core.errors import error_to_parts
 from clickpen.core.events import Caller
 from clickpen.core.questions import Question
+from clickpen.core.record import Record
 from clickpen.core.sequence import Seq
 from clickpen.core.snapshot import SEPARATOR, Snapshot, Task, Timer
 from clickpen.core.typecheck import is_model
@@ -32,7 +34,8 @@ Copy: TypeAlias = tuple[Any, GetParts, list[Any]]  # a value, its parts function
 EPOCH = 2e9  # in May 2033
 _TIME_RANGE = EPOCH - 1e8, EPOCH + 2e9
 _ID_PREFIX = ROOT + SEPARATOR
-_ID = re.compile(f"{ROOT}(?:{SEPARATOR}[0-9]+)+")
+# An id is that of a run or its work, with or without the root's name, or that of a sample call.
+_ID = re.compile(f"(?:{ROOT})?((?:{SEPARATOR}[0-9]+)+|call_[0-9]+_[0-9]+)")
 _ATOMS = {None: ("None",), True: ("True",), False: ("False",)}
 _CALLER_PREFIX = f"{_ID_PREFIX}0{SEPARATOR}"
 MAX_CACHED = 200_000  # values
@@ -59,7 +62,17 @@ _PARTS: dict[type, GetParts] = {
 class Hasher:
     """After `fingerprint`, `holes` has the ids and times, and `copies` has the mutable values."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        views: Callable[[type], GetParts | None] = lambda cls: None,
+        record_parts: Callable[[Record], object] = lambda record: record,
+        *,
+        timed: bool = True,
+        without_timers: Container[str] = (),
+    ) -> None:
+        """`without_timers` names the flows whose timers are left out."""
+        self._without_timers = without_timers
+        self._views, self._record_parts, self._timed = views, record_parts, timed
         self.holes: list[str | float] = []
         self.copies: list[Copy] = []
         self._cache: dict[int, tuple[Any, int, list[str | float], list[Copy]]] = {}
@@ -75,6 +88,8 @@ class Hasher:
         for id, message in sim.calls.items():
             self.holes.append(f"{_CALLER_PREFIX}{id}")
             shape.append(self.shape(message))
+        if sim.effected:
+            shape.append(self.shape(sim.effected))
         if exact_ids:
             shape += [self.shape(sim.undelivered), *(t.timer.id for t in sim.timers())]
             shape += [hole for hole in self.holes if type(hole) is str]
@@ -82,7 +97,7 @@ class Hasher:
         for hole in self.holes:  # Numbers are doubled, because hash(-1) == hash(-2).
             if isinstance(hole, str):
                 shape.append(ids.setdefault(hole, len(ids)))
-            else:
+            elif self._timed:
                 shape.append(2 * round((hole - sim.now) * 1e4))
         return hash(tuple(shape))
 
@@ -102,6 +117,8 @@ class Hasher:
         parts = [shape(run.context), run.name, len(run.frames)]
         if run.outcome or run.life or run.deadline:
             parts += shape(run.outcome), shape(run.life), shape(run.deadline)
+        if run.record:
+            parts.append(shape(self._record_parts(run.record)))
         for frame in run.frames:
             parts += shape(frame.place), frame.modules, shape(frame.state), shape(frame.data)
             parts += shape(frame.postponed), len(frame.work), len(frame.gates), len(frame.owed)
@@ -111,16 +128,16 @@ class Hasher:
                     parts.append(shape(item))
             for caller, poll in frame.owed.items():
                 parts += shape(caller), shape(poll)
-            for slot in sorted(frame.timers):
+            for slot in () if frame.place.flow in self._without_timers else sorted(frame.timers):
                 parts += shape(slot), shape(frame.timers[slot])
         return hash(tuple(parts))
 
     def shape(self, value: Any) -> Any:
         cls = type(value)
         if cls is str:
-            if _ID_PREFIX not in value:
+            if SEPARATOR not in value and "call_" not in value:
                 return value
-            self.holes += _ID.findall(value)
+            self.holes += [ROOT + id for id in _ID.findall(value)]
             return _ID.sub(SEPARATOR, value), ROOT
         if value is None or cls is bool:
             return _ATOMS[value]
@@ -141,7 +158,10 @@ class Hasher:
         return shape
 
     def _record_shape(self, value: Any, cls: type) -> tuple[Any, ...]:
-        parts, frozen = self._layouts.get(cls) or self._layouts.setdefault(cls, _layout(cls))
+        if cls not in self._layouts:
+            view = self._views(cls)
+            self._layouts[cls] = (view, True) if view else _layout(cls)
+        parts, frozen = self._layouts[cls]
         if parts is None:
             return cls, repr(value)
         items = parts(value)
@@ -167,8 +187,8 @@ def _layout(cls: Any) -> tuple[GetParts | None, bool]:
     """Return a function that lists an instance's parts, and True if the class is immutable."""
     if cls in _PARTS:
         return _PARTS[cls], cls not in (list, dict, set)
-    if issubclass(cls, BaseException):  # A runtime may add attributes, so only the text counts.
-        return (lambda error: (str(error),)), True
+    if issubclass(cls, BaseException):
+        return _error_parts, True
     if issubclass(cls, tuple | list | dict | set) and not issubclass(cls, Enum):
         return _layout(next(base for base in cls.__mro__ if base in _PARTS))
     if dataclasses.is_dataclass(cls):
@@ -178,6 +198,11 @@ def _layout(cls: Any) -> tuple[GetParts | None, bool]:
     if is_model(cls):
         return (lambda model: _entries(fields_of(model))), is_frozen(cls)
     return None, True
+
+
+def _error_parts(error: BaseException) -> list[Any]:
+    args, attributes = error_to_parts(error)
+    return [str(error), *args, *_entries(attributes)]
 
 
 def first_changed(copies: list[Copy]) -> Any:

@@ -10,10 +10,11 @@ from clickpen.core.approvals import Approval
 from clickpen.core.errors import Crashed, format_error
 from clickpen.core.events import Done, Failed, state_name
 from clickpen.core.questions import Question
+from clickpen.core.record import Verdict
 from clickpen.core.run_tree import RunEffect
-from clickpen.core.updates import Transition
-from clickpen.testing.explorer.outcomes import printable, show
+from clickpen.core.updates import Emitted, Transition
 from clickpen.testing.explorer.scenario import Kind
+from clickpen.testing.explorer.wording import printable, show
 from clickpen.testing.simulation import ROOT, Simulation
 
 MAX_CONSEQUENCES = 8  # A trace shows at most this many lines under one step.
@@ -66,6 +67,8 @@ class Report:
     steps: int
     untaken: tuple[str, ...]  # declared edges
     summary: str
+    uncalled: tuple[str, ...] = ()  # the tools that no run was found to call
+    assumptions: tuple[str, ...] = ()
 
     def verify(self, *, complete: bool = False) -> None:
         """Raise `AssertionError` on any finding, and with `complete` on a cut search too."""
@@ -79,14 +82,12 @@ class Report:
         if self.untaken:
             edges = "".join(f"\n  {printable(edge)}" for edge in self.untaken)
             parts.append(f"Declared edges that were never taken:{edges}")
+        if self.uncalled:
+            parts.append(f"Tools that no run was found to call: {', '.join(self.uncalled)}")
         return "\n\n".join([*parts, self.summary])
 
     def __str__(self) -> str:
         return self.text()
-
-
-def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _duration(seconds: float) -> str:
@@ -121,6 +122,8 @@ def _describe(run_effects: list[RunEffect], names: dict[tuple[str, int], str]) -
                 yield f"asks a person about {name}"
             case effects.Publish(Question(name=name)):
                 yield f"asks a person a question, with {name}"
+            case effects.Publish(Emitted(Verdict() as verdict)):
+                yield str(verdict)
             case effects.Respond(outcome=Done(value)):
                 yield f"replies {show(value)}"
             case effects.Respond(outcome=Failed(error)):
