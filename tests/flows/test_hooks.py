@@ -14,6 +14,7 @@ from clickpen import (
     Crashed,
     OutcomeUnknown,
     ReAct,
+    Router,
     Runtime,
     run,
     tool,
@@ -252,14 +253,15 @@ async def test_a_hook_that_returns_the_wrong_thing_says_what_to_return():
         await run(agent, "Go")
 
 
-async def test_the_summary_of_a_conversation_passes_its_agents_hooks():
+async def test_the_summary_of_a_conversation_passes_the_hooks_of_all_its_agents():
     def mask(request):
         if request.purpose == "summary":
             text = request.chain[-1].text.replace("4111", "####")
             return replace(request, chain=request.chain.fork(0).user(text))
 
     model = ScriptedModel("one", "two", "a summary")
-    chat = Conversation(ReAct(model, before_model=[mask]), summarize_at=1, keep=2)
+    routes = {"chat": Answer(model), "cards": ReAct(model, before_model=[mask])}
+    chat = Conversation(Router(routes, lambda text: None, fallback="cards"), summarize_at=1, keep=2)
     async with Runtime() as runtime:
         ref = await runtime.spawn(chat)
         await ref.call("card 4111"), await ref.call("thanks")

@@ -45,7 +45,7 @@ from clickpen.core.routing import rejection
 from clickpen.core.states import state
 from clickpen.flows.doubts import MAX_DOUBTS, doubts_in
 from clickpen.flows.protocol import AfterModel, BeforeModel, Outcome, Steering, builtin_task
-from clickpen.flows.request import ModelRequest, SummaryModel
+from clickpen.flows.request import ModelRequest, Requester, SummaryModel
 from clickpen.flows.summary import chain_tokens
 from clickpen.flows.wrapper import as_model, check_flow, gets_text, input_for
 from clickpen.llm.chain import Chain
@@ -125,8 +125,7 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
             if value is not None and not value >= 1:
                 raise ValueError(f"{name} is at least 1, not {value}")
         state_timeout(self.idle_timeout)  # This rejects a bad duration before any run starts.
-        inner = getattr(_first_with_model(self.flow), "model", None)
-        model = inner if self.model is None else as_model(self.model)
+        model = _first_model(self.flow) if self.model is None else as_model(self.model)
         object.__setattr__(self, "model", model)
 
     def init(self, input: Chain | None) -> Next[ConversationData]:
@@ -237,8 +236,8 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
         """Shorten the chain. Calls of unknown outcome stay, so that a repeat is still noticed."""
         model = self.model
         assert isinstance(model, Model)
-        requester = getattr(_first_with_model(self.flow), "_requester", None)
-        if requester and requester.hooks:  # A hook may keep something from the provider.
+        requester = _with_every_hook(self.flow)
+        if requester.hooks:  # Any agent's hook may keep something from the provider.
             request = ModelRequest(chain, (), model, purpose="summary")
             model = SummaryModel(requester, request, self.context)
         short = await model.summarize(
@@ -381,6 +380,17 @@ def _drop_unanswered(chain: Chain) -> Chain:
     return chain.fork(length)
 
 
-def _first_with_model(flow: AnyMachine) -> AnyMachine | None:
+def _first_model(flow: AnyMachine) -> Model | None:
+    models = (getattr(info.machine, "model", None) for info in blueprint(flow).root.subtree())
+    return next((model for model in models if isinstance(model, Model)), None)
+
+
+def _with_every_hook(flow: AnyMachine) -> Requester:
+    """Return a requester with the request hooks of all the agents in a flow, each once."""
     machines = (info.machine for info in blueprint(flow).root.subtree())
-    return next((m for m in machines if isinstance(getattr(m, "model", None), Model)), None)
+    agents: list[Any] = [
+        m for m in machines if isinstance(getattr(m, "_requester", None), Requester)
+    ]
+    before = {id(hook): hook for agent in agents for hook in agent.before_model}
+    after = {id(hook): hook for agent in agents for hook in agent.after_model}
+    return Requester(None, before.values(), after.values())
