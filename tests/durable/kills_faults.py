@@ -9,9 +9,10 @@ from dataclasses import replace
 from clickpen.core import effects, tasks
 from clickpen.core.run_tree import RunTree
 from clickpen.flows.turn import Turn
+from clickpen.runtime.durable_process import DurableProcess
 from clickpen.runtime.process import TaskScheduler
 from clickpen.runtime.stream import Publisher
-from clickpen.runtime.worker import DurableProcess, Worker
+from clickpen.runtime.worker import Worker
 from clickpen.store import commits, inbox
 from clickpen.store.load import load_tree
 from clickpen.store.row_reader import RowReader
