@@ -49,15 +49,3 @@ def json_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     except (TypeError, ValueError) as error:
         raise TypeError(f"arguments must be JSON values: {error}") from None
     return copy
-
-
-def select_approval(waiting: list[Approval], which: str | None) -> Approval:
-    """Return the approval with this id or key. If `which` is None, return the only approval."""
-    found = [item for item in waiting if which in (None, item.id, item.key)]
-    if len(found) == 1:
-        return found[0]
-    if not waiting:
-        raise LookupError("nothing waits for approval")
-    listed = ", ".join(f"{item.id} ({item.name})" for item in waiting)
-    problem = "say which you mean" if found else f"{which!r} is not waiting"
-    raise LookupError(f"{problem}. These wait for approval: {listed}")

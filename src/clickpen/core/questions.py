@@ -5,9 +5,10 @@ only plain values, so a process without the machine's code can list questions an
 """
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from clickpen.core.approvals import Approval
 from clickpen.core.events import Poll
@@ -53,6 +54,10 @@ class Waiting(Poll[None]):
     """The engine's report that an approval or a question has begun to wait. Reply with None."""
 
     request: Approval | Question
+
+
+Request = TypeVar("Request", Approval, Question)
+_WORDING = {Approval: ("nothing", "approval"), Question: ("no question", "an answer")}
 
 
 def checked_answer(question: Question, answer: object) -> Any:
@@ -118,16 +123,21 @@ def _chosen(choices: list[Any], answer: object) -> Any:
     return found[0]
 
 
-def select_question(waiting: list[Question], which: str | None) -> Question:
-    """Return the question with this id or key. If `which` is None, return the only question."""
+def select_request(kind: type[Request], waiting: Sequence[Request], which: str | None) -> Request:
+    """Return the approval or question with this id or key, or the only one if `which` is None."""
     found = [item for item in waiting if which in (None, item.id, item.key)]
     if len(found) == 1:
         return found[0]
+    subject, awaited = _WORDING[kind]
     if not waiting:
-        raise LookupError("no question waits for an answer")
-    listed = ", ".join(f"{item.id} ({item.text!r:.60})" for item in waiting)
+        raise LookupError(f"{subject} waits for {awaited}")
+    listed = ", ".join(f"{item.id} ({_label(item)})" for item in waiting)
     problem = "say which you mean" if found else f"{which!r} is not waiting"
-    raise LookupError(f"{problem}. These wait for an answer: {listed}")
+    raise LookupError(f"{problem}. These wait for {awaited}: {listed}")
+
+
+def _label(request: Approval | Question) -> str:
+    return request.name if isinstance(request, Approval) else f"{request.text!r:.60}"
 
 
 def user_answer(question: Question, answer: object, by: str) -> UserAnswer:

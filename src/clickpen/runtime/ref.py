@@ -10,11 +10,11 @@ from datetime import timedelta
 from typing import Any, Generic, Protocol, TypeVar, cast, overload
 
 from clickpen.core.actions import Duration, checked_name
-from clickpen.core.approvals import Approval, Decision, select_approval
+from clickpen.core.approvals import Approval, Decision
 from clickpen.core.blueprint import blueprint
 from clickpen.core.events import Cast, Done, Failed, Info, Request, state_name
 from clickpen.core.machine import AnyMachine
-from clickpen.core.questions import Question, UserAnswer, select_question, user_answer
+from clickpen.core.questions import Question, UserAnswer, select_request, user_answer
 from clickpen.core.signals import Leave
 from clickpen.core.supervisor import shutdown_timeout
 from clickpen.runtime.process import Host
@@ -155,7 +155,7 @@ class Ref(Generic[R]):
         Args:
             which: A question's id or key. It may be left out if only one waits.
         """
-        question = select_question(await self.questions(), which)
+        question = select_request(Question, await self.questions(), which)
         await self._on_loop(self._address.decide(question.id, user_answer(question, answer, by)))
 
     async def approve(
@@ -211,7 +211,7 @@ class Ref(Generic[R]):
         return unwrap(outcome)
 
     async def _decide(self, which: str | None, decision: Decision) -> None:
-        approval = select_approval(await self.approvals(), which)
+        approval = select_request(Approval, await self.approvals(), which)
         await self._on_loop(self._address.decide(approval.id, decision))
 
     def _on_loop(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:

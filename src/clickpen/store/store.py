@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, Self, get_args
 
 from clickpen.core.actions import checked_name, seconds
-from clickpen.core.approvals import Approval, Decision, select_approval
+from clickpen.core.approvals import Approval, Decision
 from clickpen.core.blueprint import blueprint
 from clickpen.core.engine import checked_id
 from clickpen.core.events import Cast
 from clickpen.core.machine import AnyMachine
-from clickpen.core.questions import Question, UserAnswer, select_question, user_answer
+from clickpen.core.questions import Question, UserAnswer, select_request, user_answer
 from clickpen.core.signals import Decide
 from clickpen.core.snapshot import Snapshot, root_of
 from clickpen.core.step_state import work_id_of
@@ -139,7 +139,7 @@ class Store:
 
         `which` is an approval's id or key. It may be omitted if only one approval waits.
         """
-        approval = select_approval(list((await self.run(id)).approvals), which)
+        approval = select_request(Approval, (await self.run(id)).approvals, which)
         await self._decide(id, approval, decision)
         self._on_change()
         return approval
@@ -148,7 +148,7 @@ class Store:
         self, id: str, answer: object, which: str | None = None, *, by: str = ""
     ) -> Question:
         """Record an answer for a worker to act on, as `Ref.answer` does. Return its question."""
-        question = select_question(list((await self.run(id)).questions), which)
+        question = select_request(Question, (await self.run(id)).questions, which)
         await self._decide(id, question, user_answer(question, answer, by))
         self._on_change()
         return question

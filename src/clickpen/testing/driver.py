@@ -5,11 +5,11 @@ from typing import Any
 
 from clickpen.core import effects
 from clickpen.core.actions import Duration, seconds
-from clickpen.core.approvals import Approval, Decision, select_approval
+from clickpen.core.approvals import Approval, Decision
 from clickpen.core.events import Call, Caller, Cast, Done, Event, Failed, Info
 from clickpen.core.lifecycle import not_running
 from clickpen.core.machine import AnyMachine
-from clickpen.core.questions import Question, select_question, user_answer
+from clickpen.core.questions import Question, select_request, user_answer
 from clickpen.core.run_tree import Envelope
 from clickpen.core.signals import Begin, Decide, Expired, Finished, Leave, WoundUp
 from clickpen.core.snapshot import Snapshot, parent_of
@@ -197,14 +197,14 @@ class Driver(Situation):
 
     def decide(self, decision: Decision | bool, which: str | None = None) -> None:
         """Approve or deny. `which` is an approval's id or key, if several wait."""
-        id = select_approval(self.approvals, which).id
+        id = select_request(Approval, self.approvals, which).id
         if not isinstance(decision, Decision):
             decision = Decision(decision)
         self._apply((parent_of(id), Decide(work_id_of(id), decision)))
 
     def answer(self, answer: object, which: str | None = None) -> None:
         """Answer a question, as `Ref.answer` does."""
-        question = select_question(self.questions, which)
+        question = select_request(Question, self.questions, which)
         signal = Decide(work_id_of(question.id), user_answer(question, answer, ""))
         self._apply((parent_of(question.id), signal))
 
