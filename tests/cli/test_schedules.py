@@ -18,7 +18,7 @@ ours = Schedule("ours", agent, "* * * * * *", input="the report")
 
 @posix
 @pytest.mark.parametrize("command", [["worker"], ["serve", "--port", "0"]])
-def test_the_files_schedules_run_if_their_flows_are_given(tmp_path, command):
+def test_the_files_schedules_run_if_their_flows_are_given(cli, tmp_path, command):
     listed = 'schedules = [ours, Schedule("theirs", other, "0 9 * * *", input="Go")]'
     (file := tmp_path / "daily.py").write_text(FILE + listed, "utf-8")
     with started(*command, f"{file}:agent", "--store", tmp_path / "runs.db") as process:
@@ -27,6 +27,8 @@ def test_the_files_schedules_run_if_their_flows_are_given(tmp_path, command):
         hear(process, "asked for the report")
         process.terminate()
         assert process.wait() == 0
+    assert "named schedule:ours" in cli("runs").stdout
+    assert cli("preflight", "daily.py:agent").returncode == 0  # It knows the schedule's record.
 
 
 @pytest.mark.parametrize(

@@ -270,6 +270,7 @@ def count(db: Live[Pool]) -> int:
         ({"name": "a~b"}, "without '~'"),
         ({"name": ""}, "a schedule's name"),
         ({"input": "soon"}, "float"),
+        ({"input": None}, "the schedule 'job' needs an input= that fits"),
         ({"flow": Job}, "Job"),
         ({"max_delay": 0}, "at least a second"),
     ],

@@ -8,13 +8,14 @@ from clickpen.cli.output import CommandResult, one_line
 from clickpen.cli.stores import with_store
 from clickpen.runtime.catalog import MachineCatalog
 from clickpen.runtime.commit_builder import CommitBuilder, decode_message
+from clickpen.runtime.schedules import RECORD_MACHINE
 from clickpen.store import RunInfo, Store, Unreadable
 from clickpen.store.listing import RunQuery
 from clickpen.store.load import load_tree, reason_of
 
 
 def preflight(targets: list[str], location: Location, ignored: list[str]) -> CommandResult:
-    catalog = MachineCatalog(load_machines(targets, {}))
+    catalog = MachineCatalog(load_machines(targets, {}) | RECORD_MACHINE)
 
     async def check(store: Store) -> tuple[int, list[dict[str, str]]]:
         runs = await store._list(RunQuery(unended=True), sys.maxsize, 0)

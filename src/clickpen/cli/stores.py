@@ -92,6 +92,7 @@ def list_runs(
             [*(approval.name for approval in run.approvals), *(q.text for q in run.questions)]
         )
         note = one_line(note, 60) or (f"{run.unread} unread" if _has_unread(run) else "")
+        note = note or (f"named {run.name}" if run.name else "")
         cells = run.machine, run.status, run.state, str(run.step), format_time(run.changed), note
         rows.append([escape_controls(run.id), *map(one_line, cells)])
     return CommandResult([_fields(run) for run in runs[:limit]], format_table(rows))

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple, Protocol
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from clickpen.core.actions import Duration, checked_name, reply, seconds
+from clickpen.core.blueprint import blueprint
 from clickpen.core.engine import initial_snapshot
 from clickpen.core.errors import NotRunning, format_error
 from clickpen.core.events import Call, Event, Failed
@@ -104,6 +105,8 @@ class Schedule:
 
     def _check_start(self) -> None:
         """Take a run's first step and drop its effects, to raise what each firing would raise."""
+        if problem := blueprint(self.flow).root.input_error(self.input):
+            raise TypeError(f"the schedule {self.name!r} needs an input= that fits: {problem}")
         tree = RunTree(self.flow, initial_snapshot(self.flow, self.name, self.context))
         tree.begin(self.input, time.time())
         if isinstance(tree.root.outcome, Failed) and not tree.root.frames[0].modules:
@@ -158,6 +161,7 @@ class ScheduleRecord(Machine[_Stored, _Stored, None]):
 
 
 _RECORD = ScheduleRecord()
+RECORD_MACHINE = {"ScheduleRecord": _RECORD}  # served by each worker that has a schedule
 
 
 class _Spawner(Protocol):
@@ -183,7 +187,7 @@ class Scheduler:
                     "as the same object, so that its runs continue after a restart"
                 )
             codec_of(schedule.flow).dumps((schedule.input, schedule.context))
-        return served | {"ScheduleRecord": _RECORD}
+        return served | RECORD_MACHINE
 
     def check_clients(self, clients: Clients) -> None:
         for schedule in self._schedules:
