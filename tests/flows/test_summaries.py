@@ -163,6 +163,17 @@ async def test_the_summaries_of_a_conversation_count_against_a_budget(limit, req
     assert len(model.chains) == caught.value.usage.requests == requests
 
 
+async def test_a_budget_around_a_conversation_starts_with_no_input_as_that_does():
+    async with Runtime() as runtime:
+        with pytest.raises(TypeError, match="as input, not None"):
+            await runtime.spawn(Budget(Answer(ScriptedModel()), requests=1))
+        ref = await runtime.spawn(Budget(Conversation(Answer(ScriptedModel("Hi."))), requests=1))
+        assert await ref.call("Hello.") == "Hi."
+        await ref.cast("Again?")
+        with pytest.raises(BudgetExceeded):
+            await ref.result()
+
+
 def test_the_explorer_finds_no_fault_in_an_agent_that_summarises():
     agent = ReAct(ScriptedModel(), tools=reader(Reader(0)).tools, summarize_at=5, max_turns=3)
     explore(agent, walks=0, calls=[], max_restarts=0).verify(complete=True)

@@ -8,6 +8,7 @@ The clock stops during a wait for approval, except for the time of other flows' 
 import math
 from dataclasses import KW_ONLY, dataclass, replace
 from datetime import timedelta
+from types import NoneType
 from typing import Any
 
 from clickpen.core.actions import delegate, internal, reply, seconds, state_timeout
@@ -19,6 +20,7 @@ from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.orders import Action
 from clickpen.core.snapshot import lineage, parent_of, root_of
 from clickpen.core.states import state
+from clickpen.core.typecheck import alternatives
 from clickpen.flows.protocol import AfterModel, BeforeModel, LimitReached, Outcome, Paused
 from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for, input_so_far
 from clickpen.llm.chain import Chain
@@ -26,6 +28,8 @@ from clickpen.llm.errors import ModelError
 from clickpen.llm.messages import Usage
 from clickpen.llm.model import Model
 from clickpen.llm.prices import format_dollars, require_price
+
+_INPUT_OR_NONE = str | Chain | None
 
 
 class BudgetExceeded(LimitReached):
@@ -62,6 +66,8 @@ class Budget(Wrapper[str | Chain, BudgetData, Any]):
 
     def __post_init__(self) -> None:
         check_flow(self.flow, "a Budget's flow")
+        if NoneType in alternatives(self.flow._types[0]):  # A conversation starts with no input.
+            vars(self)["_types"] = _INPUT_OR_NONE, *self._types[1:]
         if not isinstance(self.dollars, int | float | None) or isinstance(self.dollars, bool):
             raise TypeError(f"a Budget's dollars is an int or float, not {self.dollars!r:.60}")
         limits = self.requests, self.tokens, self.dollars
@@ -78,9 +84,9 @@ class Budget(Wrapper[str | Chain, BudgetData, Any]):
                     if isinstance(value, Model):
                         require_price(value)
 
-    def init(self, input: str | Chain) -> Next[BudgetData]:
-        chain = as_chain(input)
-        start = delegate(self.flow, input_for(self.flow, chain))
+    def init(self, input: str | Chain | None) -> Next[BudgetData]:
+        chain = Chain() if input is None else as_chain(input)
+        start = delegate(self.flow, None if input is None else input_for(self.flow, chain))
         left = math.inf if self.seconds is None else seconds(self.seconds)
         data = BudgetData(None, chain, Usage(), left=left, since=self.now)
         return goto(self.spending, start, state_timeout(left), data=data)
