@@ -1,5 +1,9 @@
 from pathlib import Path
 
+import pytest
+
+from clickpen import Question
+from clickpen.cli.terminal import format_question
 from tests.cli.command import hear, posix, started, terminal
 from tests.fake_openai import FakeOpenAI, calls
 
@@ -85,3 +89,16 @@ def test_a_terminal_prompts_until_the_answer_fits_and_a_worker_announces_questio
     with started("worker", "shop.py:studio") as worker:
         cli("send", "b", "choose Floors")
         hear(worker, "b: choose asks: Floors? [red / blue]")
+
+
+@pytest.mark.parametrize(
+    ("schema", "hint"),
+    [
+        ({"type": "integer"}, "a whole number"),
+        ({"type": "number"}, "a number"),
+        ({"type": "number", "minimum": 1}, 'JSON that fits {"type": "number", "minimum": 1}'),
+    ],
+)
+def test_a_question_says_what_answer_it_takes(schema, hint):
+    asked = Question("a~1", "ask", "How many?", schema, "", "", (), 0)
+    assert format_question(asked) == f"How many? [{hint}]"

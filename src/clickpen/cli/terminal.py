@@ -144,6 +144,10 @@ def format_question(question: Question) -> str:
     text = question.text
     if question.choices:
         text += f" [{' / '.join(map(choice_label, question.choices))}]"
+    elif question.schema == {"type": "integer"}:
+        text += " [a whole number]"
+    elif question.schema == {"type": "number"}:
+        text += " [a number]"
     elif question.schema != TEXT:
         text += f" [JSON that fits {json.dumps(question.schema, ensure_ascii=False)}]"
     return one_line(f"{text} (asked again: {question.why})" if question.why else text)
