@@ -162,10 +162,16 @@ class Hook(Injector):
         role: Names the function in an error, as in "a before_model hook".
         given: Describes each argument that is passed by position.
         optional: The names of the arguments that are passed if the function has them.
+        injected: Describes the annotations that its other parameters may have.
     """
 
     def __init__(
-        self, function: Any, role: str, given: Sequence[str] = (), optional: Sequence[str] = ()
+        self,
+        function: Any,
+        role: str,
+        given: Sequence[str] = (),
+        optional: Sequence[str] = (),
+        injected: str = "Context[...], Live[...] or Memory[...]",
     ) -> None:
         if not callable(function):
             raise TypeError(f"{role} is a function, not {function!r:.60}")
@@ -178,7 +184,7 @@ class Hook(Injector):
             signature.bind(*given, **dict.fromkeys([*self.parameters, *self._optional]))
         except TypeError as error:
             takes = [*given, *(f"optionally `{name}`" for name in optional)]
-            takes.append("parameters that are marked Context[...], Live[...] or Memory[...]")
+            takes.append(f"parameters that are marked {injected}")
             raise TypeError(f"{role} takes {', then '.join(takes)}: {error}") from None
 
     async def call(self, context: object, *args: object, key: str = "", **optional: object) -> Any:

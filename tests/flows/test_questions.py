@@ -330,3 +330,27 @@ def test_the_explorer_finds_no_fault_in_an_early_start():
     shop = Shop()
     agent = ReAct(ScriptedModel(), tools=[shop.refund, shop.pay], start_early=True, max_turns=2)
     explore(agent, walks=0, calls=[]).verify(complete=True)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: question_tool("ask", choices=["red", "blue"]), "answer=Literal"),
+        (lambda: question_tool("ask", answer=["red", "blue"]), "answer=Literal"),
+        (lambda: question_tool(int), "write question_tool"),
+        (lambda: question_tool("ask", int), "write question_tool"),
+        (lambda: Notify(asker(), lambda notice, key: None), r"IdempotencyKey, .* or Live\[...\]:"),
+    ],
+)
+def test_a_misuse_is_told_the_right_spelling(make, message):
+    with pytest.raises(TypeError, match=message):
+        make()
+
+
+async def test_a_value_in_place_of_the_answering_or_approving_function_is_named():
+    with pytest.raises(TypeError, match="answer= is a function of the Question, not 'red'"):
+        await run(asker(), "Go", answer="red")
+    with pytest.raises(TypeError, match="approve= is a function of the Approval, not True"):
+        await run(
+            asker(tool(lambda question: "", name="pay", approval=True), "pay"), "Go", approve=True
+        )

@@ -448,3 +448,14 @@ async def test_a_base_exception_from_a_rule_ends_the_child_and_does_not_hang_the
     agent = Guardrail(shop.parent(), rules=[cancelled])
     assert "CancelledError" in await run(agent, "child email 2")
     assert shop.started == []
+
+
+@pytest.mark.parametrize("field", ["input", "tools", "output"])
+def test_a_rule_is_refused_as_a_check(field):
+    with pytest.raises(TypeError, match=f"within_limit is a rule: .* rules=, and not in {field}="):
+        Guardrail(Shop().agent(), **{field: [limit()]})
+
+
+def test_a_rule_around_a_flow_with_no_tools_says_so():
+    with pytest.raises(ValueError, match=r"no such tool or task\. It has none\."):
+        Guardrail(ReAct(ScriptedModel()), rules=[limit()])

@@ -179,3 +179,13 @@ def test_the_explorer_finds_no_fault_in_a_team():
     report = explore(machine, walks=0, calls=[])
     report.verify(complete=True)
     assert not [edge for edge in report.untaken if edge.startswith("Team")]
+
+
+def test_an_agents_name_must_fit_in_a_tools():
+    def named(name):
+        return Team({"a": ReAct(ScriptedModel()), name: Answer(ScriptedModel())}, {"a": [name]})
+
+    named("b" * 52)
+    for name in "front desk", "b" * 53:
+        with pytest.raises(ValueError, match=f"rename the agent '{name}'"):
+            named(name)

@@ -100,6 +100,8 @@ class Guardrail(Wrapper[Any, GuardrailData, Any]):
             checks = tuple(checks) if isinstance(checks, Iterable) else (None,)
             if not all(map(callable, checks)):
                 raise TypeError(f"a Guardrail's {name} is a list of functions: {name}=[check]")
+            if misplaced := [check.name for check in checks if isinstance(check, Rule)]:
+                raise TypeError(f"{misplaced[0]} is a rule: list it in rules=, and not in {name}=")
             object.__setattr__(self, name, checks)
 
     def init(self, input: Any) -> Next[GuardrailData]:

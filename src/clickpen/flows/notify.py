@@ -111,7 +111,8 @@ class Notify(Machine[In, Any, R, Any], Generic[In, R]):
 
     @cached_property
     def _hook(self) -> Hook:
-        return Hook(self.tell, "Notify's function", ["the Notice"])
+        injected = "IdempotencyKey, Context[...] or Live[...]"
+        return Hook(self.tell, "Notify's function", ["the Notice"], injected=injected)
 
     def _attempt(self, request: Approval | Question, reminder: int, first: bool) -> list[Action]:
         """Start one telling. The first attempt also sets the timer of the next reminder."""

@@ -54,6 +54,10 @@ def question_tool(
             `jsonschema` extra.
         choices: True if the model also lists the answers that the user may choose from.
     """
+    if not (isinstance(name, str) and isinstance(description, str)):
+        raise TypeError('write question_tool("ask_age", "A description.", answer=int)')
+    if isinstance(answer, list | tuple | set) or not isinstance(choices, bool):
+        raise TypeError('give fixed choices as a type: answer=Literal["red", "blue"]')
     if choices and answer is not str:
         raise TypeError("with choices=True the model lists the answers, so leave out answer=")
     expected = AnswerType(answer)

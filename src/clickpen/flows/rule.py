@@ -62,6 +62,7 @@ class Rule:
         for tool in self.tools:
             if tool not in parameters:
                 hint = suggest(tool, parameters).replace("Its states", "They")
+                hint = hint if parameters else "It has none."
                 raise ValueError(
                     f"the rule {self.name} names {tool!r}, but {where} has no such tool or task. "
                     + hint

@@ -30,6 +30,7 @@ from clickpen.functions import TOOL_MARK, mark
 from clickpen.injection import Hook, MemoryScope
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Assistant, Usage
+from clickpen.llm.tools import TOOL_NAME
 
 
 class HandoffLimit(LimitReached):
@@ -187,11 +188,17 @@ class Team(Wrapper[str | Chain, TeamData, Any]):
 
 
 def _transfer_tool(to: str, description: str) -> Callable[..., Any]:
+    if not TOOL_NAME.fullmatch(name := f"transfer_to_{to}"):
+        raise ValueError(
+            f"rename the agent {to!r}: its name is part of a tool's, so it has up to 52 ASCII "
+            "letters, digits, '_' and '-'"
+        )
+
     async def transfer() -> str:
         return f"The conversation is now with {to}."
 
     transfer.__doc__ = f"Hand the conversation over to {to}. {description}".strip()
-    options = {"name": f"transfer_to_{to}", "idempotent": True, "handoff": to}
+    options = {"name": name, "idempotent": True, "handoff": to}
     return mark(transfer, TOOL_MARK, options)
 
 

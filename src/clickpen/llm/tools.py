@@ -27,7 +27,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 ApprovalRule: TypeAlias = bool | Callable[..., Any]
 
-_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # the strictest provider's rule
+TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # the strictest provider's rule
 _RENAME = "rename one with tool(function, name=...)"
 
 
@@ -173,7 +173,7 @@ class Tool(Function):
     def _set_options(self, options: Mapping[str, Any]) -> None:
         self.name = options.get("name") or self.name
         self.idempotent: bool = options.get("idempotent", False)
-        if not _NAME.fullmatch(self.name):
+        if not TOOL_NAME.fullmatch(self.name):
             raise ValueError(
                 f"a tool cannot be called {self.name!r}: providers allow up to 64 ASCII letters, "
                 "digits, '_' and '-'. Rename it with tool(function, name=...)."

@@ -450,6 +450,8 @@ async def _ask_answerer(answerer: Answerer | None, question: Question) -> UserAn
             f"{question.name} asks {question.text!r:.200}, and there is nobody to answer: "
             "pass answer=function to run, or use a Runtime and ref.answer()"
         )
+    if not callable(answerer):
+        raise TypeError(f"answer= is a function of the Question, not {answerer!r:.60}")
     return user_answer(question, await invoke(answerer, question), "")
 
 
@@ -460,5 +462,7 @@ async def _ask_approver(approver: Approver | None, approval: Approval) -> Decisi
             f"{approval.name} needs approval{why}, and there is nobody to ask: "
             "pass approve=function to run, or use a Runtime and ref.approve()"
         )
+    if not callable(approver):
+        raise TypeError(f"approve= is a function of the Approval, not {approver!r:.60}")
     answer = await invoke(approver, approval)
     return answer if isinstance(answer, Decision) else Decision(answer)
