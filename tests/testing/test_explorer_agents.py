@@ -337,8 +337,12 @@ def test_an_invariant_has_the_past_and_what_the_model_is_sent():
         "max_tool_rounds": 1,
         "max_restarts": 0,
     }
-    assert broken(agent(read_page), invariants=[no_secret], **leaks).kind == "invariant"
-    passes(agent(read_page, after_tool=[hide]), invariants=[no_secret], **leaks)
+    assert "OSError" in str(broken(agent(read_page), "hello", invariants=[no_secret], **leaks))
+    hiding = agent(read_page, after_tool=[hide])
+    passes(hiding, "hello", invariants=[no_secret], **leaks)
+    assert broken(hiding, invariants=[no_secret], **leaks).steps == (
+        "the run starts with 'hunter2'",
+    )
 
 
 class Persistent(Machine[str, None, object]):

@@ -11,23 +11,30 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import product
 from typing import Annotated, Any, Literal, Union
 
 from clickpen.core.blueprint import Blueprint, MachineInfo
 from clickpen.core.events import Done
+from clickpen.core.record import Record, RecordedCall
 from clickpen.core.typecheck import alternatives
 from clickpen.flows.guardrail import Guardrail
+from clickpen.flows.past import Past
+from clickpen.flows.protocol import Outcome
 from clickpen.flows.reflect import Reflect
 from clickpen.flows.router import Router
 from clickpen.flows.rule import Rule
 from clickpen.flows.task_kinds import tools_of
 from clickpen.functions import InvalidArguments
-from clickpen.injection import call_with_context, hints_of
-from clickpen.llm.tools import Tool
+from clickpen.injection import MemoryScope, call_with_context, hints_of
+from clickpen.llm.messages import ToolCall
+from clickpen.llm.tools import Tool, ToolReturn
 from clickpen.testing.explorer.inline import InlineRunner
+from clickpen.testing.explorer.mutation import new_verdicts
 from clickpen.testing.explorer.precision import Precision
 from clickpen.testing.explorer.rule_checks import SAID, RuleChecker
 from clickpen.testing.explorer.samples import (
+    MAX_COMBINATIONS,
     MAX_SAMPLES,
     MAX_TEXT,
     MAX_WORDS,
@@ -36,9 +43,10 @@ from clickpen.testing.explorer.samples import (
     field_hints,
     samples,
     texts_in,
+    whole_samples,
 )
 from clickpen.testing.explorer.scenario import Scenario
-from clickpen.testing.explorer.user_code import is_users, mentions, named_by
+from clickpen.testing.explorer.user_code import attributes_in, is_users, mentions, named_by
 
 _NOT_VALUES = {"allowed", "running", "done", "failed", "unknown"}  # the statuses of calls
 
@@ -48,6 +56,7 @@ class Observers:
 
     def __init__(self, scenario: Scenario, plan: Blueprint, runner: InlineRunner) -> None:
         self.scenario, self.runner = scenario, runner
+        self._more_arguments: dict[Hashable, list[str]] = {}
         machines = [info.machine for info in plan.machines.values()]
         self.tools = {info: tools_of(info) for info in plan.machines.values()}
         self.own_machines = [machine for machine in machines if is_users(type(machine))]
@@ -68,6 +77,9 @@ class Observers:
         self.rules = list(
             dict.fromkeys([*scenario.rules, *(r for g in self.guards for r in g.rules)])
         )
+        # These may branch on the text of an answer, and are not tasks.
+        self.of_answers = [f for f in conditions if _is_users(f)]
+        self.of_answers += [m for m in self.own_machines if _reads_answers(m)]
         self.systems = [m.system for m in machines if callable(getattr(m, "system", None))]  # type: ignore[attr-defined]
 
     @property
@@ -84,17 +96,76 @@ class Observers:
 
     def contexts(self) -> list[Any]:
         """Return the contexts to start with: the given one, or samples of its type."""
-        scenario, every = (
-            self.scenario,
-            [t for tools in self.tools.values() for t in tools.values()],
-        )
-        if scenario.context is None or not scenario.is_sampled("context"):
-            return [scenario.context]
+        context = self.scenario.context
+        if context is None or not self.scenario.is_sampled("context"):
+            return [context]
+        return distinct([context, *self._read_samples(type(context))])
+
+    def memories(self, cls: type) -> list[Any]:
+        """Return the values to which a tool may set a memory."""
+        return self._read_samples(cls) or samples(cls, 1)[:4]
+
+    def _read_samples(self, cls: type) -> list[Any]:
+        """Return the samples of a context or a memory, if some code that runs may read it."""
+        every = [tool for tools in self.tools.values() for tool in tools.values()]
         options = [f for tool in every for f in (tool.approval, tool._when and tool._when.function)]
         code = [*filter(callable, options), *self.of_input, *self.of_output, *self.of_calls]
-        readers = [f for f in (*code, *self.rules) if _takes(f, type(scenario.context))]
-        found = samples(type(scenario.context), 0, self.constants(readers)) if readers else []
-        return distinct([scenario.context, *found])[:MAX_SAMPLES]
+        readers = [f for f in (*code, *self.rules) if _takes(f, cls) or cls in named_by([f])]
+        return whole_samples(cls, self.constants(readers)) if readers else []
+
+    def texts_of_invariants(self, *attributes: str) -> list[str]:
+        """Return the texts in the invariants and goals that read one of these attributes."""
+        code = [*self.scenario.invariants, *self.scenario.goal_predicates()]
+        readers = [f for f in code if attributes_in([f]).intersection(attributes)]
+        return list(_short(texts_in(self.constants(readers))))
+
+    def more_arguments(self, tool: Tool, found: list[str], rules: Sequence[Rule]) -> list[str]:
+        """Return arguments on which the pure functions give verdicts that those found do not."""
+        rules = [
+            r for r in rules if r._arguments or r._takes_all or ToolCall in r._special.values()
+        ]
+        checks = [check for guard in self.guards for check in guard.tools]
+        asks = [tool.approval] if callable(tool.approval) else []
+        checks, asks = (list(filter(self.runner.may_run, each)) for each in (checks, asks))
+        if (key := (tool, *found, *rules)) not in self._more_arguments:
+            named = named_by(_readable([*rules, *checks, *asks]))
+            judge = partial(self._verdicts, tool, rules, checks, bool(asks))
+            self._more_arguments[key] = new_verdicts(found, named, judge) if named else []
+        return self._more_arguments[key]
+
+    def _verdicts(
+        self, tool: Tool, rules: Sequence[Rule], checks: Sequence[Any], asks: bool, text: str
+    ) -> Hashable | None:
+        try:
+            arguments = tool.validate(text)
+        except ValueError:
+            return None
+        call, found = ToolCall("", tool.name, text), list[Hashable]()
+        for context in self._few_contexts:
+            for rule, past in product(rules, self._pasts):
+                verdict = rule.judge(call, arguments, past, context)
+                found.append(verdict and verdict.action)
+            works = [partial(call_with_context, check, call, context) for check in checks]
+            works += [partial(tool.why_ask, text, context=context)] if asks else []
+            for work in works:
+                with MemoryScope(()):
+                    outcome, *_ = next(self.runner.outcomes(work, context, lambda f: [None]))
+                found.append(type(getattr(outcome, "value", outcome)).__name__)
+        return tuple(found)
+
+    @cached_property
+    def _few_contexts(self) -> list[Any]:
+        return self.contexts()[:4]
+
+    @cached_property
+    def _pasts(self) -> tuple[Past, Past]:
+        """A past with no calls, and one with a call of each tool."""
+        tools = {name: [tool] for each in self.tools.values() for name, tool in each.items()}
+        full = empty = Record().saying("hello")
+        for name, (tool,) in tools.items():
+            arguments = _sample_arguments(tool, [], [])[0]
+            full = full.adding(RecordedCall(name, arguments, "done", None, "ok"))
+        return Past(empty, tools), Past(full, tools)
 
     def texts(self, first: str, checks: Sequence[Any], more: Iterable[str] = ()) -> list[str]:
         """Return `first`, and a text for each other way in which the pure checks can respond."""
@@ -103,7 +174,7 @@ class Observers:
         lengths = ["x" * (n + 1) for n in constants if type(n) is int and 1 < n < MAX_TEXT]
         found: dict[Hashable, str] = {}
         patterns = texts_in(c for c in constants if isinstance(c, re.Pattern))
-        for text in (first, *patterns, "something else", *_short(texts_in(constants)), *lengths):
+        for text in (first, *patterns, "something else", *texts_in(constants), *lengths):
             found.setdefault(tuple(self._response(check, text) for check in pure), text)
         return list(dict.fromkeys([*found.values(), *more]))
 
@@ -130,9 +201,10 @@ class Adversary:
     ) -> None:
         self._observers, self._scenario, self._checker = observers, observers.scenario, rules
         self._exact, self._read = frozenset(precision.exact), frozenset(precision.read_arguments)
-        self._widest = widest or not self._scenario.reduce
+        self._widest, self._mutates = widest or not self._scenario.reduce, not widest
         self._rules = rules.running_rules() if rules and not self._widest else observers.rules
         self._reads = rules.active_reads() if rules else []
+        self._given = self._scenario.arguments
         self._arguments: dict[Tool, list[str]] = {}
         self._calls: dict[MachineInfo, list[tuple[str, str]]] = {}
         self.stands_for: dict[str, list[str]] = {}  # the other tools that each tool is tried for
@@ -151,13 +223,15 @@ class Adversary:
     def arguments(self, tool: Tool) -> list[str]:
         """Return the arguments to try for a tool, as JSON. The first is the plainest."""
         if tool not in self._arguments:
-            given = self._scenario.arguments.get(tool.name)
+            given, (varied, constants) = self._given.get(tool.name), self._observed_parameters(tool)
             if given is not None:
                 found = [_checked(tool, values) for values in given]
             else:
-                found = _sample_arguments(tool, *self._observed_parameters(tool))
-            varies = self._widest or self._observed_parameters(tool)[0]
-            self._arguments[tool] = found if varies else found[:1]
+                found = _sample_arguments(tool, varied, constants)
+            if given is None and varied and self._mutates:
+                covering = [rule for rule in self._rules if rule.covers(tool.name)]
+                found += self._observers.more_arguments(tool, found, covering)
+            self._arguments[tool] = found if varied or self._widest else found[:1]
         return self._arguments[tool]
 
     def edits(self, tool: Tool) -> list[str]:
@@ -171,18 +245,28 @@ class Adversary:
 
     def results(self, tool: Tool) -> list[Any]:
         """Return what a tool may return: samples of its type, if anything reads its result."""
-        readers = [reads for reads in self._reads if (tool.name, "result") in reads.fields]
-        if not (readers or self._widest or self._observers.hooks or "chain" in self._exact):
-            return ["ok"]
+        unread, in_chain, read = self.results_by_reader(tool)
+        if self._widest or any((tool.name, "result") in reads.fields for reads in self._reads):
+            return read
+        return in_chain if self._observers.hooks or "chain" in self._exact else unread
+
+    def results_by_reader(self, tool: Tool) -> tuple[list[Any], list[Any], list[Any]]:
+        """Return the results to try if nothing reads them, or code reads the chain, or the past."""
         try:
             hint = hints_of(tool._function).get("return", Any)
         except TypeError:
             hint = Any
-        code = [*self._observers.rules, *self._scenario.invariants]
-        constants = self._observers.constants(code) if readers or self._widest else []
-        found = [value for value in samples(hint, 1, constants) if value not in ("text", None)]
-        plain = ["ok"] if not found or str in alternatives(hint) else []
-        return distinct([*plain, *found])[:MAX_SAMPLES]
+        options, observers = alternatives(hint), self._observers
+        useless = ("text",) if len(options) > 1 else ("text", None)
+
+        def typed(constants: list[Any]) -> list[Any]:
+            found = [v for v in samples(hint, 1, constants) if v not in useless]
+            found = [value for value in found if not isinstance(value, ToolReturn)]
+            plain = ["ok"] if not found or str in options or Any in options else []
+            return distinct([*plain, *found])[:MAX_COMBINATIONS]
+
+        constants = observers.constants([*observers.rules, *self._scenario.invariants])
+        return ["ok"], typed(observers.texts_of_invariants("text")), typed(constants)
 
     @cached_property
     def questions(self) -> list[str]:
@@ -191,12 +275,15 @@ class Adversary:
         more = _short(
             texts_in(self._observers.constants(r for r in said if mentions([r.function], "said")))
         )
-        return self._observers.texts("hello", self._observers.of_input, list(more)[:MAX_SAMPLES])
+        more = [*more, *self._observers.texts_of_invariants("said", "question", "text")]
+        return self._observers.texts("hello", self._observers.of_input, more[:MAX_SAMPLES])
 
     @cached_property
     def answers(self) -> list[str]:
         """The texts that a model may answer with."""
-        return self._observers.texts("An answer.", self._observers.of_output)
+        more = self._observers.texts_of_invariants("output", "value", "answer", "text")
+        more += _short(texts_in(self._observers.constants(self._observers.of_answers)))
+        return self._observers.texts("An answer.", self._observers.of_output, more)
 
     def _reads_said(self, rule: Rule) -> bool:
         return any(SAID in reads.depths for reads in self._reads)
@@ -218,7 +305,8 @@ class Adversary:
         constants = observers.constants([*code, *whole])
         if whole or not self._scenario.reduce:
             keys = {value for value in constants if isinstance(value, str)} & set(own)
-            names.update(keys or own)
+            loops = attributes_in(_readable(whole)) & {"arguments", "values", "items"}
+            names.update(own if loops or not keys else keys)
         if "doubts" in self._exact and not (tool.idempotent or names & set(own)):
             return own[:1], []  # A call must be able to differ from one that is in doubt.
         constants = [value for value in constants if not (isinstance(value, str) and value in own)]
@@ -295,6 +383,10 @@ def _checked(tool: Tool, values: Mapping[str, Any]) -> str:
 
 def _short(texts: Iterable[str]) -> Iterable[str]:
     return (text for text in texts if text.strip() and len(text.split()) <= MAX_WORDS)
+
+
+def _reads_answers(machine: object) -> bool:
+    return Outcome in named_by([machine]) or bool(attributes_in([machine]) & {"output", "text"})
 
 
 def _is_users(value: object) -> bool:

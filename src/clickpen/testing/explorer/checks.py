@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from clickpen.core import effects
 from clickpen.core.approvals import Approval
+from clickpen.core.blueprint import blueprint
 from clickpen.core.errors import Crashed, OffEdge, Suspended, Unhandled, Unstorable, format_error
 from clickpen.core.events import Done, Event, Failed, state_name
 from clickpen.core.run_tree import RunEffect
@@ -15,6 +16,7 @@ from clickpen.core.typecheck import format_type
 from clickpen.core.updates import Transition
 from clickpen.flows.past import Past
 from clickpen.flows.protocol import Outcome
+from clickpen.flows.task_kinds import tools_of
 from clickpen.llm.chain import Chain, UnsendableChain
 from clickpen.store.codec import codec_of
 from clickpen.testing.driver import Situation
@@ -65,6 +67,8 @@ class WatchedSituation(Situation):
     def _count(self, kind: str, what: object) -> int:
         if kind in ("sent", "emitted"):
             self._checker.precision.require("contracts")
+        if kind in ("started", "finished") and what in self._checker.uncounted:
+            raise LookupError(f"{what} runs no task, so {kind}() is always 0: use past.calls()")
         count: Any = self._checker.comparisons.count((kind, what), super()._count(kind, what))
         return count  # type: ignore[no-any-return]
 
@@ -117,6 +121,10 @@ class StepChecker:
             outcomes,
         )
         self.hasher, self.steps = Hasher(), 0
+        tools = (
+            t for m in blueprint(scenario.machine).machines.values() for t in tools_of(m).values()
+        )
+        self.uncounted = [tool.name for tool in tools if tool._answer or hasattr(tool, "flow")]
         self.comparisons = Comparisons(precision)
         self.queries = self.comparisons.queries  # the history counts that invariants have read
         self.taken: set[tuple[tuple[str, Any, Any], type]] = set()  # each edge with its event type

@@ -7,12 +7,12 @@ instead, and the task is run again for each choice.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from clickpen.core.events import Done, Failed
 from clickpen.core.machine import CURRENT_SCOPE, TaskScope
-from clickpen.testing.explorer.user_code import is_pure
+from clickpen.testing.explorer.user_code import are_harmless, attributes_in, is_pure
 from clickpen.threads import STAND_IN
 
 T = TypeVar("T")
@@ -47,6 +47,7 @@ class InlineRunner:
     def __init__(self, pure: Sequence[object], impure: Sequence[object]) -> None:
         self._verdicts = {id(f): (f, True) for f in pure} | {id(f): (f, False) for f in impure}
         self._given = [(function, verdict) for function, verdict in self._verdicts.values()]
+        self._attributes: dict[int, set[str]] = {}
         self.ran: dict[int, object] = {}
         self.sampled: dict[int, object] = {}
 
@@ -55,6 +56,14 @@ class InlineRunner:
             given = next((verdict for other, verdict in self._given if other == function), None)
             self._verdicts[id(function)] = function, is_pure(function) if given is None else given
         return self._verdicts[id(function)][1]
+
+    def _may_run_on(self, function: object, arguments: Iterable[object]) -> bool:
+        if not self.may_run(function):
+            return False
+        if id(function) not in self._attributes:
+            declared = any(other == function for other, _ in self._given)
+            self._attributes[id(function)] = set() if declared else attributes_in([function])
+        return are_harmless(arguments, self._attributes[id(function)])
 
     def outcomes(
         self,
@@ -79,7 +88,7 @@ class InlineRunner:
         raised = []
 
         async def stand_in(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            if self.may_run(function):
+            if self._may_run_on(function, (*args, *kwargs.values())):
                 self.ran[id(function)] = function
                 result = function(*args, **kwargs)
                 return await result if inspect.isawaitable(result) else result

@@ -43,7 +43,7 @@ from clickpen.stateless import AgentError, Server, Spawn, Stop
 from clickpen.stateless.server import RunResult
 from clickpen.testing.explorer.adversary import Adversary, Observers
 from clickpen.testing.explorer.precision import Part, Precision
-from clickpen.testing.explorer.samples import input_of, samples
+from clickpen.testing.explorer.samples import distinct, input_of, samples
 from clickpen.testing.explorer.user_code import is_users, named_by
 from clickpen.testing.explorer.views import tool_rounds
 from clickpen.testing.explorer.wording import show, show_call
@@ -114,9 +114,8 @@ class Outcomes:
         given = given(*args) if callable(given) else given
         built_in = not is_users(getattr(machine, method))
         if kind == "tool":
-            found = _as_endings(
-                name, self._results(member, name) if given is None else given, kind, args
-            )
+            values = self._results(member, name, isinstance(only, str)) if given is None else given
+            found = _as_endings(name, values, kind, args)
             return (
                 [self._reviewed(machine, args, end, context) for end in found]
                 if built_in
@@ -315,14 +314,18 @@ class Outcomes:
 
         return list(map(hooked, endings))
 
-    def _results(self, member: MachineInfo, name: str) -> list[Any]:
-        if (member, name) not in self._cache:
+    def _results(self, member: MachineInfo, name: str, replaying: bool) -> list[Any]:
+        """A replay may name a result of any search, however little of it that one read."""
+        if (key := (member, name, replaying)) not in self._cache:
             tool = self._observers.tools[member].get(name)
-            values = self._adversary.results(tool) if tool else ["ok"]
-            changes = [v for cls in (tool._changes if tool else ()) for v in samples(cls, 1)[:4]]
-            values += [ToolReturn(values[0], memory=memory) for memory in changes]
-            self._cache[member, name] = [*values, _FAILURE, _UNKNOWN]
-        results: list[Any] = self._cache[member, name]
+            groups = [self._adversary.results(tool) if tool else ["ok"]]
+            groups += self._adversary.results_by_reader(tool) if tool and replaying else ()
+            classes = tool._changes if tool else ()
+            changes = [value for cls in classes for value in self._observers.memories(cls)]
+            values = [value for group in groups for value in group]
+            values += [ToolReturn(group[0], memory=new) for group in groups for new in changes]
+            self._cache[key] = [*distinct(values), _FAILURE, _UNKNOWN]
+        results: list[Any] = self._cache[key]
         return results
 
     def _reviewed(

@@ -16,6 +16,7 @@ from contextvars import ContextVar
 from dataclasses import fields
 from typing import Any, Literal, TypeAlias, get_args
 
+from clickpen.flows.budget import BudgetData
 from clickpen.flows.turn import Turn
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import ToolCall, Usage
@@ -61,13 +62,15 @@ _CURRENT: ContextVar[Precision | None] = ContextVar("clickpen precision", defaul
 _WATCHED: dict[tuple[type, str], tuple[Part, ...]] = {
     (Chain, "messages"): ("chain", "doubts"),
     (ToolCall, "arguments"): (),
+    **{(BudgetData, name): ("limits",) for name in ("replies", "dollars")},
+    **{(BudgetData, name): ("times",) for name in ("left", "since")},
     (Turn, "number"): ("limits",),
     (Turn, "doubts"): ("doubts",),
     **{(Turn, name): ("turn",) for name in ("reply", "results", "edits")},
     **{(Usage, field.name): ("usage", "limits") for field in fields(Usage)},
 }
 # A read in one of these modules, or in the standard library, is made on behalf of the caller.
-_PASSED_OVER = ("clickpen.llm.", "clickpen.functions")
+_PASSED_OVER = ("clickpen.llm.", "clickpen.functions", "clickpen.flows.past")
 # These methods tell their caller no more than a reduced identity still has.
 _BLIND = {
     *("user", "note", "assistant", "add", "after", "with_system", "prefill", "with_memory"),

@@ -74,8 +74,12 @@ class _WatchedCall:
             self._reads.precision.require("doubts")
         return getattr(self._past_call, name)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return PastCall  # for `match` and `isinstance`
+
     def __repr__(self) -> str:
-        return f"<{self.name}({self.args}), {self.status}>"
+        return PastCall.__repr__(self)  # type: ignore[arg-type]
 
 
 class _WatchedItems(Sequence[Any]):
@@ -101,7 +105,8 @@ class _WatchedItems(Sequence[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         ends = (index.start, index.stop or -1) if isinstance(index, slice) else (index,)
-        from_end = all(end is not None and end < 0 for end in ends)
+        forward = not (isinstance(index, slice) and index.step)
+        from_end = forward and all(end is not None and end < 0 for end in ends)
         self._reads.reach(self._key, -min(ends) if from_end else ALL)
         found = self._items[index]
         return list(map(self._watched, found)) if isinstance(index, slice) else self._watched(found)
@@ -111,6 +116,9 @@ class _WatchedItems(Sequence[Any]):
         return self._items == other
 
     __hash__ = None  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        return repr(list(self))
 
     def _watched(self, item: Any) -> Any:
         return item if isinstance(item, str) else _WatchedCall(item, self._reads)
@@ -286,6 +294,4 @@ def _projected(record: Record, key: tuple[str, ...], reads: Reads) -> tuple[Any,
 
 def _read_fields(call: RecordedCall, reads: Reads) -> Any:
     names = ("name", "arguments", "status", "result", "approval")
-    return tuple(
-        getattr(call, name) if (call.name, name) in reads.fields else None for name in names
-    )
+    return tuple((n, getattr(call, n)) for n in names if (call.name, n) in reads.fields)

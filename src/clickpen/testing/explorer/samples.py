@@ -76,7 +76,8 @@ def _samples_of_type(hint: Any, depth: int, constants: Sequence[Any]) -> list[An
     if cls is Literal:
         return list(args)
     if cls is Any or cls is object:
-        return ["text"] if depth else []
+        scalars = [*_near(str, constants), *_near(int, constants), True] if constants else []
+        return [*(["text"] if depth else []), *scalars]
     if not isinstance(cls, type):
         return []
     if cls is datetime:  # A time with a zone cannot be compared with one that has none.
@@ -88,7 +89,7 @@ def _samples_of_type(hint: Any, depth: int, constants: Sequence[Any]) -> list[An
         return list(cls)
     if issubclass(cls, BaseException):
         return _sample_errors(cls)
-    if is_model(cls) or is_dataclass(cls) or is_typeddict(cls) or hasattr(cls, "_fields"):
+    if _is_record(cls):
         return _records(cls, depth + 1, constants) if depth < MAX_NESTING else []
     return _collections(cls, args, depth + 1, constants) if issubclass(cls, Collection) else []
 
@@ -100,7 +101,8 @@ def _collections(
     if cls is tuple and args and args[-1] is not ...:
         return [tuple(items.values()) for items in vary_fields(dict(enumerate(inner)))]
     if issubclass(cls, Mapping):
-        return [*({key: value} for key in inner[0][:1] for value in inner[-1]), {}]
+        keys = inner[0] if constants else inner[0][:1]
+        return [*({key: value} for value in inner[-1] for key in keys), {}]
     make = cls if cls in (tuple, set, frozenset) else list
     items = list(inner[0])
     if items and type(items[0]) in _SECOND_VALUE:
@@ -119,7 +121,17 @@ def field_hints(cls: Any) -> dict[str, Any]:
     }
 
 
-def _records(cls: Any, depth: int, constants: Sequence[Any]) -> list[Any]:
+def whole_samples(cls: Any, constants: Sequence[Any]) -> list[Any]:
+    """Return the samples of a context or a memory, in which the fields also vary together."""
+    together = _records(cls, 1, constants, combinations) if _is_record(cls) else []
+    return distinct([*samples(cls, 0, constants), *together])[:MAX_COMBINATIONS]
+
+
+def _is_record(cls: Any) -> bool:
+    return is_model(cls) or is_dataclass(cls) or is_typeddict(cls) or hasattr(cls, "_fields")
+
+
+def _records(cls: Any, depth: int, constants: Sequence[Any], combine: Any = None) -> list[Any]:
     hints = field_hints(cls)
     if is_dataclass(cls):
         hints = {field.name: hints[field.name] for field in fields(cls) if field.init}
@@ -127,7 +139,7 @@ def _records(cls: Any, depth: int, constants: Sequence[Any]) -> list[Any]:
         del hints["caller"]
     choices = {n: found for n, hint in hints.items() if (found := samples(hint, depth, constants))}
     records = []
-    for values in vary_fields(choices):
+    for values in (combine or vary_fields)(choices):
         with suppress(Exception):  # The class may reject these values, or need another.
             records.append(cls(**values))
     return records
@@ -209,11 +221,15 @@ def _near(hint: Any, constants: Sequence[Any]) -> Iterator[Any]:
 
 
 def texts_in(constants: Iterable[Any]) -> Iterator[str]:
-    """Yield each text among some constants, or if it is a regular expression, one that matches."""
+    """Yield each text among some constants, and if it may be a pattern, a text that matches."""
+    constants = list(constants)
+    has_patterns = any(c is re or isinstance(c, re.Pattern) for c in constants)
     for constant in constants:
         source = constant.pattern if isinstance(constant, re.Pattern) else constant
         if isinstance(source, str) and source.strip():
             is_pattern = isinstance(constant, re.Pattern) or re.search(r"[\\|^$*+\[]", source)
+            if is_pattern and not has_patterns:
+                yield source
             with suppress(re.error):
                 source = _matching(vars(re)["_parser"].parse(source)) if is_pattern else source
             yield source

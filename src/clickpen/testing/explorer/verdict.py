@@ -53,6 +53,11 @@ def assumptions(observers: Observers, adversary: Adversary, search: Search) -> I
     given = ["messages" if name == "calls" else name for name in given] + sorted(scenario.outcomes)
     yours = f", or those that you gave for {_listed(given)}" if given else ""
     yield f"inputs, messages and what tasks return or raise are samples of their types{yours}"
+    if observers.exist:
+        yield (
+            f"a result, a context or a memory has at most {MAX_COMBINATIONS} samples, and the "
+            "fields of a result vary one at a time"
+        )
     if search.choices.has_messages:
         yield f"the run gets at most {plural(scenario.max_messages, 'message')} from outside"
     if tools:
@@ -65,14 +70,15 @@ def assumptions(observers: Observers, adversary: Adversary, search: Search) -> I
         if varied:
             yield (
                 f"arguments are samples ({varied}): those that you gave, or each choice, bound and "
-                f"constant with its neighbours, one at a time above {MAX_COMBINATIONS} combinations"
+                f"constant with its neighbours, one at a time above {MAX_COMBINATIONS} "
+                "combinations, and any others that were found to change a verdict"
             )
     yield "a task or tool that is marked idempotent really is"
     if runner.sampled:
         names = _listed(map(_function_name, runner.sampled.values()))
         yield (
-            f"these functions may do I/O, so they did not run, and were given each verdict but a "
-            f"rewrite: {names}. To run one, list it in pure=[...]"
+            "these functions may do I/O, so they did not run. They may give any verdict, but "
+            f"change nothing: {names}. To run one, list it in pure=[...]"
         )
     if runner.ran:
         names = _listed(map(_function_name, runner.ran.values()))
