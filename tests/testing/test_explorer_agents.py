@@ -384,6 +384,19 @@ def test_what_only_happens_at_a_limit_is_found_with_a_real_trace():
     )
 
 
+def test_a_teams_limit_is_left_out_until_a_finding_needs_it():
+    def under_the_limit(run):
+        return not (isinstance(run.outcome, Failed) and "handoffs" in str(run.outcome.error))
+
+    def team(limit):
+        return Team({"a": agent(), "b": agent()}, {"a": ["b"], "b": ["a"]}, max_handoffs=limit)
+
+    quiet = {"max_failures": 0, "max_restarts": 0, "calls": []}
+    assert passes(team(50), ends=True, **quiet).states == passes(team(5), **quiet).states
+    finding = broken(team(3), "hello", invariants=[under_the_limit], **quiet)
+    assert sum("the tool transfer" in step for step in finding.steps) == 4
+
+
 def test_reading_the_chain_makes_it_exact_and_the_class_is_left_as_it_was():
     before = dict(vars(Chain))
     short = lambda run: run.data is None or len(run.data.chain) < 7  # noqa: E731

@@ -101,7 +101,7 @@ class WatchedSituation(Situation):
 
     @property
     def requests(self) -> list[Chain]:
-        sim, sent = self._sim, self._checker.outcomes.requests
+        sim, sent = self._sim, self._checker.outcomes.replies.requests
         tasks = ((sim.plan.machines[each.task.module], each) for each, _ in self._model_tasks())
         return [chain for member, each in tasks for chain in sent(member, each, sim.root.context)]
 

@@ -17,6 +17,7 @@ from dataclasses import fields
 from typing import Any, Literal, TypeAlias, get_args
 
 from clickpen.flows.budget import BudgetData
+from clickpen.flows.team import TeamData
 from clickpen.flows.turn import Turn
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import ToolCall, Usage
@@ -25,7 +26,7 @@ Part: TypeAlias = Literal[
     "chain",  # the words of a chain
     "usage",
     "turn",  # an agent's earlier replies and results
-    "limits",  # how much of a limit on turns or of a budget is used
+    "limits",  # how much of a limit on turns or handoffs, or of a budget, is used
     "times",
     "counts",  # how often something has happened, beyond what invariants compare
     "doubts",  # the arguments of the calls whose outcome is unknown
@@ -64,6 +65,7 @@ _WATCHED: dict[tuple[type, str], tuple[Part, ...]] = {
     (ToolCall, "arguments"): (),
     **{(BudgetData, name): ("limits",) for name in ("replies", "dollars")},
     **{(BudgetData, name): ("times",) for name in ("left", "since")},
+    (TeamData, "handoffs"): ("limits",),
     (Turn, "number"): ("limits",),
     (Turn, "doubts"): ("doubts",),
     **{(Turn, name): ("turn",) for name in ("reply", "results", "edits")},

@@ -33,7 +33,7 @@ from clickpen.testing.explorer.precision import Part, Refine
 from clickpen.testing.explorer.scenario import bounds
 from clickpen.testing.explorer.termination import Edge
 from clickpen.testing.explorer.user_code import is_users
-from clickpen.testing.explorer.views import limited_flows
+from clickpen.testing.explorer.views import limited_flows, limits_to_try
 from clickpen.testing.explorer.wording import show
 from clickpen.testing.simulation import Simulation
 
@@ -192,7 +192,8 @@ class Search:
         if choice.limit:
             return
         if self._counts_limits and _starts_request(step):
-            yield from (choice._replace(limit=(run, n)) for run, n, *_ in limited_flows(sim))
+            limits = limits_to_try(sim, step.effects)
+            yield from (choice._replace(limit=limit) for limit in limits)
         if choice.wait:
             return
         if timed and choice.cost == Cost.RESTART:

@@ -61,7 +61,7 @@ def assumptions(observers: Observers, adversary: Adversary, search: Search) -> I
     if search.choices.has_messages:
         yield f"the run gets at most {plural(scenario.max_messages, 'message')} from outside"
     if tools:
-        most = "two calls" if search.choices.outcomes.pairs else "one call"
+        most = "two calls" if search.choices.outcomes.replies.pairs else "one call"
         rounds = scenario.max_tool_rounds
         bound = "" if rounds is None else f", and {plural(rounds, 'reply')} to a question have any"
         yield f"a reply has at most {most}{bound}".replace("replys", "replies")

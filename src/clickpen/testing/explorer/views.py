@@ -14,12 +14,15 @@ from operator import attrgetter
 from typing import Any
 
 from clickpen.core.blueprint import Blueprint
+from clickpen.core.run_tree import RunEffect
 from clickpen.core.snapshot import Frame, Task
+from clickpen.core.updates import Transition
 from clickpen.flows.budget import Budget, BudgetData
 from clickpen.flows.conversation import ConversationData
 from clickpen.flows.doubts import InDoubtCall, as_run, doubts_in
 from clickpen.flows.guardrail import Guardrail
 from clickpen.flows.react import DEFAULT_TURNS, ReAct
+from clickpen.flows.team import Team, TeamData
 from clickpen.flows.tool_loop import ToolLoop
 from clickpen.flows.turn import Turn
 from clickpen.llm.chain import Chain
@@ -41,6 +44,7 @@ class Views:
         self._read = frozenset(precision.read_arguments)
         agents = (machine for machine in machines if isinstance(machine, ToolLoop))
         self._handoffs = {name for agent in agents for name in agent._toolset.handoffs}
+        self._filters = any(isinstance(m, Team) and m.filter for m in machines)
         self._checks_input = any(isinstance(m, Guardrail) and m.input for m in machines)
 
     def of(self, cls: type) -> GetParts | None:
@@ -54,6 +58,8 @@ class Views:
             return self._conversation
         if cls is BudgetData:
             return self._budget
+        if cls is TeamData and "limits" not in exact:
+            return self._team
         if cls is Task and not exact & {"chain", "doubts"}:
             return self._task
         if issubclass(cls, Turn) and "turn" not in exact:
@@ -86,6 +92,10 @@ class Views:
         clock = (data.left, data.since) if "times" in self._exact and data.left < math.inf else ()
         used = (*_spent(data), data.replies) if "limits" in self._exact else ()
         return data.output, data.chain, data.usage, data.paused, data.unpriced, *clock, *used
+
+    def _team(self, data: TeamData) -> tuple[Any, ...]:
+        """Who handed over last is read again only after a filter."""
+        return *_TEAM_FIELDS(data), data.handoffs[-1:] if self._filters else ()
 
     def _task(self, task: Task) -> tuple[Any, ...]:
         runs_tool = task.method == "run_tool" and task.args and type(task.args[0]) is ToolCall
@@ -126,6 +136,7 @@ class Views:
 
 
 _TURN_PARTS = "chain", "number", "doubts", "reply", "results", "observation", "running", "edits"
+_TEAM_FIELDS = attrgetter(*(f.name for f in fields(TeamData) if f.name != "handoffs"))
 _TASK_FIELDS = attrgetter(*(f.name for f in fields(Task) if f.name not in ("attempt", "args")))
 
 
@@ -149,8 +160,18 @@ def limited_flows(sim: Simulation) -> Iterator[tuple[str, int, Frame, tuple[floa
         for depth, frame in enumerate(run.frames):
             if isinstance(data := frame.data, BudgetData):
                 yield run.id, depth, frame, _spent(data)
+            elif isinstance(data, TeamData):
+                yield run.id, depth, frame, (len(data.handoffs),)
             elif isinstance(data, Turn) and _turn_limit(sim, frame):
                 yield run.id, depth, frame, (data.number,)
+
+
+def limits_to_try(sim: Simulation, effects: list[RunEffect]) -> Iterator[tuple[str, int]]:
+    """Yield the run and depth of each flow whose limit could have stopped a step's request."""
+    hands_over = any(type(e) is Transition and e.target == "handing_over" for _, e in effects)
+    for run, depth, frame, _ in limited_flows(sim):
+        if hands_over or not isinstance(frame.data, TeamData):
+            yield run, depth
 
 
 def _turn_limit(sim: Simulation, frame: Frame) -> int | None:
@@ -162,10 +183,12 @@ def _turn_limit(sim: Simulation, frame: Frame) -> int | None:
 def at_limit(sim: Simulation, id: str, depth: int) -> Simulation:
     """Return a simulation in which this flow has used up its limit."""
     frames = list(sim.runs[id].frames)
-    data, budget = frames[depth].data, sim.member(frames[depth]).machine
-    if isinstance(budget, Budget):
-        used = Usage(budget.requests or 0, budget.tokens or 1)
-        data = replace(data, usage=used, dollars=budget.dollars or 0)
+    data, flow = frames[depth].data, sim.member(frames[depth]).machine
+    if isinstance(flow, Budget):
+        used = Usage(flow.requests or 0, flow.tokens or 1)
+        data = replace(data, usage=used, dollars=flow.dollars or 0)
+    elif isinstance(flow, Team):
+        data = replace(data, handoffs=(data.speaker,) * flow.max_handoffs)
     else:
         data = data.but(number=_turn_limit(sim, frames[depth]))
     frames[depth] = replace(frames[depth], data=data)
