@@ -42,3 +42,15 @@ def test_a_bad_schedule_is_wrong_usage(cli, tmp_path, line, error):
     (tmp_path / "daily.py").write_text(FILE + line, "utf-8")
     done = cli("worker", "daily.py:agent")
     assert done.returncode == 2 and error in done.stderr
+
+
+@posix
+def test_an_audit_does_not_count_a_schedules_record_as_a_run(cli, tmp_path):
+    yearly = 'schedules = [Schedule("yearly", agent, "0 0 29 2 *", input="Go")]\n'
+    rules = "from clickpen.rules import rule\nrules = [rule('pay')(lambda: None)]"
+    (file := tmp_path / "daily.py").write_text(FILE + yearly + rules, "utf-8")
+    with started("worker", f"{file}:agent", "--store", tmp_path / "runs.db") as process:
+        hear(process, "schedule yearly")
+        while "schedule:yearly" not in cli("runs").stdout:
+            assert process.poll() is None
+    assert "in 0 runs" in cli("audit", "daily.py:rules").stdout

@@ -31,6 +31,7 @@ from clickpen.injection import hints_of
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Reply, ToolCall, ToolResult, User
 from clickpen.llm.tools import Tool
+from clickpen.runtime.schedules import RECORD_MACHINE
 from clickpen.store import Codec, Store, Unreadable, records
 from clickpen.store.codec import as_unreadable
 from clickpen.store.records import FrameRecord, Json, StepRecord, is_a, view
@@ -51,7 +52,7 @@ async def list_runs(store: Store, machine: str | None) -> list[str]:
     ids: dict[str, None] = {}
     offset, limit = 0, PAGE
     while page := await store.runs(machine=machine, limit=limit, offset=offset):
-        ids |= dict.fromkeys(run.id for run in page)
+        ids |= dict.fromkeys(run.id for run in page if run.machine not in RECORD_MACHINE)
         offset, limit = offset + limit, min(limit * 2, 100 * PAGE)
     return list(reversed(ids))
 
