@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from clickpen import (
+    Budget,
     Cast,
     Conversation,
     Done,
@@ -78,6 +79,7 @@ studio = Conversation(painter)
 agent = ReAct(model, tools=[refund, ship])
 hasty = ReAct(model, tools=[refund], approval_timeout=0.5)
 desk = Conversation(agent)
+capped = Budget(desk, requests=2)
 brief = Conversation(agent, idle_timeout=0)
 
 

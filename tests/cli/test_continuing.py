@@ -164,6 +164,13 @@ def test_chat_answers_each_line_with_the_chain_so_far(cli):
     assert not Path("runs.db").exists()
 
 
+def test_a_chat_goes_on_when_a_budget_is_put_around_its_conversation(cli):
+    assert cli("chat", "shop.py:desk", *KEPT, input="hi\n").stdout == "1: hi\n"
+    done = cli("chat", "shop.py:capped", *KEPT, input="a\nb\nc\n")
+    assert (done.returncode, done.stdout) == (1, "3: a\n5: b\n")
+    assert "budget" in done.stderr
+
+
 def test_chat_goes_on_after_a_failed_turn_and_says_so(cli):
     done = cli("chat", "shop.py:desk", "--json", input="fail\nhi\n")
     assert (done.returncode, done.json["error"]) == (1, "1 of 2 turns failed")

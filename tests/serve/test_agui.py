@@ -7,7 +7,7 @@ import pytest
 from ag_ui import core as ag
 from pydantic import TypeAdapter
 
-from clickpen import Answer, Conversation, Retry, Runtime
+from clickpen import Answer, Budget, Conversation, Retry, Runtime
 from clickpen.llm import Image, ModelUnavailable, User
 from clickpen.serve import Access, agui
 from clickpen.testing import ScriptedModel
@@ -109,6 +109,17 @@ async def test_a_thread_is_a_conversation_and_a_resend_joins_its_turn(file):
         assert len(ok(await client.post("/runs/a/call", json={"type": "GetChain"}))["reply"]) == 4
         why = refused(await client.post("/ag-ui?machine=Till", json=thread.body()), 422)
         assert "no Conversation" in why
+
+
+async def test_a_thread_goes_on_when_a_budget_is_put_around_its_conversation(file):
+    async with serving(chat("Hello."), file) as client:
+        await (thread := Thread(client)).turn("Hi")
+    async with serving(Budget(chat(REFUND, "Paid."), requests=2), file) as thread.client:
+        end = await thread.turn("Refund")
+        end = await thread.turn(resume=resume(end, approved=True))
+        assert (end.outcome.type, thread.shown[-1]) == ("success", "Paid.")
+        assert (await thread.turn("More")).code == "NotRunning"  # The budget ends the whole run.
+        assert "BudgetExceeded" in str(ok(await thread.client.get("/runs/a"))["error"])
 
 
 async def test_an_approval_is_an_interrupt_that_another_server_can_resume(file):

@@ -35,7 +35,7 @@ from clickpen.cli.watcher import ObservedRun, RunWatcher
 from clickpen.core.errors import Failure
 from clickpen.core.machine import AnyMachine, HasOutput
 from clickpen.core.updates import Emitted, Transition, Update
-from clickpen.flows.conversation import Answered, Conversation
+from clickpen.flows.conversation import Answered, Conversation, conversation_path
 from clickpen.flows.react import DEFAULT_TURNS, ReAct
 from clickpen.llm.errors import ModelError
 from clickpen.llm.names import load_model
@@ -111,7 +111,7 @@ def run_spec(target: str, input: str | None, context: str | None) -> RunSpec:
 
 def chat_spec(target: str | None, agent: AgentOptions, context: str | None) -> RunSpec:
     spec = machine_spec(target, agent)
-    if not isinstance(spec.machine, Conversation):
+    if conversation_path(spec.machine) is None:
         with wrong_usage(TypeError):
             name = _CHAT + spec.stored_name
             spec = replace(spec, machine=Conversation(spec.machine), stored_name=name)
@@ -178,14 +178,14 @@ class _ChatDisplay(Display):
     its message came from another process, or from this command before it was killed.
     """
 
-    def __init__(self, stdout: TextIO, as_json: bool) -> None:
+    def __init__(self, stdout: TextIO, as_json: bool, machine: AnyMachine) -> None:
         super().__init__(stdout)
         self.turns: list[dict[str, Any]] = []
-        self._as_json = as_json
+        self._as_json, self._path = as_json, conversation_path(machine)
 
     def show(self, update: Update) -> None:
         match update:
-            case Emitted(Answered(messages, output, error), ()):
+            case Emitted(Answered(messages, output, error), self._path):
                 self.end_line()
                 problem = error and error_line(error)
                 self.turns.append({"messages": messages, "output": output, "error": problem})
@@ -248,7 +248,7 @@ class RunSession:
 
     def chat(self, spec: RunSpec) -> CommandResult:
         """Send each line of input as a message once the turn has ended, or as an answer."""
-        self._display = display = _ChatDisplay(self._stdout, self._as_json)
+        self._display = display = _ChatDisplay(self._stdout, self._as_json, spec.machine)
         turns, keyboard, stored = display.turns, self._keyboard, self._store is not None
 
         async def work(watcher: RunWatcher) -> CommandResult:

@@ -311,6 +311,14 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
         return goto(self.idle, *actions, state_timeout(self.idle_timeout), data=data)
 
 
+def conversation_path(machine: object) -> tuple[str, ...] | None:
+    """Return the path of the conversation that a machine is or wraps, or None if there is none."""
+    path: tuple[str, ...] = ()
+    while hasattr(machine, "join_running") and hasattr(machine, "flow"):
+        machine, path = machine.flow, (*path, "flow")
+    return path if isinstance(machine, Conversation) else None
+
+
 def _may_be_too_long(error: Exception | None, chain: Chain, taken: Sequence[UserMessage]) -> bool:
     """Return True if the chain's size is the likely cause of a refusal that names no known one."""
     if not (isinstance(error, ModelError) and str(error).endswith(UNKNOWN_CAUSE)):

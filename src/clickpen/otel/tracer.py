@@ -34,7 +34,7 @@ from clickpen.core.routing import is_consultation
 from clickpen.core.run_tree import RunEffect, RunTree
 from clickpen.core.snapshot import Snapshot, parent_of
 from clickpen.core.updates import Emitted, Retrying, Transition
-from clickpen.flows.conversation import Conversation
+from clickpen.flows.conversation import conversation_path
 from clickpen.flows.protocol import Outcome, marked_kind
 from clickpen.flows.team import Speaker, Team
 from clickpen.llm.chain import Chain
@@ -316,7 +316,7 @@ class RunSpans:
     ) -> _FlowSpans:
         tracer, name, parent, tool = self._tracer, type(machine).__name__, self._parent, None
         shared = {"clickpen.run.id": run.id, "gen_ai.agent.name": name}
-        if isinstance(self._tree.machine, Conversation):
+        if conversation_path(self._tree.machine) is not None:
             shared["gen_ai.conversation.id"] = self._tree.id
         if outer := self._parent_flow(run, path):
             parent = trace.set_span_in_context(outer.current)

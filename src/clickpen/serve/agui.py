@@ -21,7 +21,7 @@ from fastapi.sse import EventSourceResponse
 
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.questions import Question
-from clickpen.flows.conversation import Conversation
+from clickpen.flows.conversation import conversation_path
 from clickpen.flows.team import TeamData
 from clickpen.llm.messages import Document, Image, User
 from clickpen.runtime.ref import Ref
@@ -57,11 +57,12 @@ router = APIRouter()
 )
 async def ag_ui(ctx: Ctx, body: ag.RunAgentInput, machine: str | None = None) -> Response:
     """Run one turn of the conversation `threadId`, starting it if new, and stream AG-UI events."""
-    chats = [name for name, item in ctx.served.items() if isinstance(item.machine, Conversation)]
+    paths = {name: conversation_path(item.machine) for name, item in ctx.served.items()}
+    chats = [name for name, path in paths.items() if path is not None]
     if not chats:
         raise ApiError(404, "NotFound", "AG-UI needs a conversation: serve Conversation(flow)")
     served = ctx.select_machine(chats[0] if machine is None and len(chats) == 1 else machine)
-    if served.name not in chats:
+    if (path := paths[served.name]) is None:
         reason = f"{served.name} is no Conversation: serve Conversation(flow) for AG-UI"
         raise invalid_request(reason)
     messages = {message.id: _to_user(message) for message in _latest_user_messages(body.messages)}
@@ -74,7 +75,7 @@ async def ag_ui(ctx: Ctx, body: ag.RunAgentInput, machine: str | None = None) ->
     decisions = {a.id: _to_decision(entries[a.id], ctx) for a in info.approvals if a.id in entries}
     answers = {q.id: _to_answer(entries[q.id], q) for q in info.questions if q.id in entries}
     turn = _AgUiTurn(ctx, await ctx.ref(info), info, messages, decisions, answers)
-    translator = AgUiTranslator(body, await _current_speaker(ctx, info))
+    translator = AgUiTranslator(body, await _current_speaker(ctx, info), path)
     return EventSourceResponse(turn.frames(translator), headers=SSE_HEADERS)
 
 
@@ -138,9 +139,12 @@ class AgUiTranslator:
     AG-UI cannot retract text, so a failed attempt is undone by a snapshot of the other messages.
     """
 
-    def __init__(self, request: ag.RunAgentInput, speaker: str | None = None) -> None:
+    def __init__(
+        self, request: ag.RunAgentInput, speaker: str | None = None, path: Sequence[str] = ()
+    ) -> None:
         self.ids: dict[str, Any] = {"thread_id": request.thread_id, "run_id": request.run_id}
         self.answer: Any = None
+        self._path = list(path)  # of the conversation, which wrappers may enclose
         self._speaker = speaker  # the agent of a team, which names its messages
         self._messages = list(request.messages)  # mirrors the client's list
         self._open_texts: dict[Any, tuple[str, list[str]]] = {}  # message id and deltas, by task
@@ -201,10 +205,13 @@ class AgUiTranslator:
                     yield from self._close_texts()
                     self._speaker = _utf8(name)
                     yield _custom_event("speaker", {"name": name, "after": after})
-            case {"kind": "transition", "source": None, "path": ["turn"]}:
+            case {"kind": "transition", "source": None, "path": [*path, "turn"]} if (
+                path == self._path
+            ):
                 self._last_text = self._speaker = None  # They belong to an earlier turn.
-            case {"type": "Answered", "path": [], "value": {"output": output, "error": None}}:
-                self.answer = output
+            case {"type": "Answered", "path": path, "value": {"output": output, "error": None}}:
+                if path == self._path:
+                    self.answer = output
 
     def finish(self, approvals: Sequence[Approval], questions: Sequence[Question]) -> Events:
         yield from self._close_texts()
