@@ -13,7 +13,9 @@ from pydantic import BaseModel
 from clickpen import Budget, Context, Conversation, Done, Guardrail, Memory, ToolReturn, tool
 from clickpen.flows import FlowTool
 from clickpen.rules import Block, Past, PastCall, SendBack, rule
-from clickpen.testing import calls
+from clickpen.serve.inspector.findings import store_findings
+from clickpen.store import Store
+from clickpen.testing import Scenario, calls, explore
 from tests.testing.test_explorer_agents import agent, broken, passes, read_page, send_email
 
 pytestmark = pytest.mark.in_memory
@@ -73,6 +75,7 @@ CASES = {
     "a status as a value": (shell, lambda a: a["command"] == "done", None),
     "a name as a value": (shell, lambda a: a["command"] in ("shell", "command"), None),
     "like a pattern": (shell, lambda a: "rm -rf *" in a["command"], None),
+    "like a label": (shell, lambda a: a["command"] == "a) and b (no. 2)", None),
     "many words": (shell, lambda a: "drop table if exists the users" in a["command"], None),
     "case": (shell, lambda a: a["command"].lower() == "halt", lambda a: a["command"] == "halt"),
     "inside": (shell, lambda a: "sudo" in a["command"], lambda a: a["command"].startswith("sudo")),
@@ -202,6 +205,13 @@ def test_an_answer_varies_for_a_stop_condition():
         return "over" if "FINAL" in turn.reply.message.text else None
 
     passes(agent(stop_condition=final, max_turns=2), reachable=[lambda run: run.state == "done"])
+
+
+async def test_a_finding_about_the_past_can_be_stored_for_the_inspector(tmp_path):
+    scenario = Scenario(agent(read_page), invariants=[lambda run: not run.past.calls()])
+    async with Store(str(tmp_path / "findings.db"), create=True) as store:
+        await store_findings(store, scenario, explore(scenario).findings)
+        assert [run.id for run in await store.runs()] == ["1-invariant"]
 
 
 def test_a_count_that_could_never_rise_is_an_error():

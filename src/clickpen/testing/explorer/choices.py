@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import random
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -43,6 +44,7 @@ TICK = 0.001  # seconds
 JITTERS = {"least": 0.75, "most": 1.0}
 
 _DECISIONS = {"approves": Decision(True, by="someone"), "denies": Decision(False, by="someone")}
+_NUMBER = re.compile(r" \(no\. [0-9]+\)$")
 _EDITS = "a person edits "
 
 
@@ -128,7 +130,7 @@ class Choices:
     def by_label(self, sim: Simulation, wanted: str) -> dict[str, Choice]:
         """Return the choices that may have this label. A label that repeats gets a number."""
         seen, labelled = Counter[str](), {}
-        for choice in self.of(sim, wanted.partition(" (no. ")[0]):
+        for choice in self.of(sim, _NUMBER.sub("", wanted)):
             seen[label := choice.label] += 1
             labelled[f"{label} (no. {seen[label]})" if seen[label] > 1 else label] = choice
         return labelled

@@ -89,6 +89,7 @@ class Explorer:
     def __init__(self, scenario: Scenario, *, record: bool = False) -> None:
         self.scenario, self.precision = scenario, Precision(reduce=scenario.reduce)
         machine, self.rules = scenario.machine, None
+        record = record or mentions([*scenario.invariants, *scenario.goal_predicates()], "past")
         if record or scenario.rules or blueprint(machine).enforcer:
             plan = blueprint(machine := copy.copy(machine))  # A copy has a blueprint of its own.
             plan.enforcer = self.rules = RuleChecker(plan, scenario.rules, self.precision)
@@ -115,7 +116,8 @@ class Explorer:
         self._last_progress = time.monotonic()
 
     def run(self, replay: Sequence[str]) -> Report:
-        with watching_reads(self.precision) if self.observers.exist else nullcontext():
+        watches = self.observers.exist and self.scenario.reduce
+        with watching_reads(self.precision) if watches else nullcontext():
             return self._run(replay)
 
     def _run(self, replay: Sequence[str]) -> Report:

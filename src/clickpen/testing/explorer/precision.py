@@ -46,7 +46,7 @@ class Precision:
     def __init__(self, *, reduce: bool) -> None:
         self.exact: set[Part] = set() if reduce else set(get_args(Part))
         self.read_arguments: set[str] = set()  # the tools whose arguments the user's code reads
-        self.version = 0
+        self.reduces, self.version = reduce, 0
 
     def require(self, *parts: Part) -> None:
         if not self.exact.issuperset(parts):
@@ -78,6 +78,7 @@ _BLIND = {
     *("user", "note", "assistant", "add", "after", "with_system", "prefill", "with_memory"),
     *("check", "open_calls", "question", "__add__", "__post_init__", "__init__"),
 }
+_OWN_CODE: dict[int, object] = {}  # the library's code that is known to read only for itself
 _MISSING = object()
 _lock, _depth = threading.Lock(), 0
 
@@ -93,7 +94,13 @@ class _Watch:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None:
             return self.original
-        frame: Any = sys._getframe(1)
+        if id((frame := sys._getframe(1)).f_code) not in _OWN_CODE:
+            self._note(instance, frame)
+        if self.is_slot:
+            return self.original.__get__(instance)
+        return instance.__dict__.get(self.name, self.original)
+
+    def _note(self, instance: Any, frame: Any) -> None:
         method = ""
         while frame.f_back and (
             (module := frame.f_globals.get("__name__", "")).startswith(_PASSED_OVER)
@@ -101,12 +108,11 @@ class _Watch:
             or frame.f_code.co_name in ("__eq__", "__repr__", "__hash__")
         ):
             method, frame = frame.f_code.co_name, frame.f_back
-        precision = _CURRENT.get()
-        if precision and not (module.startswith("clickpen.") or method in _BLIND):
+        if module.startswith("clickpen."):
+            if not method:
+                _OWN_CODE[id(frame.f_code)] = frame.f_code
+        elif method not in _BLIND and (precision := _CURRENT.get()):
             precision.require(*self.parts) if self.parts else precision.vary(instance.name)
-        if self.is_slot:
-            return self.original.__get__(instance)
-        return instance.__dict__.get(self.name, self.original)
 
     def __set__(self, instance: Any, value: object) -> None:
         if self.is_slot:

@@ -55,12 +55,12 @@ class Reads:
     def reach(self, key: tuple[str, ...], depth: int) -> None:
         if self.depths.get(key, -1) < depth:
             self.depths[key] = depth
-            self.precision.version += 1
+            self.precision.version += self.precision.reduces
 
     def note(self, kind: set[Any], item: object) -> None:
         if item not in kind:
             kind.add(item)
-            self.precision.version += 1
+            self.precision.version += self.precision.reduces
 
 
 class _WatchedCall:
