@@ -17,7 +17,7 @@ from dataclasses import fields
 from typing import Any, Literal, TypeAlias, get_args
 
 from clickpen.flows.budget import BudgetData
-from clickpen.flows.team import TeamData
+from clickpen.flows.team import TeamData, TeamMemory
 from clickpen.flows.turn import Turn
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import ToolCall, Usage
@@ -66,6 +66,7 @@ _WATCHED: dict[tuple[type, str], tuple[Part, ...]] = {
     **{(BudgetData, name): ("limits",) for name in ("replies", "dollars")},
     **{(BudgetData, name): ("times",) for name in ("left", "since")},
     (TeamData, "handoffs"): ("limits",),
+    (TeamMemory, "holders"): ("chain",),
     (Turn, "number"): ("limits",),
     (Turn, "doubts"): ("doubts",),
     **{(Turn, name): ("turn",) for name in ("reply", "results", "edits")},

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
 from itertools import takewhile
-from operator import attrgetter
+from operator import attrgetter, ne
 from typing import Any
 
 from clickpen.core.blueprint import Blueprint
@@ -22,7 +22,7 @@ from clickpen.flows.conversation import ConversationData
 from clickpen.flows.doubts import InDoubtCall, as_run, doubts_in
 from clickpen.flows.guardrail import Guardrail
 from clickpen.flows.react import DEFAULT_TURNS, ReAct
-from clickpen.flows.team import Team, TeamData
+from clickpen.flows.team import Team, TeamData, TeamMemory
 from clickpen.flows.tool_loop import ToolLoop
 from clickpen.flows.turn import Turn
 from clickpen.llm.chain import Chain
@@ -74,7 +74,7 @@ class Views:
             unanswered = tuple(m for m in unanswered[:1] if isinstance(m, User) and m.note)
         rounds = tool_rounds(chain) if self._counts_rounds else None
         doubts = self._doubts(doubts_in(chain))
-        settings = chain.system, chain.opening, chain.memory, chain.usage
+        settings = chain.system, chain.opening, _memory(chain), chain.usage
         return *settings, chain.open_calls, unanswered, doubts, rounds
 
     def _doubts(self, doubts: Iterable[InDoubtCall]) -> tuple[str, ...]:
@@ -129,7 +129,7 @@ class Views:
         }
         going = tuple(call.id for call in calls if call.id not in status)
         edits = {id: edit for id, edit in turn.edits.items() if id in turn.pending}
-        settings = chain.question, chain.system, chain.memory, chain.usage
+        settings = chain.question, chain.system, _memory(chain), chain.usage
         rounds = tool_rounds(chain) if self._counts_rounds else None
         running = tuple(map(self._started, turn.running))
         return number, doubts, settings, rounds, tuple(sorted(ended)), going, running, edits
@@ -138,6 +138,15 @@ class Views:
 _TURN_PARTS = "chain", "number", "doubts", "reply", "results", "observation", "running", "edits"
 _TEAM_FIELDS = attrgetter(*(f.name for f in fields(TeamData) if f.name != "handoffs"))
 _TASK_FIELDS = attrgetter(*(f.name for f in fields(Task) if f.name not in ("attempt", "args")))
+
+
+def _memory(chain: Chain) -> tuple[Any, ...]:
+    """A team that is back with its first agent acts like one that has never handed over."""
+    return tuple(
+        value
+        for value in chain.memory
+        if type(value) is not TeamMemory or any(map(ne, value.holders, value.holders.values()))
+    )
 
 
 def _last_kind(chain: Chain) -> str | None:
