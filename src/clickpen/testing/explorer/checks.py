@@ -26,7 +26,7 @@ from clickpen.testing.explorer.fingerprint import Copy, Hasher, first_changed
 from clickpen.testing.explorer.inline import Oracle
 from clickpen.testing.explorer.outcomes import Outcomes
 from clickpen.testing.explorer.precision import Precision
-from clickpen.testing.explorer.rule_checks import Breach, RuleChecker
+from clickpen.testing.explorer.rule_checks import BrokenRule, RuleChecker
 from clickpen.testing.explorer.scenario import Kind, Scenario
 from clickpen.testing.explorer.user_code import name_in_words
 from clickpen.testing.explorer.wording import show, show_call
@@ -42,7 +42,7 @@ class Fault(NamedTuple):
     message: str
 
 
-class Step(NamedTuple):
+class CheckedStep(NamedTuple):
     """A choice and what came of it. A rule's breach, unlike a `fault`, does not end a trace."""
 
     choice: Choice
@@ -129,7 +129,7 @@ class StepChecker:
         self.queries = self.comparisons.queries  # the history counts that invariants have read
         self.taken: set[tuple[tuple[str, Any, Any], type]] = set()  # each edge with its event type
 
-    def step(self, sim: Simulation, choice: Choice, copies: list[Copy]) -> Step:
+    def step(self, sim: Simulation, choice: Choice, copies: list[Copy]) -> CheckedStep:
         """Apply a choice and check the result. `copies` has the simulation's mutable values."""
         self.hasher.reset()
         if choice.envelope:
@@ -143,7 +143,7 @@ class StepChecker:
         )
         self.steps += 1
         fault = self._fault(sim, choice, after, run_effects, copies)
-        return Step(choice, after, run_effects, fault, breaches, oracle)
+        return CheckedStep(choice, after, run_effects, fault, breaches, oracle)
 
     def unstorable(self, sim: Simulation) -> Fault | None:
         """Return a fault if no store could write this simulation."""
@@ -227,7 +227,7 @@ class StepChecker:
                 raise TypeError(f"the invariant {name} must return True or False, not {holds!r}")
 
 
-def _broken_rule(breach: Breach) -> Fault:
+def _broken_rule(breach: BrokenRule) -> Fault:
     verdict, call = breach.verdict, show_call(breach.call.name, breach.call.args)
     says = {
         "ask": "starts without the approval that the rule asks for",

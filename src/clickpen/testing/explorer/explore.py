@@ -26,7 +26,13 @@ from clickpen.llm.messages import ToolCall
 from clickpen.testing.coverage import untaken_edges
 from clickpen.testing.explorer import verdict
 from clickpen.testing.explorer.adversary import Adversary, Observers
-from clickpen.testing.explorer.checks import Fault, NeedsRecord, Step, StepChecker, WatchedSituation
+from clickpen.testing.explorer.checks import (
+    CheckedStep,
+    Fault,
+    NeedsRecord,
+    StepChecker,
+    WatchedSituation,
+)
 from clickpen.testing.explorer.choices import (
     Choice,
     Choices,
@@ -211,7 +217,7 @@ class Explorer:
     def _new_search(
         self,
         starts: list[tuple[Simulation, list[Choice]]],
-        on_step: Callable[[Search, int, Step, Needs], None],
+        on_step: Callable[[Search, int, CheckedStep, Needs], None],
         *,
         pairs: bool,
     ) -> Search:
@@ -266,7 +272,7 @@ class Explorer:
                 self._add_finding(fault, path, shortest=True)
         return search, liveness.undecided
 
-    def _note_step(self, search: Search, node: int, step: Step, needs: Needs) -> None:
+    def _note_step(self, search: Search, node: int, step: CheckedStep, needs: Needs) -> None:
         if self._uncalled and "rules" not in needs:
             self._note_calls(step)
         for breach in step.breaches:
@@ -277,7 +283,7 @@ class Explorer:
                 rule for rule in self.rules.checked if rule.name == breach.where
             )
 
-    def _note_calls(self, step: Step) -> None:
+    def _note_calls(self, step: CheckedStep) -> None:
         for run, effect in step.effects:
             name = None
             if type(effect) is StartTask and isinstance(task := find_work(run, effect.id), Task):
@@ -297,7 +303,7 @@ class Explorer:
         wanted = set(map(name_of, self.scenario.goal_tools()))
         give_up, cut = self.checker.steps + WITNESS_STEPS, main.cut
 
-        def note(search: Search, node: int, step: Step, needs: Needs) -> None:
+        def note(search: Search, node: int, step: CheckedStep, needs: Needs) -> None:
             self._note_calls(step)
             for goal in [g for g in self._unmet if self._holds(g, step.after)]:
                 search.require_real(needs)

@@ -30,7 +30,7 @@ SAID = ("",)  # the key of `past.said` among the tuples of tools' names
 _ACTIONS = {Ask: "ask", SendBack: "send_back", Block: "block"}
 
 
-class Breach(NamedTuple):
+class BrokenRule(NamedTuple):
     verdict: Verdict
     call: PastCall
     earlier: list[PastCall]  # the calls that the rule looked at
@@ -149,7 +149,7 @@ class RuleChecker(Enforcer):
         self.free: list[Rule] = []  # the enforced rules that may give any verdict in this search
         self.broken: set[Rule] = set()
         self.errors: dict[str, str] = {}  # how an enforced rule has failed, by its name
-        self.breaches: list[Breach] = []
+        self.breaches: list[BrokenRule] = []
         # Reads are kept by rule, and by whether a guard enforced it there. None is the invariants.
         self._reads: dict[tuple[Rule, bool] | None, Reads] = {}
         self._oracle: Oracle | None = None
@@ -242,12 +242,14 @@ class RuleChecker(Enforcer):
                         self.breaches.append(self._breach(verdict, candidate, past, reads))
         super().start(run, flow, candidate, chain)
 
-    def _breach(self, verdict: Verdict, candidate: Candidate, past: Past, reads: Reads) -> Breach:
+    def _breach(
+        self, verdict: Verdict, candidate: Candidate, past: Past, reads: Reads
+    ) -> BrokenRule:
         keys = [key for key in reads.depths if key != SAID]
         names = () if () in keys else [name for key in keys for name in key]
         earlier = list(past.calls(*names)[-5:]) if keys else []
         said = past.said[-1] if SAID in reads.depths and past.said else None
-        return Breach(verdict, PastCall(candidate.recorded, self._named), earlier, said)
+        return BrokenRule(verdict, PastCall(candidate.recorded, self._named), earlier, said)
 
     def _any_verdict(
         self, run: StepState, rules: list[Rule], candidate: Candidate

@@ -17,7 +17,7 @@ from clickpen.core.events import state_name
 from clickpen.core.snapshot import FlowPath, Frame, Task
 from clickpen.flows.task_kinds import first_of
 from clickpen.llm.chain import Chain
-from clickpen.testing.explorer.checks import Fault, Step, StepChecker
+from clickpen.testing.explorer.checks import CheckedStep, Fault, StepChecker
 from clickpen.testing.explorer.choices import (
     Choice,
     Choices,
@@ -59,7 +59,7 @@ class Search:
         checker: StepChecker,
         choices: Choices,
         origin: Simulation,
-        on_step: Callable[["Search", int, Step, Needs], None],
+        on_step: Callable[["Search", int, CheckedStep, Needs], None],
         *,
         stores: bool,
     ) -> None:
@@ -143,7 +143,7 @@ class Search:
                 if self.cut:
                     return
 
-    def _take(self, node: int, sim: Simulation, step: Step, used: Used, depth: int) -> None:
+    def _take(self, node: int, sim: Simulation, step: CheckedStep, used: Used, depth: int) -> None:
         choice, fault, needs = step.choice, step.fault, self._needs[node]
         own = choice.needs, choice.limit and "limits", step.oracle and step.oracle.sizes and "rules"
         needs = needs.union(filter(None, own)) if any(own) else needs  # type: ignore[arg-type]
@@ -166,7 +166,7 @@ class Search:
 
     def successors(
         self, sim: Simulation, choice: Choice, copies: list[Copy], times: list[float]
-    ) -> Iterator[Step]:
+    ) -> Iterator[CheckedStep]:
         """Apply a choice, and then each variant of it that its step shows could matter."""
         pending = [choice if self._verdicts is None else choice._replace(verdicts=self._verdicts)]
         for variant in pending:
@@ -175,7 +175,7 @@ class Search:
                 yield step
                 pending += self._variants(sim, step, times)
 
-    def _variants(self, sim: Simulation, step: Step, times: list[float]) -> Iterator[Choice]:
+    def _variants(self, sim: Simulation, step: CheckedStep, times: list[float]) -> Iterator[Choice]:
         """Vary one of the fields that come after the last one that this choice has varied."""
         choice, after, timed = step.choice, step.after, self.choices.timed
         if choice.took_effect:
@@ -263,7 +263,7 @@ class Search:
         return sim
 
 
-def _starts_request(step: Step) -> bool:
+def _starts_request(step: CheckedStep) -> bool:
     started = (effect for _, effect in step.effects if type(effect) is StartTask)
     return any(
         effect.attempt == 1 and first_of(Chain, effect.args) is not None for effect in started
@@ -279,7 +279,7 @@ def _has_own_timers(sim: Simulation, times: list[float], more_than: int) -> bool
     return (own or bool(times)) and len(timers) + len(times) > more_than
 
 
-def _edge(source: int, target: int, sim: Simulation, step: Step) -> Edge:
+def _edge(source: int, target: int, sim: Simulation, step: CheckedStep) -> Edge:
     def used(state: Simulation) -> dict[tuple[str, FlowPath], tuple[float, ...]]:
         return {(run, frame.place): spent for run, _, frame, spent in limited_flows(state)}
 
