@@ -17,6 +17,8 @@ BRISK = {
     "history.timerProcessorMaxTimeShift": '"10ms"',  # else no timer is shorter than a second
     "history.transferProcessorMaxPollRPS": 1_000,  # else each hop takes 50 ms
     "history.timerProcessorMaxPollRPS": 1_000,
+    "history.transferProcessorUpdateAckInterval": '"1s"',  # else a deletion waits up to 30 s
+    "history.visibilityProcessorUpdateAckInterval": '"1s"',
     "system.enableActivityEagerExecution": "true",
     "system.numConsecutiveWorkflowTaskProblemsToTriggerSearchAttribute": 2,  # else five, in 20 s
 }

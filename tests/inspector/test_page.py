@@ -309,9 +309,8 @@ def test_finding_of_the_explorer_opens_as_a_run(page):
     with started("check", target, "--inspect", "--port", 0) as process:
         page.goto(address(process))
         expect(page.locator("#failure")).to_contain_text("cancelled_orders_cost_nothing is broken")
-        ends = ["the task charge returns None", "the task restock returns None"]
         expect(page.locator("#timeline b")).to_have_text(
-            ["the run starts", "someone sends 'cancel'", *ends]
+            ["the run starts", "someone sends 'cancel'", "the task restock succeeds"]
         )
         page.get_by_role("option", name="someone sends").click()
         expect(page.get_by_label("Under way").locator("b")).to_have_text(["charge", "restock"])

@@ -320,7 +320,7 @@ async def test_nothing_in_a_diagram_overlaps_with_every_flow_open(file, tmp_path
                         for at, size in ("xw", "yh")
                     ]
                     assert any(gaps), (a, b)
-    assert len(keys) == 6
+    assert len(keys) == 7
 
 
 async def test_of_a_huge_machine_only_the_states_nearby_are_drawn(file):

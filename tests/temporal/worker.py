@@ -7,7 +7,7 @@ from pathlib import Path
 
 from clickpen.temporal import TemporalRuntime
 from tests.durable.machines import Book
-from tests.inspector.desk import desk
+from tests.inspector.desk import desk, provide
 
 
 async def charge(self, name):
@@ -17,7 +17,7 @@ async def charge(self, name):
 
 
 async def main():
-    async with TemporalRuntime(sys.argv[1], machines=[desk, Book(charge)], lease=2):
+    async with TemporalRuntime(sys.argv[1], machines=[desk, Book(charge)], lease=2, provide=provide):
         print("ready", flush=True)
         await asyncio.Event().wait()
 
