@@ -17,7 +17,9 @@ async def charge(self, name):
 
 
 async def main():
-    async with TemporalRuntime(sys.argv[1], machines=[desk, Book(charge)], lease=2, provide=provide):
+    async with TemporalRuntime(
+        sys.argv[1], machines=[desk, Book(charge)], lease=2, provide=provide
+    ):
         print("ready", flush=True)
         await asyncio.Event().wait()
 

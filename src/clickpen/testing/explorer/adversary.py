@@ -29,6 +29,7 @@ from clickpen.functions import InvalidArguments
 from clickpen.injection import MemoryScope, call_with_context, hints_of
 from clickpen.llm.messages import ToolCall
 from clickpen.llm.tools import Tool, ToolReturn
+from clickpen.testing.explorer.copied_loop import without_settings
 from clickpen.testing.explorer.inline import InlineRunner
 from clickpen.testing.explorer.mutation import new_verdicts
 from clickpen.testing.explorer.precision import Precision
@@ -394,7 +395,8 @@ def _is_users(value: object) -> bool:
 
 
 def _readable(code: Iterable[object]) -> list[object]:
-    return [item.function if isinstance(item, Rule) else item for item in code]
+    functions = (item.function if isinstance(item, Rule) else item for item in code)
+    return [part for function in functions for part in without_settings(function)]
 
 
 def _takes(function: Any, cls: type) -> bool:

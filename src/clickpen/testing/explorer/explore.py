@@ -41,6 +41,7 @@ from clickpen.testing.explorer.choices import (
     cut_off_tasks,
     max_wait,
 )
+from clickpen.testing.explorer.copied_loop import has_copied_loop
 from clickpen.testing.explorer.fingerprint import EPOCH, Hasher
 from clickpen.testing.explorer.inline import InlineRunner
 from clickpen.testing.explorer.liveness import Liveness
@@ -93,6 +94,9 @@ def explore(
 
 class Explorer:
     def __init__(self, scenario: Scenario, *, record: bool = False) -> None:
+        if scenario.max_tool_rounds is None and has_copied_loop(scenario.machine):
+            # The copy reads the whole chain, so its search closes only with a bound on the rounds.
+            scenario = replace(scenario, max_tool_rounds=1)
         self.scenario, self.precision = scenario, Precision(reduce=scenario.reduce)
         machine, self.rules = scenario.machine, None
         record = record or mentions([*scenario.invariants, *scenario.goal_predicates()], "past")

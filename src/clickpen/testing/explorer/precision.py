@@ -21,6 +21,7 @@ from clickpen.flows.team import TeamData, TeamMemory
 from clickpen.flows.turn import Turn
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import ToolCall, Usage
+from clickpen.testing.explorer.copied_loop import only_passes_arguments_on
 
 Part: TypeAlias = Literal[
     "chain",  # the words of a chain
@@ -113,7 +114,10 @@ class _Watch:
             if not method:
                 _OWN_CODE[id(frame.f_code)] = frame.f_code
         elif method not in _BLIND and (precision := _CURRENT.get()):
-            precision.require(*self.parts) if self.parts else precision.vary(instance.name)
+            if self.parts:
+                precision.require(*self.parts)
+            elif not only_passes_arguments_on(frame.f_code):
+                precision.vary(instance.name)
 
     def __set__(self, instance: Any, value: object) -> None:
         if self.is_slot:
