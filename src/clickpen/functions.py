@@ -8,9 +8,9 @@ clickpen. Hot paths use a plain `import`, which takes a third of the time of `fr
 """
 
 import inspect
-from collections import deque
-from collections.abc import Callable, Mapping, Set, ValuesView
+from collections.abc import Callable, Mapping, Sequence, Set, ValuesView
 from functools import partial, wraps
+from types import SimpleNamespace
 from typing import Annotated, Any, TypeVar, Unpack, cast, get_origin
 
 from clickpen.docstrings import read_docstring
@@ -217,13 +217,13 @@ def to_text(value: object) -> str:
 
     try:
         if hasattr(type(value), "iloc"):
-            return str(_as_data(value))
-        return pydantic_core.to_json(value, fallback=_as_data).decode()
+            return str(as_data(value))
+        return pydantic_core.to_json(value, fallback=as_data).decode()
     except ValueError:  # The call took effect, so an unserializable result must not fail it.
         return repr(value)
 
 
-def _as_data(value: Any) -> object:
+def as_data(value: Any) -> object:
     """Return the data in a value that pydantic does not know, since `str` may leave most out."""
     cls = type(value)
     if hasattr(cls, "iloc"):  # CSV keeps a pandas index, and takes a column of any type.
@@ -235,6 +235,8 @@ def _as_data(value: Any) -> object:
             return data
     if hasattr(cls, "keys") and hasattr(cls, "__getitem__"):  # any mapping, or a database's row
         return dict(value)
-    if isinstance(value, Set | ValuesView | deque):
+    if isinstance(value, Set | Sequence | ValuesView):
         return list(value)
+    if isinstance(value, SimpleNamespace):
+        return vars(value)
     return str(value)

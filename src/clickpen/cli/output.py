@@ -123,6 +123,8 @@ def one_line(text: str, width: int | None = None) -> str:
 def jsonable(value: Any) -> Any:
     from pydantic_core import to_jsonable_python
 
+    from clickpen.functions import as_data
+
     match value:  # Pydantic refuses text with a lone surrogate, which a file's name can have.
         case str():
             return value
@@ -132,7 +134,7 @@ def jsonable(value: Any) -> Any:
             return {key: jsonable(item) for key, item in value.items()}
         case Approval() | Question():
             return jsonable({name: getattr(value, name) for name in value.__slots__})
-    return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null", fallback=list)
+    return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null", fallback=as_data)
 
 
 def as_text(output: Any) -> str:

@@ -3,19 +3,33 @@
 The set holds what the machine's annotations name, with its subclasses. The engine refuses a value
 of any other class when it appears, and the codec builds no other class. So a machine that runs in
 memory can also be stored, and a stored row can construct nothing new.
+
+The fields of an object are another matter: to walk them at each step would cost as much as storing
+them. So the engine looks at a machine's first values only, and warns of what a store would refuse.
 """
 
 import builtins
 import contextlib
 import dataclasses
 import datetime
+import re
 from collections import Counter, OrderedDict, abc, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
-from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
-from pathlib import PurePath
+from functools import cached_property, lru_cache
+from ipaddress import (
+    IPv4Address,
+    IPv4Interface,
+    IPv4Network,
+    IPv6Address,
+    IPv6Interface,
+    IPv6Network,
+)
+from itertools import chain, islice
+from pathlib import PosixPath, PurePath, PurePosixPath, PureWindowsPath, WindowsPath
+from types import MappingProxyType, SimpleNamespace
 from typing import Any, ForwardRef, Literal, get_args, get_origin, get_type_hints
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -26,6 +40,7 @@ from clickpen.core import errors, events
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.errors import Unstorable, as_raised, error_from_parts, error_to_parts
 from clickpen.core.machine import Machine
+from clickpen.core.numpy_values import check_dtype, is_array, is_numpy
 from clickpen.core.questions import Question, UserAnswer, Waiting
 from clickpen.core.record import Verdict
 from clickpen.core.sequence import Seq
@@ -37,7 +52,12 @@ TEXT_TYPES = frozenset(
 )
 # Each of these is rebuilt by calling its class on its `str`.
 FROM_STR = frozenset(
-    {complex, Fraction, ZoneInfo, IPv4Address, IPv4Network, IPv6Address, IPv6Network}
+    {complex, Fraction, ZoneInfo}
+    | {IPv4Address, IPv4Interface, IPv4Network, IPv6Address, IPv6Interface, IPv6Network}
+)
+# Each of these is rebuilt by calling its class, or `re.compile`, on a few arguments.
+FROM_PARTS = frozenset(
+    {bytearray, range, re.Pattern, datetime.timezone, MappingProxyType, SimpleNamespace}
 )
 COLLECTIONS = frozenset({Counter, OrderedDict, defaultdict, deque})
 CONTAINERS = frozenset({list, tuple, set, frozenset, dict, Seq, *COLLECTIONS})
@@ -46,7 +66,8 @@ FACTORIES: dict[str, Any] = {
     cls.__name__: cls
     for cls in (bool, int, float, str, Decimal, list, tuple, set, dict, Counter, OrderedDict, deque)
 }
-_ABSTRACT = {abc.Sequence, abc.Mapping, abc.Set, abc.Collection, abc.Iterable, abc.Hashable}
+_ABSTRACT: set[type] = {abc.Sequence, abc.Mapping, abc.Set, abc.Collection, abc.Iterable}
+_ABSTRACT |= {abc.Hashable, datetime.tzinfo}
 _ABSTRACT |= {abc.MutableSequence, abc.MutableMapping, abc.MutableSet}
 _TOO_WIDE = {
     Any,
@@ -65,12 +86,63 @@ def _exceptions(module: object) -> set[type]:
 _EVENTS = {*get_args(events.Event), events.Caller, events.Shutdown, events.Down}
 _EVENTS |= {Approval, Decision, Question, UserAnswer, Waiting, Verdict}
 _ERRORS = _exceptions(builtins) | _exceptions(errors)
-_BUILT_IN = frozenset({*JSON_TYPES, *TEXT_TYPES, *FROM_STR, *CONTAINERS, *_EVENTS, *_ERRORS})
+_BUILT_IN = JSON_TYPES | TEXT_TYPES | FROM_STR | FROM_PARTS | CONTAINERS | _EVENTS | _ERRORS
+_PATHS = {PosixPath, PurePosixPath, PureWindowsPath, WindowsPath}  # These need no declaration.
+_HOLDERS = CONTAINERS | {MappingProxyType, SimpleNamespace}
+_MAPPINGS = (dict, MappingProxyType)
+
+SAMPLE_SIZE = 1_000  # how many values `sample` looks at, in all of a machine's runs
 
 
 def is_text(cls: type) -> bool:
     """Return True for a path or a pydantic URL, which can be rebuilt from its text."""
     return issubclass(cls, PurePath) or hasattr(cls, "unicode_host")
+
+
+def plain_base(cls: type) -> Any:
+    """Return the `str` of a `class UserId(str)`, or likewise `int` or `float`, or else None."""
+    if cls in JSON_TYPES or not issubclass(cls, str | int | float) or issubclass(cls, Enum):
+        return None
+    if cls.__module__ == "numpy" or dataclasses.is_dataclass(cls):
+        return None
+    if any(vars(base).get("__slots__") for base in cls.__mro__):
+        return None
+    return next(base for base in (str, int, float) if issubclass(cls, base))
+
+
+def plain_value(value: Any) -> Any:
+    """Return a value of a class that has a `plain_base` as that base, without running its code."""
+    for name in getattr(value, "__dict__", ()):
+        raise Unstorable(f"{type(value).__name__}.{name} is not a field, so it would be lost")
+    return plain_base(type(value)).__getnewargs__(value)[0]
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    """Return all that an object holds. Entries that are not fields start with `$`."""
+    cls: Any = type(value)
+    if isinstance(value, BaseException):
+        args, attributes = error_to_parts(value)
+        return {"$args": list(args), **attributes}
+    if isinstance(value, tuple):
+        return dict(value._asdict())  # type: ignore[attr-defined]
+    if is_model(cls):
+        metadata = {
+            "$unset": sorted(cls.model_fields.keys() - value.model_fields_set),
+            "$extra": value.model_extra,
+            "$private": value.__pydantic_private__,
+        }
+        fields = {name: getattr(value, name) for name in cls.model_fields}
+        return fields | {name: part for name, part in metadata.items() if part}
+    fields = {name: getattr(value, name) for name in field_names(cls)}
+    for name in getattr(value, "__dict__", {}).keys() - fields.keys():
+        if not name.startswith("__") and not isinstance(getattr(cls, name, None), cached_property):
+            raise Unstorable(f"{cls.__name__}.{name} is not a field, so it would be lost")
+    return fields
+
+
+@lru_cache(maxsize=4096)
+def field_names(cls: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(cls))
 
 
 def factory_name(value: defaultdict[Any, Any]) -> str | None:
@@ -91,8 +163,10 @@ class StorableTypes:
     def __init__(self) -> None:
         self.named: set[type] = set()  # the classes that an annotation leads to
         self._bases: set[type] = set()  # the classes whose subclasses are admitted too
-        self._known: set[type] = set(_BUILT_IN)
+        self._known: set[type] = {*_BUILT_IN, *_PATHS}
         self._simple: set[type] = set(JSON_TYPES)  # a cache of the classes that need no check
+        self._sample_left, self._warning = SAMPLE_SIZE, ""
+        self._warn: Callable[[str], None] | None = None
 
     def add(self, hint: Any, where: str) -> None:
         """Admit every class that an annotation leads to, or raise `Unstorable` and admit none."""
@@ -101,7 +175,7 @@ class StorableTypes:
         self._admit(found)
 
     def knows(self, cls: type) -> bool:
-        if cls in self._known or issubclass(cls, errors.Raised):
+        if cls in self._known or issubclass(cls, errors.Raised) or is_numpy(cls):
             return True
         self._admit_subclasses()
         return cls in self._known
@@ -140,15 +214,42 @@ class StorableTypes:
             return
         if not self.knows(cls):
             raise undeclared_error(cls, what, declare_in)
-        if cls in CONTAINERS:
-            if cls is defaultdict:
-                factory_name(value)
-            for item in (*value, *value.values()) if isinstance(value, dict) else value:
+        if cls in _HOLDERS or is_array(cls):
+            for item in _items_of(value):
                 self.require(item, what, declare_in)
         elif isinstance(value, BaseException):
             self.require(error_to_parts(value), what, declare_in)
-        else:
+        elif not self.sample(value, what):
             self._simple.add(cls)
+
+    def sample(self, value: Any, what: str) -> bool:
+        """Look for a part that a store would refuse. Return True to see more values of this class.
+
+        Such a part gets only a warning, because a run in memory works with any value in a field.
+        """
+        if self._sample_left <= 0 or not _has_users_parts(type(value)):
+            return False
+        pending = [(value, what)]
+        try:
+            for part, where in pending:
+                if not _is_library_class(cls := type(part)) and not self.knows(cls):
+                    raise undeclared_error(cls, where, "events")
+                if _has_users_parts(cls):
+                    pending += islice(_parts_of(part, where), self._sample_left - len(pending))
+        except Exception as error:  # A field may be unset, and a property may raise anything.
+            self._sample_left = 0
+            self._warning = f"{what} would fail with a store, though it works in memory: {error}"
+            if self._warn:
+                self.warn_through(self._warn)
+        self._sample_left -= len(pending)
+        return True
+
+    def warn_through(self, warn: Callable[[str], None]) -> None:
+        """Have `warn` called with what `sample` has found, or finds later."""
+        self._warn = warn
+        if warning := self._warning:
+            self._warning = ""
+            warn(warning)
 
     def storable_error(self, error: BaseException) -> Exception:
         """Return the error as it would be loaded: without live attributes, or as a `Raised`."""
@@ -191,6 +292,8 @@ class StorableTypes:
                 f"{where} is the quoted name {getattr(hint, '__forward_arg__', hint)!r}: "
                 "define that class first and leave the quotes out, or write Literal[...] for text"
             )
+        if isinstance(cls, type) and cls.__module__ == "numpy" and _is_numpy_hint(cls):
+            return []
         inside = [(arg, where) for arg in args if arg is not ...]
         if cls in _ERRORS and cls not in _TOO_WIDE:
             found.add(cls)  # the class is known already, and this admits its subclasses
@@ -212,6 +315,44 @@ class StorableTypes:
         ]
 
 
+def _items_of(value: Any) -> Iterable[Any]:
+    """Return the keys and items of a container, or raise `Unstorable` if it cannot be stored."""
+    if (cls := type(value)) is defaultdict:
+        factory_name(value)
+    elif cls is SimpleNamespace:
+        return vars(value).values()
+    elif cls not in _HOLDERS:
+        check_dtype(value)
+        return list(value.flat) if value.dtype.hasobject else ()
+    return chain(value, value.values()) if isinstance(value, _MAPPINGS) else iter(value)
+
+
+def _is_library_class(cls: type) -> bool:
+    return cls.__module__.startswith("clickpen.")
+
+
+def _has_users_parts(cls: type) -> bool:
+    if cls in _HOLDERS or is_array(cls):
+        return True
+    if cls in JSON_TYPES or _is_library_class(cls) or issubclass(cls, Enum) or is_text(cls):
+        return False
+    return _is_concrete(cls)
+
+
+def _parts_of(value: Any, where: str) -> Iterable[tuple[Any, str]]:
+    """Return what the codec would write of a value, with the name of each part."""
+    if (cls := type(value)) in _HOLDERS or is_array(cls):
+        return ((item, where) for item in (reversed(value) if cls is Seq else _items_of(value)))
+    if plain_base(cls):
+        return [(plain_value(value), where)]
+    return ((item, f"{cls.__name__}.{name}") for name, item in fields_of(value).items())
+
+
+def _is_numpy_hint(cls: type) -> bool:
+    """Return True for a class of numpy that can be stored, or a base such as `numpy.floating`."""
+    return any(map(is_numpy, (cls, *descendants(cls))))
+
+
 def undeclared_error(cls: type, what: str, declare_in: str) -> Unstorable:
     """Return the error for a value of a class that the machine does not declare."""
     if not _is_concrete(cls):
@@ -227,10 +368,21 @@ def undeclared_error(cls: type, what: str, declare_in: str) -> Unstorable:
 
 
 def _unsupported(hint: Any, where: str) -> Unstorable:
-    return Unstorable(
-        f"{where} has the type {getattr(hint, '__name__', hint)}, which cannot be stored. Use "
+    advice = (
         "plain values, enums, dataclasses or pydantic models; live objects belong on the machine"
     )
+    if isinstance(hint, type):
+        bases = (base for base in hint.__mro__[1:] if base in _BUILT_IN)
+        if hasattr(hint, "to_dict") and hasattr(hint, "shape"):
+            advice = (
+                "its data, as from to_dict() or to_numpy(), or the path of a file that holds it"
+            )
+        elif base := next(bases, None):
+            advice = f"a plain {base.__name__}, since a subclass may hold more"
+        elif issubclass(hint, abc.MappingView | abc.Iterator):
+            advice = "a list of its items; live objects belong on the machine"
+    name = getattr(hint, "__name__", hint)
+    return Unstorable(f"{where} has the type {name}, which cannot be stored. Use {advice}")
 
 
 def _is_concrete(cls: type) -> bool:
@@ -239,6 +391,7 @@ def _is_concrete(cls: type) -> bool:
         dataclasses.is_dataclass(cls)
         or is_model(cls)
         or is_text(cls)
+        or plain_base(cls) is not None
         or issubclass(cls, Enum | Exception)
         or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
     )

@@ -289,7 +289,7 @@ def _check_data(run: StepState, info: MachineInfo, data: object) -> None:
         raise TypeError(f"the data of {info.label} is {expected}, not {actual}")
     if not run.blueprint.storable.knows(type(data)):
         raise undeclared_error(type(data), "the data", "Machine[Input, Data, Result]")
-    if info.fits_by_class:
+    if not run.blueprint.storable.sample(data, f"the data of {info.label}") and info.fits_by_class:
         info.checked_data_class = type(data)
 
 

@@ -29,7 +29,7 @@ from clickpen.core.signals import Decide, Leave, Signal, Stop, Withdrawn
 from clickpen.core.snapshot import EMPTY, SEPARATOR, Snapshot, parent_of, root_of
 from clickpen.core.step_state import work_id_of
 from clickpen.core.supervisor import shutdown_timeout
-from clickpen.runtime.logs import log_unwanted_bounce
+from clickpen.runtime.logs import log, log_unwanted_bounce
 from clickpen.runtime.process import RECENT, Host, Process, TaskScheduler, wait_cancelled
 from clickpen.runtime.ref import Address
 from clickpen.runtime.stream import (
@@ -65,6 +65,7 @@ class MemoryBackend:
         for name in names:
             if self.names.lookup(name):
                 raise registry.name_taken(name)
+        blueprint(tree.machine).storable.warn_through(log.warning)
         process = MemoryProcess(self, tree)
         # Names and monitors are not deferred: the starter's next line may look up a name, or end
         # a monitored run.

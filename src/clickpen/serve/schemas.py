@@ -31,6 +31,7 @@ from clickpen.core.typecheck import alternatives, format_type, reply_type
 from clickpen.core.updates import Emitted, Retrying, Transition
 from clickpen.flows.answer import Answer
 from clickpen.flows.react import ReAct
+from clickpen.functions import as_data
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import ToolResult, Usage
 from clickpen.llm.text import to_records
@@ -264,9 +265,7 @@ def jsonable(value: Any) -> Any:
             return {name: jsonable(getattr(value, name)) for name in names}
         case _ if is_dataclass(value):
             return _fields_json(value)
-    return to_jsonable_python(
-        value, bytes_mode="base64", inf_nan_mode="null", serialize_unknown=True
-    )
+    return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null", fallback=as_data)
 
 
 def _fields_json(value: Any) -> dict[str, Any]:

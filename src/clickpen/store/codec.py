@@ -3,21 +3,23 @@
 `null`, booleans, numbers, strings and lists stand for themselves. Every other value is an object
 whose one key is its class's tag: `{"Morning": {"cups": 2}}`, `{"tuple": [1, 2]}`. A dict is wrapped
 too, so no data can pass for a tag. A tag is looked up only among the classes that the machine
-declares: nothing is imported, and no constructor or validator of the user's runs again.
+declares: nothing but numpy is imported, and no constructor or validator of the user's runs again.
 """
 
 import base64
 import dataclasses
 import json
 import math
+import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import date, datetime, time, timedelta
+from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from enum import Enum, Flag
-from functools import cached_property, lru_cache, partial
+from functools import partial
 from operator import attrgetter
+from types import MappingProxyType, SimpleNamespace
 from typing import Any, get_args
 from uuid import UUID
 from weakref import WeakKeyDictionary
@@ -25,9 +27,17 @@ from zoneinfo import ZoneInfo
 
 from clickpen.core import signals, snapshot
 from clickpen.core.blueprint import Blueprint, blueprint
-from clickpen.core.errors import Unstorable, error_from_parts, error_to_parts, format_error
+from clickpen.core.errors import Unstorable, error_from_parts, format_error
 from clickpen.core.events import Call, Caller, Undelivered
 from clickpen.core.machine import AnyMachine, overrides
+from clickpen.core.numpy_values import (
+    array_fields,
+    build_numpy,
+    is_array,
+    is_numpy,
+    numpy_class,
+    scalar_json,
+)
 from clickpen.core.record import Grant, Record, RecordedCall
 from clickpen.core.retry import Retry
 from clickpen.core.storable import (
@@ -37,7 +47,11 @@ from clickpen.core.storable import (
     JSON_TYPES,
     StorableTypes,
     factory_name,
+    field_names,
+    fields_of,
     is_text,
+    plain_base,
+    plain_value,
     undeclared_error,
 )
 from clickpen.core.typecheck import is_model
@@ -85,8 +99,8 @@ _SCALARS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     **{cls: (str, cls) for cls in FROM_STR},
 }
 
-# The same for the containers of `collections`, whose items are written in their turn.
-_COLLECTIONS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+# The same for the standard types whose parts are written in their turn.
+_COMPOUNDS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     Counter: (lambda value: _dict_contents(dict(value)), lambda items: Counter(dict(items))),
     OrderedDict: (lambda value: _dict_contents(dict(value)), OrderedDict),
     defaultdict: (
@@ -97,6 +111,15 @@ _COLLECTIONS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
         lambda value: {"maxlen": value.maxlen, "items": list(value)},
         lambda parts: deque(parts["items"], parts["maxlen"]),
     ),
+    MappingProxyType: (
+        lambda value: _dict_contents(dict(value)),
+        lambda items: MappingProxyType(dict(items)),
+    ),
+    SimpleNamespace: (vars, lambda fields: SimpleNamespace(**fields)),
+    bytearray: (lambda value: [bytes(value)], lambda parts: bytearray(parts[0])),
+    range: (lambda value: [value.start, value.stop, value.step], lambda parts: range(*parts)),
+    re.Pattern: (lambda value: [value.pattern, value.flags], lambda parts: re.compile(*parts)),
+    timezone: (lambda value: list(value.__getinitargs__()), lambda parts: timezone(*parts)),
 }
 
 
@@ -132,7 +155,7 @@ class Codec:
 
     def _declare(self, storable: StorableTypes) -> None:
         self._storable = storable
-        standard = {*_SCALARS, *CONTAINERS, *_ENGINE}
+        standard = {*_SCALARS, *_COMPOUNDS, *CONTAINERS, *_ENGINE}
         classes = {*standard, *self._storable.named}
         uses = Counter(map(short_tag, classes))
         clashing = {cls for cls in classes - standard if uses[short_tag(cls)] > 1}
@@ -182,8 +205,12 @@ class Codec:
             contents = attrgetter("value" if issubclass(cls, Flag) else "name")
         elif leaf:
             contents = str
-        elif cls in _COLLECTIONS:
-            contents = _COLLECTIONS[cls][0]
+        elif is_numpy(cls):
+            contents, leaf = (array_fields, False) if is_array(cls) else (scalar_json, True)
+        elif plain_base(cls):
+            contents = _plain_contents
+        elif cls in _COMPOUNDS:
+            contents = _COMPOUNDS[cls][0]
         elif cls is dict:
             contents = _dict_contents
         elif cls in (set, frozenset):
@@ -191,7 +218,9 @@ class Codec:
         else:
             contents = list if cls in CONTAINERS else _fields_getter(cls)
         # A user's class that no annotation names gets a tag that no later declaration can take.
-        default_tag = short_tag(cls) if is_library_class(cls) else qualified_tag(cls)
+        default_tag = (
+            short_tag(cls) if is_library_class(cls) or is_numpy(cls) else qualified_tag(cls)
+        )
         tag = self._tags.get(cls, default_tag)
         self._encodings[cls] = Encoding(tag, contents, leaf, leaf or is_frozen(cls))
         return self._encodings[cls]
@@ -240,6 +269,8 @@ class Codec:
 
     def _find_class(self, tag: str) -> type:
         """Return the class for a tag that is not in the table: a subclass, or a moved class."""
+        if tag.startswith("numpy.") and (cls := numpy_class(tag.removeprefix("numpy."))):
+            return self._classes.setdefault(tag, cls)
         name = class_name(tag)
         short = f"@{name}" if tag.startswith("@") else name
         matches = {cls for cls in self._storable.classes() if short_tag(cls) == short}
@@ -298,13 +329,17 @@ def _dict_contents(value: dict[Any, Any]) -> dict[str, Any] | list[Any]:
     return value if all(type(key) is str for key in value) else list(map(list, value.items()))
 
 
+def _plain_contents(value: Any) -> list[Any]:
+    return [plain_value(value)]
+
+
 def _fields_getter(cls: type) -> Callable[[Any], dict[str, Any]]:
     """Return `fields_of`, or a faster equivalent for a slotted dataclass."""
     if cls is snapshot.Snapshot:
         return _snapshot_fields
-    if cls.__dictoffset__ or not dataclasses.is_dataclass(cls) or len(_field_names(cls)) < 2:
+    if cls.__dictoffset__ or not dataclasses.is_dataclass(cls) or len(field_names(cls)) < 2:
         return fields_of
-    names, values = _field_names(cls), attrgetter(*_field_names(cls))
+    names, values = field_names(cls), attrgetter(*field_names(cls))
     # `zip` is much slower to call with a keyword, and each stored step calls this many times.
     return lambda value: dict(zip(names, values(value)))  # noqa: B905
 
@@ -321,34 +356,6 @@ def _snapshot_fields(run: snapshot.Snapshot) -> dict[str, Any]:
     return fields
 
 
-def fields_of(value: Any) -> dict[str, Any]:
-    """Return all that an object holds. Entries that are not fields start with `$`."""
-    cls: Any = type(value)
-    if isinstance(value, BaseException):
-        args, attributes = error_to_parts(value)
-        return {"$args": list(args), **attributes}
-    if isinstance(value, tuple):
-        return dict(value._asdict())  # type: ignore[attr-defined]
-    if is_model(cls):
-        metadata = {
-            "$unset": sorted(cls.model_fields.keys() - value.model_fields_set),
-            "$extra": value.model_extra,
-            "$private": value.__pydantic_private__,
-        }
-        fields = {name: getattr(value, name) for name in cls.model_fields}
-        return fields | {name: part for name, part in metadata.items() if part}
-    fields = {name: getattr(value, name) for name in _field_names(cls)}
-    for name in getattr(value, "__dict__", {}).keys() - fields.keys():
-        if not name.startswith("__") and not isinstance(getattr(cls, name, None), cached_property):
-            raise Unstorable(f"{cls.__name__}.{name} is not a field, so it would be lost")
-    return fields
-
-
-@lru_cache(maxsize=4096)
-def _field_names(cls: Any) -> tuple[str, ...]:
-    return tuple(field.name for field in dataclasses.fields(cls))
-
-
 def is_frozen(cls: Any) -> bool:
     """Return True if an instance's parts cannot be replaced. They may still change in place."""
     if is_model(cls):
@@ -361,10 +368,14 @@ def is_frozen(cls: Any) -> bool:
 def _build(cls: Any, contents: Any) -> Any:
     if cls in _SCALARS:
         return _SCALARS[cls][1](contents)
-    if cls in _COLLECTIONS:
-        return _COLLECTIONS[cls][1](contents)
+    if cls in _COMPOUNDS:
+        return _COMPOUNDS[cls][1](contents)
     if issubclass(cls, Flag) or is_text(cls) or cls in CONTAINERS:
         return cls(contents)
+    if is_numpy(cls):
+        return build_numpy(cls, contents)
+    if base := plain_base(cls):
+        return base.__new__(cls, *contents)
     if issubclass(cls, Enum):
         if contents not in cls.__members__:
             raise Unreadable(f"{cls.__name__}.{contents} is stored, but no longer exists")

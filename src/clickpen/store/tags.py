@@ -4,7 +4,8 @@ A user's class is stored under its own name. A library class is stored under `@`
 which it was released. `RELEASED` may only grow: to rename or move a class, add it to `MOVED`.
 """
 
-from clickpen.core.storable import COLLECTIONS, FROM_STR
+from clickpen.core.numpy_values import is_numpy
+from clickpen.core.storable import COLLECTIONS, FROM_PARTS, FROM_STR
 
 SEQ = "@Seq"
 
@@ -122,7 +123,8 @@ def is_library_class(cls: type) -> bool:
 
 def short_tag(cls: type) -> str:
     """Return the tag without a module: `Cart` for a user's class, `@Chain` for the library's."""
-    if cls in COLLECTIONS or cls in FROM_STR:  # A user's stored class may be called `Counter` too.
+    # A user's stored class may be called `Counter` or `Pattern` too.
+    if cls in COLLECTIONS or cls in FROM_STR or cls in FROM_PARTS or is_numpy(cls):
         return f"{cls.__module__}.{cls.__name__}"
     if not is_library_class(cls):
         return cls.__name__

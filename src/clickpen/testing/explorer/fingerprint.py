@@ -20,12 +20,14 @@ from typing import Any, TypeAlias
 from clickpen.core.approvals import Approval
 from clickpen.core.errors import error_to_parts
 from clickpen.core.events import Caller
+from clickpen.core.numpy_values import array_fields, is_array
 from clickpen.core.questions import Question
 from clickpen.core.record import Record
 from clickpen.core.sequence import Seq
 from clickpen.core.snapshot import SEPARATOR, Snapshot, Task, Timer
+from clickpen.core.storable import fields_of
 from clickpen.core.typecheck import is_model
-from clickpen.store.codec import fields_of, is_frozen
+from clickpen.store.codec import is_frozen
 from clickpen.testing.simulation import ROOT, Simulation
 
 GetParts: TypeAlias = Callable[[Any], Iterable[Any]]
@@ -197,6 +199,8 @@ def _layout(cls: Any) -> tuple[GetParts | None, bool]:
         return attrgetter(*names, *padding), is_frozen(cls)
     if is_model(cls):
         return (lambda model: _entries(fields_of(model))), is_frozen(cls)
+    if is_array(cls):  # Its `repr` leaves items out.
+        return (lambda array: array_fields(array).values()), False
     return None, True
 
 
