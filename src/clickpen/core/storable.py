@@ -320,11 +320,12 @@ def _items_of(value: Any) -> Iterable[Any]:
     if (cls := type(value)) is defaultdict:
         factory_name(value)
     elif cls is SimpleNamespace:
-        return vars(value).values()
+        return list(vars(value).values())
     elif cls not in _HOLDERS:
         check_dtype(value)
         return list(value.flat) if value.dtype.hasobject else ()
-    return chain(value, value.values()) if isinstance(value, _MAPPINGS) else iter(value)
+    items: Iterable[Any] = chain(value, value.values()) if isinstance(value, _MAPPINGS) else value
+    return items
 
 
 def _is_library_class(cls: type) -> bool:
