@@ -19,6 +19,7 @@ from clickpen import (
     fail,
     goto,
     internal,
+    report_progress,
     state,
     tool,
 )
@@ -177,3 +178,34 @@ async def test_a_question_is_an_error_that_quotes_it(tmp_path, stored):
     async with Client(mcp_server(FlowTool(agent, "desk", "Asks."), store=store)) as client:
         failed, why = said(await client.call_tool("desk", {"input": "Go"}))
     assert failed and "cannot be answered over MCP" in why and why.endswith("Which one?")
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_a_client_hears_what_a_flow_is_doing_even_while_it_is_silent(mode, monkeypatch):
+    monkeypatch.setattr("clickpen.mcp.server.PROGRESS_GAP", 0)
+    monkeypatch.setattr("clickpen.mcp.server.PROGRESS_HEARTBEAT", 0.01)
+    counts, messages = [], []
+
+    async def hear(progress, total, message):
+        counts.append(progress)
+        messages.append(message)
+
+    async def approve(approval):
+        await until(lambda: "Waiting for approval of pack" in messages)
+        return True
+
+    @tool(approval=True)
+    async def pack(code: str) -> str:
+        await until(lambda: "Calling pack" in messages)
+        report_progress("1 of 2 boxes")
+        await until(lambda: messages.count("1 of 2 boxes") > 2)
+        return "a secret"
+
+    model = ScriptedModel(calls(("pack", {"code": "a secret"})), "Packed.")
+    served = mcp_server(FlowTool(ReAct(model, tools=[pack]), "desk", "Packs."), approve=approve)
+    async with Client(served, mode=mode) as client:
+        result = await client.call_tool("desk", {"input": "Go"}, progress_callback=hear)
+    assert said(result) == (False, "Packed.")
+    assert counts == list(range(1, len(counts) + 1))
+    wanted = {"Waiting for approval of pack", "Calling pack", "1 of 2 boxes"}
+    assert set(messages) - {None} == wanted

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 from collections.abc import AsyncIterator
 from typing import Any
@@ -9,26 +10,33 @@ from typing import Any
 import anyio
 from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
+from mcp.server.session import ServerSession
 
-from clickpen.core.approvals import Approval
+from clickpen.core.approvals import Approval, Decision
 from clickpen.core.blueprint import blueprint
 from clickpen.core.errors import Crashed, Failure, Raised, format_error
 from clickpen.core.machine import AnyMachine, HasOutput
 from clickpen.core.questions import Question
 from clickpen.core.table import Table
+from clickpen.core.updates import Emitted, Progress, ToolProgress, Update
 from clickpen.flows.conversation import Conversation
 from clickpen.flows.flow_tool import FlowTool
 from clickpen.functions import InvalidArguments
 from clickpen.llm.errors import ModelError
+from clickpen.llm.messages import ToolCall, ToolResult
 from clickpen.llm.output import represent
 from clickpen.llm.tools import toolbox
 from clickpen.mcp.connection import log
 from clickpen.runtime.clients import NO_CLIENTS, Clients, Provide, check_provide, open_clients
 from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Approver, Runtime, result_with_approver
+from clickpen.runtime.stream import Stream
 
 # The prefix keeps a worker with a machine of the same name from claiming these runs.
 MACHINE_PREFIX = "mcp:"
+
+PROGRESS_GAP = 0.25  # the fewest seconds between two notifications
+PROGRESS_HEARTBEAT = 10  # the most, since a client may give up on a call that is silent
 
 
 def mcp_server(
@@ -79,7 +87,7 @@ def mcp_server(
             raise MCPError(types.INVALID_PARAMS, f"There is no tool called {params.name!r}")
         # The run gets its own task, or the SDK would cancel every await of the run's cleanup.
         arguments = represent(params.arguments or {})
-        task = asyncio.create_task(run_flow(tool, arguments, request.lifespan_context))
+        task = asyncio.create_task(run_flow(tool, arguments, request))
         try:
             return await asyncio.shield(task)
         finally:
@@ -87,15 +95,18 @@ def mcp_server(
                 with anyio.CancelScope(shield=True):
                     await asyncio.wait([task])
 
-    async def run_flow(tool: FlowTool, arguments: str, clients: Clients) -> types.CallToolResult:
-        id = os.urandom(16).hex()
+    async def run_flow(
+        tool: FlowTool, arguments: str, request: ServerRequestContext[Clients]
+    ) -> types.CallToolResult:
+        id, clients = os.urandom(16).hex(), request.lifespan_context
         try:
             input = tool.input(arguments)
             async with Runtime(store=store, provide=clients.provided) as runtime:
                 if store is not None:
                     runtime._durable.catalog.set_name(tool.flow, MACHINE_PREFIX + tool.name)
                 ref = await runtime.spawn(tool.flow, input, id=id, context=context)
-                result = await wait_for_result(ref)
+                async with _sending_progress(ref.stream(), request.session):
+                    result = await wait_for_result(ref)
             text = represent(result.output if isinstance(result, HasOutput) else result)
         except Exception as error:
             return _text_result(_error_for_client(error, id), is_error=True)
@@ -112,6 +123,49 @@ def mcp_server(
     if provide is None:
         check_clients(NO_CLIENTS)
     return Server(name, lifespan=lifespan, on_list_tools=list_tools, on_call_tool=call_tool)
+
+
+@contextlib.asynccontextmanager
+async def _sending_progress(updates: Stream, session: ServerSession) -> AsyncIterator[None]:
+    """Tell the client what the run is doing. The SDK sends nothing unless the client asked."""
+    changed, activity = asyncio.Event(), None
+
+    async def follow() -> None:
+        nonlocal activity
+        async for update in updates:
+            activity = _activity(update, activity)
+            changed.set()
+
+    async def send() -> None:
+        for count in itertools.count(1):
+            with anyio.move_on_after(PROGRESS_HEARTBEAT):
+                await changed.wait()
+            changed.clear()
+            await session.report_progress(count, None, activity)
+            await asyncio.sleep(PROGRESS_GAP)
+
+    tasks = [asyncio.create_task(follow()), asyncio.create_task(send())]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        # The call reports the run's error, and a lost notification is no reason to fail it.
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _activity(update: Update, before: str | None) -> str | None:
+    """Describe what a run is doing. Arguments, results and drafts are not for the client."""
+    match update:
+        case Emitted(ToolCall(name=name)):
+            return _sendable(f"Calling {name:.64}")
+        case ToolProgress(str(text)):
+            return _sendable(text[:500])
+        case Approval(name=name):
+            return _sendable(f"Waiting for approval of {name}")
+        case Emitted(ToolResult()) | Decision() | Progress():
+            return None
+    return before
 
 
 def _check_servable(tool: FlowTool, context: Any) -> None:
@@ -159,5 +213,9 @@ def _error_for_client(error: Exception, id: str) -> str:
 
 
 def _text_result(text: str, *, is_error: bool) -> types.CallToolResult:
-    text = text.encode(errors="replace").decode()  # A lone surrogate cannot be sent as UTF-8.
-    return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_error)
+    content = types.TextContent(text=_sendable(text))
+    return types.CallToolResult(content=[content], is_error=is_error)
+
+
+def _sendable(text: str) -> str:
+    return text.encode(errors="replace").decode()  # A lone surrogate cannot be sent as UTF-8.
