@@ -2,6 +2,7 @@ import asyncio
 import json
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -65,3 +66,30 @@ async def told(tools, *wanted, **options):
     model = ScriptedModel(*(calls(each) for each in wanted), "Done.")
     outcome = await run(ReAct(model, tools=tools), "Go", full=True, **options)
     return [message for message in outcome.chain if isinstance(message, ToolResult)]
+
+
+@pytest.fixture(params=["2026", "2025"])
+def protocol(request, monkeypatch):
+    """The SDK's servers speak both, so the client is held to the older one."""
+    if request.param == "2025":
+        speak_2025(monkeypatch)
+    return request.param
+
+
+def speak_2025(monkeypatch):
+    from mcp import Client
+
+    monkeypatch.setattr("clickpen.mcp.session.Client", partial(Client, mode="legacy"))
+
+
+@pytest.fixture
+def http_office(monkeypatch):
+    from tests.ecosystem.office import listening, office
+
+    # An MCPServer would add a handler to the root logger.
+    monkeypatch.setattr("mcp.server.mcpserver.server.configure_logging", lambda level: None)
+    with listening(lambda origin: office()) as server:
+        yield server
+
+
+OFFICE = [sys.executable, str(Path(__file__).with_name("office.py"))]

@@ -30,6 +30,12 @@ TOOLS = [
     {"name": "odd", "inputSchema": {"type": "object", "properties": {"a": {"pattern": r"\p{L}"}}}},
 ]
 TASK_ONLY = {"name": "research", "inputSchema": AMOUNT, "execution": {"taskSupport": "required"}}
+INVALID = [
+    {"name": "bare"},
+    {"name": "text", "inputSchema": {"type": "string"}},
+    {"name": "listed", "inputSchema": {"type": "object", "properties": ["a"]}},
+    "no object",
+]
 
 
 def answer(request, folder, quirk=""):
@@ -41,7 +47,7 @@ def answer(request, folder, quirk=""):
         about = {"serverInfo": {"name": "depot", "version": "1"}, "capabilities": {"tools": {}}}
         return reply | {"result": about | {"protocolVersion": "2025-06-18"}}
     if request["method"] == "tools/list" and quirk == "tasks":
-        return reply | {"result": {"tools": [TOOLS[0], TASK_ONLY]}}
+        return reply | {"result": {"tools": [*INVALID, TOOLS[0], TASK_ONLY]}}
     if request["method"] == "tools/list":
         at = int(params.get("cursor", 0))
         page = [{"inputSchema": {"type": "object"}} | each for each in TOOLS[at : at + 3]]

@@ -105,9 +105,15 @@ async def test_structured_content_that_the_text_holds_is_not_said_twice(depot):
             assert result.text.splitlines() == texts
 
 
-async def test_a_tool_that_runs_only_as_a_task_is_left_out(depot):
+async def test_tools_that_cannot_be_called_are_left_out_and_the_log_says_why(depot, caplog):
     async with MCPTools([*depot.command, "tasks"]) as tools:
         assert [each.name for each in tools] == ["pay"]
+    reasons = {record.message.split()[2]: record.message for record in caplog.records}
+    assert len(reasons) == len(caplog.records) == 5
+    assert "only as an MCP task" in reasons["'research'"]
+    assert "inputSchema: Field required" in reasons["'bare'"]
+    assert "inputSchema.type" in reasons["'text'"]
+    assert "properties" in reasons["'listed'"] and "not valid" in reasons["None"]
 
 
 async def test_images_and_pdfs_are_attached_if_a_provider_could_take_them(depot):
@@ -244,7 +250,16 @@ async def test_cancelling_while_it_connects_leaves_no_server_process(depot):
 
 
 def test_agent_made_on_import_serves_many_loops_and_its_server_ends_with_python(depot):
+    # asyncio's warning of a slow callback counts the time that other processes take. What does
+    # stall the connection's loop is an import, so the script reports each of those in its place.
     script = f"""
+import asyncio, logging, sys, threading
+logging.getLogger("asyncio").addFilter(lambda record: not record.msg.startswith("Executing %s"))
+def report_import(event, args):
+    if event == "import" and threading.current_thread().name == "clickpen-mcp":
+        if asyncio._get_running_loop():
+            print("the loop has imported", args[0], file=sys.stderr)
+sys.addaudithook(report_import)
 from clickpen import ReAct, run_sync
 from clickpen.mcp import MCPTools
 from clickpen.testing import ScriptedModel, calls
@@ -302,6 +317,10 @@ async def test_command_gets_its_variables_and_folder_and_no_others(depot, monkey
         ([], {"when": {"pya": bool}}, ValueError, "when names 'pya'"),
         ([], {"when": ["pay"]}, TypeError, "when is a function"),
         ([], {"headers": {"a": "b"}}, ValueError, "headers are for a URL"),
+        ([], {"headers": lambda: {}}, TypeError, "use per_user="),
+        ([], {"per_user": lambda: {}}, ValueError, "per_user is for a URL"),
+        ([], {"auth": "very-secret"}, TypeError, "auth is an object from mcp.client.oauth"),
+        ([], {"elicitation": 0}, ValueError, "a deadline in seconds above 0"),
     ],
 )
 def test_what_cannot_work_says_why_and_leaves_no_process(depot, quirk, options, error, message):

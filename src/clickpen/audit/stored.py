@@ -27,6 +27,7 @@ from clickpen.core.updates import Emitted
 from clickpen.flows.conversation import ConversationData
 from clickpen.flows.doubts import status_of
 from clickpen.flows.past import Past, PastCall, record_of, user_texts
+from clickpen.flows.question_tools import ToolQuestion
 from clickpen.injection import hints_of
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Reply, ToolCall, ToolResult, User
@@ -43,7 +44,7 @@ PAGE = 1_000  # runs in a listing, and steps in a read
 LIBRARY_TASKS = {
     *("ask_model", "ask_summary", "screen", "review_result", "read_answer", "summarize"),
     *("check_input", "check_steering", "check_call", "check_output", "choose", "criticise"),
-    *("filter_chain", "send", "perform", "report"),
+    *("filter_chain", "send", "perform", "report", "resume_tool"),
 }
 
 
@@ -199,7 +200,10 @@ class _Run:
                     self._say(self._read(message))
             case Finished(id, outcome):
                 if started := self._open.get(suffix, {}).get(f"{suffix}{SEPARATOR}{id}"):
-                    started.outcome = self._read(records.fields_in(node)["outcome"])
+                    if isinstance(outcome, Done) and is_a(outcome.value, ToolQuestion):
+                        self._keep_open(suffix, f"{suffix}{SEPARATOR}{id}")
+                    else:
+                        started.outcome = self._read(records.fields_in(node)["outcome"])
                 elif isinstance(outcome, Done) and is_a(outcome.value, Reply):
                     # A new reply can use an id again, so the last one's approvals lapse.
                     grants = (
@@ -214,6 +218,14 @@ class _Run:
                     self._say(value if isinstance(value, str) else json.dumps(value))
                 elif grant and isinstance(decision, Decision) and decision.approved:
                     self._approve(grant, decision)
+
+    def _keep_open(self, suffix: str, place: str) -> None:
+        """A call that asks the user outlives its task, so it is known by its own id from now on."""
+        started, record = self._open[suffix].pop(place), self._record
+        assert started.tool_call
+        self._open[suffix][moved := f"{suffix} {started.tool_call.id}"] = started
+        running = {moved if at == place else at: call for at, call in record.running.items()}
+        self._record = replace(record, running=running)
 
     def _say(self, message: object) -> None:
         if isinstance(message, Chain):

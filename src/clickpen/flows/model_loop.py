@@ -177,6 +177,8 @@ class ModelLoop(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
         """Send one request, and publish its text as it arrives."""
         model, toolset, output = as_model(self.model), self._toolset, self.typed_output()
         tools = toolset.all if with_tools else ()
+        if with_tools and toolset.changing:
+            tools = await toolset.changing.offered()
         typed = output is not str and with_tools and self._direct
         try:
             if not (self._requester.hooks or toolset.hides_some or typed):

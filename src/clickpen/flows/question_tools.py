@@ -1,16 +1,50 @@
-"""Tools that put a question to the user. An agent waits for the answer, and runs no function."""
+"""Tools that put a question to the user.
+
+For `ask_user` and its like, an agent waits for the answer, and runs no function. An MCP tool asks
+in the course of its work: its task ends with a `ToolQuestion`, and another task takes the answer.
+"""
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, NoReturn
 
-from clickpen.core.questions import TEXT, choices_in, schema_problem
+from clickpen.core.questions import TEXT, UserAnswer, choices_in, schema_problem
 from clickpen.functions import TOOL_MARK, format_validation_errors, mark, to_text
 from clickpen.json_schemas import for_pydantic, json_schema
+from clickpen.llm.messages import ToolResult
 
 ASK = "Ask the user a question, and wait for the answer. Use it when only the user can know."
+
+
+@dataclass(frozen=True, slots=True)
+class ToolQuestion(ToolResult):
+    """What a tool's task returns to ask the user `text`. It is no result, and enters no chain."""
+
+    schema: dict[str, Any] = field(default_factory=dict)
+    state: str = ""  # what the tool needs in order to go on
+    timeout: float | None = None
+
+
+@dataclass
+class ToolDialogue:
+    """What a running tool and its agent tell each other about a question."""
+
+    call_id: str
+    state: str = ""  # that of the call's last question, if it has asked one
+    answer: UserAnswer | None = None  # It is None if nobody has answered that question.
+    question: ToolQuestion | None = None
+
+    def ask(self, text: str, schema: dict[str, Any], state: str, timeout: float | None) -> None:
+        """Ask the user. What the tool then returns is ignored, and it runs again with `state`."""
+        self.question = ToolQuestion(
+            self.call_id, text, schema=schema, state=state, timeout=timeout
+        )
+
+
+DIALOGUE: ContextVar[ToolDialogue | None] = ContextVar("clickpen tool question", default=None)
 
 
 @dataclass(frozen=True)

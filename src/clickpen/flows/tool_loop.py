@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, field, replace
 from datetime import timedelta
 from typing import Any, ClassVar, Generic, TypeAlias
@@ -35,7 +35,7 @@ from clickpen.core.events import Call, Done, Event, Failed, Internal, Timeout
 from clickpen.core.machine import AnyMachine
 from clickpen.core.moves import Next, goto, keep
 from clickpen.core.orders import Action, AskQuestion, Scope
-from clickpen.core.questions import UserAnswer
+from clickpen.core.questions import Question, UserAnswer, checked_answer
 from clickpen.core.states import state
 from clickpen.flows.flow_tool import FlowTool
 from clickpen.flows.model_loop import ModelLoop
@@ -53,6 +53,7 @@ from clickpen.flows.protocol import (
     builtin_task,
     task_kind,
 )
+from clickpen.flows.question_tools import DIALOGUE, ToolDialogue, ToolQuestion
 from clickpen.flows.toolset import ResultWithMemory, error_result
 from clickpen.flows.turn import Turn
 from clickpen.injection import MemoryScope
@@ -66,6 +67,7 @@ T = TypeVar("T", covariant=True, default=str)
 
 _BEFORE_TOOL = BeforeTool(ToolCall("", ""))
 _CHECK_CALLS = internal("ask")
+_PAUSE_KEY = "a running call asks"
 _Continuation: TypeAlias = Callable[[Turn, list[Action]], Next[Turn]]
 
 
@@ -91,7 +93,7 @@ class ToolLoop(ModelLoop[T], Generic[T]):
     approval_timeout: float | timedelta | None = None
     start_early: bool = False
     flows: dict[str, AnyMachine] = field(init=False, repr=False)
-    _tools: dict[str, Tool] = field(init=False, repr=False)
+    _tools: Mapping[str, Tool] = field(init=False, repr=False)
     _tool_timer: Action = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -126,7 +128,7 @@ class ToolLoop(ModelLoop[T], Generic[T]):
     @state(to=["approving", "waiting"])
     def calling_tools(self, event: Event, turn: Turn) -> Next[Turn]:
         """Ask the enclosing guards about each call, then check whether it needs approval."""
-        if turn.running and (move := self._call_event(event, turn, self._go_on_early)):
+        if move := self._call_event(event, turn, self._go_on_early):
             return move
         actions: list[Action] = []
         match event:
@@ -159,13 +161,13 @@ class ToolLoop(ModelLoop[T], Generic[T]):
     @state(to=["calling_tools"])
     def approving(self, event: Event, turn: Turn) -> Next[Turn]:
         """Wait for people's decisions and answers. The waiting calls' timeouts are not running."""
-        if turn.running and (move := self._call_event(event, turn, self._go_on_early)):
+        if move := self._call_event(event, turn, self._go_on_early):
             return move
         match event:
             case Internal("ask"):
                 calls = tuple(turn.pending.values())
                 requests = [action for call in calls for action in self._ask_person(call, turn)]
-                return keep(*requests, consult(Paused(calls)))
+                return keep(*requests, consult(Paused((*calls, *_asking(turn)))))
             case Done(Decision() as decision, id):
                 after = turn.decided(id, decision, self._shown(turn.pending[id]))
                 return keep(*_new_results(turn, after), internal(), data=after)
@@ -176,7 +178,7 @@ class ToolLoop(ModelLoop[T], Generic[T]):
                 after = turn.not_run(dict.fromkeys(late, "nobody approved it in time."))
                 return keep(*_new_results(turn, after), *map(cancel, late), internal(), data=after)
             case Internal() if not turn.held:
-                return keep(consult(Paused(), key="resumed"))
+                return keep(consult(Paused(_asking(turn)), key="resumed"))
             case Internal() if self.start_early:
                 return self._go_on_early(turn, [])
             case Internal() | Done(key="Paused"):
@@ -275,6 +277,17 @@ class ToolLoop(ModelLoop[T], Generic[T]):
         result = ToolResult(call.id, text, False, answer.attachments, "done")
         return await self._toolset.review(call, result, self.context, memory)
 
+    @builtin_task
+    async def resume_tool(
+        self, call: ToolCall, state: str, answer: UserAnswer | None, memory: tuple[Any, ...] = ()
+    ) -> ToolResult:
+        """Run a tool again, with the answer to the question that it has asked."""
+        token = DIALOGUE.set(ToolDialogue(call.id, state, answer))
+        try:
+            return await self.run_tool(call, *([memory] if memory else []))
+        finally:
+            DIALOGUE.reset(token)
+
     def _missing_tools(self, turn: Turn) -> dict[str, str]:
         """Return the tool's name by call id, for each stored call whose tool this code lacks."""
         calls = *turn.pending.values(), *turn.allowed, *turn.running
@@ -325,8 +338,7 @@ class ToolLoop(ModelLoop[T], Generic[T]):
             case Done(UserAnswer(declined=True)):
                 result = ToolResult(call.id, "The user declined to answer.", True)
             case Done(UserAnswer(value, attachments=files)):
-                text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-                if is_heard(poll := BeforeAnswer(User(text, files))):
+                if is_heard(poll := BeforeAnswer(User(_answer_text(value), files))):
                     return keep(stop_timer, consult(poll, key=call.id))
                 return self._question_event(Done(poll.message), turn, call)
             case Done(User() as message):
@@ -343,6 +355,45 @@ class ToolLoop(ModelLoop[T], Generic[T]):
         after = _ended(turn, result)
         ends = *_new_results(turn, after), stop_timer, cancel(call.id)
         return keep(*ends, internal(), data=after)
+
+    def _ask_for_tool(self, call: ToolCall, asked: ToolQuestion, why: str) -> list[Action]:
+        """Put a running call's question. Its deadline takes the place of the call's timeout."""
+        ask = AskQuestion(call.name, asked.text, asked.schema, why, call.id, self._call_scope)
+        return [ask, timeout(_timer_name(call.id), asked.timeout, call.id)]
+
+    def _tool_question_event(
+        self, event: Event, turn: Turn, call: ToolCall, asked: ToolQuestion
+    ) -> Next[Turn]:
+        """Take the answer to a running call's question past the guards, and back to its tool."""
+        answer: UserAnswer | None = None
+        timer = _timer_name(call.id)
+        match event:
+            case Done(UserAnswer(value, declined=declined)):
+                poll = BeforeAnswer(User(_answer_text(value)))
+                if not declined and is_heard(poll):
+                    check = consult(poll, key=call.id, scope=self._call_scope)
+                    return keep(timeout(timer, None), check)
+                answer = UserAnswer(value, declined=declined)
+            case Done(User(text)):
+                question = Question("", call.name, asked.text, asked.schema, "", call.id, (), 0)
+                try:
+                    answer = UserAnswer(checked_answer(question, text))
+                except ValueError as error:  # A guard has changed it.
+                    return keep(*self._ask_for_tool(call, asked, str(error)))
+        turn = turn._noting(asking=tuple(q for q in turn.request_state.asking if q is not asked))
+        args: tuple[Any, ...] = call, asked.state, answer, *self._memory_argument(turn)
+        tool, scope = self._tools[call.name], self._call_scope
+        return keep(
+            cancel(call.id),
+            timeout(timer, tool._timeout or self.tool_timeout, call.id),
+            _report_pause(turn),
+            task(self.resume_tool, *args, key=call.id, idempotent=tool.idempotent, scope=scope),
+            data=turn,
+        )
+
+    @property
+    def _call_scope(self) -> Scope:
+        return "machine" if self.start_early else "state"
 
     def _memory_argument(self, turn: Turn) -> tuple[Any, ...]:
         """Return the last argument of a task. It has none in an agent that uses no memory."""
@@ -434,7 +485,7 @@ class ToolLoop(ModelLoop[T], Generic[T]):
         return turn.starting(started)
 
     def _start_action(self, tool: Tool, call: ToolCall, turn: Turn) -> Action:
-        scope: Scope = "machine" if self.start_early else "state"
+        scope = self._call_scope
         if isinstance(tool, FlowTool):
             input = self._flow_input(tool, call, turn.chain)
             return spawn(tool.flow, input, key=call.id, scope=scope)
@@ -465,9 +516,15 @@ class ToolLoop(ModelLoop[T], Generic[T]):
             if call.id == id:
                 break
         else:
-            return None
+            return keep() if id == _PAUSE_KEY else None
+        for asked in turn.request_state.asking:
+            if asked.call_id == id:
+                return self._tool_question_event(event, turn, call, asked)
         toolset, actions = self._toolset, list[Action]()
         match event:
+            case Done(ToolQuestion() as asked):
+                turn = turn._noting(asking=(*turn.request_state.asking, asked))
+                return keep(*self._ask_for_tool(call, asked, ""), _report_pause(turn), data=turn)
             case Done(ToolResult() as result) if result.call_id == id:
                 if isinstance(result, ResultWithMemory):
                     turn = turn.but(chain=turn.chain.with_memory(*result.memory))
@@ -511,6 +568,20 @@ class ToolLoop(ModelLoop[T], Generic[T]):
         if self.start_early and turn.held and not _has_new_guard(turn):
             turn = self._start_calls(turn, actions)
         return keep(*actions, data=turn)
+
+
+def _asking(turn: Turn) -> tuple[ToolCall, ...]:
+    ids = {asked.call_id for asked in turn.request_state.asking}
+    return tuple([call for call in turn.running if call.id in ids])
+
+
+def _report_pause(turn: Turn) -> Action:
+    calls = *(turn.pending[id] for id in turn.held), *_asking(turn)
+    return consult(Paused(calls), key=_PAUSE_KEY)
+
+
+def _answer_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _ended(turn: Turn, result: ToolResult) -> Turn:

@@ -5,7 +5,7 @@ Every result passes the `after_tool` hooks before it is cut to length, traced or
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Container, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 from clickpen import tracing
 from clickpen.core.errors import Crashed, OutcomeUnknown, Raised
 from clickpen.core.machine import AnyMachine, Machine
+from clickpen.flows.changing_tools import ChangingTools, source_of
 from clickpen.flows.doubts import NOT_RUN
 from clickpen.flows.flow_tool import FlowTool
+from clickpen.flows.question_tools import DIALOGUE, ToolDialogue
 from clickpen.flows.wrapper import memory_types_in
 from clickpen.functions import TOOL_MARK, InvalidArguments, mark
 from clickpen.injection import Injector, MemoryScope, hooks_of
@@ -40,11 +42,15 @@ class ResultWithMemory(ToolResult):
 
 class _ToolsByName(dict[str, Tool]):
     def __missing__(self, name: str) -> Tool:
-        """Stand in for a tool that a deploy removed while its call waited. It never runs."""
+        return _stand_in(name)
 
-        def removed() -> None: ...
 
-        return Tool(mark(removed, TOOL_MARK, {"name": name, "when": lambda: False}))
+def _stand_in(name: str) -> Tool:
+    """Stand in for a tool that a deploy removed while its call waited. It never runs."""
+
+    def removed() -> None: ...
+
+    return Tool(mark(removed, TOOL_MARK, {"name": name, "when": lambda: False}))
 
 
 class Toolset:
@@ -65,9 +71,12 @@ class Toolset:
             raise TypeError("tools is a list: write tools=[function]")
         named = toolbox(FlowTool(tool) if isinstance(tool, Machine) else tool for tool in tools)
         self.all = tuple(named.values())
-        self.runnable = _ToolsByName(i for i in named.items() if not isinstance(i[1], HostedTool))
+        self.changing = ChangingTools(named, _stand_in) if any(map(source_of, self.all)) else None
+        self.runnable: Mapping[str, Tool] = self.changing or _ToolsByName(
+            item for item in named.items() if not isinstance(item[1], HostedTool)
+        )
+        self.may_ask = any(source._asks for source in filter(None, map(source_of, self.all)))
         self.flows = {n: tool.flow for n, tool in named.items() if isinstance(tool, FlowTool)}
-        self.idempotent = {name for name, tool in named.items() if tool.idempotent}
         self.questions = {name for name, tool in named.items() if tool._answer}
         self.handoffs = {name: tool._handoff for name, tool in named.items() if tool._handoff}
         self.hides_some = any(tool._when for tool in self.all)
@@ -75,6 +84,10 @@ class Toolset:
         self.injectors: list[Tool | Injector] = [*self.all, *self.hooks, *readers]
         self.memory_types = {cls: None for user in self.injectors for cls in user.memory_types}
         self._max_result = max_result
+
+    @property
+    def idempotent(self) -> set[str]:
+        return {name for name, tool in self.runnable.items() if tool.idempotent}
 
     def shared_memory(self, name: str, chain: Chain) -> list[type]:
         """Return the memories that a call may change. A flow shares those that its caller has."""
@@ -96,6 +109,8 @@ class Toolset:
 
     def times_each(self, calls: Iterable[ToolCall]) -> bool:
         """Return True if each call of this reply gets its own timer, in place of one for all."""
+        if self.may_ask:  # A call's timer stops while its question waits.
+            return True
         return bool(self._scheduled) and any(call.name in self._scheduled for call in calls)
 
     def startable(
@@ -174,6 +189,9 @@ class Toolset:
         tool, collected = self.runnable[call.name], Collected(traced=bool(self.hooks))
         COLLECTED.set(collected)
         changed: tuple[Any, ...] = ()
+        dialogue = DIALOGUE.get() or (ToolDialogue(call.id) if self.may_ask else None)
+        # Only a source's own tool may ask. A function that calls one could not be resumed.
+        token = dialogue and DIALOGUE.set(dialogue if source_of(tool) else None)
         try:
             if tool.memory_types:
                 with MemoryScope(memory) as scope:
@@ -185,6 +203,8 @@ class Toolset:
             # A traceback may hold what a hook removes, so with hooks it is logged only to debug.
             log = _logger().debug if self.hooks else _logger().info
             log("the tool %s failed", tool.name, exc_info=True)
+            if dialogue and dialogue.state and isinstance(error, InvalidArguments | ToolHidden):
+                raise OutcomeUnknown(f"{tool.name} had begun, and cannot go on") from None
             if not isinstance(error, OutcomeUnknown):
                 result = error_result(call.id, error)
             elif self.hooks:  # Its text would be stored and traced without passing the hooks.
@@ -192,7 +212,12 @@ class Toolset:
             else:
                 raise
         else:
+            if dialogue and dialogue.question:
+                return dialogue.question
             result = ToolResult(call.id, text, False, collected.files, "done")
+        finally:
+            if token:
+                DIALOGUE.reset(token)
         if self.hooks:
             return await self.review(call, result, context, (*memory, *changed), changed)
         return self.finished(result, changed)

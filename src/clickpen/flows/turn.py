@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from clickpen.core.approvals import Decision
 from clickpen.flows.doubts import NOT_RUN, RAN_WITH, UNKNOWN, InDoubtCall, as_run, doubts_in
+from clickpen.flows.question_tools import ToolQuestion
 from clickpen.flows.request import TypedReply
 from clickpen.flows.summary import SummaryJob
 from clickpen.llm.chain import Chain
@@ -30,6 +31,7 @@ class RequestState:
     cut_offs: int = 0  # the replies in a row that have ended at the token limit
     guards: tuple[str, ...] = ()  # the enclosing guards, as of the latest check of calls
     cleared: tuple[ToolCall, ...] = ()  # calls as they were allowed, while new guards check them
+    asking: tuple[ToolQuestion, ...] = ()  # the questions of running calls that wait for answers
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ It runs on its own thread and event loop. The SDK's client must be entered and e
 but an agent outlives tasks and loops: it may be created at import time and run under many loops.
 The thread also keeps a caller's cancellation from interrupting the SDK while it stops a server.
 
-A call is resent only if the server has said that it did not read the first request. Arguments,
-paths and headers can contain secrets, so logs and errors name a server by `label` only.
+A call is resent only if the server has said that it did not read the first request. A session
+serves one set of credentials, and only the shared session's list of tools is ever used.
 """
 
 from __future__ import annotations
@@ -13,63 +13,107 @@ from __future__ import annotations
 import asyncio
 import atexit
 import contextvars
-import logging
 import os
-import re
-import shlex
 import threading
-from collections import deque
-from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+import uuid
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
 from concurrent.futures import Future
-from contextlib import asynccontextmanager
-from contextvars import ContextVar
-from pathlib import Path
-from typing import Any, Self, TypeAlias, TypeVar
-from urllib.parse import urlsplit
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
 
 import anyio
 import httpx2
 from mcp import Client, ConnectionClosedError, MCPError, SessionNotFoundError, types
-from mcp.client.stdio import StdioServerParameters, stdio_client
-from mcp.client.streamable_http import streamable_http_client
+from mcp.client.oauth import OAuthError
 from mcp.shared.dispatcher import ProgressFnT
 
-from clickpen.core.errors import OutcomeUnknown, format_error
-from clickpen.llm.providers.http_model import is_http_url
-from clickpen.runtime.logs import RunFilter
+from clickpen.core.errors import OutcomeUnknown
+from clickpen.mcp.session import CURRENT_CALL, OpenCall, ServerSession, ToolError, describe_error
+from clickpen.mcp.transports import HTTP_STATUSES, Credentials, MCPTransport, StdioTransport, log
 
 T = TypeVar("T")
-StrPath: TypeAlias = str | os.PathLike[str]
-
-log = logging.getLogger("clickpen.mcp")
-log.addFilter(RunFilter())
 
 MAX_TOOLS = 10_000  # per server
-MAX_EVENT_BYTES = 50_000_000  # The SDK's default limit is too small for a screenshot.
-HTTP_STATUSES: ContextVar[list[int]] = ContextVar("statuses")
-"""Collects the status of each POST in the current context, because the SDK's errors omit it."""
+MAX_USERS = 200  # the users who have a session at once
+MAX_HELD_CALLS = 1_000  # the calls that a server keeps open while their questions wait
+IDLE_SECONDS = 600  # A user's session ends after this long without a call.
+RELIST_DELAY = 1  # the seconds from a notice to a listing, unless a model's request comes first
 
-_LAUNCHER = re.compile(r"(python[\d.]*|node|npx|bunx|uvx|pipx)(\.exe|\.cmd)?")
 _UNSENT_ERRORS = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
 _NO_ANSWER_CODES = (types.CONNECTION_CLOSED, types.PARSE_ERROR, types.REQUEST_TIMEOUT)
 
 
-class ToolError(Exception):
-    """The server has answered a call with an error."""
+@dataclass(frozen=True)
+class CallRequest:
+    """One request to call a tool. A later round also has the answers and the server's state."""
+
+    name: str
+    arguments: dict[str, Any]
+    user: Credentials | None
+    responses: types.InputResponses | None = None
+    state: str | None = None
+
+
+@dataclass(frozen=True)
+class HeldCall:
+    """A call that the server keeps open until `answer` is given this ticket."""
+
+    ticket: str
+    question: types.ElicitRequestParams
+
+
+@dataclass(frozen=True)
+class _Hold:
+    call: OpenCall
+    answer: asyncio.Future[types.ElicitResult]
+    expiry: asyncio.TimerHandle
+
+
+class VisitRequired(ToolError):
+    """A server of 2025 has refused a call until the user has been to some web pages."""
+
+    def __init__(self, reason: str, data: object) -> None:
+        super().__init__(reason)
+        self.data = data
+
+
+CallStep: TypeAlias = types.CallToolResult | types.InputRequiredResult | HeldCall
 
 
 class MCPConnection:
-    """Any thread may call `submit` and `close`. The rest runs on the connection's own thread."""
+    """Any thread may call `submit` and `close`. The rest runs on the connection's own thread.
 
-    def __init__(self, transport: MCPTransport, timeout: float) -> None:
+    Args:
+        hold: The seconds to keep a call open while its question waits. None takes no questions.
+        on_tools: Gets the server's tools whenever they have been listed again.
+        relists_after_calls: Over HTTP, the notice of a call's change can come after its result.
+    """
+
+    def __init__(
+        self,
+        transport: MCPTransport,
+        timeout: float,
+        hold: float | None,
+        on_tools: Callable[[list[types.Tool]], None],
+        relists_after_calls: bool,
+    ) -> None:
         self.transport, self._timeout = transport, timeout
+        self._hold, self._on_tools = hold, on_tools
+        self._relists_after_calls = relists_after_calls
+        self._is_stdio = isinstance(transport, StdioTransport)
         self._server = f"the MCP server {transport.label}"
         self.pid = os.getpid()  # A forked child lacks the thread, and must not stop the server.
         self._loop = asyncio.new_event_loop()
         self._lock, self._is_open = threading.Lock(), True
         self._closing, self._closed = asyncio.Event(), Future[None]()
-        self._session: _ServerSession | None = None
-        self._sessions: set[_ServerSession] = set()  # A stale session stays until its calls end.
+        # The shared session is under None. The users' follow, the least recently used first.
+        self._current: dict[Hashable, ServerSession] = {}
+        self._sessions: set[ServerSession] = set()  # A stale session stays until its calls end.
+        self._held: dict[tuple[str, str], _Hold] = {}  # by run and ticket
+        self._one_at_a_time = asyncio.Lock()
+        self._has_listed, self._changes, self._listed_changes = False, 0, 0
+        self._listing, self._relist_is_due = asyncio.Lock(), False
         self._tasks: set[asyncio.Task[Any]] = set()
         threading.Thread(target=self._run_loop, name="clickpen-mcp", daemon=True).start()
         atexit.register(self._at_exit)
@@ -103,8 +147,8 @@ class MCPConnection:
                 await asyncio.wait(self._tasks)
 
         try:
-            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-                runner.run(main())
+            # Unlike asyncio's runner, this imports anyio's backend before the loop has started.
+            anyio.run(main, backend_options={"loop_factory": lambda: self._loop})
         finally:
             self._closed.set_result(None)
 
@@ -114,28 +158,75 @@ class MCPConnection:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _connect(self) -> tuple[_ServerSession, Client]:
-        """Return a live session, and connect if there is none. Concurrent callers share one try."""
+    @asynccontextmanager
+    async def _session(
+        self, user: Credentials | None
+    ) -> AsyncIterator[tuple[ServerSession, Client]]:
+        """Use a live session, and connect if there is none. Concurrent callers share one try."""
         self._track(asyncio.current_task())
         if self._closing.is_set():
             raise closed_error(self.transport)
-        if (session := self._session) is None or session.stale:
-            session = self._session = _ServerSession(self.transport, self._timeout)
-            self._sessions.add(session)
-            session.task.add_done_callback(lambda _: self._sessions.discard(session))
-            self._track(session.task)
-        await session.connect_finished.wait()
-        if session.client is None:
-            raise ConnectionError(f"cannot reach {self._server}: {session.failure}")
-        return session, session.client
+        key = user.key if user else None
+        if (session := self._current.pop(key, None)) is None or session.stale:
+            session = self._open(user, key)
+        self._current[key] = session
+        session.users += 1
+        if session.idle_timer:
+            session.idle_timer.cancel()
+        try:
+            await session.connect_finished.wait()
+            if session.client is None:
+                raise ConnectionError(f"cannot reach {self._server}: {session.failure}")
+            yield session, session.client
+        finally:
+            session.users -= 1
+            if session.stale and not session.users:
+                session.end()
+            elif user and not session.users:
+                session.idle_timer = _call_later(IDLE_SECONDS, session.end)
+
+    def _open(self, user: Credentials | None, key: Hashable) -> ServerSession:
+        others = [s for key, s in self._current.items() if key is not None and not s.stale]
+        if user and len(others) >= MAX_USERS:
+            if (idle := next((other for other in others if not other.users), None)) is None:
+                raise ConnectionError(
+                    f"the call was not sent: {MAX_USERS} other users are calling {self._server}"
+                )
+            idle.end()
+        shared = self._current.get(None)
+        if self._has_listed and (shared is None or shared.stale):
+            self.note_change()  # The server may have been replaced by another version.
+        takes_questions = self._hold is not None
+        session = ServerSession(
+            self.transport, self._timeout, user, takes_questions, self.note_change
+        )
+
+        def forget(_: object) -> None:
+            self._sessions.discard(session)
+            if session.idle_timer:
+                session.idle_timer.cancel()
+            if self._current.get(key) is session:
+                del self._current[key]
+
+        self._sessions.add(session)
+        session.task.add_done_callback(forget)
+        self._track(session.task)
+        return session
+
+    # The list of tools
 
     async def list_tools(self) -> list[types.Tool]:
-        try:
-            _, client = await self._connect()
-        except ConnectionError as error:
-            stderr = " / ".join(self.transport.stderr_tail)
-            message = f"{error}. It wrote: {stderr}" if stderr else str(error)
-            raise ConnectionError(message) from None
+        async with AsyncExitStack() as stack:
+            try:
+                _, client = await stack.enter_async_context(self._session(None))
+            except ConnectionError as error:
+                stderr = " / ".join(self.transport.stderr_tail)
+                message = f"{error}. It wrote: {stderr}" if stderr else str(error)
+                raise ConnectionError(message) from None
+            self._has_listed = True
+            return await self._read_pages(client)
+
+    async def _read_pages(self, client: Client) -> list[types.Tool]:
         tools: dict[str, types.Tool] = {}
         cursor, seen = None, set[str | None]()
         try:
@@ -148,42 +239,173 @@ class MCPConnection:
                         raise ToolError(f"it has over {MAX_TOOLS:,}")
                     cursor = page.next_cursor
         except Exception as error:
-            reason = _describe_error(error, self._timeout)
+            reason = describe_error(error, self._timeout)
             raise ConnectionError(f"{self._server} did not list its tools: {reason}") from None
         return list(tools.values())
 
-    async def call_tool(
-        self,
-        name: str,
-        arguments: dict[str, Any],
-        on_progress: ProgressFnT,
-        is_resend: bool = False,
-    ) -> types.CallToolResult:
+    @property
+    def is_outdated(self) -> bool:
+        """True if the tools may have changed since they were listed. Any thread may read this."""
+        return self._changes != self._listed_changes
+
+    def note_change(self) -> None:
+        self._changes += 1
+        if not self._relist_is_due:
+            self._relist_is_due = True
+            _call_later(RELIST_DELAY, self._relist_unasked)
+
+    def _relist_unasked(self) -> None:
+        """Keep up even if no model is asked here, as this process may get another's run."""
+        self._relist_is_due = False
+        if (shared := self._current.get(None)) and not shared.stale:
+            self._track(asyncio.create_task(self.refresh()))
+
+    async def refresh(self) -> None:
+        """List the tools again if they are outdated. If that fails, the last list stands."""
+        self._track(asyncio.current_task())
+        async with self._listing:
+            if not self.is_outdated or self._closing.is_set():
+                return
+            try:
+                async with self._session(None) as (session, client):
+                    changes = self._changes
+                    try:
+                        tools = await self._read_pages(client)
+                    except ConnectionError as error:
+                        session.stale |= isinstance(error.__context__, SessionNotFoundError)
+                        raise
+                self._on_tools(tools)
+            except ConnectionError as error:
+                changes = self._changes
+                if not self._closing.is_set():
+                    log.warning("the last list of tools stands, because %s", error)
+            self._listed_changes = changes
+
+    # Calls
+
+    async def call_tool(self, request: CallRequest, run: str, on_progress: ProgressFnT) -> CallStep:
         """Call a tool. Raise `OutcomeUnknown` if the server may or may not have run it."""
-        session, client = await self._connect()
-        HTTP_STATUSES.set(statuses := list[int]())
-        session.active_calls += 1
+        call = OpenCall(on_progress)
+
+        def start() -> None:
+            call.task = asyncio.create_task(self._send(call, request))
+            call.task.add_done_callback(lambda task: task.cancelled() or task.exception())
+            call.task.add_done_callback(lambda _: call.changed.set())
+            self._track(call.task)
+
+        return await self._advance(call, run, start)
+
+    async def answer(
+        self, ticket: str, response: types.ElicitResult, run: str, on_progress: ProgressFnT
+    ) -> CallStep:
+        """Answer the question of a held call, and wait for its end or its next question."""
+        if (hold := self._held.get((run, ticket))) is None:
+            raise OutcomeUnknown(f"the call to {self._server} was lost while its question waited")
+
+        def start() -> None:
+            self._held.pop((run, ticket), None)
+            hold.expiry.cancel()
+            hold.call.on_progress = on_progress
+            if not hold.answer.done():  # The server may have given up on its question.
+                hold.answer.set_result(response)
+
+        return await self._advance(hold.call, run, start)
+
+    async def _advance(self, call: OpenCall, run: str, start: Callable[[], None]) -> CallStep:
+        self._track(asyncio.current_task())
+        async with AsyncExitStack() as stack:
+            shared = self._current.get(None)
+            if self._hold is not None and self._is_stdio and not (shared and shared.is_modern):
+                # Only this shows whose question comes next. A held call lets the others go on.
+                await stack.enter_async_context(self._one_at_a_time)
+            start()
+            try:
+                while not (call.task.done() or call.unanswered):
+                    call.changed.clear()
+                    await call.changed.wait()
+            except asyncio.CancelledError:
+                call.task.cancel()
+                await asyncio.wait([call.task])
+                raise
+        if call.task.done():
+            if call.task.cancelled():
+                raise OutcomeUnknown(f"the call to {self._server} was given up")
+            step: CallStep = call.task.result()
+            return step
+        if len(self._held) >= MAX_HELD_CALLS:
+            call.task.cancel()
+            raise OutcomeUnknown(f"{MAX_HELD_CALLS:,} questions of {self._server} wait already")
+        answer, ticket = call.unanswered[0], uuid.uuid4().hex
+        assert self._hold is not None
+        expiry = _call_later(self._hold, lambda: self._held.pop((run, ticket)).call.task.cancel())
+        self._held[run, ticket] = _Hold(call, answer, expiry)
+        return HeldCall(ticket, call.questions[answer])
+
+    async def _send(
+        self, call: OpenCall, request: CallRequest, is_resend: bool = False
+    ) -> CallStep:
+        async with self._session(request.user) as (session, client):
+            CURRENT_CALL.set(call)
+            HTTP_STATUSES.set(statuses := list[int]())
+            session.calls.add(call)
+            try:
+                return await self._request(client, call, request)
+            except asyncio.CancelledError:
+                # The server may go on with it, and its question must not pass for another call's.
+                session.stale |= self._hold is not None and not session.is_modern
+                raise
+            except Exception as error:
+                status = statuses[-1] if statuses else 0
+                reason = describe_error(error, self._timeout, status)
+                if isinstance(error, SessionNotFoundError) and not (is_resend or call.has_asked):
+                    session.stale = True  # The server has restarted, and did not read the request.
+                elif isinstance(error.__cause__, _UNSENT_ERRORS) and not statuses:
+                    session.stale = True
+                    raise ConnectionError(f"cannot reach {self._server}: {reason}") from None
+                elif isinstance(error, OAuthError) and {*statuses} <= {401, 403}:
+                    raise ToolError(f"the call did not run, as {reason}") from None
+                elif isinstance(error, MCPError) and error.code == types.URL_ELICITATION_REQUIRED:
+                    raise VisitRequired(reason, error.data) from None
+                elif _is_refusal(error, status):
+                    raise ToolError(reason) from None
+                else:
+                    session.stale |= isinstance(error, ConnectionClosedError)
+                    name = request.name
+                    log.warning("%s did not answer a call of %s: %s", self._server, name, reason)
+                    raise OutcomeUnknown(f"{self._server} did not answer: {reason}") from None
+            finally:
+                session.calls.discard(call)
+                if self._relists_after_calls:
+                    self.note_change()
+        return await self._send(call, request, is_resend=True)
+
+    async def _request(self, client: Client, call: OpenCall, request: CallRequest) -> CallStep:
+        async def progress(progress: float, total: float | None, message: str | None) -> None:
+            await call.on_progress(progress, total, message)
+
+        options: dict[str, Any] = {"name": request.name, "arguments": request.arguments}
+        options |= {"input_responses": request.responses, "request_state": request.state}
+        if self._hold is None:
+            return await client.call_tool(**options, progress_callback=progress)
+
+        async def send() -> CallStep:
+            step: CallStep = await client.session.call_tool(
+                **options, progress_callback=progress, allow_input_required=True
+            )
+            return step
+
         try:
-            return await client.call_tool(name, arguments, progress_callback=on_progress)
-        except Exception as error:
-            status = statuses[-1] if statuses else 0
-            reason = _describe_error(error, self._timeout, status)
-            if isinstance(error, SessionNotFoundError) and not is_resend:
-                session.stale = True  # The server has restarted, and did not read the request.
-            elif isinstance(error.__cause__, _UNSENT_ERRORS) and not statuses:
-                session.stale = True
-                raise ConnectionError(f"cannot reach {self._server}: {reason}") from None
-            elif _is_refusal(error, status):
-                raise ToolError(reason) from None
-            else:
-                session.stale |= isinstance(error, ConnectionClosedError)
-                log.warning("%s did not answer a call of %s: %s", self._server, name, reason)
-                raise OutcomeUnknown(f"{self._server} did not answer: {reason}") from None
-        finally:
-            session.active_calls -= 1
-            if session.stale and not session.active_calls:
-                session.end()
-        return await self.call_tool(name, arguments, on_progress, is_resend=True)
+            return await send()
+        except MCPError as error:
+            if error.code != types.HEADER_MISMATCH:
+                raise
+        await self._read_pages(client)  # A listing tells the SDK which arguments go in headers.
+        return await send()
+
+
+def _call_later(delay: float, function: Callable[[], object]) -> asyncio.TimerHandle:
+    """The empty context keeps the timer out of the current run's trace and logs."""
+    return asyncio.get_running_loop().call_later(delay, function, context=contextvars.Context())
 
 
 def closed_error(transport: MCPTransport) -> ConnectionError:
@@ -195,192 +417,3 @@ def _is_refusal(error: Exception, status: int) -> bool:
     if not isinstance(error, MCPError) or isinstance(error, ConnectionClosedError) or status >= 500:
         return False
     return status >= 300 or error.code not in _NO_ANSWER_CODES
-
-
-def _describe_error(error: BaseException, timeout: float, status: int = 0) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    if isinstance(error, TimeoutError):
-        reason = f"no answer in {timeout:g} s"
-    else:
-        reason = str(error) if isinstance(error, MCPError | ToolError) else format_error(error)
-    return f"{reason} (HTTP {status})" if status >= 300 else reason
-
-
-class _ServerSession:
-    """One server process or HTTP session, with the task that keeps the SDK's client open."""
-
-    def __init__(self, transport: MCPTransport, timeout: float) -> None:
-        self.client: Client | None = None
-        self.failure = "the connection was closed"  # the reason to report if `client` is None
-        self.stale = False  # If True, new calls need a new session.
-        self.active_calls = 0
-        self.connect_finished = asyncio.Event()
-        self._cancel_scope, self._ending = anyio.CancelScope(), asyncio.Event()
-        # The empty context keeps later requests out of the first caller's trace.
-        context = contextvars.Context()
-        self.task = asyncio.create_task(self._run(transport, timeout), context=context)
-
-    def end(self) -> None:
-        self.stale = True
-        self._ending.set()
-        if self.client is None:
-            self._cancel_scope.cancel()  # Unlike Task.cancel(), this lets the SDK shield cleanup.
-
-    async def _run(self, transport: MCPTransport, timeout: float) -> None:
-        @asynccontextmanager
-        async def streams() -> AsyncIterator[Any]:
-            async with transport.open() as (read, write):
-                yield _EofWatcher(read, self), write
-
-        HTTP_STATUSES.set(statuses := list[int]())
-        try:
-            with self._cancel_scope as scope:
-                scope.deadline = anyio.current_time() + timeout
-                # Results are not validated, because a call that took effect must not look failed.
-                async with Client(streams(), cache=None, validate_tool_results=False) as client:
-                    scope.deadline, self.client = float("inf"), client
-                    self.connect_finished.set()
-                    await self._ending.wait()
-            if scope.cancelled_caught and not self._ending.is_set():
-                raise TimeoutError
-        except Exception as error:
-            self.failure = _describe_error(error, timeout, statuses[-1] if statuses else 0)
-        finally:
-            self.stale = True
-            self.connect_finished.set()
-
-
-class _EofWatcher:
-    """Ends the session when its read stream ends: the only sign that an idle server has died."""
-
-    def __init__(self, stream: Any, session: _ServerSession) -> None:
-        self._stream, self._session = stream, session
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Any:
-        try:
-            return await anext(self._stream)
-        except StopAsyncIteration:
-            if self._session.client:  # During the handshake, the SDK reports a better error.
-                self._session.end()
-            raise
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self._stream.aclose()
-
-
-class StdioTransport:
-    """Runs a server as a subprocess, and talks to it over its standard input and output."""
-
-    def __init__(
-        self, command: str | Sequence[StrPath], env: Mapping[str, str] | None, cwd: StrPath | None
-    ) -> None:
-        if isinstance(command, str):
-            try:
-                command = shlex.split(command.replace("\\", "\\\\") if os.name == "nt" else command)
-            except ValueError as error:
-                raise ValueError(f"an MCP server's command cannot be read: {error}") from None
-        words = [os.fspath(word) for word in command]
-        if not words:
-            raise ValueError("an MCP server is a command or a URL, and this one is empty")
-        if re.match(r"\w+=", words[0]):
-            raise ValueError(
-                "no shell runs an MCP server's command: write `env NAME=VALUE COMMAND`, "
-                "or give MCPTools env={...}"
-            )
-        self.label = Path(words[0]).name
-        program = next((word for word in words[1:] if not word.startswith("-")), "")
-        if _LAUNCHER.fullmatch(self.label) and re.fullmatch(r"[\w@./\\ -]+", program):
-            self.label += f" {Path(program).name}"
-        self.stderr_tail: deque[str] = deque(maxlen=3)
-        self._parameters = StdioServerParameters(
-            command=words[0], args=words[1:], env=dict(env or {}), cwd=Path(cwd) if cwd else None
-        )
-
-    @asynccontextmanager
-    async def open(self) -> AsyncIterator[Any]:
-        # The server's stderr goes to the log, because ours may not be a file, as in a notebook.
-        self.stderr_tail.clear()
-        read_fd, write_fd = os.pipe()
-        reader = threading.Thread(target=self._log, args=[read_fd], name="clickpen", daemon=True)
-        reader.start()
-        try:
-            with os.fdopen(write_fd, "w", encoding="utf-8") as stderr:
-                async with stdio_client(self._parameters, stderr) as streams:
-                    yield streams
-        finally:
-            for _ in range(50):  # The wait is bounded: the server's children may hold the pipe.
-                if reader.is_alive():
-                    await asyncio.sleep(0.01)
-
-    def _log(self, stderr_fd: int) -> None:
-        secrets = [value for value in (self._parameters.env or {}).values() if len(value) >= 8]
-        with os.fdopen(stderr_fd, encoding="utf-8", errors="replace") as stderr:
-            while line := stderr.readline(10_000):
-                for secret in secrets:
-                    line = line.replace(secret, "***")
-                if line := line.strip():
-                    self.stderr_tail.append(line[:300])
-                    log.info("%s: %s", self.label, line)
-
-
-class StreamableHttpTransport:
-    stderr_tail: Sequence[str] = ()
-
-    def __init__(self, url: str, headers: Mapping[str, str] | None) -> None:
-        if not is_http_url(url):
-            raise ValueError("an MCP server's URL is written like http://localhost:8000/mcp")
-        self.label = urlsplit(url).netloc.rpartition("@")[2]
-        self._url = url
-        self._headers = {name: value.strip() for name, value in (headers or {}).items()}
-        for name, value in self._headers.items():
-            if not (value.isascii() and value.isprintable()):
-                raise ValueError(f"the header {name} has a line break or a non-ASCII character")
-
-    @asynccontextmanager
-    async def open(self) -> AsyncIterator[Any]:
-        async def record_status(response: httpx2.Response) -> None:
-            if response.request.method == "POST":
-                HTTP_STATUSES.get([]).append(response.status_code)
-
-        async with (
-            httpx2.AsyncClient(
-                headers=self._headers,
-                timeout=httpx2.Timeout(30, read=None),  # The agent limits how long a call takes.
-                event_hooks={"response": [record_status]},
-            ) as http,
-            streamable_http_client(
-                self._url,
-                http_client=http,
-                max_sse_event_size=MAX_EVENT_BYTES,
-                keep_open_on_network_error=True,
-            ) as streams,
-        ):
-            yield streams
-
-
-MCPTransport: TypeAlias = StdioTransport | StreamableHttpTransport
-
-
-def make_transport(
-    server: str | Sequence[StrPath],
-    env: Mapping[str, str] | None,
-    cwd: StrPath | None,
-    headers: Mapping[str, str] | None,
-) -> MCPTransport:
-    if isinstance(server, str) and re.match(r"\s*\w+://", server):
-        if env or cwd:
-            raise ValueError("env and cwd are for a command, and this MCP server is a URL")
-        return StreamableHttpTransport(server.strip(), headers)
-    if headers:
-        raise ValueError("headers are for a URL, and this MCP server is a command")
-    return StdioTransport(server, env, cwd)

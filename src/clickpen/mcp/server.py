@@ -26,7 +26,7 @@ from clickpen.llm.errors import ModelError
 from clickpen.llm.messages import ToolCall, ToolResult
 from clickpen.llm.output import represent
 from clickpen.llm.tools import toolbox
-from clickpen.mcp.connection import log
+from clickpen.mcp.transports import log
 from clickpen.runtime.clients import NO_CLIENTS, Clients, Provide, check_provide, open_clients
 from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Approver, Runtime, result_with_approver

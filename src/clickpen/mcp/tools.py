@@ -1,38 +1,43 @@
 """An MCP server's tools, adapted for an agent.
 
-An agent's tools are part of its configuration, which steps read and which never changes. The
-server's tool list is therefore read once, before the agent is created.
+The server's list may change while agents have its tools. A name then never passes to another tool,
+and a tool never loses a parameter, because approvals and rules were written for the old ones.
 """
 
 import asyncio
 import hashlib
-import json
 import math
 import os
 import re
 import threading
-from base64 import b64decode
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import copy_context
+from copy import copy
 from typing import Any, Self, TypeVar
 
+import httpx2
 from mcp import types
 
 from clickpen.core.actions import Duration, seconds
+from clickpen.core.machine import CURRENT_SCOPE
+from clickpen.flows.question_tools import DIALOGUE
 from clickpen.flows.streaming import report_progress
-from clickpen.functions import to_text
-from clickpen.llm.messages import Document, Image
-from clickpen.llm.providers.encoding import IMAGE_TYPES, PDF
-from clickpen.llm.text import attachment_label, unshown_label
-from clickpen.llm.tools import ApprovalRule, Tool, ToolReturn
-from clickpen.mcp.connection import MCPConnection, ToolError, closed_error, make_transport
+from clickpen.injection import Context, Hook
+from clickpen.llm.tools import ApprovalRule, Tool, ToolHidden, ToolReturn
+from clickpen.mcp.connection import MAX_TOOLS, CallRequest, CallStep, MCPConnection, closed_error
+from clickpen.mcp.elicitation import HELD_TIMEOUT, CallProgress, call_with_questions
+from clickpen.mcp.results import read_result
+from clickpen.mcp.session import ToolError, log_left_out
+from clickpen.mcp.transports import Credentials, StdioTransport, log, make_transport
 
 T = TypeVar("T")
 
 MAX_NAME_LENGTH = 64
+HOLD_MARGIN = 300  # the seconds that a run has, after a question's deadline, to tell the server
+_DEFINED = "description", "parameters", "_validator", "_rule_params", "_mcp_definition"
 
 
 class MCPTools:
@@ -51,6 +56,11 @@ class MCPTools:
         env: A command's variables, besides the few that it inherits, such as PATH and HOME.
         cwd: A command's working directory.
         headers: Headers for every request to a URL, such as Authorization.
+        auth: An object of `mcp.client.oauth` that signs in to a URL, such as `BrowserAuth`.
+        per_user: A function of `Context` and `Live` parameters that returns the headers or the
+            auth for a run's calls. `headers` and `auth` then serve only to list the tools.
+        elicitation: True lets the server ask the user questions. A duration is their deadline.
+        new_tools: True gives agents the tools that the server adds later.
         timeout: The limit for connecting and for listing the tools. The agent limits each call.
     """
 
@@ -67,6 +77,10 @@ class MCPTools:
         cwd: str | os.PathLike[str] | None = None,
         headers: Mapping[str, str] | None = None,
         timeout: Duration = 60,
+        auth: httpx2.Auth | None = None,
+        per_user: Callable[..., Any] | None = None,
+        elicitation: bool | Duration = False,
+        new_tools: bool = False,
     ) -> None:
         self._tool_options: dict[str, Any] = {
             "only": only,
@@ -81,16 +95,25 @@ class MCPTools:
         self._tool_options["when"] = when
         if not 0 < seconds(timeout) < math.inf:
             raise ValueError("timeout is a number of seconds above 0")
-        self._transport = make_transport(server, env, cwd, headers)
+        if not (isinstance(elicitation, bool) or 0 < seconds(elicitation) < math.inf):
+            raise ValueError("elicitation is True, False or a deadline in seconds above 0")
+        self._transport = make_transport(server, env, cwd, Credentials(headers, auth))
+        if per_user is not None and isinstance(self._transport, StdioTransport):
+            raise ValueError("per_user is for a URL, and this MCP server is a command")
+        self._per_user = None if per_user is None else Hook(per_user, "per_user")
+        self._deadline = 0 if isinstance(elicitation, bool) else seconds(elicitation)
+        self._asks, self._takes_new = elicitation is not False, new_tools
         self._prefix, self._timeout = prefix, seconds(timeout)
-        self._tools: list[Tool] | None = None
+        self._tools: dict[str, Tool] | None = None  # by the server's names; replaced, never changed
+        self._seen: dict[str, Tool] = {}  # the last version of each tool that it has ever had
+        self._first_names: set[str] = set()
         self._lock, self._is_closed = threading.Lock(), False
         self._connection: MCPConnection | None = None
 
     def __iter__(self) -> Iterator[Tool]:
         if self._tools is None:
             self.__enter__()
-        return iter(self._tools or ())
+        return iter((self._tools or {}).values())
 
     def __enter__(self) -> Self:
         try:
@@ -129,6 +152,9 @@ class MCPTools:
     def __repr__(self) -> str:
         return f"MCPTools({self._transport.label})"
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # A copy of one of its tools uses the same connection.
+
     def _start_closing(self) -> Future[None]:
         with self._lock:
             self._is_closed = True
@@ -143,7 +169,10 @@ class MCPTools:
             if self._is_closed and not reopen:
                 raise closed_error(self._transport)
             if self._is_closed or self._connection is None or self._connection.pid != os.getpid():
-                self._connection = MCPConnection(self._transport, self._timeout)
+                hold = (self._deadline or HELD_TIMEOUT) + HOLD_MARGIN if self._asks else None
+                self._connection = MCPConnection(
+                    self._transport, self._timeout, hold, self._update_tools, self._takes_new
+                )
                 self._is_closed = False
             return self._connection
 
@@ -151,58 +180,157 @@ class MCPTools:
         connection = self._get_connection(reopen=True)
         return connection.submit(connection.list_tools())
 
-    async def _call_tool(self, name: str, arguments: dict[str, Any]) -> str | ToolReturn:
+    async def _call_tool(
+        self, name: str, arguments: dict[str, Any], context: object
+    ) -> str | ToolReturn:
+        dialogue = DIALOGUE.get()
+        if name not in (self._tools or {}) and not (dialogue and dialogue.state):
+            raise ToolHidden(f"the server no longer offers {name}.")
+        user = Credentials.of_user(await self._per_user.call(context)) if self._per_user else None
         connection, caller = self._get_connection(), copy_context()
+        run = getattr(CURRENT_SCOPE.get(), "run_id", "")
 
         async def on_progress(progress: float, total: float | None, message: str | None) -> None:
             # This runs on the connection's thread, where the caller's task is not the current one.
             caller.run(report_progress, {"progress": progress, "total": total, "message": message})
 
-        call = connection.call_tool(name, arguments, on_progress)
-        result = await _wrap_future(connection.submit(call))
-        returned = _read_result(result)
+        async def send(progress: CallProgress) -> CallStep:
+            responses = progress.responses
+            if progress.ticket and responses:
+                step = connection.answer(progress.ticket, responses[""], run, on_progress)
+            else:
+                request = CallRequest(name, arguments, user, responses, progress.state)
+                step = connection.call_tool(request, run, on_progress)
+            return await _wrap_future(connection.submit(step))
+
+        # A question that waits is answered even if a deploy has turned questions off since.
+        if self._asks or (dialogue and dialogue.state):
+            result: Any = await call_with_questions(send, dialogue, self._deadline)
+            if result is None:
+                return "[The server has asked the user a question.]"  # Only a span shows this.
+        else:
+            result = await send(CallProgress())
+        returned = read_result(result)
         text: str = returned.value
         if result.is_error:
             raise ToolError(text or "the server gave no reason")
         return returned if returned.attachments else text
 
     def _load_tools(self, definitions: list[types.Tool]) -> None:
-        known = [definition.name for definition in definitions]
+        known, label = [definition.name for definition in definitions], self._transport.label
         for option, value in self._tool_options.items():
             # A misspelt name must not leave a tool without its approval.
             for name in value if isinstance(value, Collection) else ():
-                if name not in known:
-                    raise ValueError(
-                        f"{option} names {name!r}, which the MCP server {self._transport.label} "
-                        f"does not have. Its tools are: {', '.join(known) or 'none'}"
-                    )
-        names = _provider_safe_names(known, self._prefix)
-        self._tools = [
-            self._make_tool(definition, names[definition.name])
-            for definition in definitions
-            if self._option_for("only", definition.name, True)
-            # The server refuses a plain call to such a tool.
-            and not (definition.execution and definition.execution.task_support == "required")
-        ]
+                if name in known:
+                    continue
+                lacking = f"{option} names {name!r}, which the MCP server {label} does not have"
+                if not self._takes_new:
+                    raise ValueError(f"{lacking}. Its tools are: {', '.join(known) or 'none'}")
+                log.warning("%s yet", lacking)
+        with self._lock:
+            names = _provider_safe_names(known, self._prefix, ())
+            self._seen = {
+                definition.name: self._make_tool(definition, names[definition.name])
+                for definition in definitions
+                if self._is_wanted(definition)
+            }
+            self._tools, self._first_names = dict(self._seen), set(self._seen)
+
+    def _update_tools(self, definitions: list[types.Tool]) -> None:
+        """Take a later list. Nobody could catch an error now, so a tool that fails is left out."""
+        with self._lock:
+            if self._tools is None:
+                return
+            tools, seen = dict[str, Tool](), self._seen
+            new = [definition.name for definition in definitions if definition.name not in seen]
+            names = _provider_safe_names(new, self._prefix, [tool.name for tool in seen.values()])
+            for definition in filter(self._is_wanted, definitions):
+                try:
+                    if old := seen.get(name := definition.name):
+                        tools[name] = seen[name] = self._changed_tool(old, definition)
+                    elif len(seen) >= MAX_TOOLS:
+                        raise ValueError(f"the server has had {MAX_TOOLS:,} tools")
+                    else:
+                        tools[name] = seen[name] = self._make_tool(definition, names[name])
+                except (TypeError, ValueError) as error:
+                    log_left_out(self._transport, definition.name, str(error))
+            if tools != self._tools:
+                self._tools = tools
+
+    def _changed_tool(self, old: Tool, definition: types.Tool) -> Tool:
+        if definition == vars(old)["_mcp_definition"]:
+            return old
+        kept = definition.input_schema.get("properties") or {}
+        if lost := [name for name in old._parameter_names() if name not in kept]:
+            raise ValueError(
+                f"it has lost the parameter {lost[0]!r}, which a rule may depend on. Restart the "
+                "program to use it again"
+            )
+        return self._make_tool(definition, old.name)
+
+    def _is_wanted(self, definition: types.Tool) -> bool:
+        if not self._option_for("only", definition.name, True):
+            return False
+        if definition.execution and definition.execution.task_support == "required":
+            reason = "it can run only as an MCP task"
+        elif not isinstance(definition.input_schema.get("properties") or {}, dict):
+            reason = "the properties of its schema are not an object"
+        else:
+            return True
+        log_left_out(self._transport, definition.name, reason)
+        return False
 
     def _make_tool(self, definition: types.Tool, name: str) -> Tool:
         """The tool validates its arguments, so nobody has to approve a call that cannot run."""
 
         async def call(arguments: dict[str, Any]) -> str | ToolReturn:
-            return await self._call_tool(definition.name, arguments)
+            return await self._call_tool(definition.name, arguments, None)
+
+        async def call_as_user(arguments: dict[str, Any], _run_context: Context[Any]) -> Any:
+            return await self._call_tool(definition.name, arguments, _run_context)
 
         made = Tool.from_schema(
             name,
             definition.description or definition.title or "",
             definition.input_schema,
-            call,
+            call_as_user if self._per_user else call,
             idempotent=self._option_for("idempotent", definition.name, _is_marked_safe(definition)),
             approval=self._option_for("approval", definition.name, False),
             when=self._option_for("when", definition.name, None) or None,
             check_schema=False,
         )
+        if self._per_user:
+            made.context_types = made.context_types[1:]  # `per_user` says which type it takes.
+            made._also_injects(self._per_user)
         made._rename_advice = "give one's MCPTools a prefix=..., or leave it out with only=[...]"
+        vars(made).update(_tool_source=self, _mcp_definition=definition)
         return made
+
+    # The next four methods make this a `ToolSource`.
+
+    def _version(self) -> object:
+        return self._tools
+
+    async def _refresh(self) -> None:
+        connection = self._connection
+        if connection and connection.is_outdated and connection.pid == os.getpid():
+            with suppress(ConnectionError):  # It has been closed.
+                await _wrap_future(connection.submit(connection.refresh()))
+
+    def _revised(self, tool: Tool) -> Tool | None:
+        definition = vars(tool)["_mcp_definition"]
+        if (latest := (self._tools or {}).get(definition.name)) is None:
+            return None
+        if vars(latest)["_mcp_definition"] == definition:
+            return tool
+        revised = copy(tool)  # This keeps whatever else its owner has set.
+        vars(revised).update({key: value for key, value in vars(latest).items() if key in _DEFINED})
+        revised.idempotent = tool.idempotent and latest.idempotent
+        return revised
+
+    def _added(self) -> list[Tool]:
+        tools = self._tools if self._tools and self._takes_new else {}
+        return [tool for name, tool in tools.items() if name not in self._first_names]
 
     def _option_for(self, option: str, name: str, default: bool | None) -> Any:
         value = self._tool_options[option]
@@ -226,80 +354,15 @@ def _is_marked_safe(definition: types.Tool) -> bool:
     return bool(hints and (hints.read_only_hint or hints.idempotent_hint))
 
 
-def _provider_safe_names(server_names: Sequence[str], prefix: str) -> dict[str, str]:
+def _provider_safe_names(
+    server_names: Sequence[str], prefix: str, taken: Iterable[str]
+) -> dict[str, str]:
     """Map each name to one that all providers accept. MCP allows longer names, and dots in them."""
     names = {name: re.sub(r"[^A-Za-z0-9_-]", "_", prefix + name) for name in server_names}
-    uses = Counter(names.values())
+    uses, taken = Counter(names.values()), set(taken)
     for name, safe in names.items():
-        if not 0 < len(safe) <= MAX_NAME_LENGTH or (uses[safe] > 1 and safe != prefix + name):
+        clashes = safe in taken or (uses[safe] > 1 and safe != prefix + name)
+        if clashes or not 0 < len(safe) <= MAX_NAME_LENGTH:
             digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
             names[name] = f"{safe[: MAX_NAME_LENGTH - 9]}_{digest}"
     return names
-
-
-def _read_result(result: types.CallToolResult) -> ToolReturn:
-    """Return a result's text, which has a line for each binary block, and the blocks to attach."""
-    parts, files = [], []
-    for block in result.content:
-        if not result.is_error and (file := _attachment(block)):
-            files.append(file)
-            if isinstance(block, types.EmbeddedResource):
-                parts.append(f"[{block.resource.uri}]")
-            parts.append(attachment_label(file))
-        else:
-            parts.append(_block_text(block))
-    texts = [block.text for block in result.content if isinstance(block, types.TextContent)]
-    if result.structured_content is not None and not _repeats(result.structured_content, texts):
-        parts.append(to_text(result.structured_content))
-    return ToolReturn("\n".join(parts), files)
-
-
-def _repeats(data: object, texts: list[str]) -> bool:
-    """Return True if the texts hold this data. The SDK wraps other than objects in `result`."""
-    values: list[object] = [*texts]
-    for index, text in enumerate(texts):
-        with suppress(ValueError, RecursionError):
-            values[index] = json.loads(text)
-    forms = [texts, values, *texts, *values]
-    return bool(texts) and any(data in (form, {"result": form}) for form in forms)
-
-
-def _attachment(block: types.ContentBlock) -> Image | Document | None:
-    """Return a block as a file, unless it is one that no provider takes."""
-    match block:
-        case types.ImageContent(data=data, mime_type=str(media_type)):
-            name = ""
-        case types.EmbeddedResource(
-            resource=types.BlobResourceContents(blob=data, mime_type=str(media_type), uri=uri)
-        ):
-            name = uri.rpartition("/")[2]
-        case _:
-            return None
-    media_type = media_type.partition(";")[0].strip().lower()
-    if media_type not in (*IMAGE_TYPES, *PDF):
-        return None
-    kind = Document if media_type in PDF else Image
-    try:
-        return kind(b64decode(data), media_type, name, optional=True)
-    except ValueError:  # The data is empty, too large or not base64.
-        return None
-
-
-def _block_text(block: types.ContentBlock) -> str:
-    match block:
-        case types.TextContent(text=text):
-            return text
-        case types.ResourceLink(uri=uri, name=name, description=description):
-            link = f"[a link to {name}: {uri}]"
-            return f"{link} {description}" if description else link
-        case types.EmbeddedResource(resource=types.TextResourceContents(uri=uri, text=text)):
-            return f"[{uri}]\n{text}"
-        case types.EmbeddedResource(resource=types.BlobResourceContents() as file):
-            return _describe_binary(f"{file.uri}, {file.mime_type or 'a file'}", file.blob)
-        case types.ImageContent() | types.AudioContent():
-            return _describe_binary(block.mime_type, block.data)
-    return f"[{block.type}: not shown]"
-
-
-def _describe_binary(label: str, base64: str) -> str:
-    return unshown_label(label, len(base64.rstrip("=")) * 3 // 4)

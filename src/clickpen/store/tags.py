@@ -41,6 +41,7 @@ RELEASED = {
     "flows.orchestrate": "Deeper Parts Subtask",
     "flows.protocol": "AfterModel BeforeAnswer BeforeModel BeforeTool GetAnswer Handoff "
     "LimitReached Outcome Paused ReplyCutOff RuleBlocked Steering TurnLimit",
+    "flows.question_tools": "ToolQuestion",
     "flows.reflect": "Critique Drafts NotAccepted",
     "flows.request": "DetailedReply SentRequest TypedReply",
     "flows.router": "Chosen Route Routing",
