@@ -6,6 +6,7 @@ blocks before it, less cache marks, and verifies each one that comes back.
 
 import hashlib
 import json
+import re
 from itertools import pairwise
 from typing import Any
 
@@ -68,6 +69,8 @@ class FakeAnthropic(FakeServer):
         for tool in tools:  # A hosted tool has a type in place of a schema.
             need(legal(tool["name"], 128), "bad tool name")
             need(tool.get("type") or tool["input_schema"]["type"], "bad tool")
+            for name in tool.get("input_schema", {}).get("properties", ()):
+                need(re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", name), "bad property key")
         need(all(each["text"].strip() for each in body.get("system", [])), "empty system block")
         if form := body.get("output_config", {}).get("format"):
             need("-4-2025" not in body.get("model", ""), "this model has no output format")

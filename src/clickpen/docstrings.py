@@ -3,8 +3,15 @@
 Nothing is lost: a part that is not understood as describing parameters stays as it was written.
 """
 
+import ast
+import inspect
 import re
+import textwrap
 from collections.abc import Collection
+from contextlib import suppress
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any
 
 _NUMPY_SECTION = re.compile(r"^(?=\S.*\n-{3,}\s*$)", re.MULTILINE)
 _UNINDENTED = re.compile(r"^(?=\S)", re.MULTILINE)
@@ -24,6 +31,39 @@ def read_docstring(text: str, names: Collection[str]) -> tuple[str, dict[str, st
         elif not block.startswith(":type "):  # The schema has the type.
             kept.append(block)
     return "".join(kept).strip(), descriptions
+
+
+def docstring_of(source: Any, called: Any) -> str:
+    """Return a callable's docstring, with that of the `__init__` or `__call__` that is `called`."""
+    if inspect.isroutine(source):
+        return inspect.getdoc(source) or ""
+    owner = source if inspect.isclass(source) else type(source)
+    own = inspect.getdoc(source)
+    if any(_is_pydantics(base) and inspect.getdoc(base) == own for base in owner.__mro__):
+        own = None
+    is_users = inspect.isfunction(called) and not _is_pydantics(called)
+    more = inspect.cleandoc(called.__doc__ or "") if is_users else ""
+    return "\n\n".join(filter(None, dict.fromkeys([own, more])))
+
+
+def _is_pydantics(value: Any) -> bool:
+    return str(value.__module__).startswith("pydantic.")
+
+
+@lru_cache(maxsize=1024)
+def attribute_docstrings(cls: Any) -> dict[str, str]:
+    """Return the strings that follow a class's fields in its source, if that can be found."""
+    found = {}
+    for base in reversed(cls.__mro__):
+        if not vars(base).get("__annotations__") or _is_pydantics(base):
+            continue
+        with suppress(OSError, TypeError, SyntaxError):
+            definition: Any = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0]
+            for pair in pairwise(definition.body):
+                match pair:
+                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                        found[name] = inspect.cleandoc(text)
+    return found
 
 
 def _parameters(block: str, style: str) -> dict[str, str]:

@@ -7,13 +7,15 @@ pydantic and griffe are imported on use, because they take longer to import than
 clickpen. Hot paths use a plain `import`, which takes a third of the time of `from ... import`.
 """
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence, Set, ValuesView
+from contextlib import suppress
 from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Annotated, Any, TypeVar, Unpack, cast, get_origin
 
-from clickpen.docstrings import read_docstring
+from clickpen.docstrings import docstring_of, read_docstring
 from clickpen.injection import (
     Injector,
     Source,
@@ -30,8 +32,10 @@ from clickpen.threads import invoke
 F = TypeVar("F", bound=Callable[..., Any])
 
 TOOL_MARK = "_clickpen_tool"
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 # These give the data of numpy and torch, polars, Arrow, and a row of SQLAlchemy.
 _DATA_METHODS = ("tolist", "to_dicts", "to_pylist", "to_list", "_asdict")
+_MISSING = ("NAType", "NaTType")  # the missing values of pandas
 
 
 class InvalidArguments(ValueError):
@@ -51,28 +55,26 @@ class Function:
         target = called_function(source)
         if inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):
             raise TypeError(f"{self.name} is a generator: have it return its whole result")
-        doc = inspect.getdoc(source)
-        if not doc and inspect.isfunction(target):
-            doc = inspect.cleandoc(target.__doc__ or "")
         parameters = inspect.signature(function).parameters
         names = {*parameters, *inspect.signature(source).parameters}
-        self.description, docs = read_docstring(doc or "", names)
+        self.description, docs = read_docstring(docstring_of(source, target), names)
         self._function = function
         self._state_params: dict[str, tuple[Any, Any]] = {}  # name -> (TypeAdapter, default)
         self._fields: dict[str, str] = {}  # parameter name -> field of `_model`
         self._positional: list[str] = []
 
         hints, bound, injected = hints_of(function), bound_names(function), {}
+        if declared := getattr(source, "model_fields", None) if inspect.isclass(source) else None:
+            # A pydantic model's `__init__` has no annotations of its fields.
+            hints = {f.alias or name: f.rebuild_annotation() for name, f in declared.items()}
+            docs = {f.alias or name: f.description or "" for name, f in declared.items()} | docs
         fields: dict[str, Any] = {}
         for name, parameter in parameters.items():
             if name in bound:
                 continue
-            # Beside named parameters, `**kwargs` is spare. Alone, it is what the caller must fill.
-            is_spare = len(parameters) > 1 or name.startswith("_")
-            is_spare &= get_origin(hints.get(name)) is not Unpack
-            if parameter.kind is parameter.VAR_KEYWORD and is_spare:
-                continue
-            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            if parameter.kind in _VARIADIC:
+                if _is_spare(parameter, parameters, hints.get(name)):
+                    continue
                 raise TypeError(f"{self.name} takes {parameter}: name each parameter instead")
             if parameter.kind is parameter.POSITIONAL_ONLY:
                 self._positional.append(name)
@@ -179,6 +181,18 @@ class Function:
             raise InvalidArguments(f"{self.name} did not run. {reason}") from None
 
 
+def _is_spare(parameter: inspect.Parameter, every: Mapping[str, Any], hint: Any) -> bool:
+    """Return True for a `**kwargs`, or the `*args` before one, that the caller need not fill."""
+    kinds = [each.kind for each in every.values()]
+    if get_origin(hint) is Unpack:
+        return False
+    if parameter.kind is parameter.VAR_POSITIONAL and (
+        hint not in (None, Any, object) or parameter.VAR_KEYWORD not in kinds
+    ):
+        return False
+    return parameter.name.startswith("_") or any(kind not in _VARIADIC for kind in kinds)
+
+
 def mark(function: F, attribute: str, options: dict[str, Any]) -> F:
     """Return a wrapper with this attribute set. The function may be shared, or a bound method."""
 
@@ -215,17 +229,40 @@ def to_text(value: object) -> str:
         return value
     import pydantic_core
 
-    try:
+    # The call took effect, so an unserializable result must not fail it.
+    with suppress(ValueError):
         if hasattr(type(value), "iloc"):
             return str(as_data(value))
         return pydantic_core.to_json(value, fallback=as_data).decode()
-    except ValueError:  # The call took effect, so an unserializable result must not fail it.
-        return repr(value)
+    if isinstance(value, dict | list | tuple) or dataclasses.is_dataclass(type(value)):
+        with suppress(ValueError, RecursionError):
+            return pydantic_core.to_json(_part_by_part(value)).decode()
+    return repr(value)
+
+
+def _part_by_part(value: Any) -> object:
+    """Return a value's JSON data, in which only the parts that have none are given by `repr`."""
+    import pydantic_core
+
+    if dataclasses.is_dataclass(type(value)):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {str(_part_by_part(key)): _part_by_part(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_part_by_part(item) for item in value]
+    try:
+        return pydantic_core.from_json(pydantic_core.to_json(value, fallback=as_data))
+    except ValueError:
+        return None if type(value).__name__ in _MISSING else repr(value)
 
 
 def as_data(value: Any) -> object:
     """Return the data in a value that pydantic does not know, since `str` may leave most out."""
     cls = type(value)
+    if cls.__name__ in _MISSING:
+        return None
+    if fields := getattr(cls, "__attrs_attrs__", None):  # A field that hides its text may be a key.
+        return {field.name: getattr(value, field.name) for field in fields if field.repr is True}
     if hasattr(cls, "iloc"):  # CSV keeps a pandas index, and takes a column of any type.
         return value.to_csv(lineterminator="\n")
     if getattr(getattr(value, "dtype", None), "kind", None) in ("m", "M"):

@@ -1,5 +1,7 @@
-"""The JSON schema of a type as a model sees it, and the nulls that such a schema explains."""
+"""The JSON schema of a type as a model sees it, and the slips that such a schema explains."""
 
+import json
+import math
 import operator
 import sys
 from collections.abc import Iterator
@@ -10,12 +12,30 @@ from typing import Annotated, Any, Union, get_args, get_origin, is_typeddict
 
 import typing_extensions
 
+from clickpen.docstrings import attribute_docstrings
+
 
 def json_schema(adapter: Any) -> dict[str, Any]:
     """Return a pydantic TypeAdapter's JSON schema, without titles, for a model to read."""
     from pydantic.json_schema import GenerateJsonSchema
 
     class ForModels(GenerateJsonSchema):
+        # A default may be a sentinel, which the model need not see.
+        ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+        def encode_default(self, dft: Any) -> Any:
+            if isinstance(dft, float) and not math.isfinite(dft):  # JSON has no such number.
+                return json.dumps(dft)
+            return super().encode_default(dft)
+
+        def generate_inner(self, schema: Any) -> Any:
+            found = super().generate_inner(schema)
+            if legend := _legend(schema):
+                target = self.resolve_ref_schema(found)
+                if legend not in (old := target.get("description", "")):
+                    target["description"] = f"{old}\n{legend}".strip()
+            return found
+
         def field_title_should_be_set(self, schema: Any) -> bool:
             return False  # A title repeats the name, and costs tokens on each call.
 
@@ -42,9 +62,10 @@ def describe(schema: dict[str, Any], name: str, text: str) -> None:
 
 
 def _with_notes(schema: dict[str, Any], cls: Any) -> dict[str, Any]:
-    """Describe each field by the text in its `Annotated[int, "text"]`, which pydantic ignores."""
-    hints = {}
+    """Describe each field by what pydantic ignores: `Annotated[int, "text"]`, and its docstring."""
+    hints, aliases = {}, {}
     if hasattr(cls, "model_fields"):
+        aliases = {name: field.alias for name, field in cls.model_fields.items()}
         hints = {f.alias or name: f.rebuild_annotation() for name, f in cls.model_fields.items()}
     elif cls:
         with suppress(NameError):  # pydantic can also see the names in a function's scope.
@@ -52,7 +73,19 @@ def _with_notes(schema: dict[str, Any], cls: Any) -> dict[str, Any]:
     for name, hint in hints.items():
         for note in _notes(hint):
             describe(schema, name, note)
+    for name, text in attribute_docstrings(cls).items() if cls else ():
+        describe(schema, aliases.get(name) or name, text)
     return schema
+
+
+def _legend(core_schema: Any) -> str:
+    """Return the names of a named tuple's items or of an enum's numbers, which JSON leaves out."""
+    match core_schema:
+        case {"type": "enum", "members": members} if all(type(m.value) is int for m in members):
+            return ", ".join(f"{member.value}: {member.name}" for member in members)
+        case {"type": "named-tuple", "cls": cls} | {"type": "call", "function": cls}:
+            return f"[{', '.join(cls._fields)}]" if hasattr(cls, "_fields") else ""
+    return ""
 
 
 def _notes(hint: Any) -> Iterator[str]:
@@ -89,8 +122,13 @@ def for_pydantic(hint: Any, copies: dict[Any, Any] | None = None) -> Any:
     return origin[new if len(new) > 1 else new[0]]
 
 
-def without_default_nulls(value: Any, schema: Any, root: Any = None) -> Any:
-    """Leave out each null whose property cannot be null and has a default, at any depth."""
+def without_default_nulls(
+    value: Any, schema: Any, root: Any = None, *, factories: bool = False
+) -> Any:
+    """Leave out each null whose property cannot be null and has a default, at any depth.
+
+    With `factories`, an optional list has a default too: pydantic shows none for a factory.
+    """
     if not isinstance(value, dict | list):
         return value
     root = root or schema
@@ -100,14 +138,42 @@ def without_default_nulls(value: Any, schema: Any, root: Any = None) -> Any:
         return value
     if isinstance(value, list):
         items = None if "prefixItems" in options[0] else options[0].get("items")
-        return [without_default_nulls(item, items, root) for item in value]
+        return [without_default_nulls(item, items, root, factories=factories) for item in value]
     properties, kept = options[0].get("properties", {}), {}
     for name, item in value.items():
         child = properties.get(name)
-        may_be_default = item is None and isinstance(child, dict) and "default" in child
+        may_be_default = False
+        if item is None and isinstance(child, dict):
+            is_optional = factories and name not in options[0].get("required", ())
+            may_be_default = "default" in child or (is_optional and child.get("type") == "array")
         if not may_be_default or any(_allows(option, "null") for option in _options(child, root)):
-            kept[name] = without_default_nulls(item, child, root)
+            kept[name] = without_default_nulls(item, child, root, factories=factories)
     return kept
+
+
+def unquoted(value: Any, schema: Any, root: Any = None) -> Any:
+    """Parse each string that holds JSON, wherever the schema allows no string, at any depth."""
+    root = root or schema
+    options = _options(schema, root)
+    if isinstance(value, str) and not any(_allows(option, "string") for option in options):
+        with suppress(ValueError):
+            value = json.loads(value, strict=False)
+    if not isinstance(value, dict | list):
+        return value
+    kind = "object" if isinstance(value, dict) else "array"
+    if len(options := [option for option in options if _allows(option, kind)]) != 1:
+        return value
+    if isinstance(value, list):
+        items = None if "prefixItems" in options[0] else options[0].get("items")
+        return [unquoted(item, items, root) for item in value]
+    properties, rest = options[0].get("properties", {}), options[0].get("additionalProperties")
+    return {name: unquoted(item, properties.get(name, rest), root) for name, item in value.items()}
+
+
+def takes_any_key(schema: Any, root: Any) -> bool:
+    """Return True if the schema allows an object whose keys it does not name."""
+    objects = (option for option in _options(schema, root) if _allows(option, "object"))
+    return any("properties" not in each or each.get("additionalProperties") for each in objects)
 
 
 def _options(schema: Any, root: Any, seen: tuple[str, ...] = ()) -> list[dict[str, Any]]:
@@ -116,6 +182,7 @@ def _options(schema: Any, root: Any, seen: tuple[str, ...] = ()) -> list[dict[st
         return [{}]
     if isinstance(reference := schema.get("$ref"), str):
         target = root.get("$defs", {}).get(reference.removeprefix("#/$defs/"))
+        target = target or root.get("definitions", {}).get(reference.removeprefix("#/definitions/"))
         return [] if reference in seen else _options(target, root, (*seen, reference))
     members = schema.get("anyOf") or schema.get("oneOf")
     if "type" in schema or not isinstance(members, list):

@@ -10,6 +10,7 @@ from clickpen.llm.errors import ChainTooLong, ModelError, ModelUnavailable
 from clickpen.llm.messages import Assistant, ToolCall, ToolResult, Usage
 from clickpen.llm.names import load_model
 from clickpen.llm.providers import encoding
+from clickpen.llm.tools import Tool
 from tests.fake_anthropic import START, USAGE, FakeAnthropic, block, ending, text
 from tests.fake_server import Response, Say, events
 from tests.llm.providers import ADD, CLAUDE, HELLO, NOW, failure_of
@@ -242,3 +243,24 @@ async def test_a_failure_says_whether_it_may_pass(response, passing, said):
     lasting = ChainTooLong if "shorten" in said else ModelError
     assert type(failure) is (ModelUnavailable if passing else lasting)
     assert said in str(failure)
+
+
+async def test_a_parameter_whose_name_claude_refuses_is_renamed_there_and_back():
+    names = ["sent<", "sent>", "城市", "plain"]
+    schema = {"properties": {name: {"type": "integer"} for name in names}, "required": ["sent<"]}
+    find = Tool.from_schema("find", "", schema, lambda given: given)
+    with CLAUDE.fake("ok") as server:
+        await CLAUDE.model(server).complete(HELLO, [find])
+    shown = server.requests[0]["tools"][0]["input_schema"]
+    sent = list(shown["properties"])
+    assert (shown["required"], sent[3]) == (sent[:1], "plain")
+    assert shown["properties"][sent[2]]["description"] == "(城市)"
+    call = ("find", {name: number for number, name in enumerate(sent)})
+    with CLAUDE.fake(Say(calls=[call], thinking="Hm."), "ok") as server:
+        model = CLAUDE.model(server)
+        reply = await model.complete(HELLO, [find])
+        (made,) = reply.message.calls
+        await model.complete(HELLO.after(reply).add(ToolResult(made.id, "1")), [find])
+    assert made.args == {name: number for number, name in enumerate(names)}
+    assert server.requests[1]["messages"][1]["content"][0]["thinking"] == "Hm."
+    assert list(find.parameters["properties"]) == names

@@ -1,24 +1,29 @@
 """Tools as people write them, and replies as models write them."""
 
 import json
+import math
 import sqlite3
 from collections import deque
 from dataclasses import dataclass
+from datetime import datetime
+from enum import Enum, auto
 from functools import partial
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Annotated, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, NotRequired, TypedDict
 
+import attrs
 import numpy
 import pytest
 from pydantic import BaseModel, Field
 from typing_extensions import Doc
 
-from clickpen import Chain
+from clickpen import Chain, ReAct, run
 from clickpen.functions import InvalidArguments, to_text
 from clickpen.injection import Hook
 from clickpen.llm import Assistant, Document, Reply, Tool, User
 from clickpen.llm.output import parser_for
 from clickpen.llm.providers.encoding import MediaSupport, normalize
+from clickpen.testing import ScriptedModel, calls
 
 if TYPE_CHECKING:
     from decimal import Decimal
@@ -162,6 +167,7 @@ async def test_null_stands_for_a_default_in_a_tool_from_a_schema():
 class Slot(BaseModel):
     day: str
     hour: int = 9
+    tags: list[str] = Field(default_factory=list)
 
 
 def parsed(text, hint):
@@ -174,7 +180,10 @@ def parsed(text, hint):
         '<think>Not {"day": "Sun"}.</think>\n\n{"day": "Mon"}',
         'The template opened the tag.</think>```json\n{"day": "Mon"}\n```',
         'Here it is:\r\n\r\n```JSON\r\n{"day": "Mon"}\r\n```\r\n',
-        '```{"day": "Mon", "hour": null}```',
+        '```{"day": "Mon", "hour": null, "tags": null}```',
+        'Here it is:\n{"day": "Mon", "tags": "[]",\n}',
+        '<thought>Hm.</thought><answer>{"day": "Mon"}</answer>',
+        '<reasoning>Hm.</reasoning>"{\\"day\\": \\"Mon\\"}"',
     ],
 )
 def test_an_answer_that_can_mean_one_thing_is_accepted(text):
@@ -183,6 +192,11 @@ def test_an_answer_that_can_mean_one_thing_is_accepted(text):
 
 def test_a_bare_value_is_accepted_and_a_quoted_tag_is_text():
     assert parsed("[1, 2]", list[int]).value == [1, 2]
+    assert parsed("no\n", Literal["yes", "no"]).value == "no"
+    assert parsed("True", bool).value is True
+    assert parsed('{"day": "a,\n}"}', Slot | None).value == Slot(day="a,\n}")
+    assert parsed('{"result": 1}', dict[str, int]).problem
+    assert parsed("no, yes", Literal["yes", "no"]).problem
     assert parsed('```json\n{"day": "</think>"}\n```', Slot).value == Slot(day="</think>")
 
 
@@ -194,7 +208,110 @@ def test_a_bare_value_is_accepted_and_a_quoted_tag_is_text():
         '```json\n{"day": "Mon"}\n```\nor\n```json\n{"day": "Tue"}\n```',
         '```json\n{"day": "Mon"}\n```\nBut that is wrong.',
         '{"day": null}',
+        '{"day": "Mon", "tags": [,]}',
+        '{"day": "Mon", "tags": "red"}',
+        '{"day": "Mon"',
     ],
 )
 def test_an_ambiguous_answer_is_sent_back(text):
     assert parsed(text, Slot).problem
+
+
+class Priority(Enum):
+    LOW = auto()
+    URGENT = auto()
+
+
+class Place(NamedTuple):
+    latitude: float
+    longitude: float
+
+
+class Ticket(BaseModel):
+    title: str = Field(alias="Title")
+    """One line."""
+    priority: Priority
+    place: Place
+
+
+def test_what_a_class_says_of_its_fields_is_shown():
+    def file(ticket: Ticket): ...
+
+    shown = Tool(file).parameters["$defs"]
+    assert shown["Ticket"]["properties"]["Title"]["description"] == "One line."
+    assert shown["Priority"]["description"] == "1: LOW, 2: URGENT"
+    assert shown["Place"]["description"] == "[latitude, longitude]"
+
+
+def test_an_object_shows_both_its_docstrings_and_a_model_none_of_pydantics():
+    class Search:
+        """Searches the shop."""
+
+        def __call__(self, query: str, *args, **kwargs):
+            """Use few words.
+
+            Args:
+                query: What to find.
+            """
+
+    made = Tool(Search())
+    assert made.description == "Searches the shop.\n\nUse few words."
+    assert made.parameters["properties"] == {
+        "query": {"description": "What to find.", "type": "string"}
+    }
+    assert Tool(Slot).description == ""
+    assert Tool(Slot).parameters["properties"]["day"] == {"type": "string"}
+
+
+def test_a_default_that_json_lacks_does_not_spoil_the_schema():
+    unset = object()
+
+    def find(below: float = math.inf, shop: str = unset): ...
+
+    made = Tool(find)
+    assert "Infinity" in json.dumps(made.parameters, allow_nan=False)
+    assert made.validate('{"below": null}') == {"below": math.inf, "shop": unset}
+
+
+def test_one_part_that_json_lacks_does_not_cut_the_rest_of_a_result():
+    class NaTType(datetime):  # pydantic fails on this value of pandas, as it does on this class
+        year = math.nan
+
+    @attrs.define
+    class Readings:
+        values: object
+        key: str = attrs.field(default="secret", repr=False)
+
+    value = {"raw": b"\xff", "at": NaTType(1, 1, 1), "all": Readings(numpy.arange(1200))}
+    data = {"raw": "b'\\xff'", "at": None, "all": {"values": list(range(1200))}}
+    assert json.loads(to_text(value)) == data
+
+
+def order(ids: list[int], note: str = "", box: Box | None = None, size: Literal[1, 2] = 1):
+    return [ids, note, box, size]
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ('{"ids": "[1, 2]", "note": "[3]"}', {"ids": [1, 2], "note": "[3]"}),
+        ('{"ids": [], "box": "{\\"grams\\": 1}"}', {"ids": [], "box": {"grams": 1}}),
+        ('{"ids": [], "box": "null", "size": "2"}', {"ids": [], "box": None, "size": 2}),
+        ('"{\\"ids\\": [1]}"', {"ids": [1]}),
+        ('```json\n{"ids": [1,], "note": "a,]\nb"}\n```', {"ids": [1], "note": "a,]\nb"}),
+    ],
+)
+async def test_a_call_that_can_mean_one_thing_is_mended_before_anything_sees_it(written, meant):
+    model = ScriptedModel(calls(("order", written)), "Done.")
+    await run(ReAct(model, tools=[order]), "Go")
+    *_, said, result = model.chains[1]
+    assert (said.calls[0].args, result.error) == (meant, False)
+
+
+@pytest.mark.parametrize(
+    "written",
+    ['{"ids": ["1"]}', '{"ids": "1, 2"}', '{"ids": [1', '{"ids": "[1]", "size": 3}', "null"],
+)
+async def test_a_call_that_works_or_is_unclear_stays_as_written(written):
+    reply = await ScriptedModel(calls(("order", written))).complete(Chain().user("Go"), [order])
+    assert reply.message.calls[0].arguments == written

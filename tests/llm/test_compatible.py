@@ -248,6 +248,11 @@ async def test_a_full_context_is_recognised_in_each_servers_words():
         "Input length 9000 exceeds the maximum allowed input length of 8192 tokens.",
         "input length and `max_tokens` exceed context limit: 190000 + 20000 > 200000",
         "Prompt exceeds max length",
+        "Range of input length should be [1, 129024]",
+        "too many tokens: total number of tokens in the prompt cannot exceed 4081",
+        "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 8193.",
+        "Trying to keep the first 9000 tokens when context the overflows.",
+        "The decoder prompt (length 5951) is longer than the maximum model length of 4096.",
     ]
     others = [(429, "Input tokens exceed the limit per minute"), (400, "max_tokens is too large")]
     errors = [*(error(400, words) for words in wordings), *(error(*other) for other in others)]

@@ -2,9 +2,12 @@
 
 import copy
 import json
+from collections import Counter
 from dataclasses import dataclass
+from datetime import date
 from enum import Enum
-from typing import Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal
 from uuid import UUID, uuid4
 
 import pytest
@@ -18,6 +21,8 @@ from clickpen.llm import Tool
 from clickpen.llm.local.prompt import outline_schema
 from clickpen.llm.output import parser_for
 from clickpen.llm.providers.schemas import ANTHROPIC, OPENAI, for_tool, inlined, strict
+from tests.fake_anthropic import FakeAnthropic
+from tests.fake_openai import check_format
 
 
 class Size(Enum):
@@ -115,19 +120,63 @@ def test_an_outline_shows_a_small_model_the_shape_and_the_descriptions(hint, sho
     assert outline_schema(parser_for(hint).schema.json) == shown
 
 
+def record(fields):
+    """Return a new model and a value of it. The fields after the first have defaults."""
+    (first, _), *rest = fields
+    optional = {f"f{n}": (hint, value) for n, (hint, value) in enumerate(rest)}
+    cls = create_model("Record", title=(first, Field(description="First.")), **optional)
+    return cls, cls(title=fields[0][1])
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"]
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"]
+
+
 # Each example is a type and a value of it.
+LEAVES = [(Annotated[int, Field(ge=1)], 1), (str, "a"), (Size, Size.SMALL), (Tree, Tree([]))]
+LEAVES += [(Literal["a", 1], 1), (date, date(2026, 1, 2)), (Path, Path("a")), (set[int], {1})]
+LEAVES += [(Annotated[Cat | Dog, Field(discriminator="kind")], Dog(kind="dog")), (Any, None)]
 typed_values = st.recursive(
-    st.sampled_from([(int, 1), (str, "a"), (Any, None), (Size, Size.SMALL), (Tree, Tree([]))]),
+    st.sampled_from(LEAVES),
     lambda inner: st.one_of(
+        st.lists(inner, min_size=1, max_size=3).map(record),
         inner.map(lambda one: (list[one[0]], [one[1]])),
-        inner.map(lambda one: (dict[str, one[0]], {"items": one[1]})),
         inner.map(lambda one: (one[0] | None, one[1])),
+        inner.map(lambda one: (dict[str, one[0]], {"items": one[1]})),
         st.lists(inner, max_size=3).map(
             lambda each: (tuple[tuple(hint for hint, _ in each)], [value for _, value in each])
         ),
     ),
     max_leaves=5,
 )
+
+
+def test_a_strict_form_keeps_its_providers_rules_and_loses_no_value():
+    checks = {
+        "openai": (
+            OPENAI,
+            lambda form: check_format({"name": "a", "schema": form, "strict": True}),
+        ),
+        "anthropic": (ANTHROPIC, FakeAnthropic()._check_schema),
+    }
+    checked = Counter()
+
+    @settings(max_examples=80)
+    @given(typed_values)
+    def check(example):
+        cls, value = record([example])
+        for provider, (rules, check_rules) in checks.items():
+            if form := strict(parser_for(cls).schema.json, rules):
+                check_rules(form)
+                Draft202012Validator(form).validate(json.loads(to_text(value)))
+                checked[provider] += 1
+
+    check()
+    assert min(checked[provider] for provider in checks) >= 10
 
 
 def lacks_items(node):
@@ -137,7 +186,7 @@ def lacks_items(node):
     return isinstance(node, list) and any(map(lacks_items, node))
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=40)
 @given(typed_values)
 def test_a_tools_schema_has_items_on_every_array_and_loses_no_value(example):
     def take(items): ...
@@ -147,6 +196,7 @@ def test_a_tools_schema_has_items_on_every_array_and_loses_no_value(example):
     before = copy.deepcopy(schema)
     for sent in for_tool(schema), inlined(for_tool(schema)):
         assert not lacks_items(sent)
+        Draft202012Validator.check_schema(sent)
         Draft202012Validator(sent).validate(json.loads(to_text({"items": value})))
     assert schema == before
 
@@ -162,3 +212,12 @@ def test_a_union_at_a_tools_root_becomes_properties_and_a_description(keyword):
     assert sent["properties"]["by"] == {"anyOf": [{"const": "id"}, {"const": "place"}]}
     assert sent["properties"]["at"]["items"] == {"type": "number"}
     assert sent["properties"]["at"]["maxItems"] == 2
+
+
+def test_the_forms_of_older_drafts_are_brought_up_to_date():
+    size = {"minimum": 0, "exclusiveMinimum": True, "maximum": 9, "exclusiveMaximum": False}
+    properties = {"size": size | {"required": True}, "required": {"type": "boolean"}}
+    draft = "http://json-schema.org/draft-04/schema#"
+    sent = for_tool({"$schema": draft, "properties": properties, "required": None})
+    wanted = {"size": {"exclusiveMinimum": 0, "maximum": 9}, "required": {"type": "boolean"}}
+    assert sent == {"properties": wanted}

@@ -81,7 +81,7 @@ class User:
 @fast_init
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """A model's request to run a tool. `arguments` is its JSON as written, valid or not."""
+    """A model's request to run a tool. `arguments` is its JSON, which may not be valid."""
 
     id: str
     name: str

@@ -27,6 +27,7 @@ from clickpen.llm.messages import Assistant, Reply, Usage
 from clickpen.llm.optional_files import with_fewer_files
 from clickpen.llm.output import CORRECTION, Schema, parser_for
 from clickpen.llm.prices import Price, priced
+from clickpen.llm.slips import with_calls_as_meant
 from clickpen.llm.text import estimate_tokens, fill_prompt, message_tokens, transcript
 from clickpen.llm.tools import Tool, toolbox
 
@@ -229,6 +230,8 @@ class Model:
         if len({call.id for call in message.calls if call.id}) < len(message.calls):
             calls = (replace(c, id=f"call_{len(chain)}_{n}") for n, c in enumerate(message.calls))
             message = replace(message, calls=tuple(calls))
+        if message.calls and reply.finish == "stop":
+            message = with_calls_as_meant(message, tools)
         return reply if message is reply.message else replace(reply, message=message)
 
     def _paced(

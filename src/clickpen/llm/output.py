@@ -19,10 +19,17 @@ from functools import lru_cache
 from typing import Any, Union, get_args, get_origin
 
 from clickpen.functions import format_validation_errors, to_text
-from clickpen.json_schemas import for_pydantic, json_schema, without_default_nulls
+from clickpen.json_schemas import (
+    for_pydantic,
+    json_schema,
+    takes_any_key,
+    unquoted,
+    without_default_nulls,
+)
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError, ModelRefused
 from clickpen.llm.messages import Assistant, Reply
+from clickpen.llm.slips import read_json
 from clickpen.llm.text import fill_prompt
 
 CORRECTION = "That reply cannot be used: {problem}. Give the whole reply again, corrected."
@@ -30,8 +37,8 @@ CORRECTION = "That reply cannot be used: {problem}. Give the whole reply again, 
 
 _CUT_OFF = "it was cut off at the limit on output tokens: raise the model's max_tokens"
 # Some chat templates open the tag themselves, so the reply only closes it.
-_THINKING_END = re.compile(r"</think(?:ing)?>|\[/THINK\]")
-_FENCED = re.compile(r"(?:[^\n`{\[]*:\s*)?```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
+_THINKING_END = re.compile(r"</(?:(?:seed:)?think(?:ing)?|thought|reasoning)>|\[/THINK\]|◁/think▷")
+_ANSWER = re.compile(r"<answer>(.*)</answer>", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -149,20 +156,36 @@ class OutputParser:
 
     def _as_meant(self, text: str, schema: Schema) -> str:
         """Undo the slips that leave no doubt about the value."""
-        from pydantic_core import from_json
-
-        answer = _THINKING_END.split(text, maxsplit=1)[-1]
+        answer = _THINKING_END.split(text, maxsplit=1)[-1].strip()
+        if tagged := _ANSWER.fullmatch(answer):
+            answer = tagged[1].strip()
         for candidate in text, answer:  # The JSON itself may quote the tag.
-            candidate = candidate.strip().removeprefix("\ufeff")
-            if fenced := _FENCED.fullmatch(candidate):
-                candidate = fenced[1]
-            with suppress(ValueError):
-                value = from_json(candidate, allow_inf_nan=False)
-                # An object may be a wrapper with the wrong key, so it is never taken as bare.
-                if self._wrapped and not isinstance(value, dict):
-                    value = {"value": value}
-                return json.dumps(without_default_nulls(value, schema.json))
-        return candidate
+            with suppress(ValueError, RecursionError):
+                value = self._with_wrapper(read_json(candidate), schema.json)
+                value = unquoted(value, schema.json)
+                return json.dumps(without_default_nulls(value, schema.json, factories=True))
+        if self._wrapped:
+            value_schema = schema.json["properties"]["value"]
+            parts = _walk([value_schema, schema.json.get("$defs", {})])
+            if any(answer in part["enum"] for part in parts if isinstance(part.get("enum"), list)):
+                return json.dumps({"value": answer})
+            if value_schema.get("type") == "boolean" and answer in ("True", "False"):
+                return json.dumps({"value": answer == "True"})
+        return answer
+
+    def _with_wrapper(self, value: Any, schema: dict[str, Any]) -> Any:
+        """Wrap a bare value, unless it is an object that may be a wrapper with the wrong key."""
+        if not self._wrapped:
+            return value
+        if isinstance(value, dict):
+            inner = schema["properties"]["value"]
+            if not value or "value" in value or takes_any_key(inner, schema):
+                return value
+            with suppress(ValueError):  # Otherwise the error should ask for the wrapper.
+                self._validate(json.dumps({"value": value}))
+                return {"value": value}
+            return value
+        return {"value": value}
 
 
 class _InvalidReply(Exception):

@@ -134,6 +134,7 @@ class Tool(Function):
     """A function as a model sees it: `name`, `description` and `parameters`, a JSON schema."""
 
     _rename_advice = ""  # The advice for a name clash, if `tool(name=...)` does not apply.
+    _is_typed = True  # False if the schema was given, and not made from types
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
@@ -214,9 +215,12 @@ class Tool(Function):
         if isinstance(arguments, str) and "null" in arguments:
             with suppress(ValueError):
                 given = ToolCall("", "", arguments).args
-                if (plainer := without_default_nulls(given, self.parameters)) != given:
+                if (plainer := self._plainer(given)) != given:
                     return json.dumps(plainer)
         return arguments
+
+    def _plainer(self, arguments: dict[str, Any]) -> Any:
+        return without_default_nulls(arguments, self.parameters, factories=self._is_typed)
 
     def _also_injects(self, other: Injector) -> None:
         self.context_types += other.context_types
@@ -259,7 +263,7 @@ class Tool(Function):
         from pydantic_core import to_json
 
         defaults = _defaults_of(self.parameters)
-        arguments = without_default_nulls(arguments, self.parameters)
+        arguments = self._plainer(arguments)
         rest = {name: value for name, value in defaults.items() if name not in arguments}
         return dict(json.loads(to_json(arguments | rest, inf_nan_mode="strings")))
 
@@ -331,6 +335,7 @@ class _SchemaTool(Tool):
     """The tool of `Tool.from_schema`. A JSON schema takes the place of the pydantic model."""
 
     _rename_advice = "give one another name"
+    _is_typed = False
 
     def __init__(
         self,

@@ -21,6 +21,7 @@ from clickpen.llm.model import Model, OnText, answered_by, request_settings
 from clickpen.llm.output import Schema
 from clickpen.llm.prices import Price
 from clickpen.llm.providers.encoding import PrefillJoiner, with_note
+from clickpen.llm.providers.parameter_names import with_legal_names, with_real_names
 from clickpen.llm.providers.schemas import Json
 from clickpen.llm.providers.settings import (
     ToolChoice,
@@ -122,12 +123,16 @@ class HttpModel(Model):
         options = self._options | (self._prefill_options if chain.opening else {})
         if settings := request_settings():
             options |= self._settings_fields(settings, tools)
+        is_claude = self.service.sdk == "anthropic" or "claude" in self.name
+        tools, renames = with_legal_names(tools) if is_claude else (tools, {})
         if chain.opening:
             joiner = PrefillJoiner(chain, on_text)
             reply = await self._send(joiner.chain, [*tools], schema, options, joiner.relay)
             reply = joiner.trim(reply)
         else:
             reply = await self._send(chain, [*tools], schema, options, on_text)
+        if renames:
+            reply = with_real_names(reply, renames)
         return reply if reply.usage.models else answered_by(self.name, reply)
 
     def takes_schema_with_tools(self) -> bool:

@@ -177,7 +177,8 @@ def for_tool(schema: Json) -> Json:
         schema.pop("unevaluatedProperties", None)
         description = f"{schema.get('description', '')} {note}".strip()
         schema |= {"properties": properties, "description": description}
-    result: Json = _with_items(schema)
+    result: Json = _in_current_draft(schema)
+    result.pop("$schema", None)  # It may name an older draft, and Gemini has refused it.
     return result
 
 
@@ -198,19 +199,25 @@ def _branch_properties(node: Any, root: Json, seen: tuple[str, ...]) -> Json:
     return {name: each[0] if len(each) == 1 else {"anyOf": each} for name, each in forms.items()}
 
 
-def _with_items(node: Any) -> Any:
+def _in_current_draft(node: Any) -> Any:
+    """Replace the forms of older drafts, which OpenAPI still uses, and give each array `items`."""
     if isinstance(node, list):
-        return [*map(_with_items, node)]
+        return [*map(_in_current_draft, node)]
     if not isinstance(node, dict):
         return node
     node = dict(node)
     if isinstance(node.get("items"), list):  # Anthropic refuses this older form of a tuple.
         node["prefixItems"], node["items"] = node["items"], node.pop("additionalItems", True)
+    for flag, bound in ("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum"):
+        if isinstance(node.get(flag), bool) and node.pop(flag) and bound in node:
+            node[flag] = node.pop(bound)
+    if not isinstance(node.get("required", []), list):
+        del node["required"]
     for key in node.keys() & _SUBSCHEMAS:
-        node[key] = _with_items(node[key])
+        node[key] = _in_current_draft(node[key])
     for key in node.keys() & _NAMED_SUBSCHEMAS:
         if isinstance(node[key], dict):
-            node[key] = {name: _with_items(child) for name, child in node[key].items()}
+            node[key] = {name: _in_current_draft(child) for name, child in node[key].items()}
     kind = node.get("type")
     is_array = kind == "array" or (isinstance(kind, list) and "array" in kind)
     if is_array and not isinstance(node.get("items"), dict):

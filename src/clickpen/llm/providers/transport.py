@@ -69,7 +69,9 @@ _LIKELY_TOO_LONG = re.compile(
     r"|context.(length|limit|size|window).(exceed|is full)|configured context size"
     r"|(input|prompt)( is)? too long|maximum prompt length|model token limit"
     r"|(input|prompt) (length|tokens?|token count)\b.{0,20} exceeds?\b|prompt exceeds max"
-    r"|reduce the length of the messages",
+    r"|reduce the length of the messages|range of input length|too many tokens: total"
+    r"|tokens \+ .?max_new_tokens.? must be|when context the overflows"
+    r"|longer than the maximum model length",
     re.IGNORECASE,
 )
 _FILTERED = re.compile("content_filter|content_policy|invalid_prompt")
