@@ -4,6 +4,7 @@ As a script, it speaks on its standard streams.
 """
 
 import contextlib
+import os
 import socket
 import threading
 from typing import Annotated, Literal
@@ -57,6 +58,10 @@ def office(**options):
             page = {"message": "Pay.", "url": "https://pay.example/1", "elicitation_id": "1"}
             raise UrlElicitationRequiredError([types.ElicitRequestURLParams(**page)])
         return "paid"
+
+    @server.tool()
+    def pid() -> int:
+        return os.getpid()
 
     @server.tool()
     def whoami(ctx: Context) -> str:

@@ -143,6 +143,12 @@ async def test_a_running_call_ends_and_a_waiting_one_is_not_sent_if_its_tool_goe
     assert result.status == "not_run" and "no longer offers unlock" in result.text
 
 
+async def test_a_process_that_lacks_a_new_tool_does_not_let_its_call_pass_unchecked(depot):
+    async with MCPTools(depot.command, new_tools=True) as tools:
+        runnable = ReAct(ScriptedModel(), tools=[*tools])._toolset.runnable
+    assert "vault" not in runnable and runnable["vault"].approval
+
+
 async def test_a_list_that_fails_leaves_the_last_one(depot, caplog):
     async with MCPTools(depot.command, new_tools=True) as tools:
         (depot.folder / "broken").touch()

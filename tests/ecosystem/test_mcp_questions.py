@@ -2,14 +2,18 @@
 
 import asyncio
 import json
+import os
+import signal
 import sys
+from dataclasses import replace
 
 import pytest
-from mcp import types
+from mcp import MCPError, types
+from mcp.server.mcpserver import Context
 
 from clickpen import Budget, Conversation, Guardrail, Question, ReAct, Runtime, run, tool
 from clickpen.core.questions import UserAnswer
-from clickpen.flows import Rewrite
+from clickpen.flows import CancelTurn, Rewrite
 from clickpen.llm import Assistant, Reply, ToolCall, ToolResult
 from clickpen.mcp import MCPTools
 from clickpen.mcp.elicitation import _plain, _question, _response
@@ -19,6 +23,7 @@ from clickpen.testing import Driver, ScriptedModel, calls
 from tests.cli.conftest import cli  # noqa: F401
 from tests.durable.test_audit import findings
 from tests.ecosystem.conftest import OFFICE, speak_2025, told, until
+from tests.ecosystem.test_spans import traces  # noqa: F401
 from tests.serve.served import ok, refused, serving, settled, start
 from tests.serve.test_agui import Thread, quick_polls  # noqa: F401
 from tests.serve.test_questions import resume
@@ -59,6 +64,69 @@ async def test_each_of_many_runs_gets_its_own_question(protocol, over, request):
             await refs[who].answer(answers[who])
         outputs = [(await ref.result()).output for ref in refs.values()]
     assert outputs == ["Ann: red", "Bob: blue", "Cy: decline"]
+
+
+async def test_two_calls_of_a_reply_ask_at_once(protocol, http_office, traces):  # noqa: F811
+    def shout(result):
+        return replace(result, text=result.text.upper())
+
+    async with MCPTools(http_office.url, elicitation=True) as tools, Runtime() as runtime:
+        machine = agent(tools, BOOK, ("book", {"who": "Bob"}), after_tool=[shout])
+        ref = await runtime.spawn(machine, "Go")
+        for question in await asked(ref, 2):
+            await ref.answer("red" if "Ann" in question.text else "blue", question.id)
+        chain = (await ref.result()).chain
+    assert [m.text for m in chain if isinstance(m, ToolResult)] == ["ANN: RED", "BOB: BLUE"]
+    assert all(span.status.is_ok for span in traces.named("execute_tool book"))
+
+
+async def test_a_question_outside_its_calls_response_is_refused_if_two_could_own_it(
+    http_office, monkeypatch
+):
+    speak_2025(monkeypatch)
+    inside, left = [], []
+
+    @http_office.tool()
+    async def loose(ctx: Context) -> str:
+        inside.append(1)
+        await until(lambda: len(inside) >= 2)
+        form = {"type": "object", "properties": {}}
+        try:
+            return (await ctx.session.elicit_form("Sure?", form)).action
+        except MCPError as error:
+            left.append(1)
+            await until(lambda: len(left) == 2)
+            return str(error)
+
+    # The server drops what it sends before the client has opened its stream for such messages.
+    transports = http_office.session_manager._server_instances.values()
+    async with MCPTools(http_office.url, elicitation=True) as tools:
+        await until(lambda: any("_GET_stream" in each._request_streams for each in transports))
+        both = await asyncio.gather(*(told(tools, ("loose", {})) for _ in range(2)))
+        (alone,) = await told(tools, ("loose", {}), answer=lambda question: "yes")
+    assert all("cannot tell which call" in result.text for (result,) in both)
+    assert alone.text == "accept"
+
+
+async def test_a_server_that_dies_while_its_question_waits(protocol):
+    async with MCPTools(OFFICE, elicitation=True) as tools, Runtime() as runtime:
+        (pid,) = await told(tools, ("pid", {}))
+        await asked(ref := await runtime.spawn(agent(tools), "Go"))
+        os.kill(int(pid.text), signal.SIGTERM)
+        await until(lambda: not tools._connection._sessions)
+        await ref.answer("red")
+        said = (await ref.result()).output
+    assert ("Invalid or expired requestState" if protocol == "2026" else "may or may not") in said
+
+
+async def test_a_cancelled_turn_takes_its_question_with_it(http_office):
+    async with MCPTools(http_office.url, elicitation=True) as tools, Runtime() as runtime:
+        model = ScriptedModel(calls(BOOK), "Hello.")
+        ref = await runtime.spawn(Conversation(ReAct(model, tools=[*tools])))
+        await ref.cast("Go")
+        await asked(ref)
+        await ref.call(CancelTurn())
+        assert await ref.call("red") == "Hello." and http_office.booked == []
 
 
 async def test_a_call_asks_twice_and_a_form_gets_its_defaults(protocol, http_office):

@@ -5,6 +5,7 @@ import logging
 import secrets
 import time
 from dataclasses import dataclass
+from typing import Annotated
 from urllib.parse import urlencode
 
 import httpx2
@@ -14,6 +15,7 @@ from mcp.server.auth.middleware.auth_context import get_access_token
 from mcp.server.auth.provider import AccessToken, AuthorizationCode, RefreshToken
 from mcp.server.auth.settings import AuthSettings, ClientRegistrationOptions
 from mcp.shared.auth import OAuthToken
+from pydantic import Field
 
 from clickpen import Context, Live, ReAct, run
 from clickpen.mcp import MCPTools
@@ -56,6 +58,17 @@ async def test_each_user_has_a_session_and_none_gets_the_shared_headers(protocol
     assert [each.split()[:2] for each in seen] == [["Ann", "-"], ["Bob", "-"]] * 2
     sessions = [each.split()[2] for each in seen]
     assert sessions[:2] == sessions[2:] and (protocol == "2026" or sessions[0] != sessions[1])
+
+
+@pytest.mark.parametrize("elicitation", [False, True])
+async def test_a_users_session_learns_which_arguments_go_in_headers(http_office, elicitation):
+    @http_office.tool()
+    def route(region: Annotated[str, Field(json_schema_extra={"x-mcp-header": "Region"})]) -> str:
+        return region
+
+    async with MCPTools(http_office.url, per_user=as_user, elicitation=elicitation) as tools:
+        (result,) = await told(tools, ("route", {"region": "eu"}), context=User("a"))
+    assert result.text == "eu"
 
 
 @pytest.mark.parametrize("given", [None, {}, {"X-User": None}, {"X-User": "secret\nmore"}])

@@ -127,14 +127,16 @@ class ServerSession:
         pause = 1
         while True:
             HTTP_STATUSES.set([])
+            began = anyio.current_time()
             with suppress(Exception):  # Calls work without it, and report their own failures.
                 async with client.listen(tools_list_changed=True) as subscription:
                     if not subscription.honored.tools_list_changed:
                         return
-                    pause = 1
                     self._on_change()  # The server does not repeat a notice that we have missed.
                     async for _ in subscription:
                         pass  # `on_message` has seen it already.
+            if anyio.current_time() - began > MAX_LISTEN_PAUSE:  # A proxy may end each at once.
+                pause = 1
             await anyio.sleep(pause)
             pause = min(2 * pause, MAX_LISTEN_PAUSE)
 
