@@ -304,3 +304,23 @@ def test_a_typed_agent_makes_the_requests_that_were_recorded(file, together):
     with recorded(file):
         assert ask(server, not together) == Sum(3)
     assert len(server.requests) == len(script)
+
+
+def test_a_file_from_0_1_replays_though_descriptions_have_gained_lines(file):
+    def ask(doc):
+        def rain(town: str): ...
+
+        rain.__doc__ = doc
+        return lambda model: model.complete(HELLO, [rain])
+
+    model, fuller = (
+        record(file, ask("Rain."), "ok"),
+        ask("Rain.\n\nArgs:\n  town: It.\nNote:\n  Slow."),
+    )
+    assert "tool rain" in complaint_of(file, fuller(model))
+    contents = json.loads(file.read_text())
+    del contents["full_descriptions"]
+    file.write_text(json.dumps(contents))
+    with recorded(file):
+        assert asyncio.run(fuller(model)).message.text == "ok"
+    assert "tool rain" in complaint_of(file, ask("Snow.")(model))

@@ -102,6 +102,7 @@ class _Recorder(Interceptor):
         contents = _load(path) if path.exists() and not record else _File(exchanges=[])
         self._exchanges = contents["exchanges"]
         self._schema_with_tools = set(contents.get("schema_with_tools", ()))
+        self._is_from_0_1 = not (record or contents.get("full_descriptions"))
         self._cursor, self._used, self._request_count = ReplyCursor(), set[int](), 0
         self._secrets: list[str] = []
 
@@ -112,6 +113,9 @@ class _Recorder(Interceptor):
         keys = (getattr(item, name, None) for item in holders for name in ("_api_key", "api_key"))
         self._add_secrets([*keys, *(os.environ[n] for n in os.environ if _SECRET_NAME.search(n))])
         request = _encode_request(caught, self._redact)
+        if self._is_from_0_1:
+            earlier = (exchange["request"] for exchange in self._exchanges)
+            request = next((old for old in earlier if _only_describes_more(request, old)), request)
         self._request_count += 1
         number = self._cursor.take(lambda taken: self._choose(request, taken))
         self._used.add(number)
@@ -289,6 +293,7 @@ class Exchange(TypedDict, total=False):
 
 
 class _File(TypedDict):
+    full_descriptions: NotRequired[bool]  # Release 0.1 showed a model less of each docstring.
     schema_with_tools: NotRequired[list[str]]  # the models that took a schema beside tools
     exchanges: list[Exchange]
 
@@ -305,6 +310,25 @@ def _encode_request(caught: InterceptedRequest, redact: Redact) -> dict[str, Any
         "messages": [_encode_message(item) for item in chain],
     }
     return dict(_redact_json(request, redact))
+
+
+def _only_describes_more(new: Any, old: Any) -> bool:
+    """Return True if two requests are equal, but for new lines in their descriptions."""
+    if isinstance(new, list) and isinstance(old, list):
+        return len(new) == len(old) and all(map(_only_describes_more, new, old))
+    if not (isinstance(new, dict) and isinstance(old, dict)):
+        return bool(new == old)
+    for key in new.keys() | old.keys():
+        if key == "description" and isinstance(new.get(key), str | list):
+            if not set(_lines(old.get(key, ""))) <= {"", *_lines(new[key])}:
+                return False
+        elif not (key in new and key in old and _only_describes_more(new[key], old[key])):
+            return False
+    return True
+
+
+def _lines(text: Any) -> list[str]:
+    return str(_join(text)).split("\n")
 
 
 def _encode_tool(tool: Tool) -> dict[str, Any]:
@@ -384,7 +408,8 @@ def _save(path: Path, exchanges: list[Exchange], schema_with_tools: list[str]) -
         written.append({"request": short} | {k: v for k, v in exchange.items() if k != "request"})
         ends[digests[-1]] = number
     models = {"schema_with_tools": schema_with_tools} if schema_with_tools else {}
-    contents = {"clickpen": "recording", "format": 1, **models, "exchanges": written}
+    contents = {"clickpen": "recording", "format": 1, "full_descriptions": True}
+    contents |= {**models, "exchanges": written}
     files.write(path, json.dumps(contents, indent=2, ensure_ascii=False) + "\n")
 
 
