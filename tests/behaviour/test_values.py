@@ -19,9 +19,12 @@ import pytest
 from numpy.typing import NDArray
 
 from clickpen import Call, Done, Machine, goto, internal, keep, postpone, reply, run, state, task
+from clickpen.cli import output
 from clickpen.core import Unstorable
 from clickpen.core.storable import SAMPLE_SIZE
+from clickpen.serve import schemas
 from clickpen.store import Codec
+from clickpen.testing.explorer.fingerprint import Hasher
 
 pytestmark = [pytest.mark.real_time, pytest.mark.in_memory]
 
@@ -180,3 +183,15 @@ async def test_memory_warns_once_of_a_field_that_a_store_refuses(make, message, 
 async def test_a_machines_later_values_are_not_walked(caplog):
     await run(Filler(object, steps=SAMPLE_SIZE))
     assert not caplog.messages
+
+
+def test_a_client_and_the_command_get_an_arrays_data():
+    held = Held([numpy.int64(3), SimpleNamespace(a=1), range(2)], numpy.arange(1200))
+    data = {"value": [3, {"a": 1}, [0, 1]], "sums": list(range(1200))}
+    assert schemas.jsonable(held) == output.jsonable(held) == data
+
+
+def test_the_explorer_tells_apart_arrays_that_print_alike():
+    one, other = numpy.zeros(2000), numpy.zeros(2000)
+    other[1000] = 1
+    assert Hasher().shape(one) == Hasher().shape(one.copy()) != Hasher().shape(other)

@@ -142,6 +142,13 @@ def test_a_text_file_is_read_by_its_byte_order_mark(encoding):
     assert normalize([message], MediaSupport(), "m")[0].text == "<document>\nTromsø\n</document>"
 
 
+@pytest.mark.parametrize("name", ["a.yaml", "a.LOG", "a.toml", "a.xml"])
+def test_common_text_files_are_known_by_name(name, tmp_path):
+    (tmp_path / name).write_text("rain")
+    message = User("", (Document.read(tmp_path / name),))
+    assert "\nrain\n" in normalize([message], MediaSupport(), "m")[0].text
+
+
 async def test_null_stands_for_a_default_unless_it_could_mean_something_else():
     def pack(boxes: list[Box], days: int = 3, note: str | None = "x", by: dict[str, int] = {}):  # noqa: B006
         return [boxes, days, note]

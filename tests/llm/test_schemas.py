@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 from uuid import UUID, uuid4
 
 import pytest
+from hypothesis import example as explicitly
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
@@ -175,6 +176,8 @@ def test_a_strict_form_keeps_its_providers_rules_and_loses_no_value():
                 Draft202012Validator(form).validate(json.loads(to_text(value)))
                 checked[provider] += 1
 
+    for leaf in LEAVES:
+        check = explicitly(leaf)(check)
     check()
     assert min(checked[provider] for provider in checks) >= 10
 

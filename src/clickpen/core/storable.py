@@ -215,7 +215,7 @@ class StorableTypes:
         if not self.knows(cls):
             raise undeclared_error(cls, what, declare_in)
         if cls in _HOLDERS or is_array(cls):
-            for item in _items_of(value):
+            for item in value if cls is list or cls is tuple else _items_of(value):
                 self.require(item, what, declare_in)
         elif isinstance(value, BaseException):
             self.require(error_to_parts(value), what, declare_in)

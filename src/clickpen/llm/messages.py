@@ -16,6 +16,7 @@ DERIVED = {"clickpen.derived": True}
 MAX_ATTACHMENT = 50_000_000  # No provider accepts more bytes than this.
 # `mimetypes` does not know these on every system.
 _MEDIA_TYPES = {".md": "text/markdown", ".webp": "image/webp", ".csv": "text/csv"}
+_MEDIA_TYPES |= dict.fromkeys((".ini", ".jsonl", ".log", ".toml", ".yaml", ".yml"), "text/plain")
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,6 +34,8 @@ EMPTY = "(empty)"  # sent in place of an empty user message, which servers refus
 PDF = ("application/pdf",)
 IMAGE_TYPES = ("image/gif", "image/jpeg", "image/png", "image/webp")
 
+# These go as text to a server that does not take a file of any type.
+_ALSO_TEXT = ("application/sql", "application/xml", "application/yaml")
 _LEGAL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")  # the strictest provider's rule
 _ILLEGAL = re.compile(r"[^A-Za-z0-9_-]")
 _FINITE_ENCODER = json.JSONEncoder(allow_nan=False)
@@ -114,6 +116,8 @@ def _inline_documents(message: M, media: MediaSupport, label: str) -> M:
     attachments: list[Image | Document] = []
     for item in message.attachments:
         is_text = item.media_type.startswith(("text/", "application/json"))
+        if item.media_type in _ALSO_TEXT and media.documents is not None:
+            is_text = True
         if isinstance(item, Document) and item.data and is_text:
             try:
                 text = item.data.decode(json.detect_encoding(item.data))  # It reads a BOM.
