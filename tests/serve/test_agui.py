@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from clickpen import Answer, Budget, Conversation, Retry, Runtime
 from clickpen.llm import Image, ModelUnavailable, User
-from clickpen.serve import Access, agui
+from clickpen.serve import Access, agui, sse
 from clickpen.testing import ScriptedModel
 from tests.serve.served import (
     REFUND,
@@ -226,7 +226,12 @@ async def test_the_reasoning_of_a_failed_attempt_is_taken_back(file):
     assert thread.shown == ["Hi", "Let me see.", "Hello"]
 
 
-async def test_a_turn_looks_the_same_from_a_server_that_holds_no_runs(file, tmp_path):
+@pytest.mark.parametrize("poll", [sse.SUBSCRIBED_POLL, 0.001], ids=["usual", "store read first"])
+async def test_a_turn_looks_the_same_from_a_server_that_holds_no_runs(
+    file, tmp_path, monkeypatch, poll
+):
+    monkeypatch.setattr(sse, "SUBSCRIBED_POLL", poll)
+
     async def turn(app):
         async with serving(app, file) as client:
             await (thread := Thread(client)).turn("Where?")

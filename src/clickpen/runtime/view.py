@@ -40,6 +40,7 @@ from clickpen.store.progress import Position
 from clickpen.store.row_reader import Row, RowReader
 
 FOLLOW_FOR = 5.0  # seconds that a run is still followed after its last waiter has gone
+MAX_REFRESHES = 3  # A refresh has no effect if a poll moves the view on while it reads.
 
 
 class RunView:
@@ -244,6 +245,14 @@ class ViewAddress(Address, Generic[B, V]):
     @property
     def outcome(self) -> Done | Failed | None:
         return self._publisher.outcome
+
+    async def catch_up(self, step: int) -> int:
+        """Give the streams all updates up to a committed step. Return the step that they are at."""
+        for _ in range(MAX_REFRESHES):
+            if self._view.step >= step or self._view.ended or self._backend.closing:
+                break
+            await self._backend.refresh(self._view)
+        return self._view.step
 
     async def call(self, message: object, id: str | None) -> Done | Failed:
         return await self._deliver("call", Cast(message), id)

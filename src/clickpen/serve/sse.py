@@ -1,8 +1,9 @@
 """A run's server-sent events: its committed steps from any point, and the progress between them.
 
 Steps are read only from the store, so none is lost or repeated, whichever process ran it. The run's
-update stream only says when to poll, and where progress belongs among the steps. One task reads for
-all of a run's clients, and a client that falls behind catches up from the store.
+update stream only says when to poll, and where progress belongs among the steps. So a step is not
+published before that stream has reached it. One task reads for all of a run's clients, and a client
+that falls behind catches up from the store.
 
 A client that does not read holds one batch, which is bounded in bytes, and nothing else.
 """
@@ -29,8 +30,10 @@ from clickpen.core.updates import (
     Update,
 )
 from clickpen.runtime.logs import log
+from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Runtime
 from clickpen.runtime.stream import Stream
+from clickpen.runtime.view import ViewAddress
 from clickpen.serve.schemas import jsonable, run_json, step_json
 from clickpen.store import RunInfo, Step, Store, StoreError, Unreadable
 from clickpen.store.codec import compact_json
@@ -107,6 +110,7 @@ class EventStream:
         self._published, self._published_at = 0, time.monotonic()  # a count, and the latest time
         self._status: SseEvent | None = None
         self._updates: deque[Update] = deque()  # from the run's update stream, not yet published
+        self._subscribed: ViewAddress[Any, Any] | None = None  # set while that stream is open
         self._unmatched = 0  # transitions of a published step that the stream has yet to report
         self._ready = asyncio.Event()
         self._on_publish, self._on_update = asyncio.Event(), asyncio.Event()
@@ -181,13 +185,11 @@ class EventStream:
         try:
             if runtime and self._machine and self._info.status not in ENDED:
                 with contextlib.suppress(Unreadable):  # Another process has the run's code.
-                    stream = (await runtime.get(self._info.id)).stream()
-                    listener = asyncio.create_task(self._listen(stream))
+                    listener = await self._subscribe(await runtime.get(self._info.id))
             while await self._poll():
                 self._ready.set()
-                subscribed = listener and not listener.done()
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(SUBSCRIBED_POLL if subscribed else POLL):
+                    async with asyncio.timeout(SUBSCRIBED_POLL if self._subscribed else POLL):
                         await self._relay_until_transition()
         except LookupError:  # The run was deleted. A client learns that when it reconnects.
             pass
@@ -198,12 +200,24 @@ class EventStream:
             if listener:
                 listener.cancel()
 
+    async def _subscribe(self, ref: Ref[Any]) -> asyncio.Task[None]:
+        """Open the update stream, so that its first transition is that of the next step."""
+        assert isinstance(address := ref._address, ViewAddress)
+        first = await address.catch_up(self._step)
+        stream = ref.stream()
+        while self._step < first:
+            for step in await self._read_page(self._reader, self._step, first):
+                self._publish_step(step)
+        self._subscribed = address
+        return asyncio.create_task(self._listen(stream))
+
     async def _listen(self, stream: Stream) -> None:
         with contextlib.suppress(Exception):  # The store records how the run ended.
             async for update in stream:
                 if isinstance(update, Transition | Gap) or type(update) in _TASK_EVENTS:
                     self._updates.append(update)
                     self._on_update.set()
+        self._subscribed = None
         self._on_update.set()
 
     async def _relay_until_transition(self) -> None:
@@ -220,6 +234,8 @@ class EventStream:
         stale, info = len(self._updates), await self._store.run(self._info.id)
         if info.started != self._info.started:
             raise LookupError(f"the run {info.id!r} was deleted")
+        if self._subscribed:
+            await self._subscribed.catch_up(info.step)
         while self._step < info.step:
             steps = await self._read_page(self._reader, self._step, info.step)
             stale -= self._interleave(steps)
