@@ -89,6 +89,7 @@ nav:
       - schedules.md
       - command.md
       - serving.md
+      - ag-ui.md
       - inspector.md
       - observability.md
   - Reference:

@@ -8,7 +8,7 @@ from ag_ui import core as ag
 from pydantic import TypeAdapter
 
 from clickpen import Answer, Budget, Conversation, Retry, Runtime
-from clickpen.llm import Image, ModelUnavailable, User
+from clickpen.llm import Image, ModelError, ModelUnavailable, User
 from clickpen.serve import Access, agui, sse
 from clickpen.testing import ScriptedModel
 from tests.serve.served import (
@@ -17,11 +17,13 @@ from tests.serve.served import (
     chat,
     echo,
     events_of,
+    key,
     listening,
     ok,
     refused,
     serving,
     settled,
+    start,
 )
 from tests.streamer import Thinker, streamer
 
@@ -193,15 +195,108 @@ async def test_tokens_come_as_they_are_made_and_leaving_does_not_end_the_turn(fi
         assert len(ok(await client.post("/runs/a/call", json={"type": "GetChain"}))["reply"]) == 2
 
 
-async def test_pictures_reach_the_model_and_sound_is_refused(file):
+async def test_pictures_reach_the_model(file):
     source = {"type": "data", "value": "AAE=", "mimeType": "image/png"}
     async with serving(Conversation(Answer(model := ScriptedModel("A dot."))), file) as client:
         await Thread(client).turn(
             [{"type": "text", "text": "What?"}, {"type": "image", "source": source}]
         )
         assert list(model.chains[0]) == [User("What?", (Image(b"\0\1", "image/png"),))]
-        sound = Thread(client).body([{"type": "audio", "source": source}])
-        assert "images and documents" in refused(await client.post("/ag-ui", json=sound), 422)
+
+
+@pytest.mark.parametrize(
+    ("kind", "source"),
+    [
+        ("audio", {"type": "data", "value": "AAE=", "mimeType": "audio/wav"}),
+        ("video", {"type": "url", "value": "https://example.com/a.mp4"}),
+        ("image", {"type": "file", "value": "file-123"}),
+        ("image", {"type": "data", "value": "A", "mimeType": "image/png"}),
+        ("document", {"type": "data", "value": "", "mimeType": "text/plain"}),
+    ],
+)
+async def test_the_model_is_told_of_a_part_that_it_cannot_have(file, kind, source):
+    async with serving(chat(echo), file) as client:
+        thread = Thread(client)
+        await thread.turn([{"type": "text", "text": "Hi"}, {"type": kind, "source": source}])
+    assert thread.shown[-1] == f"Hi\n[The {kind} that was attached here cannot be read.]"
+
+
+def asked(chain):
+    return " ".join(message.text for message in chain if isinstance(message, User))
+
+
+async def edit(thread, index, text):
+    thread.messages[index:] = [ag.UserMessage(id=thread.messages[index].id, content=text)]
+    return await thread.turn()
+
+
+async def test_an_edit_replaces_its_message_and_all_that_followed(file):
+    async with serving(chat(*[asked] * 5), file) as client:
+        thread = Thread(client)
+        for text in "Hi", "Paris", "When?":
+            await thread.turn(text)
+        for text in "Rome", "Rome", "Paris":  # The second is a resend, and the third an edit back.
+            await edit(thread, 2, text)
+            assert thread.shown == ["Hi", "Hi", text, f"Hi {text}"]
+        assert len(ok(await client.post("/runs/a/call", json={"type": "GetChain"}))["reply"]) == 4
+
+
+async def test_an_edit_does_not_make_the_model_forget_a_call(file):
+    async with serving(chat(REFUND, "Paid.", asked), file) as client:
+        thread = Thread(client)
+        await thread.turn(resume=resume(await thread.turn("Refund 1"), approved=True))
+        await edit(thread, 0, "Refund 2")
+    assert thread.shown == ["Refund 2", "Refund 1 Refund 2"]
+
+
+async def test_an_edit_after_a_summary_cuts_nothing(file):
+    model = ScriptedModel("One", "Two", "Three", asked)
+    summaries = ScriptedModel(*["Summary"] * 3)
+    machine = Conversation(Answer(model), summarize_at=1, keep=4, model=summaries)
+    async with serving(machine, file) as client:
+        thread = Thread(client)
+        for text in "a", "b", "c":
+            await thread.turn(text)
+        await edit(thread, 2, "B")
+    assert "Summary" in thread.shown[-1] and thread.shown[-1].endswith("b c B")
+
+
+async def test_a_message_that_failed_can_be_edited(file):
+    async with serving(chat(ModelError("no"), asked), file) as client:
+        thread = Thread(client)
+        assert (await thread.turn("bad")).code == "ModelError"
+        await edit(thread, 0, "good")
+    assert thread.shown == ["good", "good"]
+
+
+async def test_a_request_that_an_older_server_took_is_not_run_again(file):
+    async with serving(chat("Once.", "Twice."), file) as client:
+        await start(client)
+        ok(await client.post("/runs/a/call", json={"message": "Hi"}, headers=key("ag-ui u0")))
+        await (thread := Thread(client)).turn("Hi")
+    assert thread.shown == ["Hi", "Once."]
+
+
+async def test_a_resumed_turn_that_fails_is_an_error_without_its_message_too(file):
+    async with serving(chat(REFUND, ModelError("no")), file) as client:
+        thread = Thread(client)
+        end, thread.messages = await thread.turn("Refund"), []
+        assert (await thread.turn(resume=resume(end, approved=True))).code == "ModelError"
+
+
+@pytest.mark.parametrize(("route", "body"), [("cast", {"type": "CancelTurn"}), ("cancel", None)])
+async def test_a_turn_that_is_cancelled_or_stopped_has_not_failed(file, route, body):
+    asking = asyncio.Event()
+
+    async def never(chain):
+        asking.set()
+        await asyncio.Event().wait()
+
+    async with serving(chat(never), file) as client:
+        turn = asyncio.create_task(Thread(client).turn("Hi"))
+        await asking.wait()
+        assert (await client.post(f"/runs/a/{route}", json=body)).is_success
+        assert (await turn).outcome.type == "cancelled"
 
 
 async def test_reasoning_and_progress_are_no_part_of_the_answer(file):

@@ -5,7 +5,7 @@ Each message that a turn takes is answered once, when that turn ends. The chain 
 from the last finished turn, so it is sendable and has passed any guardrail.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import timedelta
 from typing import Any, ClassVar, Literal, get_args
@@ -43,14 +43,22 @@ from clickpen.core.orders import Action, GiveAnswer, ReplyAction
 from clickpen.core.questions import TEXT, Question, UserAnswer, checked_answer
 from clickpen.core.routing import rejection
 from clickpen.core.states import state
+from clickpen.flows.client import (
+    MAX_RECEIPTS,
+    ClientMessage,
+    ClientTools,
+    MessageTaken,
+    before_edit,
+    receipt_for,
+)
 from clickpen.flows.doubts import MAX_DOUBTS, doubts_in
 from clickpen.flows.protocol import AfterModel, BeforeModel, Outcome, Steering, builtin_task
 from clickpen.flows.request import ModelRequest, Requester, SummaryModel
 from clickpen.flows.summary import chain_tokens
-from clickpen.flows.wrapper import as_model, check_flow, gets_text, input_for
+from clickpen.flows.wrapper import as_model, check_flow, gets_text, input_for, memory_types_in
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import UNKNOWN_CAUSE, ChainTooLong, ModelError, ModelUnavailable
-from clickpen.llm.messages import Assistant, Reply, Usage, User
+from clickpen.llm.messages import DERIVED, Assistant, Reply, Usage, User
 from clickpen.llm.model import SUMMARY, SUMMARY_LEAD, Model
 from clickpen.llm.output import represent
 
@@ -92,6 +100,7 @@ class ConversationData:
     usage: Usage = field(default_factory=Usage)
     output: Any = None  # the output of the last successful turn
     taken: tuple[UserMessage, ...] = ()  # the messages that the running turn answers
+    receipts: tuple[MessageTaken, ...] = field(default=(), repr=False, metadata=DERIVED)
 
 
 class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
@@ -103,7 +112,7 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
     accepts: ClassVar[Any] = str | User | CancelTurn | GetChain
     intercepts: ClassVar[Any] = accepts
     answers: ClassVar[Any] = AfterModel | Steering
-    events: ClassVar[Any] = Answered | BeforeModel | AfterModel
+    events: ClassVar[Any] = Answered | BeforeModel | AfterModel | MessageTaken
     raises: ClassVar[Any] = ModelError
     rests = ("idle",)
 
@@ -116,6 +125,7 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
     model: Model | str | None = None
     summary_prompt: str = SUMMARY
     summary_lead: str = SUMMARY_LEAD
+    shared_state: type | None = None
 
     def __post_init__(self) -> None:
         check_flow(self.flow, "a Conversation's flow")
@@ -125,8 +135,16 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
             if value is not None and not value >= 1:
                 raise ValueError(f"{name} is at least 1, not {value}")
         state_timeout(self.idle_timeout)  # This rejects a bad duration before any run starts.
+        if self.shared_state is not None and self.shared_state not in memory_types_in(self.flow):
+            raise TypeError(
+                "shared_state is a class that a tool, prompt or hook of the flow takes as "
+                f"Memory[...], but none takes {self.shared_state!r:.80}"
+            )
         model = _first_model(self.flow) if self.model is None else as_model(self.model)
         object.__setattr__(self, "model", model)
+
+    def extra_types(self) -> Iterable[Any]:
+        return ClientMessage, ClientTools
 
     def init(self, input: Chain | None) -> Next[ConversationData]:
         chain = Chain() if input is None else input
@@ -140,11 +158,12 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
             case Timeout():
                 return self.stop(Outcome(data.output, data.chain, data.usage))
             case _ if incoming := _user_message(event):
+                data, receipt = _with_receipt(_ready_for(event, data), event, starts_turn=True)
                 data = replace(data, asked=data.asked.add(incoming.message), taken=(incoming,))
                 _record_said(incoming)
                 input = input_for(self.flow, data.asked)
                 start = delegate(self.flow, input, key="turn", scope="machine")
-                return goto(self.working, start, data=data)
+                return goto(self.working, *receipt, start, data=data)
             case Call(CancelTurn() as request):
                 return keep(reply(request, False))
             case Cast(CancelTurn()):
@@ -176,7 +195,7 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
             case Cast(CancelTurn()):
                 return goto(self.stopping, cancel("turn"), internal("cancelled"))
             case _ if (incoming := _user_message(event)) and (question := _oldest_question()):
-                return _answer_question(question, incoming, data)
+                return _answer_question(question, incoming, *_with_receipt(data, event))
             case _ if incoming and self.mid_turn == "refuse":
                 busy = Overloaded("a turn is running: send this again when it has ended")
                 return _turn_away(incoming, busy)
@@ -193,7 +212,8 @@ class Conversation(Machine[Chain | None, ConversationData, Outcome[Any], Any]):
                 return goto(self.working, reply(request, messages))
             case _ if incoming := _user_message(event):
                 _record_said(incoming)
-                return keep(data=replace(data, taken=(*data.taken, incoming)))
+                data, receipt = _with_receipt(data, event)
+                return keep(*receipt, data=replace(data, taken=(*data.taken, incoming)))
         return self._otherwise(event, data)
 
     @state(to=["summarizing", "idle"])
@@ -334,7 +354,35 @@ def _user_message(event: Event) -> UserMessage | None:
     message = User(event.message) if isinstance(event.message, str) else event.message
     if not (message.text.strip() or message.attachments):
         return None
+    if isinstance(message, ClientMessage):
+        message = User(message.text, message.attachments)
     return UserMessage(message, event.caller if isinstance(event, Call) else None)
+
+
+def _ready_for(event: Any, data: ConversationData) -> ConversationData:
+    """Apply a front end's edit, tools and state. Any other message has no front end's tools."""
+    message, chain, asked = event.message, data.chain, data.asked
+    memory = tuple(value for value in asked.memory if not isinstance(value, ClientTools))
+    if isinstance(message, ClientMessage):
+        for receipt in data.receipts:
+            if receipt.id == message.id and (earlier := before_edit(asked, receipt)) is not asked:
+                chain = asked = earlier
+        brought = ClientTools(message.tools) if message.tools else None, message.state
+        memory = Chain(memory=memory).with_memory(*(v for v in brought if v is not None)).memory
+    elif len(memory) == len(asked.memory):
+        return data
+    return replace(data, chain=replace(chain, memory=memory), asked=replace(asked, memory=memory))
+
+
+def _with_receipt(
+    data: ConversationData, event: Any, starts_turn: bool = False
+) -> tuple[ConversationData, list[Action]]:
+    """Keep a receipt for a front end's message, and return the action that emits it."""
+    if not isinstance(event.message, ClientMessage):
+        return data, []
+    receipt = receipt_for(event.message, data.asked if starts_turn else None)
+    others = [other for other in data.receipts if other.id != receipt.id]
+    return replace(data, receipts=(*others, receipt)[-MAX_RECEIPTS:]), [emit(receipt)]
 
 
 def _record_said(incoming: UserMessage) -> None:
@@ -348,7 +396,7 @@ def _oldest_question() -> Question | None:
 
 
 def _answer_question(
-    question: Question, incoming: UserMessage, data: ConversationData
+    question: Question, incoming: UserMessage, data: ConversationData, receipt: list[Action]
 ) -> Next[ConversationData]:
     """Take a message as the answer, and then as one that the running turn must reply to."""
     text, files = incoming.message.text, incoming.message.attachments
@@ -357,7 +405,7 @@ def _answer_question(
     except ValueError as error:
         return _turn_away(incoming, error)
     answer = GiveAnswer(question.id, UserAnswer(value, attachments=files))
-    return keep(answer, data=replace(data, taken=(*data.taken, incoming)))
+    return keep(*receipt, answer, data=replace(data, taken=(*data.taken, incoming)))
 
 
 def _turn_away(incoming: UserMessage, error: Exception) -> Next[ConversationData]:

@@ -30,6 +30,7 @@ from clickpen.core.storable import descendants
 from clickpen.core.typecheck import alternatives, format_type, reply_type
 from clickpen.core.updates import Emitted, Retrying, Transition
 from clickpen.flows.answer import Answer
+from clickpen.flows.client import ClientMessage
 from clickpen.flows.react import ReAct
 from clickpen.functions import as_data
 from clickpen.llm.chain import Chain
@@ -145,7 +146,8 @@ def _message_types(machine: AnyMachine) -> Iterator[tuple[str, Any]]:
         elif hint not in get_args(Event):
             classes = [hint, *descendants(hint)] if hint in storable.named else [hint]
             for cls in classes:
-                if storable.knows(cls) or len(classes) == 1:
+                is_for_agui = cls is ClientMessage  # Only that route checks its tools and state.
+                if (storable.knows(cls) or len(classes) == 1) and not is_for_agui:
                     yield format_type(cls), cls
 
 

@@ -202,7 +202,8 @@ class EventStream:
 
     async def _subscribe(self, ref: Ref[Any]) -> asyncio.Task[None]:
         """Open the update stream, so that its first transition is that of the next step."""
-        assert isinstance(address := ref._address, ViewAddress)
+        address = ref._address
+        assert isinstance(address, ViewAddress)
         first = await address.catch_up(self._step)
         stream = ref.stream()
         while self._step < first:

@@ -127,6 +127,10 @@ class ChainRecord(NamedTuple):
     messages: list[Json]
     node: Json
 
+    @property
+    def memory(self) -> Json:
+        return fields_in(self.node).get("memory", [])
+
     def called_tools(self) -> set[str]:
         return {fields_in(call)["name"] for call in _find_tagged(("@ToolCall",), (self.messages,))}
 

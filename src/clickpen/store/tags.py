@@ -35,6 +35,7 @@ RELEASED = {
     "flows.answer": "Asking",
     "flows.budget": "BudgetExceeded Meter",
     "flows.classifiers": "ByExamples ByLength",
+    "flows.client": "ClientMessage ClientToolSpec ClientTools MessageTaken",
     "flows.conversation": "Answered CancelTurn GetChain Said Talk",
     "flows.guardrail": "Block Blocked Guarding Rewrite SendBack",
     "flows.notify": "Notice",
