@@ -131,6 +131,11 @@ def refund(order: int) -> str:
 
 
 REFUND = calls(("refund", {"order": 1}))
+PAINT = {  # a tool of a front end
+    "name": "paint",
+    "description": "Change the page's colour.",
+    "parameters": {"type": "object", "properties": {"colour": {"type": "string"}}},
+}
 
 
 def echo(chain):

@@ -13,7 +13,7 @@ import pytest
 from clickpen import Conversation, Memory, ReAct, ToolReturn
 from clickpen.serve import agui
 from clickpen.testing import ScriptedModel, calls
-from tests.serve.served import REFUND, chat, echo, listening, ok
+from tests.serve.served import PAINT, REFUND, chat, echo, listening, ok
 from tests.streamer import streamer
 
 pytestmark = pytest.mark.real_time
@@ -119,6 +119,20 @@ async def test_it_takes_a_cancelled_turn_as_cancelled(file):
         ):
             await asyncio.sleep(0.01)
         assert (await turn)["outcome"] == {"type": "cancelled"}
+
+
+async def test_it_runs_its_own_tool_beside_one_that_needs_approval(file):
+    both = calls(("paint", {"colour": "red"}), ("refund", {"order": 1}))
+    machine = chat(both, lambda chain: f"{chain[-2].text}, {chain[-1].text}")
+    async with front_end(machine, file) as page:
+        (waiting,) = (await page.run("Go", tools=[PAINT]))["outcome"]["interrupts"]
+        approve = {"interruptId": waiting["id"], "status": "resolved"}
+        end = await page.run(tools=[PAINT], resume=[approve | {"payload": {"approved": True}}])
+        (id,) = end["outcome"]["pendingToolCallIds"]
+        assert page.messages[1]["toolCalls"][0]["function"]["arguments"] == both.calls[0].arguments
+        result = {"id": "t", "role": "tool", "toolCallId": id, "content": "painted"}
+        await page.run(add=[result], tools=[PAINT])
+    assert page.shown == ["Go", "paint", "refund", "painted", "paid 1", "painted, paid 1"]
 
 
 @dataclass(frozen=True)

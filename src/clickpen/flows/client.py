@@ -8,6 +8,7 @@ agent inside it and survive a restart.
 import json
 import zlib
 from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
 from typing import Any
 
 from clickpen.flows.question_tools import AnswerType
@@ -93,6 +94,9 @@ class ClientTool(Tool):
 
     def validate(self, arguments: Any) -> dict[str, Any]:
         return dict(json.loads(arguments) if isinstance(arguments, str) else arguments)
+
+
+client_tool = lru_cache(maxsize=1024)(ClientTool)
 
 
 def _in_the_front_end() -> None:

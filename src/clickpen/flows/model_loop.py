@@ -175,10 +175,13 @@ class ModelLoop(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
         self, chain: Chain, with_tools: bool, budget: Literal["dollars"] | None = None
     ) -> Reply:
         """Send one request, and publish its text as it arrives."""
-        model, toolset, output = as_model(self.model), self._toolset, self.typed_output()
+        model, output = as_model(self.model), self.typed_output()
+        toolset = self._toolset.with_client_tools(chain.memory)
         tools = toolset.all if with_tools else ()
         if with_tools and toolset.changing:
             tools = await toolset.changing.offered()
+        if with_tools and toolset.of_client:
+            tools += tuple(toolset.of_client.values())
         typed = output is not str and with_tools and self._direct
         try:
             if not (self._requester.hooks or toolset.hides_some or typed):
@@ -202,6 +205,9 @@ class ModelLoop(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
         """Send one request for a summary. Its text is not published."""
         request = ModelRequest(chain, (), as_model(self.model), purpose="summary")
         return await self._requester.send(request, self.context, None, priced=bool(budget))
+
+    def _toolset_in(self, turn: Turn) -> Toolset:
+        return self._toolset.with_client_tools(turn.chain.memory)
 
     def _skips(self, request: Request[Any]) -> bool:
         return self._direct and skip_consult(request)
@@ -276,7 +282,7 @@ class ModelLoop(Machine[str | Chain, Turn, Outcome[T], Any], Generic[T]):
                 chain = chain.with_system(response.system or None)
             if with_tools and response.sent:
                 names = response.sent.tools
-                offered = None if self._toolset.runnable.keys() <= set(names) else names
+                offered = None if self._toolset_in(turn).runnable.keys() <= set(names) else names
             typed, response = response.typed, plain(response)
         cut_offs = state.cut_offs
         if with_tools:

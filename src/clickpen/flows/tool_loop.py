@@ -172,9 +172,8 @@ class ToolLoop(ModelLoop[T], Generic[T]):
                 after = turn.decided(id, decision, self._shown(turn.pending[id]))
                 return keep(*_new_results(turn, after), internal(), data=after)
             case Timeout(name=None):
-                late = [
-                    id for id in turn.held if turn.pending[id].name not in self._toolset.questions
-                ]
+                questions = self._toolset_in(turn).questions
+                late = [id for id in turn.held if turn.pending[id].name not in questions]
                 after = turn.not_run(dict.fromkeys(late, "nobody approved it in time."))
                 return keep(*_new_results(turn, after), *map(cancel, late), internal(), data=after)
             case Internal() if not turn.held:
@@ -238,7 +237,7 @@ class ToolLoop(ModelLoop[T], Generic[T]):
         `in_doubt` has the arguments of this tool's earlier calls whose outcome is unknown.
         `approved` is True if a person has edited and approved the call.
         """
-        tool = self._tools[call.name]
+        tool = self._toolset.with_client_tools(memory).runnable[call.name]
         try:
             tool.validate(call.arguments)
         except Exception as error:
@@ -268,10 +267,11 @@ class ToolLoop(ModelLoop[T], Generic[T]):
         self, call: ToolCall, answer: User, memory: tuple[Any, ...] = ()
     ) -> ToolResult | str:
         """Return the user's answer to a question as its call's result, or why it is not valid."""
-        if call.name not in self._tools:  # A deploy has removed it.
+        tools = self._toolset.with_client_tools(memory).runnable
+        if call.name not in tools:  # A deploy has removed it.
             return await self.run_tool(call, memory)
         try:
-            text = self._tools[call.name]._answer.read(answer.text)
+            text = tools[call.name]._answer.read(answer.text)
         except ValueError as error:
             return str(error)
         result = ToolResult(call.id, text, False, answer.attachments, "done")
@@ -291,11 +291,12 @@ class ToolLoop(ModelLoop[T], Generic[T]):
     def _missing_tools(self, turn: Turn) -> dict[str, str]:
         """Return the tool's name by call id, for each stored call whose tool this code lacks."""
         calls = *turn.pending.values(), *turn.allowed, *turn.running
-        return {call.id: call.name for call in calls if call.name not in self._tools}
+        tools = self._toolset_in(turn).runnable
+        return {call.id: call.name for call in calls if call.name not in tools}
 
     def _check_calls(self, turn: Turn, actions: list[Action]) -> Turn:
         """Add the actions that check each pending call, and allow the calls that need none."""
-        toolset, free = self._toolset, []
+        toolset, free = self._toolset_in(turn), []
         if guards := _guard_names():
             if turn.allowed and _has_new_guard(turn):
                 turn = turn._checking_again()
@@ -316,15 +317,18 @@ class ToolLoop(ModelLoop[T], Generic[T]):
 
     def _ask_person(self, call: ToolCall, turn: Turn) -> list[Action]:
         """Return the actions that ask for a call's approval, or put its question."""
-        if call.name not in self._toolset.questions:
+        if call.name not in (toolset := self._toolset_in(turn)).questions:
             return [approval(call.name, self._shown(call), why=turn.held[call.id], key=call.id)]
         if (step := current_step()).blueprint.enforcer:
-            candidate = step.blueprint.enforcer.candidate(step, call, self._tools[call.name])
+            candidate = step.blueprint.enforcer.candidate(step, call, toolset.runnable[call.name])
             step.blueprint.enforcer.start(step, step.flow, candidate, turn.chain)
-        return [emit(call), *self._put_question(call, "")]
+        return [emit(call), *self._put_question(call, turn, "")]
 
-    def _put_question(self, call: ToolCall, why: str) -> list[Action]:
-        tool, arguments = self._tools[call.name], call.args
+    def _put_question(self, call: ToolCall, turn: Turn, why: str) -> list[Action]:
+        toolset = self._toolset_in(turn)
+        tool, arguments = toolset.runnable[call.name], call.args
+        if call.name in toolset.of_client:
+            arguments = {"question": f"{call.name} {call.arguments}"}
         schema = tool._answer.schema
         if "choices" in arguments:
             schema = schema | {"enum": list(dict.fromkeys(arguments["choices"]))}
@@ -345,7 +349,7 @@ class ToolLoop(ModelLoop[T], Generic[T]):
                 args: tuple[Any, ...] = call, message, *memory
                 return keep(stop_timer, task(self.read_answer, *args, key=call.id, idempotent=True))
             case Done(str(problem)):
-                return keep(*self._put_question(call, problem))
+                return keep(*self._put_question(call, turn, problem))
             case Done(ToolResult() as result):
                 pass
             case Failed(error):
@@ -397,15 +401,14 @@ class ToolLoop(ModelLoop[T], Generic[T]):
 
     def _memory_argument(self, turn: Turn) -> tuple[Any, ...]:
         """Return the last argument of a task. It has none in an agent that uses no memory."""
-        return (turn.chain.memory,) if self._toolset.memory_types else ()
+        toolset = self._toolset_in(turn)
+        return (turn.chain.memory,) if toolset.memory_types or toolset.of_client else ()
 
     def _screening(self, turn: Turn, id: str) -> Action | None:
         """Return the task that screens a pending call, unless the call cannot need approval."""
         call = turn.pending[id]
-        in_doubt = turn.in_doubt(call.name)
-        if not (
-            self._tools[call.name].approval or in_doubt or call.name in self._toolset.questions
-        ):
+        in_doubt, toolset = turn.in_doubt(call.name), self._toolset_in(turn)
+        if not (toolset.runnable[call.name].approval or in_doubt or call.name in toolset.questions):
             return None
         if call in turn.request_state.cleared:  # No new guard has changed it.
             return None
@@ -421,7 +424,7 @@ class ToolLoop(ModelLoop[T], Generic[T]):
         if not turn.held and turn.allowed and _has_new_guard(turn):
             return keep(*actions, _CHECK_CALLS, data=turn)
         if (step := current_step()).blueprint.enforcer:
-            cleared = step.blueprint.enforcer.clear(step, turn, self._tools)
+            cleared = step.blueprint.enforcer.clear(step, turn, self._toolset_in(turn).runnable)
             if not isinstance(cleared, Turn):  # The guardrail that is told will drop this flow.
                 return keep(*actions, consult(cleared), data=turn)
             turn, actions = cleared, [*actions, *_new_results(turn, cleared)]

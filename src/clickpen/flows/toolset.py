@@ -5,7 +5,9 @@ Every result passes the `after_tool` hooks before it is cut to length, traced or
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Awaitable, Callable, Container, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -14,6 +16,7 @@ from clickpen import tracing
 from clickpen.core.errors import Crashed, OutcomeUnknown, Raised
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.flows.changing_tools import ChangingTools, source_of
+from clickpen.flows.client import ClientTools, client_tool
 from clickpen.flows.doubts import NOT_RUN
 from clickpen.flows.flow_tool import FlowTool
 from clickpen.flows.question_tools import DIALOGUE, ToolDialogue
@@ -84,6 +87,21 @@ class Toolset:
         self.injectors: list[Tool | Injector] = [*self.all, *self.hooks, *readers]
         self.memory_types = {cls: None for user in self.injectors for cls in user.memory_types}
         self._max_result = max_result
+        self.of_client: dict[str, Tool] = {}
+
+    def with_client_tools(self, memory: tuple[Any, ...]) -> Toolset:
+        """Return these tools with those of a front end, if a chain's memory has any."""
+        for value in memory:
+            if type(value) is ClientTools:
+                taken = {*self.runnable, *(tool.name for tool in self.all)}
+                wider = copy(self)
+                wider.of_client = {
+                    s.name: client_tool(s) for s in value.specs if s.name not in taken
+                }
+                wider.runnable = ChainMap(wider.of_client, self.runnable)  # type: ignore[arg-type]
+                wider.questions = self.questions | wider.of_client.keys()
+                return wider
+        return self
 
     @property
     def idempotent(self) -> set[str]:
