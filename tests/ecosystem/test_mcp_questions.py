@@ -10,6 +10,7 @@ from dataclasses import replace
 import pytest
 from mcp import MCPError, types
 from mcp.server.mcpserver import Context
+from pydantic import BaseModel
 
 from clickpen import Budget, Conversation, Guardrail, Question, ReAct, Runtime, run, tool
 from clickpen.core.questions import UserAnswer
@@ -336,3 +337,19 @@ def test_a_small_form_needs_no_json(fields, text, schema, value, content):
     plain = _plain(types.ElicitRequestFormParams(message="Well?", requested_schema=form))
     assert _question(plain) == (text, schema)
     assert _response(plain, UserAnswer(value)) == {"action": "accept", "content": content}
+
+
+async def test_a_tool_that_calls_elicit_needs_the_earlier_protocol(http_office, caplog):
+    class Seats(BaseModel):
+        seats: int
+
+    @http_office.tool()
+    async def train(ctx: Context) -> str:
+        return f"{(await ctx.elicit('How many?', Seats)).data.seats} seats"
+
+    async with MCPTools(http_office.url, elicitation=True) as tools:
+        (result,) = await told(tools, ("train", {}))
+    assert result.error and "legacy_protocol=True" in caplog.text
+    async with MCPTools(http_office.url, elicitation=True, legacy_protocol=True) as tools:
+        (result,) = await told(tools, ("train", {}), answer=lambda question: 2)
+    assert result.text == "2 seats"

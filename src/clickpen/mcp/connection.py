@@ -97,10 +97,11 @@ class MCPConnection:
         hold: float | None,
         on_tools: Callable[[list[types.Tool]], None],
         relists_after_calls: bool,
+        legacy_protocol: bool,
     ) -> None:
         self.transport, self._timeout = transport, timeout
         self._hold, self._on_tools = hold, on_tools
-        self._relists_after_calls = relists_after_calls
+        self._relists_after_calls, self._legacy_protocol = relists_after_calls, legacy_protocol
         self._is_stdio = isinstance(transport, StdioTransport)
         self._server = f"the MCP server {transport.label}"
         self.pid = os.getpid()  # A forked child lacks the thread, and must not stop the server.
@@ -198,7 +199,12 @@ class MCPConnection:
             self.note_change()  # The server may have been replaced by another version.
         takes_questions = self._hold is not None
         session = ServerSession(
-            self.transport, self._timeout, user, takes_questions, self.note_change
+            self.transport,
+            self._timeout,
+            user,
+            takes_questions,
+            self.note_change,
+            self._legacy_protocol,
         )
 
         def forget(_: object) -> None:
@@ -397,6 +403,9 @@ class MCPConnection:
         try:
             return await send()
         except MCPError as error:
+            if "'elicitation/create'" in str(error) and not self._legacy_protocol:
+                advice = "give MCPTools elicitation=True and legacy_protocol=True"
+                log.warning("%s asks as servers did before 2026: %s", self._server, advice)
             if error.code != types.HEADER_MISMATCH:
                 raise
         await self._read_pages(client)  # A listing tells the SDK which arguments go in headers.

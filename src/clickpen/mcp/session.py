@@ -66,6 +66,7 @@ class ServerSession:
         user: Credentials | None,
         takes_questions: bool,
         on_change: Callable[[], None],
+        legacy_protocol: bool,
     ) -> None:
         self.client: Client | None = None
         self.failure = "the connection was closed"  # the reason to report if `client` is None
@@ -77,6 +78,7 @@ class ServerSession:
         self.connect_finished = asyncio.Event()
         self._transport, self._user, self._on_change = transport, user, on_change
         self._takes_questions = takes_questions
+        self._options: dict[str, Any] = {"mode": "legacy"} if legacy_protocol else {}
         self._cancel_scope, self._ending = anyio.CancelScope(), asyncio.Event()
         # The empty context keeps later requests out of the first caller's trace.
         self.task = asyncio.create_task(self._run(timeout), context=contextvars.Context())
@@ -103,6 +105,7 @@ class ServerSession:
                         cache=None,
                         validate_tool_results=False,  # A call that ran must not look failed.
                         elicitation_callback=self._ask if self._takes_questions else None,
+                        **self._options,
                     ) as client,
                     anyio.create_task_group() as group,
                 ):

@@ -61,6 +61,7 @@ class MCPTools:
             auth for a run's calls. `headers` and `auth` then serve only to list the tools.
         elicitation: True lets the server ask the user questions. A duration is their deadline.
         new_tools: True gives agents the tools that the server adds later.
+        legacy_protocol: True speaks the protocol of 2025 even to a server that offers a later one.
         timeout: The limit for connecting and for listing the tools. The agent limits each call.
     """
 
@@ -81,6 +82,7 @@ class MCPTools:
         per_user: Callable[..., Any] | None = None,
         elicitation: bool | Duration = False,
         new_tools: bool = False,
+        legacy_protocol: bool = False,
     ) -> None:
         self._tool_options: dict[str, Any] = {
             "only": only,
@@ -104,6 +106,7 @@ class MCPTools:
         self._deadline = 0 if isinstance(elicitation, bool) else seconds(elicitation)
         self._asks, self._takes_new = elicitation is not False, new_tools
         self._prefix, self._timeout = prefix, seconds(timeout)
+        self._legacy_protocol = legacy_protocol
         self._tools: dict[str, Tool] | None = None  # by the server's names; replaced, never changed
         self._seen: dict[str, Tool] = {}  # the last version of each tool that it has ever had
         self._first_names: set[str] = set()
@@ -171,7 +174,12 @@ class MCPTools:
             if self._is_closed or self._connection is None or self._connection.pid != os.getpid():
                 hold = (self._deadline or HELD_TIMEOUT) + HOLD_MARGIN if self._asks else None
                 self._connection = MCPConnection(
-                    self._transport, self._timeout, hold, self._update_tools, self._takes_new
+                    self._transport,
+                    self._timeout,
+                    hold,
+                    self._update_tools,
+                    self._takes_new,
+                    self._legacy_protocol,
                 )
                 self._is_closed = False
             return self._connection
