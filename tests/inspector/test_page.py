@@ -1,113 +1,27 @@
 """The page in Chromium. No test here is async: Playwright's own loop runs in this thread."""
 
 import asyncio
-import contextlib
 import enum
-import os
 import re
-import shutil
 import signal
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx2
 import pytest
-import uvicorn
-from fastapi import FastAPI
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from benchmarks import inspector as benchmark
 from clickpen import Conversation, ReAct, Table, Team, tool
 from clickpen.flows import question_tool
 from clickpen.llm import Assistant, Price, Reply, ToolResult, Usage, stream_reasoning
-from clickpen.serve import create_app
 from clickpen.testing import ScriptedModel, calls
 from tests.cli.command import posix, started
+from tests.inspector.browsing import HOSTILE, address, at_step, button, lit, say, start
 from tests.serve.served import TOKEN, Till, add, chat, echo, ok
 from tests.stores import sql
 
 HERE = Path(__file__).parent
-HOSTILE = '</text></textarea><img src=x onerror="window.hit=1"><script>window.hit=1</script>'
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def page(browser):
-    """Any exception, or any breach of the page's policy, fails the test."""
-    faults = []
-    with browser.new_context(viewport={"width": 1400, "height": 900}) as context:
-        page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda said: "Failed to load" in said.text or faults.append(said.text))
-        yield page
-    assert faults == []
-
-
-@pytest.fixture
-def serve(tmp_path, page):
-    """Mounts an app under /agents, in a thread, and gives a client."""
-
-    def serve(machines, **options):
-        agents = create_app(machines, store=tmp_path / "runs.db", grace=0, **options)
-        app = FastAPI(lifespan=agents.lifespan)
-        app.mount("/agents", agents)
-        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        config = uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=5)
-        server = uvicorn.Server(config)
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        stack.callback(thread.join)
-        stack.callback(setattr, server, "should_exit", True)
-        stack.callback(page.close)
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/agents/"
-        return stack.enter_context(httpx2.Client(base_url=url, verify=False, timeout=30))
-
-    with contextlib.ExitStack() as stack:
-        yield serve
-
-
-def address(process):
-    line = process.stderr.readline()
-    found = re.search(r"http://\S+", line)
-    assert found, line
-    return found[0]
-
-
-def start(client, id, *messages, **body):
-    ok(client.post("runs", json={"id": id, **body}), 201)
-    for message in messages:
-        ok(client.post(f"runs/{id}/cast", json={"message": message}), 202)
-    return ok(client.get(f"runs/{id}", params={"wait": 30}))
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def say(page, text):
-    page.get_by_label("Message", exact=True).fill(text)
-    page.keyboard.press("Enter")
-
-
-def lit(page):
-    return page.locator(".state[aria-current] > text")
-
-
-def at_step(page, number):
-    expect(page.locator("#step")).to_have_attribute("data-number", str(number))
-    expect(page.locator("#timeline [aria-selected=true] .number")).to_have_text(str(number))
 
 
 @posix
