@@ -26,6 +26,9 @@ from clickpen.core.updates import (
     Update,
 )
 from clickpen.executor import DaemonThreadExecutor
+from clickpen.flows.orchestrate import Subtask
+from clickpen.flows.reflect import Critique
+from clickpen.flows.router import Route
 from clickpen.flows.team import Speaker
 from clickpen.llm.messages import ToolCall, ToolResult
 from clickpen.llm.text import escape_controls, with_labels
@@ -199,9 +202,8 @@ class Display:
             case Emitted(ToolResult(_, text, error, files), path):
                 text = with_labels(text, files)
                 self._print(f"{'!' if error else '<'} {text}", "red" if error else "green", path)
-            case Emitted(Speaker(name, after), path):
-                does = f"takes over from {after}" if after else "is speaking"
-                self._print(f"* {name} {does}", "magenta", path)
+            case Emitted(Speaker() | Route() | Critique() | Subtask() as event, path):
+                self._print(f"* {event}", "magenta", path)
             case UserAnswer(by=by, declined=declined):
                 verdict = "declined" if declined else "answered"
                 self._print(f"= {verdict} by {by or 'a person'}", "yellow")

@@ -135,6 +135,10 @@ class Restarting:
     error: Exception | None
     wait: float
 
+    def __str__(self) -> str:
+        ended = f"failed with {format_error(self.error)}" if self.error else "has ended"
+        return f"{self.name} {ended}, and restarts in {self.wait:g} s"
+
 
 class TooManyRestarts(Failure):
     """A supervisor gave up, and has stopped all its children."""

@@ -59,6 +59,9 @@ class MessageTaken:
     position: int | None = None
     checksum: int = 0
 
+    def __str__(self) -> str:
+        return f"took {'an edit of ' if self.version else ''}the message {self.id}"
+
 
 def receipt_for(message: ClientMessage, before: Chain | None = None) -> MessageTaken:
     place = () if before is None else (len(before), _checksum(before))

@@ -86,6 +86,9 @@ class Answered:
     output: Any = None
     error: Exception | None = None
 
+    def __str__(self) -> str:
+        return f"not answered: {format_error(self.error)}" if self.error else "answered"
+
 
 @dataclass(frozen=True)
 class UserMessage:

@@ -35,6 +35,9 @@ class Subtask:
     text: str
     depth: int
 
+    def __str__(self) -> str:
+        return f"subtask: {self.text}"
+
 
 @dataclass(frozen=True)
 class SubtaskInput:

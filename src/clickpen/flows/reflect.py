@@ -28,6 +28,12 @@ class Critique:
     feedback: str
     accepted: bool
 
+    def __str__(self) -> str:
+        verdict = "accepts the draft" if self.accepted else "sends the draft back"
+        return (
+            f"the critic {verdict}: {self.feedback}" if self.feedback else f"the critic {verdict}"
+        )
+
 
 class NotAccepted(LimitReached):
     """The last draft, which ends `chain`, was not accepted either."""

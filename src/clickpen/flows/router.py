@@ -38,6 +38,9 @@ class Route:
 
     name: str
 
+    def __str__(self) -> str:
+        return f"routed to {self.name}"
+
 
 @dataclass(frozen=True)
 class RouterData(Outcome[Any]):

@@ -44,6 +44,10 @@ class Speaker:
     name: str
     after: str | None = None
 
+    def __str__(self) -> str:
+        does = f"takes over from {self.after}" if self.after else "is speaking"
+        return f"{self.name} {does}"
+
 
 @dataclass(frozen=True)
 class TeamMemory:
