@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from clickpen.core.approvals import Approval
 from clickpen.core.events import Call, Done
@@ -13,12 +13,10 @@ from clickpen.core.record import Verdict
 from clickpen.core.signals import Decide, Expired, Finished
 from clickpen.core.snapshot import PendingWork, Task, Timer
 from clickpen.core.updates import Emitted
-from clickpen.flows.conversation import Answered
 from clickpen.llm.messages import (
     Assistant,
     Document,
     Image,
-    Message,
     Reply,
     ToolCall,
     ToolResult,
@@ -26,6 +24,7 @@ from clickpen.llm.messages import (
     User,
 )
 from clickpen.serve.inspector import timeline
+from clickpen.serve.inspector.chain_view import chain_pane
 from clickpen.serve.inspector.diagram import BoxBuilder, Chart, FlowInstance, lay_out
 from clickpen.serve.inspector.stats import RunStats
 from clickpen.serve.inspector.timeline import AppliedStep, FlowNode, FlowTree, truncate
@@ -35,13 +34,11 @@ from clickpen.store.records import Json, fields_in, format_value, stored_state, 
 from clickpen.store.row_reader import Row
 from clickpen.store.tags import class_name
 
-MAX_ITEMS, MAX_CHAINS = 200, 50  # in each list, and in the list of chains
-MAX_VALUE, MAX_MESSAGE = 10_000, 100_000  # characters
+MAX_ITEMS = 200  # in each list
+MAX_VALUE = 10_000  # characters
 
 # A diff shows these whole.
 _ATOMIC = (Usage, Reply, ToolCall, ToolResult, User, Assistant, Image, Document)
-
-_RECEIVED = "As the model received it"
 
 Change = tuple[str, str | None, str | None]  # path, value before, value after; None is absent
 
@@ -65,12 +62,7 @@ class StepView:
             after = timeline.flow_tree(reader)
             updates = (u.value for u in step.record.updates if isinstance(u, records.UpdateRecord))
             emitted = [reader.expand(e.value) for node in updates if (e := view_as(Emitted, node))]
-            answers = [answer for node in emitted if (answer := view_as(Answered, node))]
-            chains = list(islice(_chains(after, step, self.may_have_hooks), MAX_CHAINS))
             root = after[()].snapshot
-            if answers:  # Show the kept chain first, because the last reply may be a critic's.
-                chains.sort(key=lambda chain: chain.sent)
-            index = self.chain_index if self.chain_index < len(chains) else 0
             succeeded = records.is_a(root.outcome, Done)
             details = {
                 "event": step.stored_signal and _format(_user_event(step)),
@@ -81,11 +73,10 @@ class StepView:
                 "data": _capped(map(self._data, after.values())),
                 "ended": root.outcome is not None,
                 "outcome": _format(records.output_of(root.result)) if succeeded else None,
-                # The chain does not show why a conversation has no answer.
-                "refusal": next((_format(a.error) for a in answers if a.error), None),
-                "chains": [chain.title for chain in chains],
-                "chain": chains[index].to_json(self.max_messages) if chains else None,
             }
+            details |= chain_pane(
+                after, step, emitted, self.chain_index, self.max_messages, self.may_have_hooks
+            )
         roots = [FlowInstance("", tree[()], tree is after) for tree in (after, before) if tree]
         box = BoxBuilder(self._chart, step.transitions, self.expanded).build("", roots)
         return timeline.timeline_entry(step) | details | {"diagram": lay_out(box, self.aspect)}
@@ -187,78 +178,6 @@ def _format(value: Json) -> str:
 def _capped(items: Iterable[Any]) -> dict[str, Any]:
     first = list(islice(items, MAX_ITEMS + 1))
     return {"items": first[:MAX_ITEMS], "more": len(first) > MAX_ITEMS}
-
-
-class ChainView(NamedTuple):
-    title: str
-    chain: records.ChainRecord
-    sent: bool = False
-    reply: Json = None
-    facts: tuple[str, ...] = ()  # the request's model, tools and settings, if they are recorded
-
-    def to_json(self, max_messages: int) -> dict[str, Any]:
-        return {
-            "system": self.chain.system and _message_text(self.chain.system),
-            "opening": _message_text(self.chain.opening),
-            "earlier": max(0, len(self.chain.messages) - max_messages),
-            "messages": list(map(_message_json, self.chain.messages[-max_messages:])),
-            "sent": self.sent,
-            "facts": list(map(truncate, self.facts[:MAX_ITEMS])),
-            "reply": self.reply and _message_json(self.reply),
-        }
-
-
-def _chains(flows: FlowTree, step: AppliedStep, hooks: bool) -> Iterator[ChainView]:
-    """Yield the chain of a task that just finished, then of pending tasks, then the kept chains."""
-    if isinstance(step.signal, Finished) and isinstance(step.work, Task):
-        replies = records.find_all(Reply, step.stored_signal)
-        reply = fields_in(replies[0])["message"] if replies else None
-        if request := records.sent_request(step.stored_signal):
-            yield ChainView(_RECEIVED, request.chain, True, reply, tuple(request.facts()))
-            yield from _task_chain(step.work, None, True)
-        else:
-            yield from _task_chain(step.work, reply, hooks)
-    for flow in flows.values():
-        for work in flow.frame.work:
-            if isinstance(work, Task):
-                yield from _task_chain(work, None, hooks, flow.key)
-    for via, flow in flows.items():
-        if (flow.key or not via) and (chain := flow.snapshot.main_chain):
-            yield ChainView(f"Kept by {flow.key or 'the run'}", chain)
-
-
-def _task_chain(task: Task, reply: Json, hooks: bool, key: str = "") -> Iterator[ChainView]:
-    for chain in records.chains_in(*task.args)[:1]:
-        name = timeline.work_name(task)
-        title = _RECEIVED if reply else f"As given to {name}"
-        if not reply and name in (timeline.MODEL_TASK, timeline.SUMMARY_TASK):
-            # Only the reply records how a hook has changed the request.
-            title = "Before any hooks" if hooks else _RECEIVED
-        yield ChainView(f"{title} ({key})" if key else title, chain, True, reply)
-
-
-def _message_json(node: Json) -> dict[str, Any]:
-    message: Message = records.view(Message, node)
-    body: dict[str, Any] = {"text": _message_text(message.text), "calls": [], "extras": []}
-    for file in () if isinstance(message, Assistant) else message.attachments:
-        name = file.name or file.url or file.media_type
-        body["extras"].append(truncate(f"{type(file).__name__.lower()} {name}"))
-    match message:
-        case ToolResult(call_id, error=error):
-            return body | {"role": "error" if error else "result", "id": call_id}
-        case User(note=note):
-            return body | {"role": "note" if note else "user"}
-        case Assistant(_, calls, native):
-            body["calls"] = [asdict(c) | {"arguments": _message_text(c.arguments)} for c in calls]
-            if native:
-                body["extras"].append(f"blocks that only {native.provider} reads")
-            return body | {"role": "assistant"}
-
-
-def _message_text(text: str) -> str:
-    if len(text) <= MAX_MESSAGE:
-        return text
-    return f"{text[:MAX_MESSAGE]}\n[the page shows {MAX_MESSAGE:,} of {len(text):,} characters]"
 
 
 def diff(old: Json, new: Json, path: str = "") -> Iterator[Change]:
