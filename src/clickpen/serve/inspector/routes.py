@@ -5,7 +5,6 @@ Every route requires `may_inspect`, and looks up runs only through the `RequestC
 
 import asyncio
 import json
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from enum import Enum
@@ -22,25 +21,23 @@ from clickpen.core.machine import AnyMachine
 from clickpen.core.questions import TEXT, Question, choice_label
 from clickpen.flows.answer import Answer
 from clickpen.flows.model_loop import ModelLoop
-from clickpen.serve.auth import id_prefix
 from clickpen.serve.context import Ctx, no_machine
-from clickpen.serve.errors import ApiError, redact, redacted_line
+from clickpen.serve.errors import ApiError, redact
+from clickpen.serve.inspector import run_list
 from clickpen.serve.inspector.diagram import Chart, declared_chart
 from clickpen.serve.inspector.stats import RunStats
 from clickpen.serve.inspector.step_view import StepView
 from clickpen.serve.inspector.timeline import Bookmarks, apply_step, timeline_entry, truncate
-from clickpen.serve.routes import MAX_STEP, Key, Offset, Send
+from clickpen.serve.routes import MAX_STEP, Key, Send
 from clickpen.serve.schemas import JsonResponse, ServedMachine, jsonable
 from clickpen.store import RunInfo, Store
 from clickpen.store.codec import codec_of
 from clickpen.store.inbox import ENDED
-from clickpen.store.listing import RunQuery
 from clickpen.testing.explorer.samples import samples
 from clickpen.testing.explorer.scenario import names_used_by
 
-PAGE_SIZE = 100  # runs or steps
+PAGE_SIZE = 100  # steps, approvals or messages
 MAX_MESSAGES = 10**6  # of a chain
-MAX_STATE_FILTERS = 200
 MAX_CACHED_STATS = 64
 
 _CSP = (
@@ -180,32 +177,7 @@ def _example(values: list[Any]) -> str:
     return json.dumps(jsonable(values[0]), ensure_ascii=False) if values else "{}"
 
 
-@router.get("/inspector/runs")
-async def runs(
-    ctx: Ctx,
-    search: Text = "",
-    status: Text = "",
-    state: Text = "",
-    offset: Offset = 0,
-    limit: Limit = PAGE_SIZE,
-) -> Response:
-    """List runs, with those that need a person first. Each count ignores only its own filter."""
-    query = RunQuery(prefix=id_prefix(ctx.access), search=search, state=state, shown_status=status)
-    infos, counts = await ctx.store._overview(query, limit, offset)
-    statuses, states = Counter[str](), Counter[str]()
-    for (run_status, run_state), count in counts.items():
-        statuses[run_status] += count if state in ("", run_state) else 0
-        states[run_state] += count if status in ("", run_status) else 0
-    total = statuses[status] if status else statuses.total()
-    filters = {"statuses": +statuses, "states": (+states).most_common(MAX_STATE_FILTERS)}
-    return JsonResponse({"total": total, **filters, "runs": list(map(_list_item, infos))})
-
-
-def _list_item(info: RunInfo) -> dict[str, Any]:
-    waits = truncate(", ".join(dict.fromkeys(approval.name for approval in info.approvals)))
-    item = _pick(info, "id", "name", "machine", "status", "state", "changed")
-    item["asks"] = truncate(f"Asks: {info.questions[0].text}") if info.questions else ""
-    return item | {"error": info.error and truncate(redacted_line(info.error)), "waits": waits}
+router.add_api_route("/inspector/runs", run_list.runs)
 
 
 @router.get("/inspector/run")
