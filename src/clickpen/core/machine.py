@@ -23,6 +23,7 @@ from typing import (
     dataclass_transform,
     get_args,
     get_origin,
+    overload,
 )
 
 from typing_extensions import TypeVar
@@ -139,6 +140,14 @@ class Machine(Generic[In, D, R, C]):
         if overrides(cls, "init") and not cls._graph.module_edges():
             warn_of_unreachable(cls, ())
 
+    if TYPE_CHECKING:  # This method exists only to give `InnerFlow` the type that `run` returns.
+
+        @overload
+        def _output_type(self: Machine[Any, Any, HasOutput[T], Any]) -> T: ...
+        @overload
+        def _output_type(self: Machine[Any, Any, T, Any]) -> T: ...
+        def _output_type(self) -> Any: ...
+
     if not TYPE_CHECKING:  # A visible __setattr__ would make mypy allow any assignment.
 
         def __new__(cls, /, *_, **given):
@@ -238,6 +247,25 @@ class Machine(Generic[In, D, R, C]):
 
 
 AnyMachine: TypeAlias = Machine[Any, Any, Any, Any]
+
+
+if TYPE_CHECKING:
+
+    class _GivesOutput(Protocol[T]):
+        def _output_type(self) -> T: ...
+
+    class InnerFlow(Generic[T]):
+        """The type of a field that holds any machine whose output is a `T`.
+
+        That machine's result is a `T` or a `HasOutput[T]`. mypy infers nothing from that union, so
+        to a type checker the field is a descriptor.
+        """
+
+        def __get__(self, instance: object, owner: object) -> AnyMachine: ...
+        def __set__(self, instance: object, value: _GivesOutput[T]) -> None: ...
+
+else:
+    InnerFlow = Machine[Any, Any, T, Any]
 
 
 class TransitionObserver(Protocol):

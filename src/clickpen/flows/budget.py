@@ -9,20 +9,20 @@ import math
 from dataclasses import KW_ONLY, dataclass, replace
 from datetime import timedelta
 from types import NoneType
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias
 
 from clickpen.core.actions import delegate, internal, reply, seconds, state_timeout
 from clickpen.core.blueprint import blueprint
 from clickpen.core.events import Call, Done, Dropped, Event, Internal, Timeout
 from clickpen.core.joining import RunningFlow
-from clickpen.core.machine import AnyMachine
+from clickpen.core.machine import InnerFlow
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.orders import Action
 from clickpen.core.snapshot import lineage, parent_of, root_of
 from clickpen.core.states import state
 from clickpen.core.typecheck import alternatives
 from clickpen.flows.protocol import AfterModel, BeforeModel, LimitReached, Outcome, Paused
-from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for, input_so_far
+from clickpen.flows.wrapper import T, Wrapper, as_chain, check_flow, input_for, input_so_far
 from clickpen.llm.chain import Chain
 from clickpen.llm.errors import ModelError
 from clickpen.llm.messages import Usage
@@ -30,6 +30,11 @@ from clickpen.llm.model import Model
 from clickpen.llm.prices import format_dollars, require_price
 
 _INPUT_OR_NONE = str | Chain | None
+
+if TYPE_CHECKING:
+    _Input: TypeAlias = str | Chain | None  # A budget around a conversation takes no input.
+else:
+    _Input = str | Chain
 
 
 class BudgetExceeded(LimitReached):
@@ -47,7 +52,7 @@ class BudgetData(Outcome[Any]):
     earlier: Usage | None = None  # the part of `usage` from before a deploy added the budget
 
 
-class Budget(Wrapper[str | Chain, BudgetData, Any]):
+class Budget(Wrapper[_Input, BudgetData, T], Generic[T]):
     """Run a flow until it ends, or has used up its `requests`, `tokens`, `dollars` or `seconds`.
 
     With `dollars`, making the budget raises `ModelError` if a model inside it has no price.
@@ -57,7 +62,7 @@ class Budget(Wrapper[str | Chain, BudgetData, Any]):
     main_state = "spending"
     answers = BeforeModel | AfterModel | Paused
 
-    flow: AnyMachine
+    flow: InnerFlow[T]
     _: KW_ONLY
     requests: int | None = None
     tokens: int | None = None

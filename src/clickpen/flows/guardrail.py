@@ -13,14 +13,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import takewhile
 from operator import is_
-from typing import Any, Union
+from typing import Any, Generic, Union
 
 from clickpen.core.actions import consult, delegate, refuse, reply, task
 from clickpen.core.blueprint import Blueprint, blueprint
 from clickpen.core.errors import replace_error
 from clickpen.core.events import Call, Done, Event
 from clickpen.core.joining import RunningFlow
-from clickpen.core.machine import AnyMachine, Machine
+from clickpen.core.machine import InnerFlow, Machine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.snapshot import SEPARATOR
 from clickpen.core.states import state
@@ -37,6 +37,7 @@ from clickpen.flows.rule import Rule, checked_rules
 from clickpen.flows.summary import with_history
 from clickpen.flows.verdicts import Block, Blocked, Rewrite, SendBack
 from clickpen.flows.wrapper import (
+    T,
     Wrapper,
     as_chain,
     check_flow,
@@ -59,7 +60,7 @@ class GuardrailData(Outcome[Any]):
     waiting: dict[str, BeforeTool | BeforeAnswer | Steering] = field(default_factory=dict)
 
 
-class Guardrail(Wrapper[Any, GuardrailData, Any]):
+class Guardrail(Wrapper[Any, GuardrailData, T], Generic[T]):
     """Run a flow between checks. A check is a function that returns a verdict, or None to pass."""
 
     initial = ("checking_input", "working")
@@ -67,7 +68,7 @@ class Guardrail(Wrapper[Any, GuardrailData, Any]):
     answers = BeforeTool | BeforeAnswer | AfterModel | Steering | RuleBlocked
     raises = Wrapper.raises | Blocked
 
-    flow: AnyMachine
+    flow: InnerFlow[T]
     _: KW_ONLY
     input: Sequence[Callable[..., Any]] = ()
     output: Sequence[Callable[..., Any]] = ()

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, Generic
 
 from clickpen.core.actions import delegate, emit, internal, task
 from clickpen.core.events import Done, Event, Internal
-from clickpen.core.machine import AnyMachine, Machine
+from clickpen.core.machine import AnyMachine, InnerFlow, Machine
 from clickpen.core.moves import Next, fail, goto, keep
 from clickpen.core.states import state
 from clickpen.flows.answer import Answer
 from clickpen.flows.protocol import AfterModel, LimitReached, Outcome, Steering, builtin_task
-from clickpen.flows.wrapper import Wrapper, as_chain, check_flow, input_for, memory_for
+from clickpen.flows.wrapper import T, Wrapper, as_chain, check_flow, input_for, memory_for
 from clickpen.injection import call_with_context, without_memory
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Usage
@@ -44,7 +44,7 @@ class ReflectData(Outcome[Any]):
     count: int = 0
 
 
-class Reflect(Wrapper[str | Chain, ReflectData, Any]):
+class Reflect(Wrapper[str | Chain, ReflectData, T], Generic[T]):
     """Have a flow revise its output until a critic accepts it, and emit each `Critique`.
 
     The critic is a model, a flow that ends with a `Critique`, or a function of the output that
@@ -55,7 +55,7 @@ class Reflect(Wrapper[str | Chain, ReflectData, Any]):
     main_state = "drafting"
     answers = AfterModel | Steering
 
-    flow: AnyMachine
+    flow: InnerFlow[T]
     critic: Model | str | AnyMachine | Callable[..., Any] | None = None
     _: KW_ONLY
     max_drafts: int = 3
