@@ -20,6 +20,7 @@ from clickpen import (
     spawn,
     state_timeout,
 )
+from clickpen.runtime.runtime import result_with_approver
 from tests.machines import Probe
 
 
@@ -86,6 +87,30 @@ async def test_approver_that_misses_a_deadline_is_cancelled_and_gets_the_next():
 async def test_approver_that_gives_no_decision_ends_the_run_with_its_error(approve, error):
     with pytest.raises(error):
         await run(ASKER, approve=approve)
+
+
+@pytest.mark.parametrize("delay", range(8))
+async def test_approval_that_is_announced_before_its_commit_is_asked_once(delay, monkeypatch):
+    """A Temporal worker announces it as it takes the step, and again once that is committed."""
+    committed, asked = [], []
+
+    async def waiting(address):
+        await asyncio.sleep(0)
+        return [each for each in address.process.tree.waiting(address.id) if each in committed]
+
+    async with Runtime() as runtime, asyncio.timeout(60):
+        ref = await runtime.spawn(ASKER)
+        (wire,) = await ref.approvals()
+        monkeypatch.setattr(type(ref._address), "waiting", waiting)
+        result = asyncio.create_task(result_with_approver(ref, lambda a: not asked.append(a)))
+        await asyncio.sleep(1)
+        ref._address.host.on_approval(wire)
+        for _ in range(delay):
+            await asyncio.sleep(0)
+        committed.append(wire)
+        ref._address.host.on_approval(wire)
+        assert (await result).approved
+    assert asked == [wire]
 
 
 async def test_arguments_are_json_values():

@@ -407,7 +407,7 @@ async def result_with_approver(
                 if other not in waiting:
                     task.cancel()
             async with lock:
-                if approval in await ref._address.waiting():
+                if not errors and approval in await ref._address.waiting():
                     decision = await (
                         _ask_answerer(answerer, approval)
                         if isinstance(approval, Question)
@@ -421,8 +421,9 @@ async def result_with_approver(
                 abort.reschedule(0)
 
     def on_approval(approval: Approval | Question) -> None:
+        # A repeat is not dropped: the first notice may have come before its step was committed.
         function = answerer if isinstance(approval, Question) else approver
-        if approval not in pending.values() and (function or not durable):
+        if function or not durable:
             pending[task := asyncio.create_task(ask(approval))] = approval
             task.add_done_callback(pending.pop)
 
