@@ -27,7 +27,10 @@ def test_the_files_schedules_run_if_their_flows_are_given(cli, tmp_path, command
         hear(process, "asked for the report")
         process.terminate()
         assert process.wait() == 0
-    assert "named schedule:ours" in cli("runs").stdout
+    runs = cli("runs", "--json").json["output"]
+    (record,) = [run["id"] for run in runs if run["name"] == "schedule:ours"]
+    # The signal may leave a call to the record unread, which the list notes in place of the name.
+    assert "named schedule:ours" in cli("show", record).stdout
     assert cli("preflight", "daily.py:agent").returncode == 0  # It knows the schedule's record.
 
 
@@ -51,6 +54,6 @@ def test_an_audit_does_not_count_a_schedules_record_as_a_run(cli, tmp_path):
     (file := tmp_path / "daily.py").write_text(FILE + yearly + rules, "utf-8")
     with started("worker", f"{file}:agent", "--store", tmp_path / "runs.db") as process:
         hear(process, "schedule yearly")
-        while "schedule:yearly" not in cli("runs").stdout:
+        while "named schedule:yearly" not in cli("runs").stdout:
             assert process.poll() is None
     assert "in 0 runs" in cli("audit", "daily.py:rules").stdout
