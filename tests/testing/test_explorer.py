@@ -384,3 +384,11 @@ def test_a_name_that_a_child_has_freed_differs_from_a_name_that_no_child_has_had
     worker = Probe(lambda self, *_: self.stop(None), lambda self: [state_timeout(0)])
     report = explore(Sender(handle, inner=worker), casts=["start", "ping"], walks=0)
     assert "it bounced" in report.findings[0].message
+
+
+def test_a_timeout_of_the_test_runner_ends_the_search_and_is_no_finding():
+    def interrupted(*_):
+        pytest.fail("Timeout (>120.0s) from pytest-timeout.")
+
+    with pytest.raises(pytest.fail.Exception, match="from pytest-timeout"):
+        explore(Probe(interrupted, lambda self: [state_timeout(1)]))

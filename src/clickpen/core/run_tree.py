@@ -136,10 +136,8 @@ class RunTree:
             return
         try:
             after, effects = step(self.machine, before, signal, now, observe, self.runs)
-        except (KeyboardInterrupt, SystemExit):
-            raise
         except BaseException as error:  # no run may be left hanging
-            if id == self.id and isinstance(signal, Begin):
+            if self._is_interrupt(error) or (id == self.id and isinstance(signal, Begin)):
                 raise
             after, effects = step(
                 self.machine, before, Stop(as_raised(error)), now, None, self.runs
@@ -171,6 +169,10 @@ class RunTree:
         # A child's children start before its siblings, and a run's held signals are not overtaken.
         if first:
             self.pending.extendleft(reversed(first))
+
+    def _is_interrupt(self, error: BaseException) -> bool:
+        """Return True for an error that is meant for the program, and not for the run."""
+        return isinstance(error, KeyboardInterrupt | SystemExit)
 
     def _cancel(
         self, id: str, now: float, observe: CallbackObserver | None, run_effects: list[RunEffect]

@@ -15,6 +15,7 @@ from clickpen.core import effects, lifecycle, registry
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.blueprint import Blueprint, MachineInfo, blueprint
 from clickpen.core.engine import initial_snapshot
+from clickpen.core.errors import class_names
 from clickpen.core.events import Call, Caller, Cast, Done, Event, Info, Request
 from clickpen.core.machine import AnyMachine
 from clickpen.core.run_tree import MAX_STEPS, Envelope, RunEffect, RunTree, pop_refusal
@@ -52,6 +53,14 @@ class PendingTimer(NamedTuple):
     run: str
     timer: Timer
     owner: Frame | Task | None  # None for the deadline of a shutdown
+
+
+class _SimulatedTree(RunTree):
+    __slots__ = ()
+
+    def _is_interrupt(self, error: BaseException) -> bool:
+        """Also let pytest end the test, as its timeout does from within any step."""
+        return super()._is_interrupt(error) or "OutcomeException" in class_names(error)
 
 
 @dataclass(slots=True)
@@ -128,7 +137,7 @@ class Simulation:
 
     def after(self, envelope: Envelope | None, now: float) -> tuple[Simulation, list[RunEffect]]:
         """Return the simulation after a signal, or after a restart if there is no signal."""
-        tree = RunTree(self.plan.root.machine, self.root)
+        tree = _SimulatedTree(self.plan.root.machine, self.root)
         tree.runs = dict(self.runs)
         mailbox, send = self.mailbox, None
         if mailbox and envelope is mailbox[0][0]:
