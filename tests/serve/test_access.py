@@ -1,6 +1,8 @@
 """Authentication, permissions, and the Host and Origin checks."""
 
+import asyncio
 import json
+import threading
 
 import pytest
 from fastapi import HTTPException
@@ -204,3 +206,18 @@ async def test_a_body_has_limits(file):
             assert why in refused(await client.post("/runs", content=body), 422)
         for body in ("{", '{"input": NaN}', '{"input": 1e999}', json.dumps("\ud800"), b'"\xff"'):
             assert "the body" in refused(await client.post("/runs", content=body), 422)
+
+
+@pytest.mark.parametrize("kind", ["sync", "async"])
+async def test_a_hook_that_hangs_lets_nobody_in_and_is_named(file, monkeypatch, kind):
+    async def never(request):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr("clickpen.serve.auth.HOOK_SECONDS", 0.01)
+    released = threading.Event()
+    hook = never if kind == "async" else lambda request: released.wait(60)
+    try:
+        async with serving(Till(), file, authenticate=hook) as client:
+            assert "authentication hook" in refused(await client.get("/runs"), 503)
+    finally:
+        released.set()

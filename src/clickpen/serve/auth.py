@@ -26,9 +26,11 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from clickpen.runtime.logs import log
 from clickpen.serve.errors import ApiError, invalid_request, to_api_error
 from clickpen.serve.schemas import JsonResponse
 
+HOOK_SECONDS = 30
 MIN_TOKEN = 16  # characters, because guesses are not rate-limited
 BODY_SECONDS = 30.0  # A body may pause, or fall behind the minimum rate, for this long.
 MIN_BODY_RATE = 1_000  # bytes a second
@@ -106,11 +108,7 @@ class Authenticator:
                 user, context=self._context, all_runs=True, may_decide=True, may_inspect=True
             )
         if self._hook is not None:
-            if inspect.iscoroutinefunction(self._hook):
-                result: Any = self._hook(request)
-            else:
-                result = await run_in_threadpool(self._hook, request)
-            access = await result if inspect.isawaitable(result) else result
+            access = await _call_hook(self._hook, request)
             if isinstance(access, Access):
                 return access
             if access is not None:
@@ -120,6 +118,20 @@ class Authenticator:
             raise ApiError(401, "Unauthorized", "sign in first", {"WWW-Authenticate": "Bearer"})
         hint = "send the token as `Authorization: Bearer TOKEN`, or in a browser as the password"
         raise ApiError(401, "Unauthorized", hint, {"WWW-Authenticate": 'Basic realm="clickpen"'})
+
+
+async def _call_hook(hook: Authenticate, request: Request) -> object:
+    try:
+        async with asyncio.timeout(HOOK_SECONDS):
+            if inspect.iscoroutinefunction(hook):
+                result: Any = hook(request)
+            else:
+                result = await run_in_threadpool(hook, request)
+            return await result if inspect.isawaitable(result) else result
+    except TimeoutError:
+        why = f"the authentication hook timed out; it may take {HOOK_SECONDS:g} s"
+        log.error(why)
+        raise ApiError(503, "Unavailable", why) from None
 
 
 def _credentials(header: str) -> tuple[str, bytes]:
