@@ -3,12 +3,14 @@
 import { coalesced, get, runPath, url } from "./api.js";
 import { showApprovals } from "./approvals.js";
 import { aspect, setMode } from "./camera.js";
-import { PROGRESS_LABELS, clearProgress, endProgress, showChain, showProgress } from "./chain.js";
+import { showChain } from "./chain.js";
 import { showComposer } from "./composer.js";
 import { showDiagram } from "./diagram.js";
 import { $ } from "./dom.js";
 import { showHead } from "./head.js";
 import { place } from "./place.js";
+import { PROGRESS_KINDS, clearProgress, endProgress, showProgress } from "./progress.js";
+import { scrollToEnd } from "./scroll.js";
 import { showStep } from "./step.js";
 import { follow, showTimeline } from "./timeline.js";
 
@@ -53,7 +55,8 @@ export function showRun(about, changed) {
     if (run?.id !== id || run.started !== found.started) {
       [options, lastQuery] = [{ expanded: new Map(), chain: 0, messages: MESSAGES }, null];
       $("run").ariaBusy = true;
-      clearProgress(true);
+      clearProgress();
+      scrollToEnd();
       setMode("follow");
     }
     if (run?.id === id && run.status !== found.status && found.status !== "running") changed(); // Refresh the list of runs.
@@ -95,7 +98,7 @@ export function showRun(about, changed) {
       target.step = body.number;
       endProgress(body);
     });
-    for (const kind of Object.keys(PROGRESS_LABELS)) {
+    for (const kind of PROGRESS_KINDS) {
       events.addEventListener(kind, ({ data }) => place.step === null && showProgress(kind, JSON.parse(data)));
     }
   }
