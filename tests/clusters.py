@@ -19,6 +19,7 @@ BRISK = {
     "history.timerProcessorMaxPollRPS": 1_000,
     "history.transferProcessorUpdateAckInterval": '"1s"',  # else a deletion waits up to 30 s
     "history.visibilityProcessorUpdateAckInterval": '"1s"',
+    "history.workflowTaskRetryMaxInterval": '"10ms"',  # else a task's 4th try adds 5 s, then 10
     "system.enableActivityEagerExecution": "true",
     "system.numConsecutiveWorkflowTaskProblemsToTriggerSearchAttribute": 2,  # else five, in 20 s
 }
@@ -46,7 +47,8 @@ class Cluster:
         for name, value in self._settings.items():
             command += ["--dynamic-config-value", f"{name}={value}"]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        self._process = subprocess.Popen(command, **quiet)
+        env = os.environ | {"GOMAXPROCS": "1"}  # It is as fast, with a third less CPU time.
+        self._process = subprocess.Popen(command, env=env, **quiet)
         while "not found for ID" not in self.run("workflow", "describe", "-w", "none").stderr:
             if self._process.poll() is not None:
                 raise RuntimeError("the Temporal server did not start")

@@ -30,12 +30,27 @@ def pytest_addoption(parser):
     parser.addoption("--fault", help="break the crash test's workers: see kills_faults.py")
 
 
-# These files take longest. They start first, so that no worker is left with one at the end.
-LONGEST = ("test_limits.py", "test_kills.py", "test_typing.py", "test_ask.py", "test_local.py")
+# These take longest. They start first, so that no worker is left with one at the end.
+LONGEST = (
+    "tests/temporal/test_limits.py",
+    "tests/durable/test_coding_agent.py",
+    "tests/durable/test_kills.py",
+    "tests/behaviour/test_new_code.py",
+    "tests/temporal/test_processes.py",
+    "tests/test_on_call.py",
+    "tests/test_docs.py",
+    "tests/test_typing.py",
+    "tests/testing/",
+)
+# This one only searches, and its file may not be edited.
+RELEASED_SEARCH = "test_copied_react.py::test_the_explorer_finds_its_tools_and_a_seeded_fault"
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name not in LONGEST)
+    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST))
+    for item in items:
+        if item.nodeid.endswith(RELEASED_SEARCH):
+            item.add_marker("in_memory")
 
 
 def pytest_collection_finish():

@@ -7,19 +7,21 @@ from clickpen.core import effects, signals, start, step
 from clickpen.runtime import Emitted
 from clickpen.store import Codec
 
-_codecs = WeakKeyDictionary()
+_codecs = WeakKeyDictionary()  # each with the last snapshot that it loaded, by that one's text
 
 
 def stored_step(machine, snapshot, signal, now, observe=None, tree=None):
     """`step`, from a snapshot that has been stored. It also checks that `step` changed nothing."""
     if machine not in _codecs:
-        _codecs[machine] = Codec(machine)
-    codec = _codecs[machine]
+        _codecs[machine] = Codec(machine), {}
+    codec, last = _codecs[machine]
     text = codec.dumps(snapshot)
-    loaded = codec.loads(text)
+    loaded = last.pop(text, None) or codec.loads(text)
     after, todo = step(machine, loaded, signal, now, observe, tree)
     assert codec.dumps(loaded) == text
-    codec.loads(codec.dumps(after))
+    last.clear()
+    stored = codec.dumps(after)
+    last[stored] = codec.loads(stored)
     return after, todo
 
 

@@ -26,13 +26,21 @@ def test_an_import_loads_no_more_than_it_needs(names, unwanted):
     assert {"pydantic", *unwanted.split()} & set(loaded) == set()
 
 
+def test_a_scripted_model_does_not_load_the_explorer():
+    program = "import sys; from clickpen.testing import ScriptedModel; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert {"clickpen.testing.explorer", "clickpen.store"} & set(loaded) == set()
+
+
 def test_names_that_load_on_use_are_listed_and_found():
     program = "import clickpen.core; clickpen.core.effects.StartTask; print(*dir(clickpen))"
     listed = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert set(clickpen.__all__) <= set(listed)
 
 
-@pytest.mark.parametrize("package", ["clickpen", "clickpen.core", "clickpen.flows"])
+@pytest.mark.parametrize(
+    "package", ["clickpen", "clickpen.core", "clickpen.flows", "clickpen.testing"]
+)
 def test_a_lazy_name_is_the_one_that_type_checkers_see(package):
     module = import_module(package)
     for node in ast.walk(ast.parse(inspect.getsource(module))):

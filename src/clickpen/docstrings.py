@@ -57,6 +57,8 @@ def attribute_docstrings(cls: Any) -> dict[str, str]:
     for base in reversed(cls.__mro__):
         if not vars(base).get("__annotations__") or _is_pydantics(base):
             continue
+        if base.__module__ == "clickpen.functions":
+            continue  # A function's parameters have no source, and the search for it is slow.
         with suppress(OSError, TypeError, SyntaxError):
             definition: Any = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0]
             for pair in pairwise(definition.body):

@@ -197,6 +197,7 @@ async def test_a_run_that_failed_and_was_retried_has_each_call_once(store):
         assert await reasons(runtime.store, [limit(name=Payer.pay)]) == ["over 100 in all"]
 
 
+@pytest.mark.in_memory
 async def test_pruned_steps_are_reported_and_the_rest_is_audited(store):
     async with Runtime(store=store) as runtime:
         ref = await runtime.spawn(Conversation(Shop().agent(), summarize_at=None), id="a")

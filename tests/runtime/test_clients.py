@@ -355,10 +355,14 @@ async def test_a_failed_run_is_not_reopened_without_its_clients(tmp_path):
         assert (await runtime.store.run("a")).status == "failed"
 
 
-def test_a_crash_test_has_clients_and_the_explorer_needs_none():
+def test_a_crash_test_has_clients():
     async def scenario(runtime):
         ref = await runtime.spawn(agent(tool(query, idempotent=True)), "Go", id="a", context="acme")
         return (await ref.result()).output
 
     assert crash_test(scenario, provide={Pool: FromContext(Pool)}) == "acme: SELECT 1"
+
+
+@pytest.mark.in_memory
+def test_the_explorer_needs_no_clients():
     explore(agent(), max_states=200).verify()

@@ -112,6 +112,7 @@ class Widened(ReAct):
     async def run_tool(self, call: ToolCall) -> ToolResult | None: ...
 
 
+@pytest.mark.in_memory
 def test_a_tool_is_counted_by_its_name_when_run_tool_has_a_wider_annotation():
     def refund(order: int) -> str: ...
 

@@ -38,10 +38,10 @@ def served(server, **options):
     return load_model("openai-chat:gpt", base_url=server.url, **options)
 
 
-def record(file, work, *replies):
+def record(file, work, *replies, run=asyncio.run):
     """Gives the model, whose server has gone."""
     with FakeOpenAI(*replies) as server, recorded(file, record=True):
-        asyncio.run(work(model := served(server)))
+        run(work(model := served(server)))
     return model
 
 
@@ -84,9 +84,9 @@ def test_pieces_errors_and_a_stream_that_breaks_come_again(file):
         long,
         Say("one two", finish="length"),
     )
-    model = record(file, work, *replies)
+    model = record(file, work, *replies, run=run_virtual)  # The 429 pauses the model for 7 s.
     with recorded(file):
-        asyncio.run(work(model))
+        run_virtual(work(model))
     assert seen[0] == seen[1]
     busy, half, a, cut, too_long, one, two, reply = seen[1]
     assert (busy[0], busy[2], cut[0]) == (ModelUnavailable, {"retry_after": 7}, ModelUnavailable)

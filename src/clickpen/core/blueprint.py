@@ -11,7 +11,7 @@ import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, get_origin, get_type_hints
+from typing import Any, Literal, get_origin
 
 from clickpen.core.errors import InvalidAction, InvalidMachine, Unstorable
 from clickpen.core.events import Request, state_name
@@ -19,7 +19,7 @@ from clickpen.core.machine import AnyMachine, Machine, overrides, warn_of_unreac
 from clickpen.core.states import covers, suggest
 from clickpen.core.storable import StorableTypes
 from clickpen.core.table import Table
-from clickpen.core.typecheck import Check, alternatives, checker, format_type
+from clickpen.core.typecheck import Check, alternatives, checker, format_type, type_hints
 
 _CACHE = "_clickpen_blueprint"
 _MAX_CONTAINER_DEPTH = 4  # levels of lists, dicts and dataclasses to search for machines
@@ -216,7 +216,7 @@ class Blueprint:
     def _declare_task(self, info: MachineInfo, name: str) -> None:
         where = f"the task {info.label}.{name}"
         try:
-            hints = get_type_hints(getattr(info.machine, name))
+            hints = type_hints(getattr(info.machine, name))
         except (NameError, TypeError, AttributeError) as error:
             raise Unstorable(f"cannot read the annotations of {where}: {error}") from None
         for parameter, hint in hints.items():

@@ -30,7 +30,7 @@ from ipaddress import (
 from itertools import chain, islice
 from pathlib import PosixPath, PurePath, PurePosixPath, PureWindowsPath, WindowsPath
 from types import MappingProxyType, SimpleNamespace
-from typing import Any, ForwardRef, Literal, get_args, get_origin, get_type_hints
+from typing import Any, ForwardRef, Literal, get_args, get_origin
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
@@ -44,7 +44,7 @@ from clickpen.core.numpy_values import check_dtype, is_array, is_numpy
 from clickpen.core.questions import Question, UserAnswer, Waiting
 from clickpen.core.record import Verdict
 from clickpen.core.sequence import Seq
-from clickpen.core.typecheck import alternatives, is_model, reply_type
+from clickpen.core.typecheck import alternatives, is_model, reply_type, type_hints
 
 JSON_TYPES = frozenset({type(None), bool, int, float, str})
 TEXT_TYPES = frozenset(
@@ -419,7 +419,7 @@ def _field_hints(cls: Any) -> dict[str, Any]:
     if not (dataclasses.is_dataclass(cls) or is_typeddict(cls) or issubclass(cls, tuple)):
         return {}  # this skips exceptions, of which a large program has thousands
     try:
-        hints = get_type_hints(cls, localns={cls.__name__: cls})
+        hints = type_hints(cls)
     except NameError as error:
         raise Unstorable(
             f"cannot read the annotations of {cls.__name__}: {error}. "
@@ -427,4 +427,4 @@ def _field_hints(cls: Any) -> dict[str, Any]:
         ) from None
     if dataclasses.is_dataclass(cls):
         return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
-    return hints
+    return dict(hints)

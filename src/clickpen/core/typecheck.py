@@ -24,6 +24,7 @@ from typing import (
     Union,
     get_args,
     get_origin,
+    get_type_hints,
 )
 
 from typing_extensions import is_protocol, is_typeddict
@@ -31,6 +32,27 @@ from typing_extensions import is_protocol, is_typeddict
 from clickpen.core.events import Poll, Request
 
 Check: TypeAlias = Callable[[object], bool]
+
+
+def type_hints(owner: Any) -> Mapping[str, Any]:
+    """Return the annotations of a class or a method.
+
+    The library's own are evaluated once, since every new machine needs them. A user's are not
+    kept, because a notebook may define their names again.
+    """
+    owner = getattr(owner, "__func__", owner)
+    is_global = isinstance(owner, type | types.FunctionType) and "<" not in owner.__qualname__
+    if is_global and str(owner.__module__).startswith("clickpen."):
+        return _cached_hints(owner)
+    return _hints(owner)
+
+
+def _hints(owner: Any) -> Mapping[str, Any]:
+    names = {owner.__name__: owner} if isinstance(owner, type) else None
+    return get_type_hints(owner, localns=names)
+
+
+_cached_hints = lru_cache(maxsize=1024)(_hints)
 
 
 def alternatives(hint: Any) -> list[Any]:
