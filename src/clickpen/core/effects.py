@@ -1,7 +1,7 @@
 """The outputs of `step`. A runtime carries them out in order, and makes no decisions."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from clickpen.core.approvals import Approval, Decision
@@ -153,6 +153,7 @@ class Log:
 
     message: str
     error: Exception | None = None
+    ignored: bool = field(default=False, compare=False)  # True for an unhandled message
 
 
 @dataclass(slots=True)

@@ -141,7 +141,7 @@ def report_unhandled(run: StepState, flow: WorkingFrame, event: Call | Cast | In
         respond(run, event.caller, Failed(Unhandled(message)))
     else:
         hint = ": a Request is sent with call" if isinstance(event.message, Request) else ""
-        run.effects.append(Log(message + hint))
+        run.effects.append(Log(message + hint, ignored=True))
 
 
 def respond(run: StepState, caller: Caller, outcome: Done | Failed) -> None:

@@ -22,6 +22,7 @@ from clickpen.store.codec import codec_of
 from clickpen.store.commits import Commit
 from clickpen.store.errors import Unreadable
 from clickpen.store.inbox import InboxMessage
+from clickpen.store.problems import problems_in
 from clickpen.store.row_reader import RowReader
 from clickpen.store.row_writer import RowWriter
 from clickpen.store.summary import SummaryBuilder
@@ -48,16 +49,18 @@ class CommitBuilder:
 
     def record(self, envelope: Envelope | None, now: float, run_effects: list[RunEffect]) -> None:
         """Add the latest step. If this raises `Unstorable`, nothing has been added."""
-        updates = [
-            (run.id, update)
-            for run, effect in run_effects
-            if (update := self._visible_update(run, effect))
-        ]
+        updates, withheld = [], []
+        for run, effect in run_effects:
+            if update := self._visible_update(run, effect):
+                updates.append((run.id, update))
+            elif type(effect) is effects.Publish:
+                withheld.append((run.id, effect.update))
+        problems = problems_in(envelope, run_effects)
         before = len(self.commit.outbox)
         try:
             for run, effect in run_effects:
                 self._add_to_outbox(run, effect)
-            row = self.writer.row(envelope, now, updates)
+            row = self.writer.row(envelope, now, updates, withheld=withheld, problems=problems)
         except Unstorable:
             del self.commit.outbox[before:]
             raise

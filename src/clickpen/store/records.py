@@ -19,6 +19,7 @@ from clickpen.core.snapshot import PendingWork, Task, Timer
 from clickpen.core.typecheck import alternatives
 from clickpen.core.updates import Emitted
 from clickpen.store.codec import compact_json, strip_metadata
+from clickpen.store.problems import Problem
 from clickpen.store.tags import SEQ, short_tag
 
 T = TypeVar("T")
@@ -80,6 +81,13 @@ class SnapshotRecord:
         return life["@Life"]["held"][SEQ] if life else []
 
     @property
+    def queues(self) -> list[Json]:
+        """The sequences of each flow's postponed events and of the held signals, as stored."""
+        life = self._fields["life"]
+        held = [life["@Life"]["held"]] if life else []
+        return [*(frame._fields["postponed"] for frame in self.frames), *held]
+
+    @property
     def main_chain(self) -> ChainRecord | None:
         """The chain of the run's outcome, or else the longest chain in the data of its flows."""
         data = [frame.data for frame in reversed(self.frames)]
@@ -115,8 +123,11 @@ class FrameRecord:
     @property
     def postponed(self) -> list[Json]:
         """The postponed events, without the `Routed` that may wrap them."""
-        events = self._fields["postponed"][SEQ]
-        return [node["@Routed"]["event"] if "@Routed" in node else node for node in events]
+        return list(map(unrouted, self._fields["postponed"][SEQ]))
+
+
+def unrouted(event: Json) -> Json:
+    return event["@Routed"]["event"] if "@Routed" in event else event
 
 
 class ChainRecord(NamedTuple):
@@ -160,6 +171,9 @@ class StepRecord:
         self.run, self.signal = body.get("event", ("", None))  # not every step takes a signal
         self.note: str = body.get("note", "")
         self._updates: list[list[Any]] = body["updates"]
+        self.withheld = [UpdateRecord(*parts) for parts in body.get("withheld", ())]
+        self.problems = [Problem(*parts) for parts in body.get("problems", ())]
+        self.has_change = "patch" in body or "all" in body
 
     @property
     def updates(self) -> list[TransitionRecord | UpdateRecord]:

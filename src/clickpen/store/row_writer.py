@@ -25,6 +25,7 @@ from clickpen.core.updates import Transition
 from clickpen.store.codec import REF, Codec, Encoding, as_unstorable, codec_of, compact_json, label
 from clickpen.store.layout import layout_of
 from clickpen.store.load import versions_of
+from clickpen.store.problems import Problem
 from clickpen.store.row_reader import Row, RowReader
 from clickpen.store.tags import SEQ
 
@@ -70,10 +71,13 @@ class RowWriter:
         updates: Sequence[tuple[str, object]] = (),
         runs: Iterable[str] | None = None,
         note: str = "",
+        withheld: Sequence[tuple[str, object]] = (),
+        problems: Sequence[Problem] = (),
     ) -> Row | None:
         """Return the latest step's row, or None if it did nothing.
 
         `runs` overrides the tree's list of changed runs. `note` explains a row with no signal.
+        `withheld` has the updates behind a gate, which only the inspector reads.
         After `Unstorable`, the baselines are invalid, and the writer must not be used again.
         """
         checkpoint = not self._in_sync
@@ -84,10 +88,11 @@ class RowWriter:
                 change = self._patch(self._tree.changed if runs is None else runs)
             if not (change or updates or self._differ.defined):
                 return None
-            body = self._body(change, envelope, updates, note)
+            parts = envelope, updates, note, withheld, problems
+            body = self._body(change, *parts)
             if not checkpoint and self._size + len(body) > self._checkpoint_at:
                 saved = self._differ, self._runs, self._pending
-                full = self._body(self._checkpoint(Differ(self._codec)), envelope, updates, note)
+                full = self._body(self._checkpoint(Differ(self._codec)), *parts)
                 worth_it_at = len(full) * CHECKPOINT_RATIO
                 if worth_it_at < self._size and len(full) <= MAX_ROW:
                     checkpoint, body = True, full
@@ -134,7 +139,13 @@ class RowWriter:
         return {"patch": patch} if patch else {}
 
     def _body(
-        self, body: dict[str, Any], envelope: Envelope | None, updates: Iterable[Any], note: str
+        self,
+        body: dict[str, Any],
+        envelope: Envelope | None,
+        updates: Iterable[Any],
+        note: str,
+        withheld: Sequence[Any],
+        problems: Sequence[Problem],
     ) -> str:
         differ = self._differ
         if envelope:
@@ -142,10 +153,17 @@ class RowWriter:
             body["event"] = [self._suffix(envelope[0]), signal]
         if note:
             body["note"] = note
-        body["updates"] = [[self._suffix(id), *_write_update(differ, item)] for id, item in updates]
+        body["updates"] = self._write_updates(updates)
+        if withheld:
+            body["withheld"] = self._write_updates(withheld)
+        if problems:
+            body["problems"] = [[self._suffix(id), *rest] for id, *rest in problems]
         if differ.defined:
             body["define"], differ.defined = differ.defined, {}
         return compact_json(body)
+
+    def _write_updates(self, updates: Iterable[Any]) -> list[Any]:
+        return [[self._suffix(id), *_write_update(self._differ, item)] for id, item in updates]
 
     def _envelopes(self) -> list[Any]:
         return [[self._suffix(id), signal] for id, signal in self._tree.pending]
