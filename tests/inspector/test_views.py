@@ -345,7 +345,9 @@ async def test_each_kind_of_finding_has_its_trace_as_steps(file, name):
         run = await get(client, "run", run=f"1-{finding.kind}")
         steps = [await get(client, "step", run=run["id"], step=n + 1) for n in range(run["step"])]
     assert [each["title"] for each in steps] == [each.event for each in finding.trace]
-    assert run["error"] == finding.message
+    assert run["error"].startswith(f"At step {len(steps)}, {finding.message}")
+    assert (steps[-1]["kind"], steps[-1]["ending"]) == ("error", "failed")
+    assert steps[-1]["highlights"]["items"][0]["text"].startswith(finding.message)
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,9 @@ from clickpen.serve.errors import ApiError, redact
 from clickpen.serve.inspector import run_list
 from clickpen.serve.inspector.diagram import Chart, declared_chart
 from clickpen.serve.inspector.stats import RunStats
+from clickpen.serve.inspector.step_summary import timeline_entry
 from clickpen.serve.inspector.step_view import StepView
-from clickpen.serve.inspector.timeline import Bookmarks, apply_step, timeline_entry, truncate
+from clickpen.serve.inspector.timeline import Bookmarks, apply_step, truncate
 from clickpen.serve.routes import MAX_STEP, Key, Send
 from clickpen.serve.schemas import JsonResponse, ServedMachine, jsonable
 from clickpen.store import RunInfo, Store
@@ -87,8 +88,8 @@ class Inspector:
 
     async def stats(self, store: Store, run: RunInfo) -> RunStats:
         key = run.id, run.started  # An id can be deleted and reused.
-        bookmarks = None if run.machine in self.machines else self.bookmarks
-        stats = self._stats[key] = self._stats.pop(key, RunStats(bookmarks))
+        draws = run.machine not in self.machines
+        stats = self._stats[key] = self._stats.pop(key, RunStats(self.bookmarks, draws))
         if len(self._stats) > MAX_CACHED_STATS:
             del self._stats[next(iter(self._stats))]
         await stats.catch_up(store, run)
@@ -226,7 +227,14 @@ async def steps(
 async def spent(ctx: Ctx, inspector: InspectorDep, run: str, step: StepNumber) -> Response:
     """Usage has its own route, so that showing a step need not wait for a long history."""
     stats = await inspector.stats(ctx.store, await ctx.get_run(run))
-    return JsonResponse(asdict(stats.usage_until(step)))
+    failed = {"failed_requests": stats.failed_requests_until(step)}
+    return JsonResponse(asdict(stats.usage_until(step)) | failed)
+
+
+@router.get("/inspector/failures")
+async def failures(ctx: Ctx, inspector: InspectorDep, run: str, step: StepNumber) -> Response:
+    stats = await inspector.stats(ctx.store, await ctx.get_run(run))
+    return JsonResponse(stats.failures_around(step))
 
 
 @router.get("/inspector/step")
@@ -246,7 +254,7 @@ async def one_step(
     if not rows:
         raise ApiError(404, "NotFound", f"the run has no step {step}")
     declared = inspector.charts.get(info.machine, {})
-    stats = RunStats() if declared else await inspector.stats(ctx.store, info)
+    stats = RunStats(inspector.bookmarks) if declared else await inspector.stats(ctx.store, info)
     expanded = dict.fromkeys(open.split(","), True) | dict.fromkeys(closed.split(","), False)
     hooks = info.machine not in inspector.without_hooks
     view = StepView(info.machine, declared, stats, expanded, aspect, chain, messages, hooks)

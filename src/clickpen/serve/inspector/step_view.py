@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Any
 
 from clickpen.core.approvals import Approval
-from clickpen.core.events import Call, Done
+from clickpen.core.errors import Stopped
+from clickpen.core.events import Call, Done, Failed
 from clickpen.core.questions import Question
-from clickpen.core.record import Verdict
 from clickpen.core.signals import Decide, Expired, Finished
 from clickpen.core.snapshot import PendingWork, Task, Timer
 from clickpen.core.updates import Emitted
+from clickpen.flows.conversation import Answered
 from clickpen.llm.messages import (
     Assistant,
     Document,
@@ -26,7 +27,14 @@ from clickpen.llm.messages import (
 from clickpen.serve.inspector import timeline
 from clickpen.serve.inspector.chain_view import chain_pane
 from clickpen.serve.inspector.diagram import BoxBuilder, Chart, FlowInstance, lay_out
+from clickpen.serve.inspector.highlights import (
+    Highlight,
+    emitted_highlight,
+    error_text,
+    highlights_of,
+)
 from clickpen.serve.inspector.stats import RunStats
+from clickpen.serve.inspector.step_summary import timeline_entry
 from clickpen.serve.inspector.timeline import AppliedStep, FlowNode, FlowTree, truncate
 from clickpen.store import records
 from clickpen.store.codec import as_unreadable, strip_metadata
@@ -60,18 +68,21 @@ class StepView:
             before = timeline.flow_tree(reader)
             step = timeline.apply_step(reader, row)
             after = timeline.flow_tree(reader)
-            updates = (u.value for u in step.record.updates if isinstance(u, records.UpdateRecord))
-            emitted = [reader.expand(e.value) for node in updates if (e := view_as(Emitted, node))]
+            emitted = [e.value for _, node in step.updates if (e := view_as(Emitted, node))]
+            highlights, usage = highlights_of(step), timeline.step_usage(step.record)
             root = after[()].snapshot
             succeeded = records.is_a(root.outcome, Done)
             details = {
                 "event": step.stored_signal and _format(_user_event(step)),
+                "highlights": _capped(_highlight_json(highlight, step) for highlight in highlights),
+                "usage": usage and asdict(usage),
                 "moves": _capped(map(_transition_json, step.transitions)),
-                "emitted": _capped(map(_format, emitted)),
+                "emitted": _capped(filter(None, map(_emitted_text, emitted))),
                 "changes": _capped(self._changes(before, after)),
                 "pending": _capped(self._pending(after, row.time)),
                 "data": _capped(map(self._data, after.values())),
                 "ended": root.outcome is not None,
+                "ending": _ending(root.outcome, step),
                 "outcome": _format(records.output_of(root.result)) if succeeded else None,
             }
             details |= chain_pane(
@@ -79,7 +90,7 @@ class StepView:
             )
         roots = [FlowInstance("", tree[()], tree is after) for tree in (after, before) if tree]
         box = BoxBuilder(self._chart, step.transitions, self.expanded).build("", roots)
-        return timeline.timeline_entry(step) | details | {"diagram": lay_out(box, self.aspect)}
+        return timeline_entry(step, highlights) | details | {"diagram": lay_out(box, self.aspect)}
 
     def _chart(self, name: str) -> Chart:
         return self.declared.get(name) or self.stats.chart(self._label(name))
@@ -146,12 +157,38 @@ def _pending_items(flow: FlowNode) -> Iterator[tuple[str, str, str, Timer | None
         content = "" if timer.event.content is None else format_value(timer.event.content)
         yield "timer", timer.event.name or f"{slot} timeout", content, timer
     if flow.down:
-        yield "down", flow.key, format_value(flow.down), None
+        failed = view_as(Failed, flow.down)
+        yield "down", flow.key, error_text(failed.error) if failed else "it has ended", None
     held = flow.snapshot.held if flow.key else []
     for kind, events in (("postponed", flow.frame.postponed), ("held", held)):
         for event in events:
             content = format_value(fields_in(event).get("message", event))
             yield kind, class_name(records.tag_of(event)), content, None
+
+
+def _ending(outcome: Json, step: AppliedStep) -> str:
+    """Return how the run has ended, or "" if it has not. A finding is a failure in any case."""
+    if any(problem.kind == "finding" for problem in step.record.problems):
+        return "failed"
+    if failed := view_as(Failed, outcome):
+        return "stopped" if records.is_a(failed.error, Stopped) else "failed"
+    return "done" if outcome else ""
+
+
+def _highlight_json(highlight: Highlight, step: AppliedStep) -> dict[str, Any]:
+    child = step.child_names.get(highlight.run, "")
+    return highlight._asdict() | {"text": truncate(highlight.text, MAX_VALUE), "child": child}
+
+
+def _emitted_text(value: Json) -> str | None:
+    """Return None for a value that a highlight has told of."""
+    if call := view_as(ToolCall, value):
+        return truncate(f"starts {call.name} with {call.arguments}", MAX_VALUE)
+    if result := view_as(ToolResult, value):
+        return truncate(f"the model is told: {result.text}", MAX_VALUE)
+    if answer := view_as(Answered, value):
+        return None if answer.error else f"answers {_format(answer.output)}"
+    return None if emitted_highlight(value) else _format(value)
 
 
 def _user_event(step: AppliedStep) -> Json:
@@ -172,7 +209,7 @@ def _transition_json(transition: timeline.TransitionRow) -> dict[str, Any]:
 
 
 def _format(value: Json) -> str:
-    return truncate(str(view_as(Verdict, value) or format_value(value)), MAX_VALUE)
+    return truncate(format_value(value), MAX_VALUE)
 
 
 def _capped(items: Iterable[Any]) -> dict[str, Any]:

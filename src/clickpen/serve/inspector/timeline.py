@@ -1,4 +1,4 @@
-"""Reads a run's stored steps from any point, and summarises each in one line.
+"""Reads a run's stored steps from any point, with what each step needs of those before it.
 
 No machine is needed, so all values stay in the codec's JSON. Errors are redacted as in the API.
 """
@@ -13,20 +13,27 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from clickpen.core import signals
-from clickpen.core.approvals import Approval, Decision
-from clickpen.core.events import Call, Cast, Done, Failed, Info
-from clickpen.core.questions import Question, UserAnswer
-from clickpen.core.signals import Begin, Decide, Expired, Finished, Signal
-from clickpen.core.snapshot import PendingWork, Task
+from clickpen.core.approvals import Approval
+from clickpen.core.events import Call, Cast, Done, Failed, Info, Timeout
+from clickpen.core.questions import Question
+from clickpen.core.signals import Decide, Expired, Finished, Signal
+from clickpen.core.snapshot import PendingWork, Task, lineage, parent_of
 from clickpen.flows.protocol import Outcome
+from clickpen.flows.turn import Turn
 from clickpen.llm.messages import Reply, ToolCall, ToolResult, Usage
 from clickpen.serve.errors import redact
 from clickpen.store import RunInfo, Store, records
 from clickpen.store.codec import REF, as_unreadable
-from clickpen.store.records import Json, StepRecord, find_all, format_value, view, view_as
+from clickpen.store.records import (
+    Json,
+    StepRecord,
+    UpdateRecord,
+    find_all,
+    view,
+    view_as,
+)
 from clickpen.store.row_reader import Row, RowReader
-from clickpen.store.tags import SEQ, class_name
+from clickpen.store.tags import SEQ
 
 BOOKMARK_INTERVAL = 100  # steps
 MAX_BOOKMARKS = 8  # Each is as large as its run.
@@ -35,16 +42,9 @@ MAX_LABEL = 200  # characters
 # A row stores a task's method and not its kind. Every `ToolLoop` has these methods.
 MODEL_TASK, SUMMARY_TASK, TOOL_TASK = "ask_model", "ask_summary", "run_tool"
 
+_TOOL_TASKS = TOOL_TASK, "resume_tool", "review_result"
 _TOOL_RESULTS = records.tags_of(ToolResult)
 _SEQUENCES_LOCK = threading.RLock()  # Readers in several threads share their `values`.
-_SIGNAL_TITLES = {
-    signals.Stop: "stopped",
-    signals.Leave: "asked to stop",
-    signals.Restarted: "restarted",
-    signals.Revive: "restarted",
-    signals.Withdrawn: "a caller left",
-    signals.WoundUp: "wound up",
-}
 
 
 class CachingReader(RowReader):
@@ -188,12 +188,32 @@ class AppliedStep(NamedTuple):
     work: Task | PendingWork | None  # the signal's work, as it was before the step
     transitions: list[TransitionRow]
     elapsed: float | None  # seconds since the previous step
+    updates: list[UpdateRecord]  # all but the transitions, and those behind a gate too
+    endings: list[tuple[str, Json]]  # the outcome of the root, or of a child that has gone down
+    child_names: dict[str, str]  # by id suffix
+    tool_names: dict[str, str]  # by the id of a call
+    postponed: bool  # True if the signal's event now waits among the postponed
+
+    @property
+    def changed_nothing(self) -> bool:
+        return not (self.record.has_change or self.updates)
+
+    @property
+    def judged_calls(self) -> set[str]:
+        """The ids of the tool calls to which a rule has objected."""
+        verdicts = (records.verdict_in(update.value) for update in self.updates)
+        return {verdict.call_id for verdict in verdicts if verdict}
 
 
 def apply_step(reader: CachingReader, row: Row) -> AppliedStep:
     with as_unreadable():
-        # Applying a row changes the document in place, so the work is looked up first.
-        work = _find_work(reader, StepRecord(json.loads(row.body))) if row.body else None
+        # Applying a row changes the document in place, so what it may remove is looked up first.
+        record = StepRecord(json.loads(row.body) if row.body else {"updates": []})
+        work, tool_names = _find_work(reader, record), _tool_names(reader, record.run)
+        stored = [u for u in record.updates if isinstance(u, UpdateRecord)] + record.withheld
+        children = {record.run, *(u.run for u in stored), *(p.run for p in record.problems)} - {""}
+        child_names = {run: _child_name(reader, run) for run in children}
+        was_down, waiting = _down(reader, record.run), len(_postponed(reader, record.run))
         elapsed = None if reader.time is None else max(0, row.time - reader.time)
         record = StepRecord(reader.apply(row))
         signal, transitions = reader.expand(record.signal), []
@@ -201,7 +221,78 @@ def apply_step(reader: CachingReader, row: Row) -> AppliedStep:
             depth = len(path) if any(frame.path == path for frame in reader.frames(run)) else -1
             source, target = reader.expand(source), reader.expand(target)
             transitions.append(TransitionRow(machine, source, target, event, depth))
-        return AppliedStep(row, record, signal, view(Signal, signal), work, transitions, elapsed)
+        tool_names |= _tool_names(reader, record.run)
+        keys = {t.run: t.path[-1] for t in record.transitions if t.run}
+        for run, key in (keys | {p.run: p.child for p in record.problems}).items():
+            if child_names.get(run) == "":  # The child has started in this step.
+                child_names[run] = _child_name(reader, run) or tool_names.get(key, key)
+        endings = [
+            ("", reader.root.outcome),
+            (record.run, not was_down and _down(reader, record.run)),
+        ]
+        now_waiting = _postponed(reader, record.run)
+        return AppliedStep(
+            row,
+            record,
+            signal,
+            view(Signal, signal),
+            work,
+            transitions,
+            elapsed,
+            [UpdateRecord(run, reader.expand(value)) for run, value in stored],
+            [(run, reader.expand(outcome)) for run, outcome in endings if outcome],
+            {run: truncate(name) for run, name in child_names.items()},
+            tool_names,
+            _is_postponed(signal, now_waiting, len(now_waiting) > waiting, transitions),
+        )
+
+
+def _snapshot(reader: RowReader, run: str) -> records.SnapshotRecord | None:
+    node = reader.document.get("runs", {}).get(run)
+    return records.SnapshotRecord(node) if node else None
+
+
+def _down(reader: RowReader, run: str) -> Json:
+    snapshot = _snapshot(reader, run)
+    return snapshot and snapshot.down
+
+
+def _child_name(reader: RowReader, run: str) -> str:
+    """Return a child's name, or else its key after those of its parents, or "" if it is gone."""
+    if not run or (snapshot := _snapshot(reader, run)) is None:
+        return ""
+    if snapshot.name:
+        return str(reader.expand(snapshot.name))
+    key, parent = reader.expand(snapshot.frames[0].path[-1]), parent_of(run)
+    key = _tool_names(reader, parent).get(key, key)  # A flow that is a tool has its call's id.
+    return "/".join(filter(None, (_child_name(reader, parent), key)))
+
+
+def _tool_names(reader: RowReader, run: str) -> dict[str, str]:
+    """Return the tools that a run and its ancestors are calling, by the id of each call."""
+    frames = (frame for id in lineage(run) for frame in reader.frames(id))
+    turns = [frame.data for frame in frames if records.is_a(frame.data, Turn)]
+    calls = map(records.fields_in, find_all(ToolCall, *turns))
+    return {reader.expand(call["id"]): reader.expand(call["name"]) for call in calls}
+
+
+def _postponed(reader: RowReader, run: str) -> list[Json]:
+    """Return the events that wait in a run's flows, and the signals that wait for its restart."""
+    if (snapshot := _snapshot(reader, run)) is None:
+        return []
+    return [event for node in snapshot.queues for event in reader.expand(node)[SEQ]]
+
+
+def _is_postponed(
+    signal: Json, waiting: list[Json], has_grown: bool, transitions: list[TransitionRow]
+) -> bool:
+    """A change of state retries older events, so the queue may gain this one and yet not grow."""
+    if not (waiting and (has_grown or any(t.source != t.target for t in transitions))):
+        return False
+    if records.is_a(signal, Call, Cast, Info):
+        return any(records.unrouted(event) == signal for event in reversed(waiting))
+    classes = (Timeout,) if records.is_a(signal, Expired) else (Done, Failed)
+    return has_grown and records.is_a(waiting[-1], *classes)
 
 
 def _find_work(reader: RowReader, record: StepRecord) -> Task | PendingWork | None:
@@ -210,28 +301,12 @@ def _find_work(reader: RowReader, record: StepRecord) -> Task | PendingWork | No
             if node := frame.stored_work.get(signal.id):
                 work: Task | PendingWork = view(Task | PendingWork, reader.expand(node))
                 return work
+    elif expired := view_as(Expired, record.signal):  # It may be a task's backoff or timeout.
+        for frame in reader.frames(record.run):
+            for node in frame.stored_work.values():
+                if (task := view_as(Task, node)) and task.timer and task.timer.id == expired.id:
+                    return view_as(Task, reader.expand(node))
     return None
-
-
-def timeline_entry(step: AppliedStep) -> dict[str, Any]:
-    with as_unreadable():
-        kind, title, detail = _summarize(step)
-        if step.record.note:
-            title, detail = step.record.note, ""
-        changes = [t for t in step.transitions if t.event is None or t.source != t.target]
-        changes.sort(key=lambda transition: transition.depth)
-        usage = step_usage(step.record)
-    return {
-        "number": step.row.number,
-        "time": step.row.time,
-        "after": step.elapsed,
-        "kind": kind,
-        "title": truncate(title),
-        "detail": truncate(detail),
-        "state": truncate(records.stored_state(changes[-1].target)) if changes else "",
-        "tokens": usage.tokens if usage else 0,
-        "dollars": usage.dollars if usage else None,
-    }
 
 
 def step_usage(record: StepRecord) -> Usage | None:
@@ -252,7 +327,7 @@ def _usage(node: Json) -> Usage:
 def work_name(work: Task | PendingWork | None) -> str:
     """Return the tool's name for a tool task, and the method's name for any other task."""
     match work:
-        case Task(method=name, args=[arg, *_]) if name == TOOL_TASK and (
+        case Task(method=name, args=[arg, *_]) if name in _TOOL_TASKS and (
             call := view_as(ToolCall, arg)
         ):
             return call.name
@@ -263,45 +338,6 @@ def work_name(work: Task | PendingWork | None) -> str:
         ):
             return name
     return "work"
-
-
-def _summarize(step: AppliedStep) -> tuple[str, str, str]:
-    """Return the entry's kind, which selects its colour, and its title and detail."""
-    name = work_name(step.work)
-    match step.signal:
-        case None:
-            return "other", "carried on", ""
-        case Begin(input):
-            return "other", "started", _as_text(input)
-        case Call(message) | Cast(message) | Info(message):
-            return "message", type(step.signal).__name__.lower(), _as_text(message)
-        case Finished(outcome=Done(value)) if replies := find_all(Reply, value):
-            message = view(Reply, replies[-1]).message
-            calls = ", ".join(call.name for call in message.calls)
-            title = "summary" if name == SUMMARY_TASK else "model"
-            return "model", title, f"calls {calls}" if calls else message.text
-        case Finished(outcome=Done(value)) if result := view_as(ToolResult, value):
-            return "error" if result.error else "task", name, result.text
-        case Finished(outcome=Done(value)):
-            return "task", name, _as_text(value)
-        case Finished(outcome=Failed(error)):
-            return "error", f"{name} failed", _as_text(error)
-        case Decide(decision=Decision() as decision):
-            by = f" by {decision.by}" if decision.by else ""
-            return "person", "approved" if decision.approved else "denied", name + by
-        case Decide(decision=UserAnswer(value, by=by, declined=declined)):
-            who = f"{name} by {by}" if by else name
-            if declined:
-                return "person", "declined", who
-            return "person", "answered", f"{who}: {_as_text(value)}"
-        case Expired():
-            return "timer", "timer", next((t.event for t in step.transitions if t.event), "")
-    title = _SIGNAL_TITLES.get(type(step.signal)) or class_name(records.tag_of(step.stored_signal))
-    return "other", title, ""
-
-
-def _as_text(value: Json) -> str:
-    return "" if value is None else value if isinstance(value, str) else format_value(value)
 
 
 def truncate(text: str, width: int = MAX_LABEL) -> str:

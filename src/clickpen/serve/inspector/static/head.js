@@ -41,11 +41,11 @@ const loadSpent = coalesced(async () => {
 function showFacts() {
   const { run, step, about } = shown;
   const usage = spent.run === run.id ? spent.usage : {};
-  const { requests, input_tokens: input, output_tokens: output, cached_tokens: cached, cache_write_tokens: written } = usage;
+  const { requests, failed_requests: failed, input_tokens: input, output_tokens: output, cached_tokens: cached, cache_write_tokens: written } = usage;
   const facts = [
     ["machine", run.machine],
     ["elapsed", duration(step.time - run.started), about.traces ? null : moment(step.time)],
-    requests > 0 && ["requests", number(requests)],
+    requests + failed > 0 && ["requests", failed ? `${number(requests)} answered, ${number(failed)} failed` : number(requests)],
     input + output > 0 && ["tokens", `${number(input)} in, ${number(output)} out`, `${number(cached)} cached, ${number(written)} written to the cache`],
     typeof usage.dollars === "number" && ["cost", dollars(usage.dollars), usage.models.join(", ")],
     run.unread > 0 && !run.ended && ["inbox", counted(run.unread, "message"), "Not yet taken by a worker"],

@@ -9,7 +9,7 @@ import { place } from "./place.js";
 import { showPlaceholder, showRun } from "./run.js";
 import { showRuns } from "./runs.js";
 import { switchTheme } from "./theme.js";
-import { follow, goTo, stepBy } from "./timeline.js";
+import { follow, goTo, goToFailure, stepBy } from "./timeline.js";
 
 const POLL = 2000; // ms
 
@@ -34,6 +34,8 @@ function start(about) {
   bind([
     [["k", "ArrowLeft"], "The step before", () => stepBy(-1)],
     [["j", "ArrowRight"], "The step after", () => stepBy(1)],
+    [["p"], "The failure before", () => goToFailure("previous")],
+    [["n"], "The failure after", () => goToFailure("next")],
     [["g"], "The first step", () => goTo(1)],
     [["l"], "Follow the latest step", follow],
     [["["], "The run above", () => runs.move(-1)],

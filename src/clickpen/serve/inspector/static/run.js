@@ -77,7 +77,7 @@ export function showRun(about, changed) {
     const busy = step.pending.items.some((item) => item.kind === "task");
     if (!busy && number >= (events?.step ?? 0)) clearProgress(); // The task was cancelled.
     showDiagram(step.diagram, (key, open) => (options.expanded.set(key, open), load()));
-    $("diagram").setAttribute("class", step.ended ? (step.outcome === null ? "failed" : "done") : "");
+    $("diagram").setAttribute("class", step.ending);
     showStep(step);
     showChain({ ...step, which: chain }, () => ((options.messages *= 4), load()));
   }

@@ -1,16 +1,18 @@
-// Shows one step: its transitions, its pending work, and the data after it.
+// Shows one step: what happened, its transitions, its pending work, and the data after it.
 
 import { $, el, put, stale } from "./dom.js";
-import { duration } from "./format.js";
+import { counted, dollars, duration, number } from "./format.js";
 
 export function showStep(step) {
-  const { event, moves, changes, pending, emitted, outcome } = step;
+  const { highlights, usage, event, moves, changes, pending, emitted, outcome } = step;
   if (stale($("step"), [step.number, step.time, event, moves, changes, pending])) {
     const moved = moves.items.filter((move) => move.source !== move.target);
     put(
       $("step"),
+      section("What happened", highlights, highlight),
       section("Under way", pending, pendingItem),
       moved.length > 0 && section("Transitions", { items: moved }, transition),
+      usage?.requests > 0 && section("Cost", { items: [usage] }, cost),
       outcome !== null && section("Result", { items: [outcome] }, value),
       section("Event", { items: [event ?? step.title] }, value),
       section("Changes in data", changes, change),
@@ -29,6 +31,27 @@ const rows = (some, draw) => [some.items.map(draw), some.more && el("p.more", `O
 
 // Long values are folded to a few lines, and open on a click or with the focus.
 const value = (text) => el("code.value", text.length > 150 ? { tabindex: 0 } : null, text);
+
+const highlight = ({ kind, title, text, child, crash, location }) =>
+  el(
+    `div.happened.${kind}`,
+    el("p", child && el("span.tag.child", child), title && el("b", `${title}: `), text),
+    crash && el("p.where", crash),
+    location && el("p.where", el("code", location)),
+  );
+
+const cost = ({ requests, input_tokens: input, output_tokens: output, cached_tokens: cached, dollars: price, models }) =>
+  el(
+    "p",
+    [
+      price !== null && dollars(price),
+      requests > 1 && counted(requests, "request"),
+      `${counted(input, "token")} in${cached ? ` (${number(cached)} cached)` : ""}, ${number(output)} out`,
+      ...models,
+    ]
+      .filter(Boolean)
+      .join(" · "),
+  );
 
 const pendingItem = ({ kind, name, detail, flow, left }) =>
   el(
