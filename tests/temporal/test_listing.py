@@ -5,9 +5,12 @@ import asyncio
 import pytest
 from temporalio.client import Client
 
+from clickpen.flows import GetChain
+from clickpen.store.listing import RunQuery
 from clickpen.temporal import TemporalRuntime, visibility
 from clickpen.temporal.store import TemporalStore
 from tests.durable.machines import Book, Read, until
+from tests.store.test_failed_turns import desk, say
 
 pytestmark = [pytest.mark.real_time, pytest.mark.in_memory]
 
@@ -69,3 +72,23 @@ async def test_the_server_filters_and_runs_from_before_the_attributes_are_found(
         await finds(set(), status="unreadable")
         monkeypatch.setattr(runtime._durable.client, "describe", None)  # No run costs a request.
         assert len(await runtime.store.runs(status="idle", limit=3, offset=1)) == 2
+
+
+async def test_the_overview_has_the_cause_while_a_last_turn_has_failed(on, id):
+    machine = desk()
+    async with on(machine) as runtime:
+
+        async def lists(cause):
+            async def check():
+                page = await runtime.store._overview(RunQuery(), 9, 0)
+                is_idle = [run.status for run in page.runs] == ["idle"]
+                return is_idle and cause in page.failed_turns.get(id, "no failure")
+
+            await until(check)
+
+        await say(ref := await runtime.spawn(machine, id=id), "error", GetChain())
+        await lists("the model is gone")
+        await say(ref, "a secret")
+        await lists("it has a secret")
+        await say(ref, "hello")
+        await lists("no failure")

@@ -9,7 +9,7 @@ from clickpen.core.events import Caller
 from clickpen.core.questions import Question, UserAnswer
 from clickpen.core.snapshot import FlowPath, Snapshot, root_of
 from clickpen.core.updates import Transition
-from clickpen.store import commits, crash_counts, inbox
+from clickpen.store import commits, crash_counts, failed_turns, inbox
 from clickpen.store.codec import as_unreadable, compact_json
 from clickpen.store.database import PAGE, Connection, finish
 from clickpen.store.records import SnapshotRecord, StepRecord, UpdateRecord, stored_state, tag_of
@@ -172,6 +172,8 @@ def delete(db: Connection, now: float, run: str) -> bool:
         db.queue(f"DELETE FROM {table} WHERE run = ?", run)
     if db.has_table("clickpen_crashes"):  # A worker adds it to an older store.
         crash_counts.clear(db, run)
+    if db.has_table(failed_turns.TABLE):
+        db.queue(f"DELETE FROM {failed_turns.TABLE} WHERE run = ?", run)
     return True
 
 

@@ -1,10 +1,13 @@
 """Lists of runs. Each query has one form in SQL, and one over `RunInfo`s for Temporal."""
 
 import json
+import re
 import sys
 from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from clickpen.store import failed_turns
 from clickpen.store.codec import as_unreadable
 from clickpen.store.commits import IS_UNREADABLE, UNREADABLE
 from clickpen.store.database import Connection
@@ -15,9 +18,15 @@ MAX_SORTED = 10_000  # With more matches of a prefix, a listing walks from the n
 
 STATUS = f"CASE WHEN {IS_UNREADABLE} THEN 'unreadable' ELSE status END"
 # A run that waits for an approval is `running` in the store for as long as it also has a task.
+# A run that someone has stopped is `failed` there, and only its error tells it from the others.
+_STOPPED = re.compile("Stopped: .* was stopped", re.DOTALL)
 _SHOWN_STATUS = (
-    f"CASE WHEN approvals <> '[]' AND NOT {IS_UNREADABLE} THEN 'waiting' ELSE {STATUS} END"
+    f"CASE WHEN approvals <> '[]' AND NOT {IS_UNREADABLE} THEN 'waiting' "
+    "WHEN status = 'failed' AND substr(error, 2, 9) = 'Stopped: ' "
+    "AND substr(error, length(error) - 12) = ' was stopped\"' THEN 'stopped' "
+    f"ELSE {STATUS} END"
 )
+TURN_FAILED = "turn failed"  # As a shown status, this selects and counts a part of the idle runs.
 _URGENCY = (
     f"CASE WHEN approvals <> '[]' THEN 0 WHEN status = 'parked' OR {IS_UNREADABLE} THEN 1 "
     "ELSE 2 END"
@@ -27,7 +36,10 @@ _ERROR = (
 )
 
 
-def _shown_status(run: RunInfo) -> str:
+def shown_status(run: RunInfo) -> str:
+    """Return the status for a person, which is "waiting" or "stopped" wherever that is true."""
+    if run.status == "failed" and _STOPPED.fullmatch(run.error or ""):
+        return "stopped"
     waits = (run.approvals or run.questions) and run.status != "unreadable"
     return "waiting" if waits else run.status
 
@@ -47,38 +59,47 @@ class RunQuery(NamedTuple):
     machine: str = ""
     state: str = ""
     status: str = ""
-    shown_status: str = ""  # like `status`, but any run with an approval is "waiting"
+    shown_status: str = ""  # what `shown_status()` returns, or in an overview `TURN_FAILED`
     unended: bool = False
+    among: tuple[str, ...] = ()  # ids
+    started_by: float = 0
 
-    def matches(self, run: RunInfo) -> bool:
+    def matches(self, run: RunInfo, turn_failed: bool = False) -> bool:
         return (
             self.id in ("", run.id)
+            and (not self.among or run.id in self.among)
+            and (not self.started_by or run.started <= self.started_by)
             and run.id.startswith(self.prefix)
             and self.search.lower() in f"{run.id} {run.name or ''}".lower()
             and self.machine in ("", run.machine)
             and self.state in ("", run.state)
             and self.status in ("", run.status)
-            and self.shown_status in ("", _shown_status(run))
+            and self.shown_status in ("", shown_status(run), TURN_FAILED if turn_failed else "")
             and not (self.unended and run.status in ENDED)
         )
 
-    def sql(self) -> tuple[str, list[str]]:
+    def sql(self) -> tuple[str, list[object]]:
         """Return a WHERE condition and its parameters."""
         escaped = self.search.replace("!", "!!").replace("%", "!%").replace("_", "!_")
         pattern = f"%{escaped}%" if escaped else ""
+        turn_failed = self.shown_status == TURN_FAILED
         conditions = {
             "id = ?": self.id,
+            "started <= ?": self.started_by,
             # PostgreSQL would take an equality to be rare, and so sort the table.
             f"CASE WHEN substr(id, 1, {len(self.prefix)}) = ? THEN 1 ELSE 0 END <> 0": self.prefix,
             "lower(id || ' ' || coalesce(name, '')) LIKE lower(?) ESCAPE '!'": pattern,
             "machine = ?": self.machine,
             "state = ?": self.state,
             f"{STATUS} = ?": self.status,
-            f"{_SHOWN_STATUS} = ?": self.shown_status,
+            f"{_SHOWN_STATUS} = ?": "idle" if turn_failed else self.shown_status,
             "status NOT IN ('done', ?)": "failed" if self.unended else "",
         }
         given = {condition: value for condition, value in conditions.items() if value}
-        return " AND ".join(given) or "1 = 1", list(given.values())
+        clauses = [*given, failed_turns.HAS_FAILED_TURN] if turn_failed else [*given]
+        if self.among:
+            clauses.append(f"id IN ({','.join('?' * len(self.among))})")
+        return " AND ".join(clauses) or "1 = 1", [*given.values(), *self.among]
 
 
 class Overview(NamedTuple):
@@ -86,6 +107,7 @@ class Overview(NamedTuple):
 
     runs: list[RunInfo]
     counts: dict[tuple[str, str], int]  # by shown status and state, without those two conditions
+    failed_turns: dict[str, str]  # the cause, for each of `runs` whose last turn failed
 
 
 def runs(
@@ -120,15 +142,31 @@ def _bounds_if_rare(db: Connection, prefix: str) -> list[str]:
 
 
 def overview(db: Connection, query: RunQuery, limit: int, offset: int) -> Overview:
-    where, values = query._replace(shown_status="", state="").sql()
+    counted, order = query._replace(shown_status="", state=""), f"{_URGENCY}, started DESC, id"
+    counts = _counts(db, counted)
+    if not db.has_table(failed_turns.TABLE):  # A worker adds it to an older store.
+        page = [] if query.shown_status == TURN_FAILED else runs(db, query, limit, offset, order)
+        return Overview(page, counts, {})
+    failed = _counts(db, counted._replace(shown_status=TURN_FAILED))
+    counts |= {(TURN_FAILED, state): count for (_, state), count in failed.items()}
+    page = runs(db, query, limit, offset, order)
+    idle = [run.id for run in page if run.status == "idle"]
+    return Overview(page, counts, failed_turns.causes(db, idle))
+
+
+def _counts(db: Connection, query: RunQuery) -> dict[tuple[str, str], int]:
+    where, values = query.sql()
     sql = f"SELECT {_SHOWN_STATUS}, state, count(*) FROM clickpen_runs WHERE {where} GROUP BY 1, 2"
-    counts = {(status, state): count for status, state, count in db.rows(sql, *values)}
-    return Overview(runs(db, query, limit, offset, f"{_URGENCY}, started DESC, id"), counts)
+    return {(status, state): count for status, state, count in db.rows(sql, *values)}
 
 
-def overview_of(listed: list[RunInfo], query: RunQuery, limit: int, offset: int) -> Overview:
-    """Return the overview of these runs, as `overview` does for a table."""
-    counted = filter(query._replace(shown_status="", state="").matches, listed)
-    counts = Counter(sorted((_shown_status(run), run.state) for run in counted))
-    runs = sorted(filter(query.matches, listed), key=lambda r: (_urgency(r), -r.started, r.id))
-    return Overview(runs[offset : offset + limit], counts)
+def overview_of(
+    listed: list[RunInfo], query: RunQuery, limit: int, offset: int, causes: Mapping[str, str] = {}
+) -> Overview:
+    """Return what `overview` does for a table. `causes` has those of the failed turns, by run."""
+    counted = list(filter(query._replace(shown_status="", state="").matches, listed))
+    counts = Counter(sorted((shown_status(run), run.state) for run in counted))
+    counts.update((TURN_FAILED, run.state) for run in counted if run.id in causes)
+    selected = (run for run in counted if query.matches(run, run.id in causes))
+    page = sorted(selected, key=lambda r: (_urgency(r), -r.started, r.id))[offset : offset + limit]
+    return Overview(page, counts, {run.id: causes[run.id] for run in page if run.id in causes})

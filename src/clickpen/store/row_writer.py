@@ -53,7 +53,9 @@ class RowWriter:
         self._tree, self._codec = tree, codec_of(tree.machine)
         self.step = reader.step if reader else 0
         self.trace = reader.trace if reader else ""  # every checkpoint repeats this
-        self.carried = {"layout": layout_of(tree.machine)} | (reader.carried if reader else {})
+        self.carried: dict[str, Any] = {"layout": layout_of(tree.machine)}
+        self.carried |= reader.carried if reader else {}
+        self._carried_patch: dict[str, Any] = {}  # the changes to `carried` since the last row
         self._size = reader.size if reader else 0
         self._checkpoint_at = _threshold(self._size)
         self._in_sync = False  # True while the baselines match the stored rows
@@ -106,6 +108,14 @@ class RowWriter:
         self.step, self._size, self._in_sync = self.step + 1, self._size + len(body), True
         return Row(self.step, now, int(checkpoint), body)
 
+    def carry(self, key: str, value: str | None) -> None:
+        """Set a key of the document from the next row on. None removes it."""
+        if value is None:
+            del self.carried[key]
+        else:
+            self.carried[key] = value
+        self._carried_patch[key] = [] if value is None else [value]
+
     def force_checkpoint(self) -> None:
         self._in_sync = False
 
@@ -117,7 +127,7 @@ class RowWriter:
         runs = {suffix: differ.encode(baseline) for suffix, baseline in self._runs.items()}
         pending = differ.encode(self._pending)
         document = {"runs": runs, "mail": pending, "versions": versions_of(tree.machine)}
-        document |= self.carried
+        document, self._carried_patch = document | self.carried, {}
         return {"all": document, "trace": self.trace} if self.trace else {"all": document}
 
     def _patch(self, changed: Iterable[str]) -> dict[str, Any]:
@@ -131,7 +141,9 @@ class RowWriter:
                 change = []
             if change is not None:
                 runs[suffix] = change
-        patch = {"runs": runs} if runs else {}
+        patch, self._carried_patch = self._carried_patch, {}
+        if runs:
+            patch["runs"] = runs
         if self._tree.pending or self._pending.parts:
             self._pending, change = self._differ.diff(self._pending, self._envelopes(), "a message")
             if change is not None:

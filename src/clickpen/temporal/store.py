@@ -34,7 +34,7 @@ from clickpen.temporal.client import TemporalClient
 from clickpen.temporal.history import PROGRESS_INTERVAL, HistoryReader
 from clickpen.temporal.outbox_activity import release_name
 from clickpen.temporal.payloads import BatchResult, InboxItem, RunInput
-from clickpen.temporal.record import BatchRecord, memo_of
+from clickpen.temporal.record import BatchRecord, failed_turn_in, memo_of
 
 MAX_READERS = 100  # history readers that are cached, so that a later read resumes
 MAX_OVERVIEW = 1_000  # runs
@@ -119,19 +119,22 @@ class TemporalStore(Store):
         return (await self._open_history(id)).info()
 
     async def _list(self, query: RunQuery, limit: int, offset: int) -> list[RunInfo]:
-        client, runs = self._client, dict[str, RunInfo]()
+        return [info for info, _ in await self._search(query, limit + offset)][offset:]
+
+    async def _search(self, query: RunQuery, limit: int) -> list[tuple[RunInfo, WorkflowExecution]]:
+        client, runs = self._client, dict[str, tuple[RunInfo, WorkflowExecution]]()
         pages = client.sdk.list_workflows(visibility.query_for(client, query), page_size=PAGE)
         with client.rpc_errors():
-            while len(runs) < limit + offset:
+            while len(runs) < limit:
                 await pages.fetch_next_page()
                 for workflow in await self._without_superseded(pages.current_page or ()):
-                    if workflow.id not in runs and len(runs) < limit + offset:
+                    if workflow.id not in runs and len(runs) < limit:
                         with contextlib.suppress(LookupError):  # It has just been deleted.
                             if query.matches(info := await self._info_from_memo(workflow)):
-                                runs[workflow.id] = info
+                                runs[workflow.id] = info, workflow
                 if not pages.next_page_token:
                     break
-        return list(runs.values())[offset:]
+        return list(runs.values())
 
     async def _without_superseded(
         self, page: Sequence[WorkflowExecution]
@@ -155,8 +158,13 @@ class TemporalStore(Store):
     async def _overview(self, query: RunQuery, limit: int, offset: int) -> Overview:
         """Cover only the latest runs, because a run must be listed to be counted."""
         searchable = RunQuery(prefix=query.prefix, machine=query.machine)
-        listed = await self._list(searchable, MAX_OVERVIEW, 0)
-        return overview_of(listed, query, limit, offset)
+        found = await self._search(searchable, MAX_OVERVIEW)
+        causes = {
+            info.id: cause
+            for info, workflow in found
+            if info.status == "idle" and (cause := failed_turn_in(await workflow.memo()))
+        }
+        return overview_of([info for info, _ in found], query, limit, offset, causes)
 
     async def _step_range(self, id: str) -> tuple[int, int]:
         rows = await self._rows_back_to(id, 1)
