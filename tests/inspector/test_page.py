@@ -119,7 +119,7 @@ def test_edit_deny_and_fork(page, serve):
 
     button(page, "Stop run").click()
     button(page, "Stop").click()
-    expect(page.locator("#badge")).to_have_text("failed")
+    expect(page.locator("#badge")).to_have_text("stopped")
     assert ok(client.get("runs/a"))["status"] == "idle"
 
 

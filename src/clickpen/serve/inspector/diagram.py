@@ -12,7 +12,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from hashlib import blake2s
 from typing import Any, NamedTuple
@@ -33,6 +33,7 @@ MAX_OPEN_BOXES = 40
 # These limit one flow. graphlay holds the GIL, which at 400 edges stalls every run for seconds.
 MAX_STATES, MAX_EDGES = 100, 120
 NEARBY_STATES = 30  # A larger flow shows only this many, around its current state.
+LEGIBLE_SCALE = 0.65  # A diagram that must shrink further to fit its window is abridged.
 MAX_NAME = 40  # characters
 MAX_VARIANTS = 6  # layouts kept for each box
 NAME_CHAR_WIDTH, CHAR_WIDTH = 8.5, 7.3  # pixels, in a state's name and in other text
@@ -249,9 +250,43 @@ def _with_count(text: str, count: int) -> str:
     return f"{text} \N{MULTIPLICATION SIGN}{count}" if count > 1 else text
 
 
-def lay_out(box: FlowBox, aspect: float) -> Shape:
-    """Return the layout that best fits a window with this ratio of width to height."""
-    return min(_variants(box), key=lambda shape: max(shape["w"] / aspect, shape["h"], 300))
+def lay_out(box: FlowBox, aspect: float, width: int = 0) -> Shape:
+    """Return the layout that best fits a window with this ratio of width to height.
+
+    If that is illegible at the window's `width`, the enclosing flows show only the states that
+    matter at this step. The run's own machine is the last to lose its other states.
+    """
+
+    def height_needed(shape: Shape) -> float:
+        return float(max(shape["w"] / aspect, shape["h"]))
+
+    for shown in box, _abridge_inside(box), _abridge(box):
+        shape = min(_variants(shown), key=lambda shape: max(height_needed(shape), 300))
+        if not width or height_needed(shape) * LEGIBLE_SCALE <= width / aspect:
+            break
+    return shape | {"abridged": shown != box}
+
+
+def _abridge_inside(box: FlowBox) -> FlowBox:
+    nodes = [replace(node, boxes=list(map(_abridge, node.boxes))) for node in box.nodes]
+    return replace(box, nodes=nodes)
+
+
+def _abridge(box: FlowBox) -> FlowBox:
+    """Keep only the states that are active or have an open flow. An innermost flow stays whole."""
+    box = _abridge_inside(box)
+    enclosing = {i for i, node in enumerate(box.nodes) if any(inner.nodes for inner in node.boxes)}
+    kept = [i for i, node in enumerate(box.nodes) if node.active or i in enclosing]
+    if not enclosing or len(kept) == len(box.nodes):
+        return box
+    edges = [
+        edge._replace(source=kept.index(edge.source), target=kept.index(edge.target))
+        for edge in box.edges
+        if edge.source in kept and edge.target in kept
+    ]
+    nodes = [replace(box.nodes[i], initial=False) for i in kept]
+    title = f"{box.title} ({len(kept)} of {len(box.nodes)} states)"
+    return replace(box, title=title, nodes=nodes, edges=edges)
 
 
 def _variants(box: FlowBox) -> list[Shape]:

@@ -34,6 +34,7 @@ from clickpen.serve.schemas import JsonResponse, ServedMachine, jsonable
 from clickpen.store import RunInfo, Store
 from clickpen.store.codec import codec_of
 from clickpen.store.inbox import ENDED
+from clickpen.store.listing import shown_status
 from clickpen.testing.explorer.samples import samples
 from clickpen.testing.explorer.scenario import names_used_by
 
@@ -187,7 +188,7 @@ async def one_run(ctx: Ctx, run: str) -> Response:
     first, _ = await ctx.store._step_range(info.id)
     return JsonResponse(
         _pick(info, "id", "machine", "status", "step", "started", "unread")
-        | {"first": first, "ended": info.status in ENDED}
+        | {"first": first, "ended": info.status in ENDED, "shown_status": shown_status(info)}
         | {"error": info.error and redact(truncate(info.error, 10_000))}
         | {"approvals": list(map(_approval_json, info.approvals[:PAGE_SIZE]))}
         | {"questions": list(map(_question_json, info.questions[:PAGE_SIZE]))}
@@ -246,6 +247,7 @@ async def one_step(
     open: Text = "",
     closed: Text = "",
     aspect: Annotated[float, Query(ge=0.1, le=10)] = 2,
+    width: Annotated[int, Query(ge=0, le=100_000)] = 0,
     chain: Annotated[int, Query(ge=0)] = 0,
     messages: Annotated[int, Query(ge=1, le=MAX_MESSAGES)] = PAGE_SIZE,
 ) -> Response:
@@ -257,7 +259,7 @@ async def one_step(
     stats = RunStats(inspector.bookmarks) if declared else await inspector.stats(ctx.store, info)
     expanded = dict.fromkeys(open.split(","), True) | dict.fromkeys(closed.split(","), False)
     hooks = info.machine not in inspector.without_hooks
-    view = StepView(info.machine, declared, stats, expanded, aspect, chain, messages, hooks)
+    view = StepView(info.machine, declared, stats, expanded, aspect, chain, messages, hooks, width)
     return JsonResponse(await asyncio.to_thread(view.render, reader, rows[0]))
 
 

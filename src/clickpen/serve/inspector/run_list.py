@@ -1,5 +1,6 @@
 """The inspector's list of runs. `routes.py` puts it behind the same guards as its own routes."""
 
+import time
 from collections import Counter
 from typing import Annotated, Any
 
@@ -12,12 +13,13 @@ from clickpen.serve.inspector.timeline import truncate
 from clickpen.serve.routes import Offset
 from clickpen.serve.schemas import JsonResponse
 from clickpen.store import RunInfo
-from clickpen.store.listing import RunQuery
+from clickpen.store.listing import TURN_FAILED, RunQuery, shown_status
 
 PAGE_SIZE = 100
 MAX_STATE_FILTERS = 200
 
-Filter = Annotated[str, Query(max_length=2_000, pattern=r"^[^\x00]*$")]
+_NO_NUL = r"^[^\x00]*$"
+Filter = Annotated[str, Query(max_length=2_000, pattern=_NO_NUL)]
 
 
 async def runs(
@@ -25,26 +27,36 @@ async def runs(
     search: Filter = "",
     status: Filter = "",
     state: Filter = "",
+    ids: Annotated[str, Query(pattern=_NO_NUL)] = "",
+    until: Annotated[float, Query(ge=0, allow_inf_nan=False)] = 0,
     offset: Offset = 0,
     limit: Annotated[int, Query(ge=1, le=PAGE_SIZE)] = PAGE_SIZE,
 ) -> Response:
-    """List runs, with those that need a person first. Each count ignores only its own filter."""
+    """List runs, with those that need a person first. Each count ignores only its own filter.
+
+    A page that holds its rows in place asks for them again by `ids`, one to a line. It gets further
+    rows by giving the `time` of its first answer as `until`, which leaves out the newer runs.
+    """
+    among = tuple(ids.split("\n")[:PAGE_SIZE]) if ids else ()
     query = RunQuery(prefix=id_prefix(ctx.access), search=search, state=state, shown_status=status)
-    infos, counts = await ctx.store._overview(query, limit, offset)
+    query, now = query._replace(among=among, started_by=until), time.time()
+    infos, counts, failed_turns = await ctx.store._overview(query, limit, offset)
     statuses, states = Counter[str](), Counter[str]()
     for (run_status, run_state), count in counts.items():
+        is_selected = run_status == status if status else run_status != TURN_FAILED
         statuses[run_status] += count if state in ("", run_state) else 0
-        states[run_state] += count if status in ("", run_status) else 0
-    total = statuses[status] if status else statuses.total()
+        states[run_state] += count if is_selected else 0
+    total = states[state] if state else states.total()
     filters = {"statuses": +statuses, "states": (+states).most_common(MAX_STATE_FILTERS)}
-    return JsonResponse({"total": total, **filters, "runs": list(map(_list_item, infos))})
+    items = [_list_item(info, failed_turns.get(info.id)) for info in infos]
+    return JsonResponse({"total": total, "time": now, **filters, "runs": items})
 
 
-def _list_item(info: RunInfo) -> dict[str, Any]:
-    waits = truncate(", ".join(dict.fromkeys(approval.name for approval in info.approvals)))
-    item = {
-        name: getattr(info, name)
-        for name in ("id", "name", "machine", "status", "state", "changed")
+def _list_item(info: RunInfo, failed_turn: str | None) -> dict[str, Any]:
+    error = failed_turn or info.error
+    return {name: getattr(info, name) for name in ("id", "name", "machine", "state", "changed")} | {
+        "status": TURN_FAILED if failed_turn else shown_status(info),
+        "error": error and truncate(redacted_line(error)),
+        "waits": truncate(", ".join(dict.fromkeys(approval.name for approval in info.approvals))),
+        "asks": truncate(f"Asks: {info.questions[0].text}") if info.questions else "",
     }
-    item["asks"] = truncate(f"Asks: {info.questions[0].text}") if info.questions else ""
-    return item | {"error": info.error and truncate(redacted_line(info.error)), "waits": waits}

@@ -61,6 +61,7 @@ class StepView:
     chain_index: int
     max_messages: int
     may_have_hooks: bool
+    width: int = 0  # of the window, if the diagram may be abridged to fit it
 
     def render(self, reader: timeline.CachingReader, row: Row) -> dict[str, Any]:
         """Apply the reader's next row, and return the page's JSON for that step."""
@@ -90,7 +91,8 @@ class StepView:
             )
         roots = [FlowInstance("", tree[()], tree is after) for tree in (after, before) if tree]
         box = BoxBuilder(self._chart, step.transitions, self.expanded).build("", roots)
-        return timeline_entry(step, highlights) | details | {"diagram": lay_out(box, self.aspect)}
+        details["diagram"] = lay_out(box, self.aspect, self.width)
+        return timeline_entry(step, highlights) | details
 
     def _chart(self, name: str) -> Chart:
         return self.declared.get(name) or self.stats.chart(self._label(name))

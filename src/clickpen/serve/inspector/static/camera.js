@@ -1,9 +1,9 @@
-// Pans and zooms the diagram. The view follows the current state until the user moves it.
+// Pans and zooms the diagram. The whole diagram is in view until the user moves it, unless it would be illegible.
 
 import { $ } from "./dom.js";
 
 const MARGIN = 10;
-const [MIN_LEGIBLE, CLOSE_UP, LARGEST] = [0.55, 0.8, 1.2]; // scales
+const [MIN_LEGIBLE, CLOSE_UP, LARGEST] = [0.4, 0.8, 1.2]; // scales
 
 const picture = $("diagram");
 let size = null;
@@ -11,12 +11,19 @@ let focus = null;
 let mode = "follow"; // or "whole", or "free"
 let view = { x: 0, y: 0, scale: 1 };
 
-export const aspect = () => Math.max(0.2, Math.min(5, picture.clientWidth / picture.clientHeight || 2));
+const wantsAllStates = () => $("all-states").ariaPressed === "true";
+
+// Returns what the server needs to lay out a diagram for this window. With a width, it may leave out states.
+export function viewport() {
+  const [width, height] = [picture.clientWidth - 2 * MARGIN, picture.clientHeight - 2 * MARGIN];
+  const aspect = Math.max(0.2, Math.min(5, width / height || 2)).toFixed(1);
+  return { aspect, width: wantsAllStates() ? null : Math.max(0, Math.round(width / 20) * 20) };
+}
 
 export function frame(nextSize = size, nextFocus = focus) {
-  if (mode === "free" && (nextSize.w !== size.w || nextSize.h !== size.h)) mode = "follow";
   [size, focus] = [nextSize, nextFocus];
   if (!size) return;
+  $("all-states").hidden = !size.abridged && !wantsAllStates();
   if (mode !== "free") {
     const [width, height] = [picture.clientWidth, picture.clientHeight];
     let scale = Math.min(LARGEST, (width - 2 * MARGIN) / size.w, (height - 2 * MARGIN) / size.h);
@@ -35,9 +42,11 @@ export function setMode(next) {
   frame();
 }
 
+export const isFree = () => mode === "free";
+
 export const fit = () => setMode(mode === "whole" ? "follow" : "whole");
 
-function pan(dx, dy) {
+export function pan(dx, dy) {
   view = { ...view, x: view.x + dx, y: view.y + dy };
   setMode("free");
 }
@@ -83,5 +92,9 @@ picture.addEventListener("focusin", ({ target }) => {
 
 $("zoom-in").addEventListener("click", () => zoom(1.25));
 $("zoom-out").addEventListener("click", () => zoom(0.8));
+$("all-states").addEventListener("click", () => {
+  $("all-states").ariaPressed = !wantsAllStates();
+  setMode(wantsAllStates() ? "whole" : "follow");
+});
 $("fit").addEventListener("click", fit);
 new ResizeObserver(() => frame()).observe(picture);

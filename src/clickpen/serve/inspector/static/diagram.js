@@ -1,6 +1,6 @@
 // Draws the server's diagram layout as SVG.
 
-import { frame } from "./camera.js";
+import { frame, isFree, pan } from "./camera.js";
 import { $, put, stale, svg } from "./dom.js";
 
 const CORNER = 6;
@@ -11,9 +11,24 @@ export function showDiagram(root, toggle) {
   const picture = $("diagram");
   if (!stale(picture, root)) return;
   const focused = picture.contains(document.activeElement) && document.activeElement.dataset.key;
+  const before = isFree() ? positions(picture) : new Map();
   put(picture, svg("g.view", box(root, toggle)));
-  if (focused) picture.querySelector(`[data-key="${focused}"]`)?.focus({ preventScroll: true });
   frame(root, centre(root)?.at);
+  // A new layout moves everything. The view that the user chose stays on the box just toggled, or else on the most central one.
+  const after = positions(picture);
+  const kept = [...before.keys()].filter((key) => after.has(key));
+  const anchor = kept.includes(focused) ? focused : kept.sort((a, b) => Math.hypot(...before.get(a)) - Math.hypot(...before.get(b)))[0];
+  if (anchor) pan(...before.get(anchor).map((at, axis) => at - after.get(anchor)[axis]));
+  if (focused) picture.querySelector(`[data-key="${focused}"]`)?.focus({ preventScroll: true });
+}
+
+// Returns where each flow's title is, by its key, in pixels from the middle of the picture.
+function positions(picture) {
+  const { x, y, width, height } = picture.getBoundingClientRect();
+  return new Map([...picture.querySelectorAll("[data-key]")].map((title) => {
+    const { left, top } = title.getBoundingClientRect();
+    return [title.dataset.key, [left - x - width / 2, top - y - height / 2]];
+  }));
 }
 
 const placed = ({ x = 0, y = 0 }) => ({ transform: `translate(${x} ${y})` });

@@ -7,12 +7,12 @@ import { counted, dollars, duration, moment, number } from "./format.js";
 import { place } from "./place.js";
 
 export function showHead(run, step, about, machine, changed) {
-  const status = run.approvals.length || run.questions.length ? "waiting" : run.status;
+  const status = run.shown_status;
   document.title = `${run.id} · clickpen`;
   $("title").textContent = $("title").title = run.id;
   $("badge").className = `badge ${status}`;
   $("badge").textContent = about.traces ? "finding" : status;
-  $("failure").hidden = !run.error;
+  $("failure").hidden = !run.error || status === "stopped";
   if (stale($("failure"), run.error)) $("failure").textContent = run.error;
 
   shown = { run, step, about };

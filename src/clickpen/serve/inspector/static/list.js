@@ -40,9 +40,35 @@ export class List {
     this.node.scrollTop = 0;
   }
 
+  get count() {
+    return this.#count;
+  }
+
   set count(count) {
     this.#count = count;
     this.rows.style.height = `${count * this.height}px`;
+  }
+
+  // Starts again at the top, with a first page that has already been fetched.
+  replace(items, count) {
+    this.clear();
+    this.count = count;
+    this.#setPage(items, 0);
+    this.render();
+  }
+
+  // change(items) returns new items for the same places.
+  update(change) {
+    for (const page of this.#pages.values()) page.items = change(page.items);
+    this.render();
+  }
+
+  cached() {
+    return [...this.#pages].sort(([a], [b]) => a - b).flatMap(([, page]) => page.items);
+  }
+
+  visible() {
+    return this.#indexesInView().map((index) => this.#item(index)).filter(Boolean);
   }
 
   // Refetches the visible rows from this index on. The old rows stay until the new ones arrive.
@@ -51,8 +77,7 @@ export class List {
     this.render();
   }
 
-  // Caches a page of items that has already been fetched.
-  setPage(items, number = 0) {
+  #setPage(items, number) {
     this.#pages.delete(number);
     this.#pages.set(number, { items, fresh: true });
     if (this.#pages.size > MAX_CACHED_PAGES) this.#pages.delete(this.#pages.keys().next().value);
@@ -81,14 +106,21 @@ export class List {
     if (!this.#item(index)) await this.#fetch(Math.floor(index / PAGE));
   }
 
-  render() {
+  #indexesInView() {
     const { node, height } = this;
     const first = Math.max(0, Math.floor(node.scrollTop / height) - MARGIN);
     const end = Math.min(this.#count, Math.ceil((node.scrollTop + node.clientHeight) / height) + MARGIN);
+    return Array.from({ length: end - first }, (_, offset) => first + offset);
+  }
+
+  render() {
+    const { node } = this;
     const shown = [];
-    for (let index = first; index < end; index++) {
+    for (const index of this.#indexesInView()) {
       const item = this.#item(index);
-      if (item) shown.push([index, item, this.isChosen(item)]);
+      const chosen = item && this.isChosen(item);
+      if (item) shown.push([index, item, chosen]);
+      if (chosen && this.#cursor < 0) this.#cursor = index;
       const number = Math.floor(index / PAGE);
       if (!this.#loading && !this.#pages.get(number)?.fresh) this.#fetch(number);
     }
@@ -103,7 +135,7 @@ export class List {
     const row = el("div.row", { id, role: "option", "aria-selected": chosen }, place, this.draw(item));
     Object.assign(row.style, { top: `${index * this.height}px`, height: `${this.height}px` });
     if (chosen) {
-      if (this.#cursor < 0 || this.#item(this.#cursor)) this.#cursor = index;
+      if (this.#item(this.#cursor)) this.#cursor = index;
       this.node.setAttribute("aria-activedescendant", id);
     }
     return row;
@@ -119,7 +151,7 @@ export class List {
     try {
       const items = await this.load(number * PAGE, PAGE);
       if (generation === this.#generation) {
-        this.setPage(items, number);
+        this.#setPage(items, number);
         this.#pages.get(number).fresh = count === this.#count || items.length === PAGE;
       }
     } catch (error) {

@@ -24,7 +24,7 @@ function start(about) {
   });
   setUpStartDialog(served, async (id) => {
     place.go(id);
-    await refresh();
+    await Promise.all([runs.reorder(), refreshRun()]);
     $("message").focus();
   });
 
@@ -40,7 +40,7 @@ function start(about) {
     [["l"], "Follow the latest step", follow],
     [["["], "The run above", () => runs.move(-1)],
     [["]"], "The run below", () => runs.move(1)],
-    [["/"], "Find a run", () => $("search").focus()],
+    [["/"], "Find a run", runs.find],
     [["m"], "Write a message", () => $("message").focus()],
     [["a"], "Go to what waits for a person", () => $("approvals").querySelector("input, fieldset[tabindex]")?.focus()],
     [["d"], "Chain or data", () => $($("data").hidden ? "show-data" : "show-chain").click()],

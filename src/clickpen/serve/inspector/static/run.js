@@ -2,7 +2,7 @@
 
 import { coalesced, get, runPath, url } from "./api.js";
 import { showApprovals } from "./approvals.js";
-import { aspect, setMode } from "./camera.js";
+import { setMode, viewport } from "./camera.js";
 import { showChain } from "./chain.js";
 import { showComposer } from "./composer.js";
 import { showDiagram } from "./diagram.js";
@@ -69,7 +69,7 @@ export function showRun(about, changed) {
     const keys = (open) => [...options.expanded].slice(-MAX_TOGGLES).filter(([, is]) => is === open).map(([key]) => key).join();
     if (number !== step?.number) options.chain = 0;
     const { chain, messages } = options;
-    const query = { run: id, step: number, open: keys(true), closed: keys(false), aspect: aspect().toFixed(1), chain, messages };
+    const query = { run: id, step: number, open: keys(true), closed: keys(false), ...viewport(), chain, messages };
     if (JSON.stringify(query) === lastQuery) return;
     const found = await get("step", query);
     if (place.run !== id) return;
@@ -115,6 +115,7 @@ export function showRun(about, changed) {
     load();
   });
   $("chains").addEventListener("change", () => ((options.chain = Number($("chains").value)), load()));
+  $("all-states").addEventListener("click", load);
   addEventListener("resize", load);
   document.addEventListener("visibilitychange", listen);
   return refresh;

@@ -11,8 +11,9 @@ let shown = null;
 
 const current = () => Math.max(run.first, Math.min(place.step ?? run.step, run.step));
 
+// The view stays at a chosen step, even the latest. A move past the end follows the run.
 export function goTo(step) {
-  if (run && Number.isFinite(step)) place.go(run.id, step >= run.step ? null : Math.max(run.first, Math.round(step)));
+  if (run && Number.isFinite(step)) place.go(run.id, step > run.step ? null : Math.max(run.first, Math.round(step)));
 }
 
 export const stepBy = (by) => run && goTo(current() + by);
@@ -93,6 +94,9 @@ export function showTimeline(next) {
     if (step !== shown && !typing) input.value = step;
   }
   shown = step;
+  place.setLatest(run.id, run.step);
+  $("missing").hidden = (place.step ?? step) === step;
+  $("missing").textContent = `Step ${place.step} ${place.step < run.first ? "has been pruned" : "does not exist"}. This is step ${step}.`;
   $("last").textContent = `of ${number(run.step)}`;
   $("live").ariaPressed = place.step === null;
   $("live").textContent = run.ended ? "End" : "Live";
