@@ -165,6 +165,18 @@ async def test_rules_are_asked_again_after_an_edit():
     assert not shop.started
 
 
+async def test_an_invalid_edit_of_a_call_that_a_rule_held_goes_back_to_the_person():
+    shop, asked = Shop(), []
+
+    def decide(request):
+        asked.append(request.why)
+        return Decision(True, arguments={"n": "$120" if len(asked) == 1 else 120})
+
+    await run(Guardrail(shop.agent(), rules=[limit(Ask, "email")]), "email 150", approve=decide)
+    assert asked[1].startswith("the edit is not valid")
+    assert (len(asked), shop.started) == (2, ["email 120"])
+
+
 async def test_an_edit_that_a_guard_then_changes_is_not_what_was_approved():
     shop, asked = Shop(), []
 

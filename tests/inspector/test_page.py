@@ -173,7 +173,7 @@ def test_keys_alone_move_through_long_lists_and_send_an_event(page, serve):
         page.keyboard.press(key)
     page.keyboard.type('{"amount": "x"}')
     page.keyboard.press("Control+Enter")
-    expect(page.locator("#reply")).to_contain_text("the message is no Add: amount")
+    expect(page.locator("#reply")).to_contain_text("the message is not a valid Add: amount")
     page.keyboard.press("Control+a")
     page.keyboard.type('{"amount": 7}')
     page.keyboard.press("Control+Enter")

@@ -16,6 +16,24 @@ from clickpen.extras import requires_extra
 
 TEXT = {"type": "string"}
 MAX_ANSWER = 1_000_000  # characters
+WRONG_FORMAT = "it does not have the required format"
+
+_TYPE_NAMES = {"string": "text", "integer": "a whole number", "number": "a number"}
+_TYPE_NAMES |= {"boolean": "true or false", "array": "a list", "object": "an object"}
+_REQUIREMENTS = {  # by the keyword of JSON Schema
+    "const": "it must be {}",
+    "format": "it must be a valid {}",
+    "minimum": "it must be at least {}",
+    "maximum": "it must be at most {}",
+    "exclusiveMinimum": "it must be above {}",
+    "exclusiveMaximum": "it must be below {}",
+    "multipleOf": "it must be a multiple of {}",
+    "minLength": "its length must be at least {}",
+    "maxLength": "its length must be at most {}",
+    "minItems": "its number of items must be at least {}",
+    "maxItems": "its number of items must be at most {}",
+    "uniqueItems": "its items must all differ",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +113,7 @@ def choices_in(schema: dict[str, Any]) -> list[Any]:
 def choice_label(choice: object) -> str:
     if isinstance(choice, bool):
         return "yes" if choice else "no"
-    return choice if isinstance(choice, str) else json.dumps(choice)
+    return choice if isinstance(choice, str) else json.dumps(choice, ensure_ascii=False)
 
 
 def schema_problem(schema: dict[str, Any], value: object) -> str | None:
@@ -109,7 +127,25 @@ def schema_problem(schema: dict[str, Any], value: object) -> str | None:
     validator = Validator(schema, registry=Registry(), format_checker=Validator.FORMAT_CHECKER)
     if (error := exceptions.best_match(validator.iter_errors(value))) is None:
         return None
-    return ": ".join([*map(str, error.absolute_path), error.message])
+    return ": ".join([*map(str, error.absolute_path), _requirement(error)])
+
+
+def _requirement(error: Any) -> str:
+    """Say what a value lacks. jsonschema's own messages quote patterns and Python's reprs."""
+    wanted = error.validator_value
+    match error.validator:
+        case "type":
+            types = [wanted] if isinstance(wanted, str) else wanted
+            return f"it must be {' or '.join(_TYPE_NAMES.get(name, name) for name in types)}"
+        case "enum":
+            return f"it must be one of: {', '.join(map(choice_label, wanted))}"
+        case "required":
+            return f"{next(name for name in wanted if name not in error.instance)} is required"
+        case "additionalProperties":
+            return f"the only fields are: {', '.join(error.schema.get('properties', ()))}"
+        case "anyOf" | "oneOf" if error.context:
+            return ", or ".join(dict.fromkeys(map(_requirement, error.context)))
+    return _REQUIREMENTS.get(error.validator, WRONG_FORMAT).format(choice_label(wanted))
 
 
 def _chosen(choices: list[Any], answer: object) -> Any:

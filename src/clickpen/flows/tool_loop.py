@@ -65,6 +65,7 @@ from clickpen.llm.tools import Tool
 
 T = TypeVar("T", covariant=True, default=str)
 
+INVALID_EDIT = "the edit is not valid: "  # begins the `why` of the approval that is asked again
 _BEFORE_TOOL = BeforeTool(ToolCall("", ""))
 _CHECK_CALLS = internal("ask")
 _PAUSE_KEY = "a running call asks"
@@ -243,7 +244,7 @@ class ToolLoop(ModelLoop[T], Generic[T]):
         except Exception as error:
             invalid = replace(error_result(call.id, error), status="not_run")
             invalid = await self._toolset.review(call, invalid, self.context, memory)
-            return f"the edit is not valid: {invalid.text}" if approved else invalid
+            return INVALID_EDIT + invalid.text if approved else invalid
         if approved or tool._answer:
             return "" if tool._answer else False
         with MemoryScope(memory):
@@ -408,7 +409,8 @@ class ToolLoop(ModelLoop[T], Generic[T]):
         """Return the task that screens a pending call, unless the call cannot need approval."""
         call = turn.pending[id]
         in_doubt, toolset = turn.in_doubt(call.name), self._toolset_in(turn)
-        if not (toolset.runnable[call.name].approval or in_doubt or call.name in toolset.questions):
+        may_ask = toolset.runnable[call.name].approval or in_doubt or call.name in toolset.questions
+        if not (may_ask or id in turn.edits):  # A rule may have asked for the edited approval.
             return None
         if call in turn.request_state.cleared:  # No new guard has changed it.
             return None

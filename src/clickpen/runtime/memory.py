@@ -104,7 +104,7 @@ class MemoryBackend:
             process.post(run, signal)
 
     async def close(self) -> None:
-        """Stop every run, newest first, after the messages that it has already been sent."""
+        """Stop every run, newest first, after it has handled or postponed each message sent."""
         self.closing = True
         processes = list(reversed(self._processes.values()))
         try:

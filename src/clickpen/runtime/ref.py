@@ -183,7 +183,10 @@ class Ref(Generic[R]):
         return cast(R, unwrap(await self._on_loop(self._address.ended())))
 
     async def stop(self, within: Duration | None = None) -> None:
-        """End the run after the messages already sent, and wait for its tasks to finish.
+        """End the run, cancel its tasks, and wait for them to finish.
+
+        The messages already sent reach the machine first. Those that it has postponed, such as
+        the ones queued behind a conversation's turn, are never handled.
 
         Args:
             within: How long a machine that accepts `Shutdown` has to end by itself. By default

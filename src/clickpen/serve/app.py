@@ -22,7 +22,7 @@ from clickpen.runtime.runtime import Runtime
 from clickpen.runtime.schedules import Schedule
 from clickpen.serve import agui, auth, inspector, monitoring, routes
 from clickpen.serve.context import AppRuntime
-from clickpen.serve.errors import invalid_request
+from clickpen.serve.errors import invalid_request, validation_problem
 from clickpen.serve.openapi import with_machine_types
 
 
@@ -159,5 +159,5 @@ def _parse_origins(values: Iterable[str]) -> list[str]:
 async def _handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):  # Its own message would quote the whole body.
         first = error.errors()[0]
-        error = invalid_request(f"{'.'.join(map(str, first['loc']))}: {first['msg']}")
+        error = invalid_request(validation_problem(first["loc"][1:] or first["loc"], first))
     return auth.error_response(error)

@@ -22,6 +22,7 @@ from clickpen.core.questions import Question, user_answer
 from clickpen.runtime.ref import Ref
 from clickpen.runtime.runtime import Runtime
 from clickpen.serve.auth import Access, digest, id_prefix
+from clickpen.serve.decisions import MAX_SEARCHED, describe_decision, find_decision
 from clickpen.serve.errors import ApiError, error_body, invalid_request, server_stopping
 from clickpen.serve.schemas import ServedMachine
 from clickpen.serve.sse import EventStreams
@@ -183,7 +184,7 @@ class RequestContext:
             with contextlib.suppress(LookupError, NotRunning):
                 await self.store.decide(info.id, decision, approval.id)
                 return
-        raise NotWaiting(409, "NotWaiting", f"no approval with the id {which!r:.100} waits")
+        raise await self._not_waiting(info, "approval", approval.id if approval else which)
 
     async def answer(self, info: RunInfo, which: str, answer: object) -> None:
         """Whoever can reach a run may answer its questions, as they may send it messages."""
@@ -192,7 +193,14 @@ class RequestContext:
             with contextlib.suppress(LookupError, NotRunning):
                 await self.store.answer(info.id, answer, question.id, by=self.access.user)
                 return
-        raise NotWaiting(409, "NotWaiting", f"no question with the id {which!r:.100} waits")
+        raise await self._not_waiting(info, "question", question.id if question else which)
+
+    async def _not_waiting(self, info: RunInfo, kind: str, id: str) -> NotWaiting:
+        message = f"no {kind} with the id {id!r:.100} waits"
+        after = max(0, info.step - MAX_SEARCHED // 2)  # The run may have gone on since `info`.
+        if decision := await find_decision(self.store, info, id, after):
+            message += f": {describe_decision(decision)}"
+        return NotWaiting(409, "NotWaiting", message)
 
     async def ref(self, info: RunInfo) -> Ref[Any]:
         if self._runtime is None or info.machine not in self.served:

@@ -6,12 +6,13 @@ redacted of the secrets in the environment and of whatever looks like a credenti
 
 import os
 import re
-from collections.abc import Mapping
-from typing import TypedDict
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
 
 from starlette.exceptions import HTTPException
 
 from clickpen.core.errors import Crashed, NotRunning, Raised, class_names, redact_passwords
+from clickpen.core.questions import WRONG_FORMAT
 from clickpen.runtime.logs import log
 from clickpen.store import StoreError, Unreadable
 
@@ -39,6 +40,13 @@ class ApiError(Exception):
 
 def invalid_request(message: str) -> ApiError:
     return ApiError(422, "Invalid", message)
+
+
+def validation_problem(location: Sequence[object], error: Mapping[str, Any]) -> str:
+    """Word one of pydantic's errors without its patterns and its names for a union's members."""
+    path = ".".join(str(part) for part in location if "[" not in str(part))
+    reason = WRONG_FORMAT if error["type"] == "string_pattern_mismatch" else error["msg"]
+    return f"{path}: {reason}" if path else reason
 
 
 def server_stopping() -> ApiError:

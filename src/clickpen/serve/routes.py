@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import os
+import re
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Response
 from fastapi.sse import EventSourceResponse
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic_core import PydanticCustomError
 
 from clickpen.core.approvals import Decision
 from clickpen.llm.messages import Usage
@@ -33,7 +35,18 @@ _KEY_HEADER = Header(
     alias="Idempotency-Key", min_length=1, max_length=255, description="Makes a resend harmless."
 )
 Key = Annotated[str | None, _KEY_HEADER]
-NewId = Annotated[str | None, Field(pattern=r"^[^/~.][^/~]*$", max_length=200)]
+_ID_PATTERN = r"^[^/~.][^/~]*$"
+
+
+def _checked_id(id: str) -> str:
+    if not re.fullmatch(_ID_PATTERN, id):
+        advice = 'an id cannot be empty, begin with ".", or contain "/" or "~"'
+        raise PydanticCustomError("run_id", advice)
+    return id
+
+
+_ID_FIELD = Field(max_length=200, json_schema_extra={"pattern": _ID_PATTERN})
+NewId = Annotated[str, _ID_FIELD, AfterValidator(_checked_id)] | None
 Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 Offset = Annotated[int, Query(ge=0, le=10**9)]
 
@@ -61,7 +74,9 @@ class Deny(_StrictBody):
 
 
 class Approve(Deny):
-    arguments: dict[str, Any] | None = Field(None, description="Replaces all of the arguments.")
+    arguments: dict[str, Any] | None = Field(
+        None, description="Replaces all of the arguments. Null approves them as they are."
+    )
 
 
 class AnswerQuestion(_StrictBody):
@@ -136,8 +151,11 @@ async def _ref_and_message(ctx: RequestContext, id: str, body: Send) -> tuple[Re
 
 @router.post("/{id:path}/approve", response_model=Run)
 async def approve(ctx: Ctx, id: str, body: Approve) -> Response:
-    """Grant a pending approval."""
-    decision = Decision(True, by=ctx.access.user, why=body.why, arguments=body.arguments)
+    """Grant a pending approval. An edit that its tool rejects comes back as a new approval."""
+    try:
+        decision = Decision(True, by=ctx.access.user, why=body.why, arguments=body.arguments)
+    except TypeError:
+        raise invalid_request("arguments: each number must be finite") from None
     await ctx.decide(await ctx.get_run(id), body.approval, decision)
     return await _run_response(ctx, id)
 
@@ -159,7 +177,9 @@ async def answer(ctx: Ctx, id: str, body: AnswerQuestion) -> Response:
 
 @router.post("/{id:path}/cancel", response_model=Run)
 async def cancel(ctx: Ctx, id: str) -> Response:
-    """End the run after the messages already sent. A conversation's turn ends by `CancelTurn`."""
+    """End the run for good, and cancel its tasks. Messages that it has postponed, such as those
+    queued behind a conversation's turn, are never handled. To end only a turn, send `CancelTurn`.
+    """
     if (info := await ctx.get_run(id)).status not in ENDED:
         await ctx.map_errors((await ctx.ref(info)).stop())
     return await _run_response(ctx, id)

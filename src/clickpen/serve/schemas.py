@@ -36,7 +36,14 @@ from clickpen.functions import as_data
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import ToolResult, Usage
 from clickpen.llm.text import to_records
-from clickpen.serve.errors import ApiError, error_body, invalid_request, redact, redacted_line
+from clickpen.serve.errors import (
+    ApiError,
+    error_body,
+    invalid_request,
+    redact,
+    redacted_line,
+    validation_problem,
+)
 from clickpen.store import RunInfo, Unreadable, history, inbox
 from clickpen.store.codec import codec_of, compact_json
 from clickpen.store.history import Status
@@ -82,9 +89,10 @@ class JsonType:
             if isinstance(value, str) and value in self.enum_members:
                 return self.enum_members[value]
             first = error.errors()[0]
-            path = ".".join(map(str, first["loc"][1:]))
-            reason = f"{path}: {first['msg']}" if path else first["msg"]
-            raise invalid_request(f"{label} is no {self.name}: {reason}") from None
+            reason = validation_problem(first["loc"][1:], first)
+            is_class = self.name.isidentifier() and self.name[0].isupper() and self.name != "None"
+            valid = f"a valid {self.name}" if is_class else "valid"
+            raise invalid_request(f"{label} is not {valid}: {reason}") from None
         if _has_caller(parsed):  # A forged caller could send a reply to someone else's call.
             raise invalid_request(f"{label} cannot name a caller")
         return parsed

@@ -6,6 +6,7 @@ Every route requires `may_inspect`, and looks up runs only through the `RequestC
 import asyncio
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from enum import Enum
 from functools import cache, cached_property
@@ -13,25 +14,27 @@ from importlib.resources import files
 from typing import Annotated, Any, Literal, get_origin
 
 from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
+from pydantic import BaseModel
 
 from clickpen.core import events
-from clickpen.core.approvals import Approval
 from clickpen.core.blueprint import blueprint
 from clickpen.core.machine import AnyMachine
-from clickpen.core.questions import TEXT, Question, choice_label
 from clickpen.flows.answer import Answer
 from clickpen.flows.model_loop import ModelLoop
 from clickpen.serve.context import Ctx, no_machine
+from clickpen.serve.decisions import MAX_SEARCHED, describe_decision, find_decision
 from clickpen.serve.errors import ApiError, redact
 from clickpen.serve.inspector import run_list
+from clickpen.serve.inspector.approval_cards import approval_cards, edit_problem, tool_of
 from clickpen.serve.inspector.diagram import Chart, declared_chart
+from clickpen.serve.inspector.question_cards import question_card
 from clickpen.serve.inspector.stats import RunStats
 from clickpen.serve.inspector.step_summary import timeline_entry
 from clickpen.serve.inspector.step_view import StepView
 from clickpen.serve.inspector.timeline import Bookmarks, apply_step, truncate
 from clickpen.serve.routes import MAX_STEP, Key, Send
 from clickpen.serve.schemas import JsonResponse, ServedMachine, jsonable
-from clickpen.store import RunInfo, Store
+from clickpen.store import RunInfo, Store, Unreadable
 from clickpen.store.codec import codec_of
 from clickpen.store.inbox import ENDED
 from clickpen.store.listing import shown_status
@@ -63,6 +66,7 @@ class Inspector:
     def __init__(self, machines: Mapping[str, ServedMachine], traces: bool = False) -> None:
         self.machines, self.traces, self.bookmarks = machines, traces, Bookmarks()
         self._stats: dict[tuple[str, float], RunStats] = {}  # an LRU cache
+        self._cards: dict[tuple[tuple[str, float], ...], list[dict[str, Any]]] = {}
 
     @cached_property
     def charts(self) -> dict[str, dict[str, Chart]]:
@@ -95,6 +99,16 @@ class Inspector:
             del self._stats[next(iter(self._stats))]
         await stats.catch_up(store, run)
         return stats
+
+    async def cards(self, store: Store, run: RunInfo) -> list[dict[str, Any]]:
+        """Return the cards of a run's approvals. They are cached, since they need its history."""
+        approvals = run.approvals[:PAGE_SIZE]
+        key = tuple((approval.id, approval.since) for approval in approvals)
+        cards = self._cards.pop(key, None) or await approval_cards(store, run, approvals)
+        self._cards[key] = cards
+        if len(self._cards) > MAX_CACHED_STATS:
+            del self._cards[next(iter(self._cards))]
+        return cards
 
 
 def register_machines(
@@ -183,31 +197,45 @@ router.add_api_route("/inspector/runs", run_list.runs)
 
 
 @router.get("/inspector/run")
-async def one_run(ctx: Ctx, run: str) -> Response:
+async def one_run(ctx: Ctx, inspector: InspectorDep, run: str) -> Response:
     info = await ctx.get_run(run)
     first, _ = await ctx.store._step_range(info.id)
     return JsonResponse(
         _pick(info, "id", "machine", "status", "step", "started", "unread")
         | {"first": first, "ended": info.status in ENDED, "shown_status": shown_status(info)}
         | {"error": info.error and redact(truncate(info.error, 10_000))}
-        | {"approvals": list(map(_approval_json, info.approvals[:PAGE_SIZE]))}
-        | {"questions": list(map(_question_json, info.questions[:PAGE_SIZE]))}
+        | {"approvals": await inspector.cards(ctx.store, info)}
+        | {"questions": list(map(question_card, info.questions[:PAGE_SIZE]))}
     )
 
 
-def _approval_json(approval: Approval) -> dict[str, Any]:
-    """Arguments go as text, so a browser cannot round numbers. Invisible characters are escaped."""
-    text = json.dumps(approval.arguments, indent=2, ensure_ascii=False)
-    escaped = "".join(c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in text)
-    return _pick(approval, "id", "name", "why", "since") | {"arguments": escaped}
+class Edit(BaseModel):
+    approval: str
+    text: str
 
 
-def _question_json(question: Question) -> dict[str, Any]:
-    """A choice goes as its label and its JSON. Any other answer that is not text has a schema."""
-    choices = [[choice_label(choice), json.dumps(choice)] for choice in question.choices]
-    schema = "" if choices or question.schema == TEXT else json.dumps(question.schema)
-    fields = _pick(question, "id", "name", "text", "why", "since")
-    return fields | {"choices": choices, "schema": schema}
+@router.post("/inspector/check-edit")
+async def check_edit(ctx: Ctx, inspector: InspectorDep, run: str, body: Edit) -> Response:
+    """Say what is wrong with edited arguments. Only the machine's code knows a tool's types."""
+    ctx.require(ctx.access.may_decide, "approve or deny")
+    info, tool = await ctx.get_run(run), None
+    approval = next((item for item in info.approvals if item.id == body.approval), None)
+    if approval and (served := inspector.machines.get(info.machine)):
+        with suppress(LookupError, Unreadable):  # The agent checks the edit in any case.
+            tool = await tool_of(ctx.store, served.machine, approval)
+    return JsonResponse({"problem": await asyncio.to_thread(edit_problem, body.text, tool)})
+
+
+@router.get("/inspector/outcome")
+async def outcome(ctx: Ctx, run: str, request: Text, step: StepNumber) -> Response:
+    """Say how an approval or question ended, which still waited after `step`."""
+    info = await ctx.get_run(run)
+    if decision := await find_decision(ctx.store, info, request, step):
+        return JsonResponse({"dropped": False, "text": describe_decision(decision)})
+    if info.step > step + MAX_SEARCHED:
+        return JsonResponse({"dropped": False, "text": "the timeline shows what became of it"})
+    text = "the run ended first" if info.status in ENDED else "it timed out or was cancelled first"
+    return JsonResponse({"dropped": True, "text": text})
 
 
 def _pick(value: object, *names: str) -> dict[str, Any]:

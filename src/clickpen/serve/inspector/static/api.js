@@ -4,9 +4,9 @@ import { $ } from "./dom.js";
 
 // `status` is 0 if no response came, in which case the server may or may not have acted.
 export class RequestError extends Error {
-  constructor(message, status) {
+  constructor(message, status, type = null) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, type });
   }
 }
 
@@ -26,7 +26,7 @@ async function request(path, options) {
   const isJson = response.headers.get("content-type")?.startsWith("application/json");
   const body = isJson ? JSON.parse(text) : null;
   if (response.ok) return body;
-  throw new RequestError(body?.error?.message ?? `The server answered ${response.status}.`, response.status);
+  throw new RequestError(body?.error?.message ?? `The server answered ${response.status}.`, response.status, body?.error?.type);
 }
 
 export function get(what, query = {}) {
@@ -36,15 +36,17 @@ export function get(what, query = {}) {
 
 let unanswered = null;
 
+export const newKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+
 // `fields` are JSON texts, because parsing would round large integers.
 // A request that got no response keeps its idempotency key, so resending it is harmless.
-export async function post(path, fields = {}) {
+export async function post(path, fields = {}, key = null) {
   const pairs = Object.entries(fields).filter(([, text]) => text !== null);
   const body = `{${pairs.map(([name, text]) => `"${name}":${text}`)}}`;
   const again = unanswered?.path === path && unanswered.body === body;
-  const key = again ? unanswered.key : crypto.getRandomValues(new Uint32Array(4)).join("-");
+  key ??= again ? unanswered.key : newKey();
   const headers = { "Content-Type": "application/json", "Idempotency-Key": key };
-  unanswered = null;
+  if (again) unanswered = null;
   try {
     return await request(path, { method: "POST", headers, body });
   } catch (error) {
@@ -84,9 +86,9 @@ export function coalesced(work) {
 
 let noticeTimer;
 
-export function showError(error) {
+export function showError(error, lead = "") {
   if (!(error instanceof RequestError)) reportError(error);
-  $("notice").textContent = error.message;
+  $("notice").textContent = lead + error.message;
   $("notice").hidden = false;
   clearTimeout(noticeTimer);
   noticeTimer = setTimeout(() => ($("notice").hidden = true), error.status ? 8000 : 3000);

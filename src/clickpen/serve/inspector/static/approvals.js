@@ -1,107 +1,105 @@
-// A card for each pending approval, where the user can approve, edit or deny it, and for each question.
+// The card of an approval, where a person can approve, edit or deny it. An edit is checked before it is sent.
 
-import { checkedJson, json, post, runPath } from "./api.js";
-import { $, el } from "./dom.js";
+import { coalesced, json, post } from "./api.js";
+import { el } from "./dom.js";
 import { moment } from "./format.js";
 
-const cards = new Map(); // by request. A card is never redrawn, because the user may be typing in it.
+const TYPING_PAUSE = 250; // ms before an edit is checked
 
-export function showApprovals(run, about, changed) {
-  const key = (request) => json([request.id, request.since]);
-  const waiting = new Set([...run.approvals, ...run.questions].map(key));
-  for (const [item, node] of cards) {
-    if (waiting.has(item)) continue;
-    if (node.contains(document.activeElement)) $("talk").focus();
-    node.remove();
-    cards.delete(item);
-  }
-  for (const approval of run.approvals.filter((item) => !cards.has(key(item)))) {
-    cards.set(key(approval), $("approvals").appendChild(card(run.id, approval, about.may_decide, changed)));
-  }
-  for (const question of run.questions.filter((item) => !cards.has(key(item)))) {
-    cards.set(key(question), $("approvals").appendChild(questionCard(run.id, question, !about.traces, changed)));
-  }
-}
+export function approvalCard({ run, request: approval, mayAct, draft, act }) {
+  // `rejected` is an earlier edit that the agent found invalid. The run now has it in place of the original.
+  const { rejected, arguments: original } = approval;
+  const typed = draft.get() ?? { editing: Boolean(rejected), edit: rejected?.edit ?? original, reason: rejected?.reason ?? "" };
+  let { editing } = typed;
+  let checked = null; // the latest text that the server has checked, and its problem
+  let timer;
 
-function questionCard(run, question, mayAnswer, changed) {
-  const problem = el("p.problem", { role: "alert" });
-  const keydown = (event) => event.key === "Enter" && !event.isComposing && send(json(box.value), event);
-  const box = el("input", { placeholder: "Answer", "aria-label": "Answer", keydown });
-  const choices = question.choices.map(([label, value]) => el("button", { click: (event) => send(value, event) }, label));
-  const controls = el(
-    "fieldset",
-    { tabindex: choices.length ? -1 : null },
-    choices.length ? choices : [box, el("button.primary", { click: (event) => send(json(box.value), event) }, "Answer")],
-    el("button", { click: (event) => send("null", event) }, "Decline"),
-  );
+  const shown = el("pre", original);
+  const rows = Math.min(10, original.split("\n").length);
+  const editor = el("textarea", { "aria-label": "Arguments", rows, spellcheck: false, input: edited }, typed.edit);
+  const why = el("input", { placeholder: "Reason", "aria-label": "Reason", value: typed.reason, input: save });
+  const invalid = el("p.problem", { role: "alert" });
+  const failure = el("p.problem", { role: "alert" });
+  const approve = el("button.primary", { click: (event) => decide("approve", event) });
+  const edit = el("button", { click: toggle });
+  const controls = el("fieldset", why, approve, approval.editable && edit, el("button", { click: (event) => decide("deny", event) }, "Deny"));
 
-  async function send(answer, event) {
-    if (event.detail > 1) return; // The second click of a double click could land on the next question.
-    problem.textContent = "";
-    try {
-      controls.disabled = true;
-      await post(runPath(run, "answer"), { question: json(question.id), answer });
-      $("talk").focus();
-      changed();
-    } catch (error) {
-      problem.textContent = error.message;
-      controls.disabled = false;
-    }
+  function problem() {
+    const text = editing ? editor.value : original;
+    if (text === rejected?.edit) return rejected.problem;
+    return editing && checked?.text === text ? checked.problem : null;
   }
 
-  return el(
-    "section.approval.question",
-    { "aria-label": `Question of ${question.name}` },
-    el("h2", { title: `Since ${moment(question.since)}` }, el("code", question.name), " waits for an answer"),
-    el("p", question.text),
-    question.why && el("p.why", question.why),
-    question.schema && el("pre", question.schema),
-    problem,
-    mayAnswer && controls,
-  );
-}
+  function draw() {
+    [editor.hidden, shown.hidden] = [!editing, editing];
+    editor.readOnly = !mayAct;
+    approve.textContent = editing ? "Approve as edited" : "Approve";
+    edit.textContent = editing ? "Undo" : "Edit";
+    invalid.textContent = problem() ?? "";
+    approve.disabled = editor.ariaInvalid = Boolean(problem());
+  }
 
-function card(run, approval, mayDecide, changed) {
-  const shown = el("pre", approval.arguments);
-  const rows = Math.min(10, approval.arguments.split("\n").length);
-  const editor = el("textarea", { "aria-label": "Arguments", rows, spellcheck: false, hidden: "" }, approval.arguments);
-  const why = el("input", { placeholder: "Reason (optional)", "aria-label": "Reason" });
-  const problem = el("p.problem", { role: "alert" });
-  const approve = el("button.primary", { click: (event) => decide("approve", event) }, "Approve");
-  const edit = el("button", { click: toggle }, "Edit");
-  const controls = el("fieldset", why, approve, edit, el("button", { click: (event) => decide("deny", event) }, "Deny"));
+  async function check() {
+    const text = editor.value;
+    if (!editing || checked?.text === text) return;
+    const answer = await post(`inspector/check-edit?${new URLSearchParams({ run })}`, { approval: json(approval.id), text: json(text) });
+    if (editor.value !== text) return;
+    checked = { text, problem: answer.problem };
+    draw();
+    if (answer.problem && document.activeElement === editor) controls.scrollIntoView({ block: "nearest" });
+  }
+  const checkSoon = coalesced(check);
+
+  function save() {
+    draft.set({ editing, edit: editor.value, reason: why.value });
+  }
+
+  function edited() {
+    save();
+    clearTimeout(timer);
+    timer = setTimeout(checkSoon, TYPING_PAUSE);
+  }
 
   function toggle() {
-    [editor.hidden, shown.hidden] = [shown.hidden, editor.hidden];
-    editor.value = approval.arguments;
-    approve.textContent = editor.hidden ? "Approve" : "Approve as edited";
-    edit.textContent = editor.hidden ? "Edit" : "Undo";
+    editing = !editing;
+    editor.value = original;
+    save();
+    draw();
     editor.focus();
   }
 
   async function decide(verb, click) {
     if (click.detail > 1) return; // The second click of a double click could land on the next approval.
-    problem.textContent = "";
+    failure.textContent = "";
+    controls.disabled = editor.disabled = true;
     try {
-      const edited = verb === "approve" && !editor.hidden ? checkedJson(editor.value) : null;
-      controls.disabled = editor.readOnly = true;
-      await post(runPath(run, verb), { approval: json(approval.id), why: json(why.value), arguments: edited });
-      $("talk").focus();
-      changed();
+      const fields = { approval: json(approval.id), why: json(why.value) };
+      if (verb === "approve") {
+        await check();
+        if (editing || rejected) fields.arguments = editing ? editor.value : original;
+      }
+      if (verb === "deny" || !problem()) return await act(verb, fields);
     } catch (error) {
-      problem.textContent = error.message;
-      controls.disabled = editor.readOnly = false;
+      failure.textContent = error.message;
     }
+    controls.disabled = editor.disabled = false;
+    draw();
+    editor.focus();
+    controls.scrollIntoView({ block: "nearest" });
   }
 
+  draw();
+  if (mayAct) checkSoon();
   return el(
     "section.approval",
     { "aria-label": `Approval of ${approval.name}` },
     el("h2", { title: `Since ${moment(approval.since)}` }, el("code", approval.name), " waits for approval"),
     approval.why && el("p.why", approval.why),
+    approval.verdicts.map(({ rule, reason }) => el("p.why", "The rule ", el("code", rule), reason ? ` asks: ${reason}` : " asks for it")),
     shown,
     editor,
-    problem,
-    mayDecide && controls,
+    invalid,
+    failure,
+    mayAct && controls,
   );
 }

@@ -1,65 +1,89 @@
-// The form that sends a run a message: text, or any other type that its machine accepts.
+// The form that sends a run a message: text, or any other type that its machine accepts. Each type has its own draft.
 
-import { checkedJson, json, post, runPath } from "./api.js";
+import { checkedJson, json } from "./api.js";
 import { $, setOptions } from "./dom.js";
+import { draft, runKey } from "./drafts.js";
+import { hasMessages, pathFor, send, showOutbox } from "./outbox.js";
 
 let run = null;
 let machine = null;
-let sent = () => {};
-let sending = false;
 
 const kind = () => machine.messages[$("type").selectedIndex];
+const textDraft = () => draft(runKey(run), "text", kind().label);
+const howDraft = () => draft(runKey(run), "how", kind().label);
+const typeDraft = () => draft(runKey(run), "type");
 
-export function showComposer(next, itsMachine, whenSent) {
-  const other = run?.id !== next.id;
-  [run, machine, sent] = [next, itsMachine, whenSent];
-  $("composer").hidden = run.ended || !machine?.messages.length;
-  if (!other || !machine?.messages.length) return;
-  const text = machine.messages.findIndex(({ example }) => example === null);
-  setOptions($("type"), machine.messages.map(({ label }, index) => [index, label]), text);
-  $("how").hidden = !machine.served; // Only a server that runs the machine can wait for a reply.
-  reset();
+export function showComposer(next, itsMachine, sent) {
+  const other = !run || runKey(run) !== runKey(next);
+  [run, machine] = [next, itsMachine];
+  showOutbox(runKey(run), { sent, refused });
+  if (!machine?.messages.length) return void ($("composer").hidden = true);
+  if (other) {
+    const labels = machine.messages.map(({ label }) => label);
+    const chosen = labels.indexOf(typeDraft().get());
+    setOptions($("type"), [...labels.entries()], chosen < 0 ? machine.messages.findIndex(({ example }) => example === null) : chosen);
+    $("how").hidden = !machine.served; // Only a server that runs the machine can wait for a reply.
+    showDraft();
+  }
+  // A run that has ended takes no message, but what was typed for it stays in view.
+  $("composer").hidden = run.ended && !textDraft().get() && !hasMessages(runKey(run));
+  $("send").disabled = run.ended;
+  $("send").textContent = run.ended ? "The run has ended" : "Send";
+  const hasTurns = machine.messages.some(({ type }) => type === "CancelTurn");
+  $("cancel-turn").hidden = !hasTurns || !["running", "waiting"].includes(run.status);
 }
 
-function reset() {
+function showDraft() {
   const { example, call, fixed } = kind();
   $("message").hidden = fixed;
-  $("message").value = example ?? "";
+  $("message").value = textDraft().get() ?? example ?? "";
   $("message").placeholder = example === null ? "Write a message" : "The message, as JSON";
   $("message").classList.toggle("json", example !== null);
-  $("how").value = call && machine.served ? "call" : "cast";
-  showReply("");
+  $("how").value = machine.served ? (howDraft().get() ?? (call ? "call" : "cast")) : "cast";
+  $("unsent").textContent = "";
 }
 
-function showReply(text, isProblem = false) {
-  Object.assign($("reply"), { textContent: text, hidden: !text, className: isProblem ? "problem" : "" });
+function setText(text) {
+  $("message").value = text;
+  textDraft().set(text || null);
 }
 
-async function send(event) {
+function refused(message) {
+  if (message.run !== runKey(run) || !machine || message.label !== kind().label) return false;
+  if (!$("message").value) setText(message.text);
+  return $("message").value === message.text;
+}
+
+function submit(event) {
   event.preventDefault();
-  const [{ id }, { type, example }, text, how] = [run, kind(), $("message").value, $("how").value];
-  if (sending || !text.trim()) return;
-  const path = machine.served
-    ? runPath(id, how === "call" ? "call?timeout=10" : how)
-    : `inspector/cast?${new URLSearchParams({ run: id })}`;
-  sending = true;
-  showReply(how === "call" ? "Waiting for the reply…" : "");
+  const [{ type, label, example }, text] = [kind(), $("message").value];
+  if (run.ended || !text.trim()) return;
+  let message;
   try {
-    const answer = await post(path, { type: json(type), message: example === null ? json(text) : checkedJson(text) });
-    if (run.id !== id) return;
-    if (example === null && $("message").value === text) $("message").value = "";
-    if (how === "call") showReply("reply" in answer ? `Reply: ${json(answer.reply, null, 1)}` : "It was sent, and has no reply yet.");
-    sent();
+    message = example === null ? json(text) : checkedJson(text);
   } catch (error) {
-    if (run.id === id) showReply(error.message, true);
-  } finally {
-    sending = false;
+    return void ($("unsent").textContent = error.message);
   }
+  send({ run: runKey(run), path: pathFor(run.id, machine, $("how").value), fields: { type: json(type), message }, label, text });
+  if (example === null) setText("");
 }
 
-$("type").addEventListener("change", reset);
-$("composer").addEventListener("submit", send);
+function cancelTurn() {
+  const replies = { true: "", false: "No turn was running." };
+  send({ run: runKey(run), path: pathFor(run.id, machine, "call"), fields: { type: json("CancelTurn") }, text: "Cancel turn", replies });
+}
+
+$("type").addEventListener("change", () => (typeDraft().set(kind().label), showDraft()));
+$("how").addEventListener("change", () => howDraft().set($("how").value));
+$("composer").addEventListener("submit", submit);
+// The second click of a double click would send the message twice, or cancel the next turn too.
+$("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
+$("cancel-turn").addEventListener("click", (event) => event.detail < 2 && cancelTurn());
+$("message").addEventListener("input", () => {
+  textDraft().set($("message").value || null);
+  $("unsent").textContent = "";
+});
 $("message").addEventListener("keydown", (event) => {
   const plain = kind().example === null && !event.shiftKey;
-  if (event.key === "Enter" && !event.isComposing && (plain || event.ctrlKey || event.metaKey)) send(event);
+  if (event.key === "Enter" && !event.isComposing && !event.repeat && (plain || event.ctrlKey || event.metaKey)) submit(event);
 });

@@ -42,12 +42,15 @@ function showFacts() {
   const { run, step, about } = shown;
   const usage = spent.run === run.id ? spent.usage : {};
   const { requests, failed_requests: failed, input_tokens: input, output_tokens: output, cached_tokens: cached, cache_write_tokens: written } = usage;
+  const priced = typeof usage.dollars === "number";
   const facts = [
     ["machine", run.machine],
+    // The cost comes early, because a narrow header cuts off the last facts.
+    priced && ["cost", dollars(usage.dollars), usage.models.join(", ")],
+    !priced && input + output > 0 && ["cost", "unknown", "A model of this run has no known price"],
     ["elapsed", duration(step.time - run.started), about.traces ? null : moment(step.time)],
     requests + failed > 0 && ["requests", failed ? `${number(requests)} answered, ${number(failed)} failed` : number(requests)],
     input + output > 0 && ["tokens", `${number(input)} in, ${number(output)} out`, `${number(cached)} cached, ${number(written)} written to the cache`],
-    typeof usage.dollars === "number" && ["cost", dollars(usage.dollars), usage.models.join(", ")],
     run.unread > 0 && !run.ended && ["inbox", counted(run.unread, "message"), "Not yet taken by a worker"],
   ].filter(Boolean);
   if (stale($("facts"), facts)) {
@@ -63,7 +66,10 @@ async function fork(id, step) {
 }
 
 async function cancel(id) {
-  if (await confirmed("Stop this run?", "It ends after the messages that it has been sent, and its tasks are cancelled.", "Stop")) {
+  const consequence =
+    "The run ends for good. Its tasks are cancelled, though a tool that has started may still take effect. " +
+    "Queued messages are never answered, and calls that wait for approval never run.";
+  if (await confirmed("Stop this run?", consequence, "Stop")) {
     await post(runPath(id, "cancel"));
   }
 }

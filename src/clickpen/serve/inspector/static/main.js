@@ -42,7 +42,7 @@ function start(about) {
     [["]"], "The run below", () => runs.move(1)],
     [["/"], "Find a run", runs.find],
     [["m"], "Write a message", () => $("message").focus()],
-    [["a"], "Go to what waits for a person", () => $("approvals").querySelector("input, fieldset[tabindex]")?.focus()],
+    [["a"], "Go to what waits for a person", () => $("approvals").querySelector("fieldset :is(input, textarea, select), fieldset[tabindex]:not(:has(.control))")?.focus()],
     [["d"], "Chain or data", () => $($("data").hidden ? "show-data" : "show-chain").click()],
     [["+", "="], "Zoom in", () => zoom(1.25)],
     [["-"], "Zoom out", () => zoom(0.8)],

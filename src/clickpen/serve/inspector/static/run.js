@@ -1,8 +1,8 @@
 // Keeps the selected run and step up to date. Events only trigger a reload: the data comes from the store.
 
 import { coalesced, get, runPath, url } from "./api.js";
-import { showApprovals } from "./approvals.js";
 import { setMode, viewport } from "./camera.js";
+import { showCards } from "./cards.js";
 import { showChain } from "./chain.js";
 import { showComposer } from "./composer.js";
 import { showDiagram } from "./diagram.js";
@@ -36,7 +36,7 @@ export function showRun(about, changed) {
     }
     const machine = about.machines.find((item) => item.name === run.machine);
     $("undeclared").hidden = Boolean(machine);
-    showApprovals(run, about, changed);
+    showCards(run, about, changed);
     showComposer(run, machine, () => (follow(), changed()));
     listen();
     await loadStep(id, showTimeline(run));
