@@ -1,4 +1,4 @@
-"""Chromium, and a server for it. A test that takes these cannot be async."""
+"""Stores with runs, Chromium, and a server for it. A test that takes Chromium cannot be async."""
 
 import contextlib
 import os
@@ -13,8 +13,32 @@ from fastapi import FastAPI
 from playwright.sync_api import expect, sync_playwright
 
 from clickpen.serve import create_app
+from tests.inspector.fetching import cast, inspecting
+from tests.inspector.troubles import RUNS
+from tests.serve.served import serving, settled, start
 
 expect.set_options(timeout=30_000)
+
+
+@pytest.fixture
+def file(tmp_path):
+    return str(tmp_path / "runs.db")
+
+
+@pytest.fixture
+def run(file):
+    """Plays one of `RUNS`, and gives a client that inspects it without the machine."""
+
+    async def play(name):
+        make, *messages = RUNS[name]
+        async with serving(make(), file) as client:
+            await start(client)
+            await settled(client)
+            for message in messages:
+                await cast(client, message)
+        return inspecting(file)
+
+    return play
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from clickpen.serve.inspector.findings import store_findings
 from clickpen.store import Store
 from clickpen.supervision import Child, Supervisor
 from clickpen.testing import explore
-from tests.inspector.test_views import cast, get, inspecting
+from tests.inspector.fetching import cast, get, inspecting
 from tests.inspector.troubles import RUNS, Gate, line_of
 from tests.serve.served import ok, serving, settled, start
 from tests.testing.bugs import BUGS
@@ -45,27 +45,6 @@ WORDS = {
     "refused": "refused: More · a turn is running: send this again when it has ended",
     "interrupted": "cast: More · a later message interrupted the turn",
 }
-
-
-@pytest.fixture
-def file(tmp_path):
-    return str(tmp_path / "runs.db")
-
-
-@pytest.fixture
-def run(file):
-    """Plays one of `RUNS`, and gives a client that inspects it without the machine."""
-
-    async def play(name):
-        make, *messages = RUNS[name]
-        async with serving(make(), file) as client:
-            await start(client)
-            await settled(client)
-            for message in messages:
-                await cast(client, message)
-        return inspecting(file)
-
-    return play
 
 
 def text(row):

@@ -1,7 +1,6 @@
 """The JSON that the page receives, tested without a browser."""
 
 import asyncio
-import contextlib
 import enum
 import itertools
 import re
@@ -29,10 +28,9 @@ from clickpen import (
     task,
 )
 from clickpen.llm import Assistant, ModelError, Reply, ToolCall, ToolResult, Usage, User
-from clickpen.serve import Access, create_app
+from clickpen.serve import Access
 from clickpen.serve.inspector import router, timeline
 from clickpen.serve.inspector.findings import store_findings
-from clickpen.serve.inspector.routes import register_machines
 from clickpen.serve.inspector.step_view import diff
 from clickpen.store import Store
 from clickpen.store.records import view
@@ -40,12 +38,12 @@ from clickpen.supervision import Supervisor
 from clickpen.testing import ScriptedModel, calls, explore
 from examples.weekday_weekend import Person
 from tests.cli.command import clickpen, one_line
+from tests.inspector.fetching import cast, get, inspecting, latest
 from tests.serve.served import (
     REFUND,
     Till,
     add,
     chat,
-    client_of,
     ok,
     refused,
     serving,
@@ -57,33 +55,6 @@ from tests.streamer import PICTURE_DATA, streamer
 from tests.testing.bugs import BUGS
 
 pytestmark = pytest.mark.real_time
-
-
-@pytest.fixture
-def file(tmp_path):
-    return str(tmp_path / "runs.db")
-
-
-@contextlib.asynccontextmanager
-async def inspecting(store, **machines):
-    """Serve the store as `clickpen inspect` does."""
-    register_machines(app := create_app(store=store), machines)
-    async with app.lifespan(), client_of(app) as client:
-        yield client
-
-
-async def get(client, what, headers=None, **query):
-    return ok(await client.get(f"/inspector/{what}", params=query, headers=headers))
-
-
-async def latest(client, run="a", **query):
-    step = (await settled(client, run))["step"]
-    return await get(client, "step", run=run, step=step, **query)
-
-
-async def cast(client, message, run="a"):
-    ok(await client.post(f"/runs/{run}/cast", json={"message": message}), 202)
-    return await settled(client, run)
 
 
 def shapes(shape):
@@ -123,9 +94,12 @@ async def test_runs_that_wait_come_first_and_filters_count(store):
 async def test_every_route_is_behind_the_guards_and_keeps_to_the_callers_runs(file):
     def who(request):
         name = request.headers.get("x-user")
-        return name and Access(name, may_inspect=name != "guest")
+        return name and Access(name, may_inspect=name != "guest", may_decide=name == "bob")
 
-    ann, bob, query = {"x-user": "ann"}, {"x-user": "bob"}, {"run": "ann:a", "step": 1, "first": 1}
+    ann, bob = {"x-user": "ann"}, {"x-user": "bob"}
+    query = {"run": "ann:a", "step": 1, "first": 1, "number": 0, "request": "ann:a#1"}
+    bodies = {"/inspector/cast": add(1), "/inspector/check-edit": {"approval": "a", "text": "{}"}}
+    refusals = {"/inspector/check-edit": 403, "/inspector/file": 404}  # Ann may not decide.
     async with serving(Till(), file, authenticate=who) as client:
         await start(client, headers=ann)
         assert [(await get(client, "runs", each))["total"] for each in (ann, bob)] == [1, 0]
@@ -133,13 +107,13 @@ async def test_every_route_is_behind_the_guards_and_keeps_to_the_callers_runs(fi
         assert (await get(client, "about", ann))["may_decide"] is False
         for route in router.routes:
             (method,), path = route.methods, route.path.format(name="main.js")
-            body = add(1) if method == "POST" else None
+            body = bodies.get(path)
 
             async def status(headers, method=method, path=path, body=body):
                 sent = await client.request(method, path, params=query, json=body, headers=headers)
                 return sent.status_code
 
-            assert await status(ann) in (200, 202), path
+            assert await status(ann) in ([refusals[path]] if path in refusals else (200, 202)), path
             assert await status({}) == 401
             assert await status({"x-user": "guest"}) == 403
             assert await status(ann | {"Origin": "http://foreign.test"}) == 403
@@ -214,7 +188,8 @@ async def test_failed_turn_is_shown_and_keys_in_errors_are_not(file):
         last = (await cast(client, "Go \N{SNOWMAN}"))["step"]
         told = [await get(client, "step", run="a", step=n) for n in range(1, last + 1)]
         told.append(await get(client, "steps", run="a", first=1))
-    assert told[-2]["refusal"] == "ModelError('bad key ***')"
+    ending = {"role": "ending", "status": "failed", "text": "bad key ***"}
+    assert told[-2]["chain"]["messages"][-1] == ending
     assert "key=*** failed" in str(told) and "abcdefgh" not in str(told)
 
 
@@ -382,7 +357,8 @@ async def test_steps_show_what_was_sent_after_hooks_with_cost_and_attachments(fi
     assert reply["chains"][:2] == ["As the model received it", "Before any hooks"]
     assert (reply["chain"]["system"], reply["dollars"]) == ("Be brief.", 0.1)
     assert reply["chain"]["facts"][:3] == ["model Thinker", "tools: screenshot", "temperature=0.25"]
-    assert reply["chain"]["messages"][-1]["extras"] == ["image screen.png"]
+    (picture,) = reply["chain"]["messages"][-1]["files"]
+    assert (picture["name"], picture["size"], picture["picture"]) == ("screen.png", 300, True)
     (result,) = (step for step in steps if step["title"] == "screenshot")
     assert result["detail"].startswith("taken") and PICTURE_DATA not in str(steps)
     assert any(change["path"].startswith("chain.memory") for change in result["changes"]["items"])

@@ -171,6 +171,12 @@ RUNS = {
     "block": (lambda: ruled(9), "Go"),
     "refused": (lambda: ruled(7, mid_turn="refuse"), "Go", "More"),
     "interrupted": (lambda: ruled(7, mid_turn="interrupt"), "Go", "More"),
+    "blocked_input": (
+        lambda: Conversation(Guardrail(agent("Hello", "Bye"), input=[no_kettles])),
+        "Hi",
+        "A kettle",
+        "Thanks",
+    ),
     "route": (routed, "Go"),
     "team": (team, "Go"),
     "memory": (lambda: using(add, calls(("add", {})), "Done."), "Go"),

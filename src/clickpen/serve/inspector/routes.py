@@ -11,7 +11,7 @@ from dataclasses import asdict
 from enum import Enum
 from functools import cache, cached_property
 from importlib.resources import files
-from typing import Annotated, Any, Literal, get_origin
+from typing import Annotated, Any, Literal, TypeVar, get_origin
 
 from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 from pydantic import BaseModel
@@ -19,31 +19,36 @@ from pydantic import BaseModel
 from clickpen.core import events
 from clickpen.core.blueprint import blueprint
 from clickpen.core.machine import AnyMachine
-from clickpen.flows.answer import Answer
-from clickpen.flows.model_loop import ModelLoop
 from clickpen.serve.context import Ctx, no_machine
 from clickpen.serve.decisions import MAX_SEARCHED, describe_decision, find_decision
 from clickpen.serve.errors import ApiError, redact
 from clickpen.serve.inspector import run_list
 from clickpen.serve.inspector.approval_cards import approval_cards, edit_problem, tool_of
+from clickpen.serve.inspector.chain_view import ChainPane, MachineTraits
 from clickpen.serve.inspector.diagram import Chart, declared_chart
+from clickpen.serve.inspector.message_view import file_response
 from clickpen.serve.inspector.question_cards import question_card
 from clickpen.serve.inspector.stats import RunStats
 from clickpen.serve.inspector.step_summary import timeline_entry
 from clickpen.serve.inspector.step_view import StepView
-from clickpen.serve.inspector.timeline import Bookmarks, apply_step, truncate
+from clickpen.serve.inspector.timeline import Bookmarks, CachingReader, apply_step, truncate
+from clickpen.serve.inspector.turn_log import TurnLog
 from clickpen.serve.routes import MAX_STEP, Key, Send
 from clickpen.serve.schemas import JsonResponse, ServedMachine, jsonable
 from clickpen.store import RunInfo, Store, Unreadable
 from clickpen.store.codec import codec_of
 from clickpen.store.inbox import ENDED
 from clickpen.store.listing import shown_status
+from clickpen.store.row_reader import Row
 from clickpen.testing.explorer.samples import samples
 from clickpen.testing.explorer.scenario import names_used_by
 
 PAGE_SIZE = 100  # steps, approvals or messages
 MAX_MESSAGES = 10**6  # of a chain
-MAX_CACHED_STATS = 64
+MAX_CACHED_RUNS = 64
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 _CSP = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -54,6 +59,7 @@ _TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg"
 
 Text = Annotated[str, Query(max_length=2_000, pattern=r"^[^\x00]*$")]
 StepNumber = Annotated[int, Query(ge=1, le=MAX_STEP)]
+MessageCount = Annotated[int, Query(ge=1, le=MAX_MESSAGES)]
 Limit = Annotated[int, Query(ge=1, le=PAGE_SIZE)]
 
 
@@ -65,7 +71,9 @@ class Inspector:
 
     def __init__(self, machines: Mapping[str, ServedMachine], traces: bool = False) -> None:
         self.machines, self.traces, self.bookmarks = machines, traces, Bookmarks()
-        self._stats: dict[tuple[str, float], RunStats] = {}  # an LRU cache
+        # These are LRU caches. A run's key has its start, because an id can be deleted and reused.
+        self._stats: dict[tuple[str, float], RunStats] = {}
+        self._logs: dict[tuple[str, float], TurnLog] = {}
         self._cards: dict[tuple[tuple[str, float], ...], list[dict[str, Any]]] = {}
 
     @cached_property
@@ -78,37 +86,49 @@ class Inspector:
         return charts
 
     @cached_property
-    def without_hooks(self) -> set[str]:
-        """The machines whose models get exactly the chain that a task was given."""
-
-        def has_hooks(machine: AnyMachine) -> bool:
-            flows = (info.machine for info in blueprint(machine).machines.values())
-            return any(f._requester.hooks for f in flows if isinstance(f, Answer | ModelLoop))
-
-        return {name for name, served in self.machines.items() if not has_hooks(served.machine)}
+    def traits(self) -> dict[str, MachineTraits]:
+        return {name: MachineTraits.of(served.machine) for name, served in self.machines.items()}
 
     @cached_property
     def forms(self) -> list[dict[str, Any]]:
         return [_form(served) for served in self.machines.values()]
 
     async def stats(self, store: Store, run: RunInfo) -> RunStats:
-        key = run.id, run.started  # An id can be deleted and reused.
-        draws = run.machine not in self.machines
-        stats = self._stats[key] = self._stats.pop(key, RunStats(self.bookmarks, draws))
-        if len(self._stats) > MAX_CACHED_STATS:
-            del self._stats[next(iter(self._stats))]
+        new = RunStats(self.bookmarks, draws=run.machine not in self.machines)
+        stats = _most_recent(self._stats, (run.id, run.started), new)
         await stats.catch_up(store, run)
         return stats
+
+    async def pane(
+        self, store: Store, run: RunInfo, step: int, chain: str, max_messages: int
+    ) -> ChainPane:
+        traits = self.traits.get(run.machine, MachineTraits())
+        log = _most_recent(self._logs, (run.id, run.started), TurnLog())
+        if traits.has_turns:
+            await log.catch_up(store, run, self.bookmarks, step)
+        unread = await store._unread(run.id) if run.unread and step == run.step else []
+        return ChainPane(traits, log, [message for _, message in unread], chain, max_messages)
+
+    async def seek(self, store: Store, run: RunInfo, step: int) -> tuple[CachingReader, Row]:
+        reader, rows = await self.bookmarks.seek(store, run, step, step)
+        if not rows:
+            raise ApiError(404, "NotFound", f"the run has no step {step}")
+        return reader, rows[0]
 
     async def cards(self, store: Store, run: RunInfo) -> list[dict[str, Any]]:
         """Return the cards of a run's approvals. They are cached, since they need its history."""
         approvals = run.approvals[:PAGE_SIZE]
         key = tuple((approval.id, approval.since) for approval in approvals)
-        cards = self._cards.pop(key, None) or await approval_cards(store, run, approvals)
-        self._cards[key] = cards
-        if len(self._cards) > MAX_CACHED_STATS:
-            del self._cards[next(iter(self._cards))]
-        return cards
+        cards = self._cards.get(key) or await approval_cards(store, run, approvals)
+        return _most_recent(self._cards, key, cards)
+
+
+def _most_recent(cache: dict[K, V], key: K, new: V) -> V:
+    """Return the key's value in an LRU cache, which is `new` if it had none."""
+    value = cache[key] = cache.pop(key, new)
+    if len(cache) > MAX_CACHED_RUNS:
+        del cache[next(iter(cache))]
+    return value
 
 
 def register_machines(
@@ -276,19 +296,37 @@ async def one_step(
     closed: Text = "",
     aspect: Annotated[float, Query(ge=0.1, le=10)] = 2,
     width: Annotated[int, Query(ge=0, le=100_000)] = 0,
-    chain: Annotated[int, Query(ge=0)] = 0,
-    messages: Annotated[int, Query(ge=1, le=MAX_MESSAGES)] = PAGE_SIZE,
+    chain: Text = "",
+    messages: MessageCount = PAGE_SIZE,
 ) -> Response:
     info = await ctx.get_run(run)
-    reader, rows = await inspector.bookmarks.seek(ctx.store, info, step, step)
-    if not rows:
-        raise ApiError(404, "NotFound", f"the run has no step {step}")
+    reader, row = await inspector.seek(ctx.store, info, step)
     declared = inspector.charts.get(info.machine, {})
     stats = RunStats(inspector.bookmarks) if declared else await inspector.stats(ctx.store, info)
     expanded = dict.fromkeys(open.split(","), True) | dict.fromkeys(closed.split(","), False)
-    hooks = info.machine not in inspector.without_hooks
-    view = StepView(info.machine, declared, stats, expanded, aspect, chain, messages, hooks, width)
-    return JsonResponse(await asyncio.to_thread(view.render, reader, rows[0]))
+    pane = await inspector.pane(ctx.store, info, step, chain, messages)
+    view = StepView(info.machine, declared, stats, expanded, aspect, pane, width)
+    return JsonResponse(await asyncio.to_thread(view.render, reader, row))
+
+
+@router.get("/inspector/file")
+async def one_file(
+    ctx: Ctx,
+    inspector: InspectorDep,
+    run: str,
+    step: StepNumber,
+    number: Annotated[int, Query(ge=0)],
+    chain: Text = "",
+    messages: MessageCount = PAGE_SIZE,
+) -> Response:
+    """Return an attachment, by its number in the step's pane for this `chain` and `messages`."""
+    info = await ctx.get_run(run)
+    reader, row = await inspector.seek(ctx.store, info, step)
+    pane = await inspector.pane(ctx.store, info, step, chain, messages)
+    attachments = await asyncio.to_thread(pane.files, reader, row)
+    if number >= len(attachments):
+        raise ApiError(404, "NotFound", f"step {step} has no file {number}")
+    return await asyncio.to_thread(file_response, attachments[number])
 
 
 @router.post("/inspector/cast", status_code=202)

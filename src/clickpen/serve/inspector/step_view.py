@@ -25,7 +25,7 @@ from clickpen.llm.messages import (
     User,
 )
 from clickpen.serve.inspector import timeline
-from clickpen.serve.inspector.chain_view import chain_pane
+from clickpen.serve.inspector.chain_view import ChainPane
 from clickpen.serve.inspector.diagram import BoxBuilder, Chart, FlowInstance, lay_out
 from clickpen.serve.inspector.highlights import (
     Highlight,
@@ -58,9 +58,7 @@ class StepView:
     stats: RunStats  # supplies the charts if the machine is unknown
     expanded: Mapping[str, bool]  # the boxes that the user has opened or closed
     aspect: float
-    chain_index: int
-    max_messages: int
-    may_have_hooks: bool
+    pane: ChainPane
     width: int = 0  # of the window, if the diagram may be abridged to fit it
 
     def render(self, reader: timeline.CachingReader, row: Row) -> dict[str, Any]:
@@ -86,9 +84,7 @@ class StepView:
                 "ending": _ending(root.outcome, step),
                 "outcome": _format(records.output_of(root.result)) if succeeded else None,
             }
-            details |= chain_pane(
-                after, step, emitted, self.chain_index, self.max_messages, self.may_have_hooks
-            )
+            details |= self.pane.render(reader, step, before, after)[0]
         roots = [FlowInstance("", tree[()], tree is after) for tree in (after, before) if tree]
         box = BoxBuilder(self._chart, step.transitions, self.expanded).build("", roots)
         details["diagram"] = lay_out(box, self.aspect, self.width)

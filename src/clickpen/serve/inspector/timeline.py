@@ -139,6 +139,7 @@ class Bookmarks:
 
 @dataclass(slots=True)
 class FlowNode:
+    run: str  # the suffix that its run adds to the root's id
     snapshot: records.SnapshotRecord
     frame: records.FrameRecord
     key: str  # a child's name or key; empty for the root and for a delegate
@@ -164,7 +165,7 @@ def flow_tree(reader: RowReader) -> FlowTree:
         snapshot = records.SnapshotRecord(reader.expand(node))
         for depth, frame in enumerate(snapshot.frames):
             key = (snapshot.name or frame.path[-1]) if run and not depth else ""
-            flows[tuple(frame.via)] = FlowNode(snapshot, frame, key)
+            flows[tuple(frame.via)] = FlowNode(run, snapshot, frame, key)
     flows = dict(sorted(flows.items(), key=lambda pair: len(pair[0])))
     for via, flow in flows.items():
         if via and via[:-1] in flows:
@@ -212,7 +213,7 @@ def apply_step(reader: CachingReader, row: Row) -> AppliedStep:
         work, tool_names = _find_work(reader, record), _tool_names(reader, record.run)
         stored = [u for u in record.updates if isinstance(u, UpdateRecord)] + record.withheld
         children = {record.run, *(u.run for u in stored), *(p.run for p in record.problems)} - {""}
-        child_names = {run: _child_name(reader, run) for run in children}
+        child_names = {run: child_name(reader, run) for run in children}
         was_down, waiting = _down(reader, record.run), len(_postponed(reader, record.run))
         elapsed = None if reader.time is None else max(0, row.time - reader.time)
         record = StepRecord(reader.apply(row))
@@ -225,7 +226,7 @@ def apply_step(reader: CachingReader, row: Row) -> AppliedStep:
         keys = {t.run: t.path[-1] for t in record.transitions if t.run}
         for run, key in (keys | {p.run: p.child for p in record.problems}).items():
             if child_names.get(run) == "":  # The child has started in this step.
-                child_names[run] = _child_name(reader, run) or tool_names.get(key, key)
+                child_names[run] = child_name(reader, run) or tool_names.get(key, key)
         endings = [
             ("", reader.root.outcome),
             (record.run, not was_down and _down(reader, record.run)),
@@ -257,7 +258,7 @@ def _down(reader: RowReader, run: str) -> Json:
     return snapshot and snapshot.down
 
 
-def _child_name(reader: RowReader, run: str) -> str:
+def child_name(reader: RowReader, run: str) -> str:
     """Return a child's name, or else its key after those of its parents, or "" if it is gone."""
     if not run or (snapshot := _snapshot(reader, run)) is None:
         return ""
@@ -265,7 +266,7 @@ def _child_name(reader: RowReader, run: str) -> str:
         return str(reader.expand(snapshot.name))
     key, parent = reader.expand(snapshot.frames[0].path[-1]), parent_of(run)
     key = _tool_names(reader, parent).get(key, key)  # A flow that is a tool has its call's id.
-    return "/".join(filter(None, (_child_name(reader, parent), key)))
+    return "/".join(filter(None, (child_name(reader, parent), key)))
 
 
 def _tool_names(reader: RowReader, run: str) -> dict[str, str]:

@@ -53,7 +53,7 @@ export function showRun(about, changed) {
     if (place.run !== id) return false;
     if (!found) return (run = null), listen(), false;
     if (run?.id !== id || run.started !== found.started) {
-      [options, lastQuery] = [{ expanded: new Map(), chain: 0, messages: MESSAGES }, null];
+      [options, lastQuery] = [{ expanded: new Map(), chain: "", messages: MESSAGES }, null];
       $("run").ariaBusy = true;
       clearProgress();
       scrollToEnd();
@@ -67,19 +67,20 @@ export function showRun(about, changed) {
 
   async function loadStep(id, number) {
     const keys = (open) => [...options.expanded].slice(-MAX_TOGGLES).filter(([, is]) => is === open).map(([key]) => key).join();
-    if (number !== step?.number) options.chain = 0;
     const { chain, messages } = options;
     const query = { run: id, step: number, open: keys(true), closed: keys(false), ...viewport(), chain, messages };
-    if (JSON.stringify(query) === lastQuery) return;
+    const asked = JSON.stringify([query, run.unread]); // The latest step also shows the inbox.
+    if (asked === lastQuery) return;
     const found = await get("step", query);
     if (place.run !== id) return;
-    [step, lastQuery] = [found, JSON.stringify(query)];
+    [step, lastQuery] = [found, asked];
     const busy = step.pending.items.some((item) => item.kind === "task");
     if (!busy && number >= (events?.step ?? 0)) clearProgress(); // The task was cancelled.
     showDiagram(step.diagram, (key, open) => (options.expanded.set(key, open), load()));
     $("diagram").setAttribute("class", step.ending);
     showStep(step);
-    showChain({ ...step, which: chain }, () => ((options.messages *= 4), load()));
+    const fileUrl = (file) => url(`inspector/file?${new URLSearchParams({ run: id, step: number, chain, messages, number: file })}`);
+    showChain(step, id, fileUrl, () => ((options.messages *= 4), load()));
   }
 
   // A browser allows few connections to one server, so a hidden page closes its event stream.
@@ -114,7 +115,7 @@ export function showRun(about, changed) {
     else $("run").inert = true; // A click meant for the next run must not decide on this one.
     load();
   });
-  $("chains").addEventListener("change", () => ((options.chain = Number($("chains").value)), load()));
+  $("chains").addEventListener("change", () => ((options.chain = $("chains").value), load()));
   $("all-states").addEventListener("click", load);
   addEventListener("resize", load);
   document.addEventListener("visibilitychange", listen);

@@ -22,4 +22,4 @@ pane.addEventListener("scroll", () => {
 });
 
 const observer = new ResizeObserver(() => withAutoScroll(() => {})); // An image has no height until it loads.
-for (const node of [pane, $("chain")]) observer.observe(node);
+for (const node of [pane, $("chain"), $("outside")]) observer.observe(node);
