@@ -214,10 +214,11 @@ async def test_a_hook_that_hangs_lets_nobody_in_and_is_named(file, monkeypatch, 
         await asyncio.Event().wait()
 
     monkeypatch.setattr("clickpen.serve.auth.HOOK_SECONDS", 0.01)
-    released = threading.Event()
-    hook = never if kind == "async" else lambda request: released.wait(60)
+    released, returned = threading.Event(), []
+    hook = never if kind == "async" else lambda request: returned.append(released.wait(60))
     try:
         async with serving(Till(), file, authenticate=hook) as client:
             assert "authentication hook" in refused(await client.get("/runs"), 503)
+            assert not returned
     finally:
         released.set()

@@ -20,8 +20,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
+from anyio import to_thread
 from pydantic_core import from_json
-from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -126,7 +126,7 @@ async def _call_hook(hook: Authenticate, request: Request) -> object:
             if inspect.iscoroutinefunction(hook):
                 result: Any = hook(request)
             else:
-                result = await run_in_threadpool(hook, request)
+                result = await to_thread.run_sync(hook, request, abandon_on_cancel=True)
             return await result if inspect.isawaitable(result) else result
     except TimeoutError:
         why = f"the authentication hook timed out; it may take {HOOK_SECONDS:g} s"
