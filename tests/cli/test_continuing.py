@@ -164,6 +164,28 @@ def test_chat_answers_each_line_with_the_chain_so_far(cli):
     assert not Path("runs.db").exists()
 
 
+def test_chat_says_a_route_a_critique_and_a_subtask_in_words(cli):
+    Path("nested.py").write_text(
+        """
+from clickpen import Orchestrate, Reflect, Router
+from clickpen.flows import Critique
+from clickpen.testing import ScriptedModel
+
+orders = Orchestrate(ScriptedModel('{"value": ["a", "b"]}', "A", "B", "Both."))
+checked = Reflect(orders, critic=lambda output: Critique("It is short.", True))
+desk = Router({"orders": checked}, lambda text: "orders", fallback="orders")
+"""
+    )
+    done = cli("chat", "nested.py:desk", input="hi\n")
+    assert done.stdout == "Both.\n"
+    assert [line.partition("* ")[2] for line in done.stderr.splitlines() if "* " in line] == [
+        "routed to orders",
+        "subtask: a",
+        "subtask: b",
+        "the critic accepts the draft: It is short.",
+    ]
+
+
 def test_a_chat_goes_on_when_a_budget_is_put_around_its_conversation(cli):
     assert cli("chat", "shop.py:desk", *KEPT, input="hi\n").stdout == "1: hi\n"
     done = cli("chat", "shop.py:capped", *KEPT, input="a\nb\nc\n")
