@@ -9,12 +9,14 @@ from clickpen import (
     Budget,
     Call,
     Cast,
+    Conversation,
     Decision,
     Done,
     Guardrail,
     Machine,
     ReAct,
     Request,
+    Runtime,
     goto,
     keep,
     postpone,
@@ -233,3 +235,12 @@ async def test_another_agent_of_the_same_class_refuses_a_run(deploy, name):
             await reaches(own, name, "done")
         await deciding
     assert len(ops.keys) == 1
+
+
+async def test_a_flow_that_is_moved_into_a_conversation_is_told_to_keep_its_old_machine(tmp_path):
+    ops, store = Operator(), tmp_path / "runs.db"
+    async with Runtime(store=store, machines={"desk": (old := ops.agent())}) as runtime:
+        await until((await runtime.spawn(old, "go", id="a")).approvals)
+    async with Runtime(store=store, machines={"desk": Conversation(old)}) as runtime:
+        with pytest.raises(Unreadable, match="keep serving the old one until its runs end"):
+            await runtime.get("a")

@@ -298,6 +298,11 @@ def _machine_info(plan: Blueprint, path: str) -> MachineInfo:
 
 def _check_frame(plan: Blueprint, member: MachineInfo, frame: Frame) -> None:
     advice = "raise its data_version, and write migrate"
+    if type(member.machine).__module__.startswith("clickpen.flows"):
+        advice = (
+            "the run was stored with another flow in that place. Give the new machine another "
+            "name, and keep serving the old one until its runs end"
+        )
     top = [_machine_info(plan, path) for path in frame.modules][-1]
     if not top.graph.has(frame.state):
         state = state_name(frame.state)
