@@ -1,4 +1,5 @@
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,33 @@ def test_rules_can_be_given_beside_a_machine(cli):
     file = ROOT / "examples/find_a_breach.py"
     done = cli("check", f"{file}:agent", "--rules", f"{file}:not_after_the_web", "--ends")
     assert (done.returncode, done.stdout[:30]) == (1, "rule: the rule not_after_the_w")
+
+
+CAPS = """
+from clickpen.rules import Ask, Past, rule
+
+def pay(units: int) -> str: ...
+
+@rule(pay)
+def cap(units: int, past: Past) -> Ask | None:
+    return Ask("over") if units + sum(call.args["units"] for call in past.calls(pay)) > 2 else None
+"""
+GUARDED = """
+from clickpen import Guardrail, ReAct
+guarded = Guardrail(ReAct(tools=[pay]), rules=[cap])
+"""
+
+
+@pytest.mark.in_memory
+@pytest.mark.parametrize("rules", ["desk", "caps"])
+def test_rules_from_a_file_are_those_that_its_guardrail_enforces(cli, rules):
+    Path("caps.py").write_text(CAPS)
+    Path("desk.py").write_text(("from caps import cap, pay" if rules == "caps" else CAPS) + GUARDED)
+    options = "--rules", f"{rules}.py:cap", "--complete", "--max-states", 500, "--walks", 0
+    done = cli("check", "desk.py:guarded", *options)
+    for name in ("desk", "caps"):
+        sys.modules.pop(name, None)
+    assert done.returncode == 0 and "The search is complete" in done.stdout
 
 
 def test_a_pass_exits_0_and_says_that_it_is_complete(cli):

@@ -164,6 +164,15 @@ def test_chat_answers_each_line_with_the_chain_so_far(cli):
     assert not Path("runs.db").exists()
 
 
+def test_runs_and_show_give_the_cause_of_a_failed_turn(cli):
+    cli("chat", "shop.py:desk", *KEPT, input="fail\n")
+    assert "turn failed: ModelError: the model is down" in cli("runs").stdout
+    shown = cli("show", "a").stdout
+    assert "\nTurn failed: ModelError: the model is down\n" in shown
+    assert "  failed: ModelError: the model is down\n" in shown
+    assert cli("runs", "--json").json["output"][0]["turn_error"] == "ModelError: the model is down"
+
+
 def test_chat_says_a_route_a_critique_and_a_subtask_in_words(cli):
     Path("nested.py").write_text(
         """

@@ -69,6 +69,28 @@ def test_a_refund_waits_through_a_stop_and_is_approved_after_it(tmp_path, monkey
     assert sql("shop.db", "SELECT order_id, cents FROM refunds") == [(1042, 24900)]
 
 
+@posix
+def test_a_turn_that_fails_with_no_caller_is_printed_and_is_in_the_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("desk.py").write_text(
+        "from clickpen import Answer, Conversation\n"
+        "from clickpen.llm import ModelError\n"
+        "from clickpen.serve import Access\n"
+        "from clickpen.testing import ScriptedModel\n"
+        "desk = Conversation(Answer(ScriptedModel(ModelError('it is down'))))\n"
+        "hook = lambda request: Access('ada', may_inspect='x-admin' in request.headers)\n"
+    )
+    with server("--auth", "desk.py:hook") as (process, client):
+        ok(client.post("/runs", json={"id": "a"}), 201)
+        ok(client.post("/runs/a/cast", json={"message": "Hi"}), 202)
+        run = ok(client.get("/runs/a?wait=20"))
+        assert (run["status"], run["turn_error"]) == ("idle", "the last turn failed")
+        run = ok(client.get("/runs/a", headers={"x-admin": "1"}))
+        assert run["turn_error"] == "ModelError: it is down"
+        said = process.stderr.readline()
+        assert said == "clickpen: ada:a: the turn failed: ModelError: it is down\n"
+
+
 def test_what_cannot_be_served_is_said_in_one_line(cli, monkeypatch):
     monkeypatch.delenv("CLICKPEN_TOKEN", raising=False)
     pen = "serve", f"{EXAMPLES}/click_pen.py:Pen"

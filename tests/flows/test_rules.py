@@ -165,6 +165,16 @@ async def test_rules_are_asked_again_after_an_edit():
     assert not shop.started
 
 
+async def test_the_model_is_told_which_edited_arguments_a_rule_sent_back():
+    @rule("email")
+    def not_13(n: int) -> SendBack | None:
+        return SendBack("It is unlucky.") if n == 13 else None
+
+    guarded = Guardrail(Shop().agent(), rules=[limit(Ask, "email"), not_13])
+    told = await run(guarded, "email 150", approve=lambda _: Decision(True, arguments={"n": 13}))
+    assert told.endswith('Not run: with the arguments {"n": 13}: It is unlucky.')
+
+
 async def test_an_invalid_edit_of_a_call_that_a_rule_held_goes_back_to_the_person():
     shop, asked = Shop(), []
 

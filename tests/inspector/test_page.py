@@ -42,7 +42,7 @@ def test_chat_then_kill_the_server_start_it_again_and_approve(page, tmp_path, mo
         expect(waits).to_contain_text("it is above $100")
         nested = ["working", "answering", "working", "spending", "working", "approving"]
         expect(lit(page)).to_have_text(nested)
-        expect(page.locator("#runs")).to_contain_text("Waits for approval: refund")
+        expect(page.locator("#runs")).to_contain_text("refund waits for approval")
         server.kill()
         server.wait()
     button(page, "Approve").click()

@@ -22,8 +22,11 @@ FAILURES = {
     "guard": ["turn failed: the output was blocked: it names a kettle"],
     "block": ["turn failed: the tool call was blocked: not theirs"],
     "model": ["model request failed: busy", "turn failed: bad"],
+    "rule_crash": [
+        f"the rule misspelt failed on look_up_order: KeyError: 'limit' ({line_of('return {}[')})"
+    ],
     "tool": [
-        "look_up_order failed: KeyError: 2",
+        f"look_up_order failed: KeyError: 2 ({line_of('}[order]')})",
         "nope did not run: There is no tool called 'nope'. The tools are: look_up_order.",
     ],
     "timeout": ["fetch timed out: did not finish in 0.001 s"],

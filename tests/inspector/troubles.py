@@ -114,6 +114,11 @@ def own_orders(order: int) -> Ask | Block | SendBack | None:
     return {7: Ask("it is old"), 8: SendBack("Ask first."), 9: Block("not theirs")}.get(order)
 
 
+@rule(look_up_order)
+def misspelt(order: int) -> None:
+    return {}["limit"]
+
+
 def no_kettles(output: str) -> Block | None:
     return Block("it names a kettle") if "kettle" in output else None
 
@@ -176,6 +181,10 @@ RUNS = {
         "Hi",
         "A kettle",
         "Thanks",
+    ),
+    "rule_crash": (
+        lambda: Conversation(Guardrail(agent(looks_up(1), "Sorry."), rules=[misspelt])),
+        "Go",
     ),
     "route": (routed, "Go"),
     "team": (team, "Go"),

@@ -10,7 +10,7 @@ from clickpen.store.listing import RunQuery
 from clickpen.temporal import TemporalRuntime, visibility
 from clickpen.temporal.store import TemporalStore
 from tests.durable.machines import Book, Read, until
-from tests.store.test_failed_turns import desk, say
+from tests.store.test_last_errors import desk, say
 
 pytestmark = [pytest.mark.real_time, pytest.mark.in_memory]
 
@@ -82,7 +82,10 @@ async def test_the_overview_has_the_cause_while_a_last_turn_has_failed(on, id):
             async def check():
                 page = await runtime.store._overview(RunQuery(), 9, 0)
                 is_idle = [run.status for run in page.runs] == ["idle"]
-                return is_idle and cause in page.failed_turns.get(id, "no failure")
+                return is_idle and all(
+                    cause in (run.turn_error or "no failure")
+                    for run in (page.runs[0], await runtime.store.run(id))
+                )
 
             await until(check)
 

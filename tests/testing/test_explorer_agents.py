@@ -42,7 +42,7 @@ from clickpen import (
 )
 from clickpen.flows import Block, ByPattern, Rewrite, TurnLimit
 from clickpen.llm import Tool
-from clickpen.rules import Ask, SendBack, rule
+from clickpen.rules import Ask, Past, SendBack, rule
 from clickpen.testing import Scenario, ScriptedModel, calls, explore
 from clickpen.testing.explorer.user_code import is_pure
 from examples import airline
@@ -534,3 +534,40 @@ def test_each_of_the_airlines_rules_is_broken_without_the_guard():
 def test_a_wrong_option_is_named(options, error, why):
     with pytest.raises(error, match=why):
         explore(Scenario(agent(refund), **options))
+
+
+def write_off(units: int) -> str:
+    """Write stock off."""
+    raise NotImplementedError
+
+
+def test_an_enforced_rule_that_raises_on_arguments_alone_is_a_crash():
+    @rule(write_off)
+    def typo(past: Past) -> SendBack | None:
+        return SendBack("No.") if sum(c.args["unit"] for c in past.calls(write_off)) > 9 else None
+
+    guarded = Guardrail(ReAct(tools=[write_off]), rules=[typo])
+    (finding,) = explore(guarded).findings
+    assert finding.kind == "crash" and "the rule typo raises" in finding.message
+    assert "KeyError: 'unit' (test_explorer_agents.py:" in finding.message
+    assert explore(guarded, replay=finding.steps).findings[0].kind == "crash"
+
+
+def test_an_enforced_rule_that_raises_on_a_sample_result_is_only_named():
+    @rule(write_off)
+    def reads(past: Past) -> SendBack | None:
+        done = [call for call in past.calls(write_off)[-1:] if call.status == "done"]
+        return SendBack("No.") if done and int(done[0].result) else None
+
+    report = explore(Guardrail(ReAct(tools=[write_off]), rules=[reads]), walks=5)
+    assert not report.findings and "The rule reads raises on some samples" in report.summary
+
+
+def test_a_pass_with_nothing_to_check_says_so_and_each_suggested_test_has_its_own_name():
+    agent = ReAct(tools=[write_off])
+    assert "No rule or invariant was given" in explore(agent, walks=0).summary
+    rules = [rule(write_off)(lambda: SendBack("No.")), rule(write_off)(lambda: SendBack("Never."))]
+    rules[1].name = "other"
+    text = explore(agent, rules=rules).text()
+    assert re.findall(r"def (\w+)", text) == ["test_rule", "test_rule_2"]
+    assert "No rule or invariant" not in text

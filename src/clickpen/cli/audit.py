@@ -120,7 +120,7 @@ def audit_store(
 
 def _load(target: str) -> Auditor:
     with wrong_usage(TypeError, ValueError):
-        auditor = Auditor(load_rules(target))
+        auditor = Auditor(load_rules(target, {}))
     if not auditor.rules:
         raise WrongUsage(f"{target} has no rules")
     return auditor

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from clickpen.cli.loading import load_machine, load_rules, read_input
+from clickpen.cli.loading import Modules, load_machine, load_rules, read_input
 from clickpen.cli.output import CommandResult, WrongUsage
 from clickpen.cli.serve import ListenOptions, show_inspector
 from clickpen.cli.stores import with_store
@@ -24,7 +24,8 @@ def check_machine(
     """Explore the target. With a `port`, serve any findings there before reporting them."""
     if port is not None:  # Import now, to fail on a missing extra before the search.
         from clickpen.serve.inspector.findings import store_findings
-    found, name = load_machine(target, {}, Scenario), target.rpartition(":")[2]
+    modules: Modules = {}  # A file is loaded once, so that its rules are those of its guardrail.
+    found, name = load_machine(target, modules, Scenario), target.rpartition(":")[2]
     options: dict[str, Any] = {key: value for key, value in bounds.items() if value is not None}
     machine = found.machine if isinstance(found, Scenario) else found
     if machine is found and name == type(machine).__name__:
@@ -33,7 +34,7 @@ def check_machine(
         options["input"] = read_input(machine, input)
     shown = {key: repr(value) for key, value in options.items()}
     if rules is not None:
-        given, shown["rules"] = load_rules(rules), rules.rpartition(":")[2]
+        given, shown["rules"] = load_rules(rules, modules), rules.rpartition(":")[2]
         options["rules"] = [given] if isinstance(given, Rule) else given
         shown["rules"] = f"[{shown['rules']}]" if isinstance(given, Rule) else shown["rules"]
     try:

@@ -200,7 +200,7 @@ def load_machine(target: str, modules: Modules, also_accept: Any = ()) -> Any:
     return machine
 
 
-def load_rules(target: str) -> Any:
+def load_rules(target: str, modules: Modules) -> Any:
     """Return the rule, the list of rules or the machine that `FILE.py:NAME` names."""
     from clickpen.flows.rule import Rule
 
@@ -211,7 +211,10 @@ def load_rules(target: str) -> Any:
     file, _, name = target.rpartition(":")
     if not (file and name.isidentifier()):
         file, name = target, ""
-    modules: Modules = {}
+    path, imported = Path(file).resolve(), list(sys.modules.values()) if modules else []
+    for module in imported:  # The machine's file may have imported this one, for its guardrail.
+        if getattr(module, "__dict__", {}).get("__file__") == str(path):
+            modules.setdefault(path, module)
     values = vars(_load_once(file, modules))
     if _is_machine(values.get(name)):
         return load_machine(target, modules)

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import errno
 import importlib
+import logging
 import math
 import signal
 import socket
@@ -24,7 +25,14 @@ from clickpen.cli.loading import (
     read_context,
 )
 from clickpen.cli.options import Location
-from clickpen.cli.output import CommandResult, Interrupted, WrongUsage, notice, wrong_usage
+from clickpen.cli.output import (
+    CommandResult,
+    EscapingFormatter,
+    Interrupted,
+    WrongUsage,
+    notice,
+    wrong_usage,
+)
 from clickpen.cli.stores import make_runtime, store_errors, with_store
 from clickpen.cli.terminal import format_request, run_until_signal
 from clickpen.core.approvals import Approval
@@ -33,6 +41,7 @@ from clickpen.core.machine import AnyMachine
 from clickpen.core.questions import Question
 from clickpen.core.snapshot import root_of
 from clickpen.flows.flow_tool import FlowTool
+from clickpen.store import last_errors
 
 _RUNTIME_OPTIONS = {"grace", "lease", "max_runs", "provide", "schedules"}
 _BACKLOG = 2_048
@@ -91,9 +100,10 @@ def run_worker(
         hosts = _allowed_hosts(listen, "read the metrics: set CLICKPEN_TOKEN")
         with store_errors():
             app = monitoring_app(runtime, listen.token, hosts)
-        _listen(app, listen, on_open)
+        with _showing_failures():
+            _listen(app, listen, on_open)
     else:
-        with contextlib.suppress(Interrupted):
+        with _showing_failures(), contextlib.suppress(Interrupted):
             run_until_signal(main)
     notice("stopped. Unfinished runs are left to the next worker")
     return CommandResult({"machines": list(machines)})
@@ -117,7 +127,8 @@ def serve_http(
         if any(value != values[0] for value in values):
             raise WrongUsage("these machines need contexts of different types: serve each alone")
         options["context"] = values[0]
-    _serve_app(machines, location, listen, **options)
+    with _showing_failures():
+        _serve_app(machines, location, listen, **options)
     notice("stopped. Unfinished runs are left to the next server or worker")
     return CommandResult({"machines": list(machines)})
 
@@ -284,6 +295,24 @@ def _load_flow_tool(target: str, modules: Modules, description: str | None) -> F
         raise WrongUsage(f"say what {target} is for, with --description or as a FlowTool")
     name = target.rpartition(":")[2]
     return FlowTool(found, None if name == type(found).__name__ else name, description)
+
+
+@contextlib.contextmanager
+def _showing_failures() -> Iterator[None]:
+    """Print a line for each failed turn and tool call, unless the user has set up logging."""
+    log = last_errors.log
+    if log.hasHandlers():
+        yield
+        return
+    handler = logging.StreamHandler()
+    handler.setFormatter(EscapingFormatter("clickpen: %(message)s"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(logging.NOTSET)
 
 
 def _announce(request: Approval | Question) -> None:

@@ -32,6 +32,8 @@ from clickpen.llm.text import escape_controls, to_records
 from clickpen.runtime.runtime import Runtime
 from clickpen.store import Codec, RunInfo, Step, Store, Unreadable, records
 from clickpen.store.codec import as_unreadable
+from clickpen.store.listing import error_label
+from clickpen.store.problems import Problem
 
 T = TypeVar("T")
 
@@ -88,8 +90,12 @@ def list_runs(
         notice(f"there are more: use --offset {offset + limit}, or a higher --limit")
     rows = [["ID", "MACHINE", "STATUS", "STATE", "STEP", "CHANGED", "NOTE"]]
     for run in runs[:limit]:
-        note = run.error or ", ".join(
-            [*(approval.name for approval in run.approvals), *(q.text for q in run.questions)]
+        note = (
+            run.error
+            or _last_error(run)
+            or ", ".join(
+                [*(approval.name for approval in run.approvals), *(q.text for q in run.questions)]
+            )
         )
         note = one_line(note, 60) or (f"{run.unread} unread" if _has_unread(run) else "")
         note = note or (f"named {run.name}" if run.name else "")
@@ -98,24 +104,34 @@ def list_runs(
     return CommandResult([_fields(run) for run in runs[:limit]], format_table(rows))
 
 
+def _last_error(run: RunInfo) -> str:
+    cause = run.turn_error or run.call_error
+    return f"{error_label(run)}: {cause}" if cause else ""
+
+
 def format_table(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def show_run(location: Location, id: str, step: int | None, last: int) -> CommandResult:
+    problems: dict[int, list[Problem]] = {}  # by step
+
     async def read(store: Store) -> tuple[RunInfo, dict[str, Any], list[Step]]:
         run = await store.run(id)
         end = step or run.step
-        snapshots = await store.dump(id, end)
-        return run, snapshots, await store.history(id, max(1, end - last + 1), end)
+        snapshots, first = await store.dump(id, end), max(1, end - last + 1)
+        for row in await store._steps(id, first, end):
+            with as_unreadable():
+                problems[row.number] = records.StepRecord(json.loads(row.body)).problems
+        return run, snapshots, await store.history(id, first, end)
 
     run, snapshots, steps = with_store(location, read)
     with as_unreadable():
         chain = stored_chain(snapshots[id])
         root = records.SnapshotRecord(snapshots[id])
         result, usage = records.output_of(root.result), records.view_as(Usage, root.usage)
-        lines = [*_header(run), *_usage(usage), "", *_timeline(steps)]
+        lines = [*_header(run), *_usage(usage), "", *_timeline(steps, problems)]
         lines += ["", *_flows(snapshots, steps[-1].number)]
         request = records.sent_request(steps[-1].content)
         sent = None if request is None else _load_chain(request.chain)
@@ -175,6 +191,8 @@ def _header(run: RunInfo) -> list[str]:
         lines.append(f"Unread: {run.unread}, until a process carries the run on")
     if run.error:
         lines.append(f"Error: {run.error}")
+    if error := _last_error(run):
+        lines.append(error[0].upper() + error[1:])
     lines = [one_line(line) for line in lines]
     waiting: list[Approval | Question] = [*run.approvals, *run.questions]
     return lines + [f"Waits ({escape_controls(w.id)}): {format_request(w)}" for w in waiting]
@@ -194,7 +212,7 @@ def _usage(usage: Usage | None) -> list[str]:
     return [f"Usage: {', '.join(parts)}", one_line(f"Cost: {cost}{models}")]
 
 
-def _timeline(steps: list[Step]) -> list[str]:
+def _timeline(steps: list[Step], problems: dict[int, list[Problem]]) -> list[str]:
     """Return a line for each step's event, and for each transition that changed a state."""
     first, width = steps[0].number, len(str(steps[-1].number))
     lines = [f"Timeline from step {first}" if first > 1 else "Timeline"]
@@ -202,6 +220,9 @@ def _timeline(steps: list[Step]) -> list[str]:
         lines.append(f"  {step.number:>{width}}  {format_time(step.time)}  {_format_event(step)}")
         changes = [one_line(text) for text in step.transitions if " -> " in text]
         changes += [one_line(str(verdict), _MAX_DATA_CHARS) for verdict in _verdicts(step)]
+        for _, kind, cause, crash, location, _ in problems.get(step.number, ()):
+            where = f" ({location})" if location else ""
+            changes.append(one_line(f"{crash or kind}: {cause}{where}", _MAX_DATA_CHARS))
         if request := records.sent_request(step.content):
             changes.insert(0, one_line(f"sent with {'; '.join(request.facts())}", _MAX_DATA_CHARS))
         lines += [f"  {'':{width}}    {change}" for change in changes]
@@ -223,7 +244,7 @@ def _format_event(step: Step) -> str:
             text = "Timeout"
         case _:
             text = (
-                records.format_value(step.content) if step.content else step.event or "(no event)"
+                records.format_value(step.content) if step.content else step.event or "(carried on)"
             )
     return one_line(text, _MAX_EVENT_CHARS)
 
@@ -285,6 +306,8 @@ def decide(
     approval = with_store(location, record)
     output = {"approval": approval, "approved": approved, "by": by, "why": why, "arguments": edited}
     verdict = "approved" if approved else "denied"
+    if edited is not None:
+        notice("the agent has yet to check this edit. If it is not valid, the call waits again")
     return CommandResult(output, f"{verdict} {format_call(approval, edited)}")
 
 

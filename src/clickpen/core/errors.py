@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import builtins
 import re
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -244,3 +245,18 @@ def _new_error(cls: type[BaseException], args: tuple[Any, ...]) -> BaseException
 def replace_error(error: E, **attributes: Any) -> E:
     args, attrs = error_to_parts(error)
     return cast(E, error_from_parts(type(error), args, attrs | attributes))
+
+
+def error_location(error: BaseException) -> str:
+    """Return the deepest line of the user's code in a traceback, or else of another package."""
+    from traceback import walk_tb  # Importing an agent does not load it.
+
+    while isinstance(error, Crashed | Raised) and error.__cause__:
+        error = error.__cause__
+    lines = []
+    for frame, line in walk_tb(error.__traceback__):
+        package, file = frame.f_globals.get("__name__", "").split(".")[0], frame.f_code.co_filename
+        if package != "clickpen" and package not in sys.stdlib_module_names and file[:1] != "<":
+            lines.append(f"{file}:{line}")
+    own = [line for line in lines if "site-packages" not in line]
+    return (own or lines or [""])[-1]

@@ -16,12 +16,13 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from clickpen.core import work
 from clickpen.core.approvals import Approval, Decision
 from clickpen.core.blueprint import Blueprint, MachineInfo
-from clickpen.core.effects import Publish
+from clickpen.core.effects import Log, Publish
 from clickpen.core.errors import OutcomeUnknown, TimedOut
 from clickpen.core.events import Done, Failed
 from clickpen.core.orders import Consult, RequestApproval, RunTask
@@ -150,6 +151,9 @@ class Enforcer:
                 return RuleBlocked(ruling.gravest[0].rule, ruling.reason)
             if ruling.action == "ask":
                 turn = turn._holding(waiting[id], ruling.reason)
+            elif id in turn.edits:  # The model has not seen the arguments that were judged.
+                edited = f"with the arguments {waiting[id].arguments}: {ruling.reason}"
+                turn = turn.not_run({id: edited})
             else:
                 turn = turn.not_run({id: ruling.reason})
         return turn
@@ -203,8 +207,14 @@ class Enforcer:
     ) -> Verdict | None:
         """Return one rule's objection, unless it asks for an approval that the call has."""
         memory = _memories(run, flow, chain)
-        found = rule.judge(candidate.call, candidate.arguments(), past, run.context, memory)
+        call, failed = candidate.call, partial(self.on_rule_error, run, flow, rule, candidate.call)
+        found = rule.judge(call, candidate.arguments(), past, run.context, memory, failed)
         return None if found and found.action == "ask" and candidate.recorded.approval else found
+
+    def on_rule_error(
+        self, run: StepState, flow: WorkingFrame, rule: Rule, call: ToolCall, error: Exception
+    ) -> None:
+        run.effects.append(Log(f"the rule {rule.name} failed on {call.name}", error))
 
     def past_for(self, rule: Rule, past: Past) -> Past:
         """The explorer overrides this, to see what each rule reads."""

@@ -95,6 +95,7 @@ class Rule:
         past: Past,
         context: object = None,
         memory: Iterable[Any] = (),
+        on_error: Callable[[Exception], object] | None = None,
     ) -> Verdict | None:
         """Return the rule's objection to a call, if any. A rule that fails objects too."""
         values = {n: v for n, v in arguments.items() if self._takes_all or n in self._arguments}
@@ -118,6 +119,8 @@ class Rule:
                         f"Ask(reason), not {other!r:.60}"
                     )
         except Exception as error:
+            if on_error:
+                on_error(error)
             return Verdict(
                 self.name, "error", f"{type(error).__name__}: {error}", call.name, call.id
             )

@@ -54,7 +54,7 @@ from clickpen.flows.protocol import (
     task_kind,
 )
 from clickpen.flows.question_tools import DIALOGUE, ToolDialogue, ToolQuestion
-from clickpen.flows.toolset import ResultWithMemory, error_result
+from clickpen.flows.toolset import DetailedResult, error_result
 from clickpen.flows.turn import Turn
 from clickpen.injection import MemoryScope
 from clickpen.llm.chain import Chain, UnsendableChain
@@ -531,9 +531,10 @@ class ToolLoop(ModelLoop[T], Generic[T]):
                 turn = turn._noting(asking=(*turn.request_state.asking, asked))
                 return keep(*self._ask_for_tool(call, asked, ""), _report_pause(turn), data=turn)
             case Done(ToolResult() as result) if result.call_id == id:
-                if isinstance(result, ResultWithMemory):
-                    turn = turn.but(chain=turn.chain.with_memory(*result.memory))
-                    result = result.without_memory()
+                if isinstance(result, DetailedResult):
+                    if result.memory:
+                        turn = turn.but(chain=turn.chain.with_memory(*result.memory))
+                    result = result.plain()
                 after = _ended(turn, result)
             case Failed(OutcomeUnknown() | Crashed(error=OutcomeUnknown()), _, partial):
                 turn = self._with_flow_memory(turn, call.id, partial)

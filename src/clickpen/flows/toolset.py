@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from clickpen import tracing
-from clickpen.core.errors import Crashed, OutcomeUnknown, Raised
+from clickpen.core.errors import Crashed, OutcomeUnknown, Raised, error_location
 from clickpen.core.machine import AnyMachine, Machine
 from clickpen.flows.changing_tools import ChangingTools, source_of
 from clickpen.flows.client import ClientTools, client_tool
@@ -33,12 +33,13 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, slots=True)
-class ResultWithMemory(ToolResult):
-    """A task's result with the memories that it changed, so that one commit stores both."""
+class DetailedResult(ToolResult):
+    """A task's result with what its step stores too, and what no chain gets."""
 
-    memory: tuple[Any, ...] = ()
+    memory: tuple[Any, ...] = ()  # the memories that the call changed
+    location: str = ""  # the file and line at which the tool raised
 
-    def without_memory(self) -> ToolResult:
+    def plain(self) -> ToolResult:
         parts = self.call_id, self.text, self.error, self.attachments, self.status, self.ran_with
         return ToolResult(*parts)
 
@@ -207,6 +208,7 @@ class Toolset:
         tool, collected = self.runnable[call.name], Collected(traced=bool(self.hooks))
         COLLECTED.set(collected)
         changed: tuple[Any, ...] = ()
+        location = ""
         dialogue = DIALOGUE.get() or (ToolDialogue(call.id) if self.may_ask else None)
         # Only a source's own tool may ask. A function that calls one could not be resumed.
         token = dialogue and DIALOGUE.set(dialogue if source_of(tool) else None)
@@ -225,6 +227,7 @@ class Toolset:
                 raise OutcomeUnknown(f"{tool.name} had begun, and cannot go on") from None
             if not isinstance(error, OutcomeUnknown):
                 result = error_result(call.id, error)
+                location = error_location(error) if result.status == "failed" else ""
             elif self.hooks:  # Its text would be stored and traced without passing the hooks.
                 raise OutcomeUnknown(f"{tool.name} may or may not have taken effect") from None
             else:
@@ -237,8 +240,13 @@ class Toolset:
             if token:
                 DIALOGUE.reset(token)
         if self.hooks:
-            return await self.review(call, result, context, (*memory, *changed), changed)
-        return self.finished(result, changed)
+            result = await self.review(call, result, context, (*memory, *changed))
+        else:
+            result = self.finished(result)
+        if not (changed or location):
+            return result
+        parts = result.call_id, result.text, result.error, result.attachments, result.status
+        return DetailedResult(*parts, memory=changed, location=location)
 
     async def review(
         self,
@@ -246,7 +254,6 @@ class Toolset:
         result: ToolResult,
         context: object,
         memory: tuple[Any, ...],
-        changed: tuple[Any, ...] = (),
     ) -> ToolResult:
         """Pass a result through the hooks. If one fails, the model sees nothing of the result."""
         shown = result
@@ -261,16 +268,13 @@ class Toolset:
             shown = ToolResult(call.id, text + f"{type(error).__name__}.", result.error)
         if result.status == "failed":
             _logger().info("the tool %s failed: %s", call.name, self.truncate(shown.text))
-        return self.finished(replace(shown, call_id=call.id, status=result.status), changed)
+        return self.finished(replace(shown, call_id=call.id, status=result.status))
 
-    def finished(self, result: ToolResult, changed: tuple[Any, ...] = ()) -> ToolResult:
-        """Cut a result to length, and attach the memories that its call changed."""
+    def finished(self, result: ToolResult) -> ToolResult:
+        """Cut a result to length."""
         if len(result.text) > self._max_result:
-            result = replace(result, text=self.truncate(result.text))
-        if not changed:
-            return result
-        parts = result.call_id, result.text, result.error, result.attachments, result.status
-        return ResultWithMemory(*parts, memory=changed)
+            return replace(result, text=self.truncate(result.text))
+        return result
 
     def truncate(self, text: str) -> str:
         if len(text) <= self._max_result:

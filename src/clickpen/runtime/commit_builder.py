@@ -17,7 +17,7 @@ from clickpen.core.signals import Begin, Withdrawn
 from clickpen.core.snapshot import SEPARATOR, Snapshot, root_of
 from clickpen.core.updates import Transition
 from clickpen.runtime.logs import log_unwanted_bounce
-from clickpen.store import failed_turns, inbox
+from clickpen.store import inbox, last_errors
 from clickpen.store.codec import codec_of
 from clickpen.store.commits import Commit
 from clickpen.store.errors import Unreadable
@@ -38,7 +38,8 @@ class CommitBuilder:
         self._summary = SummaryBuilder(tree)
         self.commit = Commit(tree.id, worker, self.writer.step, consumed, consumed)
         self.run_effects: list[RunEffect] = []
-        self._failed_turn: str | None = self.writer.carried.get(failed_turns.KEY)
+        stored = self.writer.carried.get(last_errors.KEY)
+        self._last_error = last_errors.LastError(*stored) if stored else None
         self._gates = {gate.id for _, gate in gates_of(tree)}
 
     def begin(self, input: object, now: float, run_effects: list[RunEffect]) -> None:
@@ -57,9 +58,9 @@ class CommitBuilder:
             elif type(effect) is effects.Publish:
                 withheld.append((run.id, effect.update))
         problems = problems_in(envelope, run_effects)
-        failed_turn = failed_turns.cause_after(self._failed_turn, self.tree.root, run_effects)
-        if failed_turn != self._failed_turn:
-            self.writer.carry(failed_turns.KEY, failed_turn)
+        last_error = last_errors.after_step(self._last_error, self.tree.root, run_effects)
+        if last_error != self._last_error:
+            self.writer.carry(last_errors.KEY, last_error and list(last_error))
         before = len(self.commit.outbox)
         try:
             for run, effect in run_effects:
@@ -71,7 +72,7 @@ class CommitBuilder:
         if row:
             self.commit.rows.append(row)
         self._summary.update(self.tree.changed)
-        self._failed_turn = failed_turn
+        self._last_error = last_error
         self.run_effects += run_effects
 
     def mark_consumed(self, number: int, message: InboxMessage, error: Exception | None) -> None:
@@ -103,7 +104,8 @@ class CommitBuilder:
         """Return the commit and its effects, and start the next commit."""
         commit, run_effects = self.commit, self.run_effects
         commit.time, commit.summary = now, self._summary.summary()
-        commit.failed_turn = self._failed_turn if commit.summary.status == "idle" else None
+        if commit.summary.status in last_errors.STATUSES:
+            commit.last_error = self._last_error
         step, consumed = commit.step + len(commit.rows), commit.consumed_after
         self.commit = Commit(commit.run, commit.worker, step, consumed, consumed)
         self.run_effects = []

@@ -193,6 +193,8 @@ class Run(TypedDict):
     error: str | None
     approvals: list[Approval]
     questions: list[Question]
+    turn_error: str | None
+    call_error: str | None
     output: NotRequired[Any]
     usage: NotRequired[Usage]
 
@@ -213,10 +215,12 @@ class JsonResponse(JSONResponse):
 
 
 def run_json(info: RunInfo, may_inspect: bool = False) -> dict[str, Any]:
-    """Return a `Run`. The stored error may quote any exception, so it needs `may_inspect`."""
-    summary = f"the run is {info.status}"
-    error = info.error and (redacted_line(info.error) if may_inspect else summary)
-    return _fields_json(info) | {"error": error}
+    """Return a `Run`. A stored error may quote any exception, so it needs `may_inspect`."""
+    body = _fields_json(info)
+    summaries = {"turn_error": "the last turn failed", "call_error": "a call failed"}
+    for name, summary in (summaries | {"error": f"the run is {info.status}"}).items():
+        body[name] = body[name] and (redacted_line(body[name]) if may_inspect else summary)
+    return body
 
 
 def step_json(

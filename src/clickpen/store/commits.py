@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from clickpen.store import crash_counts, failed_turns, inbox, progress
+from clickpen.store import crash_counts, inbox, last_errors, progress
 from clickpen.store.database import PAGE, Connection, Pipelined, StatementResult, finish
 from clickpen.store.inbox import ENDED, InboxMessage
 from clickpen.store.row_reader import Row
@@ -51,7 +51,7 @@ class Commit:
     summary: Summary | None = None
     rows: list[Row] = field(default_factory=list)
     outbox: list[inbox.OutboxItem] = field(default_factory=list)
-    failed_turn: str | None = None  # the cause, if the run is idle after a turn that failed
+    last_error: last_errors.LastError | None = None  # if the run's status is to show it
 
 
 class ClaimRequest(NamedTuple):
@@ -161,8 +161,8 @@ def _append(db: Connection, commit: Commit) -> Pipelined[bool]:
         return _is_committed(db, commit)
     for row in commit.rows:
         db.queue("INSERT INTO clickpen_steps VALUES (?,?,?,?,?)", run, *row)
-    if commit.failed_turn:
-        failed_turns.save(db, run, commit.failed_turn)
+    if commit.last_error:
+        last_errors.save(db, run, commit.last_error)
     if consumed > commit.consumed_before:
         inbox.consume(db, run, commit.consumed_before, consumed)
     all_read = posted is not None and posted.row[0] == consumed

@@ -83,6 +83,7 @@ class Connection:
     errors: type[Exception]
     timeout: float | None = None  # seconds that a server may be silent, if not `DB_TIMEOUT`
     job: int | None = None  # who is queueing. After an error, it is whose statement has failed.
+    known_tables: frozenset[str] = frozenset()  # optional tables that have been found
     _driver: Any = None
 
     def queue(self, sql: str, *values: object) -> StatementResult:

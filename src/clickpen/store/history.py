@@ -1,7 +1,7 @@
 """Reads, forks, deletes and prunes a run's history, without its machine."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from clickpen.core.approvals import Approval, Decision
@@ -9,7 +9,7 @@ from clickpen.core.events import Caller
 from clickpen.core.questions import Question, UserAnswer
 from clickpen.core.snapshot import FlowPath, Snapshot, root_of
 from clickpen.core.updates import Transition
-from clickpen.store import commits, crash_counts, failed_turns, inbox
+from clickpen.store import commits, crash_counts, inbox, last_errors
 from clickpen.store.codec import as_unreadable, compact_json
 from clickpen.store.database import PAGE, Connection, finish
 from clickpen.store.records import SnapshotRecord, StepRecord, UpdateRecord, stored_state, tag_of
@@ -38,6 +38,16 @@ class RunInfo:
     error: str | None
     approvals: tuple[Approval, ...]
     questions: tuple[Question, ...] = ()
+    turn_error: str | None = None  # why an idle conversation's last turn has no answer
+    call_error: str | None = None  # how a tool or rule failed on the way to the last answer
+
+
+def with_last_error(run: RunInfo, error: Sequence[Any] | None) -> RunInfo:
+    """Add a `LastError`, or its stored list, if the run's status is to show it."""
+    if not error or run.status not in last_errors.STATUSES:
+        return run
+    kind, cause, *_ = error
+    return replace(run, turn_error=cause) if kind == "turn" else replace(run, call_error=cause)
 
 
 def by_kind(waiting: Iterable[object]) -> tuple[tuple[Approval, ...], tuple[Question, ...]]:
@@ -172,8 +182,8 @@ def delete(db: Connection, now: float, run: str) -> bool:
         db.queue(f"DELETE FROM {table} WHERE run = ?", run)
     if db.has_table("clickpen_crashes"):  # A worker adds it to an older store.
         crash_counts.clear(db, run)
-    if db.has_table(failed_turns.TABLE):
-        db.queue(f"DELETE FROM {failed_turns.TABLE} WHERE run = ?", run)
+    if last_errors.has_table(db):
+        db.queue(f"DELETE FROM {last_errors.TABLE} WHERE run = ?", run)
     return True
 
 

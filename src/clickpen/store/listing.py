@@ -4,14 +4,13 @@ import json
 import re
 import sys
 from collections import Counter
-from collections.abc import Mapping
 from typing import NamedTuple
 
-from clickpen.store import failed_turns
+from clickpen.store import last_errors
 from clickpen.store.codec import as_unreadable
 from clickpen.store.commits import IS_UNREADABLE, UNREADABLE
 from clickpen.store.database import Connection
-from clickpen.store.history import RunInfo, by_kind
+from clickpen.store.history import RunInfo, by_kind, with_last_error
 from clickpen.store.inbox import ENDED, builtin_codec
 
 MAX_SORTED = 10_000  # With more matches of a prefix, a listing walks from the newest run instead.
@@ -26,7 +25,8 @@ _SHOWN_STATUS = (
     "AND substr(error, length(error) - 12) = ' was stopped\"' THEN 'stopped' "
     f"ELSE {STATUS} END"
 )
-TURN_FAILED = "turn failed"  # As a shown status, this selects and counts a part of the idle runs.
+# As a shown status, each of these selects and counts a part of the idle and done runs.
+ERROR_LABELS = {"turn failed": "turn", "call failed": "call"}
 _URGENCY = (
     f"CASE WHEN approvals <> '[]' THEN 0 WHEN status = 'parked' OR {IS_UNREADABLE} THEN 1 "
     "ELSE 2 END"
@@ -44,6 +44,10 @@ def shown_status(run: RunInfo) -> str:
     return "waiting" if waits else run.status
 
 
+def error_label(run: RunInfo) -> str:
+    return "turn failed" if run.turn_error else "call failed" if run.call_error else ""
+
+
 def _urgency(run: RunInfo) -> int:
     if run.approvals or run.questions:
         return 0
@@ -59,12 +63,12 @@ class RunQuery(NamedTuple):
     machine: str = ""
     state: str = ""
     status: str = ""
-    shown_status: str = ""  # what `shown_status()` returns, or in an overview `TURN_FAILED`
+    shown_status: str = ""  # what `shown_status()` returns, or one of `ERROR_LABELS`
     unended: bool = False
     among: tuple[str, ...] = ()  # ids
     started_by: float = 0
 
-    def matches(self, run: RunInfo, turn_failed: bool = False) -> bool:
+    def matches(self, run: RunInfo) -> bool:
         return (
             self.id in ("", run.id)
             and (not self.among or run.id in self.among)
@@ -74,7 +78,7 @@ class RunQuery(NamedTuple):
             and self.machine in ("", run.machine)
             and self.state in ("", run.state)
             and self.status in ("", run.status)
-            and self.shown_status in ("", shown_status(run), TURN_FAILED if turn_failed else "")
+            and self.shown_status in ("", shown_status(run), error_label(run))
             and not (self.unended and run.status in ENDED)
         )
 
@@ -82,7 +86,7 @@ class RunQuery(NamedTuple):
         """Return a WHERE condition and its parameters."""
         escaped = self.search.replace("!", "!!").replace("%", "!%").replace("_", "!_")
         pattern = f"%{escaped}%" if escaped else ""
-        turn_failed = self.shown_status == TURN_FAILED
+        error_kind = ERROR_LABELS.get(self.shown_status, "")
         conditions = {
             "id = ?": self.id,
             "started <= ?": self.started_by,
@@ -92,11 +96,12 @@ class RunQuery(NamedTuple):
             "machine = ?": self.machine,
             "state = ?": self.state,
             f"{STATUS} = ?": self.status,
-            f"{_SHOWN_STATUS} = ?": "idle" if turn_failed else self.shown_status,
+            f"{_SHOWN_STATUS} = ?": "" if error_kind else self.shown_status,
+            f"{STATUS} IN {last_errors.STATUSES} AND {last_errors.HAS_KIND}": error_kind,
             "status NOT IN ('done', ?)": "failed" if self.unended else "",
         }
         given = {condition: value for condition, value in conditions.items() if value}
-        clauses = [*given, failed_turns.HAS_FAILED_TURN] if turn_failed else [*given]
+        clauses = [*given]
         if self.among:
             clauses.append(f"id IN ({','.join('?' * len(self.among))})")
         return " AND ".join(clauses) or "1 = 1", [*given.values(), *self.among]
@@ -107,7 +112,6 @@ class Overview(NamedTuple):
 
     runs: list[RunInfo]
     counts: dict[tuple[str, str], int]  # by shown status and state, without those two conditions
-    failed_turns: dict[str, str]  # the cause, for each of `runs` whose last turn failed
 
 
 def runs(
@@ -123,10 +127,12 @@ def runs(
     sql = f"SELECT {columns}, {_ERROR}, approvals FROM {table} WHERE {where} ORDER BY {order}"
     rows, loads = db.rows(f"{sql} LIMIT ? OFFSET ?", *values, limit, offset), builtin_codec().loads
     with as_unreadable():
-        return [
+        found = [
             RunInfo(*head, error and json.loads(error), *by_kind(loads(approvals)))  # type: ignore[call-arg]
             for *head, error, approvals in rows
         ]
+        errors = last_errors.fetch(db, [r.id for r in found if r.status in last_errors.STATUSES])
+    return [with_last_error(run, errors.get((run.id, run.started, run.step))) for run in found]
 
 
 def _with_prefix(db: Connection) -> str:
@@ -144,14 +150,13 @@ def _bounds_if_rare(db: Connection, prefix: str) -> list[str]:
 def overview(db: Connection, query: RunQuery, limit: int, offset: int) -> Overview:
     counted, order = query._replace(shown_status="", state=""), f"{_URGENCY}, started DESC, id"
     counts = _counts(db, counted)
-    if not db.has_table(failed_turns.TABLE):  # A worker adds it to an older store.
-        page = [] if query.shown_status == TURN_FAILED else runs(db, query, limit, offset, order)
-        return Overview(page, counts, {})
-    failed = _counts(db, counted._replace(shown_status=TURN_FAILED))
-    counts |= {(TURN_FAILED, state): count for (_, state), count in failed.items()}
-    page = runs(db, query, limit, offset, order)
-    idle = [run.id for run in page if run.status == "idle"]
-    return Overview(page, counts, failed_turns.causes(db, idle))
+    if last_errors.has_table(db):
+        for label in ERROR_LABELS:
+            for (_, state), count in _counts(db, counted._replace(shown_status=label)).items():
+                counts[label, state] = counts.get((label, state), 0) + count
+    elif query.shown_status in ERROR_LABELS:
+        return Overview([], counts)
+    return Overview(runs(db, query, limit, offset, order), counts)
 
 
 def _counts(db: Connection, query: RunQuery) -> dict[tuple[str, str], int]:
@@ -160,13 +165,10 @@ def _counts(db: Connection, query: RunQuery) -> dict[tuple[str, str], int]:
     return {(status, state): count for status, state, count in db.rows(sql, *values)}
 
 
-def overview_of(
-    listed: list[RunInfo], query: RunQuery, limit: int, offset: int, causes: Mapping[str, str] = {}
-) -> Overview:
-    """Return what `overview` does for a table. `causes` has those of the failed turns, by run."""
+def overview_of(listed: list[RunInfo], query: RunQuery, limit: int, offset: int) -> Overview:
+    """Return the overview of these runs, as `overview` does for a table."""
     counted = list(filter(query._replace(shown_status="", state="").matches, listed))
     counts = Counter(sorted((shown_status(run), run.state) for run in counted))
-    counts.update((TURN_FAILED, run.state) for run in counted if run.id in causes)
-    selected = (run for run in counted if query.matches(run, run.id in causes))
-    page = sorted(selected, key=lambda r: (_urgency(r), -r.started, r.id))[offset : offset + limit]
-    return Overview(page, counts, {run.id: causes[run.id] for run in page if run.id in causes})
+    counts.update((label, run.state) for run in counted if (label := error_label(run)))
+    runs = sorted(filter(query.matches, counted), key=lambda r: (_urgency(r), -r.started, r.id))
+    return Overview(runs[offset : offset + limit], counts)

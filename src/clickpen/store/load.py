@@ -26,7 +26,7 @@ from clickpen.core.snapshot import (
 )
 from clickpen.core.step_state import work_id_of
 from clickpen.core.typecheck import format_type
-from clickpen.store import failed_turns
+from clickpen.store import last_errors
 from clickpen.store.alignment import Aligner, Pair
 from clickpen.store.codec import Codec, as_unreadable, codec_of, strip_metadata
 from clickpen.store.errors import NewerVersion, Unreadable
@@ -131,7 +131,7 @@ class _Loader:
         carried = {"layout": layout, "kept": self._kept}
         carried |= {
             key: self._reader.document[key]
-            for key in ("not", "was", failed_turns.KEY)
+            for key in ("not", "was", last_errors.KEY)
             if key in self._reader.document
         }
         return {key: value for key, value in carried.items() if value}

@@ -6,13 +6,18 @@ was ignored. So the process that takes a step writes these in the step's row.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable
-from traceback import walk_tb
 from typing import Literal, NamedTuple
 
 from clickpen.core import effects
-from clickpen.core.errors import Crashed, Raised, Stopped, Suspended, Unhandled, format_error
+from clickpen.core.errors import (
+    Crashed,
+    Stopped,
+    Suspended,
+    Unhandled,
+    error_location,
+    format_error,
+)
 from clickpen.core.events import Failed
 from clickpen.core.run_tree import Envelope, RunEffect
 from clickpen.core.signals import WoundUp
@@ -83,17 +88,4 @@ def _problem(run: str, kind: Kind, error: BaseException) -> Problem | None:
         text = format_error(cause)
     except Exception:  # Its `__str__` has failed.
         text = type(cause).__name__
-    return Problem(run, kind, text[:MAX_CAUSE], crash, _location(error))
-
-
-def _location(error: BaseException) -> str:
-    """Return the deepest line of the user's code in a traceback, or else of another package."""
-    while isinstance(error, Crashed | Raised) and error.__cause__:
-        error = error.__cause__
-    lines = []
-    for frame, line in walk_tb(error.__traceback__):
-        package, file = frame.f_globals.get("__name__", "").split(".")[0], frame.f_code.co_filename
-        if package != "clickpen" and package not in sys.stdlib_module_names and file[:1] != "<":
-            lines.append(f"{file}:{line}")
-    own = [line for line in lines if "site-packages" not in line]
-    return (own or lines or [""])[-1]
+    return Problem(run, kind, text[:MAX_CAUSE], crash, error_location(error))

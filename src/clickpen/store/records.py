@@ -32,7 +32,7 @@ LIST_TAGS = ("tuple", "set", "frozenset", SEQ)
 _tag: Callable[[Any], str] = cache(short_tag)
 
 # A task returns these library subclasses, and a reader takes each for its base class as well.
-_SUBCLASS_TAGS = {"@Reply": ("@DetailedReply",), "@ToolResult": ("@ResultWithMemory",)}
+_SUBCLASS_TAGS = {"@Reply": ("@DetailedReply",), "@ToolResult": ("@DetailedResult",)}
 _FILE_TAGS = ("@Image", "@Document")
 
 

@@ -108,7 +108,7 @@ class RowWriter:
         self.step, self._size, self._in_sync = self.step + 1, self._size + len(body), True
         return Row(self.step, now, int(checkpoint), body)
 
-    def carry(self, key: str, value: str | None) -> None:
+    def carry(self, key: str, value: Any) -> None:
         """Set a key of the document from the next row on. None removes it."""
         if value is None:
             del self.carried[key]

@@ -48,7 +48,7 @@ RELEASED = {
     "flows.router": "Chosen Route Routing",
     "flows.summary": "SummaryJob",
     "flows.team": "HandoffLimit Speaker TeamData TeamMemory",
-    "flows.toolset": "ResultWithMemory",
+    "flows.toolset": "DetailedResult",
     "flows.turn": "Doubt RequestState Turn",
     "flows.verdicts": "Ask",
     "functions": "InvalidArguments",

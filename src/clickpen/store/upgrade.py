@@ -4,7 +4,7 @@ Each is added in its own transaction, so an upgrade that is killed goes on at th
 other workers can commit between two indexes.
 """
 
-from clickpen.store import failed_turns, transient
+from clickpen.store import last_errors, transient
 from clickpen.store.database import Connection, DbThread
 from clickpen.store.errors import StoreError
 from clickpen.store.listing import STATUS
@@ -30,7 +30,7 @@ _ADDITIONS = {
     f"clickpen_runs_{key}": f"CREATE INDEX IF NOT EXISTS clickpen_runs_{key} ON clickpen_runs {on}"
     for key, on in _INDEXES.items()
 }
-_ADDITIONS |= transient.ADDITIONS | {failed_turns.TABLE: failed_turns.CREATE_TABLE}
+_ADDITIONS |= transient.ADDITIONS | {last_errors.TABLE: last_errors.CREATE_TABLE}
 
 
 async def add_missing(db_thread: DbThread) -> None:

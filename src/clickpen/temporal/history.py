@@ -33,11 +33,11 @@ from clickpen.runtime.commit_builder import gates_of
 from clickpen.runtime.process import Host
 from clickpen.runtime.stream import nearest_publisher
 from clickpen.runtime.view import RunView
-from clickpen.store import inbox
+from clickpen.store import inbox, last_errors
 from clickpen.store.codec import codec_of
 from clickpen.store.commits import Summary
 from clickpen.store.errors import StoreError, Unreadable
-from clickpen.store.history import RunInfo, Status, by_kind
+from clickpen.store.history import RunInfo, Status, by_kind, with_last_error
 from clickpen.store.layout import has_same_flows, layout_of
 from clickpen.store.load import load_tree, opening_run, reason_of
 from clickpen.store.records import SnapshotRecord
@@ -136,7 +136,8 @@ class HistoryReader:
         name = self.reader.expand(self.reader.root.name)
         head = self.id, about["machine"], name, cast(Status, status), state, self.reader.step
         times = about["started"], self._changed_at
-        return RunInfo(*head, *times, len(self.unread), error, *by_kind(waiting))
+        info = RunInfo(*head, *times, len(self.unread), error, *by_kind(waiting))
+        return with_last_error(info, about.get(last_errors.KEY))
 
     async def _read_page(self) -> None:
         page = None

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 from clickpen.core.sequence import Seq
 from clickpen.core.snapshot import SEPARATOR, Frame, Snapshot, Task
 from clickpen.core.storable import JSON_TYPES
-from clickpen.store import failed_turns
+from clickpen.store import last_errors
 from clickpen.store.codec import REF, Codec, as_unreadable, compact_json
 from clickpen.store.commits import Summary
 from clickpen.store.errors import Unreadable
@@ -63,7 +63,7 @@ class RunMetadata:
 
     `about`: the run's `machine`, when it `started`, the `count` of its calls, and its `summary`.
         In the first history after a retry, `retried` is the id of the history that failed.
-        `failed_turn` is the cause, while the run is idle after a turn that failed.
+        `last_error` is a `LastError`, while the run's status is to show it.
     `calls`: [key, keep] of each unanswered call, by its number.
     `seen`: the reply to each remembered message, by its key.
     `timers`: when each timer is due.
@@ -123,15 +123,15 @@ def memo_of(about: dict[str, Any], name: str | None, step: int, now: float) -> d
         "clickpen": [about["machine"], name, about["started"]],
         "step": [step, now, summary.approvals != "[]"],
     }
-    if cause := about.get(failed_turns.KEY):
-        memo[failed_turns.KEY] = [step, cause]
+    if error := about.get(last_errors.KEY):
+        memo[last_errors.KEY] = [step, error]
     return memo
 
 
-def failed_turn_in(memo: Mapping[str, Any]) -> str | None:
-    """Return the cause of a failed turn. The key stays in a memo, but it holds for one step."""
-    step, cause = memo.get(failed_turns.KEY, (0, None))
-    return cause if step == memo["step"][0] else None
+def last_error_in(memo: Mapping[str, Any]) -> list[Any] | None:
+    """The key stays in a memo, but it holds for one step."""
+    step, error = memo.get(last_errors.KEY, (0, None))
+    return error if step == memo["step"][0] else None
 
 
 def find_task(run: Snapshot | None, key: str) -> tuple[Task, Frame] | None:

@@ -30,7 +30,7 @@ from clickpen.core.supervisor import shutdown_timeout
 from clickpen.runtime.commit_builder import CommitBuilder, decode_message
 from clickpen.runtime.logs import log_effect, log_run
 from clickpen.runtime.process import Host
-from clickpen.store import failed_turns, inbox
+from clickpen.store import inbox, last_errors
 from clickpen.store.codec import codec_of, compact_json
 from clickpen.store.commits import Commit
 from clickpen.store.errors import Unreadable
@@ -334,9 +334,10 @@ class BatchBuilder:
         summary = commit.summary
         assert summary
         about, latest = metadata["about"], [*summary[:-1], 0]
-        if turn_changed := about.get(failed_turns.KEY) != commit.failed_turn:
-            metadata.put("about", failed_turns.KEY, commit.failed_turn)
-        if about.get("summary") != latest or turn_changed or self.record.whole:
+        last_error = commit.last_error and list(commit.last_error)
+        if error_changed := about.get(last_errors.KEY) != last_error:
+            metadata.put("about", last_errors.KEY, last_error)
+        if about.get("summary") != latest or error_changed or self.record.whole:
             metadata.put("about", "summary", latest)
             result.memo = record.memo_of(about, tree.root.name, step, now)
         for command in result.orders:

@@ -22,7 +22,7 @@ from clickpen.core.snapshot import SEPARATOR, root_of
 from clickpen.core.work import too_late
 from clickpen.store.commits import Summary
 from clickpen.store.errors import Unreadable
-from clickpen.store.history import RunInfo, check_in_range
+from clickpen.store.history import RunInfo, check_in_range, with_last_error
 from clickpen.store.inbox import ENDED, InboxMessage
 from clickpen.store.listing import Overview, RunQuery, overview_of
 from clickpen.store.records import SnapshotRecord
@@ -34,7 +34,7 @@ from clickpen.temporal.client import TemporalClient
 from clickpen.temporal.history import PROGRESS_INTERVAL, HistoryReader
 from clickpen.temporal.outbox_activity import release_name
 from clickpen.temporal.payloads import BatchResult, InboxItem, RunInput
-from clickpen.temporal.record import BatchRecord, failed_turn_in, memo_of
+from clickpen.temporal.record import BatchRecord, last_error_in, memo_of
 
 MAX_READERS = 100  # history readers that are cached, so that a later read resumes
 MAX_OVERVIEW = 1_000  # runs
@@ -119,22 +119,19 @@ class TemporalStore(Store):
         return (await self._open_history(id)).info()
 
     async def _list(self, query: RunQuery, limit: int, offset: int) -> list[RunInfo]:
-        return [info for info, _ in await self._search(query, limit + offset)][offset:]
-
-    async def _search(self, query: RunQuery, limit: int) -> list[tuple[RunInfo, WorkflowExecution]]:
-        client, runs = self._client, dict[str, tuple[RunInfo, WorkflowExecution]]()
+        client, runs = self._client, dict[str, RunInfo]()
         pages = client.sdk.list_workflows(visibility.query_for(client, query), page_size=PAGE)
         with client.rpc_errors():
-            while len(runs) < limit:
+            while len(runs) < limit + offset:
                 await pages.fetch_next_page()
                 for workflow in await self._without_superseded(pages.current_page or ()):
-                    if workflow.id not in runs and len(runs) < limit:
+                    if workflow.id not in runs and len(runs) < limit + offset:
                         with contextlib.suppress(LookupError):  # It has just been deleted.
                             if query.matches(info := await self._info_from_memo(workflow)):
-                                runs[workflow.id] = info, workflow
+                                runs[workflow.id] = info
                 if not pages.next_page_token:
                     break
-        return list(runs.values())
+        return list(runs.values())[offset:]
 
     async def _without_superseded(
         self, page: Sequence[WorkflowExecution]
@@ -153,18 +150,14 @@ class TemporalStore(Store):
             status, error = "failed", "its workflow was closed from outside"
         elif status not in ENDED and (has_approvals or visibility.has_problems(workflow)):
             return await self._info(id)
-        return RunInfo(id, machine, name, status, state, step, started, changed, 0, error, ())
+        info = RunInfo(id, machine, name, status, state, step, started, changed, 0, error, ())
+        return with_last_error(info, last_error_in(memo))
 
     async def _overview(self, query: RunQuery, limit: int, offset: int) -> Overview:
         """Cover only the latest runs, because a run must be listed to be counted."""
         searchable = RunQuery(prefix=query.prefix, machine=query.machine)
-        found = await self._search(searchable, MAX_OVERVIEW)
-        causes = {
-            info.id: cause
-            for info, workflow in found
-            if info.status == "idle" and (cause := failed_turn_in(await workflow.memo()))
-        }
-        return overview_of([info for info, _ in found], query, limit, offset, causes)
+        listed = await self._list(searchable, MAX_OVERVIEW, 0)
+        return overview_of(listed, query, limit, offset)
 
     async def _step_range(self, id: str) -> tuple[int, int]:
         rows = await self._rows_back_to(id, 1)

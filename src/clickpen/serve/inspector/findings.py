@@ -33,7 +33,8 @@ async def store_findings(store: Store, scenario: Scenario, findings: Sequence[Fi
     explorer, machine = Explorer(scenario), type(scenario.machine).__name__
     for number, finding in enumerate(findings, 1):
         rows, simulation = [], explorer.origin
-        message = finding.message + _values_read(explorer, finding)
+        message = finding.message.replace(f" at step {len(finding.trace) - 1}:", ":", 1)
+        message += _values_read(explorer, finding)  # The page counts its steps from 1.
         error = f"At step {len(finding.trace)}, {message}"
         try:
             for row, simulation in _replay(explorer, finding, message):  # noqa: B007

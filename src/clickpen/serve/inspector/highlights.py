@@ -22,7 +22,7 @@ from clickpen.flows.orchestrate import Subtask
 from clickpen.flows.reflect import Critique
 from clickpen.flows.router import Route
 from clickpen.flows.team import Speaker
-from clickpen.flows.toolset import ResultWithMemory
+from clickpen.flows.toolset import DetailedResult
 from clickpen.flows.verdicts import SendBack
 from clickpen.llm.errors import ChainTooLong, ModelError, ModelRefused, ModelUnavailable
 from clickpen.llm.messages import ToolResult
@@ -112,11 +112,12 @@ def _from_values(step: AppliedStep) -> Iterator[Highlight]:
             late = f"did not finish in {step.work.timeout:g} s"
             yield Highlight("error", f"{task_title(step)} timed out", late, step.record.run)
         case Finished(outcome=Done(value)):
-            if is_a(value, ResultWithMemory):
-                for memory in view(ResultWithMemory, value).memory:
-                    yield Highlight("other", "", f"memory is now {format_value(memory)}")
+            details = view_as(DetailedResult, value)
+            for memory in details.memory if details else ():
+                yield Highlight("other", "", f"memory is now {format_value(memory)}")
             if result := view_as(ToolResult, value):
-                yield from _tool_error(step, result, step.record.run)
+                for failure in _tool_error(step, result, step.record.run):
+                    yield failure._replace(location=details.location if details else "")
     for run, update in step.updates:
         yield from _from_update(step, update, run)
 
@@ -180,7 +181,7 @@ def _tool_error(step: AppliedStep, result: ToolResult, run: str) -> Iterator[Hig
         return
     name = step.tool_names.get(result.call_id) or work_name(step.work)
     if result.status != "not_run":
-        how = "was cut off" if result.status == "unknown" else "failed"
+        how = "has an unknown outcome" if result.status == "unknown" else "failed"
         yield Highlight("error", f"{name} {how}", result.text, run)
         return
     match step.signal:
@@ -212,7 +213,9 @@ def _from_update(step: AppliedStep, update: Json, run: str) -> Iterator[Highligh
 def emitted_highlight(value: Json) -> Highlight | None:
     """Return the words for a value that the library emits, or None for any other value."""
     if verdict := view_as(Verdict, value):
-        return Highlight(_VERDICT_KINDS.get(verdict.action, "error"), "", str(verdict))
+        if verdict.action in _VERDICT_KINDS:
+            return Highlight(_VERDICT_KINDS[verdict.action], "", str(verdict))
+        return Highlight("error", str(verdict).removesuffix(f": {verdict.reason}"), verdict.reason)
     if restart := view_as(Restarting, value):
         return Highlight("warning", "", f"{restart.name} restarts {_when(restart.wait)}")
     if failed := view_as(Failed, value):

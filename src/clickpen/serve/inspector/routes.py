@@ -222,7 +222,8 @@ async def one_run(ctx: Ctx, inspector: InspectorDep, run: str) -> Response:
     first, _ = await ctx.store._step_range(info.id)
     return JsonResponse(
         _pick(info, "id", "machine", "status", "step", "started", "unread")
-        | {"first": first, "ended": info.status in ENDED, "shown_status": shown_status(info)}
+        | {"first": first, "ended": info.status in ENDED}
+        | {"shown_status": "turn failed" if info.turn_error else shown_status(info)}
         | {"error": info.error and redact(truncate(info.error, 10_000))}
         | {"approvals": await inspector.cards(ctx.store, info)}
         | {"questions": list(map(question_card, info.questions[:PAGE_SIZE]))}

@@ -13,7 +13,7 @@ from clickpen.serve.inspector.timeline import truncate
 from clickpen.serve.routes import Offset
 from clickpen.serve.schemas import JsonResponse
 from clickpen.store import RunInfo
-from clickpen.store.listing import TURN_FAILED, RunQuery, shown_status
+from clickpen.store.listing import ERROR_LABELS, RunQuery, error_label, shown_status
 
 PAGE_SIZE = 100
 MAX_STATE_FILTERS = 200
@@ -40,22 +40,22 @@ async def runs(
     among = tuple(ids.split("\n")[:PAGE_SIZE]) if ids else ()
     query = RunQuery(prefix=id_prefix(ctx.access), search=search, state=state, shown_status=status)
     query, now = query._replace(among=among, started_by=until), time.time()
-    infos, counts, failed_turns = await ctx.store._overview(query, limit, offset)
+    infos, counts = await ctx.store._overview(query, limit, offset)
     statuses, states = Counter[str](), Counter[str]()
     for (run_status, run_state), count in counts.items():
-        is_selected = run_status == status if status else run_status != TURN_FAILED
+        is_selected = run_status == status if status else run_status not in ERROR_LABELS
         statuses[run_status] += count if state in ("", run_state) else 0
         states[run_state] += count if is_selected else 0
     total = states[state] if state else states.total()
     filters = {"statuses": +statuses, "states": (+states).most_common(MAX_STATE_FILTERS)}
-    items = [_list_item(info, failed_turns.get(info.id)) for info in infos]
+    items = list(map(_list_item, infos))
     return JsonResponse({"total": total, "time": now, **filters, "runs": items})
 
 
-def _list_item(info: RunInfo, failed_turn: str | None) -> dict[str, Any]:
-    error = failed_turn or info.error
+def _list_item(info: RunInfo) -> dict[str, Any]:
+    error = info.error or info.turn_error or info.call_error
     return {name: getattr(info, name) for name in ("id", "name", "machine", "state", "changed")} | {
-        "status": TURN_FAILED if failed_turn else shown_status(info),
+        "status": error_label(info) or shown_status(info),
         "error": error and truncate(redacted_line(error)),
         "waits": truncate(", ".join(dict.fromkeys(approval.name for approval in info.approvals))),
         "asks": truncate(f"Asks: {info.questions[0].text}") if info.questions else "",

@@ -73,7 +73,7 @@ def _with_highlights(step: AppliedStep, highlights: list[Highlight]) -> Summary:
     note = step.record.note
     if highlights and (failure := highlights[0]).kind == "error":
         where = f" ({PurePath(failure.location).name})" if failure.location else ""
-        return "error", note or failure.title or "rule", failure.text.partition("\n")[0] + where
+        return "error", note or failure.title, failure.text.partition("\n")[0] + where
     kind, title, detail = signal_summary(step)
     texts = ["" if note else detail]
     for highlight in highlights:
@@ -144,6 +144,8 @@ def _result_summary(name: str, value: Json) -> Summary:
         return "warning", _CHECKS.get(name, name), f"blocks it: {block.reason}"
     if name in _CHECKS and isinstance(value, dict) and records.tag_of(value).startswith("@"):
         return "task", _CHECKS[name], "passed"
+    if name == "screen" and value is False:
+        return "task", _TASK_TITLES[name], "passed"
     return "task", _TASK_TITLES.get(name, name), _as_text(value)
 
 

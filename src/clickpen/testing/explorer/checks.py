@@ -187,6 +187,8 @@ class StepChecker:
         return self.hasher.fingerprint(sim, tuple(_fields(effect) for _, effect in run_effects))
 
     def _faults(self, sim: Simulation, run_effects: list[RunEffect]) -> Iterator[Fault]:
+        for name, how in self.rules.crashes if self.rules else ():
+            yield Fault("crash", name, f"the rule {name} raises, and so stops the call, {how}")
         for run, effect in run_effects:
             match effect:
                 case Transition():

@@ -10,7 +10,7 @@ from clickpen.core.errors import OutcomeUnknown
 from clickpen.core.events import Done, Failed
 from clickpen.core.typecheck import format_type
 from clickpen.flows.task_kinds import first_of
-from clickpen.flows.toolset import ResultWithMemory
+from clickpen.flows.toolset import DetailedResult
 from clickpen.functions import to_text
 from clickpen.llm.chain import Chain
 from clickpen.llm.messages import Assistant, Reply, ToolCall, ToolResult, Usage
@@ -74,7 +74,7 @@ def _tool_result(id: str, value: object) -> ToolResult:
         return ToolResult(id, to_text(value), False, (), "done")
     changed = value.memory if isinstance(value.memory, tuple) else (value.memory,)
     memory, files = tuple(item for item in changed if item is not None), tuple(value.attachments)
-    return ResultWithMemory(id, to_text(value.value), False, files, "done", memory=memory)
+    return DetailedResult(id, to_text(value.value), False, files, "done", memory=memory)
 
 
 def required_samples(hint: Any, what: str) -> list[Any]:

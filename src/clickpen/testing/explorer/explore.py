@@ -154,10 +154,11 @@ class Explorer:
         whole = not replay and cut != "findings"
         if search and whole:
             self._find_witnesses(starts, search)
-        notes += verdict.summary(search, len(self._findings), bool(replay), undecided, walks)
+        found, has_tools = len(self._findings), any(self.observers.tools.values())
+        notes += verdict.summary(search, found, bool(replay), undecided, walks, has_tools)
         if self.rules:
             notes += [
-                f"The rule {n} can fail, and so stop a call: {why}"
+                f"The rule {n} raises on some samples, and so stops the call: {why}"
                 for n, why in self.rules.errors.items()
             ]
         taken = {edge for edge, _ in self.checker.taken}

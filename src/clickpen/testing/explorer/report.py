@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -78,7 +79,13 @@ class Report:
 
     def text(self, arguments: str = "...") -> str:
         """Return the whole report. Its suggested tests pass `arguments` to `explore`."""
-        parts = [f"{item}\n\nAs a test:\n\n{item.as_test(arguments)}" for item in self.findings]
+        parts, seen = [], Counter[str]()
+        for finding in self.findings:
+            seen[finding.kind] += 1
+            test = finding.as_test(arguments)
+            if seen[finding.kind] > 1:  # A second test of one name would replace the first.
+                test = test.replace("():", f"_{seen[finding.kind]}():", 1)
+            parts.append(f"{finding}\n\nAs a test:\n\n{test}")
         if self.untaken:
             edges = "".join(f"\n  {printable(edge)}" for edge in self.untaken)
             parts.append(f"Declared edges that were never taken:{edges}")

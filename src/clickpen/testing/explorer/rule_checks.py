@@ -10,9 +10,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from clickpen.core.blueprint import Blueprint
+from clickpen.core.errors import error_location, format_error
 from clickpen.core.record import Record, RecordedCall, Verdict
 from clickpen.core.step_state import StepState, WorkingFrame
 from clickpen.flows.enforcer import Candidate, Enforcer
@@ -21,9 +23,11 @@ from clickpen.flows.rule import Rule
 from clickpen.flows.verdicts import Ask, Block, SendBack
 from clickpen.functions import InvalidArguments
 from clickpen.llm.chain import Chain
+from clickpen.llm.messages import ToolCall
 from clickpen.testing.explorer.inline import Oracle
 from clickpen.testing.explorer.precision import Precision
 from clickpen.testing.explorer.user_code import named_by
+from clickpen.testing.explorer.wording import show_call
 
 ALL = 10**9  # as a depth: every item has been read
 SAID = ("",)  # the key of `past.said` among the tuples of tools' names
@@ -148,7 +152,8 @@ class RuleChecker(Enforcer):
         self.checked, self._precision = list(checked), precision
         self.free: list[Rule] = []  # the enforced rules that may give any verdict in this search
         self.broken: set[Rule] = set()
-        self.errors: dict[str, str] = {}  # how an enforced rule has failed, by its name
+        self.errors: dict[str, str] = {}  # how an enforced rule has failed on samples, by its name
+        self.crashes: list[tuple[str, str]] = []  # the same for arguments alone, in the last step
         self.breaches: list[BrokenRule] = []
         # Reads are kept by rule, and by whether a guard enforced it there. None is the invariants.
         self._reads: dict[tuple[Rule, bool] | None, Reads] = {}
@@ -165,7 +170,7 @@ class RuleChecker(Enforcer):
         self.free = [] if really or "loops" in exact else self.free
 
     def begin_step(self, oracle: Oracle | None) -> None:
-        self._oracle, self._chosen, self.breaches = oracle, {}, []
+        self._oracle, self._chosen, self.breaches, self.crashes = oracle, {}, [], []
 
     def running_rules(self) -> list[Rule]:
         """Return the rules that really run in this search, on at least some calls."""
@@ -216,10 +221,24 @@ class RuleChecker(Enforcer):
         free = [rule for rule in covering if rule in self.free] if self._oracle else []
         real = [rule for rule in covering if rule not in free]
         found = super().verdicts(run, flow, real, candidate, allowed, chain)
-        self.errors |= {v.rule: v.reason for v in found if v.action == "error"}
         if free and (chosen := self._any_verdict(run, free, candidate)):
             found.append(chosen)
         return found
+
+    def on_rule_error(
+        self, run: StepState, flow: WorkingFrame, rule: Rule, call: ToolCall, error: Exception
+    ) -> None:
+        """A sample may be unlike any real result or context, but a model can give any arguments."""
+        if rule not in self.rules_around(run, flow):
+            return  # The call starts, so this is a breach.
+        location = error_location(error)
+        how = format_error(error) + (f" ({PurePath(location).name})" if location else "")
+        reads, injector = self._reads_of((rule, True)), rule._injector
+        reads_results = any(field == "result" for _, field in reads.fields)
+        if reads_results or SAID in reads.depths or injector.parameters:
+            self.errors[rule.name] = how
+        else:
+            self.crashes.append((rule.name, f"on {show_call(call.name, call.args)}: {how}"))
 
     def past_for(self, rule: Rule, past: Past) -> Past:
         return WatchedPast(past, self._reads_of((rule, True)))

@@ -14,7 +14,7 @@ from clickpen.testing.explorer.wording import plural, printable
 
 
 def summary(
-    search: Search | None, findings: int, given: bool, undecided: int, walks: int
+    search: Search | None, findings: int, given: bool, undecided: int, walks: int, has_tools: bool
 ) -> list[str]:
     found = plural(findings, "finding") if findings else "Nothing found"
     if search is None or search.cut == "findings":
@@ -39,6 +39,8 @@ def summary(
         lines = [
             f"{found}. The search is complete: every ordering{since} with up to {limits} ({size})."
         ]
+    if has_tools and not (findings or search.checker.rules or scenario.invariants):
+        lines.append("No rule or invariant was given, so nothing was checked of what tools may do.")
     if undecided:
         lines.append(f"For {plural(undecided, 'situation')}, a way to an end was not decided.")
     if walks:

@@ -51,6 +51,7 @@ export function approvalCard({ run, request: approval, mayAct, draft, act }) {
   const checkSoon = coalesced(check);
 
   function save() {
+    failure.textContent = "";
     draft.set({ editing, edit: editor.value, reason: why.value });
   }
 
@@ -80,7 +81,7 @@ export function approvalCard({ run, request: approval, mayAct, draft, act }) {
       }
       if (verb === "deny" || !problem()) return await act(verb, fields);
     } catch (error) {
-      failure.textContent = error.message;
+      failure.textContent = error.status ? error.message : "The server could not be reached, so this may not be recorded. Try again.";
     }
     controls.disabled = editor.disabled = false;
     draw();

@@ -10,7 +10,7 @@ export function showHead(run, step, about, machine, changed) {
   const status = run.shown_status;
   document.title = `${run.id} · clickpen`;
   $("title").textContent = $("title").title = run.id;
-  $("badge").className = `badge ${status}`;
+  $("badge").className = `badge ${status === "turn failed" ? "failed" : status}`;
   $("badge").textContent = about.traces ? "finding" : status;
   $("failure").hidden = !run.error || status === "stopped";
   if (stale($("failure"), run.error)) $("failure").textContent = run.error;

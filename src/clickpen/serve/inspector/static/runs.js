@@ -7,8 +7,10 @@ import { ago, counted, number } from "./format.js";
 import { List } from "./list.js";
 import { place } from "./place.js";
 
-const STATUSES = ["waiting", "turn failed", "failed", "parked", "unreadable", "running", "idle", "stopped", "done"];
-const TROUBLES = { "turn failed": "Turn failed", failed: "Failed", parked: "Parked", unreadable: "Unreadable" };
+const STATUSES = ["waiting", "turn failed", "call failed", "failed", "parked", "unreadable", "running", "idle", "stopped", "done"];
+const TROUBLES = { "turn failed": "Turn failed", "call failed": "A call failed", failed: "Failed", parked: "Parked", unreadable: "Unreadable" };
+
+const DOTS = { "turn failed": "failed", "call failed": "warning" };
 
 const withAge = (runs) => runs.map((run) => ({ ...run, age: ago(run.changed) }));
 const noPointer = matchMedia("(hover: none)"); // A finger gives no warning.
@@ -20,7 +22,7 @@ export function showRuns(about, whenListed) {
     height: 52,
     load: async (offset, limit) => withAge((await get("runs", { ...order, offset, limit })).runs),
     draw: (run) => [
-      el(`i.dot.${run.status === "turn failed" ? "failed" : run.status}`),
+      el(`i.dot.${DOTS[run.status] ?? run.status}`),
       el("b.id", { title: run.id }, run.name ?? run.id),
       el("time", about.traces ? "" : run.age),
       about.traces ? note("", run.error) : describe(run),
@@ -108,7 +110,7 @@ export function showRuns(about, whenListed) {
 const note = (kind, text) => el(`span.about.${kind}`, { title: text }, text);
 
 function describe({ status, state, machine, waits, asks, error }) {
-  if (status === "waiting") return note("waits", waits ? `Waits for approval: ${waits}` : asks);
+  if (status === "waiting") return note("waits", waits ? `${waits} waits for approval` : asks);
   if (status in TROUBLES && error) return note("trouble", `${TROUBLES[status]}: ${error}`);
   return note("", [...new Set([status, state, machine])].join(" · "));
 }
