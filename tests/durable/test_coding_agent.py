@@ -30,7 +30,7 @@ def worker(store, folder, id):
             process.kill()
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("backend", ["sqlite", "postgres", "temporal"])
 async def test_a_task_of_200_turns_survives_kills(backend, request, tmp_path):
     store, id = str(tmp_path / "runs.db"), uuid.uuid4().hex

@@ -213,7 +213,7 @@ class Survey(Machine[None, None, object]):
 
 def test_a_machine_of_ones_own_can_ask():
     driver = Driver(Survey())
-    with pytest.raises(ValueError, match="minimum"):
+    with pytest.raises(ValueError, match="it must be at least 0"):
         driver.answer("-1")
     driver.answer("30")
     assert ([a.arguments for a in driver.approvals], driver.questions) == ([{"age": 30}], [])

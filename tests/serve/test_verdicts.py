@@ -5,7 +5,7 @@ import pytest
 from clickpen import Guardrail
 from tests.flows.shop import Shop
 from tests.flows.test_rules import limit
-from tests.inspector.test_views import get
+from tests.inspector.fetching import get
 from tests.serve.served import events_of, serving, settled, start
 
 pytestmark = pytest.mark.real_time
@@ -25,6 +25,5 @@ async def test_a_verdict_shows_in_words(file):
         ]
         assert verdict["value"]["rule"] == "within_limit"
         assert verdict["text"] == "the rule within_limit sends back pay: over 100 in all"
-        assert (
-            verdict["text"] in (await get(client, "step", run="a", step=number))["emitted"]["items"]
-        )
+        highlights = (await get(client, "step", run="a", step=number))["highlights"]["items"]
+        assert verdict["text"] in [highlight["text"] for highlight in highlights]

@@ -502,11 +502,14 @@ def test_a_restart_takes_time_so_a_timer_can_fire_late():
     passes(Chaser(), max_restarts=0)
 
 
+UNSTORABLE = memoryview(b"x")
+
+
 class Keeper(Machine[None, list[object], None]):
     rests = ["holding"]
 
     def init(self, input):
-        return goto(self.holding, data=[[re.compile("x")]])
+        return goto(self.holding, data=[[UNSTORABLE]])
 
     @state
     def holding(self, event, data):

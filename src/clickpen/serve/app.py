@@ -159,5 +159,5 @@ def _parse_origins(values: Iterable[str]) -> list[str]:
 async def _handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):  # Its own message would quote the whole body.
         first = error.errors()[0]
-        error = invalid_request(validation_problem(first["loc"][1:] or first["loc"], first))
+        error = invalid_request(validation_problem(first["loc"], first))
     return auth.error_response(error)

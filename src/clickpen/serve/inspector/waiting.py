@@ -16,25 +16,25 @@ from clickpen.store.records import Json, chains_in, fields_in, find_all, is_a, v
 Status = Literal["joining", "queued", "inbox", "dropped"]
 
 
-class Waiting(NamedTuple):
+class UnseenMessage(NamedTuple):
     status: Status
     message: User
 
 
 def waiting_messages(
     before: FlowTree, after: FlowTree, inbox: Sequence[InboxMessage]
-) -> Iterator[Waiting]:
+) -> Iterator[UnseenMessage]:
     """Yield the messages in the order of their arrival. Those of an ended run are dropped."""
     ended = after[()].snapshot.outcome is not None
     for flow in reversed((before if ended else after).values()):
         for joining in steering_in(flow)[1]:
-            yield Waiting("dropped" if ended else "joining", joining)
+            yield UnseenMessage("dropped" if ended else "joining", joining)
         held = flow.snapshot.held if flow.key else []
         for message in filter(None, map(_user_message, (*flow.frame.postponed, *held))):
-            yield Waiting("dropped" if ended else "queued", message)
+            yield UnseenMessage("dropped" if ended else "queued", message)
     for posted in inbox:
         if posted.body and (unread := _user_message(json.loads(posted.body))):
-            yield Waiting("dropped" if ended else "inbox", unread)
+            yield UnseenMessage("dropped" if ended else "inbox", unread)
 
 
 def steering_in(flow: FlowNode) -> tuple[list[Anchor], list[User]]:

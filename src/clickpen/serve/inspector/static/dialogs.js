@@ -68,7 +68,7 @@ export function setUpStartDialog(machines, started) {
   form.addEventListener("submit", async (event) => {
     event.preventDefault();
     event.submitter.disabled = true;
-    await start(run.value.trim()).catch((error) => showProblem(error.message));
+    await start(run.value.trim()).catch((error) => showProblem(error.message.replace(/^body\./, "")));
     event.submitter.disabled = false;
   });
 }
