@@ -173,6 +173,15 @@ def test_runs_and_show_give_the_cause_of_a_failed_turn(cli):
     assert cli("runs", "--json").json["output"][0]["turn_error"] == "ModelError: the model is down"
 
 
+def test_show_gives_the_line_at_which_a_tool_raised(cli):
+    Path("tools.py").write_text("import clickpen\n@clickpen.tool\ndef look() -> str:\n    {}['a']")
+    with FakeOpenAI(calls(("look", {})), "Sorry.") as server:
+        model = "--model", "openai-chat:fake", "--base-url", server.url
+        cli("ask", "Look", "--tools", "tools.py", *model, *KEPT)
+    assert f"failed: KeyError: 'a' ({Path('tools.py').resolve()}:4)" in cli("show", "a").stdout
+    assert "call failed: KeyError: 'a'" in cli("runs").stdout
+
+
 def test_chat_says_a_route_a_critique_and_a_subtask_in_words(cli):
     Path("nested.py").write_text(
         """

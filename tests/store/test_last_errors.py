@@ -140,6 +140,7 @@ async def test_a_call_that_failed_is_listed_until_the_next_turn(store, caplog):
         queued = await runtime.spawn(chat, id="queued")
         await asyncio.gather(queued.call("raise"), queued.call("hello"))
         await (await runtime.spawn(agent, "raise", id="done")).result()
+        assert "@DetailedResult" not in str(await runtime.store.history("done"))
         assert await failed_turns(runtime.store) == {}
         assert await errors(runtime.store, "call failed", "call_error") == {
             "raise": "KeyError: 'a secret'",

@@ -22,7 +22,7 @@ from clickpen.store.codec import codec_of
 from clickpen.store.commits import Commit
 from clickpen.store.errors import Unreadable
 from clickpen.store.inbox import InboxMessage
-from clickpen.store.problems import problems_in
+from clickpen.store.problems import problems_in, split_tool_error
 from clickpen.store.row_reader import RowReader
 from clickpen.store.row_writer import RowWriter
 from clickpen.store.summary import SummaryBuilder
@@ -57,7 +57,8 @@ class CommitBuilder:
                 updates.append((run.id, update))
             elif type(effect) is effects.Publish:
                 withheld.append((run.id, effect.update))
-        problems = problems_in(envelope, run_effects)
+        envelope, problems = split_tool_error(envelope)
+        problems += problems_in(envelope, run_effects)
         last_error = last_errors.after_step(self._last_error, self.tree.root, run_effects)
         if last_error != self._last_error:
             self.writer.carry(last_errors.KEY, last_error and list(last_error))

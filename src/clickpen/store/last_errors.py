@@ -8,8 +8,7 @@ holds for one step of the run, so nothing has to clear it, not even a worker of 
 
 import json
 import logging
-from collections.abc import Callable, Iterable
-from functools import lru_cache
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 from clickpen.core.effects import Publish
@@ -20,7 +19,7 @@ from clickpen.core.run_tree import RunEffect
 from clickpen.core.snapshot import Snapshot
 from clickpen.core.updates import Emitted, Transition
 from clickpen.store.database import PAGE, Connection
-from clickpen.store.tags import short_tag
+from clickpen.store.tags import is_tagged
 
 KEY = "last_error"  # in a run's document, and on Temporal in its metadata and memo
 TURN = "turn"  # the key under which a Conversation delegates each turn
@@ -35,8 +34,6 @@ CREATE_TABLE = (
 HAS_KIND = f"(id, started, step) IN (SELECT run, started, step FROM {TABLE} WHERE kind = ?)"
 
 log = logging.getLogger("clickpen.failures")
-# The store cannot import the classes of models and tools.
-_tag: Callable[[Any], str] = lru_cache(256)(short_tag)
 
 
 class LastError(NamedTuple):
@@ -70,7 +67,7 @@ def _call_failure(run: str, value: Any) -> str | None:
     """The log gets no tool's text, which may hold a secret."""
     if type(value) is Verdict and value.action == "error":
         return str(value)
-    if _tag(type(value)) != "@ToolResult" or value.status not in ("failed", "unknown"):
+    if not is_tagged(value, "@ToolResult") or value.status not in ("failed", "unknown"):
         return None
     how = "failed" if value.status == "failed" else "has an unknown outcome"
     _log(run, f"a tool call {how}. `clickpen show` has the details")

@@ -7,6 +7,7 @@ was ignored. So the process that takes a step writes these in the step's row.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from clickpen.core import effects
@@ -18,10 +19,11 @@ from clickpen.core.errors import (
     error_location,
     format_error,
 )
-from clickpen.core.events import Failed
+from clickpen.core.events import Done, Failed
 from clickpen.core.run_tree import Envelope, RunEffect
-from clickpen.core.signals import WoundUp
+from clickpen.core.signals import Finished, WoundUp
 from clickpen.core.updates import Transition
+from clickpen.store.tags import is_tagged
 
 MAX_PROBLEMS = 20  # in one step
 MAX_CAUSE = 2_000  # characters
@@ -36,6 +38,17 @@ class Problem(NamedTuple):
     crash: str = ""  # the machine, state and event, if a state function crashed
     location: str = ""  # the file and line that raised the error, if they are known
     child: str = ""  # the name or key of the run, since a child can start and end in one step
+
+
+def split_tool_error(envelope: Envelope | None) -> tuple[Envelope | None, list[Problem]]:
+    """Move the line at which a tool raised out of its result, which programs read in a history."""
+    if envelope and type(signal := envelope[1]) is Finished and type(signal.outcome) is Done:
+        result = signal.outcome.value
+        if is_tagged(result, "@DetailedResult") and result.location:
+            problem = Problem(envelope[0], "failed", result.text[:MAX_CAUSE], "", result.location)
+            plain = replace(signal, outcome=replace(signal.outcome, value=result.plain()))
+            return (envelope[0], plain), [problem]
+    return envelope, []
 
 
 def problems_in(envelope: Envelope | None, run_effects: Iterable[RunEffect]) -> list[Problem]:

@@ -4,6 +4,9 @@ A user's class is stored under its own name. A library class is stored under `@`
 which it was released. `RELEASED` may only grow: to rename or move a class, add it to `MOVED`.
 """
 
+from collections.abc import Callable
+from functools import lru_cache
+
 from clickpen.core.numpy_values import is_numpy
 from clickpen.core.storable import COLLECTIONS, FROM_PARTS, FROM_STR
 
@@ -132,6 +135,14 @@ def short_tag(cls: type) -> str:
         return cls.__name__
     entry = _BY_HOME.get(f"{cls.__module__}:{cls.__qualname__}")
     return f"@{entry[1] if entry else cls.__name__}"
+
+
+_cached_tag: Callable[[type], str] = lru_cache(256)(short_tag)
+
+
+def is_tagged(value: object, tag: str) -> bool:
+    """Recognize a value whose class the store cannot import, such as a tool's result."""
+    return _cached_tag(type(value)) == tag
 
 
 def qualified_tag(cls: type) -> str:

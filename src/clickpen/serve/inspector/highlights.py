@@ -116,8 +116,7 @@ def _from_values(step: AppliedStep) -> Iterator[Highlight]:
             for memory in details.memory if details else ():
                 yield Highlight("other", "", f"memory is now {format_value(memory)}")
             if result := view_as(ToolResult, value):
-                for failure in _tool_error(step, result, step.record.run):
-                    yield failure._replace(location=details.location if details else "")
+                yield from _tool_error(step, result, step.record.run)
     for run, update in step.updates:
         yield from _from_update(step, update, run)
 
