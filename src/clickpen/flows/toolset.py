@@ -44,6 +44,13 @@ class DetailedResult(ToolResult):
         return ToolResult(*parts)
 
 
+def with_details(result: ToolResult, memory: tuple[Any, ...], location: str = "") -> ToolResult:
+    if not (memory or location):
+        return result
+    parts = result.call_id, result.text, result.error, result.attachments, result.status
+    return DetailedResult(*parts, memory=memory, location=location)
+
+
 class _ToolsByName(dict[str, Tool]):
     def __missing__(self, name: str) -> Tool:
         return _stand_in(name)
@@ -243,10 +250,7 @@ class Toolset:
             result = await self.review(call, result, context, (*memory, *changed))
         else:
             result = self.finished(result)
-        if not (changed or location):
-            return result
-        parts = result.call_id, result.text, result.error, result.attachments, result.status
-        return DetailedResult(*parts, memory=changed, location=location)
+        return with_details(result, changed, location)
 
     async def review(
         self,

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from contextlib import closing
 from typing import Any, TypeVar
 
 from clickpen.core.events import Done, Failed
@@ -100,15 +101,15 @@ class InlineRunner:
 
         scope = TaskScope("run", context, "", lambda value: None, clients=_NoClients())
         tokens = CURRENT_SCOPE.set(scope), STAND_IN.set(stand_in)
-        coroutine = work()
         try:
-            coroutine.send(None)
-        except StopIteration as stop:
-            return Done(stop.value), bool(raised)
-        except Exception as error:
-            return Failed(error.with_traceback(None)), bool(raised)
+            with closing(work()) as coroutine:
+                try:
+                    coroutine.send(None)
+                except StopIteration as stop:
+                    return Done(stop.value), bool(raised)
+                except Exception as error:
+                    return Failed(error.with_traceback(None)), bool(raised)
         finally:
-            coroutine.close()
             CURRENT_SCOPE.reset(tokens[0])
             STAND_IN.reset(tokens[1])
         raise TypeError("a function in pure=[...] waits for something, so it is not pure")

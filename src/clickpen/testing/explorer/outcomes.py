@@ -24,6 +24,7 @@ from clickpen.flows.router import Router
 from clickpen.flows.task_kinds import first_of, kind_of
 from clickpen.flows.team import Team
 from clickpen.flows.tool_loop import ToolLoop
+from clickpen.flows.toolset import with_details
 from clickpen.flows.verdicts import Block, Blocked, SendBack
 from clickpen.injection import hints_of
 from clickpen.llm.chain import Chain
@@ -182,7 +183,11 @@ class Outcomes:
             result.call_id, result.text, result.error, result.attachments, result.status
         )
         memory = (*(args[1] if args[1:] else ()), *changed)
-        work = partial(agent._toolset.review, args[0], result, context, memory, changed)
+
+        async def work() -> ToolResult:
+            shown = await agent._toolset.review(args[0], result, context, memory)
+            return with_details(shown, changed)
+
         return ending._replace(
             outcome=next(self._runner.outcomes(work, context, lambda f: [None]))[0]
         )
