@@ -46,7 +46,7 @@ def test_chat_then_kill_the_server_start_it_again_and_approve(page, tmp_path, mo
         server.kill()
         server.wait()
     button(page, "Approve").click()
-    expect(waits).to_contain_text("The server cannot be reached")
+    expect(waits).to_contain_text("The server could not be reached")
     with started("serve", f"{HERE / 'desk.py'}:desk", "--port", url.rpartition(":")[2]) as server:
         address(server)
         button(page, "Approve").click()

@@ -6,9 +6,9 @@ from typing import Literal
 import pytest
 from ag_ui import core as ag
 
-from clickpen import Conversation, ReAct, Team, ask_user
+from clickpen import Conversation, ReAct, Ref, Team, ask_user
 from clickpen.flows import FlowTool, question_tool
-from clickpen.serve import Access
+from clickpen.serve import Access, agui
 from clickpen.testing import ScriptedModel, calls
 from tests.serve.served import (
     REFUND,
@@ -134,6 +134,20 @@ async def test_a_question_is_an_interrupt_even_for_a_caller_who_may_not_decide(f
             assert thread.messages[-1].name == "ops"
         await thread.turn(resume=resume(await thread.turn("Again"), status="cancelled"))
         assert "declined" in thread.shown[-1]
+
+
+async def test_a_refused_answer_is_an_error_though_its_reply_trails_its_step(file, monkeypatch):
+    async def slow_call(*arguments, call=Ref.call, **options):
+        try:
+            return await call(*arguments, **options)
+        except ValueError:
+            await asyncio.sleep(2 * agui.POLL)
+            raise
+
+    monkeypatch.setattr(Ref, "call", slow_call)
+    async with serving(Conversation(team(calls(WHERE))), file) as client:
+        await (thread := Thread(client)).turn("Go")
+        assert isinstance(await thread.turn("moon"), ag.RunErrorEvent)
 
 
 async def test_the_next_user_message_answers_and_a_bad_one_is_taken_back(file):

@@ -34,6 +34,7 @@ from clickpen.store.inbox import ENDED
 from clickpen.store.records import FrameRecord, SnapshotRecord, chains_in, view_as
 
 POLL = 0.25  # seconds between checks for a pending approval or question
+REPLY_LAG = 0.1  # seconds by which a refusal may trail the step that a check has seen
 ANSWER_POLLS = 8  # the checks that a message has to reach a question that was already waiting
 
 router = APIRouter()
@@ -216,10 +217,14 @@ class _AgUiTurn:
                 reply = call.result()
                 return _TurnEnd(await self.ctx.get_run(self.info.id), True, reply)
             info, polls = await self.ctx.get_run(self.info.id), polls + 1
-            # Temporal does not show a message that is on its way, and this one may be the answer.
-            if call and info.questions and info.step == self.info.step and polls < ANSWER_POLLS:
+            # The message may be this question's answer. Temporal does not show one that is on its
+            # way, and a refusal reaches the caller a little after its step is committed.
+            still_waits = info.questions and info.questions[:1] == self.info.questions[:1]
+            if call and still_waits and polls < ANSWER_POLLS:
                 continue
             interrupts = info.status == "waiting" and (info.questions or self.ctx.access.may_decide)
             stops = interrupts or (not call and info.status in ("idle", "parked"))
             if (stops and not info.unread) or (not call and info.status in ENDED):
+                if call and (await asyncio.wait([call], timeout=REPLY_LAG))[0]:
+                    continue
                 return _TurnEnd(info)

@@ -19,7 +19,7 @@ from clickpen.core.run_tree import RunEffect
 from clickpen.core.snapshot import Snapshot
 from clickpen.core.updates import Emitted, Transition
 from clickpen.store.database import PAGE, Connection
-from clickpen.store.tags import is_tagged
+from clickpen.store.tags import TOOL_RESULT, is_tagged
 
 KEY = "last_error"  # in a run's document, and on Temporal in its metadata and memo
 TURN = "turn"  # the key under which a Conversation delegates each turn
@@ -67,7 +67,7 @@ def _call_failure(run: str, value: Any) -> str | None:
     """The log gets no tool's text, which may hold a secret."""
     if type(value) is Verdict and value.action == "error":
         return str(value)
-    if not is_tagged(value, "@ToolResult") or value.status not in ("failed", "unknown"):
+    if not is_tagged(value, TOOL_RESULT) or value.status not in ("failed", "unknown"):
         return None
     how = "failed" if value.status == "failed" else "has an unknown outcome"
     _log(run, f"a tool call {how}. `clickpen show` has the details")

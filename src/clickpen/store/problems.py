@@ -23,7 +23,7 @@ from clickpen.core.events import Done, Failed
 from clickpen.core.run_tree import Envelope, RunEffect
 from clickpen.core.signals import Finished, WoundUp
 from clickpen.core.updates import Transition
-from clickpen.store.tags import is_tagged
+from clickpen.store.tags import DETAILED_RESULT, is_tagged
 
 MAX_PROBLEMS = 20  # in one step
 MAX_CAUSE = 2_000  # characters
@@ -44,7 +44,7 @@ def split_tool_error(envelope: Envelope | None) -> tuple[Envelope | None, list[P
     """Move the line at which a tool raised out of its result, which programs read in a history."""
     if envelope and type(signal := envelope[1]) is Finished and type(signal.outcome) is Done:
         result = signal.outcome.value
-        if is_tagged(result, "@DetailedResult") and result.location:
+        if is_tagged(result, DETAILED_RESULT) and result.location:
             problem = Problem(envelope[0], "failed", result.text[:MAX_CAUSE], "", result.location)
             plain = replace(signal, outcome=replace(signal.outcome, value=result.plain()))
             return (envelope[0], plain), [problem]

@@ -137,6 +137,7 @@ def short_tag(cls: type) -> str:
     return f"@{entry[1] if entry else cls.__name__}"
 
 
+TOOL_RESULT, DETAILED_RESULT = "@ToolResult", "@DetailedResult"
 _cached_tag: Callable[[type], str] = lru_cache(256)(short_tag)
 
 
