@@ -96,7 +96,9 @@ async def test_the_desk_survives_a_server_restart_and_a_worker_killed_mid_tool(i
     assert sql(shop, "SELECT order_id, cents FROM refunds") == [(1042, 24900)]
 
 
-async def test_an_unsafe_task_whose_worker_is_killed_is_not_run_again(on, id, shop, cluster, tmp_path):
+async def test_an_unsafe_task_whose_worker_is_killed_is_not_run_again(
+    on, id, shop, cluster, tmp_path
+):
     charges = tmp_path / "charges"
     charges.touch()
     with two_workers(cluster, tmp_path) as workers:
