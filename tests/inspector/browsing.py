@@ -27,7 +27,13 @@ def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
 
 
+def loaded(page):
+    """A run's part of the page takes no input until its step has come."""
+    page.locator("#run:not([inert])[aria-busy=false]").wait_for()
+
+
 def say(page, text):
+    loaded(page)
     page.get_by_label("Message", exact=True).fill(text)
     page.keyboard.press("Enter")
 

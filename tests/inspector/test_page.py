@@ -17,7 +17,7 @@ from clickpen.flows import question_tool
 from clickpen.llm import Assistant, Price, Reply, ToolResult, Usage, stream_reasoning
 from clickpen.testing import ScriptedModel, calls
 from tests.cli.command import posix, started
-from tests.inspector.browsing import HOSTILE, address, at_step, button, lit, say, start
+from tests.inspector.browsing import HOSTILE, address, at_step, button, lit, loaded, say, start
 from tests.serve.served import TOKEN, Till, add, chat, echo, ok
 from tests.stores import sql
 
@@ -127,6 +127,7 @@ def test_double_click_decides_on_one_approval_only(page, serve):
     client = serve(chat(calls(("refund", {"order": 1}), ("refund", {"order": 2}))))
     start(client, "a", "Refund both")
     page.goto(str(client.base_url))
+    loaded(page)
     place = button(page, "Approve").last.bounding_box()
     page.mouse.click(place["x"] + 5, place["y"] + 5)
     expect(button(page, "Approve")).to_have_count(1)

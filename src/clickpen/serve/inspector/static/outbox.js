@@ -98,4 +98,5 @@ function row(message) {
   );
 }
 
-messages.filter(({ state }) => state in STATES).forEach(enqueue);
+// A reload may itself have cut a request off, and so left its outcome unknown.
+messages.filter(({ state }) => state in STATES || state === "unknown").forEach(enqueue);
