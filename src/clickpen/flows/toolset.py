@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class DetailedResult(ToolResult):
-    """A task's result with what its step stores too, and what no chain gets."""
+    """A tool's result with details for the step that takes it. The chain gets only `plain()`."""
 
     memory: tuple[Any, ...] = ()  # the memories that the call changed
     location: str = ""  # the file and line at which the tool raised

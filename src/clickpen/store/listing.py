@@ -16,9 +16,9 @@ from clickpen.store.inbox import ENDED, builtin_codec
 MAX_SORTED = 10_000  # With more matches of a prefix, a listing walks from the newest run instead.
 
 STATUS = f"CASE WHEN {IS_UNREADABLE} THEN 'unreadable' ELSE status END"
-# A run that waits for an approval is `running` in the store for as long as it also has a task.
 # A run that someone has stopped is `failed` there, and only its error tells it from the others.
 _STOPPED = re.compile("Stopped: .* was stopped", re.DOTALL)
+# A run that waits for an approval is `running` in the store for as long as it also has a task.
 _SHOWN_STATUS = (
     f"CASE WHEN approvals <> '[]' AND NOT {IS_UNREADABLE} THEN 'waiting' "
     "WHEN status = 'failed' AND substr(error, 2, 9) = 'Stopped: ' "

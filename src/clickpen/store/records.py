@@ -9,7 +9,6 @@ long texts or sequences passes the node through `RowReader.expand` first.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias, TypeVar, get_args, get_origin, get_type_hints
 
@@ -20,7 +19,7 @@ from clickpen.core.typecheck import alternatives
 from clickpen.core.updates import Emitted
 from clickpen.store.codec import compact_json, strip_metadata
 from clickpen.store.problems import Problem
-from clickpen.store.tags import SEQ, short_tag
+from clickpen.store.tags import DETAILED_RESULT, SEQ, TOOL_RESULT, cached_tag
 
 T = TypeVar("T")
 
@@ -29,17 +28,16 @@ Json: TypeAlias = Any  # a value as the codec writes it
 CHAIN, STEERING = "@Chain", "@Steering"
 LIST_TAGS = ("tuple", "set", "frozenset", SEQ)
 
-_tag: Callable[[Any], str] = cache(short_tag)
 
 # A task returns these library subclasses, and a reader takes each for its base class as well.
-_SUBCLASS_TAGS = {"@Reply": ("@DetailedReply",), "@ToolResult": ("@DetailedResult",)}
+_SUBCLASS_TAGS = {"@Reply": ("@DetailedReply",), TOOL_RESULT: (DETAILED_RESULT,)}
 _FILE_TAGS = ("@Image", "@Document")
 
 
 @cache
 def tags_of(cls: Any) -> tuple[str, ...]:
     """Return the tags under which a value of this library class may be stored."""
-    return _tag(cls), *_SUBCLASS_TAGS.get(_tag(cls), ())
+    return cached_tag(cls), *_SUBCLASS_TAGS.get(cached_tag(cls), ())
 
 
 class SnapshotRecord:
@@ -233,7 +231,7 @@ def _hints_by_tag(hint: Any) -> dict[str, Any]:
         cls: Any = get_origin(member) or member
         if cls is tuple:
             found["tuple"] = member
-        elif (cls is float or dataclasses.is_dataclass(cls)) and _tag(cls) != CHAIN:
+        elif (cls is float or dataclasses.is_dataclass(cls)) and cached_tag(cls) != CHAIN:
             found |= dict.fromkeys(tags_of(get_origin(member) or member), cls)
     return found
 

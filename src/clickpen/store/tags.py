@@ -6,6 +6,7 @@ which it was released. `RELEASED` may only grow: to rename or move a class, add 
 
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 from clickpen.core.numpy_values import is_numpy
 from clickpen.core.storable import COLLECTIONS, FROM_PARTS, FROM_STR
@@ -138,12 +139,12 @@ def short_tag(cls: type) -> str:
 
 
 TOOL_RESULT, DETAILED_RESULT = "@ToolResult", "@DetailedResult"
-_cached_tag: Callable[[type], str] = lru_cache(256)(short_tag)
+cached_tag: Callable[[Any], str] = lru_cache(256)(short_tag)
 
 
 def is_tagged(value: object, tag: str) -> bool:
     """Recognize a value whose class the store cannot import, such as a tool's result."""
-    return _cached_tag(type(value)) == tag
+    return cached_tag(type(value)) == tag
 
 
 def qualified_tag(cls: type) -> str:

@@ -28,6 +28,7 @@ from clickpen.serve.inspector.chain_view import ChainPane, MachineTraits
 from clickpen.serve.inspector.diagram import Chart, declared_chart
 from clickpen.serve.inspector.message_view import file_response
 from clickpen.serve.inspector.question_cards import question_card
+from clickpen.serve.inspector.run_list import Text
 from clickpen.serve.inspector.stats import RunStats
 from clickpen.serve.inspector.step_summary import timeline_entry
 from clickpen.serve.inspector.step_view import StepView
@@ -57,7 +58,6 @@ _CSP = (
 )
 _TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 
-Text = Annotated[str, Query(max_length=2_000, pattern=r"^[^\x00]*$")]
 StepNumber = Annotated[int, Query(ge=1, le=MAX_STEP)]
 MessageCount = Annotated[int, Query(ge=1, le=MAX_MESSAGES)]
 Limit = Annotated[int, Query(ge=1, le=PAGE_SIZE)]

@@ -19,14 +19,14 @@ PAGE_SIZE = 100
 MAX_STATE_FILTERS = 200
 
 _NO_NUL = r"^[^\x00]*$"
-Filter = Annotated[str, Query(max_length=2_000, pattern=_NO_NUL)]
+Text = Annotated[str, Query(max_length=2_000, pattern=_NO_NUL)]
 
 
 async def runs(
     ctx: Ctx,
-    search: Filter = "",
-    status: Filter = "",
-    state: Filter = "",
+    search: Text = "",
+    status: Text = "",
+    state: Text = "",
     ids: Annotated[str, Query(pattern=_NO_NUL)] = "",
     until: Annotated[float, Query(ge=0, allow_inf_nan=False)] = 0,
     offset: Offset = 0,

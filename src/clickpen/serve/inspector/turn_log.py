@@ -19,13 +19,12 @@ from clickpen.flows.verdicts import Blocked
 from clickpen.llm.messages import Assistant, Message, ToolResult, User
 from clickpen.serve.inspector import timeline
 from clickpen.serve.inspector.highlights import error_text
+from clickpen.serve.inspector.stats import BATCH_SIZE
 from clickpen.serve.inspector.timeline import Bookmarks, CachingReader, FlowNode, FlowTree
 from clickpen.store import RunInfo, Store, records
 from clickpen.store.codec import as_unreadable
 from clickpen.store.records import Json, StepRecord, UpdateRecord, fields_in, is_a, view, view_as
 from clickpen.store.row_reader import Row
-
-BATCH_SIZE = 2_000  # rows in one read
 
 Via = tuple[str, ...]
 Ending = Literal["refused", "cancelled", "interrupted", "blocked", "failed"]

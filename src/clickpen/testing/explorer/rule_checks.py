@@ -153,7 +153,8 @@ class RuleChecker(Enforcer):
         self.free: list[Rule] = []  # the enforced rules that may give any verdict in this search
         self.broken: set[Rule] = set()
         self.errors: dict[str, str] = {}  # how an enforced rule has failed on samples, by its name
-        self.crashes: list[tuple[str, str]] = []  # the same for arguments alone, in the last step
+        # These rules raised in the last step, and only the call's arguments can be the cause.
+        self.crashes: list[tuple[str, str]] = []
         self.breaches: list[BrokenRule] = []
         # Reads are kept by rule, and by whether a guard enforced it there. None is the invariants.
         self._reads: dict[tuple[Rule, bool] | None, Reads] = {}
